@@ -1,0 +1,1 @@
+"""Convex models on raw data of any size, by stochastic approximation."""

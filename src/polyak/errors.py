@@ -1,0 +1,35 @@
+"""The errors and warnings that polyak raises on purpose."""
+
+from importlib import import_module
+from types import ModuleType
+
+
+class PolyakError(Exception):
+    """A failure that the user can act on. The command line prints these without a traceback."""
+
+
+class InputError(PolyakError, ValueError):
+    """The data or the options cannot be used as given."""
+
+
+class DivergenceError(PolyakError, ArithmeticError):
+    """The iterates blew up, so there is no model to return."""
+
+
+class MissingExtraError(PolyakError, ImportError):
+    """A feature needs an optional package."""
+
+
+class ConvergenceWarning(UserWarning):
+    """A fit that was meant to reach its tolerance stopped short of it."""
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional module, or name the extra that provides it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        raise MissingExtraError(
+            f"this needs the package {error.name}: install polyak with its `{extra}` extra, "
+            f"as in pip install '.[{extra}]'"
+        ) from error

@@ -1,0 +1,1 @@
+"""Ways to minimise the objective, and the monitor that stops and records them."""
