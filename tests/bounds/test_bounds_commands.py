@@ -1,0 +1,70 @@
+"""`polyak bound` and `polyak plan`."""
+
+import json
+import math
+
+import pytest
+import typer
+from typer.testing import CliRunner
+
+from polyak import bounds
+from polyak.cli import theory
+from polyak.errors import InputError
+
+app = typer.Typer()
+app.command()(theory.bound)
+app.command()(theory.plan)
+
+CONSTANTS = "--mu .1 --L 1 --sigma 1 --delta0 1"
+KNOWN = bounds.Assumptions(mu=0.1, L=1, sigma=1, delta0=1)
+
+
+def run(line):
+    result = CliRunner().invoke(app, line.split(), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def run_json(line):
+    return json.loads(run(f"{line} --json").stdout, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
+
+
+def test_bound_names_its_theorem():
+    line = f"bound {CONSTANTS} --C 1 --alpha .5 --n 1e4"
+    expected = bounds.bound(KNOWN, (1, 0.5), 10_000)
+    assert run(line).stdout.strip() == str(expected)
+    assert run_json(line).items() >= {"bound": expected.value, "theorem": 1, "n": 10_000, "guaranteed": True}.items()
+
+
+def test_every_option_reaches_the_bound():
+    known = bounds.Assumptions(mu=0.5, L=1, sigma=1, delta0=1, M=0.1, tau=2, trace=3, w0=4)
+    expected = bounds.bound(known, (1, 0.6), 5000, theorem=3, quantity="gap_avg", batch=4, average_from=9)
+    line = "bound --mu .5 --L 1 --sigma 1 --delta0 1 --M .1 --tau 2 --trace 3 --w0 4 --C 1 --alpha .6 --n 5000"
+    assert run_json(f"{line} --theorem 3 --quantity gap_avg --batch 4 --average-from 9")["bound"] == expected.value
+    assert run_json("bound --mu 1 --B 2 --delta0 1 --projected --C 1 --alpha .5 --n 9")["theorem"] == 2
+    with pytest.raises(InputError, match="smoothness of every sample"):
+        run(f"{line} --theorem 3 --mean-square-smooth")
+
+
+def test_an_infinite_bound_is_valid_json():
+    record = run_json(f"bound --theorem 1 {CONSTANTS} --C 1000 --alpha .1 --n 1000")
+    assert record["bound"] == math.inf
+    assert record["warnings"][0].startswith("explosive")
+
+
+def test_printed_forms_are_marked():
+    line = f"bound --theorem 1 --form printed {CONSTANTS} --C 1 --alpha .5 --n 100"
+    assert "for comparison only" in run(line).stdout
+    assert run_json(line)["guaranteed"] is False
+
+
+def test_plan():
+    record, expected = run_json(f"plan {CONSTANTS} --n 1e9"), bounds.plan(KNOWN, n=1e9)
+    assert (record["C"], record["alpha"], record["bound"]) == (expected.C, expected.alpha, expected.bound.value)
+    assert run_json(f"plan {CONSTANTS} --target .3 --alpha .5")["bound"] <= 0.3
+
+
+def test_warnings_go_to_standard_error():
+    result = run(f"plan {CONSTANTS} --n 100 --C 1 --alpha 1")
+    assert "slow regime" in result.stderr
+    assert "slow regime" not in result.stdout
