@@ -1,0 +1,1 @@
+"""Files and streams, read once in batches of bounded size."""

@@ -1,0 +1,1 @@
+"""Tables with named columns: recognising what each holds, and encoding it as rows of numbers."""

@@ -1,0 +1,73 @@
+"""Consecutive rows of a table, with enough of their origin to name a row in a message."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
+
+import numpy as np
+import polars as pl
+
+from polyak.errors import InputError
+
+BATCH_CELLS = 2_000_000  # enough to hide the cost of a call, yet a few tens of megabytes
+MOST_COLUMNS = 50_000
+PAIRED_TARGET = "(y)"  # the column that carries the second half of an (X, y) pair
+
+
+@dataclass(frozen=True)
+class Batch:
+    frame: pl.DataFrame
+    origin: str = ""  # the file, if there is one
+    first: int = 0  # rows of the same origin that came before
+    done: float | None = None  # the share of the input read so far
+    untyped: bool = False  # from a text file, where digits are numbers whichever way they were parsed
+    marks: Mapping[str, str] = field(default_factory=dict)  # decimal marks by column, where they are known
+    notes: tuple[str, ...] = ()
+    kept: np.ndarray | None = None  # where the rows stood before some were left out
+
+    def keep(self, wanted: np.ndarray) -> "Batch":
+        positions = np.flatnonzero(wanted) if self.kept is None else self.kept[wanted]
+        return replace(self, frame=self.frame.filter(pl.Series(wanted)), kept=positions)
+
+    def place(self, row: int) -> str:
+        """A file's rows are counted from 1, below the header; a frame's from 0, as it is indexed."""
+        row = self.first + int(row if self.kept is None else self.kept[row])
+        return f"row {row + 1} of {self.origin}" if self.origin else f"row {row}"
+
+    def refuse(self, bad: pl.Series | np.ndarray, values: pl.Series, problem: str) -> None:
+        """Raise an error about the first of `values` that is `bad`, if any is."""
+        if bad.any():
+            row = int(np.argmax(bad.fill_null(False).to_numpy() if isinstance(bad, pl.Series) else bad))
+            value = "no value" if values[row] is None else f"{values[row]!r:.60}"
+            raise InputError(f"column {values.name!r} has {value} in {self.place(row)}, {problem}")
+
+    def require(self, names: Iterable[str], purpose: str) -> None:
+        columns = self.frame.columns
+        present = set(columns)
+        for name in names:
+            if name not in present:
+                folded = {column.casefold(): column for column in columns}
+                close = get_close_matches(str(name).casefold(), folded, 1)
+                hint = f"did you mean {folded[close[0]]!r}?" if close else f"it has {listing(columns, 20)}"
+                raise InputError(f"{self.origin or 'the table'} has no column {name!r} ({purpose}); {hint}")
+
+
+def listing(names: Iterable[str], most: int = 5) -> str:
+    quoted = [f"{name!r:.60}" for name in names]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
+
+
+def check_names(names: list[str], origin: str) -> None:
+    """Refuse a header that is too wide or that names a column twice."""
+    if len(names) > MOST_COLUMNS:
+        raise InputError(
+            f"{origin} has {len(names):,} columns, and the limit is {MOST_COLUMNS:,}: use a matrix or a LIBSVM file"
+        )
+    if len(set(names)) < len(names):
+        ordered = sorted(names)
+        twice = next(name for k, name in enumerate(ordered) if name == ordered[k + 1])
+        raise InputError(f"{origin} has two columns named {twice!r}; columns need a header of distinct names")
+
+
+def batch_rows(columns: int) -> int:
+    return max(256, BATCH_CELLS // max(columns, 8))
