@@ -143,7 +143,8 @@ def _items(data: Any) -> Iterator[Any]:
 def _is_matrix(data: Any) -> bool:
     if isinstance(data, list | tuple):  # of rows, unless it holds paths or batches
         first = data[0] if data else 0
-        first = first[0] if isinstance(first, tuple) and first and np.ndim(first[0]) + _is_frame(first[0]) else first
+        if isinstance(first, tuple) and first and not _is_path(first[0]):
+            first = first[0]
         return not (_is_path(first) or _is_frame(first) or len(getattr(first, "shape", ())) > 1)
     if _is_frame(data) or _is_path(data) or hasattr(data, "collect_batches"):
         return False

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
-from polyak.data.block import ABSENT, Block
+from polyak.data.block import Block
 from polyak.data.source import MemorySource, Source
 from polyak.data.threads import in_parallel
 from polyak.engine.rows import frozen
@@ -61,14 +61,14 @@ class Spool:
             return MemorySource(Block.join(list(in_parallel(lambda piece: finisher(*piece), pieces))))
         pages = self._map()
         drafts = [[slot.view(pages) for slot in slots] for slots in self._slots]
-        finished = []
+        finished: list[tuple[Any, list[Any]]] = []
         for index, block in enumerate(in_parallel(lambda index: finisher(index, drafts[index]), range(len(drafts)))):
             finished.append((type(block.rows), self._rewrite([*block.rows, *block[1:4]], drafts[index], index)))
             _release(pages)
         pages, blocks, first = self._map(), [], 0
         for storage, fields in finished:
             *rows, y, weights, offsets = (f.view(pages) if isinstance(f, _Slot) else f for f in fields)
-            blocks.append(Block(storage(*rows), y, *(v if len(v) else ABSENT for v in (weights, offsets)), first))
+            blocks.append(Block(storage(*rows), y, weights, offsets, first))
             first += len(y)
         self.close()  # the mapping keeps the file alive
         return CachedSource(_Cache(blocks, pages))

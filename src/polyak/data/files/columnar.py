@@ -7,17 +7,19 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import polars as pl
-
 from polyak.data.files.paths import Content
-from polyak.data.tables.batch import Batch
-from polyak.data.tables.frames import frame_batches, lazy_frames
+from polyak.data.tables.batch import Batch, batch_rows
+from polyak.data.tables.frames import frame_batches, to_frame
+from polyak.data.threads import thread_count
 from polyak.errors import InputError
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
 
 def columnar_batches(content: Content) -> Iterator[Batch]:
+    import pyarrow as pa
+
+    kind, read = ("Parquet", _parquet) if content.start.startswith(PARQUET) else ("Arrow", _arrow)
     with ExitStack() as stack:
         file: Any = content.stream
         if not content.is_plain_file:  # these formats keep their index at the end
@@ -25,33 +27,41 @@ def columnar_batches(content: Content) -> Iterator[Batch]:
             file.write(content.start)
             shutil.copyfileobj(content.stream, file)
         file.seek(0)
-        yield from (_parquet if content.start.startswith(PARQUET) else _arrow)(file, content)
+        try:
+            yield from read(file, content)
+        except pa.ArrowException as error:
+            raise InputError(f"{content.name} is a damaged or truncated {kind} file: {error}") from None
 
 
 def _parquet(file: Any, content: Content) -> Iterator[Batch]:
-    try:
-        query = pl.scan_parquet(file)
-        rows, first = query.select(pl.len()).collect().item(), 0
-    except pl.exceptions.PolarsError as error:
-        raise InputError(f"{content.name} is a damaged or truncated Parquet file: {error}") from None
-    for frame in lazy_frames(query, content.name):
-        yield Batch(frame, content.name, first, (first + frame.height) / max(1, rows))
-        first += frame.height
+    """Arrow's reader holds a page of each column at a time, where Polars' holds many row groups."""
+    import pyarrow as pa
+    from pyarrow.parquet import ParquetFile
+
+    plain = ParquetFile(file)
+    # Text is usually stored as a dictionary. Leaving it so saves spelling out, and then hashing, every value.
+    text = [
+        field.name for field in plain.schema_arrow if field.type in (pa.string(), pa.large_string(), pa.string_view())
+    ]
+    reader = ParquetFile(file, metadata=plain.metadata, read_dictionary=text, buffer_size=1 << 16, pre_buffer=False)
+    first, size = 0, batch_rows(len(reader.schema_arrow))
+    for group in range(reader.num_row_groups):  # a reader of several keeps all that it has read
+        for record in reader.iter_batches(size, [group], use_threads=thread_count() > 1):
+            done = (first + record.num_rows) / reader.metadata.num_rows
+            yield Batch(to_frame(record), content.name, first, done, packed=text)
+            first += record.num_rows
 
 
 def _arrow(file: Any, content: Content) -> Iterator[Batch]:
     import pyarrow as pa
 
-    try:
-        if content.start.startswith(ARROW_FILE):
-            reader = pa.ipc.open_file(file)
-            records = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            records = pa.ipc.open_stream(file)
-        for batch in frame_batches(map(_validated, records)):
-            yield replace(batch, origin=content.name, done=content.done())
-    except pa.ArrowException as error:
-        raise InputError(f"{content.name} is a damaged or truncated Arrow file: {error}") from None
+    if content.start.startswith(ARROW_FILE):
+        reader = pa.ipc.open_file(file)
+        records = map(reader.get_batch, range(reader.num_record_batches))
+    else:
+        records = pa.ipc.open_stream(file)
+    for batch in frame_batches(map(_validated, records)):
+        yield replace(batch, origin=content.name, done=content.done())
 
 
 def _validated(record: Any) -> Any:

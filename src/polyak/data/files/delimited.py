@@ -37,6 +37,8 @@ def delimited_batches(content: Content, text: set[str]) -> Iterator[Batch]:
         if frame is None:
             frame = _parse_carefully(chunk, dialect, content.name, first)
             _note_text(frame, text)
+        if frame.height and str(frame[-1, 0]).strip(" :").lower() in ("total", "totals", "grand total", "sum"):
+            notes.append(f"Row {first + frame.height} of {content.name} looks like a total, but was read as data.")
         yield Batch(frame, content.name, first, done, untyped=True, marks=dialect.marks, notes=tuple(notes))
         first, notes = first + frame.height, []
 
@@ -77,7 +79,10 @@ def _regular_quotes(chunk: bytes, separator: str) -> np.ndarray | None:
 def _end_of_records(chunk: bytes, separator: str) -> int:
     """The end of the last complete record, when a quote may be an ordinary character, as in 5" disk."""
     mark = re.escape(separator)
-    field = rf'(?: *+"(?:[^"]++|"")*+"|(?! *"))[^{mark}\n]*+'
+    quoted = rf' *+"(?:[^"\n]++|"")*+"[^{mark}\n]*+'
+    # Text after the last quote of several lines means that a quote was left open and has swallowed whole rows.
+    several_lines = r' *+"(?:[^"]++|"")*+"[ \r]*+'
+    field = rf'(?:{quoted}|{several_lines}|(?! *")[^{mark}\n]*+)'
     complete = re.match(rf"(?:{field}(?:{mark}{field})*+(?:\n|\Z))*+".encode(), chunk)
     return complete.end() if complete else 0
 
@@ -90,7 +95,7 @@ def _parse_quickly(chunk: bytes, quotes: np.ndarray, dialect: Dialect, text: set
         schema = {name: pl.Float64 if name in numeric else pl.String for name in dialect.names}
         try:
             return pl.read_csv(chunk, has_header=False, separator=dialect.separator, schema=schema)
-        except pl.exceptions.PolarsError:
+        except (pl.exceptions.PolarsError, OSError):  # the second when a row starts like an archive
             return None
 
     frame = parse(dialect.plain - text)
@@ -113,9 +118,7 @@ def _parse_carefully(chunk: bytes, dialect: Dialect, name: str, first: int) -> p
     try:
         for row in records(io.StringIO(chunk.decode(), ""), dialect.separator):
             if unfinished:
-                raise InputError(
-                    f"row {first + 1} of {name} opens a quote that is not closed within {LONGEST_LINE >> 20} MB"
-                )
+                raise InputError(f"row {first + 1} of {name} opens a quote that is not closed")
             if len(row) != width and not any(row):
                 continue
             first += 1

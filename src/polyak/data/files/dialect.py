@@ -41,8 +41,6 @@ def sniff(chunk: bytes, name: str) -> Dialect:
         raise InputError(f"{name} is not UTF-8 text, Parquet or Arrow")
     if text.lstrip().startswith(("{", "[{", "<?xml", "<!")):
         raise InputError(f"{name} looks like JSON or markup: save the table as CSV or Parquet")
-    if "\n" not in text.rstrip() and "\r" in text.rstrip():
-        raise InputError(f"{name} ends its lines with a bare carriage return: save it with Unix or Windows line ends")
     readings = {s: list(islice(records(io.StringIO(text, ""), s), _SAMPLE_ROWS)) for s in _SEPARATORS if s in text}
     separator = max(readings, key=lambda s: _usual_width(readings[s])[1], default=",")
     width, agreeing = _usual_width(readings.get(separator, []))

@@ -53,6 +53,8 @@ class Content:
     def whole_lines(self) -> Iterator[bytes]:
         """All the bytes, in chunks that end where a line does."""
         start = self.start.removeprefix(b"\xef\xbb\xbf")
+        if b"\n" not in start and b"\r" in start.rstrip() and b"\0" not in start:
+            raise InputError(f"{self.name} ends lines with a bare carriage return: save it with Unix or Windows ends")
         while (body := self.stream.read(max(1, CHUNK_BYTES - len(start)))) or start:
             end = self.stream.readline(LONGEST_LINE)
             if len(end) == LONGEST_LINE:

@@ -1,6 +1,6 @@
 """Consecutive rows of a table, with enough of their origin to name a row in a message."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 
@@ -21,6 +21,7 @@ class Batch:
     first: int = 0  # rows of the same origin that came before
     done: float | None = None  # the share of the input read so far
     untyped: bool = False  # from a text file, where digits are numbers whichever way they were parsed
+    packed: Collection[str] = ()  # plain text, which only the reader has put in a categorical type
     marks: Mapping[str, str] = field(default_factory=dict)  # decimal marks by column, where they are known
     notes: tuple[str, ...] = ()
     kept: np.ndarray | None = None  # where the rows stood before some were left out

@@ -31,7 +31,7 @@ class Column:
         dtype = values.dtype
         if values.null_count() == len(values):
             return pl.repeat(None, len(values), dtype=pl.Float64, eager=True).alias(values.name)
-        if dtype in (pl.String, pl.Categorical, pl.Enum):
+        if isinstance(dtype, pl.String | pl.Categorical | pl.Enum):
             read = {"date": self._dates, "boolean": self._booleans}.get(self.kind, self._numbers)
             return read(as_text(values), batch).alias(values.name)
         is_date = dtype in (pl.Date, pl.Datetime)
@@ -83,11 +83,11 @@ def recognise(values: pl.Series, batch: Batch) -> Kind | None:
     """What the column holds, or None while it has shown nothing but gaps."""
     if values.null_count() == len(values) or (values.dtype.is_float() and values.is_nan().all()):
         return None
-    if values.dtype != pl.String:
+    if values.dtype != pl.String and values.name not in batch.packed:
         return _typed_kind(values)
     sample = _sample(values)
     if not sample:
-        return None if (tidy(values.drop_nulls().unique()) == GAP).all() else "category"
+        return None if (tidy(as_text(values.drop_nulls().unique())) == GAP).all() else "category"
     if all(value.lower() in ("true", "false") for value in sample):
         return "boolean"
     if not re.search("[0-9]", "".join(sample)):
@@ -103,8 +103,8 @@ def recognise(values: pl.Series, batch: Batch) -> Kind | None:
 
 def level_text(values: pl.Series) -> pl.Series:
     """The values in a form that a `Vocabulary` takes."""
-    _typed_kind(values)
-    return as_text(values)
+    _typed_kind(values)  # which refuses lists and the like
+    return values if isinstance(values.dtype, pl.Categorical) else as_text(values)
 
 
 def refuse_infinite(numbers: pl.Series, batch: Batch) -> None:

@@ -40,10 +40,14 @@ def to_frame(data: Any, unread: Collection[str] = ()) -> pl.DataFrame:
 def to_series(values: Any, name: str) -> pl.Series:
     if isinstance(values, pl.Series):
         return values.alias(name)
+    if hasattr(values, "dictionary"):
+        return _categorical(to_series(values.dictionary, name), pl.Series(values.indices))
     if hasattr(values, "num_chunks") or hasattr(values, "__arrow_c_array__"):
         return pl.Series(values).alias(name)
     if hasattr(values, "iloc") and values.ndim == 1:
         return _from_pandas(values, name)
+    if np.ma.is_masked(values):
+        values = values.tolist()  # which has None for what is masked
     array = np.asarray(values, object if isinstance(values, list | tuple) else None)
     if not array.ndim or array.shape[1:] not in ((), (1,)):
         raise InputError(f"{name!r} must have one value for each row, but its shape is {array.shape}")
@@ -69,11 +73,11 @@ def frame_batches(frames: Iterable[Any]) -> Iterator[Batch]:
         yield Batch(pl.concat(held), first=first)
 
 
-def lazy_frames(query: pl.LazyFrame, origin: str = "the lazy frame") -> Iterator[pl.DataFrame]:
+def lazy_frames(query: pl.LazyFrame) -> Iterator[pl.DataFrame]:
     try:
         yield from query.collect_batches(chunk_size=batch_rows(len(query.collect_schema())))
     except pl.exceptions.PolarsError as error:
-        raise InputError(f"{origin} cannot be read: {str(error).splitlines()[0]}") from None
+        raise InputError(f"the lazy frame cannot be read: {str(error).splitlines()[0]}") from None
 
 
 def _joined(features: Any, target: Any) -> pl.DataFrame:
@@ -83,11 +87,14 @@ def _joined(features: Any, target: Any) -> pl.DataFrame:
     return frame.with_columns(series)
 
 
+def _categorical(levels: pl.Series, codes: pl.Series) -> pl.Series:
+    return as_text(levels).cast(pl.Categorical(pl.Categories.random())).gather(codes)
+
+
 def _from_pandas(values: Any, name: str) -> pl.Series:
     if values.dtype.name == "category":
-        levels = as_text(to_series(values.cat.categories.to_series(), name))
         codes = pl.Series(values.cat.codes.to_numpy())
-        return levels.cast(pl.Categorical(pl.Categories.random())).gather(codes.set(codes < 0, None))
+        return _categorical(to_series(values.cat.categories.to_series(), name), codes.set(codes < 0, None))
     if isinstance(values.dtype, np.dtype) and values.dtype.kind != "O":
         return _from_numpy(values.to_numpy(), name)
     import pyarrow as pa
@@ -101,8 +108,6 @@ def _from_pandas(values: Any, name: str) -> pl.Series:
 def _from_numpy(array: np.ndarray, name: str) -> pl.Series:
     if array.dtype.kind == "c":
         raise InputError(f"column {name!r} holds complex numbers")
-    if np.ma.is_masked(array):
-        array = array.astype(object)
     if array.dtype.kind in "Mm":
         array = array.astype(f"{array.dtype.kind}8[us]")
     if array.dtype.kind not in "OT":

@@ -12,10 +12,10 @@ from polyak.data.block import Block
 from polyak.data.dataset import Dataset, Roles
 from polyak.data.spool import Spool
 from polyak.data.tables.batch import Batch, listing
-from polyak.data.tables.columns import level_text, refuse_infinite
+from polyak.data.tables.columns import Kind, level_text, refuse_infinite
 from polyak.data.tables.encoding import TableEncoding
 from polyak.data.tables.hashing import MOST_HASH_BITS
-from polyak.data.tables.levels import GAP, Vocabulary, factorise, tidy
+from polyak.data.tables.levels import GAP, Vocabulary, as_text, factorise, tidy
 from polyak.data.tables.roles import RoleReader
 from polyak.data.tables.survey import MOST_LEVELS, Key, Survey
 from polyak.engine.rows import Rows, frozen
@@ -34,8 +34,8 @@ class _Loader:
     def __init__(self, roles: Roles, spool: Spool) -> None:
         self.roles, self.spool = roles, spool
         name = roles.target if isinstance(roles.target, str) else None
-        kind = "category" if name in roles.categorical else "number" if name in roles.numeric else None
-        self.reader = RoleReader(roles, kind)  # type: ignore[arg-type]
+        kind: Kind | None = "category" if name in roles.categorical else "number" if name in roles.numeric else None
+        self.reader = RoleReader(roles, kind)
         self.survey: Survey | None = None
         self.header: set[str] = set()
         self.labels, self.groups = Vocabulary(), Vocabulary()
@@ -59,7 +59,7 @@ class _Loader:
             refuse_infinite(target, batch)
             y = target.to_numpy()
         if "cluster" in self.reader.names:
-            groups = level_text(self.reader.values("cluster", batch))
+            groups = as_text(level_text(self.reader.values("cluster", batch)))
             batch.refuse(_gaps(groups), groups, "but every row needs a cluster")
             self.clusters.append(self.groups.code(groups))
         draft = survey.add(batch, weights)
@@ -90,9 +90,8 @@ class _Loader:
             notes.insert(0, f"Rows left out for having no target: {self.dropped:,} of {self.reader.rows:,}.")
         clusters = None
         if self.clusters:
-            clusters = (tidy(self.groups.values()).rank("dense").to_numpy().astype(np.int64) - 2)[
-                np.concatenate(self.clusters)
-            ]
+            ranks = tidy(self.groups.values()).rank("dense").to_numpy().astype(np.int64)
+            clusters = (ranks - 2)[np.concatenate(self.clusters)]  # ranks start at 1, with the gap
         encoding = replace(encoding, text_target=kind == "category")
         return Dataset(self.spool.finish(finished), encoding, labels, clusters, self.dropped, self.notes + notes)
 

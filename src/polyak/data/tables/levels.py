@@ -20,7 +20,13 @@ class Vocabulary:
         self._anchor = pl.Series([GAP], dtype=pl.Categorical(self._categories))
 
     def code(self, text: pl.Series) -> np.ndarray:
-        codes = text.cast(self._anchor.dtype).to_physical()
+        """The code of each value. A categorical series may also bring in values that none of its rows has."""
+        if isinstance(text.dtype, pl.Categorical) and not text.dtype.categories.is_global():
+            distinct = text.dtype.categories.to_series()
+            if len(distinct) < len(text):
+                own = np.append(self.code(distinct), np.uint32(0))
+                return own.take(text.to_physical().fill_null(len(distinct)).to_numpy())
+        codes = as_text(text).cast(self._anchor.dtype).to_physical()
         return (codes.fill_null(0) if codes.has_nulls() else codes).to_numpy()
 
     def values(self) -> pl.Series:

@@ -15,7 +15,7 @@ def _number_pattern(mark: str, grouping: str) -> str:
     whole = rf"[1-9][0-9]{{0,2}}(?:[{grouping} '’\u00a0\u202f][0-9]{{3}})+|[0-9]+"
     digits = rf"(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?"
     amount = rf"(?:[$€£¥]\s?-?)?{digits}(?:\s?[$€£¥%])?"
-    return rf"^(?:[+−-]?{amount}|\({amount}\))$"
+    return rf"^(?:[+−-]?{amount}|{amount}-|\({amount}\))$"
 
 
 _PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
@@ -64,6 +64,7 @@ def _dressed_numbers(text: pl.Series, mark: str | None) -> pl.Series:
     fits = value.str.contains(_PATTERNS[mark or "."])
     if mark is None:
         fits &= ~value.str.contains(_PATTERNS[","]) | ~value.str.contains(",", literal=True)
-    bare = value.str.replace(r"^[(−]", "-").str.replace_all(rf"[^0-9eE{mark or '.'}-]", "").str.replace(",", ".")
+    signed = value.str.replace(r"^[(−](.*)|(.*)-$", "-$1$2")  # accountants write (5) and 5-
+    bare = signed.str.replace_all(rf"[^0-9eE{mark or '.'}-]", "").str.replace(",", ".")
     bare = pl.when(value.str.ends_with("%")).then(bare + "e-2").otherwise(bare)
     return text.to_frame().select(pl.when(fits).then(bare).cast(pl.Float64, strict=False)).to_series()

@@ -11,7 +11,7 @@ from polyak.data.dataset import Roles
 from polyak.data.tables.batch import PAIRED_TARGET, Batch
 from polyak.data.tables.columns import Column, Kind, level_text, recognise, refuse_infinite
 from polyak.data.tables.frames import to_series
-from polyak.data.tables.levels import factorise, tidy
+from polyak.data.tables.levels import as_text, factorise, tidy
 from polyak.engine.rows import frozen
 from polyak.errors import InputError
 
@@ -53,7 +53,7 @@ class RoleReader:
             self.target = Column(values.name, kind)
         if self.target is None:
             return pl.repeat(None, len(values), dtype=pl.Float64, eager=True)
-        return level_text(values) if self.target.kind == "category" else self.target.numbers(values, batch)
+        return as_text(level_text(values)) if self.target.kind == "category" else self.target.numbers(values, batch)
 
     def raw_target(self, batch: Batch) -> np.ndarray | None:
         """Numbers with NaN for gaps, or labels with None."""

@@ -41,7 +41,7 @@ class Survey:
     def __init__(self, names: Sequence[str], roles: Roles) -> None:
         self.names = list(names)
         self.interactions = [(a, b) for a, b in roles.interactions]
-        self.hash_bits = roles.hash_bits
+        self.hash_bits = None if roles.hash_bits is None else int(roles.hash_bits)
         self.categorical, self.numeric = set(roles.categorical), set(roles.numeric)
         self.rows = 0
         self.columns: dict[str, Column] = {}  # a column joins when it first has a value
@@ -51,7 +51,8 @@ class Survey:
 
     def add(self, batch: Batch, weights: np.ndarray) -> Draft:
         size = batch.frame.height
-        numbers, texts = [], {}
+        numbers: list[pl.Series] = []
+        texts: dict[Key, pl.Series] = {}
         for name in self.names:
             values = batch.frame[name]
             if name in self.identifiers or not (column := self.columns.get(name) or self._admit(values, batch)):
@@ -62,13 +63,9 @@ class Survey:
                 numbers.append(column.numbers(values, batch))
                 self.numbers[name].add(numbers[-1], weights, batch)
         for a, b in self.interactions:
-            if empty := {a, b} - self.columns.keys():
-                raise InputError(
-                    f"column {min(empty)!r} is in an interaction but starts with no values: "
-                    "list it under `numeric` or `categorical`"
-                )
-            if (a,) in texts and (b,) in texts:
-                texts[a, b] = paired(texts[a,], texts[b,])
+            if a not in self.numbers and b not in self.numbers:  # one with no values yet may prove a category
+                gaps = pl.repeat(GAP, size, eager=True)
+                texts[a, b] = paired(texts.get((a,), gaps), texts.get((b,), gaps))
         self.rows += size
         codes = np.empty((len(texts), size), np.uint32)
         for k, (key, text) in enumerate(texts.items()):
@@ -99,7 +96,8 @@ class Survey:
         """The encoding, the position among its factor's levels of every code in the drafts, and notes."""
         notes: list[str] = []
         identifiers = set(self.identifiers)
-        measures, factors, positions = [], {}, {}
+        measures, positions = [], {}
+        factors: dict[Key, Factor] = {}
         for name in filter(self.numbers.__contains__, self.names):
             numbers = self.numbers[name]
             if self._is_identifier((name,), numbers.distinct(), numbers.present):
@@ -108,7 +106,9 @@ class Survey:
                 measures.append(Measure(replace(self.columns[name]), numbers.mean(), numbers.present < self.rows))
         for key in filter(self.levels.__contains__, [*((name,) for name in self.names), *self.interactions]):
             tally = self.levels[key]
-            pooled = len(key) == 2 and self.hash_bits is None and {key[:1], key[1:]} <= factors.keys()
+            if len(key) == 2 and not {key[:1], key[1:]} <= factors.keys():
+                continue
+            pooled = len(key) == 2 and self.hash_bits is None
             factor = Factor(key, (), self.hash_bits, tuple(factors[n,].levels[0] for n in key) if pooled else ())
             levels = factor.pool(tally.levels())
             present = int(tally.counts[(levels != GAP).to_numpy()].sum())
@@ -145,7 +145,7 @@ class Survey:
 
     def _limit_levels(self, key: Key) -> None:
         tally = self.levels[key]
-        distinct = tally.unhashed.count() or len(tally.counts) - 1
+        distinct = tally.unhashed.count() or int(np.count_nonzero(tally.counts[1:]))
         if distinct >= _ENOUGH_IDENTIFIERS and self._is_identifier(key, distinct, int(tally.counts[1:].sum())):
             self.identifiers.add(key[0])
             del self.levels[key]

@@ -81,7 +81,8 @@ class LevelTally:
             positions, distinct = factorise(text)
             levels = tidy(distinct, pairs=self.pairs).scatter(0, GAP)
             hashes = hash_text(levels)
-            self.unhashed.add(hashes[(levels != GAP).to_numpy()])
+            is_used = np.bincount(positions, minlength=len(levels)) > 0
+            self.unhashed.add(hashes[is_used & (levels != GAP).to_numpy()])
             codes = self.vocabulary.code(buckets(levels, hashes, self.hash_bits))[positions]
         counts = np.bincount(codes, minlength=len(self.counts))
         counts[: len(self.counts)] += self.counts
