@@ -215,6 +215,15 @@ def add(rows: Rows, i: Any, factor: float, out: np.ndarray) -> None:
 
 
 @generic
+def squared_length(rows: Rows, i: Any) -> float:
+    total = 0.0
+    start, stop = span(rows, i)
+    for k in range(start, stop):
+        total += entry(rows, i, k)[1] ** 2
+    return total
+
+
+@generic
 def products(rows: Rows, first: int, count: int, w: np.ndarray, out: np.ndarray) -> None:
     """`dot` for `count` consecutive rows."""
     for t in range(count):

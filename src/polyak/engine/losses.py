@@ -1,0 +1,255 @@
+"""The built-in losses. Those of generalised linear models are half the unit deviance."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from polyak.engine.jit import inline
+from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, Loss, Terms
+from polyak.engine.machine import exp, log, log1p_unit
+from polyak.errors import InputError
+
+
+class Squared(Loss):
+    """½(y − z)²."""
+
+    name = "squared"
+    max_curvature = 1.0
+    quadratic = True
+
+    def terms(self, y: float, z: float) -> Terms:
+        return (z - y) ** 2 / 2, z - y, 1.0
+
+    def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
+        slope = (centre - y) / (1 + reach)
+        return slope, slope * (y + slope / 2)
+
+
+class Logistic(Loss):
+    """ln(1 + eᶻ) − yz."""
+
+    name = "logistic"
+    classifies = can_separate = unit_dispersion = True
+    max_curvature = 0.25
+
+    def terms(self, y: float, z: float) -> Terms:
+        sign = 1 - 2 * y
+        wrong = sign * z  # positive when the row is misclassified
+        tail = exp(-abs(z))
+        larger = 1 / (1 + tail)
+        miss = larger if wrong > 0 else tail * larger
+        return (abs(z) + wrong) / 2 + log1p_unit(tail), sign * miss, tail * larger * larger
+
+    def mean(self, z: np.ndarray) -> np.ndarray:
+        tail = np.exp(-np.abs(z))
+        return np.where(z > 0, 1, tail) / (1 + tail)
+
+    def link(self, mean: float) -> float:
+        return float(np.log(mean / (1 - mean)))
+
+
+class Softmax(Loss):
+    """ln Σₖ exp(zₖ) − z_y, with one margin for each class."""
+
+    classes: int = 0  # set from the target
+    name = "softmax"
+    classifies = can_separate = unit_dispersion = True
+    max_curvature = 0.5
+
+    def outputs(self) -> int:
+        return int(self.classes)
+
+    def tile_terms(self, y: np.ndarray, count: int, tile: np.ndarray) -> None:
+        # Classes are the outer loop so that each inner one vectorises over rows. Spare rows of the tile are scratch.
+        top, total = tile[VALUE, 0], tile[VALUE, 1]
+        for t in range(count):
+            top[t], total[t] = -np.inf, 0.0
+        for k in range(int(self.classes)):
+            z = tile[MARGIN, k]
+            for t in range(count):
+                top[t] = z[t] if z[t] > top[t] else top[t]
+        for k in range(int(self.classes)):
+            z, share = tile[MARGIN, k], tile[SLOPE, k]
+            for t in range(count):
+                share[t] = exp(z[t] - top[t])
+                total[t] += share[t]
+        for k in range(int(self.classes)):
+            slopes, curvatures = tile[SLOPE, k], tile[CURVATURE, k]
+            for t in range(count):
+                probability = slopes[t] / total[t]
+                slopes[t] = probability - (y[t] == k)
+                curvatures[t] = probability * (1 - probability)
+        for t in range(count):
+            top[t] = max(top[t] - tile[MARGIN, int(y[t]), t], 0.0) + log(total[t]) + 0 * total[t]  # keeps NaN
+
+    def mean(self, z: np.ndarray) -> np.ndarray:
+        shares = np.exp(z - z.max(axis=-1, keepdims=True))
+        return shares / shares.sum(axis=-1, keepdims=True)
+
+
+class Poisson(Loss):
+    """y ln(y/μ) − y + μ, with μ = eᶻ."""
+
+    name = "poisson"
+    log_link = can_separate = unit_dispersion = True
+
+    def terms(self, y: float, z: float) -> Terms:
+        mean = exp(z)
+        return mean - y + y * (log(y if y > 0 else 1.0) - z), mean - y, mean
+
+    def check(self, lowest: float, highest: float) -> None:
+        _check_counts(self.name, lowest, highest)
+
+
+class Gamma(Loss):
+    """y/μ − ln(y/μ) − 1, with μ = eᶻ."""
+
+    name = "gamma"
+    log_link = True
+
+    def terms(self, y: float, z: float) -> Terms:
+        miss = log(y) - z
+        ratio = exp(miss)
+        return ratio - miss - 1, 1 - ratio, ratio
+
+    def check(self, lowest: float, highest: float) -> None:
+        if lowest <= 0:
+            raise InputError(f"the gamma loss needs a positive target, but the target goes down to {lowest:g}")
+
+
+class Tweedie(Loss):
+    """The compound Poisson-gamma deviance with variance μ^power and μ = eᶻ. It is convex for powers from 1 to 2."""
+
+    power: float = 1.5
+    name = "tweedie"
+    log_link = can_separate = True
+
+    def __post_init__(self) -> None:
+        if not 1 < self.power < 2:
+            raise InputError(f"the Tweedie power must lie between 1 (poisson) and 2 (gamma), not {self.power}")
+
+    def terms(self, y: float, z: float) -> Terms:
+        up, down = 2 - self.power, self.power - 1
+        rising, falling = exp(up * z), y * exp(-down * z)
+        least = exp(up * log(y)) / (up * down) if y > 0 else 0.0
+        return rising / up + falling / down - least, rising - falling, up * rising + down * falling
+
+    def check(self, lowest: float, highest: float) -> None:
+        _check_counts(self.name, lowest, highest)
+
+
+class Huber(Loss):
+    """½r² for a residual within ±delta, and linear beyond. With no delta, it is set from the residuals' spread."""
+
+    delta: Any = None
+    name = "huber"
+    max_curvature = 1.0
+
+    def __post_init__(self) -> None:
+        if self.delta is not None and not 0 < self.delta < np.inf:
+            raise InputError(f"Huber's delta must be a positive number, not {self.delta}")
+
+    def terms(self, y: float, z: float) -> Terms:
+        return _clipped(z - y, -self.delta, self.delta, 1.0)
+
+    def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
+        return _clipped_proximal(y, centre, reach, -self.delta, self.delta, 1.0)
+
+
+class Quantile(Loss):
+    """The pinball loss: level·r for a residual r = y − z above zero, (level − 1)·r below."""
+
+    level: float = 0.5
+    width: float = dataclasses.field(default=0.0, kw_only=True, repr=False)
+    name = "quantile"
+    kinked = True
+
+    def __post_init__(self) -> None:
+        if not 0 < self.level < 1:
+            raise InputError(f"the quantile level must lie between 0 and 1, not {self.level}")
+
+    def terms(self, y: float, z: float) -> Terms:
+        return _clipped(z - y, -self.level, 1 - self.level, self.width)
+
+    def excess(self, y: float, z: float) -> tuple[float, float]:
+        return _clipped_excess(z - y, -self.level, 1 - self.level, self.width)
+
+    def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
+        return _clipped_proximal(y, centre, reach, -self.level, 1 - self.level, self.width)
+
+    def smoothed(self, width: float) -> Loss:
+        return dataclasses.replace(self, width=width)
+
+
+class Hinge(Loss):
+    """max(0, 1 − tz), with t = ±1 for the class."""
+
+    width: float = dataclasses.field(default=0.0, kw_only=True, repr=False)
+    name = "hinge"
+    classifies = kinked = True
+
+    def terms(self, y: float, z: float) -> Terms:
+        return _clipped(z - (2 * y - 1), -y, 1 - y, self.width)
+
+    def excess(self, y: float, z: float) -> tuple[float, float]:
+        return _clipped_excess(z - (2 * y - 1), -y, 1 - y, self.width)
+
+    def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
+        return _clipped_proximal(2 * y - 1, centre, reach, -y, 1 - y, self.width)
+
+    def smoothed(self, width: float) -> Loss:
+        return dataclasses.replace(self, width=width)
+
+    def link(self, mean: float) -> float:
+        return 2 * mean - 1
+
+
+class SquaredHinge(Loss):
+    """max(0, 1 − tz)², with t = ±1 for the class."""
+
+    name = "squared_hinge"
+    classifies = True
+    max_curvature = 2.0
+
+    def terms(self, y: float, z: float) -> Terms:
+        return _clipped(z - (2 * y - 1), -1e300 * y, 1e300 * (1 - y), 0.5)
+
+    def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
+        return _clipped_proximal(2 * y - 1, centre, reach, -1e300 * y, 1e300 * (1 - y), 0.5)
+
+    def link(self, mean: float) -> float:
+        return 2 * mean - 1
+
+
+LOSSES: dict[str, type[Loss]] = {loss.name: loss for loss in Loss.__subclasses__()}
+
+
+# Four of the losses are one function of a residual r: the largest s·r − width·s²/2 over slopes s in [low, high].
+@inline
+def _clipped(residual: float, low: float, high: float, width: float) -> Terms:
+    unclipped = residual / (width + 1e-300)
+    slope = low if unclipped < low else (high if unclipped > high else unclipped)
+    inside = (low < unclipped) & (unclipped < high) & (width > 0)
+    return slope * (residual - width * slope / 2), slope, 1 / width if inside else 0.0
+
+
+@inline
+def _clipped_excess(residual: float, low: float, high: float, width: float) -> tuple[float, float]:
+    height, slope, _ = _clipped(residual, low, high, width)
+    return (high if residual > 0 else low) * residual - height, width * slope * slope / 2
+
+
+@inline
+def _clipped_proximal(
+    kink: float, centre: float, reach: float, low: float, high: float, width: float
+) -> tuple[float, float]:
+    slope = _clipped(centre - kink, low, high, width + reach)[1]
+    return slope, slope * (kink + width * slope / 2)
+
+
+def _check_counts(name: str, lowest: float, highest: float) -> None:
+    if lowest < 0:
+        raise InputError(f"the {name} loss needs a target that is never negative, but it goes down to {lowest:g}")
+    if highest == 0:
+        raise InputError(f"the {name} loss needs a target that is not zero in every row")

@@ -1,0 +1,134 @@
+"""The pass that deterministic solvers spend their time in: loss and gradient of a block, in one read of it.
+
+Parameters are a matrix theta[output, 1 + column], with each output's intercept first.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyak.engine.jit import inline, kernel
+from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, excess, outputs, tile_terms
+from polyak.engine.rows import Rows, accumulate, entry, products, span
+
+_TILE_VALUES = 3072  # a tile is read twice, so it should stay in the first-level cache
+
+
+class Survey(NamedTuple):
+    """What a sweep also records about each row, for choosing the rows that estimate the Hessian."""
+
+    shift: np.ndarray  # subtracted from stored values
+    precision: np.ndarray  # per column, 1 / the Hessian's diagonal; empty to skip the sizes
+    curvatures: np.ndarray  # out: [output, row], weighted
+    sizes: np.ndarray  # out: Σⱼ precisionⱼ (xᵢⱼ − shiftⱼ)², a cheap stand-in for leverage
+    caution: float  # see `cautious`
+
+
+def new_tile(output_count: int, rows: Rows) -> np.ndarray:
+    """Scratch space for a kernel that works on several rows at a time."""
+    per_row = max(1, rows.stored // max(1, rows.shape[0]))
+    length = min(max(_TILE_VALUES // per_row // 32 * 32, 8 if output_count == 1 else 32), 128)
+    return np.empty((4, output_count, length))
+
+
+@kernel
+def sweep(
+    rows: Rows,
+    y: np.ndarray,
+    weights: np.ndarray,
+    offsets: np.ndarray,
+    loss: Any,
+    theta: np.ndarray,
+    tile: np.ndarray,
+    gradient: np.ndarray,
+    survey: Survey,
+) -> tuple[float, float, float]:
+    """Add the block's weighted gradient to `gradient`, unless that is empty. Returns the sums of loss and `excess`."""
+    total = above = raised = 0.0
+    for first in range(0, len(y), tile.shape[2]):
+        count = min(tile.shape[2], len(y) - first)
+        tile_margins(rows, offsets, theta, outputs(loss), first, count, tile)
+        targets = y[first:]
+        tile_terms(loss, targets, count, tile)
+        if survey.curvatures.size:
+            _record(rows, weights, survey, first, count, tile)
+
+        heights, z, scale = tile[VALUE, 0], tile[MARGIN, 0], weights[first:]
+        for t in range(count):
+            weight = scale[t] if len(weights) else 1.0
+            rounding, room = excess(loss, targets[t], z[t])
+            total += weight * heights[t] + 0 * z[t]  # a margin that is not finite must spoil the sum
+            above += weight * rounding
+            raised += weight * room
+
+        for k in range(len(gradient)):
+            slopes, slope_sum = tile[SLOPE, k], 0.0
+            for t in range(count):
+                if len(weights):
+                    slopes[t] *= scale[t]
+                slope_sum += slopes[t]
+            gradient[k, 0] += slope_sum
+            accumulate(rows, first, count, slopes, gradient[k, 1:])
+    return total, above, raised
+
+
+@inline
+def tile_margins(
+    rows: Rows, offsets: np.ndarray, theta: np.ndarray, output_count: int, first: int, count: int, tile: np.ndarray
+) -> None:
+    shifts = offsets[first:]
+    for k in range(output_count):
+        z, intercept = tile[MARGIN, k], theta[k, 0]
+        products(rows, first, count, theta[k, 1:], z)
+        for t in range(count):
+            z[t] += intercept + (shifts[t] if len(offsets) else 0.0)
+
+
+@inline
+def cautious(height: float, slope: float, curvature: float, caution: float) -> float:
+    """The curvature, but at least `caution` times that of the parabola with this height and slope and minimum 0.
+
+    On a straight stretch of the loss, the true curvature would send Newton's step to infinity.
+    """
+    floor = caution * slope * slope / (2 * height + 1e-300) if height > 0 else 0.0
+    return max(curvature, floor)
+
+
+@inline
+def _record(rows: Rows, weights: np.ndarray, survey: Survey, first: int, count: int, tile: np.ndarray) -> None:
+    heights, scale = tile[VALUE, 0], weights[first:]
+    for k in range(len(survey.curvatures)):
+        slopes, curvatures, out = tile[SLOPE, k], tile[CURVATURE, k], survey.curvatures[k, first:]
+        for t in range(count):
+            weight = scale[t] if len(weights) else 1.0
+            out[t] = weight * cautious(heights[t], slopes[t], curvatures[t], survey.caution)
+    if len(survey.precision):
+        for i in range(first, first + count):
+            size = 0.0
+            start, stop = span(rows, i)
+            for position in range(start, stop):
+                j, x = entry(rows, i, position)
+                size += survey.precision[j] * (x - survey.shift[j]) ** 2
+            survey.sizes[i] = size
+
+
+@kernel
+def margins(rows: Rows, offsets: np.ndarray, theta: np.ndarray, tile: np.ndarray, out: np.ndarray) -> None:
+    """out[row, output] = x·w + b + offset."""
+    for first in range(0, len(out), tile.shape[2]):
+        count = min(tile.shape[2], len(out) - first)
+        tile_margins(rows, offsets, theta, len(theta), first, count, tile)
+        for k in range(len(theta)):
+            for t in range(count):
+                out[first + t, k] = tile[MARGIN, k, t]
+
+
+@kernel
+def fill_terms(loss: Any, y: np.ndarray, caution: float, tile: np.ndarray) -> None:
+    """Complete one tile that holds the margins of all these targets."""
+    tile_terms(loss, y, len(y), tile)
+    if caution:
+        for k in range(outputs(loss)):
+            heights, slopes, curvatures = tile[VALUE, 0], tile[SLOPE, k], tile[CURVATURE, k]
+            for t in range(len(y)):
+                curvatures[t] = cautious(heights[t], slopes[t], curvatures[t], caution)
