@@ -1,0 +1,28 @@
+"""Rough costs in nanoseconds on one core. They choose between methods, so only their ratios matter."""
+
+from polyak.engine.gram import multiplies_densely
+from polyak.engine.rows import Dense, Rows
+from polyak.methods.problem import Problem
+
+CALL = 100_000.0  # the Python around one iteration
+
+
+def one_pass(problem: Problem) -> float:
+    source = problem.source
+    per_value = 0.2 if isinstance(_some_rows(problem), Dense) else 0.8
+    return CALL + problem.outputs * (per_value * source.stored + 4 * source.size)
+
+
+def gram_per_row(problem: Problem) -> float:
+    source, rows = problem.source, _some_rows(problem)
+    if multiplies_densely(rows):
+        return 10 + 0.5 * source.width + source.width**2 / 120
+    return 10 + 0.5 * (source.stored / source.size + 2) ** 2
+
+
+def cholesky(parameters: int) -> float:
+    return parameters**3 / 150 + 10 * parameters**2
+
+
+def _some_rows(problem: Problem) -> Rows:
+    return (problem.source.resident or problem.sample(100)).rows

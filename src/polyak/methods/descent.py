@@ -1,0 +1,178 @@
+"""Refinement to the optimum: one fused pass for each step that a guide proposes."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from polyak.errors import InputError
+from polyak.methods.certificate import Plane, can_certify, forecast_gap, lower_bound
+from polyak.methods.guide import Guide, Proposal
+from polyak.methods.monitor import FLOOR, Solution
+from polyak.methods.problem import Point, Problem
+
+_SMALL = 50_000  # stored values below which a few more passes are not worth saving
+
+
+class Descent:
+    """A line search, a stopping rule and a certificate around a guide.
+
+    A loss with a kink is approached through smoothed ones, each narrower than the last.
+    """
+
+    def __init__(self, guide: Guide, theta: np.ndarray, expected: float = np.inf) -> None:
+        """Start at theta, or at the model with no columns if theta is worse than `expected`."""
+        self.guide, self.monitor = guide, guide.monitor
+        self.point = self._evaluate(theta)
+        if not np.isfinite(self.point.value):
+            self.problem.check_finite()
+        if not self.point.value <= expected and self.monitor.remaining >= 2:
+            guide.moments = None
+            self.point = self._evaluate(self.problem.start())
+        if not (np.isfinite(self.point.value) and np.isfinite(self.point.gradient).all()):
+            raise InputError("the loss overflows at the start: the target or the offset is too large for it")
+        targets = self.problem.targets
+        self.monitor.floor = self.monitor.floor or max(
+            FLOOR * self.point.value, 1e-22 * targets.squares / targets.weight * self.problem.loss.quadratic
+        )
+        self.previous: Point | None = None
+
+    @property
+    def problem(self) -> Problem:
+        return self.guide.problem
+
+    @property
+    def objective(self) -> float:
+        return self.point.value + self.point.excess
+
+    def retarget(self, problem: Problem) -> None:
+        """Go on from here with another penalty or smoothing. A new l1 alone needs no pass."""
+        old, (theta, value, *_) = self.problem, self.point
+        self.guide.retarget(problem)
+        self.previous = None
+        if self.guide.stale:
+            self.point = self._evaluate(theta)
+        else:
+            gradient = self.point.gradient + (problem.penalty.l2 - old.penalty.l2) * theta
+            value += problem.penalty.value(theta) - old.penalty.value(theta)
+            self.point = self.point._replace(value=value, gradient=gradient, surveyed=None)
+
+    def run(self, patience: float) -> Solution:
+        """Descend until converged, or stuck, or `patience` more passes are spent."""
+        monitor, limit, failures = self.monitor, self.monitor.passes + patience, 0
+        extra = self._extra_steps()
+        while True:
+            allowance = self._allowance()
+            proposal = self.guide.propose(self.point, self.previous, allowance)
+            gap = self._with_rounding(proposal.gap)
+            monitor.record(self.objective, monitor.relative(gap, self.objective))
+            if gap <= allowance:
+                proved = self._certified_gap(allowance) if extra else np.inf
+                polished = not monitor.polish or proposal.fall <= 1e-16 * self.objective
+                wanted = (proved > allowance and can_certify(self.problem)) or not polished
+                if not (wanted and extra > 1 and monitor.remaining >= 2 and not failures):
+                    return self._solution(proposal, gap, proved, "the gap is within the tolerance", True)
+                extra -= 1
+            if self.objective <= monitor.good_enough:
+                return self._solution(proposal, gap, np.inf, "the classes are separable", False)
+            if monitor.remaining < 1:
+                return self._solution(proposal, gap, np.inf, "the passes ran out", False)
+            if monitor.passes >= limit:
+                return self._solution(proposal, gap, np.inf, f"{monitor.passes:.0f} passes were not enough", False)
+            if self._should_sharpen(proposal, allowance if gap > allowance else 0.0):
+                self._sharpen(allowance)
+            elif self._search(proposal):
+                failures = 0
+            elif (failures := failures + 1) > 2:
+                close = gap <= monitor.allowance(self.objective)
+                return self._solution(proposal, gap, np.inf, "rounding error stops any further progress", close)
+            elif monitor.remaining >= 1:
+                self.guide.distrust()
+                self.point, self.previous = self._evaluate(self.point.theta), None
+
+    def _evaluate(self, theta: np.ndarray) -> Point:
+        self.monitor.spend()
+        with np.errstate(all="ignore"):
+            return self.problem.evaluate(theta, self.guide.surveyor(theta))
+
+    def _allowance(self) -> float:
+        return self.monitor.allowance(self.objective, self.problem.loss.dispersion(self.point.mean_loss))
+
+    def _extra_steps(self) -> int:
+        """Steps to allow after the estimate is met, for a certificate: always for a lasso, else only if cheap."""
+        wanted = self.problem.penalty.has_l1 or self.problem.source.stored <= _SMALL or self.monitor.certify
+        return (200 if self.problem.penalty.has_l1 else 8) if wanted and not self.monitor.rough else 0
+
+    def _search(self, proposal: Proposal) -> bool:
+        """Backtrack along the step until the objective falls. False if it never does."""
+        point, penalty, length = self.point, self.problem.penalty, 1.0
+        slope = -2 * proposal.fall
+        for _ in range(25):
+            if self.monitor.remaining < 1 or not slope < 0:
+                break
+            theta = point.theta + (proposal.step if length == 1 else length * proposal.step)
+            if not penalty.smooth:
+                theta = penalty.clip(theta)
+                if not proposal.crosses_zero:
+                    theta[(theta * point.theta < 0) & (penalty.l1 > 0)] = 0
+            trial = self._evaluate(theta)
+            rise = trial.value - point.value
+            # Near the optimum, rounding hides the fall in value long before it hides the change in slope.
+            flat = rise <= 1e-11 * abs(point.value) and -slope <= 1e-9 * abs(point.value)
+            if rise <= 1e-4 * length * slope or (flat and self._slope_eased(trial, proposal)):
+                self.guide.took(length)
+                self.previous, self.point = point, trial
+                return bool(np.isfinite(trial.gradient).all())
+            if flat or (-slope * length <= 1e-15 * abs(point.value) and rise < 1e-9 * abs(point.value)):
+                break
+            parabola = -slope * length / (2 * (rise - slope * length)) if np.isfinite(rise) else 0.0
+            length *= min(max(parabola, 0.03), 0.6)
+        return False
+
+    def _slope_eased(self, trial: Point, proposal: Proposal) -> bool:
+        before, after = (
+            np.vdot(self.problem.penalty.steepest(point.theta, point.gradient), proposal.step)
+            for point in (self.point, trial)
+        )
+        return bool(abs(after) < 0.95 * abs(before))
+
+    def _with_rounding(self, gap: float) -> float:
+        """From a gap in the smoothed objective to one in the exact objective, through the smoothed dual solution."""
+        if not self.point.excess:
+            return gap
+        return gap + self.point.excess - max(np.sqrt(self.point.room) - np.sqrt(gap), 0) ** 2
+
+    def _should_sharpen(self, proposal: Proposal, allowance: float) -> bool:
+        rounding = self.point.excess - self.point.room
+        return (
+            self.problem.loss.kinked
+            and rounding > allowance / 3 > 0
+            and min(proposal.gap, 4 * proposal.fall) < rounding
+        )
+
+    def _sharpen(self, allowance: float) -> None:
+        # The cost of rounding the kink falls with the square of its width.
+        factor = min(max(np.sqrt(allowance / 5 / (self.point.excess - self.point.room)), 0.2), 0.6)
+        loss = self.problem.loss
+        self.retarget(replace(self.problem, loss=loss.smoothed(loss.width * factor)))  # type: ignore[attr-defined]
+
+    def _certified_gap(self, allowance: float) -> float:
+        """A proved gap, or infinity. Levelling the intercept's slope takes a pass, so first see if it would pay."""
+        problem, point, moments = self.problem, self.point, self.guide.moments
+        if not can_certify(problem) or moments is None:
+            return np.inf
+        plane, other = Plane.tangent(problem, point), None
+        if plane.tilt:
+            if forecast_gap(problem, point, moments) > allowance or self.monitor.remaining < 1:
+                return np.inf
+            past, curvature = point.theta.copy(), max(moments[0, 0, 0], 1e-300)
+            past[0, 0] -= 3 * plane.tilt / curvature + np.sign(plane.tilt) * 1e-7 * np.sqrt(point.value / curvature)
+            self.monitor.spend()
+            other = Plane.tangent(problem, problem.evaluate(past))
+        return max(self.objective - lower_bound(problem, plane, other, self.objective), 0.0)
+
+    def _solution(self, proposal: Proposal, gap: float, proved: float, reason: str, converged: bool) -> Solution:
+        certified = proved <= self._allowance()
+        relative = self.monitor.relative(proved if certified else gap, self.objective)
+        return Solution(
+            self.point.theta, self.objective, relative, certified, converged, reason, self.guide.name, proposal.step
+        )

@@ -1,0 +1,114 @@
+"""The best that one read of the rows allows."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from polyak.data.block import Block
+from polyak.engine.filter import MEAN, VARIANCE, filter_rows
+from polyak.errors import InputError
+from polyak.methods.hessian import Curvature, LeverageSampler, Picked
+from polyak.methods.metric import MatrixMetric, ProximalMetric, unshift_step
+from polyak.methods.monitor import Monitor, Solution
+from polyak.methods.problem import Problem
+
+_REASON = "one pass was all there was"
+
+
+def pilot_size(problem: Problem) -> int:
+    return max(4000, 20 * problem.free.size)
+
+
+def preconditioned_pass(problem: Problem, monitor: Monitor, theta: np.ndarray) -> Solution:
+    """Mini-batch SGD from a pilot's solution, with step (batch / rows seen) × (mean Hessian so far)⁻¹.
+
+    That step makes each iterate the minimum of the quadratic models of all batches so far, so the last iterate is
+    as efficient as the exact fit, and averaging would only add the early ones' error. Batches grow with the rows seen.
+    """
+    count, size = problem.free.shape
+    total, seen, progressive = np.zeros((1, count * size, count * size)), 0.0, 0.0
+    pilot = problem.sample(pilot_size(problem))
+    # The pilot's rows come round again, so its curvature steadies the early steps and is then phased out.
+    steadying = Curvature(problem.loss, theta, problem.shift, 1.0, 0.01).whole(False, Picked.whole(pilot))
+    diagonal = steadying[0].diagonal().reshape(count, size).sum(axis=0) / pilot.total_weight
+    pull = np.zeros(theta.shape)  # the gradient of the summed quadratic models at theta
+
+    for batch in _growing_batches(problem, pilot.size // 2):
+        local, weight = problem.on(batch), batch.total_weight
+        with np.errstate(all="ignore"):
+            precision = np.minimum(1 / ((diagonal + problem.penalty.l2) * weight), 1e100)
+        wanted = min(batch.size, 30 * size + batch.size // 16)
+        sampler = LeverageSampler(count, problem.shift, precision, wanted, batch.size, 0.01, batch.first, True)
+        point = local.evaluate(theta, sampler)
+        if not np.isfinite(point.value):
+            _overflow(problem)
+        curvature = Curvature(problem.loss, theta, problem.shift, 1.0, 0.01)
+        total += sum(curvature.whole(False, rows) for rows in point.surveyed)
+        seen += weight
+        progressive += point.mean_loss * weight
+        pull += point.gradient * weight
+        fading = pilot.total_weight / (seen + pilot.total_weight)
+        hessian = (total + fading * steadying) / seen
+        if problem.penalty.smooth:
+            step = -MatrixMetric(problem, hessian).solve(pull / seen)
+            pull[:] = 0
+        else:
+            metric = ProximalMetric(problem, hessian[0])
+            step = metric.step(theta, pull / seen)[0]
+            pull += seen * metric.times(step)
+        theta = problem.penalty.clip(theta + step)
+        monitor.spend(batch.size / problem.source.size)
+        monitor.record(progressive / seen + problem.penalty.value(theta))
+    return _solution(problem, monitor, theta, progressive / seen, "preconditioned SGD")
+
+
+def filtered_pass(problem: Problem, monitor: Monitor) -> Solution:
+    """The diagonal filter of `engine.filter`, with the ridge as its prior."""
+    theta, few = problem.start(), problem.sample(2000)
+    moments = Curvature(problem.loss, theta, problem.shift, 1.0, 0.1).moments(Picked.whole(few))
+    beliefs = prior_beliefs(theta, moments / few.size, problem.penalty.l2 * problem.weight, problem.free)
+    shift = problem.shift if problem.shift.any() else problem.shift[:0]
+    tile, seen, progressive = np.empty((5, problem.outputs, 1)), 0.0, 0.0
+    for block in problem.source.shuffled(np.random.default_rng(problem.seed)):
+        progressive += filter_rows(*block[:4], problem.loss.part, np.arange(block.size), shift, beliefs, tile)
+        if not np.isfinite(progressive):
+            _overflow(problem)
+        seen += block.total_weight
+        monitor.spend(block.size / problem.source.size)
+        monitor.record(progressive / seen)
+    theta, penalty = unshift_step(beliefs[..., MEAN].copy(), problem.shift), problem.penalty
+    if not penalty.smooth:  # the mode of each belief under the rest of the penalty
+        threshold = penalty.l1 * problem.weight * beliefs[..., VARIANCE]
+        mode = penalty.clip(np.sign(theta) * np.maximum(np.abs(theta) - threshold, 0))
+        theta += unshift_step(mode - theta, problem.shift + moments[:, 0, 1:] / moments[:, 0, :1] * problem.free[:, :1])
+    return _solution(problem, monitor, theta, progressive / seen, "SGD with a step for each column")
+
+
+def prior_beliefs(theta: np.ndarray, moments: np.ndarray, ridge: np.ndarray, free: np.ndarray) -> np.ndarray:
+    """Beliefs at theta with the ridge's precision, or one row's where that is more. `moments` are means over rows."""
+    beliefs = np.zeros((*theta.shape, 2))
+    precision = np.maximum(ridge, moments[:, 1])
+    precision = np.where(ridge > 0, precision, np.maximum(precision, moments[:, 1, :1]))
+    beliefs[..., MEAN], beliefs[..., VARIANCE] = theta, free / np.maximum(precision, 1e-300)
+    return beliefs
+
+
+def _growing_batches(problem: Problem, smallest: int) -> Iterator[Block]:
+    seen = 0
+    for block in problem.source.shuffled(np.random.default_rng(problem.seed)):
+        start = 0
+        while start < block.size:
+            stop = min(start + max(smallest, seen // 4), block.size)
+            yield block.between(start, stop)
+            seen, start = seen + stop - start, stop
+
+
+def _overflow(problem: Problem) -> None:
+    problem.check_finite()
+    raise InputError("the loss overflows on some rows; allow more passes, which can backtrack")
+
+
+def _solution(problem: Problem, monitor: Monitor, theta: np.ndarray, progressive: float, method: str) -> Solution:
+    monitor.passes = round(monitor.passes, 9)
+    objective = progressive + problem.penalty.value(theta)
+    return Solution(theta, objective, np.nan, False, False, _REASON, method, details={"progressive_loss": progressive})
