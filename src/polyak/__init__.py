@@ -1,1 +1,58 @@
-"""Convex models on raw data of any size, by stochastic approximation."""
+"""Convex models on raw data of any size, by stochastic approximation.
+
+Names are imported on first use, so that the command line starts at once and nobody pays for what they leave alone.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from polyak import bounds as bounds
+    from polyak.engine.loss import Loss as Loss
+    from polyak.engine.losses import Huber as Huber
+    from polyak.engine.losses import Quantile as Quantile
+    from polyak.engine.losses import Tweedie as Tweedie
+    from polyak.errors import ConvergenceWarning as ConvergenceWarning
+    from polyak.errors import DivergenceError as DivergenceError
+    from polyak.errors import InputError as InputError
+    from polyak.fitting.fit import fit as fit
+    from polyak.fitting.paths import path as path
+    from polyak.methods.minimize import minimize as minimize
+    from polyak.methods.settings import SAG as SAG
+    from polyak.methods.settings import SAGA as SAGA
+    from polyak.methods.settings import SGD as SGD
+    from polyak.methods.settings import AdaGrad as AdaGrad
+    from polyak.methods.settings import GradientAveraging as GradientAveraging
+    from polyak.methods.settings import Momentum as Momentum
+    from polyak.model.model import Model as Model
+
+__version__ = "0.1.0"
+
+_HOMES = {
+    "engine.loss": ["Loss"],
+    "engine.losses": ["Huber", "Quantile", "Tweedie"],
+    "errors": ["ConvergenceWarning", "DivergenceError", "InputError"],
+    "fitting.fit": ["fit"],
+    "fitting.online": ["Online"],
+    "fitting.paths": ["path"],
+    "methods.minimize": ["minimize"],
+    "methods.settings": ["SGD", "Momentum", "GradientAveraging", "AdaGrad", "SAG", "SAGA"],
+    "model.model": ["Model"],
+    "model.store": ["load"],
+}
+_MODULES = {name: module for module, names in _HOMES.items() for name in names}
+_PACKAGES = ("bounds", "estimators", "kernels")
+__all__ = [*_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name in _PACKAGES:
+        return import_module(f"polyak.{name}")
+    if name not in _MODULES:
+        raise AttributeError(f"module 'polyak' has no attribute {name!r}")
+    value = globals()[name] = getattr(import_module(f"polyak.{_MODULES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted([*_MODULES, *_PACKAGES, "__version__"])

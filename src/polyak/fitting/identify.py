@@ -1,0 +1,112 @@
+"""What the data cannot determine in an unpenalised fit: aliased columns, and coefficients that run to infinity."""
+
+from functools import partial
+
+import numpy as np
+from scipy.linalg import lapack
+
+from polyak.data.block import ABSENT, Block
+from polyak.methods.auto import MATRIX_LIMIT
+from polyak.methods.direct import design_matrix, is_tiny
+from polyak.methods.hessian import Curvature, Picked, over_all
+from polyak.methods.monitor import Monitor, Solution
+from polyak.methods.problem import Problem, block_margins, column_extents
+
+# The share of a column's sum of squares that the columns before it must leave unexplained.
+_GRAM_THRESHOLD, _QR_THRESHOLD = 1e-11, 1e-20
+
+
+def aliased_parameters(problem: Problem, monitor: Monitor) -> np.ndarray:
+    """Mark each unpenalised column that is a linear combination of earlier ones, the intercept coming first."""
+    candidates = np.flatnonzero(problem.penalty.exempt & problem.free.any(axis=0))
+    aliased, source = np.zeros(problem.free.shape[1], bool), problem.source
+    if not candidates.any() or source.width >= MATRIX_LIMIT or problem.penalty.has_bounds:
+        return aliased
+    if is_tiny(problem) and source.resident and source.resident.rows[0].dtype == np.float64:
+        aliased[candidates] = _dependent_columns(design_matrix(problem)[:, candidates])
+        return aliased
+    task, within = partial(Curvature.of_design(problem, 1.0).blocks, False), np.ix_(candidates, candidates)
+    sample = problem.sample(max(2000, 4 * source.width))
+    gram = task(Picked.whole(sample))[0]
+    if not np.isfinite(gram).all():
+        problem.check_finite()
+    dependent = _dependent_in_gram(gram[within])
+    if dependent.any() and sample.size < source.size:  # rows outside the sample may yet tell the columns apart
+        if monitor.remaining < 5:
+            return aliased
+        monitor.spend()
+        gram = over_all(problem, task)[0]
+        if not np.isfinite(gram).all():
+            problem.check_finite()
+        dependent = _dependent_in_gram(gram[within])
+    aliased[candidates] = dependent
+    return aliased
+
+
+def separated_parameters(problem: Problem, solution: Solution, monitor: Monitor) -> np.ndarray:
+    """Mark each coefficient whose optimum is infinite, as [output, parameter].
+
+    At a finite optimum Newton's step has shrunk to nothing. Down an exponential tail it still moves some margins
+    by about 1, although it gains next to nothing.
+    """
+    step, none = solution.step, np.zeros(problem.free.shape, bool)
+    settled = solution.gap * solution.objective * problem.source.size < 0.05 * problem.loss.dispersion(
+        solution.objective
+    )
+    if step is None or not (problem.loss.can_separate and problem.penalty.exempt[1:].any() and settled):
+        return none
+    if monitor.remaining < 2:
+        return none
+    monitor.spend()
+    if problem.source.reduce(partial(_largest_move, step), max) < 0.3:
+        return none
+    monitor.spend()
+    sizes = np.r_[1, problem.source.reduce(column_extents, np.maximum)[1]]
+    sizes[1:] = np.where(np.abs(problem.shift) > 0.9 * sizes[1:], np.abs(sizes[1:] - np.abs(problem.shift)), sizes[1:])
+    for category in problem.categories:
+        sizes[category.start + 1 : category.stop + 1] = 1
+    return (np.abs(step) * sizes > 0.15) & problem.penalty.exempt
+
+
+def separable_below(problem: Problem) -> float:
+    """An objective under which every row is on the right side, so that the optimum is at infinity."""
+    if not (problem.loss.classifies and problem.penalty.is_none):
+        return -np.inf
+    resident = problem.source.resident
+    lightest = _lightest(resident) if resident else problem.source.reduce(_lightest, min)
+    return float(np.log(2) * lightest / problem.weight)
+
+
+def _dependent_in_gram(gram: np.ndarray) -> np.ndarray:
+    scale = 1 / np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), np.inf))
+    gram = gram * scale * scale[:, None]
+    root, failed = lapack.dpotrf(gram, lower=True)
+    if not failed and root.diagonal().min() ** 2 > _GRAM_THRESHOLD:
+        return np.zeros(len(gram), bool)
+    root = np.zeros_like(gram)
+    for j in range(len(gram)):  # Cholesky in the columns' own order, passing over each one that adds nothing
+        column = gram[j:, j] - root[j:, :j] @ root[j, :j]
+        if column[0] > _GRAM_THRESHOLD:
+            root[j:, j] = column / np.sqrt(column[0])
+    return root.diagonal() == 0
+
+
+def _dependent_columns(matrix: np.ndarray) -> np.ndarray:
+    squares = np.einsum("ij,ij->j", matrix, matrix)
+    kept = np.flatnonzero(squares)
+    while len(kept):
+        pivots = np.zeros(len(kept))
+        pivots[: len(matrix)] = lapack.dgeqrf(matrix[:, kept])[0].diagonal() ** 2
+        weak = np.flatnonzero(pivots <= _QR_THRESHOLD * squares[kept])
+        if not len(weak):
+            break
+        kept = np.delete(kept, weak[0])
+    return ~np.isin(np.arange(len(squares)), kept)
+
+
+def _largest_move(step: np.ndarray, block: Block) -> float:
+    return float(np.abs(block_margins(block._replace(offsets=ABSENT), step)).max(initial=0))
+
+
+def _lightest(block: Block) -> float:
+    return float(block.weights.min()) if len(block.weights) else 1.0

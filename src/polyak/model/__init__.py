@@ -1,0 +1,1 @@
+"""A fitted model: its predictions, scores, summary, plots and file."""

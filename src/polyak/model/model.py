@@ -1,0 +1,146 @@
+"""The result of a fit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from polyak.data.arrays import check_finite
+from polyak.data.block import Block
+from polyak.data.dataset import Encoding, Roles
+from polyak.data.load import encode
+from polyak.data.source import MemorySource
+from polyak.data.threads import in_parallel
+from polyak.engine.loss import Loss
+from polyak.errors import InputError
+from polyak.methods.monitor import Record
+from polyak.methods.problem import block_margins
+
+if TYPE_CHECKING:
+    from polyak.model.summary import Summary
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Model:
+    loss: Loss
+    encoding: Encoding
+    theta: np.ndarray  # [output, intercept and then every encoded column]
+    classes: np.ndarray | None
+    l2: float | np.ndarray  # as used; passing these two back to `fit` gives the same model
+    l1: float | np.ndarray
+    has_intercept: bool
+    references: np.ndarray  # encoded columns that are reference levels, and so not listed in `names` or `coef`
+    aliased: np.ndarray  # encoded columns held at zero because earlier ones determine them
+    separated: np.ndarray  # encoded columns whose optimum is infinite
+    roles: dict[str, str | None]  # target, offset and exposure, if used: the column's name, or None for an array
+
+    rows: int
+    dropped: int  # rows left out for want of a target
+    objective: float
+    converged: bool
+    gap: float  # (f − f*)/f*; NaN if the passes allowed no measurement
+    certified: bool  # whether `gap` is a proved bound and not an estimate
+    passes: float
+    reason: str  # why the run stopped
+    method: str
+    history: np.recarray  # with fields passes, seconds, objective and gap
+    details: dict[str, float] = field(default_factory=dict)  # such as the chosen step or the progressive loss
+    notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def shown(self) -> np.ndarray:
+        """The encoded columns that `names` and `coef` list."""
+        return np.delete(np.arange(self.encoding.width), self.references)
+
+    @cached_property
+    def names(self) -> list[str]:
+        names = self.encoding.names()
+        return [names[j] for j in self.shown] if len(self.references) else names
+
+    @property
+    def coef(self) -> np.ndarray:
+        """One value for each of `names`; for softmax, a row of them for each class."""
+        coef = self.theta[:, 1:][:, self.shown] if len(self.references) else self.theta[:, 1:]
+        return coef if len(coef) > 1 else coef[0]
+
+    @property
+    def intercept(self) -> float | np.ndarray:
+        return self.theta[:, 0] if len(self.theta) > 1 else float(self.theta[0, 0])
+
+    def predict(self, data: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
+        """The mean response: P(classes[1]) for logistic, a column for each class for softmax, the margin for hinges."""
+        return self.loss.mean(self.margins(data, offset, exposure))
+
+    def classify(self, data: Any, offset: Any = None) -> np.ndarray:
+        """The most likely label of each row."""
+        if self.classes is None:
+            raise InputError(f"a model with the {self.loss.name} loss has no classes; use predict")
+        return self.classes[class_codes(self.margins(data, offset))]
+
+    def margins(self, data: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
+        """x·w + b + offset."""
+        parts = [z for _, _, z in self.batches(data, Roles(offset=offset, exposure=exposure))]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def batches(self, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None, np.ndarray]]:
+        """Stream new data as (block, target as given, margins), in constant memory."""
+        completed = {name: self._as_fitted(name, getattr(roles, name)) for name in ("offset", "exposure")}
+        for block, target in encode(self.encoding, data, Roles(roles.target, roles.weights, **completed)):
+            parts = list(in_parallel(lambda part: block_margins(part, self.theta), MemorySource(block).blocks()))
+            z = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            if not np.isfinite(z).all():
+                check_finite(block)
+            yield block, target, z if len(self.theta) > 1 else z[:, 0]
+
+    def score(
+        self, data: Any, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None
+    ) -> dict[str, float]:
+        """Named metrics on new data. A table's target column is found by the name it had in the fit."""
+        from polyak.model.metrics import score
+
+        return score(self, data, Roles(self.roles.get("target") if y is None else y, weights, offset, exposure))
+
+    def summary(self) -> "Summary":
+        from polyak.model.summary import Summary
+
+        return Summary(self)
+
+    def plot(self, *others: "Model", labels: Sequence[str] | None = None) -> Any:
+        """The gap against passes on log axes, for this run and any others on the same problem, as a figure."""
+        from polyak.model.plots import plot_histories
+
+        return plot_histories([self, *others], labels)
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Write a file that `polyak.load` reads. It replaces an existing one only once it is complete."""
+        from polyak.model.store import save
+
+        save(self, path)
+
+    def __repr__(self) -> str:
+        state = "converged" if self.converged else f"stopped: {self.reason}"
+        return f"<polyak.Model: {self.loss.name}, {self.rows:,} rows, {len(self.shown):,} columns, {state}>"
+
+    def _as_fitted(self, role: str, given: Any) -> Any:
+        """An offset or exposure is needed for new data exactly when the fit had one."""
+        if given is None and role in self.roles:
+            if self.roles[role] is None:
+                raise InputError(f"the model was fitted with an {role}, so pass `{role}` for the new rows too")
+            return self.roles[role]
+        if given is not None and role == "exposure" and not self.loss.log_link:
+            raise InputError(f"`exposure` needs a log link, but the loss is {self.loss.name}")
+        if given is not None and len(self.theta) > 1:
+            raise InputError("one `offset` for all classes would cancel out of the softmax")
+        return given
+
+
+def class_codes(margins: np.ndarray) -> np.ndarray:
+    return margins.argmax(axis=1) if margins.ndim == 2 else (margins > 0).astype(np.intp)
+
+
+def history_of(records: Any) -> np.recarray:
+    table = np.array(records, np.float64).reshape(-1, len(Record._fields))
+    return table.view([(name, np.float64) for name in Record._fields])[:, 0].view(np.recarray)
