@@ -111,6 +111,26 @@ def test_a_pandas_column_of_mixed_types_is_a_category():
     assert read(frame).encoding.names() == ["7", "c=1", "c=a", "c=(missing)"]
 
 
+def test_pandas_bins_periods_and_categories_of_numbers():
+    frame = pd.DataFrame(
+        {
+            "bin": pd.cut([1, 7, 20], [0, 5, 10]),
+            "month": pd.period_range("1970-01", periods=3, freq="M"),
+            "code": pd.Categorical([10, 9, 10]),
+        }
+    )
+    dataset = read(frame, [0, 1, 0])
+    assert list(columns(dataset)) == ["month", "bin=(0, 5]", "bin=(5, 10]", "bin=(missing)", "code=9", "code=10"]
+    assert columns(dataset)["month"] == [0, 31, 59]
+    assert dataset.notes == ["Dates are counted in days since 1970: 'month'."]
+
+
+def test_digits_stored_as_text_are_codes():
+    dataset = read({"zip": ["75001", "10115"], "y": [0, 1]})
+    assert dataset.encoding.names() == ["zip=10115", "zip=75001"]
+    assert "most levels are numbers" in dataset.notes[0]
+
+
 @pytest.mark.parametrize(
     "spelling",
     [
@@ -201,6 +221,7 @@ def test_names_are_distinct():
         ({"e": [1, 0, 1]}, {"exposure": "e"}, "'e' has 0.0 in row 1.*positive"),
         ({"g": ["a", None, "b"]}, {"cluster": "g"}, "'g' has no value in row 1"),
         ({"x": [1, 2]}, {}, "'y' has 3 values, but 'x' has 2"),
+        ({"x": [b"a", b"\xff", b"c"]}, {}, "'x' holds Binary"),
         ({"x": pl.Series([[1], [2], [3]])}, {}, "'x' holds List"),
         ({"x": ["01/02/2024", "03/04/2024", "05/05/2024"]}, {}, "'01/02/2024' in row 0.*day or the month"),
     ],

@@ -49,7 +49,7 @@ class Batch:
             if name not in present:
                 folded = {column.casefold(): column for column in columns}
                 close = get_close_matches(str(name).casefold(), folded, 1)
-                hint = f"did you mean {folded[close[0]]!r}?" if close else f"it has {listing(columns, 20)}"
+                hint = f"did you mean {folded[close[0]]!r}?" if close else f"it has {listing(columns, 20) or 'none'}"
                 raise InputError(f"{self.origin or 'the table'} has no column {name!r} ({purpose}); {hint}")
 
 

@@ -95,6 +95,10 @@ def _from_pandas(values: Any, name: str) -> pl.Series:
     if values.dtype.name == "category":
         codes = pl.Series(values.cat.codes.to_numpy())
         return _categorical(to_series(values.cat.categories.to_series(), name), codes.set(codes < 0, None))
+    if values.dtype.name.startswith("period"):
+        values = values.dt.to_timestamp()
+    if values.dtype.name.startswith("interval"):
+        values = values.astype(str).where(values.notna())
     if isinstance(values.dtype, np.dtype) and values.dtype.kind != "O":
         return _from_numpy(values.to_numpy(), name)
     import pyarrow as pa

@@ -6,6 +6,8 @@ Rows only ever meet a hash table. All tidying is done on the distinct values, wh
 import numpy as np
 import polars as pl
 
+from polyak.errors import InputError
+
 MISSING = frozenset({"", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "#n/a", "<na>", "\\n"})
 GAP = ""  # the level of a missing value
 JOINT = "\x1f"  # stands between the halves of a pair of levels
@@ -47,7 +49,10 @@ def factorise(text: pl.Series) -> tuple[np.ndarray, pl.Series]:
 
 
 def as_text(values: pl.Series) -> pl.Series:
-    return values if values.dtype == pl.String else values.cast(pl.String)
+    try:
+        return values if values.dtype == pl.String else values.cast(pl.String)
+    except pl.exceptions.PolarsError:
+        raise InputError(f"column {values.name!r} holds {values.dtype} values that are not text: see `drop`") from None
 
 
 def paired(left: pl.Series, right: pl.Series) -> pl.Series:

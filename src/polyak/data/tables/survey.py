@@ -48,6 +48,7 @@ class Survey:
         self.numbers: dict[str, NumberTally] = {}
         self.levels: dict[Key, LevelTally] = {}
         self.identifiers: set[str] = set()
+        self.declared = set(roles.categorical)  # categories by the user's word, as an option or as a type
 
     def add(self, batch: Batch, weights: np.ndarray) -> Draft:
         size = batch.frame.height
@@ -87,6 +88,7 @@ class Survey:
         for key, levels in other.levels.items():
             self.levels.setdefault(key, LevelTally(self.hash_bits, pairs=len(key) == 2)).merge(levels)
         self.rows += other.rows
+        self.declared |= other.declared
         self.identifiers |= other.identifiers
         self.levels = {key: tally for key, tally in self.levels.items() if key[0] not in self.identifiers}
         for key in list(self.levels):
@@ -135,6 +137,8 @@ class Survey:
         if kind is None:
             return None
         self.columns[name] = Column(name, kind, lenient=name in self.numeric)
+        if isinstance(values.dtype, pl.Categorical | pl.Enum) and name not in batch.packed:
+            self.declared.add(name)
         if kind != "category":
             self.numbers[name] = NumberTally(name)
         return self.columns[name]
@@ -172,7 +176,7 @@ class Survey:
             twins = twins.filter(twins.str.to_lowercase() == twins[0].lower())
             remarks.append(f"Levels of {name!r} that differ only in case are kept apart, such as {listing(twins)}.")
         digits = levels.filter(levels.str.contains(r"^[^\pL]+$"))
-        if name not in self.categorical and len(digits) > len(levels) / 2:
+        if name not in self.declared and len(digits) > len(levels) / 2:
             unread = parse_numbers(digits, ".")[1]
             if len(digits) - unread.sum() > len(levels) / 2:
                 remarks.append(f"{name!r} is text, so a category, though most levels are numbers (see `numeric`).")
