@@ -18,6 +18,7 @@ from polyak.engine.loss import Loss
 from polyak.errors import InputError
 from polyak.methods.monitor import Record
 from polyak.methods.problem import block_margins
+from polyak.model.error_bars import ErrorBars
 
 if TYPE_CHECKING:
     from polyak.model.summary import Summary
@@ -49,6 +50,7 @@ class Model:
     history: np.recarray  # with fields passes, seconds, objective and gap
     details: dict[str, float] = field(default_factory=dict)  # such as the chosen step or the progressive loss
     notes: list[str] = field(default_factory=list)
+    errors: ErrorBars | None = None
 
     @cached_property
     def shown(self) -> np.ndarray:
