@@ -1,0 +1,107 @@
+"""The model file: a model's fields as plain data, and the checks that they pass on the way back."""
+
+from dataclasses import asdict, fields
+from os import PathLike
+from typing import Any
+
+import numpy as np
+
+from polyak.data.dataset import Encoding
+from polyak.data.load import restore_encoding
+from polyak.engine.loss import Loss, outputs
+from polyak.engine.losses import LOSSES
+from polyak.errors import InputError
+from polyak.model.error_bars import ErrorBars
+from polyak.model.model import Model, history_of
+from polyak.model.statefile import damaged, read_state, write_state
+
+__all__ = ["load", "read_state", "save", "write_state"]
+
+
+def save(model: Model, path: str | PathLike[str], solver: dict[str, Any] | None = None) -> None:
+    """`solver` is the state from which learning can go on; `load` passes over it."""
+    state = {field.name: getattr(model, field.name) for field in fields(model)}
+    state |= {
+        "loss": loss_state(model.loss),
+        "encoding": model.encoding.to_state(),
+        "history": np.array(model.history.tolist()),
+        "errors": None if model.errors is None else model.errors.to_state(),
+    }
+    write_state(path, {"model": state} | ({} if solver is None else {"solver": solver}))
+
+
+def load(path: str | PathLike[str]) -> Model:
+    """The model in a file that `Model.save`, `Online.save` or `polyak fit --output` wrote."""
+    content = read_state(path)
+    if "model" not in content:
+        raise InputError(f"{path} holds the state of an unfinished run, and no model")
+    try:
+        state = dict(content["model"])
+        state |= {
+            "loss": restore_loss(state["loss"]),
+            "encoding": _restore_encoding(state["encoding"]),
+            "history": history_of(state["history"]),
+            "errors": None if state["errors"] is None else ErrorBars.from_state(state["errors"]),
+        }
+        model = Model(**state)
+        _check_types(model)
+        _check_shapes(model)
+    except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        raise damaged(path, error) from None
+    return model
+
+
+def loss_state(loss: Loss) -> dict[str, Any]:
+    if LOSSES.get(loss.name) is not type(loss):
+        raise InputError(
+            f"the loss {type(loss).__name__} is your own code, which a model file cannot hold: pickle the model instead"
+        )
+    return {"name": loss.name, **asdict(loss)}
+
+
+def restore_loss(state: dict[str, Any]) -> Loss:
+    settings = dict(state)
+    if (name := settings.pop("name")) not in LOSSES:
+        raise ValueError(f"there is no loss called {name!r}")
+    loss = LOSSES[name](**settings)
+    if not np.isfinite(loss.part).all():
+        raise ValueError(f"the settings of its {name} loss are not numbers")
+    return loss
+
+
+def _restore_encoding(state: Any) -> Encoding:
+    if state["kind"] == "kernel":
+        from polyak.kernels.encoding import restore_kernel
+
+        return restore_kernel(state)
+    return restore_encoding(state)
+
+
+def _check_types(model: Model) -> None:
+    for field in fields(model):
+        kind = getattr(field.type, "__origin__", field.type)
+        allowed = int | float if kind is float else kind
+        if kind in (bool, int, float, str, list, dict) and not isinstance(getattr(model, field.name), allowed):
+            raise TypeError(f"`{field.name}` is not of type {kind.__name__}")
+    if not all(isinstance(text, str) for text in (*model.notes, *(name or "" for name in model.roles.values()))):
+        raise TypeError("a note or a column's name is not text")
+
+
+def _check_shapes(model: Model) -> None:
+    """Compiled loops trust these sizes, so a file that lied about one would read other memory."""
+    width, count = model.encoding.width, outputs(model.loss.part)
+    if model.theta.shape != (count, width + 1) or model.theta.dtype != np.float64:
+        raise ValueError(f"its coefficients have shape {model.theta.shape}, but it needs {(count, width + 1)} floats")
+    if not np.isfinite(model.theta).all():
+        raise ValueError("some coefficients are not finite")
+    expected = (max(2, count),) if model.loss.classifies else None
+    if (None if model.classes is None else model.classes.shape) != expected or (count < 2 and model.loss.name == "softmax"):
+        raise ValueError("its classes do not agree with its loss")
+    for name in ("references", "aliased", "separated"):
+        columns = getattr(model, name)
+        if columns.ndim != 1 or columns.dtype.kind not in "iu" or ((columns < 0) | (columns >= width)).any():
+            raise ValueError(f"`{name}` lists columns that the model does not have")
+    if any(np.asarray(penalty, float).shape not in ((), (width,)) for penalty in (model.l1, model.l2)):
+        raise ValueError("a penalty does not have one value for each column")
+    if model.errors is not None and model.errors.stderr is not None and model.errors.stderr.shape != model.theta.shape:
+        raise ValueError("its standard errors are not shaped like its coefficients")
