@@ -1,5 +1,6 @@
 """Scores on new data, summed batch by batch."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -17,13 +18,15 @@ if TYPE_CHECKING:
 _RANK_CELLS = 2_000_000  # distinct margins kept for the AUC; beyond that, neighbours are merged
 
 
-def score(model: "Model", data: Any, roles: Roles) -> dict[str, float]:
+def score(
+    model: "Model", data: Any, roles: Roles, on_progress: Callable[[int], None] | None = None
+) -> dict[str, float]:
     """rows and loss always; accuracy, and auc for two classes; deviance for GLMs; rmse, mae and r2 for numbers."""
     loss, totals, ranks = model.loss, np.zeros(7), _Ranks()
     anchor = None
     for block, target, z in model.batches(data, roles):
         if target is None:
-            raise InputError("there is no target to score against: pass y")
+            raise InputError("there is no target to score against: pass y, or name its column")
         y = _numbers(target, loss.name) if model.classes is None else _class_numbers(target, model.classes)
         known = ~np.isnan(y) & (block.full_weights() > 0)
         y, z, weights = y[known], z[known], block.full_weights()[known]
@@ -35,6 +38,8 @@ def score(model: "Model", data: Any, roles: Roles) -> dict[str, float]:
         tile[MARGIN] = z.T
         fill_terms(loss.part, frozen(y), 0.0, tile)
         totals[:3] += len(y), weights.sum(), weights @ tile[VALUE, 0]
+        if on_progress:
+            on_progress(int(totals[0]))
         if model.classes is None:
             anchor = y[0] if anchor is None else anchor  # sums about a nearby value keep their digits
             errors = y - loss.mean(z)

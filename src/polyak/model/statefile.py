@@ -82,7 +82,9 @@ def _pack(value: Any, place: str, tensors: Tensors) -> Any:
         value = value.item()
     if isinstance(value, dict) and all(isinstance(key, str) for key in value):
         return {
-            "$" * key.startswith("$") + key: _pack(item, f"{place}/{key.replace('~', '~0').replace('/', '~1')}", tensors)
+            "$" * key.startswith("$") + key: _pack(
+                item, f"{place}/{key.replace('~', '~0').replace('/', '~1')}", tensors
+            )
             for key, item in value.items()
         }
     if isinstance(value, list | tuple):

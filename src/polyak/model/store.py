@@ -95,7 +95,9 @@ def _check_shapes(model: Model) -> None:
     if not np.isfinite(model.theta).all():
         raise ValueError("some coefficients are not finite")
     expected = (max(2, count),) if model.loss.classifies else None
-    if (None if model.classes is None else model.classes.shape) != expected or (count < 2 and model.loss.name == "softmax"):
+    if (None if model.classes is None else model.classes.shape) != expected or (
+        count < 2 and model.loss.name == "softmax"
+    ):
         raise ValueError("its classes do not agree with its loss")
     for name in ("references", "aliased", "separated"):
         columns = getattr(model, name)

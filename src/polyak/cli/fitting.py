@@ -1,0 +1,111 @@
+"""`polyak fit` and `polyak path`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import polyak
+from polyak.cli import flags as shared
+from polyak.cli.flags import AsJson, Files, ShowProgress, Threads, takes
+from polyak.cli.guards import cap_threads, check_outputs
+from polyak.cli.output import show_json, show_table, tell
+from polyak.cli.reporting import figure_format, report, save_figure
+from polyak.errors import InputError
+
+if TYPE_CHECKING:
+    from polyak.fitting.paths import Path as PenaltyPath
+
+_PROBLEM = {"Columns": shared.COLUMNS, "Objective": shared.OBJECTIVE}
+
+
+@takes(
+    {**_PROBLEM, "Error bars": shared.ERROR_BARS, "Method": shared.METHOD, "Kernel": shared.KERNEL, "Run": shared.RUN}
+)
+def fit(
+    files: Files,
+    *,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="MODEL", help="Save the model here.")] = None,
+    as_json: AsJson = False,
+    threads: Threads = None,
+    progress: ShowProgress = None,
+    **flags: Any,
+) -> None:
+    """Fit a model to one or more files.
+
+    For most tables, --target is all that is needed.
+    """
+    cap_threads(threads)
+    check_outputs(files, output=output, checkpoint=flags["checkpoint"])
+    from polyak.cli.translate import fit_options
+
+    with fit_options(flags) as options:
+        model = polyak.fit(files, threads=threads, progress=progress, **options)
+    if output:
+        model.save(output)
+    report(model, as_json)
+
+
+@takes({**_PROBLEM, "Run": shared.RUN})
+def path(
+    files: Files,
+    *,
+    penalty: Annotated[str, Option(metavar="NAME", help="The penalty that varies: l1 or l2.")] = "l1",
+    strengths: Annotated[
+        str, Option(metavar="N|LIST", help="How many strengths to try, or the values with commas between.")
+    ] = "100",
+    ratio: Annotated[float | None, Option(metavar="NUMBER", help="The weakest strength over the strongest.")] = None,
+    folds: Annotated[int, Option(metavar="N", help="For cross-validation; 0 for none.")] = 5,
+    standardize: Annotated[bool | None, Option(help="Scale each column's penalty by its spread.")] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="MODEL", help="Save the model with the least held-out loss.")
+    ] = None,
+    plot: Annotated[Path | None, Option(metavar="IMAGE", help="Draw the path to a PNG, SVG or PDF file.")] = None,
+    as_json: AsJson = False,
+    threads: Threads = None,
+    progress: ShowProgress = None,
+    **flags: Any,
+) -> None:
+    """Fit a range of penalties and cross-validate them."""
+    cap_threads(threads)
+    if output and not folds:
+        raise InputError("--output saves the model that cross-validation picks, so it needs --folds")
+    check_outputs(files, output=output, plot=plot)
+    if plot:
+        figure_format(plot)
+    from polyak.cli.translate import fit_options
+
+    grid = {"penalty": penalty, "strengths": _strengths(strengths), "ratio": ratio, "standardize": standardize}
+    with fit_options(flags) as options:
+        result = polyak.path(files, folds=folds or None, threads=threads, progress=progress, **grid, **options)
+    if output:
+        result.best.save(output)
+    if plot:
+        save_figure(result.plot(), plot)
+    _report_path(result, as_json)
+
+
+def _strengths(text: str) -> int | list[float]:
+    try:
+        return int(text) if text.isdigit() else [float(value) for value in text.split(",")]
+    except ValueError:
+        raise InputError(f"--strengths takes a count, or numbers with commas between, not {text!r}") from None
+
+
+def _report_path(result: "PenaltyPath", as_json: bool) -> None:
+    losses, errors, models = result.cv_loss, result.cv_error, result.models
+    best = None if losses is None else int(losses.argmin())
+    nonzero = [int((model.coef != 0).sum()) for model in models]
+    if stalled := sum(not model.converged for model in models):
+        tell(f"warning: {stalled} of the {len(models)} fits did not converge")
+    if as_json:
+        grid = {"penalty": result.penalty, "strengths": result.strengths, "nonzero": nonzero}
+        fits = {"names": models[0].names, "coefs": result.coefs, "intercepts": result.intercepts}
+        show_json({"rows": models[0].rows, **grid, "cv_loss": losses, "cv_error": errors, "best": best, **fits})
+        return
+    columns: dict[str, Any] = {result.penalty: result.strengths, "non-zero": nonzero}
+    columns["objective"] = [model.objective for model in models]
+    if losses is not None:
+        marks = ["best" if k == best else "" for k in range(len(models))]
+        columns |= {"held-out loss": losses, "std. error": errors, "": marks}
+    show_table([list(columns), *zip(*columns.values(), strict=True)])

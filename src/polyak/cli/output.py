@@ -1,0 +1,59 @@
+"""Results for programs and for people. Text that came from the data is never more than text."""
+
+import json
+import math
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_FORMULA = re.compile(r"(?![-+]\d+\.?\d*$)\s*[-+=@]")
+
+
+def printable(text: str) -> str:
+    """The text with escape codes, line breaks and the like spelt out."""
+    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def spreadsheet_text(text: str) -> str:
+    """A cell that no spreadsheet takes for a formula."""
+    return ("'" if _FORMULA.match(text) else "") + printable(text)
+
+
+def show(text: object) -> None:
+    """A result, on standard output. Flushing here lets a closed pipe be noticed while the command still runs."""
+    print(text, flush=True)
+
+
+def tell(message: str) -> None:
+    """Anything that is not a result, on standard error."""
+    print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
+
+
+def show_json(record: dict[str, Any]) -> None:
+    show(json.dumps(_plain(record), allow_nan=False))
+
+
+def show_table(rows: Iterable[Sequence[Any]]) -> None:
+    """Aligned columns: the first to the left, the rest to the right."""
+    cells = [[_cell(value) for value in row] for row in rows]
+    first, *rest = (max(map(len, column)) for column in zip(*cells, strict=True))
+    show("\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], rest)]).rstrip() for row in cells))
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.6g}"
+    return f"{value:,}" if isinstance(value, int) else printable(str(value))
+
+
+def _plain(value: Any) -> Any:
+    """JSON has no NaN or infinity, so they become null."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

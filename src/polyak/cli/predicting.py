@@ -1,0 +1,110 @@
+"""`polyak predict` and `polyak score`. Both read one batch at a time, so a file may be of any size."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+import polyak
+from polyak.cli.flags import AsJson, Files, ModelFile, ShowProgress, Threads
+from polyak.cli.guards import cap_threads, check_outputs
+from polyak.cli.output import show_json, show_table, spreadsheet_text
+from polyak.errors import InputError
+
+if TYPE_CHECKING:
+    from polyak.model.model import Model
+
+Offset = Annotated[str | None, Option(metavar="COLUMN", help="The offset's column, if not the one in the fit.")]
+Exposure = Annotated[str | None, Option(metavar="COLUMN", help="The exposure's column, if not the one in the fit.")]
+
+
+def predict(
+    model_file: ModelFile,
+    files: Files,
+    *,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="CSV", help="Write here, not to the screen.")
+    ] = None,
+    interval: Annotated[
+        float | None, Option(metavar="LEVEL", help="Add an interval for the mean at this level, such as 0.95.")
+    ] = None,
+    offset: Offset = None,
+    exposure: Exposure = None,
+    threads: Threads = None,
+    progress: ShowProgress = None,
+) -> None:
+    """Write a CSV row of predictions for each row of the files."""
+    cap_threads(threads)
+    check_outputs([model_file, *files], output=output)
+    from polyak.atomic import atomic_write
+    from polyak.data.dataset import Roles
+    from polyak.data.threads import use_threads
+    from polyak.fitting.progress import Progress
+
+    model, rows = polyak.load(model_file), 0
+    if progress is None and not output and sys.stdout.isatty():
+        progress = False  # the bar would be drawn among the rows
+    destination = atomic_write(output) if output else nullcontext(sys.stdout.buffer)
+    with use_threads(threads), closing(Progress(progress)) as bar, destination as file:
+        for table in _tables(model, files, Roles(offset=offset, exposure=exposure), interval):
+            file.write(table.write_csv(include_header=not rows).encode())
+            file.flush()
+            rows += table.height
+            bar.reading(rows, None)
+
+
+def score(
+    model_file: ModelFile,
+    files: Files,
+    *,
+    target: Annotated[
+        str | None, Option(metavar="COLUMN", help="The true values, if not under the name they had in the fit.")
+    ] = None,
+    weights: Annotated[str | None, Option(metavar="COLUMN", help="A weight for each row.")] = None,
+    offset: Offset = None,
+    exposure: Exposure = None,
+    as_json: AsJson = False,
+    threads: Threads = None,
+    progress: ShowProgress = None,
+) -> None:
+    """Measure a model against the true values."""
+    cap_threads(threads)
+    from polyak.data.dataset import Roles
+    from polyak.data.threads import use_threads
+    from polyak.fitting.progress import Progress
+    from polyak.model.metrics import score as measure
+
+    model = polyak.load(model_file)
+    roles = Roles(target or model.roles.get("target"), weights, offset, exposure)
+    with use_threads(threads), closing(Progress(progress)) as bar:
+        metrics = measure(model, files, roles, lambda rows: bar.reading(rows, None))
+    if as_json:
+        show_json(metrics)
+    else:
+        show_table(metrics.items())
+
+
+def _tables(model: "Model", files: list[str], roles: Any, level: float | None) -> Iterator[Any]:
+    import polars as pl
+
+    from polyak.model.model import class_codes
+
+    if level is not None:
+        raise InputError("this model has no error bars")
+    labels = pl.Series([] if model.classes is None else [_label(value) for value in model.classes.tolist()])
+    for _, _, margins in model.batches(files, roles):
+        means = model.loss.mean(margins)
+        if means.ndim == 1:
+            columns: dict[str, Any] = {"prediction": means}
+        else:
+            columns = {f"p_{label}": means[:, k] for k, label in enumerate(labels)}
+        if len(labels):
+            columns["label"] = labels.gather(class_codes(margins))
+        yield pl.DataFrame(columns)
+
+
+def _label(value: Any) -> str:
+    return spreadsheet_text(value) if isinstance(value, str) else str(value).lower()

@@ -1,0 +1,115 @@
+"""From flags, which are words, to the options of `polyak.fit`."""
+
+import csv
+import dataclasses
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from polyak.cli.flags import KERNEL_SETTINGS, LOSS_SETTINGS, METHOD_SETTINGS, Flags, spelt
+from polyak.engine.losses import LOSSES
+from polyak.errors import InputError, require
+from polyak.fitting.options import one_of
+from polyak.methods.settings import METHODS, named_method
+
+_CONNECT_SECONDS = 10
+
+
+@contextmanager
+def fit_options(flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """The options, with a Dask client among them for as long as the block lasts."""
+    options = {name: value for name, value in flags.items() if value not in (None, [])}
+    for name in options.keys() & {"drop", "categorical", "numeric", "exempt"}:
+        options[name] = items(options[name])
+    for name in options.keys() & {"l2", "l1", "lower", "upper", "class_weight"}:
+        options[name] = _one_or_by_name(name, items(options[name]))
+    if "interactions" in options:
+        options["interactions"] = [_pair(text) for text in items(options["interactions"])]
+    if "inference" in options:
+        options["inference"] = number_or_word(options["inference"])
+    if "start" in options:
+        from polyak.model.store import load
+
+        options["start"] = load(options["start"])
+    _configure(options, "loss", LOSSES, LOSS_SETTINGS)
+    _keep_recipe(options)
+    _configure(options, "method", METHODS, METHOD_SETTINGS)
+    if options.keys() & KERNEL_SETTINGS.keys():
+        from polyak.kernels import KERNELS
+
+        _configure(options, "kernel", KERNELS, KERNEL_SETTINGS)
+    if "scheduler" not in options:
+        yield options
+        return
+    with _connect(options.pop("scheduler")) as client:
+        yield options | {"client": client}
+
+
+def items(values: list[str]) -> list[str]:
+    """Each value of a repeated flag is a line of CSV, so a name with a comma in it goes in double quotes."""
+    try:
+        return [item for value in values for item in next(csv.reader([value], skipinitialspace=True)) if item]
+    except csv.Error as error:
+        raise InputError(f"cannot read the list {values}: {error}") from None
+
+
+def number_or_word(text: Any) -> Any:
+    """Words other than "none" are left for the library to accept or refuse."""
+    if not isinstance(text, str):
+        return text
+    for kind in (int, float):
+        with suppress(ValueError):
+            return kind(text)
+    return None if text.lower() == "none" else text
+
+
+def _one_or_by_name(option: str, given: list[str]) -> Any:
+    if len(given) == 1 and "=" not in given[0]:
+        value = number_or_word(given[0])
+        return given[0] if value is None else value  # None would ask for the default, which may not be "none"
+    # A level's name, as in "region=north=0.5", has an equals sign of its own.
+    named = {name: number_or_word(value) for name, _, value in (item.rpartition("=") for item in given)}
+    if "" in named or not named or not all(isinstance(value, int | float) for value in named.values()):
+        raise InputError(f"{spelt(option)} takes one value, or pairs such as NAME=0.5, not {','.join(given)!r}")
+    return named
+
+
+def _pair(text: str) -> tuple[str, ...]:
+    names = tuple(text.split(":"))
+    if len(names) != 2:
+        raise InputError(f"--interactions takes pairs of columns such as age:region, not {text!r}")
+    return names
+
+
+def _keep_recipe(options: dict[str, Any]) -> None:
+    """A named method works on raw columns, and should go on doing so unless a setting is in the data's own units."""
+    in_own_units = options.get("step", "auto") != "auto" or "radius" in options
+    if options.get("method") in METHODS and not in_own_units:
+        recipe = named_method(options["method"])
+        for name in ("decay", "sampling", "precondition", "average"):
+            options.setdefault(name, getattr(recipe, name))
+        if options["average"]:
+            options.setdefault("average_power", recipe.average_power)
+
+
+def _configure(options: dict[str, Any], option: str, kinds: Mapping[str, Any], flags: Flags) -> None:
+    """Replace the name of a loss, method or kernel with an object, if any of its settings were given."""
+    settings = {name: number_or_word(options.pop(name)) for name in flags if name in options}
+    if not settings:
+        return
+    chosen = options.get(option)
+    if chosen not in (None, "auto"):
+        one_of(option, chosen, kinds)
+    for name in settings:
+        owners = [key for key, kind in kinds.items() if name in {field.name for field in dataclasses.fields(kind)}]
+        if chosen not in owners:
+            raise InputError(f"{spelt(name)} needs {spelt(option)} {' or '.join(owners)}")
+    options[option] = kinds[options[option]](**settings)
+
+
+def _connect(address: str) -> Any:
+    distributed = require("distributed", "dask")
+    try:
+        return distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot reach a Dask scheduler at {address}: {error}") from None
