@@ -2,7 +2,10 @@
 
 import json
 import math
+from dataclasses import replace
+from pathlib import Path
 
+import numpy as np
 import pytest
 import typer
 from typer.testing import CliRunner
@@ -10,6 +13,7 @@ from typer.testing import CliRunner
 from polyak import bounds
 from polyak.cli import theory
 from polyak.errors import InputError
+from polyak.fitting.guarantees import constants
 
 app = typer.Typer()
 app.command()(theory.bound)
@@ -61,10 +65,43 @@ def test_printed_forms_are_marked():
 def test_plan():
     record, expected = run_json(f"plan {CONSTANTS} --n 1e9"), bounds.plan(KNOWN, n=1e9)
     assert (record["C"], record["alpha"], record["bound"]) == (expected.C, expected.alpha, expected.bound.value)
-    assert run_json(f"plan {CONSTANTS} --target .3 --alpha .5")["bound"] <= 0.3
+    assert run_json(f"plan {CONSTANTS} --error .3 --alpha .5")["bound"] <= 0.3
 
 
 def test_warnings_go_to_standard_error():
     result = run(f"plan {CONSTANTS} --n 100 --C 1 --alpha 1")
     assert "slow regime" in result.stderr
     assert "slow regime" not in result.stdout
+
+
+@pytest.fixture
+def table(tmp_path, monkeypatch):
+    rng = np.random.default_rng(0)
+    rows = [f"{x + rng.normal():.3f},{x:.3f},{'abc'[k % 3]},{1 + k % 2},{k}" for k, x in enumerate(rng.normal(size=90))]
+    monkeypatch.chdir(tmp_path)
+    Path("rows.csv").write_text("\n".join(["y,x,group,w,id", *rows]))
+
+
+def test_plan_and_bound_from_a_file(table):
+    measured = constants("rows.csv", target="y", weights="w", drop=["id"], l2=0.5, exempt=["x"])
+    data = "rows.csv --target y --weights w --drop id --l2 .5 --exempt x"
+    record, expected = run_json(f"plan {data} --error .01"), bounds.plan(measured.assumptions, target=0.01)
+    assert (record["C"], record["n"]) == (expected.C, expected.n)
+    assert record["constants"]["mu"] == measured["mu"]._asdict()
+    assert str(measured) in run(f"plan {data} --n 1000").stdout
+    overridden = bounds.bound(replace(measured.assumptions, sigma=9), (0.1, 0.5), 100)
+    assert run_json(f"bound {data} --sigma 9 --C .1 --alpha .5 --n 100")["bound"] == overridden.value
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (f"plan {CONSTANTS} --target .3", "--error"),
+        (f"plan {CONSTANTS} --n 9 --l2 0", "--l2 describes data"),
+        ("plan --mu 1 --n 9", "--delta0"),
+        ("plan rows.csv --target y --n 9 --projected", "--radius"),
+    ],
+)
+def test_options_that_cannot_take_effect_are_refused(line, cause):
+    with pytest.raises(InputError, match=cause):
+        run(line)

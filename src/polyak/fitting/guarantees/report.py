@@ -1,0 +1,53 @@
+"""The constants of a data set, each with how far it can be trusted."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from polyak.bounds import Assumptions
+from polyak.model.model import Model
+
+Status = Literal["exact", "bounded", "estimated", "unknown"]
+_ASSUMED = ("mu", "L", "sigma", "B", "M", "tau", "trace")
+
+
+class Constant(NamedTuple):
+    """`status`: exact up to rounding, bounded on the safe side, estimated at a computed optimum, or unknown."""
+
+    value: float | None
+    status: Status
+    how: str  # what it is, or why it is unknown
+
+    @classmethod
+    def unknown(cls, why: str) -> "Constant":
+        return cls(None, "unknown", why)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class DataConstants(Mapping[str, Constant]):
+    """R, mu, local_mu, L, B, M, sigma, tau, trace and delta0, by name."""
+
+    table: dict[str, Constant]
+    optimum: Model
+    radius: float | None
+
+    @property
+    def assumptions(self) -> Assumptions:
+        """For `polyak.bounds`. It leaves out `local_mu`, which guarantees nothing."""
+        known = {name: self[name].value for name in _ASSUMED}
+        return Assumptions(delta0=self["delta0"].value, projected=self.radius is not None, **known)  # type: ignore[arg-type]
+
+    def __getitem__(self, name: str) -> Constant:
+        return self.table[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.table)
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    def __repr__(self) -> str:
+        return "\n".join(
+            f"{name:8} {'' if value is None else format(value, '.4g'):>10}  {status:9}  {how}"
+            for name, (value, status, how) in self.items()
+        )
