@@ -31,18 +31,25 @@ def design_matrix(problem: Problem) -> np.ndarray:
     return matrix
 
 
+def hessian_triangle(problem: Problem) -> np.ndarray | None:
+    """R, where RᵀR is the Hessian of the free parameters with the ridge, in the upper triangle. None if singular."""
+    matrix = _with_ridge(problem)
+    root = lapack.dgeqrf(matrix)[0][: matrix.shape[1]]
+    return None if _is_singular(root, matrix) else root
+
+
 def solve_directly(problem: Problem, monitor: Monitor) -> Solution | None:
     """None if the solution is not unique."""
     block, live = problem.source.resident, problem.free[0]
     assert block is not None
     y = block.y - block.offsets if len(block.offsets) else block.y
     centre = y[len(y) // 2] * problem.has_intercept
-    matrix = np.vstack([design_matrix(problem)[:, live], np.diag(np.sqrt(problem.penalty.l2[live]))])
+    matrix = _with_ridge(problem)
     goal = np.r_[(y - centre) * np.sqrt(block.full_weights() / problem.weight), np.zeros(live.sum())]
     packed = lapack.dgeqrf(np.column_stack([matrix, goal]))[0]
     size = matrix.shape[1]
     root = np.asfortranarray(packed[:size, :size])
-    if not (np.abs(root.diagonal()) > 1e-13 * np.abs(matrix).max(axis=0)).all():
+    if _is_singular(root, matrix):
         return None
     solution = lapack.dtrtrs(root, packed[:size, size])[0]
     residual = goal - matrix @ solution
@@ -60,3 +67,12 @@ def solve_directly(problem: Problem, monitor: Monitor) -> Solution | None:
     close = gap <= monitor.tol
     reason = "it was solved directly" if close else "rounding error stops any further progress"
     return Solution(theta, objective, gap, close, close, reason, "QR factorisation")
+
+
+def _with_ridge(problem: Problem) -> np.ndarray:
+    live = problem.free[0]
+    return np.vstack([design_matrix(problem)[:, live], np.diag(np.sqrt(problem.penalty.l2[live]))])
+
+
+def _is_singular(root: np.ndarray, matrix: np.ndarray) -> bool:
+    return not (np.abs(root.diagonal()) > 1e-13 * np.abs(matrix).max(axis=0)).all()

@@ -16,10 +16,12 @@ from polyak.engine.jit import inline, kernel
 from polyak.errors import DivergenceError, InputError
 from polyak.methods.penalty import Penalty
 from polyak.methods.run import Iterates
+from polyak.methods.scaling import Excursions, check_level, critical_value, why_unscalable
 from polyak.methods.settings import METHODS, SGD, Method, Schedule
 
 Oracle = Callable[[np.ndarray, np.random.Generator], Any]
 _CHUNK = 20_000  # steps between chances to hear Ctrl-C
+_LOOKS = 32  # at the running average, for its error bars
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,16 @@ class Minimum:
     x_path: np.ndarray  # `x` at each checkpoint
     last_path: np.ndarray
     step: float | Schedule  # as used
+    stderr: np.ndarray  # of `x`, by random scaling; NaN if that does not hold for the method
+    why_no_errors: str  # empty if it does
+
+    def intervals(self, level: float = 0.95) -> np.ndarray:
+        """Confidence intervals for the minimum, with a last axis of (lower, upper)."""
+        check_level(level)
+        if self.why_no_errors:
+            raise InputError(f"random scaling gives no intervals for this run: {self.why_no_errors}")
+        reach = critical_value(level) * self.stderr
+        return np.stack([self.x - reach, self.x + reach], axis=-1)
 
 
 def minimize(
@@ -71,10 +83,15 @@ def minimize(
     generators = np.random.default_rng(seed).spawn(replications or 1)
     runs = [(Iterates(method, start[None]), rng) for rng in generators]
     loop = _compiled_loop() if compiled else _loop
+    obstacle = why_unscalable(method, steps)
+    excursions = Excursions(method, steps, 0 if obstacle else _LOOKS)
     with use_threads(threads if compiled else 1):
-        paths = _follow(partial(loop, gradient, _update if compiled else _update_kernel), runs, step, marks, steps)
-    x_path, last_path = paths if replications else paths[:, 0]
-    return Minimum(x_path[..., -1, :], last_path[..., -1, :], marks, x_path[..., :-1, :], last_path[..., :-1, :], step)
+        advance = partial(loop, gradient, _update if compiled else _update_kernel)
+        paths = _follow(advance, runs, step, np.append(marks, steps), excursions)
+    which = slice(None) if replications else 0
+    (x, last), (x_path, last_path) = paths[:, which, -1], paths[:, which, :-1]
+    stderr = np.full(x.shape, np.nan) if obstacle else excursions.stderr()[which]
+    return Minimum(x, last, marks, x_path, last_path, step, stderr, obstacle or "")
 
 
 def _checked(method: Method | str) -> Method:
@@ -93,25 +110,33 @@ def _checked(method: Method | str) -> Method:
 
 
 def _follow(
-    loop: Callable[..., None], runs: list[tuple[Iterates, Any]], step: float | Schedule, marks: np.ndarray, steps: int
+    loop: Callable[..., None],
+    runs: list[tuple[Iterates, Any]],
+    step: float | Schedule,
+    marks: np.ndarray,
+    excursions: Excursions,
 ) -> np.ndarray:
-    """[averaged or last, replication, checkpoint and then the end, coordinate]."""
+    """[averaged or last, replication, mark, coordinate]."""
     first = runs[0][0]
     method, size = first.method, first.vectors.shape[2]
     held = [(state.eager(Penalty.of(size - 1), np.ones((1, size), bool)), rng) for state, rng in runs]
-    paths, done = np.empty((2, len(runs), len(marks) + 1, size)), 0
+    paths, done = np.empty((2, len(runs), len(marks), size)), 0
 
     def take(schedule: np.ndarray, run: tuple[Eager, np.random.Generator]) -> None:
         loop(first.rule, *run, method.batch, schedule)
 
-    for place, mark in enumerate([*marks, steps]):
+    for mark in np.union1d(marks, excursions.stops):
         while done < mark:
             schedule = method.schedule(step, done, min(_CHUNK, int(mark - done)))
             list(in_parallel(partial(take, schedule), held))
             done += schedule.shape[1]
             if not all(np.abs(state.vectors[W]).max() < 1e150 for state, _ in runs):
                 raise DivergenceError(f"{method.name} diverged within {done} steps. Use a smaller step, or a radius")
-        paths[:, :, place] = [[state.result[0] for state, _ in runs], [state.last[0] for state, _ in runs]]
+        results = np.array([state.result[0] for state, _ in runs])
+        if mark in excursions.stops:
+            excursions.add(done, results)
+        for place in np.flatnonzero(marks == mark):
+            paths[:, :, place] = results, [state.last[0] for state, _ in runs]
     return paths
 
 

@@ -12,6 +12,8 @@ from polyak.methods.metric import MatrixMetric, ProximalMetric, unshift_step
 from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.problem import Problem
 
+# The entry of `Problem.known` that is shown each batch, with the theta that has learnt from it.
+ONLOOKER = "onlooker"
 _REASON = "one pass was all there was"
 
 
@@ -57,6 +59,8 @@ def preconditioned_pass(problem: Problem, monitor: Monitor, theta: np.ndarray) -
             step = metric.step(theta, pull / seen)[0]
             pull += seen * metric.times(step)
         theta = problem.penalty.clip(theta + step)
+        if ONLOOKER in problem.known:
+            problem.known[ONLOOKER].add(batch, theta)
         monitor.spend(batch.size / problem.source.size)
         monitor.record(progressive / seen + problem.penalty.value(theta))
     return _solution(problem, monitor, theta, progressive / seen, "preconditioned SGD")

@@ -15,6 +15,7 @@ from polyak.methods.hessian import Curvature, Picked
 from polyak.methods.monitor import FLOOR, Monitor, Solution
 from polyak.methods.problem import Problem
 from polyak.methods.run import Run, importance, row_smoothness
+from polyak.methods.scaled_run import EXCURSIONS, ScaledRun
 from polyak.methods.settings import Method, Schedule
 from polyak.methods.whitening import whiten
 
@@ -39,7 +40,12 @@ def run_method(problem: Problem, method: Method, monitor: Monitor, start: np.nda
     assert not isinstance(step, str)
     for attempt in range(6 if method.step == "auto" else 0, -1, -1):
         try:
-            solution = _run(problem, Run(working, method, step, theta), restore, monitor)
+            if EXCURSIONS in problem.known:  # random scaling, which holds for one pass only
+                run: Run = (scaled := ScaledRun(working, method, step, theta, restore))
+                problem.known[EXCURSIONS], monitor.budget = scaled.excursions, monitor.passes + 1
+            else:
+                run = Run(working, method, step, theta)
+            solution = _run(problem, run, restore, monitor)
         except DivergenceError:
             problem.check_finite()
             if not attempt or callable(step):

@@ -18,10 +18,12 @@ from polyak.engine.loss import Loss
 from polyak.errors import InputError
 from polyak.methods.monitor import Record
 from polyak.methods.problem import block_margins
+from polyak.methods.scaling import check_level
 from polyak.model.error_bars import ErrorBars
 
 if TYPE_CHECKING:
     from polyak.model.summary import Summary
+    from polyak.model.wald import WaldTest
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -51,6 +53,7 @@ class Model:
     details: dict[str, float] = field(default_factory=dict)  # such as the chosen step or the progressive loss
     notes: list[str] = field(default_factory=list)
     errors: ErrorBars | None = None
+    why_no_errors: str = "none were computed"  # empty if there are some
 
     @cached_property
     def shown(self) -> np.ndarray:
@@ -65,12 +68,71 @@ class Model:
     @property
     def coef(self) -> np.ndarray:
         """One value for each of `names`; for softmax, a row of them for each class."""
-        coef = self.theta[:, 1:][:, self.shown] if len(self.references) else self.theta[:, 1:]
-        return coef if len(coef) > 1 else coef[0]
+        return self._like_coef(self.theta)
 
     @property
     def intercept(self) -> float | np.ndarray:
-        return self.theta[:, 0] if len(self.theta) > 1 else float(self.theta[0, 0])
+        return self._like_intercept(self.theta)
+
+    @property
+    def stderr(self) -> np.ndarray:
+        """The standard errors of `coef`: NaN where there is no valid interval, for the reason that `summary` gives."""
+        return self._like_coef(self._stderr)
+
+    @property
+    def intercept_stderr(self) -> float | np.ndarray:
+        return self._like_intercept(self._stderr)
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """Of the intercept and then `coef`; for softmax, of one class after another. NaN where it is not known."""
+        count, size = self.theta.shape
+        listed = (np.arange(count)[:, None] * size + np.r_[0, self.shown + 1]).ravel()
+        if self.errors is None or not self.errors.matrix.size:
+            return np.broadcast_to(np.nan, (len(listed), len(listed)))  # a view, as a wide model's would not fit
+        return self.errors.covariance()[np.ix_(listed, listed)]
+
+    def intervals(self, level: float = 0.95) -> np.ndarray:
+        """Confidence intervals for `coef`, with a last axis of (lower, upper)."""
+        return self._like_coef(self.theta_intervals(level))
+
+    def intercept_interval(self, level: float = 0.95) -> np.ndarray:
+        bounds = self.theta_intervals(level)[:, 0]
+        return bounds if len(bounds) > 1 else bounds[0]
+
+    def theta_intervals(self, level: float) -> np.ndarray:
+        check_level(level)
+        reach = self._stderr * (self.errors.critical(level, self.errors.freedom) if self.errors else 1)
+        return np.stack([self.theta - reach, self.theta + reach], axis=-1)
+
+    def wald(self, hypothesis: Any, value: Any = 0.0) -> "WaldTest":
+        """Test that some coefficients, or linear combinations of them, equal `value`.
+
+        `hypothesis` is the name of a column or of a whole category, a mapping from names to their factors in a
+        contrast, a list of such, or a matrix whose columns are those of `covariance`.
+        """
+        from polyak.model.wald import wald_test
+
+        return wald_test(self, hypothesis, value)
+
+    def predict_interval(self, data: Any, level: float = 0.95, offset: Any = None, exposure: Any = None) -> np.ndarray:
+        """Confidence intervals for the mean that `predict` gives, with a last axis of (lower, upper)."""
+        from polyak.model.bands import Bands
+
+        bands = Bands(self, level)
+        batches = self.batches(data, Roles(offset=offset, exposure=exposure))
+        return np.concatenate([bands.around(block, z) for block, _, z in batches])
+
+    def set_errors(self, errors: ErrorBars | str) -> None:
+        """Attach error bars, or the reason why there are none."""
+        self.errors, self.why_no_errors = (None, errors) if isinstance(errors, str) else (errors, "")
+
+    def require_errors(self, purpose: str, covariance: bool = False) -> ErrorBars:
+        if self.errors is None:
+            raise InputError(f"{purpose} needs error bars, and this model has none: {self.why_no_errors}")
+        if covariance and not self.errors.matrix.size:
+            raise InputError(f"{purpose} needs a covariance, and random scaling treats each coefficient alone")
+        return self.errors
 
     def predict(self, data: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
         """The mean response: P(classes[1]) for logistic, a column for each class for softmax, the margin for hinges."""
@@ -105,16 +167,23 @@ class Model:
 
         return score(self, data, Roles(self.roles.get("target") if y is None else y, weights, offset, exposure))
 
-    def summary(self) -> "Summary":
+    def summary(self, level: float = 0.95, limit: int | None = 200) -> "Summary":
+        """The table of coefficients. One with over `limit` lines shows its largest; its data frame has them all."""
         from polyak.model.summary import Summary
 
-        return Summary(self)
+        return Summary(self, level, limit)
 
     def plot(self, *others: "Model", labels: Sequence[str] | None = None) -> Any:
         """The gap against passes on log axes, for this run and any others on the same problem, as a figure."""
         from polyak.model.plots import plot_histories
 
         return plot_histories([self, *others], labels)
+
+    def plot_coefficients(self, level: float = 0.95, limit: int = 40) -> Any:
+        """The coefficients with their intervals, or the largest `limit` of them, as a figure."""
+        from polyak.model.plots import plot_coefficients
+
+        return plot_coefficients(self.summary(level, limit))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a file that `polyak.load` reads. It replaces an existing one only once it is complete."""
@@ -125,6 +194,17 @@ class Model:
     def __repr__(self) -> str:
         state = "converged" if self.converged else f"stopped: {self.reason}"
         return f"<polyak.Model: {self.loss.name}, {self.rows:,} rows, {len(self.shown):,} columns, {state}>"
+
+    @property
+    def _stderr(self) -> np.ndarray:
+        return self.errors.stderr if self.errors else np.full(self.theta.shape, np.nan)
+
+    def _like_coef(self, values: np.ndarray) -> np.ndarray:
+        listed = values[:, 1:][:, self.shown] if len(self.references) else values[:, 1:]
+        return listed if len(listed) > 1 else listed[0]
+
+    def _like_intercept(self, values: np.ndarray) -> float | np.ndarray:
+        return values[:, 0] if len(values) > 1 else float(values[0, 0])
 
     def _as_fitted(self, role: str, given: Any) -> Any:
         """An offset or exposure is needed for new data exactly when the fit had one."""

@@ -1,4 +1,4 @@
-"""Figures of runs and penalty paths."""
+"""Figures of runs, coefficients and penalty paths."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from polyak.errors import InputError, require
+from polyak.model.text import printable
 
 if TYPE_CHECKING:
     from polyak.model.model import Model
+    from polyak.model.summary import Summary
 
 
 def new_figure(columns: int = 1, size: tuple[float, float] = (6.4, 4.2)) -> tuple[Any, Any]:
@@ -37,6 +39,27 @@ def plot_histories(models: Sequence["Model"], labels: Sequence[str] | None) -> A
         axes.loglog(passes[kept], heights[kept], marker="." if kept.sum() < 30 else None, label=literal(label))
     axes.set(xlabel="passes over the data", ylabel="(f − f*)/f*" if best > 0 else "objective")
     axes.legend(frameon=False)
+    return figure
+
+
+def plot_coefficients(summary: "Summary") -> Any:
+    """The intercept is left out, as is the size of a separated coefficient: either would squash the others."""
+    lines = summary.lines
+    shown = [i for i, name in enumerate(lines.name) if name != "intercept"]
+    if not shown:
+        raise InputError("the model has no coefficients to draw")
+    figure, axes = new_figure(size=(7, 1.2 + 0.22 * len(shown)))
+    labels = []
+    for height, i in enumerate(shown):
+        output, note = summary.class_name(lines.output[i]), lines.note[i]
+        labels.append(literal(printable(f"{output and output + ': '}{lines.name[i]}{note and f' ({note})'}")))
+        if note != "separated":
+            axes.plot([lines.lower[i], lines.upper[i]], [height, height], color="C0")
+            axes.plot(lines.estimate[i], height, "o", color="C0", markersize=4, fillstyle="none" if note else "full")
+    axes.axvline(0, color="0.4", linewidth=0.8)
+    axes.set_yticks(range(len(shown)), labels, fontsize="small")
+    label = f"estimate and {100 * summary.level:g}% interval" if summary.model.errors else "estimate"
+    axes.set(ylim=(len(shown) - 0.5, -0.5), xlabel=label, title=summary.omission)
     return figure
 
 

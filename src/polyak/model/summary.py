@@ -1,19 +1,178 @@
-"""A model as a table to read."""
+"""A model as a table to read: in a terminal, in a notebook, or as a data frame."""
 
-from typing import TYPE_CHECKING
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from polyak.errors import InputError, require
+from polyak.methods.scaling import check_level
+from polyak.model.error_bars import Cause
+from polyak.model.facts import facts, title
+from polyak.model.page import Page, Section
+from polyak.model.text import listing, number_text, p_text
 
 if TYPE_CHECKING:
     from polyak.model.model import Model
 
+_LARGEST = 40  # lines shown of a table that is over its limit
+_FEW = 30  # degrees of freedom that widen an interval visibly
+
+
+class Lines(NamedTuple):
+    """Some of a model's parameters, each with all that is known of it."""
+
+    output: np.ndarray
+    name: list[str]
+    estimate: np.ndarray
+    stderr: np.ndarray
+    z: np.ndarray
+    p: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+    df: np.ndarray
+    note: list[str]
+
 
 class Summary:
-    def __init__(self, model: "Model") -> None:
-        self.model = model
+    def __init__(self, model: "Model", level: float = 0.95, limit: int | None = 200) -> None:
+        check_level(level)
+        if not (limit is None or (isinstance(limit, Integral) and limit >= 1)):
+            raise InputError(f"`limit` must be a whole number of at least 1, or None, not {limit!r}")
+        self.model, self.level, self.limit = model, level, limit
 
     def __str__(self) -> str:
-        model = self.model
-        rows = zip(["intercept", *model.names], model.theta[:, [0, *(model.shown + 1)]].T, strict=True)
-        lines = [f"{name:30} " + " ".join(f"{value:12.6g}" for value in values) for name, values in rows]
-        return "\n".join([repr(model), *lines, *model.notes])
+        return self._page().text()
 
     __repr__ = __str__
+
+    def __rich__(self) -> Any:
+        return self._page().rich()
+
+    def _repr_html_(self) -> str:
+        return self._page().html()
+
+    def to_dict(self) -> dict[str, Any]:
+        """A column for each field, and a row for the intercept and each of `model.names`; for softmax, by class."""
+        listed = np.ones(self.model.theta.shape, bool)
+        listed[:, 0], listed[:, self.model.references + 1] = self.model.has_intercept, False
+        columns = self._lines(np.flatnonzero(listed))._asdict()
+        outputs, classes = columns.pop("output"), self.model.classes
+        return columns if len(listed) == 1 or classes is None else {"class": classes[outputs].tolist(), **columns}
+
+    def to_polars(self) -> Any:
+        import polars as pl
+
+        return pl.DataFrame(self.to_dict())
+
+    def to_pandas(self) -> Any:
+        return require("pandas", "test").DataFrame(self.to_dict())
+
+    to_frame = to_polars
+
+    @cached_property
+    def lines(self) -> Lines:
+        """Those that are shown: all of them, reference levels included, or the largest if they are over the limit."""
+        places = self._listed
+        if self.limit is not None and len(places) > self.limit:
+            ranks = -np.abs(self.model.theta.ravel()[places])
+            ranks[places % self.model.theta.shape[1] == 0] = -np.inf if len(self.model.theta) == 1 else 0
+            count = min(self.limit, _LARGEST) if self.limit <= 200 else self.limit
+            largest = np.argpartition(ranks, count - 1)[:count]
+            largest = largest[np.argsort(ranks[largest], kind="stable")]
+            places = places[largest][np.argsort(places[largest] // self.model.theta.shape[1], kind="stable")]
+        return self._lines(places)
+
+    @property
+    def omission(self) -> str:
+        """What `lines` leaves out, if anything."""
+        shown, total = len(self.lines.name), len(self._listed)
+        return f"The {shown:,} largest of {total:,} coefficients" if shown < total else ""
+
+    def class_name(self, output: int) -> str:
+        return "" if len(self.model.theta) == 1 or self.model.classes is None else str(self.model.classes[output])
+
+    @cached_property
+    def _listed(self) -> np.ndarray:
+        model, listed = self.model, np.ones(self.model.theta.shape, bool)
+        listed[:, 0] = model.has_intercept
+        listed[0] &= not self._has_base_class
+        return np.flatnonzero(listed)
+
+    @cached_property
+    def _has_base_class(self) -> bool:
+        theta = self.model.theta
+        return len(theta) > 1 and not theta[0].any()
+
+    @cached_property
+    def _names(self) -> list[str]:
+        return ["intercept", *self.model.encoding.names()]
+
+    def _lines(self, places: np.ndarray) -> Lines:
+        model, bars = self.model, self.model.errors
+        outputs, columns = np.divmod(places, model.theta.shape[1])
+        estimate, (stderr, df, z, p, reach) = model.theta.ravel()[places], np.full((5, len(places)), np.nan)
+        causes = np.zeros(len(places), np.uint8)
+        causes[np.isin(columns - 1, model.separated)] = Cause.SEPARATED
+        causes[np.isin(columns - 1, model.aliased)] = Cause.ALIASED
+        fixed = np.isin(columns - 1, model.references) | ((outputs == 0) & self._has_base_class)
+        if bars:
+            causes, stderr = bars.causes.ravel()[places], np.where(fixed, np.nan, bars.stderr.ravel()[places])
+            df = np.where(np.isnan(stderr), np.nan, bars.freedom.ravel()[places])
+            with np.errstate(divide="ignore", invalid="ignore"):
+                z = estimate / stderr
+            p, reach = bars.p_values(z, df), stderr * bars.critical(self.level, df)
+        labels = ["", *(cause.label for cause in Cause), "reference"]
+        notes = [labels[code] for code in np.where(fixed, len(labels) - 1, causes).tolist()]
+        names = [self._names[j] for j in columns.tolist()]
+        return Lines(outputs, names, estimate, stderr, z, p, estimate - reach, estimate + reach, df, notes)
+
+    def _page(self) -> Page:
+        model, lines = self.model, self.lines
+        rows = [self._cells(*line) for line in zip(*lines[1:], strict=True)]
+        header = ["", "estimate", ""]
+        if model.errors:
+            tail = 50 * (1 - self.level)
+            ratio = "t" if model.errors.kind == "random_scaling" or (lines.df < _FEW).any() else "z"
+            header[2:2] = ["std. error", ratio, "p", f"{tail:.4g}%", f"{100 - tail:.6g}%"]
+        sections = []
+        for output in np.unique(lines.output):
+            heading = self.class_name(output) and f"Class {self.class_name(output)}"
+            heading += f" against {self.class_name(0)}" * self._has_base_class
+            sections.append(Section(heading, [rows[i] for i in np.flatnonzero(lines.output == output)]))
+        return Page(title(model), facts(model), header, sections, self._notes())
+
+    def _cells(self, name: str, *fields: Any) -> list[str]:
+        (estimate, stderr, z, p, lower, upper, df), note = map(float, fields[:-1]), fields[-1]
+        numbers = [number_text(estimate, stderr)]
+        if self.model.errors:
+            ratio = f"{z:.2f}" if abs(z) < 1e5 else f"{z:.1e}" if np.isfinite(z) else ""
+            numbers += [
+                number_text(stderr, stderr),
+                ratio,
+                p_text(p),
+                *(number_text(b, stderr) for b in (lower, upper)),
+            ]
+        return [name, *numbers, note or (f"{df:.3g} df" if df < _FEW else "")]
+
+    def _notes(self) -> list[str]:
+        model, bars = self.model, self.model.errors
+        notes = (
+            [f"{self.omission} are shown; summary(limit=None) and the data frame have all."] if self.omission else []
+        )
+        if bars is None:
+            return notes + model.notes
+        for cause in (Cause(code) for code in np.unique(bars.causes) if code > Cause.SEPARATED):
+            names = [self._names[j] for j in np.flatnonzero((bars.causes == cause).any(axis=0))]
+            notes.append(f'No interval for {listing(names)} ("{cause.label}"): {cause.explanation}.')
+        if (self.lines.df < _FEW).any():
+            notes.append(
+                "Where df is given, little data bears on the standard error, so Student's t widens the interval."
+            )
+        if bars.kind == "random_scaling":
+            reach = float(bars.critical(self.level, np.ones(())))
+            notes.append(
+                f"These standard errors are themselves noisy, so an interval reaches {reach:.2f} of them each way."
+            )
+        return notes + model.notes

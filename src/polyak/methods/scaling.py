@@ -1,0 +1,87 @@
+"""Random scaling (Lee, Liao, Seo & Shin 2022): intervals from the path of a running average, in O(d) memory.
+
+Over one pass, the partial sums of the iterates tend to a Brownian motion. Their excursions from a straight line
+measure its scale, and the ratio of the average's error to that measure has a law that is free of the problem.
+"""
+
+from functools import cache
+from numbers import Real
+
+import numpy as np
+
+from polyak.engine import rules
+from polyak.errors import InputError
+from polyak.methods.settings import Method
+
+_BRIDGE = 1 / 6  # the mean of ∫B² for a Brownian bridge B
+FEWEST_STEPS = 200
+
+
+class Excursions:
+    """The spread of the running average about its last value, from the average at evenly spaced steps."""
+
+    def __init__(self, method: Method, steps: int, looks: int) -> None:
+        self.first = method.average_from
+        self.stops = np.unique(self.first + np.arange(1, looks + 1) * (steps - self.first) // max(looks, 1))
+        self.weight, self.looks, self.count = 0.0, 0, 0
+        self.last = self.mean = self.squares = np.zeros(())
+
+    def add(self, step: int, average: np.ndarray) -> None:
+        """Welford's update, with the square of the number of averaged iterates as the weight."""
+        self.count, self.looks, self.last = step - self.first, self.looks + 1, average
+        weight, change = float(self.count) ** 2, average - self.mean
+        share = weight / (self.weight + weight)
+        self.mean = self.mean + share * change
+        self.squares = self.squares + self.weight * share * change**2
+        self.weight += weight
+
+    def stderr(self) -> np.ndarray:
+        """Its square is unbiased, but stays random however long the run. `critical_value` allows for that."""
+        about_last = self.squares + self.weight * (self.mean - self.last) ** 2
+        return np.sqrt(about_last / (self.looks * _BRIDGE)) / self.count
+
+
+def why_unscalable(method: Method, steps: int) -> str | None:
+    """Why random scaling does not hold for this many steps of the method, given fresh noise at each."""
+    rule = method.update_rule()
+    if rules.remembers(rule) or isinstance(rule, rules.SummedGradients):
+        return f"{method.name} reuses earlier gradients"
+    if not method.average or method.average_power:
+        return "it needs the plain mean of the iterates: average=True and average_power=0"
+    decay = method.decay + 0.5 * isinstance(rule, rules.RootSumSquares)
+    if not (callable(method.step) or 0.5 <= decay < 1):
+        return "it needs steps that shrink like t^−decay, with decay at least 0.5 and below 1"
+    if steps - method.average_from < FEWEST_STEPS:
+        return f"it needs at least {FEWEST_STEPS} averaged steps"
+    return None
+
+
+def tail_chance(ratios: np.ndarray) -> np.ndarray:
+    """The chance of an error beyond so many `stderr`: (2/π) ∫₀^{π/2} √(u/sinh u) dφ, with u = √6·ratio/sin φ."""
+    sizes, total = np.clip(np.abs(ratios) / np.sqrt(_BRIDGE), 1e-100, 1e100), np.zeros(np.shape(ratios))
+    for sine, weight in zip(*_quadrature(), strict=True):
+        u = sizes / sine
+        total += weight * np.exp(-u / 2) * np.sqrt(-2 * u / np.expm1(-2 * u))
+    return np.minimum(total, 1)
+
+
+@cache
+def critical_value(level: float) -> float:
+    """The half-width of an interval, in units of `stderr`. At 95% it is 6.747/√6."""
+    low, high = 0.0, 40.0
+    for _ in range(7):
+        grid = np.linspace(low, high, 65)
+        place = int(np.clip(np.searchsorted(-tail_chance(grid), level - 1), 1, 64))
+        low, high = grid[place - 1], grid[place]
+    return float(high)
+
+
+def check_level(level: object) -> None:
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise InputError(f"the level must lie between 0 and 1, such as 0.95, not {level!r}")
+
+
+@cache
+def _quadrature() -> tuple[np.ndarray, np.ndarray]:
+    nodes, weights = np.polynomial.legendre.leggauss(48)
+    return np.sin((nodes + 1) * np.pi / 4), weights / 2

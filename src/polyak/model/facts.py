@@ -1,0 +1,81 @@
+"""What a summary says about the fit as a whole."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from polyak.model.model import Model
+
+_TITLES = {
+    "squared": "Least squares",
+    "hinge": "Hinge-loss classifier",
+    "squared_hinge": "Squared-hinge classifier",
+}
+
+
+def title(model: "Model") -> str:
+    loss, target = model.loss, model.roles.get("target")
+    text = _TITLES.get(loss.name, f"{loss.name[0].upper()}{loss.name[1:]} regression")
+    settings = [f"{name} {value:g}" for name, value in asdict(loss).items() if name in ("level", "delta", "power")]
+    text += f" ({', '.join(settings)})" if settings else ""
+    text += f" for {target}" if target else ""
+    if model.classes is not None and len(model.theta) == 1:
+        text += f": {model.classes[1]} against {model.classes[0]}"
+    return text
+
+
+def facts(model: "Model") -> list[tuple[str, str]]:
+    rows = f"{model.rows:,}" + (f" used, {model.dropped:,} dropped for want of a target" if model.dropped else "")
+    roles = [
+        (role.capitalize(), model.roles[role] or "given") for role in ("offset", "exposure") if role in model.roles
+    ]
+    state = "converged" if model.converged else f"not converged ({model.reason})"
+    passes = (
+        f"{model.passes:.3g} pass{'' if model.passes == 1 else 'es'}"
+        if model.passes < 1000
+        else f"{model.passes:,.0f} passes"
+    )
+    return [
+        ("Rows", rows),
+        *roles,
+        ("Penalty", _penalty(model)),
+        _quality(model),
+        ("Fit", f"{state}; {passes}; {model.method}"),
+        ("Gap", _gap(model)),
+        ("Error bars", model.errors.description if model.errors else f"none: {model.why_no_errors}"),
+    ]
+
+
+def _penalty(model: "Model") -> str:
+    parts = [
+        f"{name} = {strength:.4g}" if np.ndim(strength) == 0 else f"{name} by column, up to {np.max(strength):.4g}"
+        for name, strength in (("l2", model.l2), ("l1", model.l1))
+        if np.any(strength)
+    ]
+    if np.any(model.l1):
+        parts.append(f"{np.count_nonzero(model.coef):,} of {model.coef.size:,} coefficients are not zero")
+    return "; ".join(parts) or "none"
+
+
+def _quality(model: "Model") -> tuple[str, str]:
+    loss, w = model.loss, model.theta[:, 1:]
+    mean_loss = max(model.objective - float((model.l2 * w**2 / 2 + model.l1 * np.abs(w)).sum()), 0.0)
+    remark = " (each row scored before it was learnt)" if "progressive_loss" in model.details else ""
+    if not (loss.unit_dispersion or loss.log_link or loss.quadratic):
+        return "Mean loss", f"{mean_loss:.6g}{remark}"
+    total = 2 * mean_loss * model.details.get("total_weight", model.rows)
+    deviance = f"{total:,.1f}" if 1e4 <= total < 1e12 else f"{total:.6g}"
+    return "Deviance", f"{deviance}, a mean of {2 * mean_loss:.5g}{remark}"
+
+
+def _gap(model: "Model") -> str:
+    """Both errors as a share of the optimum, so that they compare directly."""
+    if model.gap < np.inf:
+        text = f"{'at most' if model.certified else 'about'} {model.gap:.1e} from the optimiser"
+    else:
+        text = "not measured"
+    if model.errors and model.errors.noise and model.objective > 0:
+        text += f", beside {model.errors.noise / model.objective:.1e} from sampling"
+    return text

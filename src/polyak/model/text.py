@@ -1,0 +1,44 @@
+"""Numbers and names as people read them. Text that came from the data is never more than text."""
+
+import math
+import unicodedata
+from collections.abc import Sequence
+
+
+def printable(text: str) -> str:
+    """The text with escape codes, line breaks and the like spelt out."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def cells(text: str) -> int:
+    """The width of the text in a terminal."""
+    if text.isascii():
+        return len(text)
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def listing(names: Sequence[str], most: int = 6) -> str:
+    return ", ".join(map(printable, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def number_text(value: float, error: float = math.nan) -> str:
+    """Down to the third digit of its error, or to five digits of its own if it has none."""
+    if not math.isfinite(value):
+        return ""
+    if value == 0 and not error > 0:
+        return "0"
+    size = _exponent(value) if value else _exponent(error)
+    last = max(_exponent(error) - 2, size - 9) if 0 < error < math.inf else size - 4
+    if last < -7 or max(size, last) > 8:
+        return f"{value:.{max(size - last, 1)}e}"
+    return f"{value:.{max(-last, 0)}f}"
+
+
+def p_text(p: float, equals: str = "") -> str:
+    if math.isnan(p):
+        return ""
+    return "<1e-16" if p < 1e-16 else equals + (f"{p:.3f}" if p >= 0.001 else f"{p:.0e}")
+
+
+def _exponent(value: float) -> int:
+    return math.floor(math.log10(abs(value)))
