@@ -7,13 +7,9 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-_CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+from polyak.model.text import printable
+
 _FORMULA = re.compile(r"(?![-+]\d+\.?\d*$)\s*[-+=@]")
-
-
-def printable(text: str) -> str:
-    """The text with escape codes, line breaks and the like spelt out."""
-    return _CONTROL.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def spreadsheet_text(text: str) -> str:
@@ -23,7 +19,12 @@ def spreadsheet_text(text: str) -> str:
 
 def show(text: object) -> None:
     """A result, on standard output. Flushing here lets a closed pipe be noticed while the command still runs."""
-    print(text, flush=True)
+    if hasattr(text, "__rich__") and sys.stdout.isatty():
+        from rich.console import Console
+
+        Console().print(text)
+    else:
+        print(text, flush=True)
 
 
 def tell(message: str) -> None:

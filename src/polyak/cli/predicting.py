@@ -12,7 +12,6 @@ import polyak
 from polyak.cli.flags import AsJson, Files, ModelFile, ShowProgress, Threads
 from polyak.cli.guards import cap_threads, check_outputs
 from polyak.cli.output import show_json, show_table, spreadsheet_text
-from polyak.errors import InputError
 
 if TYPE_CHECKING:
     from polyak.model.model import Model
@@ -92,15 +91,20 @@ def _tables(model: "Model", files: list[str], roles: Any, level: float | None) -
 
     from polyak.model.model import class_codes
 
+    bands = None
     if level is not None:
-        raise InputError("this model has no error bars")
+        from polyak.model.bands import Bands
+
+        bands = Bands(model, level)
     labels = pl.Series([] if model.classes is None else [_label(value) for value in model.classes.tolist()])
-    for _, _, margins in model.batches(files, roles):
-        means = model.loss.mean(margins)
-        if means.ndim == 1:
-            columns: dict[str, Any] = {"prediction": means}
-        else:
-            columns = {f"p_{label}": means[:, k] for k, label in enumerate(labels)}
+    for block, _, margins in model.batches(files, roles):
+        results = {"prediction": model.loss.mean(margins)}
+        if bands:
+            bounds = bands.around(block, margins)
+            results |= {"lower": bounds[..., 0], "upper": bounds[..., 1]}
+        columns: dict[str, Any] = results
+        if margins.ndim == 2:
+            columns = {f"{name}_{label}": results[name][:, k] for k, label in enumerate(labels) for name in results}
         if len(labels):
             columns["label"] = labels.gather(class_codes(margins))
         yield pl.DataFrame(columns)

@@ -13,6 +13,7 @@ from polyak.cli.flags import AsJson, ModelFile
 from polyak.cli.guards import check_outputs
 from polyak.cli.output import show, show_json
 from polyak.errors import InputError, require
+from polyak.model.text import printable
 
 if TYPE_CHECKING:
     from polyak.model.model import Model
@@ -24,9 +25,36 @@ _RECORDED = (
 )  # fmt: skip
 
 
-def summary(model_file: ModelFile, *, as_json: AsJson = False) -> None:
+Level = Annotated[float, Option(metavar="NUMBER", help="Of the confidence intervals.")]
+
+
+def summary(
+    model_file: ModelFile,
+    *,
+    level: Level = 0.95,
+    test: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMNS", help="A Wald test that these columns or categories have no effect. Repeat for more."),
+    ] = None,
+    contrast: Annotated[
+        list[str] | None,
+        Option(metavar="A=1,B=-1", help="A Wald test that this sum of coefficients is zero. Repeat for more."),
+    ] = None,
+    everything: Annotated[bool, Option("--all", help="List every coefficient, however many.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Show a model's coefficients, error bars and tests."""
-    report(polyak.load(model_file), as_json)
+    from polyak.cli.translate import by_name, items
+
+    model = polyak.load(model_file)
+    tests = {text: model.wald(items([text])) for text in test or ()}
+    tests |= {text: model.wald(by_name("contrast", items([text]))) for text in contrast or ()}
+    if as_json:
+        show_json(_record(model, level) | {"tests": {text: asdict(result) for text, result in tests.items()}})
+        return
+    show(model.summary(level, limit=None) if everything else model.summary(level))
+    if tests:
+        show("\n" + "\n".join(printable(f"{text}: {result}") for text, result in tests.items()))
 
 
 def plot(
@@ -36,19 +64,28 @@ def plot(
         Path | None,
         Option("--output", "-o", metavar="IMAGE", help="A PNG, SVG or PDF file; by default the first MODEL plus .png."),
     ] = None,
+    coefficients: Annotated[
+        bool, Option("--coefficients", help="Draw one model's coefficients and intervals, not the runs.")
+    ] = False,
+    level: Annotated[float | None, Option(metavar="NUMBER", help="Of those intervals; 0.95 by default.")] = None,
 ) -> None:
     """Draw how runs converged, or a model's coefficients."""
+    if len(model_files) > 1 if coefficients else level is not None:
+        raise InputError("--coefficients draws one model" if coefficients else "--level needs --coefficients")
     output = output or Path(f"{model_files[0]}.png")
     check_outputs(model_files, output=output)
     figure_format(output)
     first, *others = map(polyak.load, model_files)
-    save_figure(first.plot(*others, labels=[file.stem for file in model_files]), output)
+    if coefficients:
+        save_figure(first.plot_coefficients(0.95 if level is None else level), output)
+    else:
+        save_figure(first.plot(*others, labels=[file.stem for file in model_files]), output)
     show(output)
 
 
 def report(model: "Model", as_json: bool) -> None:
     if as_json:
-        show_json(_record(model))
+        show_json(_record(model, 0.95))
     else:
         show(model.summary())
 
@@ -67,6 +104,11 @@ def save_figure(figure: Any, path: Path) -> None:
         figure.savefig(file, format=figure_format(path), dpi=150)
 
 
-def _record(model: "Model") -> dict[str, Any]:
+def _record(model: "Model", level: float) -> dict[str, Any]:
     settings = {name: value for name, value in asdict(model.loss).items() if name in ("level", "delta", "power")}
-    return {"loss": model.loss.name, **settings, **{name: getattr(model, name) for name in _RECORDED}}
+    record = {"loss": model.loss.name, "loss_settings": settings, **{name: getattr(model, name) for name in _RECORDED}}
+    if model.errors is None:
+        return record | {"inference": None, "why_no_errors": model.why_no_errors}
+    record |= {"inference": model.errors.kind, "stderr": model.stderr, "intercept_stderr": model.intercept_stderr}
+    intervals = {"intervals": model.intervals(level), "intercept_interval": model.intercept_interval(level)}
+    return record | {"level": level, **intervals}

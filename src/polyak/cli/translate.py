@@ -63,15 +63,19 @@ def number_or_word(text: Any) -> Any:
     return None if text.lower() == "none" else text
 
 
+def by_name(option: str, given: list[str]) -> dict[str, float]:
+    """NAME=NUMBER pairs. A level's name, as in region=north=0.5, has an equals sign of its own."""
+    named = {name: number_or_word(value) for name, _, value in (item.rpartition("=") for item in given)}
+    if "" in named or not named or not all(isinstance(value, int | float) for value in named.values()):
+        raise InputError(f"{spelt(option)} cannot read {','.join(given)!r} as pairs such as NAME=0.5")
+    return named
+
+
 def _one_or_by_name(option: str, given: list[str]) -> Any:
     if len(given) == 1 and "=" not in given[0]:
         value = number_or_word(given[0])
         return given[0] if value is None else value  # None would ask for the default, which may not be "none"
-    # A level's name, as in "region=north=0.5", has an equals sign of its own.
-    named = {name: number_or_word(value) for name, _, value in (item.rpartition("=") for item in given)}
-    if "" in named or not named or not all(isinstance(value, int | float) for value in named.values()):
-        raise InputError(f"{spelt(option)} takes one value, or pairs such as NAME=0.5, not {','.join(given)!r}")
-    return named
+    return by_name(option, given)
 
 
 def _pair(text: str) -> tuple[str, ...]:
