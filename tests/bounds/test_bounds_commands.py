@@ -98,6 +98,7 @@ def test_plan_and_bound_from_a_file(table):
     [
         (f"plan {CONSTANTS} --target .3", "--error"),
         (f"plan {CONSTANTS} --n 9 --l2 0", "--l2 describes data"),
+        ("plan rows.csv --target y --n 9 --loss huber --epsilon 1", "--loss logistic"),
         ("plan --mu 1 --n 9", "--delta0"),
         ("plan rows.csv --target y --n 9 --projected", "--radius"),
     ],

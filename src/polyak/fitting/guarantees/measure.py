@@ -123,7 +123,7 @@ def _row_limits(problem: Problem, peaks: np.ndarray, radius: float | None, whole
 
     needs_ball = "none is known" if radius else "none is known without a radius"
     return {
-        "R": limit(R, whole, "the length of the longest row, with the intercept's 1", "it overflows"),
+        "R": limit(R, whole, "the length of the longest row, counting an intercept's 1", "it overflows"),
         "L": limit(L, loss.quadratic and whole and not ridge, "the most that any row's objective curves",
                    "the loss has a kink" if loss.kinked else f"a limit on the curvature: {needs_ball}"),
         "B": limit(B, False, "the longest gradient of any row", f"a limit on the gradients: {needs_ball}"),

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import numpy as np
+
 from polyak.bounds import Assumptions
 from polyak.model.model import Model
 
@@ -47,7 +49,9 @@ class DataConstants(Mapping[str, Constant]):
         return len(self.table)
 
     def __repr__(self) -> str:
-        return "\n".join(
+        model, ridge = self.optimum, np.max(self.optimum.l2)
+        penalty = f"l2 {'up to' if np.ndim(model.l2) else '='} {ridge:.4g}" if ridge else "no penalty"
+        return f"{model.rows:,} rows, {model.loss.name} loss, {penalty}\n" + "\n".join(
             f"{name:8} {'' if value is None else format(value, '.4g'):>10}  {status:9}  {how}"
             for name, (value, status, how) in self.items()
         )

@@ -47,7 +47,7 @@ class Guarantee:
     def plot(self) -> Any:
         """The bound over the observed errors, as a figure."""
         figure, axes = new_figure()
-        n, theorems = self.curve.n, " and ".join(map(str, np.unique(self.curve.theorems)))
+        n, theorems = self.curve.n, " or ".join(map(str, np.unique(self.curve.theorems)))
         axes.loglog(n, self.curve.values, color="#CC3311", label=f"bound (Theorem {theorems})")
         axes.loglog(n, self.errors[:20].T, color="#0072B2", alpha=0.2, linewidth=0.7)
         axes.loglog(n, self.observed, color="#0072B2", label=f"observed, mean of {len(self.errors)}")
