@@ -86,14 +86,15 @@ def add_moments(rows: Rows, picks: np.ndarray, weights: np.ndarray, shift: np.nd
 
 
 @kernel
-def add_extents(rows: Rows, size: int, out: np.ndarray) -> None:
-    """For each column, count its stored values into out[0] and raise out[1] to their largest magnitude."""
+def add_extents(rows: Rows, size: int, shift: np.ndarray, counts: np.ndarray, largest: np.ndarray) -> None:
+    """For each column, count its stored values and find their largest magnitude once shifted."""
     for i in range(size):
         start, stop = span(rows, i)
         for k in range(start, stop):
             j, x = entry(rows, i, k)
-            out[0, j] += 1
-            out[1, j] = max(out[1, j], abs(x))
+            counts[j] += 1
+            magnitude = abs(x - shift[j])
+            largest[j] = magnitude if magnitude > largest[j] else largest[j]
 
 
 @kernel

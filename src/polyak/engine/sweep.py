@@ -9,7 +9,7 @@ import numpy as np
 
 from polyak.engine.jit import inline, kernel
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, excess, outputs, tile_terms
-from polyak.engine.rows import Rows, accumulate, entry, products, span
+from polyak.engine.rows import Rows, accumulate, entry, frozen, products, span
 
 _TILE_VALUES = 3072  # a tile is read twice, so it should stay in the first-level cache
 
@@ -20,8 +20,9 @@ class Survey(NamedTuple):
     shift: np.ndarray  # subtracted from stored values
     precision: np.ndarray  # per column, 1 / the Hessian's diagonal; empty to skip the sizes
     curvatures: np.ndarray  # out: [output, row], weighted
-    sizes: np.ndarray  # out: Σⱼ precisionⱼ (xᵢⱼ − shiftⱼ)², a cheap stand-in for leverage
+    sizes: np.ndarray  # out: Σⱼ precisionⱼ uⱼ² + (probe·(1, u))² for u = x − shift: two cheap stand-ins for leverage
     caution: float  # see `cautious`
+    probe: np.ndarray = frozen(np.empty(0))
 
 
 def new_tile(output_count: int, rows: Rows) -> np.ndarray:
@@ -103,13 +104,16 @@ def _record(rows: Rows, weights: np.ndarray, survey: Survey, first: int, count: 
             weight = scale[t] if len(weights) else 1.0
             out[t] = weight * cautious(heights[t], slopes[t], curvatures[t], survey.caution)
     if len(survey.precision):
+        precision, shift, probe = survey.precision, survey.shift, survey.probe[1:]
         for i in range(first, first + count):
-            size = 0.0
+            size, along = 0.0, survey.probe[0]
             start, stop = span(rows, i)
             for position in range(start, stop):
                 j, x = entry(rows, i, position)
-                size += survey.precision[j] * (x - survey.shift[j]) ** 2
-            survey.sizes[i] = size
+                x -= shift[j]
+                size += precision[j] * x * x
+                along += probe[j] * x
+            survey.sizes[i] = size + along * along
 
 
 @kernel

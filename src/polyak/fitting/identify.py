@@ -6,11 +6,11 @@ import numpy as np
 from scipy.linalg import lapack
 
 from polyak.data.block import ABSENT, Block
-from polyak.methods.auto import MATRIX_LIMIT
 from polyak.methods.direct import design_matrix, is_tiny
 from polyak.methods.hessian import Curvature, Picked, over_all
 from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.problem import Problem, block_margins, column_extents
+from polyak.methods.shapes import MATRIX_LIMIT
 
 # The share of a column's sum of squares that the columns before it must leave unexplained.
 _GRAM_THRESHOLD, _QR_THRESHOLD = 1e-11, 1e-20
@@ -61,10 +61,7 @@ def separated_parameters(problem: Problem, solution: Solution, monitor: Monitor)
     if problem.source.reduce(partial(_largest_move, step), max) < 0.3:
         return none
     monitor.spend()
-    sizes = np.r_[1, problem.source.reduce(column_extents, np.maximum)[1]]
-    sizes[1:] = np.where(np.abs(problem.shift) > 0.9 * sizes[1:], np.abs(sizes[1:] - np.abs(problem.shift)), sizes[1:])
-    for category in problem.categories:
-        sizes[category.start + 1 : category.stop + 1] = 1
+    sizes = np.r_[1, problem.source.reduce(partial(column_extents, shift=problem.shift), np.maximum)[1]]
     return (np.abs(step) * sizes > 0.15) & problem.penalty.exempt
 
 

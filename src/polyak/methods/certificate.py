@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polyak.methods.metric import shift_gradient
+from polyak.methods.monitor import Monitor
 from polyak.methods.problem import Point, Problem
 
 
@@ -47,6 +48,17 @@ def forecast_gap(problem: Problem, point: Point, moments: np.ndarray) -> float:
     level = Plane(plane.height + float(np.vdot(plane.slopes - slopes, point.theta)) - intercepts_gain, slopes)
     objective = point.value + point.excess
     return objective - level.bound(problem, objective)
+
+
+def proved_gap(problem: Problem, point: Point, curvature: float, monitor: Monitor) -> float:
+    """A proved bound on f − f*, or infinity. A free intercept, of about this curvature, costs a pass."""
+    plane, other, objective = Plane.tangent(problem, point), None, point.value + point.excess
+    if plane.tilt and monitor.remaining >= 1 and curvature > 0:
+        past = point.theta.copy()
+        past[0, 0] -= 3 * plane.tilt / curvature + np.sign(plane.tilt) * 1e-7 * np.sqrt(point.value / curvature)
+        monitor.spend()
+        other = Plane.tangent(problem, problem.evaluate(past))
+    return max(objective - lower_bound(problem, plane, other, objective), 0.0)
 
 
 def lower_bound(problem: Problem, plane: Plane, other: Plane | None, ceiling: float) -> float:

@@ -24,5 +24,13 @@ def cholesky(parameters: int) -> float:
     return parameters**3 / 150 + 10 * parameters**2
 
 
+def row_space(problem: Problem, rebuilds: int) -> float:
+    """The rows' inner products, and Newton's method on as many columns as there are rows."""
+    source = problem.source
+    size, density = source.size, source.stored / max(source.size * source.width, 1)
+    products = size * source.stored * (1 / 100 if isinstance(_some_rows(problem), Dense) else min(2.0, 20 * density))
+    return products + (1 + rebuilds * problem.outputs * min(problem.outputs, 6)) * 3 * cholesky(size)
+
+
 def _some_rows(problem: Problem) -> Rows:
     return (problem.source.resident or problem.sample(100)).rows

@@ -5,8 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from polyak.errors import InputError
-from polyak.methods.certificate import Plane, can_certify, forecast_gap, lower_bound
+from polyak.methods.certificate import can_certify, forecast_gap, proved_gap
 from polyak.methods.guide import Guide, Proposal
+from polyak.methods.line_search import search
 from polyak.methods.monitor import FLOOR, Solution
 from polyak.methods.problem import Point, Problem
 
@@ -26,7 +27,6 @@ class Descent:
         if not np.isfinite(self.point.value):
             self.problem.check_finite()
         if not self.point.value <= expected and self.monitor.remaining >= 2:
-            guide.moments = None
             self.point = self._evaluate(self.problem.start())
         if not (np.isfinite(self.point.value) and np.isfinite(self.point.gradient).all()):
             raise InputError("the loss overflows at the start: the target or the offset is too large for it")
@@ -68,7 +68,8 @@ class Descent:
             if gap <= allowance:
                 proved = self._certified_gap(allowance) if extra else np.inf
                 polished = not monitor.polish or proposal.fall <= 1e-16 * self.objective
-                wanted = (proved > allowance and can_certify(self.problem)) or not polished
+                provable = can_certify(self.problem) and proposal.fall > 1e-26 * self.objective
+                wanted = (proved > allowance and provable) or not polished
                 if not (wanted and extra > 1 and monitor.remaining >= 2 and not failures):
                     return self._solution(proposal, gap, proved, "the gap is within the tolerance", True)
                 extra -= 1
@@ -99,41 +100,16 @@ class Descent:
 
     def _extra_steps(self) -> int:
         """Steps to allow after the estimate is met, for a certificate: always for a lasso, else only if cheap."""
-        wanted = self.problem.penalty.has_l1 or self.problem.source.stored <= _SMALL or self.monitor.certify
+        wanted = self.problem.penalty.has_l1 or self.problem.source.stored <= _SMALL
         return (200 if self.problem.penalty.has_l1 else 8) if wanted and not self.monitor.rough else 0
 
     def _search(self, proposal: Proposal) -> bool:
-        """Backtrack along the step until the objective falls. False if it never does."""
-        point, penalty, length = self.point, self.problem.penalty, 1.0
-        slope = -2 * proposal.fall
-        for _ in range(25):
-            if self.monitor.remaining < 1 or not slope < 0:
-                break
-            theta = point.theta + (proposal.step if length == 1 else length * proposal.step)
-            if not penalty.smooth:
-                theta = penalty.clip(theta)
-                if not proposal.crosses_zero:
-                    theta[(theta * point.theta < 0) & (penalty.l1 > 0)] = 0
-            trial = self._evaluate(theta)
-            rise = trial.value - point.value
-            # Near the optimum, rounding hides the fall in value long before it hides the change in slope.
-            flat = rise <= 1e-11 * abs(point.value) and -slope <= 1e-9 * abs(point.value)
-            if rise <= 1e-4 * length * slope or (flat and self._slope_eased(trial, proposal)):
-                self.guide.took(length)
-                self.previous, self.point = point, trial
-                return bool(np.isfinite(trial.gradient).all())
-            if flat or (-slope * length <= 1e-15 * abs(point.value) and rise < 1e-9 * abs(point.value)):
-                break
-            parabola = -slope * length / (2 * (rise - slope * length)) if np.isfinite(rise) else 0.0
-            length *= min(max(parabola, 0.03), 0.6)
-        return False
-
-    def _slope_eased(self, trial: Point, proposal: Proposal) -> bool:
-        before, after = (
-            np.vdot(self.problem.penalty.steepest(point.theta, point.gradient), proposal.step)
-            for point in (self.point, trial)
-        )
-        return bool(abs(after) < 0.95 * abs(before))
+        tries = int(min(25, self.monitor.remaining))
+        found = search(self._evaluate, self.problem.penalty, self.point, proposal, tries)
+        if found:
+            self.previous, (self.point, length) = self.point, found
+            self.guide.took(length)
+        return bool(found)
 
     def _with_rounding(self, gap: float) -> float:
         """From a gap in the smoothed objective to one in the exact objective, through the smoothed dual solution."""
@@ -160,19 +136,21 @@ class Descent:
         problem, point, moments = self.problem, self.point, self.guide.moments
         if not can_certify(problem) or moments is None:
             return np.inf
-        plane, other = Plane.tangent(problem, point), None
-        if plane.tilt:
-            if forecast_gap(problem, point, moments) > allowance or self.monitor.remaining < 1:
-                return np.inf
-            past, curvature = point.theta.copy(), max(moments[0, 0, 0], 1e-300)
-            past[0, 0] -= 3 * plane.tilt / curvature + np.sign(plane.tilt) * 1e-7 * np.sqrt(point.value / curvature)
-            self.monitor.spend()
-            other = Plane.tangent(problem, problem.evaluate(past))
-        return max(self.objective - lower_bound(problem, plane, other, self.objective), 0.0)
+        if problem.has_intercept and forecast_gap(problem, point, moments) > allowance:
+            return np.inf
+        return proved_gap(problem, point, moments[0, 0, 0], self.monitor)
 
     def _solution(self, proposal: Proposal, gap: float, proved: float, reason: str, converged: bool) -> Solution:
         certified = proved <= self._allowance()
         relative = self.monitor.relative(proved if certified else gap, self.objective)
         return Solution(
-            self.point.theta, self.objective, relative, certified, converged, reason, self.guide.name, proposal.step
+            self.point.theta,
+            self.objective,
+            relative,
+            certified,
+            converged,
+            reason,
+            self.guide.name,
+            proposal.step,
+            self.problem.loss,
         )

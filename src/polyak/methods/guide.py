@@ -20,6 +20,8 @@ class Proposal(NamedTuple):
 
 
 class Guide(ABC):
+    sees_everything = False  # whether the model couples every pair of parameters
+
     def __init__(self, problem: Problem, monitor: Monitor) -> None:
         self.problem, self.monitor = problem, monitor
         self.caution = 0.0 if problem.loss.quadratic else _LEAST_CAUTION  # see `engine.sweep.cautious`

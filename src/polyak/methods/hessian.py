@@ -136,9 +136,11 @@ def choose(chances: np.ndarray, key: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class LeverageSampler:
-    """Draws rows during a pass, in proportion to their share of the Hessian's diagonal.
+    """Draws rows during a pass, in proportion to two estimates of their leverage.
 
-    A uniform sample misses columns that few rows use, and outliers. Here such rows are all but sure to be drawn.
+    A uniform sample misses outliers and columns that few rows use. A row's share of the Hessian's diagonal finds
+    those. It does not find a rare reference level, which is a rare combination of columns; a random direction with
+    covariance H⁻¹ does, as the square of a row's length along it is its leverage on average.
     """
 
     outputs: int
@@ -149,16 +151,18 @@ class LeverageSampler:
     caution: float
     key: int
     in_place: bool  # whether the blocks outlive the pass
+    probe: np.ndarray | None = None  # that random direction, for (1, x − shift)
 
     def prepare(self, block: Block) -> Survey:
         curvatures = np.empty((self.outputs, block.size))
-        return Survey(self.shift, frozen(self.precision[1:]), curvatures, np.empty(block.size), self.caution)
+        probe = frozen(np.zeros(len(self.precision)) if self.probe is None else self.probe)
+        return Survey(self.shift, frozen(self.precision[1:]), curvatures, np.empty(block.size), self.caution, probe)
 
     def digest(self, block: Block, survey: Survey) -> list[Picked]:
         chances = survey.sizes
         chances += self.precision[0]
         chances *= survey.curvatures.sum(axis=0) if self.outputs > 1 else survey.curvatures[0]
-        chances *= self.size / len(self.precision)
+        chances *= self.size / len(self.precision) / (1 if self.probe is None else 2)
         np.minimum(chances, 1, out=chances)
         # The diagonal is an old one. If the curvature has since fallen, make up the numbers.
         if (shortfall := self.size * block.size / self.rows / (chances.sum() + 1e-300)) > 1.2:

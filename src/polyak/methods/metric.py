@@ -29,12 +29,24 @@ def unshift_step(step: np.ndarray, shift: np.ndarray) -> np.ndarray:
     return step
 
 
+def _constant_floor(problem: Problem, diagonal: np.ndarray) -> np.ndarray:
+    """A constant column has no curvature but a gradient of rounding error, which a faint ridge would magnify."""
+    if diagonal.all():
+        return np.zeros(1)  # type: ignore[return-value]
+    return (diagonal == 0) * ~problem.penalty.exempt * 1e-12 * diagonal[:, :1] * np.r_[0, problem.shift**2]
+
+
+def _add_ridge(problem: Problem, block: np.ndarray) -> None:
+    diagonal = block.diagonal().reshape(-1, problem.free.shape[1])
+    block.flat[:: len(block) + 1] = (diagonal + problem.penalty.l2 + _constant_floor(problem, diagonal)).ravel()
+
+
 class Factor:
     """The Cholesky factor of a matrix scaled to a unit diagonal, over those parameters that can move."""
 
     def __init__(self, matrix: np.ndarray, free: np.ndarray) -> None:
         diagonal = matrix.diagonal()
-        self.live = np.flatnonzero(free & (diagonal > 0))
+        self.size, self.live = len(matrix), np.flatnonzero(free & (diagonal > 0))
         self.scale = 1 / np.sqrt(diagonal[self.live])
         self.matrix = matrix if len(self.live) == len(matrix) else matrix[np.ix_(self.live, self.live)]
         self.matrix *= self.scale
@@ -55,6 +67,13 @@ class Factor:
             return 0.0 if self.jitter else 1.0
         return float(lapack.dpocon(self.root, 1.0, "L")[0])
 
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        """A random vector whose covariance is the matrix's inverse."""
+        out = np.zeros(self.size)
+        if len(self.live):
+            out[self.live] = self.scale * lapack.dtrtrs(self.root, rng.normal(size=len(self.live)), True, 1)[0]
+        return out
+
     def solve(self, vector: np.ndarray) -> np.ndarray:
         out = np.zeros(len(vector))
         if len(self.live):
@@ -68,9 +87,8 @@ class MatrixMetric:
     def __init__(self, problem: Problem, blocks: np.ndarray) -> None:
         self.problem, self.shift = problem, problem.shift
         count, size = problem.free.shape
-        ridge = np.tile(problem.penalty.l2, count // len(blocks))
         for block in blocks:
-            block.flat[:: len(block) + 1] += ridge
+            _add_ridge(problem, block)
         if problem.symmetric and len(blocks) == 1:
             # No gradient ever points along the direction common to all classes, so any curvature there will do.
             pairs = blocks[0].reshape(count, size, count, size)
@@ -89,9 +107,10 @@ class ProximalMetric:
 
     def __init__(self, problem: Problem, matrix: np.ndarray) -> None:
         count, self.shape = problem.outputs, problem.free.shape
-        matrix.flat[:: len(matrix) + 1] += np.tile(problem.penalty.l2, count)
+        _add_ridge(problem, matrix)
         self.live = np.flatnonzero(problem.free.ravel() & (matrix.diagonal() > 0))
         matrix = matrix[np.ix_(self.live, self.live)]
+        uncentred = matrix.diagonal().copy()
         # Coordinate descent crawls unless each intercept is uncoupled from its columns, so centre them exactly.
         self.shift = np.tile(problem.shift, (count, 1))
         output, column = np.divmod(self.live, self.shape[1])
@@ -101,8 +120,7 @@ class ProximalMetric:
             matrix -= np.outer(means, matrix[place])
             matrix -= np.outer(matrix[:, place], means)
             self.shift[output[place], column[own] - 1] += means[own]
-        diagonal = matrix.diagonal()
-        matrix.flat[:: len(matrix) + 1] = np.maximum(diagonal * (1 + 1e-12), 1e-300)
+        matrix.flat[:: len(matrix) + 1] += 1e-13 * uncentred
         self.matrix, self.l2 = matrix, problem.penalty.l2[column]
         self.reweigh(problem.penalty)
 
@@ -137,11 +155,16 @@ class ProximalMetric:
         def fall() -> float:
             return float(-(point - start) @ (slope + residual) / 2 - self.l1 @ (np.abs(point) - np.abs(start)))
 
-        for _ in range(100):
-            gain = cycle(self.matrix, self.l1, self.lower, self.upper, point, residual, 8, 1e-12 * fall())
-            if gain <= 1e-12 * fall():
+        for _ in range(30):
+            before = fall()
+            if (
+                cycle(self.matrix, self.l1, self.lower, self.upper, point, residual, 6, 1e-12 * before)
+                <= 1e-12 * before
+            ):
                 break
-            self._solve_face(point, residual)
+            # The model is only a model: once a round adds little, the next pass is worth more than another.
+            if not self._solve_face(point, residual) and fall() - before < 0.01 * before:
+                break
         step = np.zeros(self.shape)
         step.flat[self.live] = point - start
         return unshift_step(step, self.shift), max(fall(), 0.0)
@@ -149,8 +172,8 @@ class ProximalMetric:
     def _shifted(self, step: np.ndarray) -> np.ndarray:
         return unshift_step(step.copy(), -self.shift).ravel()[self.live]
 
-    def _solve_face(self, point: np.ndarray, residual: np.ndarray) -> None:
-        """Newton's step among the coordinates that are at neither zero nor a bound, shortened until it helps."""
+    def _solve_face(self, point: np.ndarray, residual: np.ndarray) -> bool:
+        """Newton's step among coordinates at neither zero nor a bound, shortened until it helps. True if unhindered."""
         face = np.flatnonzero(((point != 0) | (self.l1 == 0)) & (self.lower < point) & (point < self.upper))
         at, l1, rows = point[face], self.l1[face], self.matrix[face]
         pull = residual[face] + l1 * np.sign(at)
@@ -165,7 +188,8 @@ class ProximalMetric:
             if (moved - at) @ (pull + change[face] / 2) < 0:
                 point[face] = moved
                 residual += change
-                return
+                break
+        return bool(first_wall >= 1)
 
 
 class DiagonalMetric:
@@ -181,7 +205,7 @@ class DiagonalMetric:
         total = np.maximum(sums[:, :1], 1e-300)
         means = sums[:, 1:] / total * problem.free[:, :1]
         self.shift = problem.shift + means
-        diagonal = squares + problem.penalty.l2
+        diagonal = squares + problem.penalty.l2 + _constant_floor(problem, squares)
         diagonal[:, 1:] -= (1 - 1e-12) * means * sums[:, 1:]
         self.inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=problem.free & (diagonal > 0))
         ridges = ((columns, problem.penalty.l2[columns].sum()) for columns in fields)

@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polyak.engine.loss import Loss
+
 DEFAULT_TOL = 1e-6
 
 # A relative gap means nothing once f* is zero to rounding, so f* counts as at least this share of the starting loss.
@@ -32,6 +34,7 @@ class Solution:
     reason: str
     method: str
     step: np.ndarray | None = None  # where Newton's method would move next
+    loss: Loss | None = None  # as smoothed at the end, if it has a kink
     details: dict[str, float] = field(default_factory=dict)  # settings that the method chose, and its by-products
 
 
@@ -42,8 +45,7 @@ class Monitor:
     precision: float = np.inf  # also require (f − f*)/dispersion below this: a bound in standard errors
     good_enough: float = -np.inf  # an objective at which to stop whatever the gap
     polish: bool = False  # on a tiny problem, go on to the limit of rounding
-    certify: bool = False  # spend a few passes on a proof of the gap, even on a large problem
-    rough: bool = False  # spend none, even on a lasso
+    rough: bool = False  # a start or a comparison is all that is wanted, so spend nothing on proofs
     listener: Callable[[Record], None] | None = None
     passes: float = 0.0
     floor: float = 0.0

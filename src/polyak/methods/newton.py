@@ -7,7 +7,7 @@ import numpy as np
 from polyak.methods import costs
 from polyak.methods.guide import Guide, Proposal
 from polyak.methods.hessian import Curvature, LeverageSampler, Picked, over_all, over_sample
-from polyak.methods.metric import MatrixMetric, ProximalMetric
+from polyak.methods.metric import Factor, MatrixMetric, ProximalMetric
 from polyak.methods.monitor import Monitor
 from polyak.methods.problem import Point, Problem, Surveyor
 from polyak.methods.secants import Secants
@@ -25,6 +25,7 @@ class NewtonGuide(Guide):
         super().__init__(problem, monitor)
         count, size = problem.free.shape
         self.by_output = by_output and count > 1
+        self.sees_everything = not self.by_output
         self.row_cost = costs.gram_per_row(problem) * (min(count, 4) if by_output else count * (count + 1) / 2)
         self.factor_cost = count * costs.cholesky(size) if by_output else costs.cholesky(count * size)
         self.pass_cost = costs.one_pass(problem)
@@ -36,6 +37,7 @@ class NewtonGuide(Guide):
         self.sample: list[Picked] = []
         self.metric: MatrixMetric | ProximalMetric | None = None
         self.age = 0  # points since the last rebuild
+        self.factor: Factor | None = None  # of the Hessian summed over outputs, for drawing the next sample
 
     @property
     def name(self) -> str:
@@ -58,17 +60,24 @@ class NewtonGuide(Guide):
         if self.exact or not (self.stale or self.moved_far(self.values[-1] - self.fall, _FAR)):
             return None
         problem, source = self.problem, self.problem.source
-        if self.moments is None:
-            few = problem.sample(max(1000, self.sample_size // 16))
+        if self.factor is None:
+            few = problem.sample(max(1000, 3 * source.width))
             rows = Picked.whole(few, source.size / max(few.size, 1))
-            self.moments = Curvature.at(problem, theta, self.caution).moments(rows)
-        with np.errstate(all="ignore"):
-            diagonal = (self.moments[:, 1] + problem.penalty.l2).sum(axis=0) * problem.weight
-            precision = np.minimum(1 / diagonal, 1e100) * problem.free.any(axis=0)
+            own = Curvature.at(problem, theta, self.caution).blocks(False, rows)
+            if not np.isfinite(own).all():
+                problem.check_finite()
+            self._remember(own, True)
+        assert self.moments is not None and self.factor is not None
+        diagonal = (self.moments[:, 1] + problem.penalty.l2).sum(axis=0) * problem.weight
+        precision = np.minimum(1 / (diagonal + 1e-300), 1e100) * problem.free.any(axis=0)
+        probe = self.factor.draw(np.random.default_rng([problem.seed, len(self.values)])) / np.sqrt(problem.weight)
         key, in_place = (problem.seed << 40) % 2**62, source.resident is not None
-        return LeverageSampler(
-            problem.outputs, problem.shift, precision, self.sample_size, source.size, self.caution, key, in_place
-        )
+        sizes = self.sample_size, source.size
+        return LeverageSampler(problem.outputs, problem.shift, precision, *sizes, self.caution, key, in_place, probe)
+
+    def inherit(self, pilot: "NewtonGuide") -> None:
+        """Draw the first sample by a pilot's Hessian."""
+        self.moments, self.factor = pilot.moments, pilot.factor
 
     def propose(self, point: Point, previous: Point | None, allowance: float) -> Proposal:
         self.values.append(point.value)
@@ -93,7 +102,7 @@ class NewtonGuide(Guide):
         if not trusted and left > 0.15 and self.age >= max(1, self.cost) * (4 if self.by_output else 1):
             self._enlarge(1 if self.by_output else 2)
 
-        if gap <= allowance and not quadratic:
+        if gap <= allowance and not quadratic and not self.monitor.rough:
             hidden = self.hidden_gap(point, before, self._diagonal(point))
             gap += float(hidden.sum())
             self.stale |= gap > allowance
@@ -112,6 +121,11 @@ class NewtonGuide(Guide):
         if self.problem.loss.quadratic or gap > 1e-2 * point.value:
             return gap
         return gap + float(self.hidden_gap(point, before, self._diagonal(point)).sum())
+
+    def took(self, length: float) -> None:
+        super().took(length)
+        if length < 0.1 and not self.exact:
+            self._enlarge(2)
 
     def distrust(self) -> None:
         self.single = False
@@ -146,13 +160,22 @@ class NewtonGuide(Guide):
         blocks = self._sum(task, self.row_cost)
         count, size = self.problem.free.shape
         own = blocks if len(blocks) == count else np.einsum("kikj->kij", blocks.reshape(count, size, count, size))
-        self.moments = np.stack([own[:, 0], own.diagonal(axis1=1, axis2=2)], axis=1)
+        shares_factor = count == 1 and self.problem.penalty.smooth
+        self._remember(own, not shares_factor and not self.exact)
+        assert self.moments is not None
         if not self._factorise(blocks, self.moments[:, 1]):
             self.single = False
             self._rebuild(point)
         if not self.by_output or self.moved_far(point.value, _FAR):
             self.secants.forget()
         self.built_value, self.age, self.stale = point.value, 0, False
+
+    def _remember(self, own: np.ndarray, factorise: bool) -> None:
+        self.moments = np.stack([own[:, 0], own.diagonal(axis1=1, axis2=2)], axis=1)
+        if factorise and np.isfinite(self.moments).all():
+            total = own.sum(axis=0)
+            total.flat[:: len(total) + 1] += self.problem.penalty.l2 * len(own)
+            self.factor = Factor(total, self.problem.free.any(axis=0))
 
     def _factorise(self, blocks: np.ndarray, diagonal: np.ndarray) -> bool:
         """False if float32 was too coarse, in range or in precision, for this matrix."""
@@ -162,6 +185,7 @@ class NewtonGuide(Guide):
             self.metric = ProximalMetric(self.problem, blocks[0])
             return True
         self.metric = MatrixMetric(self.problem, blocks)
+        self.factor = self.metric.factors[0] if self.problem.outputs == 1 else self.factor
         return not self.single or min(factor.smallest_eigenvalue() for factor in self.metric.factors) > 1e-7
 
     def _learn(self, previous: Point, point: Point) -> None:

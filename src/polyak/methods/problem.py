@@ -160,10 +160,10 @@ def block_margins(block: Block, theta: np.ndarray) -> np.ndarray:
     return out
 
 
-def column_extents(block: Block) -> np.ndarray:
-    """For each column: how many rows store it, and its largest magnitude."""
+def column_extents(block: Block, shift: np.ndarray | None = None) -> np.ndarray:
+    """For each column: how many rows store it, and its largest distance from `shift` or from zero."""
     out = np.zeros((2, block.rows.shape[1]))
-    add_extents(block.rows, block.size, out)
+    add_extents(block.rows, block.size, frozen(np.zeros(out.shape[1])) if shift is None else shift, *out)
     return out
 
 

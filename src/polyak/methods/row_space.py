@@ -1,0 +1,54 @@
+"""A ridge problem with few rows and many columns, restated with one column for each row.
+
+The optimum is a combination of the rows, so any rows with the same inner products give the same margins.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import lapack, solve_triangular
+
+from polyak.data.threads import in_parallel
+from polyak.engine.losses import Squared
+from polyak.engine.rows import Dense, frozen
+from polyak.engine.select import transposed_gram
+from polyak.methods.metric import unshift_step
+from polyak.methods.penalty import Penalty
+from polyak.methods.problem import Problem
+
+ROW_LIMIT = 3000
+
+
+def has_few_rows(problem: Problem) -> bool:
+    source, penalty = problem.source, problem.penalty
+    ridged = penalty.smooth and problem.free[:, 1:].all() and penalty.l2[1:].all()
+    return bool(ridged and source.resident and source.size <= min(ROW_LIMIT, source.width))
+
+
+def in_row_space(problem: Problem) -> tuple[Problem, Callable[[np.ndarray], np.ndarray]]:
+    """The restated problem, whose ridge is 1, and the map that takes its solution back."""
+    block, yields = problem.source.resident, 1 / problem.penalty.l2[1:]
+    assert block is not None
+    products = sum(in_parallel(lambda task: task(), transposed_gram(block.rows, problem.shift, np.sqrt(yields))))
+    if not np.isfinite(products).all():
+        problem.check_finite()
+    root, pivots, rank, _ = lapack.dpstrf(products, lower=True, tol=1e-15 * products.diagonal().max())
+    root, order = np.tril(root[:, :rank]), pivots - 1
+    rows = Dense(frozen(root[np.argsort(order)]))
+    free = np.column_stack([problem.free[:, 0], np.ones((problem.outputs, rank), bool)])
+    restated = problem.on(block._replace(rows=rows))
+    restated = replace(restated, penalty=Penalty.of(rank, 1.0), free=free, categories=(), known={})
+
+    def restore(solution: np.ndarray) -> np.ndarray:
+        theta = np.column_stack([solution[:, 0], np.zeros((problem.outputs, len(yields)))])
+        for own, inner in zip(theta, solution, strict=True):
+            # Σ aᵢxᵢ is the gradient at zero of a squared loss whose targets are −a.
+            shares = np.zeros(block.size)
+            shares[order[:rank]] = solve_triangular(root[:rank], inner[1:], lower=True, trans="T")
+            plain = problem.on(type(block)(block.rows, frozen(-shares * block.size)))
+            sums = Problem.of(plain.source, Squared(), Penalty.of(len(yields))).evaluate(0 * own[None]).gradient[0]
+            own[1:] = (sums[1:] - sums[0] * problem.shift) * yields
+        return unshift_step(theta, problem.shift)
+
+    return restated, restore
