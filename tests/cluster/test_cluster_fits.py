@@ -97,7 +97,7 @@ def assert_same_model(far, near):
     assert (far.names, far.rows, far.dropped, far.notes) == (near.names, near.rows, near.dropped, near.notes)
     assert far.classes.tolist() == near.classes.tolist()
     assert far.objective == pytest.approx(near.objective, rel=1e-6)
-    if near.errors is None or near.errors.stderr is None:
+    if np.any(near.l2):
         np.testing.assert_allclose(far.theta, near.theta, atol=5e-3)
     else:
         assert (np.abs(far.coef - near.coef) <= 0.05 * near.stderr).all()

@@ -1,0 +1,161 @@
+"""What the two estimators share: their parameters, their checks and their fitted attributes."""
+
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator
+from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
+
+from polyak.data.threads import use_threads
+from polyak.engine.loss import Loss
+from polyak.engine.losses import LOSSES
+from polyak.errors import InputError
+from polyak.fitting.fit import fit
+from polyak.fitting.online import Online
+from polyak.methods.settings import Method
+from polyak.model.model import Model
+
+_STREAM_OPTIONS = ("l2", "l1", "intercept", "drop", "categorical", "numeric", "hash_bits", "method")
+
+
+def can_stream(estimator: Any) -> bool:
+    """`partial_fit` exists only if every parameter can take effect on rows that are seen once."""
+    is_textbook = isinstance(estimator.method, Method)
+    allowed = {name: getattr(estimator, name) is None for name in ("kernel", "lower", "upper", "tol", "passes")} | {
+        "exempt": not np.size(estimator.exempt),
+        "interactions": not np.size(estimator.interactions),
+        "l2": isinstance(estimator.l2, Real | None),
+        "l1": isinstance(estimator.l1, Real | None) and (is_textbook or not estimator.l1),
+        "method": is_textbook or estimator.method == "auto",
+        "inference": estimator.inference in ("auto", "robust", None),
+        "weight_kind": estimator.weight_kind == "sampling",
+        "class_weight": not isinstance(getattr(estimator, "class_weight", None), str),
+    }
+    for name in (name for name in allowed if not allowed[name]):
+        raise AttributeError(f"partial_fit cannot honour {name}={getattr(estimator, name)!r}")
+    return True
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Estimator(BaseEstimator):
+    """The parameters are the options of `polyak.fit`, and `warm_start`."""
+
+    loss: str | Loss | None = None
+    l2: Any = None
+    l1: Any = None
+    exempt: Sequence[str | int] = ()
+    lower: Any = None
+    upper: Any = None
+    intercept: bool = True
+    kernel: Any = None
+    inference: str | None = "auto"
+    weight_kind: str = "sampling"
+    drop: Sequence[str] = ()
+    categorical: Sequence[str] = ()
+    numeric: Sequence[str] = ()
+    interactions: Sequence[tuple[str, str]] = ()
+    hash_bits: int | None = None
+    method: str | Method = "auto"
+    tol: float | None = None
+    passes: int | None = None
+    warm_start: bool = False
+    seed: int = 0
+    threads: int | None = None
+    progress: bool | None = False
+    device: str = "cpu"
+
+    @property
+    def coef_(self) -> np.ndarray:
+        """One value for each of `coef_names_`; for a classifier, a row of them for each output."""
+        return self._shaped(self._linear.coef, 2)
+
+    @property
+    def intercept_(self) -> Any:
+        return self._shaped(self._linear.intercept, 1)
+
+    @property
+    def coef_names_(self) -> list[str]:
+        """The encoded columns. A category has one for each level, so a frame may have fewer columns than this."""
+        return self._linear.names
+
+    @property
+    def stderr_(self) -> np.ndarray:
+        """The standard errors of `coef_`: NaN where there is none, for the reason that `model_.summary()` gives."""
+        return self._shaped(self._linear.stderr, 2)
+
+    @property
+    def intercept_stderr_(self) -> Any:
+        return self._shaped(self._linear.intercept_stderr, 1)
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "model_")
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _fit(self, X: Any, y: np.ndarray, **settled: Any) -> Model:
+        options = self.get_params(deep=False) | settled
+        start = getattr(self, "model_", None) if options.pop("warm_start") else None
+        model = fit(X, y, start=start, **options)
+        if hasattr(self, "learner_"):
+            del self.learner_
+        return model
+
+    def _update(self, X: Any, y: np.ndarray, weights: np.ndarray | None, **settled: Any) -> Model:
+        settings = {name: getattr(self, name) for name in _STREAM_OPTIONS} | settled
+        learner = getattr(self, "learner_", None) or Online(**settings)
+        if hasattr(self, "learner_") and repr(settings) != getattr(self, "_stream_settings", None):
+            raise InputError("the parameters have changed since the stream began: clone the estimator and start again")
+        if hasattr(self, "model_") and not hasattr(self, "learner_"):
+            warnings.warn("partial_fit cannot go on from fit, so it begins a new model", stacklevel=3)
+        with use_threads(self.threads) if self.threads else nullcontext():
+            learner.update(X, y, weights=weights)
+        self.learner_, self._stream_settings = learner, repr(settings)
+        return learner.model
+
+    def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool = False) -> Any:
+        """X with its shape and names checked. Its values are left unread: the first pass finds NaN at no cost."""
+        if y is None:
+            raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None")
+        as_given = hasattr(X, "columns") or np.ma.is_masked(X)  # conversion would lose the text, or the mask
+        return validate_data(
+            self, X, reset=reset, skip_check_array=as_given, accept_sparse=True, ensure_all_finite=False
+        )
+
+    def _margins(self, X: Any) -> np.ndarray:
+        check_is_fitted(self)
+        return self.model_.margins(self._checked(X))
+
+    @property
+    def _linear(self) -> Model:
+        check_is_fitted(self)
+        if self.kernel is not None:
+            raise AttributeError("a kernel model has no coefficient for each column")
+        return self.model_
+
+    def _shaped(self, values: Any, dimensions: int) -> Any:
+        return values
+
+
+def loss_class(loss: Any) -> type[Loss] | None:
+    """The class of a loss, or None for what the core will refuse or choose."""
+    return LOSSES.get(loss) if isinstance(loss, str) else type(loss) if isinstance(loss, Loss) else None
+
+
+def as_vector(values: Any) -> np.ndarray | None:
+    return None if values is None else np.asarray(values)
+
+
+def as_target(y: Any) -> np.ndarray:
+    """Refuses gaps, for which the core would leave rows of a frame out."""
+    y = column_or_1d(y, warn=True)
+    if y.dtype.kind == "f" and not np.isfinite(y).all():
+        raise InputError("y must not hold NaN or infinity")
+    return y
