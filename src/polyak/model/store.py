@@ -105,5 +105,5 @@ def _check_shapes(model: Model) -> None:
             raise ValueError(f"`{name}` lists columns that the model does not have")
     if any(np.asarray(penalty, float).shape not in ((), (width,)) for penalty in (model.l1, model.l2)):
         raise ValueError("a penalty does not have one value for each column")
-    if model.errors is not None:
-        model.errors.check_shape(model.theta.shape)
+    if model.errors is not None and model.errors.stderr.shape != model.theta.shape:
+        raise ValueError("its standard errors are not shaped like its coefficients")
