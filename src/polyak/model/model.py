@@ -152,9 +152,10 @@ class Model:
     def batches(self, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None, np.ndarray]]:
         """Stream new data as (block, target as given, margins), in constant memory."""
         completed = {name: self._as_fitted(name, getattr(roles, name)) for name in ("offset", "exposure")}
-        for block, target in encode(self.encoding, data, Roles(roles.target, roles.weights, **completed)):
-            parts = list(in_parallel(lambda part: block_margins(part, self.theta), MemorySource(block).blocks()))
-            z = parts[0] if len(parts) == 1 else np.concatenate(parts)
+        # A kernel's encoding takes the rows of an inner one straight to margins, and never holds their features.
+        inner, margins = getattr(self.encoding, "inner", self.encoding), getattr(self.encoding, "margins", _margins)
+        for block, target in encode(inner, data, Roles(roles.target, roles.weights, **completed)):
+            z = margins(block, self.theta)
             if not np.isfinite(z).all():
                 check_finite(block)
             yield block, target, z if len(self.theta) > 1 else z[:, 0]
@@ -217,6 +218,11 @@ class Model:
         if given is not None and len(self.theta) > 1:
             raise InputError("one `offset` for all classes would cancel out of the softmax")
         return given
+
+
+def _margins(block: Block, theta: np.ndarray) -> np.ndarray:
+    parts = list(in_parallel(lambda part: block_margins(part, theta), MemorySource(block).blocks()))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def class_codes(margins: np.ndarray) -> np.ndarray:
