@@ -8,14 +8,20 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from polyak import bounds as bounds
+    from polyak import estimators as estimators
+    from polyak import kernels as kernels
     from polyak.engine.loss import Loss as Loss
     from polyak.engine.losses import Huber as Huber
     from polyak.engine.losses import Quantile as Quantile
+    from polyak.engine.losses import RidgedLogistic as RidgedLogistic
     from polyak.engine.losses import Tweedie as Tweedie
     from polyak.errors import ConvergenceWarning as ConvergenceWarning
     from polyak.errors import DivergenceError as DivergenceError
     from polyak.errors import InputError as InputError
     from polyak.fitting.fit import fit as fit
+    from polyak.fitting.guarantees import constants as constants
+    from polyak.fitting.guarantees import guarantee as guarantee
+    from polyak.fitting.online import Online as Online
     from polyak.fitting.paths import path as path
     from polyak.methods.minimize import minimize as minimize
     from polyak.methods.settings import SAG as SAG
@@ -25,14 +31,16 @@ if TYPE_CHECKING:
     from polyak.methods.settings import GradientAveraging as GradientAveraging
     from polyak.methods.settings import Momentum as Momentum
     from polyak.model.model import Model as Model
+    from polyak.model.store import load as load
 
 __version__ = "0.1.0"
 
 _HOMES = {
     "engine.loss": ["Loss"],
-    "engine.losses": ["Huber", "Quantile", "Tweedie"],
+    "engine.losses": ["Huber", "Quantile", "RidgedLogistic", "Tweedie"],
     "errors": ["ConvergenceWarning", "DivergenceError", "InputError"],
     "fitting.fit": ["fit"],
+    "fitting.guarantees": ["constants", "guarantee"],
     "fitting.online": ["Online"],
     "fitting.paths": ["path"],
     "methods.minimize": ["minimize"],

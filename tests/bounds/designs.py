@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import expit, huber
 
 import polyak
-from polyak.fitting.ridged_logistic import RidgedLogistic
+from polyak.engine.losses import RidgedLogistic
 
 EPSILON, DELTA = 0.05, 0.7
 

@@ -8,13 +8,12 @@ from scipy import optimize
 
 import polyak
 from polyak.data.block import Block
-from polyak.engine.losses import LOSSES
+from polyak.engine.losses import LOSSES, RidgedLogistic
 from polyak.engine.rows import frozen
 from polyak.engine.sweep import fill_terms
 from polyak.errors import InputError
 from polyak.fitting.guarantees import constants, measure
 from polyak.fitting.guarantees.shapes import shape_within
-from polyak.fitting.ridged_logistic import RidgedLogistic
 
 PENALTIES = [{}, {"l2": 0.3}, {"l2": (0.3, 0)}, {"l2": 0.3, "intercept": False}]
 

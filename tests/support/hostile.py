@@ -45,7 +45,7 @@ def problem(seed):
     if lay("mixed units", 0.3):
         X *= 10 ** rng.uniform(-5, 5, size=d)
 
-    name = rng.choice([*LOSSES, "logistic", "logistic", "squared"])
+    name = rng.choice([*LOSSES, "logistic", "squared"])
     y = _target(rng, name, signal - 5 * lay("rare events", 0.1))
     options = {"loss": str(name), "intercept": intercept}
     if lay("weights"):
@@ -58,7 +58,7 @@ def problem(seed):
         options["l2"] = 10 ** rng.uniform(-2, 2) / n * units**2
     if kind in ("l1", "both"):
         options["l1"] = 10 ** rng.uniform(-1.5, 0) / np.sqrt(n) * units
-    if lay("non-negative", 0.07):
+    if name != "softmax" and lay("non-negative", 0.07):
         options["lower"] = 0
     if lay("loose tolerance", 0.3):
         options["tol"] = 1e-3

@@ -14,6 +14,9 @@ def terms(loss, y, z):
             return r**2 / 2, r, np.ones_like(z)
         if name == "logistic":
             return np.logaddexp(0, -sign * z), -sign * special.expit(-sign * z), special.expit(z) * special.expit(-z)
+        if name == "ridged_logistic":
+            p, e = special.expit(z), loss.epsilon
+            return np.logaddexp(0, z) - y * z + e * z**2 / 2, p - y + e * z, p * (1 - p) + e
         if name == "poisson":
             return special.xlogy(y, y) - y * z - y + mean, mean - y, mean
         if name == "gamma":

@@ -118,8 +118,8 @@ def _gather(
 
 def _measure(files: list[str], given: dict[str, Any]) -> "DataConstants":
     from polyak.cli.translate import fit_options
+    from polyak.engine.losses import RidgedLogistic
     from polyak.fitting.guarantees import constants
-    from polyak.fitting.ridged_logistic import RidgedLogistic
 
     radius, epsilon = given.pop("radius", None), given.pop("epsilon", None)
     with fit_options(given) as options:

@@ -28,7 +28,8 @@ def gram(rows: Rows, picks: np.ndarray, weights: np.ndarray, shift: np.ndarray, 
     for start in range(0, len(picks), length):
         part = tile[: len(picks) - start]
         expand(rows, picks[start : start + length], weights[start : start + length], shift, part)
-        total += part.T @ part
+        with np.errstate(over="ignore", invalid="ignore"):  # callers check the sum
+            total += part.T @ part
     return total
 
 

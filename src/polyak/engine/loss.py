@@ -4,7 +4,7 @@ import dataclasses
 from collections import namedtuple
 from functools import cached_property
 from itertools import count
-from typing import Any, ClassVar
+from typing import Any, ClassVar, dataclass_transform
 
 import numpy as np
 
@@ -16,6 +16,7 @@ _COMPILED_METHODS = ("value", "slope", "curvature", "terms", "excess", "proximal
 _user_classes = count()
 
 
+@dataclass_transform(frozen_default=True)
 @dataclasses.dataclass(frozen=True)
 class Loss:
     """Base class of all losses. A loss must be convex in z and never negative.
@@ -117,7 +118,9 @@ def proximal(loss: Any, y: float, centre: float, reach: float, guess: float) -> 
             # One more step, taken on the quadratic model, squares the remaining error for free.
             return first + second * move, first * z - height + second * move * (z + move / 2)
         if not low <= z + move <= high or abs(move) > last_move / 2:
-            move = max(-4 * last_move, min((low + high) / 2 - z, 4 * last_move))
+            move = (low + high) / 2 - z
+        limit = 4 * last_move if last_move < np.inf else 4.0  # a long jump up an exponential would overflow
+        move = max(-limit, min(move, limit))
         z += move
         last_move = abs(move)
     height, first, second = terms(loss, y, z)

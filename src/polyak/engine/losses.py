@@ -49,6 +49,33 @@ class Logistic(Loss):
         return float(np.log(mean / (1 - mean)))
 
 
+_logistic_terms = inline(Logistic.terms)
+
+
+class RidgedLogistic(Logistic):
+    """ln(1 + eᶻ) − yz + epsilon·z²/2, as in Bach and Moulines (2011).
+
+    Unlike a ridge on the coefficients, this also curves along the intercept, and gives the same predictions in any
+    units. Like one, it draws the probabilities towards ½.
+    """
+
+    epsilon: float = 0.01
+    name = "ridged_logistic"
+    can_separate = unit_dispersion = False
+
+    def __post_init__(self) -> None:
+        if not 0 < self.epsilon < np.inf:
+            raise InputError(f"epsilon must be a positive number, not {self.epsilon!r}")
+
+    @property
+    def max_curvature(self) -> float:  # type: ignore[override]
+        return 0.25 + self.epsilon
+
+    def terms(self, y: float, z: float) -> Terms:
+        height, slope, curvature = _logistic_terms(self, y, z)
+        return height + self.epsilon * z * z / 2, slope + self.epsilon * z, curvature + self.epsilon
+
+
 class Softmax(Loss):
     """ln Σₖ exp(zₖ) − z_y, with one margin for each class."""
 
@@ -59,6 +86,9 @@ class Softmax(Loss):
 
     def outputs(self) -> int:
         return int(self.classes)
+
+    def terms(self, y: float, z: float) -> Terms:
+        return np.nan, np.nan, np.nan  # never used, but the branches for one output must still compile
 
     def tile_terms(self, y: np.ndarray, count: int, tile: np.ndarray) -> None:
         # Classes are the outer loop so that each inner one vectorises over rows. Spare rows of the tile are scratch.
@@ -222,7 +252,7 @@ class SquaredHinge(Loss):
         return 2 * mean - 1
 
 
-LOSSES: dict[str, type[Loss]] = {loss.name: loss for loss in Loss.__subclasses__()}
+LOSSES: dict[str, type[Loss]] = {loss.name: loss for loss in (*Loss.__subclasses__(), RidgedLogistic)}
 
 
 # Four of the losses are one function of a residual r: the largest s·r − width·s²/2 over slopes s in [low, high].

@@ -6,6 +6,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from polyak.data.block import ABSENT, Block
+from polyak.engine.losses import RidgedLogistic
 from polyak.methods.direct import design_matrix, is_tiny
 from polyak.methods.hessian import Curvature, Picked, over_all
 from polyak.methods.monitor import Monitor, Solution
@@ -67,7 +68,8 @@ def separated_parameters(problem: Problem, solution: Solution, monitor: Monitor)
 
 def separable_below(problem: Problem) -> float:
     """An objective under which every row is on the right side, so that the optimum is at infinity."""
-    if not (problem.loss.classifies and problem.penalty.is_none):
+    loss = problem.loss
+    if not (loss.classifies and not isinstance(loss, RidgedLogistic) and problem.penalty.is_none):
         return -np.inf
     resident = problem.source.resident
     lightest = _lightest(resident) if resident else problem.source.reduce(_lightest, min)

@@ -7,10 +7,20 @@ import numpy as np
 
 from polyak.data.block import Block
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, Loss
-from polyak.engine.losses import Gamma, Hinge, Huber, Logistic, Poisson, Quantile, Softmax, SquaredHinge, Tweedie
+from polyak.engine.losses import (
+    Gamma,
+    Hinge,
+    Huber,
+    Logistic,
+    Poisson,
+    Quantile,
+    RidgedLogistic,
+    Softmax,
+    SquaredHinge,
+    Tweedie,
+)
 from polyak.engine.rows import frozen
 from polyak.engine.sweep import fill_terms
-from polyak.fitting.ridged_logistic import RidgedLogistic
 
 Limit = float | np.ndarray
 _LOGISTIC_TWIST = 1 / (6 * math.sqrt(3))

@@ -1,0 +1,208 @@
+"""Race polyak against every peer to a given gap, on the same objective and threads.
+
+    python benchmarks/race.py                                # logistic and least squares, about half an hour
+    python benchmarks/race.py --only flights a9a --threads 1
+    python benchmarks/race.py --suite losses                 # softmax, Poisson, lasso, hinge, quantile and Huber
+
+Each peer climbs a ladder of settings and is credited with its quickest fit that reached the gap. polyak is simply
+given the gap as `tol`. Gaps are measured afterwards in NumPy, against the least objective that anyone found.
+"""
+
+import argparse
+import multiprocessing
+import sys
+import warnings
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import matplotlib.pyplot as plt
+import numpy as np
+import peers
+import problems
+from clock import PeakMemory, duration, timed
+from threadpoolctl import threadpool_limits
+
+import polyak
+from polyak.engine.losses import LOSSES
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from support.reference import objective
+
+
+@dataclass
+class Race:
+    name: str
+    X: Any
+    y: np.ndarray
+    loss: Any
+    l2: float = 0.0
+    l1: float = 0.0
+    exposure: Any = None
+    gaps: tuple = (1e-3, 1e-6)
+
+    def objective(self, theta):
+        loss = LOSSES[self.loss]() if isinstance(self.loss, str) else self.loss
+        offset = 0.0 if self.exposure is None else np.log(self.exposure)
+        return objective(loss, self.X, self.y, theta, self.l2, self.l1, offset=offset)
+
+
+def ridge_suite(wanted):
+    for name in filter(wanted, problems.BINARY):
+        X, y = problems.BINARY[name]()
+        for loss, target in (("logistic", y), ("squared", 2.0 * y - 1)):
+            for strength in (1, 0.01):
+                yield Race(f"{name}, {loss}, l2 = {strength:g}/n", X, target, loss, strength / len(y))
+
+
+def losses_suite(wanted):
+    for name, load in (("fashion", problems.fashion_classes), ("reuters", partial(problems.libsvm, "reuters-r8"))):
+        if wanted(name):
+            X, y = load()
+            yield Race(f"{name}, softmax, l2 = 1/n", X, y, "softmax", 1 / len(y))
+    if wanted("claims"):
+        X, y, exposure = problems.claims()
+        yield Race("claims, poisson, l2 = 1/n", X, y, "poisson", 1 / len(y), exposure=exposure)
+    for name in filter(wanted, ("wishart", "imdb")):
+        X, y = problems.BINARY[name]()
+        largest = np.abs(X.T @ (y - y.mean())).max() / len(y)  # the l1 that zeroes everything
+        yield Race(f"{name}, lasso, l1 = max/100", X, 1.0 * y, "squared", l1=largest / 100)
+        yield Race(f"{name}, l1 logistic, l1 = max/100", X, y, "logistic", l1=largest / 100)
+    for name in filter(wanted, ("a9a", "imdb")):
+        X, y = problems.BINARY[name]()
+        yield Race(f"{name}, hinge, l2 = 1/n", X, y, "hinge", 1 / len(y), gaps=(1e-3,))
+    if wanted("flights"):
+        X, delay = problems.flight_delays()
+        yield Race("flights, quantile 0.9", X, delay, polyak.Quantile(0.9), gaps=(1e-3,))
+        yield Race("flights, huber 20", X, delay, polyak.Huber(20.0))
+
+
+def climb(race, ladder, threads, pipe):
+    """In a process of its own, so that a slow rung can be stopped and memory is the entrant's alone."""
+    warnings.simplefilter("ignore")
+    few = np.linspace(0, len(race.y) - 1, 1500).astype(int)
+    with threadpool_limits(threads):
+        try:
+            ladder[0](race.X[few], race.y[few], None if race.exposure is None else race.exposure[few])  # compiles
+            pipe.send("ready")
+            for rung in ladder:
+                with PeakMemory() as memory:
+                    seconds, theta = timed(partial(rung, race.X, race.y, race.exposure), pipe.recv())
+                pipe.send((seconds, theta, memory.megabytes))
+        except (ValueError, TypeError, np.linalg.LinAlgError) as error:  # it cannot take this input, or it diverged
+            pipe.send(repr(error))
+
+
+def enter(race, ladder, threads, best, deadline, patience):
+    """[(seconds, objective, megabytes)] until the last gap is reached, or a rung outlasts the deadline."""
+    context, results = multiprocessing.get_context("fork"), []
+    near, far = context.Pipe()
+    process = context.Process(target=climb, args=(race, ladder, threads, far))
+    process.start()
+    ready = near.poll(120) and near.recv() == "ready"
+    for _ in ladder if ready else ():
+        near.send(patience)
+        if not near.poll(max(deadline, patience) + 0.1) or isinstance(answer := near.recv(), str):
+            break
+        with np.errstate(all="ignore"):
+            results.append((answer[0], np.nan_to_num(race.objective(answer[1]), nan=np.inf), answer[2]))
+        stuck = len(results) > 3 and results[-4][1] - results[-1][1] < 1e-9 * best < answer[0] > 2 * results[0][0]
+        if results[-1][1] <= best * (1 + race.gaps[-1]) or answer[0] > deadline or stuck:
+            break
+    process.kill()
+    process.join()
+    return results
+
+
+def run(race, threads, limit):
+    """Every entrant's results, and the least objective."""
+    options = {"loss": race.loss, "l2": race.l2, "l1": race.l1, "exposure": race.exposure, "inference": None}
+    best = race.objective(polyak.fit(race.X, race.y, **options, tol=race.gaps[-1] / 1000).theta)
+    results = {"polyak": enter(race, peers.ours(race, threads), threads, 0.0, limit, 2.0)}
+    for name, ladder in peers.rivals(race, threads).items():
+        rivals = [found for entrant, found in results.items() if entrant != "polyak"]
+        deadline = min([limit, *(quickest(found, best, race.gaps[-1])[0] for found in rivals)])
+        results[name] = enter(race, ladder, threads, best, deadline, 0.25)
+    return results, min([best, *(value for found in results.values() for _, value, _ in found)])
+
+
+def quickest(results, best, gap):
+    return min(
+        ((seconds, megabytes) for seconds, value, megabytes in results if value <= best * (1 + gap)),
+        default=(np.inf, np.nan),
+    )
+
+
+def report(race, threads, results, best, limit):
+    """One row of a Markdown table. If no peer arrives within the limit, the ratio is a lower bound."""
+    cells, ratios, memory = [race.name, str(threads)], [], ""
+    for rung, gap in enumerate(race.gaps):
+        seconds, megabytes = quickest(results["polyak"][rung : rung + 1], best, gap)
+        (theirs, their_megabytes), name = min(
+            (quickest(found, best, gap), name) for name, found in results.items() if name != "polyak"
+        )
+        ratios.append(min(theirs, limit) / seconds)
+        rival = f"{name} {duration(theirs)}" if theirs < np.inf else f"none in {limit:g} s"
+        cells += [duration(seconds), rival, f"{'' if theirs < np.inf else '> '}{ratios[-1]:.1f}"]
+        memory = f"{megabytes:.0f} / {their_megabytes:.0f}"
+    print("|", " | ".join([*cells, *[""] * 3 * (2 - len(race.gaps)), memory]), "|", flush=True)
+    return ratios
+
+
+def draw(panels, path):
+    columns = min(len(panels), 4)
+    rows = -(-len(panels) // columns)
+    figure, axes = plt.subplots(
+        rows, columns, figsize=(3.4 * columns, 2.7 * rows + 0.6), squeeze=False, layout="constrained"
+    )
+    styles, lines = {}, {}
+    for panel, (name, results, best) in zip(axes.flat, panels, strict=False):
+        for entrant, found in results.items():
+            if found:
+                seconds, values, _ = np.array(sorted(found)).T
+                place = styles.setdefault(entrant, len(styles))
+                style = {"color": plt.cm.tab20((2 * place + place // 10) % 20), "linewidth": 1, "marker": "."}
+                style |= {"color": "black", "linewidth": 2.5, "marker": "o"} if entrant == "polyak" else {}
+                lines[entrant] = panel.loglog(seconds, np.clip(values / best - 1, 1e-9, 1), **style)[0]
+        panel.set(title=name, xlabel="seconds", ylabel="(f − f*)/f*", ylim=(5e-10, 2))
+        panel.title.set_fontsize(10)
+        panel.xaxis.set_minor_formatter(plt.NullFormatter())
+        panel.grid(alpha=0.25)
+    for panel in axes.flat[len(panels) :]:
+        panel.remove()
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=7, frameon=False, fontsize=9)
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--suite", choices=["ridge", "losses"], default="ridge")
+    parser.add_argument("--only", nargs="+", help="data sets to race on")
+    parser.add_argument("--matching", default="", help="text that a race's name must hold")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
+    parser.add_argument("--limit", type=float, default=20, help="seconds allowed for one fit")
+    parser.add_argument("--figure", type=Path, default=Path("race.png"))
+    arguments = parser.parse_args()
+    suite = {"ridge": ridge_suite, "losses": losses_suite}[arguments.suite]
+
+    print(
+        "| Problem | Threads | To 1e-3 | Fastest peer | Ratio | To 1e-6 | Fastest peer | Ratio | Peak MB, ours / peer |"
+    )
+    print("| --- " * 9 + "|")
+    panels, large = [], []
+    for race in suite(lambda name: not arguments.only or name in arguments.only):
+        for threads in arguments.threads if arguments.matching in race.name else ():
+            results, best = run(race, threads, arguments.limit)
+            ratios = report(race, threads, results, best, arguments.limit)
+            large += ratios if isinstance(race.X, np.ndarray) and race.X.size >= 1e7 else []
+            if threads == arguments.threads[0] and (arguments.suite != "ridge" or "logistic, l2 = 1/n" in race.name):
+                panels.append((race.name, results, best))
+    if large:
+        print(f"\nGeometric mean on large dense data: {np.exp(np.mean(np.log(large))):.1f}")
+    if panels:
+        draw(panels, arguments.figure)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from sklearn.linear_model import Lasso, Ridge
+
+import polyak
+
+
+def example(n, d):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(n, d)) + rng.normal(size=(n, 1))
+    return X, X[:, :4] @ [2, -2, 1, -1] + 3 + rng.normal(size=n)
+
+
+@pytest.mark.parametrize(("n", "d", "form"), [(400, 20, np.asarray), (80, 600, np.asarray), (80, 600, sp.csr_array)])
+def test_a_lasso_path_matches_scikit_learn(n, d, form):
+    X, y = example(n, d)
+    path = polyak.path(form(X), y, strengths=12, standardize=False, folds=None, tol=1e-10)
+    assert not path.coefs[0].any()
+    assert path.coefs[1].any()
+    for strength, model in zip(path.strengths, path.models, strict=True):
+        assert model.converged
+        assert model.l1 == strength
+        np.testing.assert_allclose(model.coef, Lasso(strength, tol=1e-12, max_iter=10**6).fit(X, y).coef_, atol=1e-4)
+
+
+def test_a_ridge_path_takes_given_strengths():
+    X, y = example(400, 20)
+    path = polyak.path(X, y, penalty="l2", strengths=[0.01, 1.0], folds=3)
+    np.testing.assert_allclose(path.coefs, [Ridge(400 * l2).fit(X, y).coef_ for l2 in (1.0, 0.01)], atol=1e-8)
+    assert path.best is path.models[1]
+
+
+def test_cross_validation_finds_the_signal_whatever_the_units():
+    X, y = example(300, 60)
+    units = np.geomspace(1e-3, 1e3, 60)
+    path, chosen = polyak.path(X * units, y, strengths=30), polyak.fit(X * units, y, l1="auto")
+    assert path.cv_loss.min() == pytest.approx(0.5, rel=0.25)  # half the noise's variance
+    for model in (path.best, chosen):
+        np.testing.assert_allclose(model.coef * units, np.r_[2, -2, 1, -1, np.zeros(56)], atol=0.3)
+        assert (model.coef == 0).sum() > 25
+    assert len(path.plot().axes) == 2
+
+
+@pytest.mark.parametrize("options", [{"l1": 0.1}, {"passes": 3}, {"strengths": [-1.0]}, {"folds": 1}, {"ratio": 2}])
+def test_options_that_cannot_apply_are_refused(options):
+    with pytest.raises(polyak.InputError, match=next(iter(options))):
+        polyak.path(*example(50, 5), **options)

@@ -1,0 +1,42 @@
+import numba
+import numpy as np
+import pytest
+
+import polyak
+
+
+def noisy(x, rng):
+    return np.array([1.0, 4.0]) * (x - 1) + rng.normal(0, 1, 2)
+
+
+def test_the_steps_are_robbins_monro():
+    rng, iterates = np.random.default_rng(3).spawn(1)[0], [np.array([5.0, 0])]
+    for t in range(1, 51):
+        x = iterates[-1] - 0.3 / t**0.5 * (noisy(iterates[-1], rng) + noisy(iterates[-1], rng)) / 2
+        iterates.append(x * min(1, 2 / np.linalg.norm(x)))
+    found = polyak.minimize(noisy, [5, 0], polyak.SGD(0.3, 0.5, batch=2, radius=2), 50, checkpoints=[10], seed=3)
+    np.testing.assert_allclose(found.last, iterates[-1])
+    np.testing.assert_allclose(found.x, np.mean(iterates[:-1], axis=0))
+    np.testing.assert_allclose(found.last_path, [iterates[10]])
+
+
+def test_a_compiled_gradient_gives_the_same_path_and_the_cramer_rao_variance():
+    compiled, method = numba.njit(noisy), polyak.SGD(0.5, 0.6)
+    slow, fast = (polyak.minimize(gradient, [0, 0], method, 200, replications=2) for gradient in (noisy, compiled))
+    np.testing.assert_allclose(fast.x_path, slow.x_path)
+    many = polyak.minimize(compiled, [1, 1], method, 5000, replications=400)
+    np.testing.assert_allclose(5000 * many.x.var(axis=0), [1, 1 / 16], rtol=0.25)
+
+
+@pytest.mark.parametrize("method", ["sgd", "momentum", "gradient_averaging", "adagrad"])
+def test_the_automatic_step_finds_the_minimum(method):
+    np.testing.assert_allclose(polyak.minimize(noisy, [3, -2], method, 4000).x, [1, 1], atol=0.4)
+
+
+def test_failures_are_named():
+    with pytest.raises(polyak.DivergenceError):
+        polyak.minimize(noisy, [0, 0], polyak.SGD(3.0, 0), 300)
+    with pytest.raises(polyak.InputError, match="needs rows of data"):
+        polyak.minimize(noisy, [0, 0], "saga")
+    with pytest.raises(polyak.InputError, match="shape"):
+        polyak.minimize(lambda x, rng: np.zeros(3), [0, 0])

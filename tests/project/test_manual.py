@@ -1,0 +1,37 @@
+"""Every example in the manual runs, each page in a folder and a namespace of its own."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+
+from polyak.cli import main
+
+ROOT = Path(__file__).resolve().parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def run_command(line, monkeypatch):
+    monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
+    try:
+        main()
+    except SystemExit as stop:
+        assert not stop.code, line
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, request):
+    text, namespace = page.read_text(encoding="utf-8"), {"__name__": "example"}
+    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", text)
+    assert [link for link in links if not (page.parent / link).exists()] == []
+    monkeypatch.chdir(tmp_path)
+    if '"data/' in text:
+        (tmp_path / "data").symlink_to(request.getfixturevalue("data"))
+    for language, code in re.findall(r"^```(python|sh)\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), namespace)
+        for line in code.replace("\\\n", " ").splitlines() if language == "sh" else ():
+            if line.startswith("polyak "):
+                run_command(line, monkeypatch)
