@@ -1,0 +1,138 @@
+"""The method for a fixed basis, on any number of rows: passes of L-BFGS, preconditioned by a sampled Hessian.
+
+As in Falkon (Rudi, Carratino and Rosasco 2017), a pass costs one evaluation of each function at each row and holds
+none of them. Only the sample is ever whitened, since whitening a row costs as much as the basis squared.
+"""
+
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+
+from polyak.data.block import Block
+from polyak.data.source import add_up
+from polyak.data.threads import in_parallel
+from polyak.engine.loss import CURVATURE, SLOPE, VALUE
+from polyak.kernels.basis import Basis
+from polyak.kernels.batch import loss_terms
+from polyak.kernels.coordinates import Coordinates, split
+from polyak.kernels.goal import Goal
+from polyak.kernels.products import Products
+from polyak.methods.monitor import FLOOR, Solution
+from polyak.methods.penalty import Penalty
+from polyak.methods.problem import Point, Problem
+from polyak.methods.secants import Secants
+
+_ROWS_A_FUNCTION = 12  # in the Hessian's sample
+_MOST_PASSES = 200
+
+
+def descend(
+    problem: Problem, coordinates: Coordinates, basis: Basis, products: Products, l2: float, goal: Goal
+) -> Solution:
+    """theta[output] is the intercept and a coefficient for each of the basis's vectors."""
+    objective, monitor = _Objective(problem, coordinates, basis, products, l2), goal.monitor
+    theta = np.zeros((problem.outputs, 1 + len(basis.vectors)))
+    theta[:, 0] = problem.start()[:, 0]
+    point, secants = objective.evaluate(theta), Secants(30, rescale=False)
+    monitor.spend()
+    monitor.floor = FLOOR * point.value
+    hessian, built_at, stuck = None, np.inf, False
+    while True:
+        if hessian is None or (not problem.loss.quadratic and point.value < 0.85 * built_at):
+            del hessian  # so that two are never held at once
+            hessian, built_at = _Hessian(objective, point.theta), point.value
+            secants.forget()
+        step, fall = secants.step(hessian, objective.penalty, point)  # type: ignore[arg-type]
+        gap, penalty = 2 * fall, point.value - point.mean_loss  # doubled, as the Hessian is only an estimate
+        monitor.record(point.value, monitor.relative(gap, point.value))
+        stuck |= monitor.passes > _MOST_PASSES and monitor.budget == np.inf
+        if goal.met(gap, point.value, penalty) or stuck or monitor.remaining < 1 or not np.isfinite(gap):
+            break
+        length, stuck = 1.0, True
+        while monitor.remaining >= 1 and length > 1e-8:
+            trial = objective.evaluate(point.theta + length * step)
+            monitor.spend()
+            if trial.value <= point.value - 1e-4 * length * fall:
+                secants.learn(point, trial)
+                point, stuck = trial, False
+                break
+            rise = trial.value - point.value + 2 * length * fall
+            length *= min(max(length * fall / rise, 0.02), 0.5) if np.isfinite(rise) else 0.1
+        stuck &= monitor.remaining >= 1
+    theta = np.column_stack([point.theta[:, 0], basis.coefficients(point.theta[:, 1:].T).T])
+    return goal.solution(theta, gap, point.value, penalty, "preconditioned L-BFGS", stuck)
+
+
+class _Objective:
+    """The problem in whitened coefficients, where the penalty is an ordinary ridge."""
+
+    def __init__(self, problem: Problem, coordinates: Coordinates, basis: Basis, products: Products, l2: float) -> None:
+        self.problem, self.coordinates, self.basis, self.products = problem, coordinates, basis, products
+        self.penalty, self.right = Penalty.of(len(basis.vectors), l2), products.right(basis.vectors)
+
+    def evaluate(self, theta: np.ndarray) -> Point:
+        problem, coefficients = self.problem, self.basis.coefficients(theta[:, 1:].T)
+
+        def react(block: Block, rows: slice, margins: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+            part = block.between(rows.start, rows.stop)
+            terms, weights = loss_terms(problem.loss, part, margins + theta[:, 0]), part.full_weights()
+            slopes = (terms[SLOPE] * weights).T
+            return slopes, slopes.sum(axis=0), float(weights @ terms[VALUE, 0])
+
+        parts = (part for block in problem.source.blocks() for part in split(block, self.coordinates.width))
+        sums = (
+            self.products.there_and_back(self.left(part), self.right, coefficients, partial(react, part))
+            for part in parts
+        )
+        with np.errstate(all="ignore"):  # a trial point may overflow, and is then rejected
+            along, level, total = reduce(add_up, sums)
+            gradient = np.column_stack([level * problem.has_intercept, self.basis.whiten(along.T)]) / problem.weight
+            mean_loss = total / problem.weight
+            value = mean_loss + self.penalty.value(theta)
+        return Point(theta, value, gradient + self.penalty.l2 * theta, mean_loss, 0.0, 0.0)
+
+    def left(self, block: Block) -> Any:
+        return self.products.left(self.coordinates.points(block))
+
+
+class _Hessian:
+    """One factorised matrix for each output."""
+
+    def __init__(self, objective: _Objective, theta: np.ndarray) -> None:
+        problem, (outputs, size) = objective.problem, theta.shape
+        sample = problem.sample(max(_ROWS_A_FUNCTION * size, 20_000))
+        caution = 0.0 if problem.loss.classifies else 0.1
+        matrices, mean_curvature = np.zeros((outputs, size, size)), np.zeros(outputs)
+
+        def features(values: np.ndarray) -> np.ndarray:
+            return np.column_stack([np.full(len(values), problem.has_intercept), objective.basis.whiten(values)])
+
+        for part in split(sample, size):
+            values = objective.products.matrix(objective.left(part), objective.right)
+            rows = np.concatenate(list(in_parallel(features, np.array_split(values, 4))))
+            terms = loss_terms(problem.loss, part, rows @ theta.T, caution)
+            curvatures = terms[CURVATURE] * part.full_weights() / sample.total_weight
+            mean_curvature += curvatures.sum(axis=1)
+            for matrix, h in zip(matrices, curvatures, strict=True):
+                counts = h > 1e-3 * h.mean()
+                scaled = rows[counts] * np.sqrt(h[counts, None])
+                for product in in_parallel(lambda half: half.T @ half, np.array_split(scaled, 2)):
+                    matrix += product
+        if sample.size < problem.source.size and objective.basis.whitener is not None:
+            # A centre that is far from the sample is still a row, with the curvature of one.
+            vectors = objective.basis.vectors
+            rows = features(objective.basis.kernel.matrix(vectors, vectors))
+            own = rows.T @ rows
+            for matrix, h in zip(matrices, mean_curvature, strict=True):
+                matrix += own * (h / problem.source.size)
+        for matrix in matrices:
+            matrix.flat[:: size + 1] += objective.penalty.l2 + 1e-11 * matrix.diagonal() + 1e-300
+            matrix[0, 0] += not problem.has_intercept
+        self.factors = [cho_factor(matrix.T, overwrite_a=True, check_finite=False) for matrix in matrices]
+
+    def solve(self, vector: np.ndarray) -> np.ndarray:
+        pairs = zip(self.factors, vector, strict=True)
+        solved = np.array([cho_solve(factor, row, check_finite=False) for factor, row in pairs])
+        return solved - solved.mean(axis=0) if len(solved) > 1 else solved  # a softmax's optimum sums to zero
