@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import cloudpickle
-from distributed import Client, Future, KilledWorker
+from distributed import Client, Future, KilledWorker, LocalCluster
 
 from polyak.data.threads import use_threads
 from polyak.errors import PolyakError
@@ -38,7 +38,8 @@ def one_round(client: Client, parts: Sequence[Future], task: Callable[[Any], T],
         groups = [answers[start : start + FAN_IN] for start in range(0, len(answers), FAN_IN)]
         answers = _start(client, "combine", _answer, _dumps(functools.partial(_fold, combine)), groups)
     try:
-        received = client.gather(answers)
+        # Samples are large, so spare them the detour through the scheduler where the workers are sure to be in reach.
+        received = client.gather(answers, direct=isinstance(client.cluster, LocalCluster) or None)
     except KilledWorker as error:
         raise PolyakError(
             "one partition keeps killing its worker, most likely for want of memory: make the partitions smaller"

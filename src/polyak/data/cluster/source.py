@@ -44,8 +44,8 @@ class ClusterSource(Source):
         # Steps in sequence would keep one worker busy at a time, and averaging the workers' own models is wrong
         # whenever their partitions differ.
         raise InputError(
-            "this fit would visit the rows one after another, as the textbook methods and a budget of very few passes "
-            "do, and a cluster cannot share that work: leave `method` and `passes` at their defaults, or drop `client`"
+            "this fit would visit the rows one after another, which the workers of a cluster cannot share: "
+            "leave `method`, `passes` and `inference` at their defaults, or drop `client`"
         )
 
     def shuffled(self, rng: np.random.Generator) -> Iterator[Block]:
