@@ -7,7 +7,7 @@ from polyak.engine.gram import expand
 from polyak.engine.rows import frozen
 from polyak.methods.metric import unshift_step
 from polyak.methods.monitor import FLOOR, Monitor, Solution
-from polyak.methods.problem import Problem
+from polyak.methods.problem import Problem, block_margins
 
 _TINY = 2_000_000  # rows × columns²
 
@@ -45,7 +45,8 @@ def solve_directly(problem: Problem, monitor: Monitor) -> Solution | None:
     y = block.y - block.offsets if len(block.offsets) else block.y
     centre = y[len(y) // 2] * problem.has_intercept
     matrix = _with_ridge(problem)
-    goal = np.r_[(y - centre) * np.sqrt(block.full_weights() / problem.weight), np.zeros(live.sum())]
+    shares = np.sqrt(block.full_weights() / problem.weight)
+    goal = np.r_[(y - centre) * shares, np.zeros(live.sum())]
     packed = lapack.dgeqrf(np.column_stack([matrix, goal]))[0]
     size = matrix.shape[1]
     root = np.asfortranarray(packed[:size, :size])
@@ -58,6 +59,11 @@ def solve_directly(problem: Problem, monitor: Monitor) -> Solution | None:
     theta = np.zeros(problem.free.shape)
     theta[0, live] = solution
     unshift_step(theta, problem.shift)[0, 0] += centre
+    if problem.has_intercept:  # undoing the centring can cost it digits, which a step of refinement gives back
+        misses = np.r_[(block.y - block_margins(block, theta)[:, 0]) * shares, residual[block.size :]]
+        correction = np.zeros(theta.shape)
+        correction[0, live] = lapack.dpotrs(root, misses @ matrix)[0]
+        theta += unshift_step(correction, problem.shift)
     objective = float(residual @ residual) / 2
     monitor.floor = monitor.floor or max(FLOOR * float(goal @ goal), 1e-22 * float(y @ y) / len(y))
     # Half this squared norm is the gap of a quadratic exactly. The rest covers rounding.

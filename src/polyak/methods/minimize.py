@@ -34,8 +34,8 @@ class Minimum:
     x_path: np.ndarray  # `x` at each checkpoint
     last_path: np.ndarray
     step: float | Schedule  # as used
-    stderr: np.ndarray  # of `x`, by random scaling; NaN if that does not hold for the method
-    why_no_errors: str  # empty if it does
+    stderr: np.ndarray  # of `x`, by random scaling; NaN if that does not hold, or the coordinate is still drifting
+    why_no_errors: str  # empty if it holds for the method
 
     def intervals(self, level: float = 0.95) -> np.ndarray:
         """Confidence intervals for the minimum, with a last axis of (lower, upper)."""
@@ -167,7 +167,8 @@ def _take_step(rule: Any, iterate: Eager, batch: int, schedule: np.ndarray, s: i
         flush(iterate, rule)
 
 
-_update, _update_kernel = numba.njit(_take_step, _nrt=False, forceinline=True), kernel(_take_step)
+_update = numba.njit(_take_step, _nrt=False, forceinline=True)  # type: ignore[call-overload]
+_update_kernel = kernel(_take_step)
 
 
 def _automatic_step(gradient: Oracle, start: np.ndarray, method: Method, seed: int) -> float:

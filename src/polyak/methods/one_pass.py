@@ -7,10 +7,11 @@ import numpy as np
 from polyak.data.block import Block
 from polyak.engine.filter import MEAN, VARIANCE, filter_rows
 from polyak.errors import InputError
-from polyak.methods.hessian import Curvature, LeverageSampler, Picked
-from polyak.methods.metric import MatrixMetric, ProximalMetric, unshift_step
+from polyak.methods.hessian import Curvature, Picked
+from polyak.methods.metric import unshift_step
 from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.problem import Problem
+from polyak.methods.surrogate import Surrogate
 
 # The entry of `Problem.known` that is shown each batch, with the theta that has learnt from it.
 ONLOOKER = "onlooker"
@@ -27,43 +28,16 @@ def preconditioned_pass(problem: Problem, monitor: Monitor, theta: np.ndarray) -
     That step makes each iterate the minimum of the quadratic models of all batches so far, so the last iterate is
     as efficient as the exact fit, and averaging would only add the early ones' error. Batches grow with the rows seen.
     """
-    count, size = problem.free.shape
-    total, seen, progressive = np.zeros((1, count * size, count * size)), 0.0, 0.0
     pilot = problem.sample(pilot_size(problem))
-    # The pilot's rows come round again, so its curvature steadies the early steps and is then phased out.
-    steadying = Curvature(problem.loss, theta, problem.shift, 1.0, 0.01).whole(False, Picked.whole(pilot))
-    diagonal = steadying[0].diagonal().reshape(count, size).sum(axis=0) / pilot.total_weight
-    pull = np.zeros(theta.shape)  # the gradient of the summed quadratic models at theta
-
+    surrogate = Surrogate(problem, theta, pilot)
     for batch in _growing_batches(problem, pilot.size // 2):
-        local, weight = problem.on(batch), batch.total_weight
-        with np.errstate(all="ignore"):
-            precision = np.minimum(1 / ((diagonal + problem.penalty.l2) * weight), 1e100)
-        wanted = min(batch.size, 30 * size + batch.size // 16)
-        sampler = LeverageSampler(count, problem.shift, precision, wanted, batch.size, 0.01, batch.first, True)
-        point = local.evaluate(theta, sampler)
-        if not np.isfinite(point.value):
+        if not surrogate.learn(batch):
             _overflow(problem)
-        curvature = Curvature(problem.loss, theta, problem.shift, 1.0, 0.01)
-        total += sum(curvature.whole(False, rows) for rows in point.surveyed)
-        seen += weight
-        progressive += point.mean_loss * weight
-        pull += point.gradient * weight
-        fading = pilot.total_weight / (seen + pilot.total_weight)
-        hessian = (total + fading * steadying) / seen
-        if problem.penalty.smooth:
-            step = -MatrixMetric(problem, hessian).solve(pull / seen)
-            pull[:] = 0
-        else:
-            metric = ProximalMetric(problem, hessian[0])
-            step = metric.step(theta, pull / seen)[0]
-            pull += seen * metric.times(step)
-        theta = problem.penalty.clip(theta + step)
         if ONLOOKER in problem.known:
-            problem.known[ONLOOKER].add(batch, theta)
+            problem.known[ONLOOKER].add(batch, surrogate.theta)
         monitor.spend(batch.size / problem.source.size)
-        monitor.record(progressive / seen + problem.penalty.value(theta))
-    return _solution(problem, monitor, theta, progressive / seen, "preconditioned SGD")
+        monitor.record(surrogate.progressive / surrogate.seen + problem.penalty.value(surrogate.theta))
+    return _solution(problem, monitor, surrogate.theta, surrogate.progressive / surrogate.seen, "preconditioned SGD")
 
 
 def filtered_pass(problem: Problem, monitor: Monitor) -> Solution:

@@ -14,7 +14,21 @@ from polyak.errors import InputError
 from polyak.methods.settings import Method
 
 _BRIDGE = 1 / 6  # the mean of ∫B² for a Brownian bridge B
-FEWEST_STEPS = 200
+_FEWEST_STEPS, _LONGEST_LAG = 200, 0.5
+
+
+class _Spread:
+    """Welford's weighted mean and sum of squares about it."""
+
+    def __init__(self) -> None:
+        self.weight = 0.0
+        self.mean = self.squares = np.zeros(())
+
+    def add(self, value: np.ndarray, weight: float) -> None:
+        share, change = weight / (self.weight + weight), value - self.mean
+        self.mean = self.mean + share * change
+        self.squares = self.squares + self.weight * share * change**2
+        self.weight += weight
 
 
 class Excursions:
@@ -23,22 +37,30 @@ class Excursions:
     def __init__(self, method: Method, steps: int, looks: int) -> None:
         self.first = method.average_from
         self.stops = np.unique(self.first + np.arange(1, looks + 1) * (steps - self.first) // max(looks, 1))
-        self.weight, self.looks, self.count = 0.0, 0, 0
-        self.last = self.mean = self.squares = np.zeros(())
+        self.averages, self.stretches = _Spread(), _Spread()  # a stretch is the mean iterate between two looks
+        self.looks = self.count = 0
+        self.average = self.stretch = self.jumps = np.zeros(())
 
     def add(self, step: int, average: np.ndarray) -> None:
-        """Welford's update, with the square of the number of averaged iterates as the weight."""
-        self.count, self.looks, self.last = step - self.first, self.looks + 1, average
-        weight, change = float(self.count) ** 2, average - self.mean
-        share = weight / (self.weight + weight)
-        self.mean = self.mean + share * change
-        self.squares = self.squares + self.weight * share * change**2
-        self.weight += weight
+        count = step - self.first
+        stretch = average + (average - self.average) * (self.count / (count - self.count))
+        self.averages.add(average, float(count) ** 2)
+        self.stretches.add(stretch, 1.0)
+        self.jumps = self.jumps + (stretch - self.stretch) ** 2 * bool(self.looks)
+        self.looks, self.count, self.average, self.stretch = self.looks + 1, count, average, stretch
 
     def stderr(self) -> np.ndarray:
-        """Its square is unbiased, but stays random however long the run. `critical_value` allows for that."""
-        about_last = self.squares + self.weight * (self.mean - self.last) ** 2
-        return np.sqrt(about_last / (self.looks * _BRIDGE)) / self.count
+        """NaN for a coordinate that is still drifting. It stays random however long the run: see `critical_value`.
+
+        The limit assumes that iterates forget their past in no time. Where that takes a tenth of the run, the plain
+        95% interval covers 88%. So the lag is measured, as a share of the run, from the correlation of neighbouring
+        stretches, and the error is widened by a factor that tends to 1. Its constant was set by simulating a quadratic.
+        """
+        averages = self.averages
+        about_last = averages.squares + averages.weight * (averages.mean - self.average) ** 2
+        lag = np.maximum(2 * self.stretches.squares / np.maximum(self.jumps, 1e-300) - 1, 0) / self.looks
+        plain = np.sqrt(about_last / (self.looks * _BRIDGE)) / self.count
+        return np.where(lag < _LONGEST_LAG, plain * (1 + 8 * lag), np.nan)
 
 
 def why_unscalable(method: Method, steps: int) -> str | None:
@@ -51,8 +73,8 @@ def why_unscalable(method: Method, steps: int) -> str | None:
     decay = method.decay + 0.5 * isinstance(rule, rules.RootSumSquares)
     if not (callable(method.step) or 0.5 <= decay < 1):
         return "it needs steps that shrink like t^−decay, with decay at least 0.5 and below 1"
-    if steps - method.average_from < FEWEST_STEPS:
-        return f"it needs at least {FEWEST_STEPS} averaged steps"
+    if steps - method.average_from < _FEWEST_STEPS:
+        return f"it needs at least {_FEWEST_STEPS} averaged steps"
     return None
 
 

@@ -38,6 +38,8 @@ def run_method(problem: Problem, method: Method, monitor: Monitor, start: np.nda
         restore, theta = change.restore, working.start() if start is None else change.enter(start)
     step = _automatic_step(working, method, theta, monitor) if method.step == "auto" else method.step
     assert not isinstance(step, str)
+    if EXCURSIONS in problem.known and method.step == "auto" and not callable(step):
+        step *= 2  # the best step for the estimate leaves the iterates too slow to show their noise
     for attempt in range(6 if method.step == "auto" else 0, -1, -1):
         try:
             if EXCURSIONS in problem.known:  # random scaling, which holds for one pass only
@@ -57,6 +59,10 @@ def run_method(problem: Problem, method: Method, monitor: Monitor, start: np.nda
     return solution
 
 
+def is_kept(problem: Problem) -> bool:
+    return problem.source.size <= _KEPT_ROWS and problem.source.stored <= _KEPT_VALUES
+
+
 def _refuse_mismatch(problem: Problem, method: Method) -> None:
     rule, name = method.update_rule(), method.name
     if rules.remembers(rule) and problem.loss.kinked:
@@ -73,7 +79,7 @@ def _refuse_mismatch(problem: Problem, method: Method) -> None:
 
 def _run(problem: Problem, run: Run, restore: Callable[[np.ndarray], np.ndarray], monitor: Monitor) -> Solution:
     source, method = problem.source, run.method
-    kept = source.size <= _KEPT_ROWS and source.stored <= _KEPT_VALUES
+    kept = is_kept(problem)
     brief = monitor.budget < 3 and source.stored > _KEPT_VALUES / 20  # watching would cost as much as the run
     whole = monitor.budget == np.inf or (kept and not brief)
     watched = problem if whole else problem.on(problem.sample(_WATCHED_ROWS))

@@ -1,4 +1,4 @@
-"""Intervals for the predicted mean: found for the margin, where the error is near normal, and then put through the link."""
+"""Intervals for the predicted mean: found for the margin, whose error is near normal, and put through the link."""
 
 from typing import TYPE_CHECKING
 

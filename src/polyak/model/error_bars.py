@@ -23,6 +23,7 @@ class Cause(IntEnum):
     ONE_CLUSTER = 6
     RARE = 7
     UNCONVERGED = 8
+    DRIFTING = 9
 
     @property
     def label(self) -> str:
@@ -42,6 +43,7 @@ _EXPLANATIONS = {
     Cause.ONE_CLUSTER: "it rests on one cluster, whose noise cannot be measured",
     Cause.RARE: "too few of the rows that were examined bear on it; robust error bars with more passes may serve",
     Cause.UNCONVERGED: "the fit stopped too far from its optimum; allow more passes or a smaller tol",
+    Cause.DRIFTING: "it had not settled by the end of the pass; it needs more rows or a larger step",
 }
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from polyak.errors import InputError
-from polyak.fitting.inference.passes import Reader, is_kept
+from polyak.fitting.inference.passes import Reader
 from polyak.fitting.inference.request import is_explicit, kind_of, obstacle, refuse_contradictions
 from polyak.fitting.inference.running import RunningSums
 from polyak.fitting.inference.scaled import scaled_error_bars, single_pass_method
@@ -14,6 +14,7 @@ from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.one_pass import ONLOOKER
 from polyak.methods.problem import Problem
 from polyak.methods.scaled_run import EXCURSIONS
+from polyak.methods.stochastic import is_kept
 from polyak.model.model import Model
 
 __all__ = ["RunningSums", "add_error_bars", "refuse_invalid_inference"]
@@ -32,9 +33,9 @@ def refuse_invalid_inference(task: Task, problem: Problem) -> None:
     elif options.inference == "random_scaling":
         task.options = replace(options, method=single_pass_method(options, problem), passes=1)
         problem.known[EXCURSIONS] = None
-    elif options.passes is not None and options.passes < 4 and not is_kept(problem):
-        if options.cluster is not None:
-            raise InputError("`cluster` needs a pass of its own once the fit has converged; allow more passes")
+    elif options.passes is not None and not is_kept(problem):
+        if options.cluster is not None and options.passes < 4:
+            raise InputError("`cluster` needs two passes once the fit has converged; allow more passes")
         frequencies = options.weight_kind == "frequency"
         sums = RunningSums(problem.loss, problem.shift, kind_of(options), frequencies, task.class_weights)
         problem.known[ONLOOKER] = sums
@@ -46,11 +47,8 @@ def add_error_bars(model: Model, task: Task, problem: Problem, solution: Solutio
         model.details["total_weight"] = float(problem.weight)  # for the deviance
     aliased, separated = np.zeros((2, *problem.free.shape), bool)
     aliased[:, model.aliased + 1] = separated[:, model.separated + 1] = True
-    if len(model.separated):  # where a reference level is separated, so is the intercept
-        separated[:, 0] = any(
-            separated[0, category.start + 2 : category.stop + 1].all() and category.stop - category.start > 2
-            for category in problem.categories
-        )
+    if len(model.separated) and solution.step is not None:  # the model does not record whether the intercept is
+        separated[:, 0] = np.abs(solution.step[:, 0]) > 0.15
     aliased[0] &= problem.outputs == 1
     separated &= problem.free
 

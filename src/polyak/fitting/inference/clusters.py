@@ -1,4 +1,4 @@
-"""The sandwich for rows whose errors are related within groups: gradients are summed by group before they are squared."""
+"""The sandwich for rows whose errors are related within groups: gradients are summed by group, then squared."""
 
 from functools import partial
 

@@ -31,7 +31,7 @@ class Influence(NamedTuple):
     information: np.ndarray  # these rows' part of the inverse Hessian's diagonal
     variance: np.ndarray  # Σ q, before scaling to a sum of 1
     concentration: np.ndarray  # Σ q²/(1 − h), likewise
-    count: float
+    observations: float
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class Leverage:
             np.maximum(self.inverse.diagonal - influence.information, 0) * sums.expected / max(sums.curvature, 1e-300)
         )
         rest /= self._unit
-        others = sums.count - influence.count
+        others = sums.count - influence.observations
         concentration = influence.concentration + (3 * rest**2 / others if others >= 1 else 0)  # as for normal columns
         with np.errstate(divide="ignore", invalid="ignore"):
             return np.where(concentration > 0, (influence.variance + rest) ** 2 / concentration, np.inf)

@@ -18,16 +18,12 @@ from polyak.methods.direct import hessian_triangle, is_tiny
 from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.one_pass import ONLOOKER
 from polyak.methods.problem import Problem
+from polyak.methods.stochastic import is_kept
 from polyak.model.error_bars import Cause, ErrorBars
 
-_KEPT_ROWS, _KEPT_VALUES = 50_000, 2_000_000
+_SAMPLE_ROWS = 50_000
 _ALL_EXACT = 100_000  # rows × parameters below which a search for high leverage costs more than it saves
 _SINGLE_FROM = 2e9  # products that make float32 worth the risk of a second try
-
-
-def is_kept(problem: Problem) -> bool:
-    """Whether all the rows are no more than a bounded sample, which a run may keep and reuse."""
-    return problem.source.size <= _KEPT_ROWS and problem.source.stored <= _KEPT_VALUES
 
 
 @dataclass
@@ -47,6 +43,8 @@ class Reader:
     def at_optimum(self) -> bool:
         """Whether the solver has already shown that it stopped a small part of a standard error from the optimum."""
         tol, unpenalised = self.task.options.tol, self.problem.penalty.is_none
+        if self.monitor.budget < np.inf and self.problem.loss.can_separate:  # it may not have looked for separation
+            return False
         return self.solution.converged and ((tol is None and unpenalised) or self.solution.gap < 1e-11)
 
     def error_bars(self) -> ErrorBars | str:
@@ -115,7 +113,7 @@ class Reader:
         problem = self.problem
         if not self.solution.gap < np.inf:
             return "no pass was left to work them out; allow more passes, or use the automatic method"
-        sample = problem.sample(_KEPT_ROWS)
+        sample = problem.sample(_SAMPLE_ROWS)
         few = replace(self, monitor=Monitor())
         bars = few._exactly(problem.on(sample), check=False)
         if isinstance(bars, str):

@@ -45,7 +45,7 @@ def scaled_error_bars(problem: Problem, solution: Solution, aliased: np.ndarray)
     bars = ErrorBars(
         kind="random_scaling",
         description="random scaling (one averaged pass)",
-        stderr=problem.known[EXCURSIONS].stderr() * problem.free,
+        stderr=np.where(problem.free, problem.known[EXCURSIONS].stderr(), 0),
         freedom=np.full(theta.shape, np.inf),
         causes=np.zeros(theta.shape, np.uint8),
     )
@@ -64,4 +64,5 @@ def scaled_error_bars(problem: Problem, solution: Solution, aliased: np.ndarray)
                 shrunk[:, 0] = shrunk[:, category.start + 1 : category.stop + 1] = True
         bars.withhold(shrunk & problem.free, Cause.SHRUNK)
     bars.withhold(scarce(problem, sample, _FEWEST_VISITS * sample.size / source.size), Cause.RARE)
+    bars.withhold(np.isnan(bars.stderr) | ((bars.stderr == 0) & problem.free), Cause.DRIFTING)
     return bars

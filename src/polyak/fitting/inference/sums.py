@@ -38,10 +38,10 @@ class Sums(NamedTuple):
     hessian: np.ndarray
     products: np.ndarray | None
     gradient: np.ndarray | None
-    count: float  # observations
+    count: float  # type: ignore[assignment]  # of observations
     weight: float
-    pearson: float  # count times the classical dispersion, before any allowance for the parameters …
-    information: float  # … and what to divide it by, if that is not the count
+    pearson: float  # the classical dispersion, before any allowance for the parameters, is this …
+    information: float  # … divided by this
     squares: float  # Σ copies · importance² · slope²
     expected: float  # Σ copies · importance² · curvature
     curvature: float  # Σ copies · importance · curvature

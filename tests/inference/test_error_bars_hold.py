@@ -1,0 +1,219 @@
+"""A small version of the coverage study, and the cases in which an interval must be withheld or refused."""
+
+import pickle
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+from scipy import stats
+
+import polyak
+from polyak.data.block import Block
+from polyak.engine.losses import Poisson
+from polyak.engine.rows import Dense, frozen
+from polyak.fitting.inference import RunningSums, clusters, request
+from polyak.methods.scaling import critical_value, tail_chance
+
+STUDY = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "interval_coverage.py"))
+CELLS = {cell.name: cell for cell in STUDY["cells"]()}
+
+
+@pytest.mark.parametrize(
+    ("name", "replications"),
+    [
+        ("squared, many passes", 120),
+        ("poisson, sampling weights", 120),
+        ("logistic, class weights", 120),
+        ("squared, level of 2 rows", 200),
+        ("poisson, level of 5 rows", 200),
+        ("logistic, one pass", 30),
+        ("squared, Online", 30),
+        ("logistic, random scaling", 60),
+        ("quantile, random scaling", 60),
+        ("wide, random scaling", 2),
+    ],
+)
+def test_coverage(name, replications):
+    held, given = STUDY["coverage"](CELLS[name].trial, replications)
+    assert 0.9 <= held <= CELLS[name].highest + 0.02
+    assert given > (0.02 if "wide" in name else 0.95)
+
+
+def rows(count=600, seed=0):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(count, 3))
+    return X, X @ [1.0, -0.5, 0] + rng.normal(size=count), rng
+
+
+def notes(model):
+    table = model.summary().to_dict()
+    return {name: note for name, note in zip(table["name"], table["note"], strict=True) if note}
+
+
+def test_one_pass_is_close_to_the_exact_fit_even_for_a_rare_column():
+    X, _, rng = rows(60_000)
+    X[:, 0], X[:, 2] = rng.lognormal(0, 1.5, len(X)), rng.random(len(X)) < 0.0005
+    y = rng.random(len(X)) < 1 / (1 + np.exp(2 - X @ [0.5, -0.5, 1.5]))
+    X, y = X[np.argsort(y)], np.sort(y)
+    exact, single = polyak.fit(X, y), polyak.fit(X, y, passes=1)
+    assert single.passes == 1
+    assert np.mean(((single.coef - exact.coef) / exact.stderr) ** 2) < 0.1
+    np.testing.assert_allclose(single.stderr, exact.stderr, rtol=0.05)
+    for passes in range(2, 12):  # the sums then come from the first pass, a sample, one more pass, or two
+        limited = polyak.fit(X, y, passes=passes)
+        assert limited.passes <= passes
+        if np.abs((limited.coef - exact.coef) / exact.stderr).max() < 0.3:
+            np.testing.assert_allclose(limited.stderr[:2], exact.stderr[:2], rtol=0.1)
+        else:
+            assert np.isnan(limited.stderr).any()
+
+
+def test_a_level_gets_students_interval():
+    _, y, _ = rows(5000)
+    y[:5] *= 10
+    model = polyak.fit((np.arange(5000) < 5).astype(float)[:, None], y)
+    expected = stats.ttest_ind(y[:5], y[5:], equal_var=False).confidence_interval()
+    np.testing.assert_allclose(model.intervals()[0], expected, rtol=2e-3)
+
+
+@pytest.mark.parametrize("storage", [np.asarray, sp.csr_matrix])
+def test_robust_covariance_and_freedom_match_a_slow_twin(storage):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(400, 40)) * (rng.random((400, 40)) < 0.1)
+    y, weights = rng.poisson(3, 400), rng.uniform(1, 2, 400)
+    model = polyak.fit(storage(X), y, loss="poisson", weights=weights)
+    U, mean = np.column_stack([np.ones(400), X]), model.predict(X)
+    moves = U @ np.linalg.inv(U.T * (weights * mean) @ U)
+    leverage, squares = weights * mean * (moves * U).sum(axis=1), (y - mean) ** 2
+    floor = leverage**2 * mean * (weights**2 @ squares) / (weights**2 @ mean)
+    covariance = moves.T * (weights**2 * np.maximum(squares / (1 - leverage), floor)) @ moves
+    shares = moves.T**2 * weights**2 * mean
+    freedom = shares.sum(axis=1) ** 2 / (shares**2 / (1 - leverage)).sum(axis=1)
+    np.testing.assert_allclose(model.covariance, covariance, atol=1e-12)
+    np.testing.assert_allclose(model.errors.freedom[0], np.maximum(freedom, 1), rtol=1e-6)
+
+
+def test_frequencies_are_copies_but_class_weights_are_not():
+    X, z, rng = rows()
+    copies = rng.integers(1, 4, len(X))
+    repeated = np.repeat(np.arange(len(X)), copies)
+    options = {"class_weight": {True: 5}}
+    counted = polyak.fit(X, z > 1, weights=copies, weight_kind="frequency", **options)
+    np.testing.assert_allclose(counted.intervals(), polyak.fit(X[repeated], z[repeated] > 1, **options).intervals())
+
+
+def test_clusters_may_take_turns(monkeypatch):
+    X, y, rng = rows()
+    groups = rng.integers(50, size=len(y))
+    at_once = polyak.fit(X, y, cluster=groups).covariance
+    monkeypatch.setattr(clusters, "_TABLE_VALUES", 30)
+    np.testing.assert_allclose(polyak.fit(X, y, cluster=groups).covariance, at_once)
+    assert notes(polyak.fit(np.column_stack([X, groups == 0]), y, cluster=groups)) == {"x3": "one cluster"}
+
+
+def test_running_sums_survive_pickling_and_keep_rare_rows():
+    X, z, rng = rows(30_000)
+    X[:, 2] = np.arange(len(X)) < 6
+    y = rng.poisson(np.exp(z / 4 + 1)).astype(float)
+    exact = polyak.fit(X, y, loss="poisson")
+    sums, whole = RunningSums(Poisson(), np.zeros(3)), Block(Dense(frozen(X)), frozen(y))
+    for start in range(0, len(y), 1500):
+        sums.add(whole.between(start, start + 1500), exact.theta + np.array([0, 0, 0, start < 15_000]))
+        sums = pickle.loads(pickle.dumps(sums))
+    assert len(pickle.dumps(sums)) < X.nbytes / 3
+    bars = sums.error_bars(exact.theta, np.ones((1, 4), bool))
+    np.testing.assert_allclose(bars.stderr, exact.errors.stderr, rtol=1e-3)
+    assert bars.freedom[0, 3] == pytest.approx(exact.errors.freedom[0, 3], rel=1e-3)
+
+
+def test_a_bad_column_costs_only_its_own_interval():
+    X, z, _ = rows()
+    table = pd.DataFrame({"a": X[:, 0], "twice": 2 * X[:, 0], "kind": np.where(X[:, 1] > 0, "p", "q"), "y": z})
+    table.loc[0, "kind"] = "r"
+    model = polyak.fit(table, target="y")
+    assert notes(model) == {"twice": "aliased", "kind=r": "one row"}
+    assert np.isfinite(model.stderr).tolist() == [True, False, True, False]
+    assert np.isnan(model.predict_interval(table)[:, 0]).tolist() == [True] + [False] * 599
+    assert model.wald("kind").left_out == ("kind=r",)
+    with pytest.raises(polyak.InputError, match="no error bar: kind=r"):
+        model.wald("kind=r")
+
+    table["y"] = table["y"] > 0
+    table.loc[:9, ["kind", "y"]] = "r", True
+    assert notes(polyak.fit(table, target="y")) == {"twice": "aliased", "kind=r": "separated"}
+    table.loc[:9, "kind"] = "o"  # now the reference, from which the intercept and the other levels are measured
+    assert np.isfinite(polyak.fit(table, target="y").summary().to_dict()["stderr"]).tolist() == [0, 1, 0, 0, 0]
+
+
+def test_a_ridge_costs_the_intervals_that_it_moves():
+    X, y, _ = rows()
+    model = polyak.fit(X, y, l2=[1.0, 1e-6, 1e-6], inference="robust")
+    assert notes(model)["x0"] == "shrunk"
+    assert model.stderr[2] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"l1": 0.01}, "l1 penalty"),
+        ({"l2": 0.01}, "ridge biases"),
+        ({"lower": 0}, "bound"),
+        ({"loss": "quantile"}, "random_scaling"),
+        ({"inference": None}, "turned off"),
+        ({"method": polyak.SGD(step=1e-3), "passes": 1}, "too far from the optimum"),
+    ],
+)
+def test_a_model_says_why_it_has_none(options, reason):
+    model = polyak.fit(*rows()[:2], **options)
+    assert reason in model.why_no_errors
+    assert np.isnan(model.stderr).all() and np.isnan(model.intervals()).all() and np.isnan(model.covariance).all()
+    with pytest.raises(polyak.InputError, match=reason):
+        model.wald("x0")
+
+
+def test_too_few_rows_or_too_many_parameters(monkeypatch):
+    X, y, _ = rows(6)
+    assert "too few" in polyak.fit(X, y).why_no_errors
+    monkeypatch.setattr(request, "MEMORY_BUDGET", 100)
+    with pytest.raises(polyak.InputError, match="over the limit"):
+        polyak.fit(X, y, inference="robust")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"l1": 0.01, "inference": "robust"}, "l1 penalty"),
+        ({"loss": "quantile", "inference": "hc0"}, "no curvature"),
+        ({"cluster": np.arange(600) // 3, "inference": "classical"}, "`cluster` needs"),
+        ({"inference": "random_scaling", "passes": 5}, "no row is reused"),
+        ({"inference": "random_scaling", "method": polyak.SGD()}, "reuses rows"),
+        ({"inference": "random_scaling", "method": "saga"}, "reuses earlier gradients"),
+        ({"inference": "random_scaling", "method": polyak.SGD(average=False)}, "average=True"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises(polyak.InputError, match=message):
+        polyak.fit(*rows()[:2], **options)
+
+
+def test_random_scaling_has_the_published_critical_values():
+    """Abadir & Paruolo's, as tabulated by Lee, Liao, Seo & Shin."""
+    for level, published in ((0.8, 3.875), (0.9, 5.323), (0.95, 6.747), (0.98, 8.613)):
+        assert critical_value(level) * np.sqrt(6) == pytest.approx(published, abs=2e-3)
+        assert tail_chance(np.array(critical_value(level))) == pytest.approx(1 - level)
+
+
+def test_minimize_gives_intervals_only_where_they_hold():
+    def gradient(x, rng):
+        return x - 3 + rng.normal()
+
+    result = polyak.minimize(gradient, 0.0, polyak.SGD(step=1, decay=0.55), 400, replications=100)
+    lower, upper = result.intervals()[:, 0].T
+    assert np.mean((lower < 3) & (upper > 3)) >= 0.9
+    assert np.sqrt(np.mean(result.stderr**2)) == pytest.approx(400**-0.5, rel=0.4)
+    assert np.isnan(polyak.minimize(gradient, 0.0, polyak.SGD(step=0.01), 400).stderr).all()
+    with pytest.raises(polyak.InputError, match="steps that shrink"):
+        polyak.minimize(gradient, 0.0, polyak.SGD(step=0.1, decay=0), 400).intervals()
