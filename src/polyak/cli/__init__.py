@@ -9,7 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from polyak.cli.output import tell
+from polyak import __version__
+from polyak.cli.output import show, tell
 from polyak.errors import InputError, MissingExtraError, PolyakError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -22,7 +23,7 @@ def main() -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")  # not every console can show every name
-    status = run(sys.argv[1:] if os.name != "nt" else None)
+    status = run(None)
     with suppress(OSError):
         sys.stderr.flush()
         sys.stdout.flush()
@@ -33,10 +34,13 @@ def main() -> NoReturn:
 
 
 def run(arguments: Sequence[str] | None) -> int:
-    """Run one command and return its exit status."""
+    """Run one command and return its exit status. With None, the arguments are those of the process."""
+    if list(sys.argv[1:] if arguments is None else arguments) == ["--version"]:
+        show(f"polyak {__version__}")  # as a Typer option, its default would be validated, slowly, before any help
+        return 0
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: tell(f"warning: {message}")  # type: ignore[misc, assignment]
+            warnings.showwarning = lambda message, *_: tell(f"warning: {message}")
             from polyak.cli.app import app
 
             app(arguments, prog_name="polyak")

@@ -1,11 +1,10 @@
 """The list of commands, and their help pages."""
 
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 from typer.core import TyperCommand
 
-import polyak
 from polyak.cli.demo import demo
 from polyak.cli.fitting import fit, path
 from polyak.cli.predicting import predict, score
@@ -32,25 +31,13 @@ class SectionedCommand(TyperCommand):
 
 
 app = typer.Typer(
+    help="Fit convex models to raw data of any size, with no learning rate to tune.",
     add_completion=False,
     no_args_is_help=True,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
-    epilog="New here? Try: polyak demo",
+    epilog="New here? Try `polyak demo`. For the version, `polyak --version`.",
 )
 for command in (fit, path, predict, score, summary, plot, demo, bound, plan, reproduce):
     app.command(cls=SectionedCommand)(command)
-
-
-def _show_version(wanted: bool) -> None:
-    if wanted:
-        typer.echo(f"polyak {polyak.__version__}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
-) -> None:
-    """Fit convex models to raw data of any size, with no learning rate to tune."""

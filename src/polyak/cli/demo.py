@@ -12,7 +12,7 @@ from typer import Option
 import polyak
 from polyak.atomic import atomic_write
 from polyak.cli.flags import ShowProgress, Threads
-from polyak.cli.guards import cap_threads
+from polyak.cli.guards import prepare_to_read
 from polyak.cli.output import show, show_table, tell
 from polyak.errors import InputError, require
 
@@ -37,7 +37,7 @@ def demo(
     progress: ShowProgress = None,
 ) -> None:
     """Predict which of New York's 2013 flights arrived late."""
-    cap_threads(threads)
+    prepare_to_read(threads)
     if save and save.exists():
         raise InputError(f"--save {save} exists already; choose a new name")
     flights = _flights()
@@ -45,7 +45,7 @@ def demo(
         with atomic_write(save) as file:
             flights.write_csv(file)
     show(f"Did a flight from New York in 2013 arrive over {_LATE} minutes late? {flights.height:,} raw rows:\n")
-    show_table([flights.columns, *(map(str, row) for row in flights.head(3).rows())])
+    show_table([flights.columns, *([*map(str, row)] for row in flights.head(3).rows())])
     tell("\nFitting. The first run after installing also compiles the loops.\n")
     began = time.perf_counter()
     model = polyak.fit(flights, target="late", categorical=["month"], threads=threads, progress=progress)

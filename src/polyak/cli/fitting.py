@@ -8,7 +8,7 @@ from typer import Option
 import polyak
 from polyak.cli import flags as shared
 from polyak.cli.flags import AsJson, Files, ShowProgress, Threads, takes
-from polyak.cli.guards import cap_threads, check_outputs
+from polyak.cli.guards import check_outputs, prepare_to_read
 from polyak.cli.output import show_json, show_table, tell
 from polyak.cli.reporting import figure_format, report, save_figure
 from polyak.errors import InputError
@@ -35,7 +35,7 @@ def fit(
 
     For most tables, --target is all that is needed.
     """
-    cap_threads(threads)
+    prepare_to_read(threads)
     check_outputs(files, output=output, checkpoint=flags["checkpoint"])
     from polyak.cli.translate import fit_options
 
@@ -67,7 +67,7 @@ def path(
     **flags: Any,
 ) -> None:
     """Fit a range of penalties and cross-validate them."""
-    cap_threads(threads)
+    prepare_to_read(threads)
     if output and not folds:
         raise InputError("--output saves the model that cross-validation picks, so it needs --folds")
     check_outputs(files, output=output, plot=plot)
@@ -75,9 +75,11 @@ def path(
         figure_format(plot)
     from polyak.cli.translate import fit_options
 
-    grid = {"penalty": penalty, "strengths": _strengths(strengths), "ratio": ratio, "standardize": standardize}
+    grid: dict[str, Any] = {"penalty": penalty, "strengths": _strengths(strengths), "ratio": ratio}
     with fit_options(flags) as options:
-        result = polyak.path(files, folds=folds or None, threads=threads, progress=progress, **grid, **options)
+        result = polyak.path(
+            files, folds=folds or None, standardize=standardize, threads=threads, progress=progress, **grid, **options
+        )
     if output:
         result.best.save(output)
     if plot:

@@ -1,10 +1,12 @@
 """What is settled before any slow work: where results may go, and how many threads may run."""
 
 import os
+import signal
 import sys
 import tempfile
 from collections.abc import Iterable
 from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 
 from polyak.errors import InputError
@@ -12,10 +14,14 @@ from polyak.errors import InputError
 _POOLS = ("POLARS_MAX_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "OMP_NUM_THREADS")
 
 
-def cap_threads(count: int | None) -> None:
-    """These libraries size their pools when they are imported, so this must come first."""
-    if count is not None:
-        os.environ.update(dict.fromkeys(_POOLS, str(count)))
+def prepare_to_read(threads: int | None) -> None:
+    """Libraries size their pools when they are imported, so a command that reads data calls this first."""
+    if threads is not None:
+        os.environ.update(dict.fromkeys(_POOLS, str(threads)))
+    if hasattr(signal, "siginterrupt"):
+        # Importing Polars makes system calls restart after Ctrl-C, which a wait on a silent pipe would then ignore.
+        import_module("polars")
+        signal.siginterrupt(signal.SIGINT, True)
 
 
 def check_outputs(inputs: Iterable[str | Path], **outputs: Path | None) -> None:

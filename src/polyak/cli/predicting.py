@@ -10,7 +10,7 @@ from typer import Option
 
 import polyak
 from polyak.cli.flags import AsJson, Files, ModelFile, ShowProgress, Threads
-from polyak.cli.guards import cap_threads, check_outputs
+from polyak.cli.guards import check_outputs, prepare_to_read
 from polyak.cli.output import show_json, show_table, spreadsheet_text
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def predict(
     progress: ShowProgress = None,
 ) -> None:
     """Write a CSV row of predictions for each row of the files."""
-    cap_threads(threads)
+    prepare_to_read(threads)
     check_outputs([model_file, *files], output=output)
     from polyak.atomic import atomic_write
     from polyak.data.dataset import Roles
@@ -70,7 +70,7 @@ def score(
     progress: ShowProgress = None,
 ) -> None:
     """Measure a model against the true values."""
-    cap_threads(threads)
+    prepare_to_read(threads)
     from polyak.data.dataset import Roles
     from polyak.data.threads import use_threads
     from polyak.fitting.progress import Progress

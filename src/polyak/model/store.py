@@ -79,8 +79,8 @@ def _restore_encoding(state: Any) -> Encoding:
 
 def _check_types(model: Model) -> None:
     for field in fields(model):
-        kind = getattr(field.type, "__origin__", field.type)
-        allowed = int | float if kind is float else kind
+        kind: Any = getattr(field.type, "__origin__", field.type)
+        allowed: Any = int | float if kind is float else kind
         if kind in (bool, int, float, str, list, dict) and not isinstance(getattr(model, field.name), allowed):
             raise TypeError(f"`{field.name}` is not of type {kind.__name__}")
     if not all(isinstance(text, str) for text in (*model.notes, *(name or "" for name in model.roles.values()))):

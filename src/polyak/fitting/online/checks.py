@@ -6,14 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from polyak.data.arrays import attach, check_finite, row_vector
-from polyak.data.block import ABSENT, Block
+from polyak.data.arrays import attach, check_finite, matrix_rows, row_vector
+from polyak.data.block import Block
 from polyak.data.dataset import Roles
 from polyak.engine.jit import kernel
 from polyak.engine.loss import Loss
 from polyak.engine.losses import Softmax
 from polyak.engine.rows import Dense, Rows, frozen
 from polyak.errors import InputError
+from polyak.fitting.online.solver import SMALL
 
 _LARGEST = 1e60  # fourth powers of values are summed
 _LARGEST_LOG = 300
@@ -35,6 +36,14 @@ def column_options(drop: Any, categorical: Any, numeric: Any, hash_bits: Any) ->
         if isinstance(hash_bits, bool) or hash_bits not in range(1, MOST_HASH_BITS + 1):
             raise InputError(f"`hash_bits` must be a whole number from 1 to {MOST_HASH_BITS}, not {hash_bits!r}")
     return Roles(drop=lists[0], categorical=lists[1], numeric=lists[2], hash_bits=hash_bits and int(hash_bits))
+
+
+def rows_of(matrix: Any) -> Rows:
+    """`matrix_rows`, with a short cut for the usual array. A stream may also bring a chunk with no rows."""
+    shape: Any = getattr(matrix, "shape", ())
+    if len(shape) == 2 and type(matrix) is np.ndarray and matrix.dtype == np.float64:
+        return Dense(frozen(matrix))
+    return Dense(np.empty(shape)) if len(shape) == 2 and not shape[0] else matrix_rows(matrix)
 
 
 def is_frame(data: Any) -> bool:
@@ -74,13 +83,20 @@ def check_values(block: Block) -> None:
     if not _is_moderate(rows.matrix.reshape(-1) if isinstance(rows, Dense) else rows.values[: rows.starts[-1]]):
         check_finite(block)
         raise InputError(f"X has values above {_LARGEST:g}, which are too large")
-    if any(vector is not ABSENT and not _is_moderate(vector) for vector in (block.weights, block.offsets)):
-        raise InputError(f"some weights or offsets are above {_LARGEST:g}, which is too large")
+    for vector in (block.weights, block.offsets):
+        if len(vector) and not _is_moderate(vector):
+            raise InputError(f"some weights or offsets are above {_LARGEST:g}, which is too large")
+
+
+def _is_moderate(values: np.ndarray) -> bool:
+    if len(values) < SMALL and float(np.vdot(values, values)) < _LARGEST**2:
+        return True
+    return _sum_of_squares(values) < _LARGEST**2
 
 
 @kernel
-def _is_moderate(values: np.ndarray) -> bool:
+def _sum_of_squares(values: np.ndarray) -> float:
     total = 0.0
     for k in range(len(values)):
         total += np.float64(values[k]) ** 2
-    return total < _LARGEST**2
+    return total

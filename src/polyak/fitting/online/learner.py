@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from polyak.data.arrays import MatrixEncoding, check_finite, matrix_rows
+from polyak.data.arrays import MatrixEncoding, check_finite
 from polyak.data.block import ABSENT, Block
-from polyak.data.dataset import Roles
 from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import LOSSES, Huber, Softmax
 from polyak.engine.rows import Dense, frozen
@@ -42,7 +41,15 @@ class Online:
     method: "auto" follows the whole Hessian for up to 256 parameters and its diagonal beyond; "diagonal" always does
         the latter. An object such as SGD(step=0.1) takes the textbook steps.
     l1: the lasso, for a method object only.
+    kernel: rbf, laplacian, matern or a kernel object, to learn on its random features.
     """
+
+    def __new__(cls, *_: Any, kernel: Any = None, **__: Any) -> Any:
+        if kernel is None:
+            return super().__new__(cls)
+        from polyak.kernels.online import KernelOnline
+
+        return super().__new__(KernelOnline)
 
     def __init__(
         self,
@@ -57,6 +64,7 @@ class Online:
         numeric: Sequence[str] = (),
         hash_bits: int | None = None,
         method: str | Method = "auto",
+        kernel: Any = None,
     ) -> None:
         if not isinstance(loss, Loss):
             one_of("loss", loss, LOSSES)
@@ -166,7 +174,7 @@ class Online:
         solver, labels = self._started(), self._labels
         theta, backwards, references = solver.theta, bool(labels and labels.backwards), _NO_COLUMNS
         encoding: Any = MatrixEncoding(solver.width)
-        order, origin, scarce = np.arange(solver.width), np.float64(0), []
+        order, origin, scarce = np.arange(solver.width), np.zeros(1), []
         if self._table:
             encoding, order, origin = self._table.layout()
             encoding = replace(encoding, text_target=bool(labels and labels.classes.dtype.kind == "U"))
@@ -179,7 +187,7 @@ class Online:
         details = {"progressive_loss": loss, "total_weight": float(solver.weight_and_loss[WEIGHT])}
         penalty = self._l2 and self._l2 * float(np.vdot(theta[:, 1:], theta[:, 1:])) / 2
         model = Snapshot(
-            loss=solver.loss, encoding=encoding, theta=theta, classes=labels and labels.classes,
+            loss=solver.loss, encoding=encoding, theta=theta, classes=labels.classes if labels else None,
             l2=self._l2, l1=self._l1, has_intercept=self._intercept, roles=dict(self._roles),
             references=references, aliased=_NO_COLUMNS, separated=_NO_COLUMNS, rows=solver.rows, dropped=0,
             objective=loss + penalty, converged=False, gap=np.nan, certified=False, passes=1.0, history=_NO_HISTORY,
@@ -195,45 +203,25 @@ class Online:
 
         `Online.load` resumes from it, and `polyak.load` reads the model. To share a model, use `model.save`.
         """
-        from polyak.fitting.online.saving import solver_state
         from polyak.model.store import save
 
-        parts = {"labels": self._labels and self._labels.known, "table": self._table and self._table.to_state()}
-        state = {"core": solver_state(self._started()), "columns": asdict(self._columns), **parts}
-        save(self.model, path, state)
+        save(self.model, path, self._state())
 
     @classmethod
-    def load(cls, path: str | PathLike[str]) -> Self:
+    def load(cls, path: str | PathLike[str]) -> "Online":
         """The learner that `save` wrote. It goes on exactly as if it had never stopped."""
-        from polyak.fitting.online.saving import restore_solver
-        from polyak.model.statefile import damaged, read_state
+        from polyak.fitting.online.saving import load_learner
 
-        content = read_state(path)
-        if "solver" not in content:
-            raise InputError(f"{path} holds no solver state: it was not written by Online.save")
-        try:
-            state, model = content["solver"], content["model"]
-            solver = restore_solver(state["core"])
-            settings = {"intercept": model["has_intercept"], "method": getattr(solver, "method", "auto")}
-            classes = state["labels"] if isinstance(solver.loss, Softmax) else None
-            learner = cls(solver.loss, l2=solver.l2, l1=model["l1"], classes=classes, **settings)
-            learner._solver, learner._roles, learner._columns = solver, model["roles"], Roles(**state["columns"])
-            learner._labels = Labels(state["labels"]) if solver.loss.classifies else None
-            if state["table"] is not None:
-                from polyak.fitting.online.table import GrowingTable
-
-                learner._table = GrowingTable.from_state(state["table"])
-            if (learner._table and learner._table.width > solver.width) or len(state["labels"] or "") not in (
-                0,
-                max(2, len(solver.free)),
-            ):
-                raise ValueError("its columns or classes are not those of its solver")
-        except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
-            raise damaged(path, error) from None
-        return learner
+        return load_learner(path)
 
     def __repr__(self) -> str:
         return f"<polyak.Online: {self._loss.name}, {self.rows:,} rows, progressive loss {self.progressive_loss:.6g}>"
+
+    def _state(self) -> dict[str, Any]:
+        from polyak.fitting.online.saving import solver_state
+
+        parts = {"labels": self._labels and self._labels.known, "table": self._table and self._table.to_state()}
+        return {"core": solver_state(self._started()), "columns": asdict(self._columns), **parts}
 
     def _started(self) -> Solver:
         if self._solver is None:
@@ -257,8 +245,7 @@ class Online:
         return None
 
     def _matrix_rows(self, X: Any) -> Any:
-        shape = getattr(X, "shape", ())
-        rows = Dense(frozen(np.empty(shape))) if len(shape) == 2 and not shape[0] else matrix_rows(X)
+        rows = checks.rows_of(X)
         if self._solver and rows.shape[1] != self._solver.width:
             raise InputError(f"X has {rows.shape[1]} columns, but earlier rows had {self._solver.width}")
         return rows

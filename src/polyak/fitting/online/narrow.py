@@ -10,9 +10,10 @@ from polyak.data.block import Block
 from polyak.data.threads import use_threads
 from polyak.engine.gram import expand
 from polyak.engine.loss import MARGIN, SLOPE, Loss
+from polyak.engine.losses import Hinge, Quantile
 from polyak.engine.rows import Dense, frozen
 from polyak.fitting.online import tiles
-from polyak.fitting.online.solver import WEIGHT, Solver, padded, typical_size
+from polyak.fitting.online.solver import SMALL, WEIGHT, Solver, padded, typical_size
 from polyak.fitting.online.stage import Point, Quadratic, Stage, gram, per_output, standardised
 from polyak.fitting.online.tiles import DIAGONAL, FREE, LEVERAGE, OFFSET, ROW_WEIGHT, SETTLED, TARGET, THETA
 
@@ -86,7 +87,10 @@ class StagedNewton(Solver):
     def absorb(self, block: Block) -> None:
         start, count = self.rows - self.folded, len(block.y)
         stop, (positions, ones, zeros) = start + count, _constants()
-        if isinstance(block.rows, Dense):
+        if isinstance(block.rows, Dense) and block.rows.matrix.size < SMALL:
+            self.held[start:stop, 0] = 1
+            np.subtract(block.rows.matrix, self.shift, out=self.held[start:stop, 1:])
+        elif isinstance(block.rows, Dense):
             expand(block.rows, positions[:count], ones, self.shift, self.held[start:stop])
         else:  # `expand` shifts stored values only
             expand(block.rows, positions[:count], ones, zeros, self.held[start:stop])
@@ -154,12 +158,16 @@ class StagedNewton(Solver):
         picks: Any = slice(None)
         boosts: Any = 1.0
         if self.folded:
-            chances = np.fmin(max(1 / 32, 1 / self.free.size) + 50 * self.notes[LEVERAGE], 1.0)
+            chances = np.fmin(max(1 / 32, 1 / self.free.size) + 300 * self.notes[LEVERAGE], 1.0)
             picks = np.flatnonzero(np.random.default_rng(self.rows).random(len(chances)) < chances)
             boosts = 1 / chances[picks]
-        # A kink is rounded over a width that shrinks with the standard errors, so that its bias does too.
-        loss = self.loss.smoothed(2 * self.noise * min(1.0, (self.free.size / self.rows) ** 0.5))
-        size, (y, weights, offsets) = self.free.size, self.notes[:LEVERAGE]
+        loss, size, (y, weights, offsets) = self.loss, self.free.size, self.notes[:LEVERAGE]
+        if loss.kinked:
+            # The kink is rounded over a width that shrinks with the standard errors. `smoothed` rounds more of one
+            # side than of the other, which would be a bias of the same order, so the margins are moved to even it up.
+            rounding = 3 * self.noise * min(1.0, (size / self.rows) ** 0.5)
+            level = loss.level if isinstance(loss, Quantile) else y if isinstance(loss, Hinge) else 0.5
+            loss, offsets = loss.smoothed(rounding), offsets + (0.5 - level) * rounding
         past = Quadratic(self.anchor.ravel(), self.pull.ravel(), self.hessian.reshape(size, size))
         stage = Stage(loss, self.held, y, weights, offsets, picks, boosts, past, np.empty(0), np.empty(0))
         sizes = np.abs(stage.sample)

@@ -47,7 +47,7 @@ class Sandwich:
     solver: StagedNewton
     theta: np.ndarray
     order: np.ndarray  # the solver's column for each of the model's
-    origin: np.ndarray | float  # subtracted from those before the solver saw them
+    origin: np.ndarray  # subtracted from those before the solver saw them
     backwards: bool
     scarce: list[slice]  # categories whose reference level has few rows
 
@@ -64,7 +64,7 @@ class Sandwich:
         count, shift = solver.rows - solver.folded, frozen(solver.shift[self.order] + self.origin)
         y, weights, offsets = solver.notes[:LEVERAGE, :count]
         rows = Dense(frozen(solver.held[:count, places[1:]] + shift))
-        block = Block(rows, *map(frozen, (1 - y if self.backwards else y, weights, offsets)))
+        block = Block(rows, frozen(1 - y if self.backwards else y), frozen(weights), frozen(offsets))
         free, l2 = solver.free[:, places], np.r_[0.0, np.full(len(shift), solver.l2)]
         with use_threads(1):
             if solver.folded:
@@ -82,7 +82,7 @@ class Sandwich:
         flat = estimated(np.arange(solver.free.size).reshape(solver.free.shape)[:, places])
         hessian, scores = (matrix.reshape(solver.free.size, -1) for matrix in (solver.hessian, solver.scores))
         gradient = (solver.pull.ravel() + hessian @ (self.centred - solver.anchor).ravel())[flat]
-        held = scorer.sums(True, True, block)
+        held: Any = scorer.sums(True, True, block)
         sums = held._replace(
             hessian=held.hessian + hessian[np.ix_(flat, flat)],
             products=held.products + scores[np.ix_(flat, flat)],

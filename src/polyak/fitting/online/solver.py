@@ -2,15 +2,18 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from polyak.data.block import Block
 from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import Huber
+from polyak.engine.rows import Dense
 from polyak.methods.problem import block_margins
 
 WEIGHT, LOSS = range(2)
+SMALL = 4096  # values; for fewer, one NumPy call costs less than the dispatch of a compiled loop
 
 
 @dataclass(kw_only=True, eq=False)
@@ -27,7 +30,7 @@ class Solver(ABC):
     stage_end: int = 1
 
     @staticmethod
-    def first_fields(loss: Loss, l2: float, free: np.ndarray) -> dict:
+    def first_fields(loss: Loss, l2: float, free: np.ndarray) -> dict[str, Any]:
         learns_delta = loss == Huber()
         fields = {"loss": Huber(1.0) if learns_delta else loss, "l2": l2, "learns_delta": learns_delta}
         return fields | {"free": free, "shift": np.zeros(free.shape[1] - 1), "totals": np.zeros(2)}
@@ -57,7 +60,7 @@ class Solver(ABC):
 
     def learn(self, block: Block) -> None:
         """Take checked rows of the present width."""
-        start, size = 0, block.size
+        start, size = 0, len(block.y)
         if not self.rows:
             self.begin(block)
         while start < size:
@@ -69,6 +72,9 @@ class Solver(ABC):
 
     def margins(self, block: Block) -> np.ndarray:
         """[row, output], with no offsets."""
+        if isinstance(block.rows, Dense) and block.rows.matrix.size < SMALL:
+            with np.errstate(all="ignore"):
+                return (block.rows.matrix - self.shift) @ self.centred[:, 1:].T + self.centred[:, 0]
         return block_margins(block, self.theta)
 
     def begin(self, block: Block) -> None:  # noqa: B027

@@ -11,6 +11,7 @@ from polyak.engine.sweep import fill_terms
 
 _CAUTION = 0.02
 _MOST_STEPS = 25
+_OVERFLOW = 1e170  # the engine's exponential levels off near the largest float, and derivatives need room
 
 
 class Quadratic(NamedTuple):
@@ -58,7 +59,7 @@ class Stage:
         fill_terms(self.loss.part, frozen(self.y), _CAUTION if len(matrix) == 1 else 0.0, tile)
         loss = float(self.weights @ tile[VALUE, 0])
         objective = loss + self.past.value(theta) + float(self.ridge @ theta**2) / 2
-        return Point(theta, tile, loss, objective if np.isfinite(objective) else np.inf)
+        return Point(theta, tile, loss, objective if abs(objective) < _OVERFLOW else np.inf)
 
     def solve(self, start: np.ndarray, enough: float) -> tuple[Point, Quadratic]:
         """Damped Newton steps, until a whole one gains at most `enough` in units of the noise's variance.
@@ -75,6 +76,8 @@ class Stage:
             step = np.zeros(len(start))
             step[self.moving] = -scale * np.linalg.solve(correlations, scale * gradient)
             decrement, share = -float(gradient @ step[self.moving]), 1.0
+            if not np.isfinite(decrement):  # better to learn nothing from these rows than to lose all others
+                return point, self.past
             while (trial := self.at(point.theta + share * step)).objective > point.objective - share * decrement / 100:
                 share /= 4
                 if share < 1e-12 or decrement <= 1e-13 * point.loss:

@@ -142,7 +142,8 @@ class GrowingTable:
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "GrowingTable":
-        table = cls(**state | {"measures": [Column(**column) for column in state["measures"]]})
+        table = cls(**state)
+        table.measures = [Column(**column) for column in state["measures"]]
         if not np.array_equal(np.sort(table.layout()[1]), np.arange(table.width)):
             raise ValueError("the table's columns are not numbered in sequence")
         return table

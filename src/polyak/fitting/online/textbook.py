@@ -43,7 +43,7 @@ class Textbook(Solver):
     def new(cls, loss: Loss, l2: float, free: np.ndarray, method: Method, l1: float) -> "Textbook":
         start, fields = Iterates(method, np.zeros(free.shape)), cls.first_fields(loss, l2, free)
         fields["totals"][LOSS] = np.nan  # the loop computes slopes only
-        return cls(**fields | {"stage_end": 2**62}, method=method, l1=l1, vectors=start.vectors, scalars=start.scalars)
+        return cls(**fields, stage_end=2**62, method=method, l1=l1, vectors=start.vectors, scalars=start.scalars)
 
     def shapes(self, count: int, size: int) -> dict[str, tuple[int, ...]]:
         blank = Iterates(self.method, np.zeros((count, size)))

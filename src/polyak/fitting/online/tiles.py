@@ -104,7 +104,10 @@ def _gather(
     tile: np.ndarray,
     leverage: np.ndarray,
 ) -> None:
-    """The tile's GRADIENT, the diagonal RAISED by its curvature, and each row's share of that diagonal."""
+    """The tile's GRADIENT, the diagonal RAISED by its curvature, and each row's leverage.
+
+    That is the length of the row's shares of the diagonal, which singles out a rare level better than their sum.
+    """
     for k in range(vectors.shape[1]):
         gradient, raised, inverse = vectors[GRADIENT, k], vectors[RAISED, k], vectors[SCALE, k]
         for j in range(len(gradient)):
@@ -118,8 +121,8 @@ def _gather(
                 square = row[j] * row[j]
                 gradient[j] += pull * row[j]
                 raised[j] += bend * square
-                size += square * inverse[j]
-            leverage[t] = bend * size + (leverage[t] if k else 0.0)
+                size += (square * inverse[j]) ** 2
+            leverage[t] = bend * np.sqrt(size) + (leverage[t] if k else 0.0)
 
 
 @inline

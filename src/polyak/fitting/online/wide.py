@@ -42,7 +42,7 @@ class DiagonalFilter(Solver):
     @classmethod
     def new(cls, loss: Loss, l2: float, free: np.ndarray, centring: int) -> "DiagonalFilter":
         arrays = {"extents": np.zeros(free.shape[1] - 1), "sums": np.zeros(free.shape[1] - 1), "head": np.zeros(_HEAD)}
-        fields = cls.first_fields(loss, l2, free) | arrays
+        fields: dict[str, Any] = cls.first_fields(loss, l2, free) | arrays
         return cls(**fields, beliefs=np.zeros((*free.shape, 2)), centring=centring if free[:, 0].any() else 0)
 
     @classmethod

@@ -1,0 +1,44 @@
+"""`Model.score` against scikit-learn's metrics."""
+
+import numpy as np
+import pytest
+from sklearn import metrics
+
+import polyak
+from polyak.model import metrics as ours
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(600, 2)).round(1)  # so that margins tie
+NOISY, WEIGHTS = X[:, 0] + rng.normal(size=600), rng.uniform(0, 2, 600)
+WEIGHED = {"sample_weight": WEIGHTS}
+
+
+def test_classes():
+    y = np.where(NOISY > 0, "up", "down")
+    model = polyak.fit(X, y, threads=1)
+    scores, chances = model.score(X, y, weights=WEIGHTS), model.predict(X)
+    assert scores["loss"] == pytest.approx(metrics.log_loss(y, chances, **WEIGHED))
+    assert scores["auc"] == pytest.approx(metrics.roc_auc_score(y, chances, **WEIGHED))
+    assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(y, model.classify(X), **WEIGHED))
+    with pytest.raises(polyak.InputError, match=r"never saw \('down\.', 'up\.'\)"):
+        model.score(X, np.char.add(y, "."))
+
+
+def test_counts():
+    y = rng.poisson(np.exp(X[:, 0]))
+    model = polyak.fit(X, y, loss="poisson", threads=1)
+    scores, means = model.score(X, y, weights=WEIGHTS), model.predict(X)
+    assert scores["deviance"] == pytest.approx(metrics.mean_poisson_deviance(y, means, **WEIGHED) * WEIGHTS.sum())
+    assert scores["r2"] == pytest.approx(metrics.r2_score(y, means, **WEIGHED))
+    assert scores["rmse"] == pytest.approx(metrics.root_mean_squared_error(y, means, **WEIGHED))
+    assert scores["mae"] == pytest.approx(metrics.mean_absolute_error(y, means, **WEIGHED))
+
+
+def test_the_auc_of_a_long_stream_needs_bounded_memory(monkeypatch):
+    monkeypatch.setattr(ours, "_RANK_CELLS", 4000)
+    ranks, margins = ours._Ranks(), rng.normal(size=50_000)
+    y = (margins + rng.logistic(size=len(margins)) > 0) * 1.0
+    for z, labels in zip(np.split(margins, 50), np.split(y, 50), strict=True):
+        ranks.add(z, labels, 1 - labels)
+    assert sum(part.shape[1] for part in ranks.parts) <= 4000
+    assert ranks.auc() == pytest.approx(metrics.roc_auc_score(y, margins), abs=1e-3)

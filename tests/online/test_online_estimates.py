@@ -1,0 +1,180 @@
+"""What `Online` learns, against exact fits by other libraries."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+import statsmodels.api as sm
+from sklearn.linear_model import HuberRegressor, LogisticRegression, Ridge, SGDClassifier
+from sklearn.metrics import log_loss
+from sklearn.svm import LinearSVC
+
+import polyak
+from polyak.engine.losses import LOSSES
+
+SCALES, ORIGINS = np.array([1e-5, 1, 1e5, 30]), np.array([0, 1e6, 0, -7])
+TRUTH = np.array([0.5, -0.4, 0.3, 0.2])
+
+
+def problem(loss, rows, seed=0):
+    """Correlated columns of unit scale, the same on wild scales, and a target."""
+    rng = np.random.default_rng(seed)
+    Z = rng.normal(size=(rows, 4)) @ np.linalg.cholesky(0.8 + 0.2 * np.eye(4)).T
+    z = Z @ TRUTH
+    if loss == "softmax":
+        y = (np.outer(z, [0, 1, -1]) + rng.gumbel(size=(rows, 3))).argmax(axis=1)
+    elif LOSSES[loss].classifies:
+        y = (z + rng.logistic(size=rows) > 0).astype(int)
+    elif LOSSES[loss].log_link:
+        y = rng.gamma(2, np.exp(z + 5)) if loss == "gamma" else rng.poisson(np.exp(z))
+    else:
+        y = 500 + z + rng.normal(size=rows) * (0.5 + np.abs(Z[:, 0]))
+    return Z, Z * SCALES + ORIGINS, y
+
+
+def glm(family):
+    return lambda Z, y, _: sm.GLM(y, sm.add_constant(Z), family).fit().params[1:]
+
+
+def huber(Z, y, loss):
+    start = HuberRegressor().fit(Z, y)
+    fit = sm.RLM(y, sm.add_constant(Z), sm.robust.norms.HuberT(loss.delta))
+    return fit.fit(start_params=np.r_[start.intercept_, start.coef_], scale_est=lambda *_: 1.0).params[1:]
+
+
+REFERENCES = {
+    "squared": glm(sm.families.Gaussian()),
+    "logistic": glm(sm.families.Binomial()),
+    "poisson": glm(sm.families.Poisson()),
+    "gamma": glm(sm.families.Gamma(sm.families.links.Log())),
+    "tweedie": glm(sm.families.Tweedie(var_power=1.5)),
+    "softmax": lambda Z, y, _: np.vstack([np.zeros(4), sm.MNLogit(y, sm.add_constant(Z)).fit(disp=0).params[1:].T]),
+    "huber": huber,
+    "quantile": lambda Z, y, loss: sm.QuantReg(y, sm.add_constant(Z)).fit(loss.level).params[1:],
+    "hinge": lambda Z, y, _: LinearSVC(loss="hinge", max_iter=100_000, random_state=0).fit(Z, y).coef_[0],
+    "squared_hinge": lambda Z, y, _: LinearSVC().fit(Z, y).coef_[0],
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_every_loss_lands_beside_the_exact_fit_on_raw_columns(name):
+    Z, X, y = problem(name, 9000)
+    loss = polyak.Quantile(0.8) if name == "quantile" else name
+    model = polyak.Online(loss, classes=[0, 1, 2] if name == "softmax" else None).update(X, y).model
+    # The coefficients' standard errors are 0.02 to 0.05.
+    assert model.coef * SCALES == pytest.approx(
+        REFERENCES[name](Z, y, model.loss), abs=0.02 if model.loss.kinked else 0.008
+    )
+
+
+@pytest.mark.parametrize("rows", [400, 9000])
+def test_error_bars_are_those_of_statsmodels(rows):
+    Z, X, y = problem("poisson", rows)
+    rng = np.random.default_rng(1)
+    weights, exposure = rng.uniform(0.5, 2, rows), rng.uniform(0.8, 1.2, rows)
+    model = polyak.Online("poisson").update(X, y, weights=weights, exposure=exposure).model
+    exact = sm.GLM(y, sm.add_constant(Z), sm.families.Poisson(), exposure=exposure, var_weights=weights)
+    exact = exact.fit(cov_type="HC0")
+    assert model.stderr * SCALES == pytest.approx(exact.bse[1:], rel=0.05)
+    assert (np.abs(model.coef * SCALES - exact.params[1:]) < 0.2 * exact.bse[1:]).all()
+
+
+def test_intervals_cover():
+    covered = []
+    for seed in range(80):
+        _, X, y = problem("logistic", 6000, seed)
+        lower, upper = polyak.Online("logistic").update(X, y).model.intervals().T * SCALES
+        covered.append((lower < TRUTH) & (upper > TRUTH))
+    assert 0.91 < np.mean(covered) < 0.985
+
+
+def test_the_ridge_is_that_of_the_mean_loss():
+    Z, _, y = problem("squared", 9000)
+    exact = Ridge(alpha=0.5 * len(y)).fit(Z, y).coef_
+    assert polyak.Online("squared", l2=0.5).update(Z, y).model.coef == pytest.approx(exact, abs=0.003)
+    assert polyak.Online("squared", l2=0.5, method="diagonal").update(Z, y).model.coef == pytest.approx(exact, abs=0.03)
+
+
+def test_no_intercept():
+    Z, _, y = problem("logistic", 3000)
+    model = polyak.Online("logistic", intercept=False).update(Z + 1, y).model
+    assert model.intercept == 0
+    assert model.coef == pytest.approx(sm.Logit(y, Z + 1).fit(disp=0).params, abs=0.02)
+
+
+def test_late_levels_and_gaps_match_a_formula_fit():
+    rng, rows = np.random.default_rng(0), 9000
+    frame = pd.DataFrame({"when": 1e9 + rng.normal(size=rows), "shop": rng.choice(["b", "c"], rows)})
+    frame.loc[6000::3, "shop"], frame.loc[8990, "shop"] = "a", "once"
+    margin = frame.when - 1e9 + (frame.shop == "a") - 0.5 * (frame.shop == "c")
+    frame["said"] = np.where(margin + rng.logistic(size=rows) > 0, "yes", "no")
+    frame.loc[5000::7, "when"], frame.loc[0, "said"] = np.nan, "yes"
+    learner = polyak.Online("logistic")
+    for start in range(0, rows, 2000):
+        learner.update(frame[start : start + 2000], "said")
+    model, usual = learner.model, frame[frame.shop != "once"]
+    dummies = pd.get_dummies(usual.shop, dtype=float).drop(columns=frame.shop[0])
+    design = sm.add_constant(dummies.assign(when=(usual.when - 1e9).fillna(0), gap=usual.when.isna() * 1.0))
+    exact = sm.Logit(usual.said == "yes", design).fit(disp=0, cov_type="HC0")
+
+    assert model.classes.tolist() == ["no", "yes"]
+    assert model.predict(usual) == pytest.approx(exact.predict().tolist(), abs=0.01)
+    assert learner.predict(frame) == pytest.approx(model.predict(frame), abs=1e-6)
+    stderr = dict(zip(model.names, model.stderr, strict=True))
+    assert [stderr["shop=a"], stderr["when"]] == pytest.approx([exact.bse["a"], exact.bse["when"]], rel=0.05)
+    assert np.isnan(stderr["shop=once"])
+    assert model.score(frame)["auc"] > 0.7
+
+
+def test_wide_sparse_data_beats_scikit_learn_s_stream_and_nears_its_exact_fit():
+    rng, rows, width = np.random.default_rng(0), 8000, 3000
+    X = sp.csr_matrix(
+        (np.ones(rows * 8), (np.arange(rows).repeat(8), (rng.zipf(1.3, rows * 8) - 1) % width)), (rows, width)
+    )
+    y = (X @ rng.normal(0, 0.7, width) + rng.logistic(size=rows) > 0).astype(int)
+    (X, test), (y, truth) = (X[:6000], X[6000:]), (y[:6000], y[6000:])
+    ours = log_loss(truth, polyak.Online("logistic").update(X, y).predict(test))
+    assert ours < log_loss(
+        truth, SGDClassifier("log_loss", random_state=0).partial_fit(X, y, [0, 1]).predict_proba(test)
+    )
+    assert ours < 1.03 * log_loss(truth, LogisticRegression(C=0.5, max_iter=500).fit(X, y).predict_proba(test))
+
+
+def test_the_diagonal_method_ignores_units():
+    Z, X, y = problem("logistic", 3000)
+    plain, raw = (polyak.Online("logistic", method="diagonal").update(data, y).predict(data) for data in (Z, X))
+    assert raw == pytest.approx(plain, abs=1e-6)
+
+
+def test_the_diagonal_method_takes_softmax():
+    Z, _, y = problem("softmax", 3000)
+    ours = polyak.Online("softmax", classes=[0, 1, 2], method="diagonal").update(Z, y).predict(Z)
+    assert log_loss(y, ours) < 1.01 * log_loss(y, LogisticRegression().fit(Z, y).predict_proba(Z))
+
+
+def test_one_wild_row_does_not_wreck_a_count_model():
+    Z, _, y = problem("poisson", 9000)
+    Z[5000, 0] = 1e4
+    model = polyak.Online("poisson").update(Z, y).model
+    exact = sm.GLM(y, sm.add_constant(Z), sm.families.Poisson()).fit(start_params=np.zeros(5), method="newton")
+    assert model.coef[1:] == pytest.approx(exact.params[2:], abs=0.2)
+    assert abs(model.coef[0]) < 0.01
+
+
+def test_constant_duplicate_and_separating_columns_give_a_finite_model():
+    Z, _, _ = problem("logistic", 6000)
+    X, y = np.column_stack([Z, Z[:, 0], np.full(6000, 3.3), np.zeros(6000)]), Z[:, 0] > 0
+    model = polyak.Online("logistic").update(X, y).model
+    assert model.score(X, y)["accuracy"] > 0.99
+    assert model.coef[-2:].tolist() == [0, 0]
+
+
+def test_a_method_object_takes_the_textbook_steps():
+    Z, _, y = problem("logistic", 200)
+    theta, total = np.zeros(5), np.zeros(5)
+    for t, (row, label) in enumerate(zip(sm.add_constant(Z), y, strict=True), 1):
+        total += theta
+        theta = theta - 0.5 * t**-0.6 * ((1 / (1 + np.exp(-row @ theta)) - label) * row + 0.1 * np.r_[0, theta[1:]])
+    learner = polyak.Online("logistic", l2=0.1, method=polyak.SGD(step=0.5, decay=0.6))
+    model = learner.update(Z[:77], y[:77]).update(Z[77:], y[77:]).model
+    assert np.r_[model.intercept, model.coef] == pytest.approx(total / 200, abs=1e-9)
