@@ -12,7 +12,6 @@ from polyak.engine.jit import kernel
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, outputs, proximal, terms, tile_terms
 from polyak.engine.order import look_ahead
 from polyak.engine.rows import Rows, entry, span
-from polyak.engine.sweep import cautious
 
 MEAN, VARIANCE = range(2)
 
@@ -58,7 +57,7 @@ def filter_rows(
             else:
                 slope = proximal(loss, y[i], z, reach, z)[0]
                 height, first, second = terms(loss, y[i], z - reach * slope)
-                curvature = cautious(height, first, second, 1.0 if second == 0 else 0.0)
+                curvature = second if second > 0 else first * first / (2 * height + 1e-300) * (height > 0)
             pull, gain = weight * slope, weight * curvature / (1 + reach * curvature)
             own, intercept = beliefs[k, 1:], beliefs[k, 0]
             intercept[MEAN] -= pull * intercept[VARIANCE]

@@ -12,7 +12,17 @@ from polyak.engine.jit import generic
 
 Terms = tuple[float, float, float]
 
-_COMPILED_METHODS = ("value", "slope", "curvature", "terms", "excess", "proximal", "outputs", "tile_terms")
+_COMPILED_METHODS = (
+    "value",
+    "slope",
+    "curvature",
+    "terms",
+    "excess",
+    "safe_curvature",
+    "proximal",
+    "outputs",
+    "tile_terms",
+)
 _user_classes = count()
 
 
@@ -99,6 +109,15 @@ def terms(loss: Any, y: float, z: float) -> Terms:
 def excess(loss: Any, y: float, z: float) -> tuple[float, float]:
     """For a smoothed loss: how far the exact loss lies above it, and how far its tangent can be raised."""
     return 0.0, 0.0
+
+
+@generic
+def safe_curvature(loss: Any, y: float, z: float, height: float, slope: float) -> float:
+    """A curvature under which Newton's step stays short where the loss itself is nearly straight.
+
+    By default, that of the parabola with this height and slope whose least value is zero.
+    """
+    return slope * slope / (2 * height + 1e-300) if height > 0 else 0.0
 
 
 @generic

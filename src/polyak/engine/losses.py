@@ -205,6 +205,9 @@ class Quantile(Loss):
     def excess(self, y: float, z: float) -> tuple[float, float]:
         return _clipped_excess(z - y, -self.level, 1 - self.level, self.width)
 
+    def safe_curvature(self, y: float, z: float, height: float, slope: float) -> float:
+        return _above_kink(z - y, self.width)
+
     def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
         return _clipped_proximal(y, centre, reach, -self.level, 1 - self.level, self.width)
 
@@ -225,6 +228,9 @@ class Hinge(Loss):
     def excess(self, y: float, z: float) -> tuple[float, float]:
         return _clipped_excess(z - (2 * y - 1), -y, 1 - y, self.width)
 
+    def safe_curvature(self, y: float, z: float, height: float, slope: float) -> float:
+        return _above_kink(z - (2 * y - 1), self.width)
+
     def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
         return _clipped_proximal(2 * y - 1, centre, reach, -y, 1 - y, self.width)
 
@@ -244,6 +250,9 @@ class SquaredHinge(Loss):
 
     def terms(self, y: float, z: float) -> Terms:
         return _clipped(z - (2 * y - 1), -1e300 * y, 1e300 * (1 - y), 0.5)
+
+    def safe_curvature(self, y: float, z: float, height: float, slope: float) -> float:
+        return 2 / (1 + 4 * abs(z - (2 * y - 1))) ** 2
 
     def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
         return _clipped_proximal(2 * y - 1, centre, reach, -1e300 * y, 1e300 * (1 - y), 0.5)
@@ -276,6 +285,12 @@ def _clipped_proximal(
 ) -> tuple[float, float]:
     slope = _clipped(centre - kink, low, high, width + reach)[1]
     return slope, slope * (kink + width * slope / 2)
+
+
+@inline
+def _above_kink(residual: float, width: float) -> float:
+    """The curvature of the flattest parabola that touches the loss here and lies above it everywhere."""
+    return 1 / (2 * abs(residual) + width + 1e-12)
 
 
 def _check_counts(name: str, lowest: float, highest: float) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyak.engine.jit import inline, kernel
-from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, excess, outputs, tile_terms
+from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, excess, outputs, safe_curvature, tile_terms
 from polyak.engine.rows import Rows, accumulate, entry, frozen, products, span
 
 _TILE_VALUES = 3072  # a tile is read twice, so it should stay in the first-level cache
@@ -21,7 +21,7 @@ class Survey(NamedTuple):
     precision: np.ndarray  # per column, 1 / the Hessian's diagonal; empty to skip the sizes
     curvatures: np.ndarray  # out: [output, row], weighted
     sizes: np.ndarray  # out: Σⱼ precisionⱼ uⱼ² + (probe·(1, u))² for u = x − shift: two cheap stand-ins for leverage
-    caution: float  # see `cautious`
+    caution: float  # see `_steadied`
     probe: np.ndarray = frozen(np.empty(0))
 
 
@@ -52,7 +52,7 @@ def sweep(
         targets = y[first:]
         tile_terms(loss, targets, count, tile)
         if survey.curvatures.size:
-            _record(rows, weights, survey, first, count, tile)
+            _record(rows, y, weights, loss, survey, first, count, tile)
 
         heights, z, scale = tile[VALUE, 0], tile[MARGIN, 0], weights[first:]
         for t in range(count):
@@ -87,22 +87,25 @@ def tile_margins(
 
 @inline
 def cautious(height: float, slope: float, curvature: float, caution: float) -> float:
-    """The curvature, but at least `caution` times that of the parabola with this height and slope and minimum 0.
-
-    On a straight stretch of the loss, the true curvature would send Newton's step to infinity.
-    """
-    floor = caution * slope * slope / (2 * height + 1e-300) if height > 0 else 0.0
-    return max(curvature, floor)
+    return max(curvature, caution * slope * slope / (2 * height + 1e-300) if height > 0 else 0.0)
 
 
 @inline
-def _record(rows: Rows, weights: np.ndarray, survey: Survey, first: int, count: int, tile: np.ndarray) -> None:
-    heights, scale = tile[VALUE, 0], weights[first:]
-    for k in range(len(survey.curvatures)):
-        slopes, curvatures, out = tile[SLOPE, k], tile[CURVATURE, k], survey.curvatures[k, first:]
+def _steadied(loss: Any, y: float, tile: np.ndarray, k: int, t: int, caution: float) -> float:
+    """A row's curvature, but at least `caution` times its safe one."""
+    safe = safe_curvature(loss, y, tile[MARGIN, k, t], tile[VALUE, 0, t], tile[SLOPE, k, t])
+    return max(tile[CURVATURE, k, t], caution * safe)
+
+
+@inline
+def _record(
+    rows: Rows, y: np.ndarray, weights: np.ndarray, loss: Any, survey: Survey, first: int, count: int, tile: np.ndarray
+) -> None:
+    targets, scale = y[first:], weights[first:]
+    for k in range(outputs(loss)):
+        out = survey.curvatures[k, first:]
         for t in range(count):
-            weight = scale[t] if len(weights) else 1.0
-            out[t] = weight * cautious(heights[t], slopes[t], curvatures[t], survey.caution)
+            out[t] = (scale[t] if len(weights) else 1.0) * _steadied(loss, targets[t], tile, k, t, survey.caution)
     if len(survey.precision):
         precision, shift, probe = survey.precision, survey.shift, survey.probe[1:]
         for i in range(first, first + count):
@@ -133,6 +136,5 @@ def fill_terms(loss: Any, y: np.ndarray, caution: float, tile: np.ndarray) -> No
     tile_terms(loss, y, len(y), tile)
     if caution:
         for k in range(outputs(loss)):
-            heights, slopes, curvatures = tile[VALUE, 0], tile[SLOPE, k], tile[CURVATURE, k]
             for t in range(len(y)):
-                curvatures[t] = cautious(heights[t], slopes[t], curvatures[t], caution)
+                tile[CURVATURE, k, t] = _steadied(loss, y[t], tile, k, t, caution)

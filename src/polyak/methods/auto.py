@@ -77,7 +77,7 @@ def _descend(problem: Problem, monitor: Monitor, theta: np.ndarray | None) -> So
     if has_few_rows(problem) and not allows_matrix(problem):
         restated, restore = in_row_space(problem)
         monitor.spend(2)
-        inner = _descend(restated, monitor, None)
+        inner = Descent(newton_guide(restated, monitor, thorough=True), restated.start()).run(patience)
         theta = restore(inner.theta)
         point = replace(problem, loss=inner.loss or problem.loss).evaluate(theta, gradient=False)
         # Inner products lose the smaller columns if units differ wildly, and the two objectives then disagree.

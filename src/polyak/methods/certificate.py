@@ -27,7 +27,7 @@ class Plane(NamedTuple):
 
     def bound(self, problem: Problem, ceiling: float) -> float:
         """The least of plane plus penalty, for a plane with no tilt. `ceiling` is any objective that was attained."""
-        rounding = 1e-13 * ceiling
+        rounding = 1e-13 * ceiling + 1e-15 * abs(self.height)
         return self.height + problem.penalty.lowest_with(self.slopes, problem.free, ceiling) - rounding
 
 
@@ -58,7 +58,8 @@ def proved_gap(problem: Problem, point: Point, curvature: float, monitor: Monito
         past[0, 0] -= 3 * plane.tilt / curvature + np.sign(plane.tilt) * 1e-7 * np.sqrt(point.value / curvature)
         monitor.spend()
         other = Plane.tangent(problem, problem.evaluate(past))
-    return max(objective - lower_bound(problem, plane, other, objective), 0.0)
+    rounding = 1e-5 * monitor.floor  # a small loss may be the difference of terms as large as at the start
+    return max(objective - lower_bound(problem, plane, other, objective), 0.0) + rounding
 
 
 def lower_bound(problem: Problem, plane: Plane, other: Plane | None, ceiling: float) -> float:

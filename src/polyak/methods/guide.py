@@ -24,7 +24,9 @@ class Guide(ABC):
 
     def __init__(self, problem: Problem, monitor: Monitor) -> None:
         self.problem, self.monitor = problem, monitor
-        self.caution = 0.0 if problem.loss.quadratic else _LEAST_CAUTION  # see `engine.sweep.cautious`
+        self.caution = (
+            0.0 if problem.loss.quadratic else _LEAST_CAUTION
+        )  # the share of each row's safe curvature that it gets at least
         self.stale = True  # the model should be rebuilt at the next point
         self.built_value = np.inf  # the objective when it last was
         self.values: list[float] = []  # the objective at each point so far

@@ -43,9 +43,9 @@ def search(
             return trial.point, length
         else:
             low = trial
-        if high is None or (attempt >= 8 and low.length) or -slope * high.length <= 1e-22 * size:
+        if high is None or (attempt >= 16 and low.length) or -slope * high.length <= 1e-22 * size:
             break
-        length = _between(low, high)
+        length = _between(low, high, attempt % 2 == 0)
     return (low.point, low.length) if low.length else None
 
 
@@ -67,17 +67,19 @@ def _try(
     return _Trial(length, trial, slope)
 
 
-def _between(low: _Trial, high: _Trial) -> float:
+def _between(low: _Trial, high: _Trial, smooth: bool) -> float:
     """Where the slope would be zero if it changed at a steady rate over one end of the bracket and nowhere else.
 
-    That is exact for a parabola, for a flat stretch that meets a wall, and for a curve that straightens out.
+    That is exact for a parabola, for a flat stretch that meets a wall, and for a curve that straightens out. If not
+    `smooth`, it is where the two tangents cross, which is exact for a kink.
     """
     width, change = high.length - low.length, high.slope - low.slope
     if not (np.isfinite(high.point.value) and np.isfinite(change) and high.slope > 0):
         return low.length + 0.1 * width
     stretch = 2 * (high.point.value - low.point.value - low.slope * width) / change
+    kink = width - stretch / 2
     start, stretch = (width - stretch, stretch) if stretch <= width else (0.0, 2 * width - stretch)
-    root = start - stretch * low.slope / change
+    root = start - stretch * low.slope / change if smooth else kink
     if root > 0.8 * width and high.point.value > 10 * abs(low.point.value):  # an exponential, which is no wall
         root = 0.25 * width
-    return low.length + min(max(root, 1e-4 * width), 0.95 * width)
+    return low.length + min(max(root, 1e-6 * width), 0.95 * width)

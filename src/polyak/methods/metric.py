@@ -108,6 +108,9 @@ class ProximalMetric:
     def __init__(self, problem: Problem, matrix: np.ndarray) -> None:
         count, self.shape = problem.outputs, problem.free.shape
         _add_ridge(problem, matrix)
+        matrix.flat[:: len(matrix) + 1] += 1e-200 * np.tile(
+            problem.penalty.l1 > 0, count
+        )  # the l1 alone can move these
         self.live = np.flatnonzero(problem.free.ravel() & (matrix.diagonal() > 0))
         matrix = matrix[np.ix_(self.live, self.live)]
         uncentred = matrix.diagonal().copy()

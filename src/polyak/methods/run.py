@@ -67,7 +67,10 @@ class Run(Iterates):
                 self._importance = block, np.cumsum(chances), frozen(1 / chances)
             _, reached, boosts = self._importance
             # Evenly spaced points along the summed chances draw each row its expected number of times, to within 1.
-            points = (order + self.rng.random()) * (reached[-1] / block.size)
+            # SAG is the exception: it diverges unless its draws are independent.
+            independent = isinstance(self.rule, rules.TableMean)
+            spots = np.sort(self.rng.random(block.size)) * block.size if independent else order + self.rng.random()
+            points = spots * (reached[-1] / block.size)
             order = np.minimum(np.searchsorted(reached, points), block.size - 1)
         if sampling != "order":
             shuffle(order, int(self.rng.integers(2**62)))
