@@ -29,6 +29,7 @@ class Cell(NamedTuple):
     trial: Trial
     lowest: float = 0.93
     highest: float = 0.97
+    share: float = 1.0  # of the replications; less where each gives hundreds of intervals
 
 
 def columns(rng: np.random.Generator, rows: int) -> np.ndarray:
@@ -142,7 +143,7 @@ def cells() -> Iterator[Cell]:
     for loss in LOSSES:
         yield Cell(f"{loss}, random scaling", partial(plain, loss, 20_000, {"inference": "random_scaling"}), 0.92, 1)
     yield Cell("quantile, random scaling", quantile, 0.92, 1)
-    yield Cell("wide, random scaling", wide, 0.92, 1)
+    yield Cell("wide, random scaling", wide, 0.92, 1, share=0.05)
     yield Cell("minimize, random scaling", oracle, 0.92, 1)
 
 
@@ -178,7 +179,7 @@ def main() -> int:
 
     for cell in cells():
         if arguments.only in cell.name:
-            held, given = coverage(cell.trial, arguments.replications)
+            held, given = coverage(cell.trial, max(1, round(cell.share * arguments.replications)))
             report(cell.name, f"covers {held:6.1%}, given for {given:6.1%}", cell.lowest <= held <= cell.highest)
     for loss in LOSSES:
         if arguments.only in (name := f"{loss}, variance of one pass"):

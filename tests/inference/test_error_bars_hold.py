@@ -174,6 +174,11 @@ def test_a_model_says_why_it_has_none(options, reason):
         model.wald("x0")
 
 
+def test_rounding_error_is_not_significant():
+    X = rows(3000)[0]
+    assert polyak.fit(X, X @ [1.0, 2, 3]).wald("intercept").p > 0.05
+
+
 def test_too_few_rows_or_too_many_parameters(monkeypatch):
     X, y, _ = rows(6)
     assert "too few" in polyak.fit(X, y).why_no_errors
@@ -190,7 +195,8 @@ def test_too_few_rows_or_too_many_parameters(monkeypatch):
         ({"cluster": np.arange(600) // 3, "inference": "classical"}, "`cluster` needs"),
         ({"inference": "random_scaling", "passes": 5}, "no row is reused"),
         ({"inference": "random_scaling", "method": polyak.SGD()}, "reuses rows"),
-        ({"inference": "random_scaling", "method": "saga"}, "reuses earlier gradients"),
+        ({"inference": "random_scaling", "method": polyak.SAGA()}, "reuses earlier gradients"),
+        ({"inference": "random_scaling", "method": "adagrad"}, 'takes method="sgd"'),
         ({"inference": "random_scaling", "method": polyak.SGD(average=False)}, "average=True"),
     ],
 )

@@ -61,8 +61,11 @@ def _penalty(model: "Model") -> str:
 
 def _quality(model: "Model") -> tuple[str, str]:
     loss, w = model.loss, model.theta[:, 1:]
+    if hasattr(model.encoding, "kernel"):  # whose ridge is not a sum over the coefficients, so cannot be taken off
+        return "Objective", f"{model.objective:.6g}"
     mean_loss = max(model.objective - float((model.l2 * w**2 / 2 + model.l1 * np.abs(w)).sum()), 0.0)
-    remark = " (each row scored before it was learnt)" if "progressive_loss" in model.details else ""
+    remark = "" if model.gap < np.inf else " (an estimate)"
+    remark = " (each row scored before it was learnt)" if "progressive_loss" in model.details else remark
     if not (loss.unit_dispersion or loss.log_link or loss.quadratic):
         return "Mean loss", f"{mean_loss:.6g}{remark}"
     total = 2 * mean_loss * model.details.get("total_weight", model.rows)

@@ -53,7 +53,7 @@ class Model:
     details: dict[str, float] = field(default_factory=dict)  # such as the chosen step or the progressive loss
     notes: list[str] = field(default_factory=list)
     errors: ErrorBars | None = None
-    why_no_errors: str = "none were computed"  # empty if there are some
+    why_no_errors: str = "they were not computed"  # empty if there are some
 
     @cached_property
     def shown(self) -> np.ndarray:

@@ -35,6 +35,7 @@ class Evidence:
     sums: Sums
     inverse: Inverse
     ridge: np.ndarray  # in the units of the sums
+    rounding: float = 0.0  # a dispersion for rounding error, or a perfect fit would find it significant
 
     def why_too_few(self, kind: str) -> str | None:
         """Why the rows are too few for so many parameters, if they are."""
@@ -71,11 +72,13 @@ class Evidence:
         """`aliased` and `separated` are shaped like theta. Convergence is checked if the sums hold the gradient."""
         inverse, theta = self.inverse, self.scorer.theta
         if isinstance(middle.matrix, np.ndarray):
+            middle.matrix.flat[:: inverse.rank + 1] += self.rounding
             variances = np.vecdot(inverse.plain_root @ middle.matrix, inverse.plain_root)
             matrix, trace = inverse.root @ middle.matrix @ inverse.root.T, middle.matrix.trace()
         else:
-            variances, matrix = middle.matrix * inverse.diagonal, middle.matrix * (inverse.root @ inverse.root.T)
-            trace = middle.matrix * inverse.rank
+            scale = middle.matrix + self.rounding
+            variances, matrix = scale * inverse.diagonal, scale * (inverse.root @ inverse.root.T)
+            trace = scale * inverse.rank
         if not (np.isfinite(matrix).all() and np.isfinite(variances).all()):
             return "the covariance overflows; rescale the data"
         fixed = theta.size - len(matrix)

@@ -41,13 +41,17 @@ class Leverage:
     inflation: float  # the factor for a row of mean leverage; 0 if there are no plain products, and all rows are exact
     threshold: float
     dispersion: float
+    importance: float  # of a typical row
 
     @classmethod
     def of(cls, scorer: Scorer, sums: Sums, inverse: Inverse) -> "Leverage":
         mean = min(inverse.rank / scorer.outputs / sums.count, 0.5)
         inflation = 0.0 if sums.products is None else 1 / (1 - mean)
         threshold = min(max(3 * mean, NEGLIGIBLE), 0.03)
-        return cls(scorer, inverse, inflation, threshold, sums.squares / max(sums.expected, 1e-300))
+        expected = max(sums.expected, 1e-300)
+        return cls(
+            scorer, inverse, inflation, threshold, sums.squares / expected, expected / max(sums.curvature, 1e-300)
+        )
 
     def influence(self, block: Block) -> Influence:
         picks = np.flatnonzero(sketched(self.scorer, self.inverse, block) > self.threshold) if self.inflation else None
@@ -55,10 +59,7 @@ class Leverage:
 
     def freedom(self, sums: Sums, influence: Influence) -> np.ndarray:
         """The degrees of freedom of each parameter's variance."""
-        rest = (
-            np.maximum(self.inverse.diagonal - influence.information, 0) * sums.expected / max(sums.curvature, 1e-300)
-        )
-        rest /= self._unit
+        rest = np.maximum(self.inverse.diagonal - influence.information, 0) / self._unit
         others = sums.count - influence.observations
         concentration = influence.concentration + (3 * rest**2 / others if others >= 1 else 0)  # as for normal columns
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -89,10 +90,10 @@ class Leverage:
                 moves = whitened @ inverse.plain_root.T
             else:
                 moves = project(tile, directions[:, part], scorer.shift, inverse.response)
-            moves *= self._unit**-0.5
+            moves *= np.sqrt(self.importance / self._unit)
             moves *= moves
-            information = stiffness[part] * scorer.outputs
-            variance = information * importance[part]
+            information = stiffness[part] * (scorer.outputs / self.importance)
+            variance = information * (importance[part] / self.importance)
             moments[:2] += (copies[part] * [information, variance]) @ moves
             moves *= moves
             moments[2] += (copies[part] * variance**2 / (1 - leverage)) @ moves

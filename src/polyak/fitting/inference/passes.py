@@ -106,7 +106,8 @@ class Reader:
                 continue
             if inverse.forgiving:
                 break
-        return Evidence(scorer, sums, inverse, ridge)
+        rounding = np.finfo(float).eps ** 2 * problem.targets.squares if problem.loss.quadratic else 0.0
+        return Evidence(scorer, sums, inverse, ridge, float(rounding))
 
     def _from_sample(self) -> ErrorBars | str:
         """With no pass left, a kept sample stands in for the rows, for the coefficients that it says enough about."""

@@ -1,7 +1,5 @@
 """Random scaling for a fit: choose a single pass that it holds for, and judge the coefficients one by one."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from polyak.errors import InputError
@@ -13,24 +11,34 @@ from polyak.methods.monitor import Solution
 from polyak.methods.problem import Problem
 from polyak.methods.scaled_run import EXCURSIONS
 from polyak.methods.scaling import why_unscalable
-from polyak.methods.settings import METHODS, SGD, AdaGrad, Method
+from polyak.methods.settings import SGD, AdaGrad, Method
 from polyak.model.error_bars import Cause, ErrorBars
 
 _FEWEST_VISITS = 300  # rows that must move a coefficient before its path looks like a Brownian motion
+_WIDE = 1000  # columns
 _SAMPLE_VALUES = 4_000_000
 
 
 def single_pass_method(options: Options, problem: Problem) -> Method:
-    """The user's method object if random scaling holds for it, or else settings of our own for the named method."""
+    """The user's method object if random scaling holds for it, or else one of our own."""
     if options.passes not in (None, 1):
         raise InputError(f"random scaling holds only if no row is reused, so it cannot take passes={options.passes}")
     if options.start is not None:
         raise InputError("random scaling cannot take `start`, which may have seen these rows already")
-    method, rows = options.method, problem.source.size
+    method, rows, width = options.method, problem.source.size, problem.source.width
+    # Wide rows are not whitened, so rare columns keep up only with steps of their own. Whitening, in turn, makes a
+    # rare column's rows so long that they would freeze AdaGrad.
+    wide = width > _WIDE and 8 * problem.source.stored < rows * width
+    suitable = AdaGrad if wide else SGD
     if not isinstance(method, Method):
-        chosen = METHODS.get(method) or (AdaGrad if problem.source.stored * 8 < rows * problem.source.width else SGD)
-        method = chosen(average=True, sampling="shuffle", precondition=True, average_from=rows // 10)
-        method = method if chosen is AdaGrad else replace(method, decay=0.55)
+        if method not in ("auto", suitable.name):
+            raise InputError(f'on these rows random scaling takes method="{suitable.name}" or "auto", not "{method}"')
+        settings = {"average": True, "sampling": "shuffle", "precondition": True, "average_from": rows // 10}
+        method = suitable(decay=0.0 if wide else 0.55, **settings)  # type: ignore[arg-type]
+    elif wide and not isinstance(method, AdaGrad):
+        raise InputError(
+            'on wide sparse rows random scaling needs a step for each column: use AdaGrad or method="auto"'
+        )
     if reason := why_unscalable(method, rows // method.batch):
         raise InputError(f"random scaling does not hold for this run: {reason}")
     if method.sampling not in ("shuffle", "order"):
