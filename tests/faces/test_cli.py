@@ -83,7 +83,7 @@ def test_every_option_and_setting_has_a_flag():
     assert settings([Options]) - set().union(*sections) == {"threads", "progress", "client"}
     assert settings(METHODS.values()) == flags.METHOD_SETTINGS.keys()
     assert settings(KERNELS.values()) == flags.KERNEL_SETTINGS.keys()
-    assert settings(LOSSES.values()) - {"classes", "width"} == flags.LOSS_SETTINGS.keys()
+    assert settings(LOSSES.values()) - {"classes", "width"} == {n.removeprefix("loss_") for n in flags.LOSS_SETTINGS}
     for name, kinds in (("loss", LOSSES), ("method", METHODS), ("kernel", KERNELS)):
         assert all(kind in (flags.OBJECTIVE | flags.METHOD | flags.KERNEL)[name][2] for kind in kinds)
 
@@ -92,6 +92,7 @@ def test_every_option_and_setting_has_a_flag():
     ("line", "expected"),
     [
         ("--loss quantile --level 0.9", {"loss": polyak.Quantile(0.9)}),
+        ("--loss ridged_logistic --loss-epsilon .5", {"loss": LOSSES["ridged_logistic"](0.5)}),
         ("--l2 auto --l1 0 --seed 0", {"l2": "auto", "l1": 0, "seed": 0}),
         (
             "--l1 x=1e-3,shop=b=2 --lower -1 --upper x=3",

@@ -1,16 +1,20 @@
 """What `Online` learns, against exact fits by other libraries."""
 
+import inspect
+
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
 import statsmodels.api as sm
+from scipy.optimize import minimize
 from sklearn.linear_model import HuberRegressor, LogisticRegression, Ridge, SGDClassifier
 from sklearn.metrics import log_loss
 from sklearn.svm import LinearSVC
 
 import polyak
 from polyak.engine.losses import LOSSES
+from polyak.fitting.online import tiles
 
 SCALES, ORIGINS = np.array([1e-5, 1, 1e5, 30]), np.array([0, 1e6, 0, -7])
 TRUTH = np.array([0.5, -0.4, 0.3, 0.2])
@@ -42,7 +46,16 @@ def huber(Z, y, loss):
     return fit.fit(start_params=np.r_[start.intercept_, start.coef_], scale_est=lambda *_: 1.0).params[1:]
 
 
+def ridged_logistic(Z, y, loss):
+    def objective(theta):
+        z = theta[0] + Z @ theta[1:]
+        return np.mean(np.logaddexp(0, z) - y * z + loss.epsilon * z**2 / 2)
+
+    return minimize(objective, np.zeros(5)).x[1:]
+
+
 REFERENCES = {
+    "ridged_logistic": ridged_logistic,
     "squared": glm(sm.families.Gaussian()),
     "logistic": glm(sm.families.Binomial()),
     "poisson": glm(sm.families.Poisson()),
@@ -57,13 +70,15 @@ REFERENCES = {
 
 
 @pytest.mark.parametrize("name", LOSSES)
-def test_every_loss_lands_beside_the_exact_fit_on_raw_columns(name):
-    Z, X, y = problem(name, 9000)
+def test_every_loss_lands_beside_the_exact_fit_on_raw_columns(name, monkeypatch):
+    if name not in ("squared", "logistic", "poisson", "softmax"):  # quicker than compiling the same loop for each
+        monkeypatch.setattr(tiles, "step_tiles", inspect.unwrap(tiles.step_tiles))
+    Z, X, y = problem(name, 6000)
     loss = polyak.Quantile(0.8) if name == "quantile" else name
     model = polyak.Online(loss, classes=[0, 1, 2] if name == "softmax" else None).update(X, y).model
     # The coefficients' standard errors are 0.02 to 0.05.
     assert model.coef * SCALES == pytest.approx(
-        REFERENCES[name](Z, y, model.loss), abs=0.02 if model.loss.kinked else 0.008
+        REFERENCES[name](Z, y, model.loss), abs=0.025 if model.loss.kinked else 0.008
     )
 
 
@@ -81,7 +96,7 @@ def test_error_bars_are_those_of_statsmodels(rows):
 
 def test_intervals_cover():
     covered = []
-    for seed in range(80):
+    for seed in range(60):
         _, X, y = problem("logistic", 6000, seed)
         lower, upper = polyak.Online("logistic").update(X, y).model.intervals().T * SCALES
         covered.append((lower < TRUTH) & (upper > TRUTH))

@@ -41,7 +41,8 @@ def learnt(learner, data, y, cuts):
 
 
 @pytest.fixture(params=STREAMS)
-def stream(request):
+def stream(request, monkeypatch):
+    monkeypatch.setattr("polyak.fitting.online.learner.MOST_PARAMETERS", 40)
     options, data, y = STREAMS[request.param]
     return lambda: polyak.Online("logistic", **options), data, y
 

@@ -37,13 +37,14 @@ LOSS_SETTINGS: Flags = {
     "level": (float, "NUMBER", "For the quantile loss: from 0 to 1, and 0.5 by default."),
     "delta": (float, "NUMBER", "For the Huber loss: where it turns linear; by default from the residuals' spread."),
     "power": (float, "NUMBER", "For the Tweedie loss: from 1 to 2, and 1.5 by default."),
+    "loss_epsilon": (float, "NUMBER", "For ridged_logistic: the added curvature, 0.01 by default."),
 }
 OBJECTIVE: Flags = {
     "loss": (
         str,
         "NAME",
-        "squared, logistic, softmax, poisson, gamma, tweedie, huber, quantile, hinge or squared_hinge; "
-        "by default chosen from the target.",
+        "squared, logistic, softmax, poisson, gamma, tweedie, huber, quantile, hinge, squared_hinge or "
+        "ridged_logistic; by default chosen from the target.",
     ),
     **LOSS_SETTINGS,
     "l2": (_MANY, "PENALTY", "The ridge: a number, auto, or COLUMN=NUMBER for some columns."),

@@ -98,16 +98,18 @@ def _keep_recipe(options: dict[str, Any]) -> None:
 
 def _configure(options: dict[str, Any], option: str, kinds: Mapping[str, Any], flags: Flags) -> None:
     """Replace the name of a loss, method or kernel with an object, if any of its settings were given."""
-    settings = {name: number_or_word(options.pop(name)) for name in flags if name in options}
-    if not settings:
+    given = [flag for flag in flags if flag in options]
+    if not given:
         return
-    chosen = options.get(option)
+    chosen, settings = options.get(option), {}
     if chosen not in (None, "auto"):
         one_of(option, chosen, kinds)
-    for name in settings:
+    for flag in given:
+        name = flag.removeprefix(f"{option}_")  # which tells a loss's epsilon from a method's
         owners = [key for key, kind in kinds.items() if name in {field.name for field in dataclasses.fields(kind)}]
         if chosen not in owners:
-            raise InputError(f"{spelt(name)} needs {spelt(option)} {' or '.join(owners)}")
+            raise InputError(f"{spelt(flag)} needs {spelt(option)} {' or '.join(owners)}")
+        settings[name] = number_or_word(options.pop(flag))
     options[option] = kinds[options[option]](**settings)
 
 
