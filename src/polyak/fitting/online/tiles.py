@@ -69,7 +69,7 @@ def step_tiles(
                 for t in range(count):
                     tile[CHANGE, k, t] = _dot(rows[t], vectors[STEP, k])
                     bend += weights[t] * tile[CURVATURE, k, t] * tile[CHANGE, k, t] ** 2
-            share = inertia / (inertia + bend)
+            share = inertia / (inertia + bend) if inertia > 0 else 0.0
             if not share > 0:  # nothing to learn, or a loss that overflows: the end of the stage sees to those rows
                 share = 0.0
                 break
