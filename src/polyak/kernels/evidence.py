@@ -58,10 +58,12 @@ def learn_lengths(
     logs = np.r_[np.log(0.1), np.zeros(1 + members.shape[1])]  # noise, bandwidth, then each group's length
     steps = 24 if groups is None else 100
     drift, power, mean, score = np.zeros(len(logs)), np.zeros(len(logs)), np.zeros(len(logs)), 0.0
-    squares = points * points if size > BLOCK else points
+    # Blocks form around rows far from the mean target, or those of a rare class would hardly ever be seen.
+    squares, interest = points * points, np.linalg.norm(targets, axis=1)
+    anchors = points[rng.choice(size, steps, p=interest / interest.sum())]
     for step in range(steps):
         lengths = radius * np.exp(logs[1] + members @ logs[2:])
-        rows = _draw(points, squares, lengths**-2, rng) if size > BLOCK else slice(None)
+        rows = _draw(points, squares, anchors[step], lengths**-2, rng) if size > BLOCK else slice(None)
         # A smooth kernel can settle for calling fine detail noise. A rough one sees the detail from any start.
         shape = Laplacian() if groups is not None and step < steps // 2 else kernel
         value, by_noise, by_length = _evidence(shape, points[rows] / lengths, targets[rows], weights[rows], logs[0])
@@ -77,8 +79,10 @@ def learn_lengths(
     return Lengths(radius * float(np.exp(mean[1])), np.exp(members @ mean[2:]), float(np.exp(mean[0])), score)
 
 
-def _draw(points: np.ndarray, squares: np.ndarray, metric: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    distances = squares @ metric - 2 * points @ (points[rng.integers(len(points))] * metric)
+def _draw(
+    points: np.ndarray, squares: np.ndarray, anchor: np.ndarray, metric: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    distances = squares @ metric - points @ (2 * anchor * metric)
     distances[rng.choice(len(points), _SCATTERED, replace=False)] = -np.inf
     return np.argpartition(distances, BLOCK)[:BLOCK]
 
@@ -94,7 +98,7 @@ def _evidence(
     rising = (kernel.profile(np, closeness * (1 + 1e-5)) - covariance) / (1e-5 * closeness)
     covariance.flat[:: size + 1] += noise
     factor, failed = lapack.dpotrf(covariance.T, lower=True, overwrite_a=True)
-    if failed or not targets.any():  # rounding has outweighed the noise, so ask for more
+    if failed or (targets == targets[0]).all():  # rounding outweighs the noise, or the block has nothing to teach
         return 0.0, -float(failed > 0), np.zeros(points.shape[1])
     log_determinant = 2 * np.log(factor.diagonal()).sum()
     inverse = lapack.dpotri(factor, lower=True, overwrite_c=True)[0]

@@ -80,10 +80,12 @@ def fit_kernel(task: Task, progress: Progress) -> Model:
     if hasattr(kernel, "bandwidth"):
         solution.details["bandwidth"] = kernel.bandwidth
     task = replace(task, dataset=dataset, notes=task.notes + tuned.notes)
-    return assemble(task, problem, solution, monitor, none[0], none[0], none)
+    model = assemble(task, problem, solution, monitor, none[0], none[0], none)
+    model.set_errors("the model has a kernel")
+    return model
 
 
-def refuse_linear_options(options: Options) -> None:
+def _refuse_linear_options(options: Options) -> None:
     for name in _LINEAR_ONLY:
         value = getattr(options, name)
         if not (value is None or (name == "exempt" and not len(value)) or (name == "l1" and np.array_equal(value, 0))):
@@ -98,7 +100,7 @@ def refuse_linear_options(options: Options) -> None:
 
 def _refuse_mismatch(task: Task, kernel: Kernel) -> None:
     options, loss = task.options, task.problem.loss
-    refuse_linear_options(options)
+    _refuse_linear_options(options)
     if not task.problem.source.width:
         raise InputError("a `kernel` needs at least one column")
     if not is_auto(options.method):

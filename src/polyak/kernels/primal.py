@@ -4,11 +4,12 @@ As in Falkon (Rudi, Carratino and Rosasco 2017), a pass costs one evaluation of 
 none of them. Only the sample is ever whitened, since whitening a row costs as much as the basis squared.
 """
 
+from collections.abc import Iterable, Iterator
 from functools import partial, reduce
 from typing import Any
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import cho_factor, cho_solve, solve_triangular
 
 from polyak.data.block import Block
 from polyak.data.source import add_up
@@ -19,12 +20,13 @@ from polyak.kernels.batch import loss_terms
 from polyak.kernels.coordinates import Coordinates, split
 from polyak.kernels.goal import Goal
 from polyak.kernels.products import Products
-from polyak.methods.monitor import FLOOR, Solution
+from polyak.methods.monitor import FLOOR, Monitor, Solution
 from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Point, Problem
 from polyak.methods.secants import Secants
 
-_ROWS_A_FUNCTION = 12  # in the Hessian's sample
+_ROWS_A_FUNCTION = 10  # in the Hessian's sample
+_PROBES = 6
 _MOST_PASSES = 200
 
 
@@ -41,8 +43,8 @@ def descend(
     hessian, built_at, stuck = None, np.inf, False
     while True:
         if hessian is None or (not problem.loss.quadratic and point.value < 0.85 * built_at):
-            del hessian  # so that two are never held at once
-            hessian, built_at = _Hessian(objective, point.theta), point.value
+            del hessian  # before its successor takes as much memory
+            hessian, built_at = _Hessian.at(objective, point.theta, monitor), point.value
             secants.forget()
         step, fall = secants.step(hessian, objective.penalty, point)  # type: ignore[arg-type]
         gap, penalty = 2 * fall, point.value - point.mean_loss  # doubled, as the Hessian is only an estimate
@@ -81,10 +83,9 @@ class _Objective:
             slopes = (terms[SLOPE] * weights).T
             return slopes, slopes.sum(axis=0), float(weights @ terms[VALUE, 0])
 
-        parts = (part for block in problem.source.blocks() for part in split(block, self.coordinates.width))
         sums = (
             self.products.there_and_back(self.left(part), self.right, coefficients, partial(react, part))
-            for part in parts
+            for part in self.parts()
         )
         with np.errstate(all="ignore"):  # a trial point may overflow, and is then rejected
             along, level, total = reduce(add_up, sums)
@@ -93,46 +94,79 @@ class _Objective:
             value = mean_loss + self.penalty.value(theta)
         return Point(theta, value, gradient + self.penalty.l2 * theta, mean_loss, 0.0, 0.0)
 
+    def parts(self, columns: int = 0) -> Iterator[Block]:
+        """Every row, in blocks small enough to hold as points with this many more columns."""
+        for block in self.problem.source.blocks():
+            yield from split(block, self.coordinates.width + columns)
+
     def left(self, block: Block) -> Any:
         return self.products.left(self.coordinates.points(block))
 
 
 class _Hessian:
-    """One factorised matrix for each output."""
+    """One factorised matrix for each output, from blocks whose weights make their sum stand for the mean."""
 
-    def __init__(self, objective: _Objective, theta: np.ndarray) -> None:
+    def __init__(self, objective: _Objective, theta: np.ndarray, blocks: Iterable[Block]) -> None:
         problem, (outputs, size) = objective.problem, theta.shape
-        sample = problem.sample(max(_ROWS_A_FUNCTION * size, 20_000))
-        caution = 0.0 if problem.loss.classifies else 0.1
-        matrices, mean_curvature = np.zeros((outputs, size, size)), np.zeros(outputs)
+        matrices = np.zeros((outputs, size, size))
 
         def features(values: np.ndarray) -> np.ndarray:
             return np.column_stack([np.full(len(values), problem.has_intercept), objective.basis.whiten(values)])
 
-        for part in split(sample, size):
+        for part in (part for block in blocks for part in split(block, size)):
             values = objective.products.matrix(objective.left(part), objective.right)
             rows = np.concatenate(list(in_parallel(features, np.array_split(values, 4))))
-            terms = loss_terms(problem.loss, part, rows @ theta.T, caution)
-            curvatures = terms[CURVATURE] * part.full_weights() / sample.total_weight
-            mean_curvature += curvatures.sum(axis=1)
-            for matrix, h in zip(matrices, curvatures, strict=True):
+            for matrix, h in zip(matrices, _curvatures(problem, part, rows @ theta.T), strict=True):
                 counts = h > 1e-3 * h.mean()
                 scaled = rows[counts] * np.sqrt(h[counts, None])
                 for product in in_parallel(lambda half: half.T @ half, np.array_split(scaled, 2)):
                     matrix += product
-        if sample.size < problem.source.size and objective.basis.whitener is not None:
-            # A centre that is far from the sample is still a row, with the curvature of one.
-            vectors = objective.basis.vectors
-            rows = features(objective.basis.kernel.matrix(vectors, vectors))
-            own = rows.T @ rows
-            for matrix, h in zip(matrices, mean_curvature, strict=True):
-                matrix += own * (h / problem.source.size)
         for matrix in matrices:
             matrix.flat[:: size + 1] += objective.penalty.l2 + 1e-11 * matrix.diagonal() + 1e-300
             matrix[0, 0] += not problem.has_intercept
         self.factors = [cho_factor(matrix.T, overwrite_a=True, check_finite=False) for matrix in matrices]
 
+    @classmethod
+    def at(cls, objective: _Objective, theta: np.ndarray, monitor: Monitor) -> "_Hessian":
+        """From an even sample and then, if that left rows out and a pass can be spared, from the rows that matter."""
+        problem = objective.problem
+        sample = problem.sample(max(_ROWS_A_FUNCTION * theta.shape[1], 20_000))
+        rough = cls(objective, theta, [sample._replace(weights=sample.full_weights() / sample.total_weight)])
+        if sample.size == problem.source.size or monitor.remaining < 3:
+            return rough
+        monitor.spend()
+        probes = rough.probes(np.random.default_rng(problem.seed))
+        del rough  # so that two are never held at once
+        return cls(objective, theta, _by_leverage(objective, theta, probes))
+
     def solve(self, vector: np.ndarray) -> np.ndarray:
         pairs = zip(self.factors, vector, strict=True)
         solved = np.array([cho_solve(factor, row, check_finite=False) for factor, row in pairs])
         return solved - solved.mean(axis=0) if len(solved) > 1 else solved  # a softmax's optimum sums to zero
+
+    def probes(self, rng: np.random.Generator) -> np.ndarray:
+        """Random parameter vectors, a few for each output, whose covariance is that output's inverse Hessian."""
+        noise = rng.standard_normal((len(self.factors[0][0]), _PROBES))
+        return np.vstack([solve_triangular(factor, noise, check_finite=False).T for factor, _ in self.factors])
+
+
+def _by_leverage(objective: _Objective, theta: np.ndarray, probes: np.ndarray) -> Iterator[Block]:
+    """Rows kept with chances in proportion to their leverage, which is the variance of their margins under the probes.
+
+    An even sample misses the outlying rows that alone pin some directions down, and steps then overshoot along those.
+    """
+    problem, both = objective.problem, np.vstack([theta, probes])
+    rng, coefficients = np.random.default_rng(problem.seed + 1), objective.basis.coefficients(both[:, 1:].T)
+    for part in objective.parts(len(both)):
+        z = objective.products.times(objective.left(part), objective.right, coefficients)
+        z += both[:, 0] * problem.has_intercept
+        variances = np.mean(z[:, len(theta) :].reshape(part.size, len(theta), _PROBES) ** 2, axis=2)
+        leverages = np.vecdot(_curvatures(problem, part, z[:, : len(theta)]).T, variances) / problem.weight
+        chances = np.minimum(2 * _ROWS_A_FUNCTION * leverages / len(theta) ** 0.5, 1)
+        kept = np.flatnonzero(rng.random(part.size) < chances)
+        yield part.take(kept)._replace(weights=part.full_weights()[kept] / (chances[kept] * problem.weight))
+
+
+def _curvatures(problem: Problem, block: Block, margins: np.ndarray) -> np.ndarray:
+    caution = 0.0 if problem.loss.classifies else 0.1
+    return loss_terms(problem.loss, block, margins, caution)[CURVATURE] * block.full_weights()

@@ -43,7 +43,7 @@ def open_device(name: str) -> Device:
 class Products:
     kernel: Kernel
     single: bool = False  # float32, which is twice as fast
-    device: Device = Device()  # noqa: RUF009  (it is frozen)
+    device: Device = Device()
 
     def left(self, points: np.ndarray) -> Any:
         return self._put(self.kernel.left(points))

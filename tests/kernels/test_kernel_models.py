@@ -1,0 +1,176 @@
+"""Kernel models as a user meets them: defaults, every kind of data, the model file, streams and refusals."""
+
+import pickle
+import tracemalloc
+
+import numpy as np
+import polars as pl
+import pytest
+import scipy.sparse
+from kernel_support import make, surface
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.model_selection import GridSearchCV
+
+import polyak
+from polyak import SGD, InputError
+from polyak.kernels import RBF, Matern
+from polyak.kernels.encoding import restore_kernel
+
+
+def table(size, seed=0):
+    x, y = make(size, seed=seed)
+    kind = np.random.default_rng(seed).integers(3, size=size)
+    columns = {"a": x[:, 0] * 1e-4, "b": x[:, 1] * 1e5 + 1e9, "c": x[:, 2], "kind": np.array([*"pqr"])[kind]}
+    return pl.DataFrame({**columns, "y": y + (kind == 1) * x[:, 0]})
+
+
+def test_defaults_beat_a_grid_search_when_some_columns_are_noise():
+    (x, y), (new, _) = make(400, width=6), make(1000, seed=1, width=6)
+    grid = {"alpha": [0.01, 0.1, 1], "gamma": [0.03, 0.1, 0.3]}
+    peer, ours = GridSearchCV(KernelRidge(kernel="rbf"), grid, cv=3).fit(x, y), polyak.fit(x, y, kernel="rbf")
+    assert np.std(ours.predict(new) - surface(new)) < 0.7 * np.std(peer.predict(new) - surface(new))
+    again = polyak.fit(x, y, kernel="rbf", l2=ours.l2, l1=ours.l1)
+    np.testing.assert_allclose(again.predict(new), ours.predict(new))
+
+
+@pytest.mark.parametrize("kernel", ["rbf", "laplacian", "matern", "polynomial"])
+def test_raw_tables_need_no_preparation(kernel):
+    rows, new = table(300), table(500, seed=1)
+    model, linear = polyak.fit(rows, target="y", kernel=kernel), polyak.fit(rows, target="y")
+    assert model.converged
+    assert model.score(new)["rmse"] < 0.7 * linear.score(new)["rmse"]
+    assert "kernel" not in model.names and str(model.summary())
+
+
+def test_units_and_storage_do_not_change_predictions(tmp_path, monkeypatch):
+    rows = table(250)
+    expected = polyak.fit(rows, target="y", kernel="matern").predict(rows)
+    rescaled = rows.with_columns(pl.col("c") * 1000 - 5)
+    np.testing.assert_allclose(polyak.fit(rescaled, target="y", kernel="matern").predict(rescaled), expected, atol=1e-3)
+
+    monkeypatch.setattr("polyak.data.spool.MEMORY_BUDGET", 0)
+    rows.write_parquet(path := tmp_path / "rows.parquet")
+    for kernel in (RBF(2.0), RBF(2.0, features=100)):
+        in_memory, on_disk = (polyak.fit(data, target="y", kernel=kernel, l2=1e-3) for data in (rows, path))
+        np.testing.assert_allclose(on_disk.predict(path), in_memory.predict(rows), atol=1e-6)
+
+
+@pytest.mark.parametrize("components", [None, 3])
+def test_sparse_rows_give_the_dense_model_and_a_projection_keeps_their_distances(components):
+    x, y = make(200)
+    wide = x @ np.linalg.qr(np.random.default_rng(0).normal(size=(12, 3)))[0].T
+    model = polyak.fit(scipy.sparse.csr_array(wide), y, kernel=RBF(1.0, components=components), l2=1e-3)
+    assert model.encoding.vectors.shape[1] == (components or 12)
+    np.testing.assert_allclose(model.predict(wide), polyak.fit(x, y, kernel=RBF(1.0), l2=1e-3).predict(x), atol=1e-8)
+
+
+def test_a_wide_matrix_is_standardised_only_if_that_helps():
+    rng = np.random.default_rng(0)
+    x, y = make(200)
+    signal, noise = x @ rng.normal(size=(3, 60)), rng.normal(size=(200, 60))
+    for loudness, standardised in ((1e-3, False), (1e3, True)):
+        lengths = polyak.fit(np.hstack([signal, noise * loudness]), y, kernel="rbf").encoding.coordinates.lengths
+        assert (np.ptp(lengths) > 0) == standardised
+
+
+def test_copies_of_rows_do_not_pass_for_an_absence_of_noise():
+    (x, y), (new, _) = make(200), make(500, seed=1)
+    once, thrice = (polyak.fit(np.tile(x, (k, 1)), np.tile(y, k), kernel="rbf") for k in (1, 3))
+    assert np.std(thrice.predict(new) - once.predict(new)) < 0.05
+
+
+def test_exposure_multiplies_the_mean():
+    x, _ = make(400)
+    exposure = np.random.default_rng(0).uniform(1, 30, 400)
+    rate = np.exp(np.sin(2 * x[:, 0]))
+    y = np.random.default_rng(1).poisson(rate * exposure)
+    model = polyak.fit(x, y, loss="poisson", exposure=exposure, kernel="rbf")
+    assert np.abs(model.predict(x, exposure=np.full(400, 2)) / (2 * rate) - 1).mean() < 0.06
+
+
+@pytest.mark.parametrize("kernel", [Matern(2.0, 2.5), RBF(2.0, features=30, components=2), "linear"])
+def test_the_model_file_and_pickle_restore_predictions(kernel, tmp_path):
+    rows = table(100)
+    model = polyak.fit(rows, target="y", kernel=kernel, l2=1e-3)
+    model.save(tmp_path / "model")
+    for restored in (polyak.load(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
+        np.testing.assert_allclose(restored.predict(rows), model.predict(rows), atol=1e-12)
+        assert restored.encoding.kernel == model.encoding.kernel
+    state = model.encoding.to_state()
+    for damage in ({"vectors": state["vectors"][:, 1:]}, {"lengths": 0 * state["lengths"]}, {"name": "os.system"}):
+        with pytest.raises(InputError, match="damaged"):
+            restore_kernel(state | damage)
+
+
+def test_a_users_kernel_is_never_written_to_a_file(tmp_path):
+    with pytest.raises(InputError, match="your own kernel"):
+        polyak.fit(*make(30), kernel=lambda a, b: a @ b.T, l2=0.1).save(tmp_path / "model")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_small_budget_is_kept_by_using_fewer_centres():
+    x, y = make(150_000)
+    polyak.fit(x[:50], y[:50], kernel=RBF(1.0, centres=5), l2=1e-5)  # compiling would count
+    tracemalloc.start()
+    model = polyak.fit(x, y, kernel=RBF(1.5, memory=9e7), l2=1e-6)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 9e7
+    assert model.score(*make(2000, seed=1))["rmse"] < 0.32
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"kernel": RBF(features=100_000)}, r"would need 480 GB.*`memory` is 1 GB"),
+        ({"kernel": "gaussian"}, "must be one of"),
+        ({"kernel": lambda a, b: a[:, 0]}, "shape"),
+        ({"kernel": lambda a, b: -a @ b.T, "l2": 1e-3}, "positive semi-definite"),
+        ({"kernel": lambda a, b: np.nan * a @ b.T, "l2": 1e-3}, "NaN"),
+        ({"kernel": RBF(centres=5), "method": "sgd"}, "centres"),
+        ({"l1": 0.1}, "`l1`"),
+        ({"lower": 0}, "`lower`"),
+        ({"exempt": [0]}, "`exempt`"),
+        ({"inference": "robust"}, "`inference`"),
+        ({"l2": [1, 2, 3]}, "one number"),
+        ({"l2": 0}, "positive"),
+        ({"loss": "quantile"}, "kink"),
+        ({"method": "saga"}, "saga"),
+        ({"method": SGD(precondition=True)}, "precondition"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        polyak.fit(*make(40), **{"kernel": "rbf", **options})
+
+
+def test_nan_is_refused_in_a_fit_and_in_a_prediction():
+    x, y = make(40)
+    model = polyak.fit(x, y, kernel=RBF(1.0), l2=0.01)
+    x[7, 1] = 1e200
+    assert model.predict(x)[7] == pytest.approx(model.intercept)
+    x[7, 1] = np.nan
+    for call in (lambda: model.predict(x), lambda: polyak.fit(x, y, kernel="rbf")):
+        with pytest.raises(InputError, match="row 7, column 1"):
+            call()
+
+
+def test_a_stream_of_frames_learns_a_curve_and_resumes_from_its_file(tmp_path):
+    batches, new = [*table(6000).iter_slices(300)], table(500, seed=1)
+    learner = polyak.Online("squared", kernel=RBF(features=300))
+    for batch in batches[:-1]:
+        learner.update(batch, "y")
+    learner.save(tmp_path / "learner")
+    resumed = polyak.Online.load(tmp_path / "learner").update(batches[-1], "y")
+    np.testing.assert_allclose(resumed.predict(new), learner.update(batches[-1], "y").predict(new), atol=1e-9)
+    assert learner.model.score(new)["rmse"] < 0.5
+
+
+def test_a_stream_of_single_rows_needs_a_bandwidth():
+    (x, y), new = make(500, "logistic"), make(500, "logistic", seed=1)
+    with pytest.raises(InputError, match="first update"):
+        polyak.Online("logistic", kernel="rbf").update(x[:1], y[:1])
+    learner = polyak.Online("logistic", kernel=RBF(1.0, features=300))
+    for i in range(500):
+        learner.update(x[i : i + 1], y[i : i + 1])
+    assert learner.model.score(*new)["accuracy"] > 0.8
