@@ -19,13 +19,13 @@ from sklearn.datasets import dump_svmlight_file
 from threadpoolctl import threadpool_info
 
 import polyak
+from polyak.data.arrays import _first_not_finite
 from polyak.data.block import Block
 from polyak.data.cluster.load import load_on_cluster
 from polyak.data.cluster.rounds import FAN_IN
 from polyak.data.dataset import Roles
 from polyak.data.load import load
 from polyak.data.threads import thread_count
-from polyak.engine.gram import add_extents
 from polyak.engine.jit import kernel
 from polyak.engine.rows import Dense, Sparse
 
@@ -120,34 +120,34 @@ def assert_same_rows(far, near):
 
 
 def test_workers_may_compile_at_the_same_moment(client, tmp_path):
-    def largest_values(dask_worker):
+    def find_nan(dask_worker):
         """A loop that this process has not met, for two types, which the two workers take in opposite orders."""
         import numba
 
         usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, str(tmp_path)
-        loop, found = kernel(add_extents.__wrapped__), {}
+        loop, found = kernel(_first_not_finite.__wrapped__), {}
         for dtype in ("float32", "float64")[:: 1 if dask_worker.name else -1]:
-            loop(Dense(np.array([[1.0], [-3.0]], dtype)), 2, out := np.zeros((2, 1)))
-            found[dtype] = out[1, 0]
+            found[dtype] = list(loop(Dense(np.array([[1, 2], [3, np.nan]], dtype)), 2))
         numba.config.CACHE_DIR = usual
         return found
 
     def files():
         return {path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.nbc")}
 
-    exact = [{"float32": 3, "float64": 3}] * 2
-    assert list(client.run(largest_values).values()) == exact
+    exact = [{"float32": [1, 1], "float64": [1, 1]}] * 2
+    assert list(client.run(find_nan).values()) == exact
     assert len(written := files()) == 2
-    assert list(client.run(largest_values).values()) == exact
+    assert list(client.run(find_nan).values()) == exact
     assert files() == written, "the second time should load what the first wrote"
 
 
 def test_a_dense_fit_takes_few_rounds_and_survives_the_loss_of_a_worker(client):
     X, y = sorted_by_label(60_000)
     chunked = da.from_array(X, chunks=(uneven(len(X)), 5))
+    near = polyak.fit(X, y, threads=1)  # first, so that the workers find the compiled code
     with rounds() as seen:
         first = polyak.fit(chunked, da.from_array(y, chunks=7000), client=client)
-    assert_same_model(first, polyak.fit(X, y, threads=1))
+    assert_same_model(first, near)
     assert len(seen) <= 15
 
     def kill(count):
@@ -177,7 +177,8 @@ def test_only_bounded_samples_leave_the_workers(client):
 def test_frames_give_the_model_of_one_machine(client):
     frame = table()
     options = {"target": "paid", "weights": "weight", "cluster": "firm", "class_weight": "balanced"}
-    assert_same_model(polyak.fit(dask_frame(frame), client=client, **options), polyak.fit(frame, threads=1, **options))
+    near = polyak.fit(frame, threads=1, **options)
+    assert_same_model(polyak.fit(dask_frame(frame), client=client, **options), near)
 
 
 def test_the_default_ridge_does_not_depend_on_the_partitions(client):

@@ -34,6 +34,8 @@ def can_stream(estimator: Any) -> bool:
         "method": is_textbook or estimator.method == "auto",
         "inference": estimator.inference in ("auto", "robust", None),
         "weight_kind": estimator.weight_kind == "sampling",
+        "device": estimator.device == "cpu",
+        "progress": not estimator.progress,
         "class_weight": not isinstance(getattr(estimator, "class_weight", None), str),
     }
     for name in (name for name in allowed if not allowed[name]):

@@ -1,7 +1,6 @@
 """Partitions that are tables. Each is read once, and gets its columns when the surveys of all have been merged."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
