@@ -14,6 +14,7 @@ from polyak.data.threads import use_threads
 from polyak.engine.losses import Huber, Quantile
 from polyak.errors import ConvergenceWarning, InputError
 from polyak.fitting.assemble import assemble, listed
+from polyak.fitting.checkpoint import checkpointed
 from polyak.fitting.identify import aliased_parameters, separable_below, separated_parameters
 from polyak.fitting.rays import choose_lasso
 from polyak.fitting.inference import add_error_bars, refuse_invalid_inference
@@ -150,7 +151,8 @@ def _minimise(task: Task, problem: Problem, monitor: Monitor) -> Solution:
     monitor.good_enough = separable_below(problem)
     monitor.history.clear()
     method, theta = options.stochastic, None if options.start is None else _starting_point(task, problem)
-    return run_method(problem, method, monitor, theta) if method else solve(problem, monitor, theta)
+    with checkpointed(problem, options, monitor):
+        return run_method(problem, method, monitor, theta) if method else solve(problem, monitor, theta)
 
 
 def _starting_point(task: Task, problem: Problem) -> np.ndarray:

@@ -110,6 +110,9 @@ def _check(settings: Options, penalty: str, strengths: Any, ratio: float | None,
         )
     if settings.method != "auto" or settings.passes is not None:
         raise InputError("a path is always solved to the tolerance by the automatic method; drop `method` and `passes`")
+    for name in ("kernel", "start", "checkpoint", "cluster", "inference", "weight_kind"):
+        if getattr(settings, name) is not None and not np.array_equal(getattr(settings, name), getattr(Options, name)):
+            raise InputError(f"`{name}` does not apply to a path")
     values = np.asarray(strengths, float)
     if not (
         values.size

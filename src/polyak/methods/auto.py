@@ -24,6 +24,9 @@ _FALLBACK_MATRIX = 1500  # a Hessian this size is worth having once a diagonal o
 
 def solve(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -> Solution:
     """Minimise, from theta if one is given."""
+    resuming = monitor.resumed is not None and monitor.resumed["theta"].shape == problem.free.shape
+    if monitor.resumed and resuming:
+        theta = monitor.resumed["theta"]
     if is_tiny(problem) and (direct := solve_directly(problem, monitor)):
         return direct
     if theta is None and monitor.remaining < 4:
@@ -33,7 +36,8 @@ def solve(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -
         theta = first.theta
     if _wants_working_sets(problem, monitor):
         return WorkingSets(_descend, monitor, problem.start() if theta is None else theta).solve(rounded(problem))
-    if prefers_dual(problem):  # it has no use for a start, and is quicker from none than the others from a good one
+    # The dual has no use for a start, but is quicker from none than the others are from a neighbour's solution.
+    if prefers_dual(problem) and not resuming:
         solution = dual_ascent(problem, monitor, min(300, _sure_cost(problem)))
         if _is_final(solution, monitor):
             return solution

@@ -65,6 +65,7 @@ class Descent:
             proposal = self.guide.propose(self.point, self.previous, allowance)
             gap = self._with_rounding(proposal.gap)
             monitor.record(self.objective, monitor.relative(gap, self.objective))
+            monitor.keep(lambda: {"theta": self.point.theta})
             if gap <= allowance:
                 proved = self._certified_gap(allowance) if extra else np.inf
                 polished = not monitor.polish or proposal.fall <= 1e-16 * self.objective

@@ -79,6 +79,7 @@ def dual_ascent(problem: Problem, monitor: Monitor, patience: float) -> Solution
                 return Solution(theta, objective, relative, certified, converged, reason, "dual coordinate ascent")
         else:
             monitor.record(dual + seen[-1], monitor.relative(seen[-1], dual + seen[-1]))
+        monitor.keep(lambda: {"theta": theta})
         last_plane = plane
         theta[0, 0] -= state.intercept_yield * tilt * total  # centre the intercept's ridge on where it now is
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,8 @@ class Monitor:
     polish: bool = False  # on a tiny problem, go on to the limit of rounding
     rough: bool = False  # a start or a comparison is all that is wanted, so spend nothing on proofs
     listener: Callable[[Record], None] | None = None
+    keeper: Callable[[Callable[[], dict[str, Any]]], None] | None = None  # saves a method's state now and then
+    resumed: dict[str, Any] | None = None  # the state that an interrupted run saved
     passes: float = 0.0
     floor: float = 0.0
     history: list[Record] = field(default_factory=list)
@@ -63,6 +65,10 @@ class Monitor:
         self.history.append(Record(self.passes, time.perf_counter() - self.began, objective, gap))
         if self.listener:
             self.listener(self.history[-1])
+
+    def keep(self, state: Callable[[], dict[str, Any]]) -> None:
+        if self.keeper:
+            self.keeper(state)
 
     def relative(self, gap: float, objective: float) -> float:
         """An absolute gap as a share of the optimum that it implies."""

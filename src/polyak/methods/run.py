@@ -94,6 +94,17 @@ class Run(Iterates):
                     return False
         return True
 
+    def state(self) -> dict[str, Any]:
+        """All that changes between passes."""
+        arrays = {name: getattr(self, name) for name in ("vectors", "scalars", "table")}
+        step = None if callable(self.step) else float(self.step)
+        return arrays | {"steps": self.steps, "step": step, "rng": self.rng.bit_generator.state}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        for name in ("vectors", "scalars", "table"):
+            getattr(self, name)[:] = state[name]
+        self.steps, self.step, self.rng.bit_generator.state = state["steps"], state["step"] or self.step, state["rng"]
+
     def _layout(self) -> Any:
         """The cheapest way to hold the iterate that takes the method's steps exactly, if the user set them."""
         problem, method, penalty = self.problem, self.method, self.problem.penalty

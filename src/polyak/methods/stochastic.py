@@ -9,7 +9,6 @@ from polyak.data.block import Block
 from polyak.engine import rules
 from polyak.engine.loss import CURVATURE
 from polyak.errors import DivergenceError, InputError
-from polyak.methods.auto import allows_matrix, newton_guide
 from polyak.methods.certificate import forecast_gap
 from polyak.methods.hessian import Curvature, Picked
 from polyak.methods.monitor import FLOOR, Monitor, Solution
@@ -17,6 +16,7 @@ from polyak.methods.problem import Problem
 from polyak.methods.run import Run, importance, row_smoothness
 from polyak.methods.scaled_run import EXCURSIONS, ScaledRun
 from polyak.methods.settings import Method, Schedule
+from polyak.methods.shapes import allows_matrix, newton_guide
 from polyak.methods.whitening import whiten
 
 _KEPT_ROWS, _KEPT_VALUES = 50_000, 2_000_000  # data this small is kept whole, so reading it again is not a pass
@@ -53,7 +53,7 @@ def run_method(problem: Problem, method: Method, monitor: Monitor, start: np.nda
             if not attempt or callable(step):
                 raise
             # The trial missed the rows that matter. The failed run is forgotten, as it gave nothing to the model.
-            step, monitor.passes, monitor.history[:] = step / 8, 0.0, []
+            step, monitor.passes, monitor.history[:], monitor.resumed = step / 8, 0.0, [], None
         else:
             break
     return solution
@@ -93,14 +93,19 @@ def _run(problem: Problem, run: Run, restore: Callable[[np.ndarray], np.ndarray]
     def allowance(value: float) -> float:
         return monitor.allowance(value, problem.loss.dispersion(value))
 
+    passes, history = monitor.passes, list(monitor.history)
     first = value = look(restore(run.result))
     monitor.floor, gap = FLOOR * first, np.inf
     monitor.record(first)
     limit = monitor.budget if monitor.budget < np.inf else monitor.passes + (1000 if method.safe_step else 100)
-    epochs = 0
+    if saved := monitor.resumed:
+        run.resume(saved)
+        value, limit, monitor.passes, monitor.history[:] = saved["value"], saved["limit"], passes, history
     while monitor.passes <= limit - 1 + 1e-9 and gap > allowance(value):
-        epochs, began = epochs + 1, monitor.passes
-        for done in _epoch(run, split=whole and kept and epochs == 1):
+        began = monitor.passes
+        if run.steps:
+            monitor.keep(lambda value=value: run.state() | {"value": value, "limit": limit})  # type: ignore[misc]
+        for done in _epoch(run, split=whole and kept and not run.steps):
             monitor.passes = began + done
             monitor.record(look(restore(run.result)))
         monitor.passes = began + 1
@@ -194,7 +199,7 @@ def _automatic_step(problem: Problem, method: Method, theta: np.ndarray, monitor
         curvature = 2 * float(Picked.whole(sample).terms(problem.loss, problem.start(), 1.0)[CURVATURE].mean())
     typical = curvature * smoothness.mean() + problem.penalty.l2.max()
     if method.safe_step:
-        monitor.spend(monitor.budget == np.inf)
+        monitor.spend(monitor.budget == np.inf and not monitor.resumed)
         worst = (
             curvature * (smoothness / importance(smoothness) if method.sampling == "importance" else smoothness).max()
         )

@@ -61,6 +61,7 @@ class WorkingSets:
             waiting[self.columns] = False
             done = complete and not waiting.any()
             monitor.record(solution.objective, solution.gap if done else np.nan)
+            monitor.keep(lambda: {"theta": self.theta})
             if done:
                 break
         solution = replace(solution, theta=self.theta, step=None, converged=solution.converged and done)

@@ -1,0 +1,177 @@
+"""Whole jobs beside the peer that people use for them, on two threads.
+
+python benchmarks/jobs.py                 # all of them
+python benchmarks/jobs.py epochs online
+"""
+
+import sys
+import warnings
+from functools import partial
+
+import glum
+import numpy as np
+import problems
+import scipy.sparse as sp
+import statsmodels.api as sm
+from clock import PeakMemory, duration, timed
+from sklearn import linear_model
+from sklearn.metrics import log_loss
+
+import polyak
+
+
+def versus(job, ours, peer, theirs, remark=lambda *_: ""):
+    (mine, my_result), (other, their_result) = timed(ours), timed(theirs)
+    cells = job, duration(mine), f"{peer} {duration(other)}", f"{other / mine:.1f}", remark(my_result, their_result)
+    print("|", " | ".join(cells), "|", flush=True)
+    return other / mine
+
+
+def epochs():
+    """One shuffled pass of averaged SGD, SAG and SAGA with a set step."""
+    ratios = []
+    for name, load in problems.BINARY.items():
+        X, y = load()
+        l2, step = 1 / len(y), 0.01 / (1 + (X[:100].power(2) if sp.issparse(X) else X[:100] ** 2).sum() / 100)
+        fit = partial(polyak.fit, X, y, l2=l2, passes=1)
+        settings = {"learning_rate": "invscaling", "eta0": step, "power_t": 0.5, "max_iter": 1, "tol": None}
+        peer = linear_model.SGDClassifier("log_loss", alpha=l2, average=True, **settings)
+        method = polyak.SGD(step, 0.5, sampling="shuffle")
+        ratios.append(
+            versus(f"SGD epoch, {name}", partial(fit, method=method), "SGDClassifier", partial(peer.fit, X, y))
+        )
+        for method in (polyak.SAG(), polyak.SAGA()) if name in ("flights", "fashion", "a9a", "imdb") else ():
+            peer = linear_model.LogisticRegression(solver=method.name, max_iter=1)
+            versus(
+                f"{method.name.upper()} epoch, {name}",
+                partial(fit, method=method),
+                method.name,
+                partial(peer.fit, X, y),
+            )
+    print(f"| SGD epoch, geometric mean | | | {np.exp(np.mean(np.log(ratios))):.1f} | |")
+
+
+def defaults():
+    """A fit with no options, penalty search included, on four fifths of the rows; the rest are held out."""
+    for name in ("imdb", "clicks"):
+        X, y = problems.BINARY[name]()
+        cut = len(y) * 4 // 5
+        train, test = (X[:cut], y[:cut]), (X[cut:], y[cut:])
+        grid = [
+            polyak.fit(*train, l2=k / cut, tol=1e-4)
+            for k in 2.0 ** np.arange(-6, 7, 0.5)
+            if (k < 1) == (name == "imdb")
+        ]
+        best = min(model.score(*test)["loss"] for model in grid)
+
+        def losses(ours, theirs, test=test, best=best):
+            mine, other = ours.score(*test)["loss"], log_loss(test[1], theirs.predict_proba(test[0]))
+            return f"held-out loss {mine:.4f}; peer {other:.4f}; best ridge on a grid {best:.4f}"
+
+        peer = linear_model.LogisticRegressionCV(n_jobs=2)
+        versus(
+            f"default fit, {name}",
+            partial(polyak.fit, *train),
+            "LogisticRegressionCV",
+            partial(peer.fit, *train),
+            losses,
+        )
+
+
+def one_pass():
+    """How far one pass lands from the exact fit, as the mean squared distance in standard errors."""
+    for name in ("flights", "wishart"):
+        X, y = problems.BINARY[name]()
+        best = polyak.fit(X, y, inference=None).objective
+        for label, order in (("as stored", slice(None)), ("sorted by label", np.argsort(y, kind="stable"))):
+            seconds, model = timed(partial(polyak.fit, X[order], y[order], passes=1, inference=None))
+            distance = 2 * len(y) * (model.score(X, y)["loss"] - best) / X.shape[1]
+            print(f"| one pass, {name}, {label} | {duration(seconds)} | | | 2n(f − f*)/d = {distance:.3f} |")
+
+
+def paths():
+    """A lasso path of 100 points down to a hundredth of the strongest penalty, each to a gap of 1e-4."""
+    for name, (X, y) in (
+        ("flights", problems.flight_delays()),
+        ("wishart", problems.wishart()),
+        ("imdb", problems.libsvm("imdb")),
+    ):
+        y = 1.0 * y
+        options = {"loss": "squared", "ratio": 0.01, "folds": None, "standardize": False, "tol": 1e-4}
+
+        def theirs(X=X, y=y):
+            means, top = np.ravel(X.mean(axis=0)), np.abs(X.T @ (y - y.mean())).max() / len(y)
+            centring = {"X_offset": means, "X_scale": np.ones(len(means))} if sp.issparse(X) else {}
+            Z = X if centring else X - means
+            return linear_model.lasso_path(
+                Z, y - y.mean(), alphas=top * np.geomspace(1, 0.01, 100), tol=1e-4, **centring
+            )
+
+        versus(f"lasso path, {name}", partial(polyak.path, X, y, **options), "lasso_path", theirs)
+
+
+def tables():
+    """An unpenalised fit with its table of robust standard errors."""
+    claims = problems.claims_table()
+    cases = [("wishart", *problems.wishart(), None, "binomial"), ("claims", *problems.claims(), "poisson")]
+    for name, X, y, exposure, family in cases:
+        offset = None if exposure is None else np.log(exposure)
+        frame = claims.drop(columns=["ClaimNb", "Exposure"]) if name == "claims" else X
+        frame = (
+            frame.astype(dict.fromkeys(frame.select_dtypes(exclude="number"), "category")) if name == "claims" else X
+        )
+
+        def ours(frame=frame, y=y, offset=offset, family=family):
+            return str(polyak.fit(frame, y, offset=offset, loss=family.replace("binomial", "logistic")).summary())
+
+        def with_glum(frame=frame, y=y, offset=offset, family=family):
+            model = glum.GeneralizedLinearRegressor(family=family, drop_first=True).fit(frame, y, offset=offset)
+            return model.coef_table(frame, y, offset=offset, robust=True)
+
+        def with_statsmodels(X=X, y=y, offset=offset, family=family):
+            model = {"binomial": sm.Logit, "poisson": sm.Poisson}[family](y, sm.add_constant(X), offset=offset)
+            return model.fit(cov_type="HC0", disp=False).summary()
+
+        versus(f"fit and table, {name}", ours, "glum", with_glum)
+        versus(f"fit and table, {name}", ours, "statsmodels", with_statsmodels)
+    X, y = cases[0][1:3]
+    with PeakMemory() as memory:
+        polyak.fit(X, y)
+    print(f"| extra memory, wishart | | | | {memory.megabytes:.0f} MB beside {X.nbytes / 2**20:.0f} MB of data |")
+
+
+def online():
+    """Predict and then update, on standardised and shuffled rows so that the peer's default step works."""
+    dense, late = problems.flights()
+    order = np.random.default_rng(0).permutation(len(late))
+    dense, late = ((dense - dense.mean(axis=0)) / dense.std(axis=0))[order], late[order]
+    for name, (X, y) in (("flights", (dense, late)), ("imdb", problems.libsvm("imdb"))):
+        for size, calls in ((1, 2000), (100, 1000), (10_000, 30)):
+            batches = [(X[k : k + size], y[k : k + size]) for k in range(0, min(size * calls, len(y)), size)]
+
+            def ours(batches=batches):
+                learner = polyak.Online(loss="logistic").update(*batches[0])
+                return [(learner.predict(rows), learner.update(rows, labels))[0] for rows, labels in batches[1:]]
+
+            def theirs(batches=batches):
+                peer = linear_model.SGDClassifier("log_loss").partial_fit(*batches[0], classes=[0, 1])
+                return [
+                    (peer.predict_proba(rows)[:, 1], peer.partial_fit(rows, labels))[0] for rows, labels in batches[1:]
+                ]
+
+            def losses(*predictions, batches=batches):
+                labels = np.concatenate([labels for _, labels in batches[1:]])
+                return "progressive loss {:.3f}; peer {:.3f}".format(
+                    *(log_loss(labels, np.concatenate(p)) for p in predictions)
+                )
+
+            versus(f"Online, {name}, {len(batches)} calls of {size}", ours, "partial_fit", theirs, losses)
+
+
+JOBS = {job.__name__: job for job in (epochs, defaults, one_pass, paths, tables, online)}
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    print("| Job | polyak | Peer | Ratio | Remark |\n| --- | --- | --- | --- | --- |")
+    for job in sys.argv[1:] or JOBS:
+        JOBS[job]()
