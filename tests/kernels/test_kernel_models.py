@@ -112,10 +112,10 @@ def test_a_small_budget_is_kept_by_using_fewer_centres():
     x, y = make(150_000)
     polyak.fit(x[:50], y[:50], kernel=RBF(1.0, centres=5), l2=1e-5)  # compiling would count
     tracemalloc.start()
-    model = polyak.fit(x, y, kernel=RBF(1.5, memory=9e7), l2=1e-6)
+    model = polyak.fit(x, y, kernel=RBF(1.5, memory=1.1e8), l2=1e-6)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 9e7
+    assert peak < 1.1e8
     assert model.score(*make(2000, seed=1))["rmse"] < 0.32
 
 

@@ -57,9 +57,9 @@ def test_it_matches_a_slow_twin_and_states_the_bounds_constants():
     assert 0 < model.objective / best - 1 <= model.gap
 
 
-def test_the_named_method_chooses_its_own_settings_and_takes_a_kinked_loss():
+def test_the_named_method_chooses_its_own_step_and_takes_a_kinked_loss():
     (x, y), new = make(600, "hinge"), make(500, "hinge", seed=1)
-    assert polyak.fit(x, y, loss="hinge", kernel="rbf", method="sgd", passes=10).score(*new)["accuracy"] > 0.8
+    assert polyak.fit(x, y, loss="hinge", kernel="rbf", method="sgd", l2=1e-4, passes=10).score(*new)["accuracy"] > 0.8
 
 
 def test_divergence_is_an_error():

@@ -92,3 +92,10 @@ def test_a_large_fit_in_float32_stops_within_its_gap(kernel):
     assert quick.passes < exact.passes
     assert abs(quick.objective / exact.objective - 1) <= quick.gap
     assert quick.score(x, y)["loss"] + quick.details["penalty"] == pytest.approx(quick.objective, rel=1e-4)
+
+
+def test_one_pass_on_centres_gives_a_useful_model_and_says_how_far_off_it_is():
+    x, y = make(40_000)
+    one, full = (polyak.fit(x, y, kernel=RBF(1.5, centres=80), l2=1e-6, passes=passes) for passes in (1, None))
+    assert one.passes == 1 and not one.converged
+    assert one.objective / full.objective - 1 < min(one.gap, 0.1)

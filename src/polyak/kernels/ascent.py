@@ -49,7 +49,7 @@ def ascend(
 
     unsolved, recent, record, record_at = np.zeros(size), np.zeros(size), np.inf, 0.0
     while True:
-        gaps = weights * np.maximum(terms[VALUE, 0] + conjugates - np.vecdot(slopes, terms[MARGIN], axis=0), 0)
+        gaps = weights * np.maximum(terms[VALUE, 0] + conjugates - (slopes * terms[MARGIN]).sum(axis=0), 0)
         gaps += unsolved
         latest, averaged = objective(a, z, terms), objective(mean_a, mean_z, loss_terms(loss, rows, mean_z))
         value, penalty = min(latest, averaged)
@@ -76,7 +76,7 @@ def ascend(
         unsolved[picks] = left_over / batch
         reached = loss_terms(loss, part, margins)
         slopes[:, picks] = reached[SLOPE]
-        conjugates[picks] = np.vecdot(reached[SLOPE], reached[MARGIN], axis=0) - reached[VALUE, 0]
+        conjugates[picks] = (reached[SLOPE] * reached[MARGIN]).sum(axis=0) - reached[VALUE, 0]
 
         change = solved - a[picks]
         shift = pull + constant * change.sum(axis=0)

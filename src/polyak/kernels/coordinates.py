@@ -35,14 +35,14 @@ class Coordinates:
         out = np.empty((block.size, self.width))
         step = max(64, _CHUNK_VALUES // max(self.width, block.rows.stored // max(block.size, 1), 1))
         onto = None if self.axes is None else self.axes / self.lengths[:, None]
-        origin = None if onto is None else self.shift @ onto
+        origin = self.shift if onto is None else self.shift @ onto
 
         def fill(start: int) -> None:
             part = block.between(start, min(start + step, block.size))
             x, points = as_matrix(part.rows), out[start : start + step]
             with np.errstate(all="ignore"):
                 if onto is None:
-                    np.subtract(x if isinstance(x, np.ndarray) else x.toarray(), self.shift, out=points)
+                    np.subtract(x if isinstance(x, np.ndarray) else x.toarray(), origin, out=points)
                     points /= self.lengths
                 else:
                     np.subtract(x @ onto, origin, out=points)

@@ -109,5 +109,5 @@ def _evidence(
     pull = (inverse - solved @ (solved.T / signal)) / (2 * size)
     by_noise = float(pull.diagonal() @ noise)
     pull *= rising
-    by_length = 2 * (pull.sum(axis=1) @ points**2 - np.vecdot(points, pull @ points, axis=0))
+    by_length = 2 * (pull.sum(axis=1) @ points**2 - (points * (pull @ points)).sum(axis=0))
     return float(np.log(signal) + log_determinant / size) / 2, by_noise, by_length

@@ -37,7 +37,9 @@ def fit_kernel(task: Task, progress: Progress) -> Model:
     _refuse_mismatch(task, kernel)
 
     def planned(width: int) -> Plan:
-        return choose_plan(kernel, task.problem.source.size, width, task.problem.outputs, method and method.batch)
+        return choose_plan(
+            kernel, task.problem.source.size, width, task.problem.outputs, method.batch if method else None
+        )
 
     plan = planned(_narrowest(kernel, encoding.width))
     _require_memory(kernel, plan)
@@ -59,9 +61,8 @@ def fit_kernel(task: Task, progress: Progress) -> Model:
             solution = run_sgd(problem, rows, points, products, l2, method, goal)
         else:
             solution = ascend(problem, rows, points, products, l2, plan.batch, goal)
-        used = solution.theta[:, 1:].any(axis=0)
-        used[0] |= not used.any()
-        vectors, solution.theta = points[used], solution.theta[:, np.r_[True, used]]
+        used = np.flatnonzero(solution.theta[:, 1:].any(axis=0)) if solution.theta[:, 1:].any() else np.arange(1)
+        vectors, solution.theta = points[used], solution.theta[:, np.r_[0, used + 1]]
     else:
         rng = np.random.default_rng(problem.seed)
         if kernel.features and isinstance(kernel, Radial):

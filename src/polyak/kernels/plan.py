@@ -7,7 +7,7 @@ from polyak.kernels.functions import Kernel
 
 _MOST_ROWS = 100_000  # for every row to be a centre by default, since a pass costs their number squared
 _PASS_VALUES = 2e9  # kernel values in a pass over Nyström centres, by default
-_FIXED = 60e6  # bytes of tiles, chunks of points and the samples that tuning uses
+_FIXED = 80e6  # bytes of tiles, chunks of points and the samples that tuning uses
 _FEWEST_CENTRES = 100
 
 

@@ -27,7 +27,7 @@ from polyak.methods.secants import Secants
 
 _ROWS_A_FUNCTION = 10  # in the Hessian's sample
 _PROBES = 6
-_MOST_PASSES = 200
+_FEW_PASSES, _MOST_PASSES = 6, 200
 
 
 def descend(
@@ -37,6 +37,18 @@ def descend(
     objective, monitor = _Objective(problem, coordinates, basis, products, l2), goal.monitor
     theta = np.zeros((problem.outputs, 1 + len(basis.vectors)))
     theta[:, 0] = problem.start()[:, 0]
+    if monitor.remaining < _FEW_PASSES:  # too few to get far from nothing, so begin at a sample's solution
+        sample = _sample(problem, theta)
+        pilot = _Objective(problem.on(sample), coordinates, basis, products, l2 * problem.source.size / sample.size)
+        theta = _minimise(pilot, theta, Goal(monitor.aside(1e-3)))[0].theta
+    point, gap, stuck = _minimise(objective, theta, goal)
+    theta = np.column_stack([point.theta[:, 0], basis.coefficients(point.theta[:, 1:].T).T])
+    return goal.solution(theta, gap, point.value, point.value - point.mean_loss, "preconditioned L-BFGS", stuck)
+
+
+def _minimise(objective: "_Objective", theta: np.ndarray, goal: Goal) -> tuple[Point, float, bool]:
+    """The last point, its gap, and whether progress had stopped."""
+    problem, monitor = objective.problem, goal.monitor
     point, secants = objective.evaluate(theta), Secants(30, rescale=False)
     monitor.spend()
     monitor.floor = FLOOR * point.value
@@ -46,7 +58,7 @@ def descend(
             del hessian  # before its successor takes as much memory
             hessian, built_at = _Hessian.at(objective, point.theta, monitor), point.value
             secants.forget()
-        step, fall = secants.step(hessian, objective.penalty, point)  # type: ignore[arg-type]
+        step, fall = secants.step(hessian, objective.penalty, point)
         gap, penalty = 2 * fall, point.value - point.mean_loss  # doubled, as the Hessian is only an estimate
         monitor.record(point.value, monitor.relative(gap, point.value))
         stuck |= monitor.passes > _MOST_PASSES and monitor.budget == np.inf
@@ -63,8 +75,7 @@ def descend(
             rise = trial.value - point.value + 2 * length * fall
             length *= min(max(length * fall / rise, 0.02), 0.5) if np.isfinite(rise) else 0.1
         stuck &= monitor.remaining >= 1
-    theta = np.column_stack([point.theta[:, 0], basis.coefficients(point.theta[:, 1:].T).T])
-    return goal.solution(theta, gap, point.value, penalty, "preconditioned L-BFGS", stuck)
+    return point, gap, stuck
 
 
 class _Objective:
@@ -130,7 +141,7 @@ class _Hessian:
     def at(cls, objective: _Objective, theta: np.ndarray, monitor: Monitor) -> "_Hessian":
         """From an even sample and then, if that left rows out and a pass can be spared, from the rows that matter."""
         problem = objective.problem
-        sample = problem.sample(max(_ROWS_A_FUNCTION * theta.shape[1], 20_000))
+        sample = _sample(problem, theta)
         rough = cls(objective, theta, [sample._replace(weights=sample.full_weights() / sample.total_weight)])
         if sample.size == problem.source.size or monitor.remaining < 3:
             return rough
@@ -165,6 +176,10 @@ def _by_leverage(objective: _Objective, theta: np.ndarray, probes: np.ndarray) -
         chances = np.minimum(2 * _ROWS_A_FUNCTION * leverages / len(theta) ** 0.5, 1)
         kept = np.flatnonzero(rng.random(part.size) < chances)
         yield part.take(kept)._replace(weights=part.full_weights()[kept] / (chances[kept] * problem.weight))
+
+
+def _sample(problem: Problem, theta: np.ndarray) -> Block:
+    return problem.sample(max(_ROWS_A_FUNCTION * theta.shape[1], 20_000))
 
 
 def _curvatures(problem: Problem, block: Block, margins: np.ndarray) -> np.ndarray:
