@@ -257,11 +257,25 @@ CHUNKED = da.from_array(X, chunks=(4000, -1))
 GAPPED = da.from_array(np.where(np.arange(9000)[:, None] == 8001, np.nan, X), chunks=(4000, -1))
 
 
+@pytest.mark.parametrize("passes", [1, 3, 4, 5])
+def test_a_small_budget_is_spent_on_whole_rounds(client, passes):
+    X, y = sorted_by_label(60_000)
+    model = polyak.fit(da.from_array(X, chunks=(20_000, -1)), y, client=client, passes=passes)
+    assert model.passes <= passes
+    assert model.objective == pytest.approx(polyak.fit(X, y, threads=1).objective, rel=1e-2)
+
+
+def test_without_a_client_the_partitions_are_streamed(monkeypatch):
+    monkeypatch.delattr(da.Array, "__array__")
+    model = polyak.fit(CHUNKED, Y, threads=1)
+    np.testing.assert_allclose(model.predict(CHUNKED), polyak.fit(X, Y, threads=1).predict(X), atol=1e-3)
+    assert_same_rows(load(dask_frame(table()), Roles("paid")), load(table(), Roles("paid")))
+
+
 @pytest.mark.parametrize(
     ("data", "options", "message"),
     [
         (CHUNKED, {"target": Y, "method": "sgd"}, "one after another"),
-        (CHUNKED, {"target": Y, "passes": 1}, "one after another"),
         (CHUNKED, {"target": Y[1:]}, "one value for each of the 9000 rows"),
         (CHUNKED, {"target": Y, "weights": np.zeros(9000)}, "none with a positive weight"),
         (CHUNKED, {"target": Y, "weights": 8500.0 - np.arange(9000)}, "partition 2: weights must not be negative"),

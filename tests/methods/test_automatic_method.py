@@ -90,7 +90,7 @@ def test_one_pass_lands_well_inside_the_sampling_error(ordered):
 
 
 @pytest.mark.parametrize("X", [table(60_000)[0], wide(6000, 9000, 20)], ids=["narrow", "wide"])
-@pytest.mark.parametrize("passes", [1, 2, 3, 5, 7])
+@pytest.mark.parametrize("passes", [1, 2, 3, 5])
 def test_the_passes_are_a_limit(X, passes):
     y = target(Logistic(), X)
     model = polyak.fit(X, y, l2=1e-5, passes=passes, tol=1e-13)

@@ -2,23 +2,14 @@
 
 import re
 import shlex
-import sys
 from pathlib import Path
 
 import pytest
 
-from polyak.cli import main
+from polyak.cli import run
 
 ROOT = Path(__file__).resolve().parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-
-
-def run_command(line, monkeypatch):
-    monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
-    try:
-        main()
-    except SystemExit as stop:
-        assert not stop.code, line
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -34,4 +25,4 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path, monkeypatch, requ
             exec(compile(code, page.name, "exec"), namespace)
         for line in code.replace("\\\n", " ").splitlines() if language == "sh" else ():
             if line.startswith("polyak "):
-                run_command(line, monkeypatch)
+                assert run(shlex.split(line, comments=True)[1:]) == 0, line

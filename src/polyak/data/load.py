@@ -123,6 +123,9 @@ def _batches(data: Any, text: Collection[str] = (), unread: Collection[str] = ()
 
 def _items(data: Any) -> Iterator[Any]:
     """The batches of a stream, in whatever form it gives them."""
+    if hasattr(data, "to_delayed"):  # a Dask array or frame, one partition at a time
+        whole_rows = data.rechunk({1: -1}) if hasattr(type(data), "chunks") and data.ndim == 2 else data
+        return (part.compute() for part in np.ravel(whole_rows.to_delayed()))
     if _library(data) == "polars" and hasattr(data, "collect_batches"):
         from polyak.data.tables.frames import lazy_frames
 
@@ -146,7 +149,7 @@ def _is_matrix(data: Any) -> bool:
         if isinstance(first, tuple) and first and not _is_path(first[0]):
             first = first[0]
         return not (_is_path(first) or _is_frame(first) or len(getattr(first, "shape", ())) > 1)
-    if _is_frame(data) or _is_path(data) or hasattr(data, "collect_batches"):
+    if _is_frame(data) or _is_path(data) or hasattr(data, "collect_batches") or hasattr(data, "to_delayed"):
         return False
     is_stream = hasattr(data, "__arrow_c_stream__") and not hasattr(data, "dtype")
     return hasattr(data, "tocsr") or (hasattr(data, "__array__") and not is_stream)

@@ -32,6 +32,7 @@ class Source(ABC):
     width: int  # columns
     stored: int  # values kept, which is what one pass costs
     resident: Block | None = None  # all the rows, if they are in this process's memory
+    sequential = True  # whether `blocks` and `shuffled` can bring the rows here
 
     @abstractmethod
     def blocks(self) -> Iterator[Block]:

@@ -86,12 +86,20 @@ def stated_penalty(options: Options, columns: Columns) -> Penalty:
 
 def why_ridge(problem: Problem) -> str | None:
     """Why the default is a ridge here, or None for a narrow problem, which is left unpenalised."""
-    rows, hidden = problem.source.size, sum(category.reference is not None for category in problem.categories)
+    rows, hidden = _observations(problem), sum(category.reference is not None for category in problem.categories)
     columns = problem.source.width - hidden + problem.has_intercept
     for category in problem.categories:
         levels = category.stop - category.start
         if levels > _MANY_LEVELS or (levels > 50 and rows < 10 * levels):
             return f"{category.name} has {levels:,} levels"
-    if columns * max(1, problem.outputs - 1) > _NARROW or columns > rows or (columns > 20 and 2 * columns > rows):
+    if columns * max(1, problem.outputs - 1) > _NARROW or columns > problem.source.size or (columns > 20 and 2 * columns > rows):
         return f"there are {problem.source.width:,} columns"
     return None
+
+
+def _observations(problem: Problem) -> float:
+    """Small whole weights count as copies of their rows, so that both forms get the same default."""
+    resident = problem.source.resident
+    if resident and 0 < len(resident.weights) < 100_000 and resident.weights.max() <= 20 and not (resident.weights % 1).any():
+        return problem.weight
+    return problem.source.size

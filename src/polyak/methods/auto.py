@@ -29,7 +29,7 @@ def solve(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -
         theta = monitor.resumed["theta"]
     if is_tiny(problem) and (direct := solve_directly(problem, monitor)):
         return direct
-    if theta is None and monitor.remaining < 4:
+    if theta is None and monitor.remaining < 4 and problem.source.sequential:
         first = _one_pass(problem, monitor)
         if first.converged or monitor.remaining < 1:
             return first

@@ -51,7 +51,7 @@ class DiagonalGuide(Guide):
         if self.hidden > allowance:  # the diagonal was still changing when last seen, so look again before the end
             self.stale |= gap < 10 * allowance
             gap = max(gap, min(self.hidden, 2 * allowance))
-        return Proposal(step, self.fall, gap)
+        return Proposal(step, self.fall, gap, self.metric.shift)
 
     def distrust(self) -> None:
         self.stale = True

@@ -16,7 +16,8 @@ class Proposal(NamedTuple):
     step: np.ndarray
     fall: float  # what the quadratic model says the step gains
     gap: float  # a cautious estimate of f − f*
-    crosses_zero: bool = False  # whether the step allows for an l1 kink; if not, coefficients stop at zero
+    # For a step that ignores the l1 kinks, so that coefficients must be stopped at zero: the columns' centres.
+    centres: np.ndarray | None = None
 
 
 class Guide(ABC):

@@ -55,9 +55,10 @@ def _try(
     direction = proposal.step
     theta = point.theta + (direction if length == 1 else length * direction)
     if not penalty.smooth:
-        theta = penalty.clip(theta)
-        if not proposal.crosses_zero:
-            theta[(theta * point.theta < 0) & (penalty.l1 > 0)] = 0
+        unbounded, theta = theta, penalty.clip(theta)
+        if proposal.centres is not None:
+            theta = np.where((theta * point.theta < 0) & (penalty.l1 > 0), 0, theta)
+            theta[:, 0] += np.vecdot((unbounded - theta)[:, 1:], proposal.centres)
         direction = (theta - point.theta) / length
     trial = evaluate(theta)
     with np.errstate(all="ignore"):

@@ -13,7 +13,12 @@ from polyak.methods.problem import Problem
 
 
 class Metric(Protocol):
+    shift: np.ndarray  # the columns' centres
+
     def solve(self, gradient: np.ndarray) -> np.ndarray: ...
+
+    def solve_shifted(self, gradient: np.ndarray) -> np.ndarray:
+        """The same in the coordinates of (1, x − shift)."""
 
 
 def shift_gradient(gradient: np.ndarray, shift: np.ndarray) -> np.ndarray:
@@ -96,10 +101,12 @@ class MatrixMetric:
         self.factors = list(map(Factor, blocks, problem.free.reshape(len(blocks), -1)))
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
-        parts = shift_gradient(gradient, self.shift).reshape(len(self.factors), -1)
-        step = np.concatenate([factor.solve(part) for factor, part in zip(self.factors, parts, strict=True)])
-        step = unshift_step(step.reshape(gradient.shape), self.shift)
+        step = unshift_step(self.solve_shifted(shift_gradient(gradient, self.shift)), self.shift)
         return step - step.mean(axis=0) if self.problem.symmetric else step
+
+    def solve_shifted(self, gradient: np.ndarray) -> np.ndarray:
+        parts = zip(self.factors, gradient.reshape(len(self.factors), -1), strict=True)
+        return np.concatenate([factor.solve(part) for factor, part in parts]).reshape(gradient.shape)
 
 
 class ProximalMetric:
@@ -223,3 +230,6 @@ class DiagonalMetric:
             step[:, columns] += along[:, None]
             step[:, 0] -= along
         return step - step.mean(axis=0) if self.problem.symmetric else step
+
+    def solve_shifted(self, gradient: np.ndarray) -> np.ndarray:
+        return gradient * self.inverse

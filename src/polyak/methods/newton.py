@@ -109,7 +109,7 @@ class NewtonGuide(Guide):
             if gap > allowance and self.age == 0 and before is not None and self.problem.penalty.smooth:
                 # What is left is on its way down an exponential tail, where Newton's steps are all too short.
                 step[:, 1:] *= np.where(hidden[:, 1:] > allowance / hidden.size, 3, 1)
-        return Proposal(step, fall, gap, isinstance(self.metric, ProximalMetric))
+        return Proposal(step, fall, gap, None if isinstance(self.metric, ProximalMetric) else self.problem.shift)
 
     def measure(self, point: Point) -> float:
         """The estimated gap at a point that some other method reached."""

@@ -10,6 +10,7 @@ from polyak.engine.rows import Dense, frozen
 from polyak.engine.select import select_columns
 from polyak.methods.certificate import can_certify, proved_gap
 from polyak.methods.hessian import Picked
+from polyak.methods.metric import shift_gradient
 from polyak.methods.monitor import FLOOR, Monitor, Solution
 from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Point, Problem
@@ -41,6 +42,7 @@ class WorkingSets:
             if not np.isfinite(value):
                 problem.check_finite()
             monitor.floor = monitor.floor or FLOOR * value
+        failures = 0
         for attempt in range(100):
             complete = self._choose(problem, keep=attempt > 8)
             assert self.subset is not None
@@ -62,7 +64,8 @@ class WorkingSets:
             done = complete and not waiting.any()
             monitor.record(solution.objective, solution.gap if done else np.nan)
             monitor.keep(lambda: {"theta": self.theta})
-            if done:
+            failures += complete and not solution.converged
+            if done or failures > 1:
                 break
         solution = replace(solution, theta=self.theta, step=None, converged=solution.converged and done)
         if solution.certified and can_certify(problem):  # that proof left out the other columns
@@ -86,6 +89,7 @@ class WorkingSets:
         """How hard each column at zero is pulled away from it, as a multiple of its l1."""
         penalty, slopes = problem.penalty, self.slopes
         assert slopes is not None
+        slopes = shift_gradient(slopes, problem.shift)
         pull = np.maximum(-slopes * (penalty.upper > 0), slopes * (penalty.lower < 0)) if penalty.has_bounds else slopes
         return np.divide(
             np.abs(pull).max(axis=0), penalty.l1, out=np.full(len(penalty.l1), np.inf), where=penalty.l1 > 0

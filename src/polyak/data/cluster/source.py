@@ -21,6 +21,8 @@ Change = Callable[[Block], Block]
 class ClusterSource(Source):
     """Each future is a block with at least one row. Tasks go to the rows, and only their results come back."""
 
+    sequential = False
+
     def __init__(self, client: Client, held: list[Future], size: int, stored: int, example: Rows) -> None:
         """`example` is any one row stored as the blocks' are. It shows what a change does to the columns."""
         self.size, self.width, self.stored = size, example.shape[1], stored
@@ -45,7 +47,7 @@ class ClusterSource(Source):
         # whenever their partitions differ.
         raise InputError(
             "this fit would visit the rows one after another, which the workers of a cluster cannot share: "
-            "leave `method`, `passes` and `inference` at their defaults, or drop `client`"
+            "leave `method` and `inference` at their defaults, or drop `client`"
         )
 
     def shuffled(self, rng: np.random.Generator) -> Iterator[Block]:

@@ -3,7 +3,7 @@
 import contextvars
 import threading
 from collections.abc import Iterator
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from polyak.data.threads import thread_count
@@ -34,7 +34,10 @@ def read_ahead(items: Iterator[T]) -> Iterator[T]:
     wanted.put(True)
     try:
         while True:
-            item, error = made.get()
+            try:
+                item, error = made.get(timeout=0.1)  # Polars makes an endless wait deaf to Ctrl-C
+            except Empty:
+                continue
             if isinstance(error, StopIteration):
                 return
             if error is not None:

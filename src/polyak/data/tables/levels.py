@@ -67,7 +67,7 @@ def tidy(values: pl.Series, *, pairs: bool = False) -> pl.Series:
     """The level that each value spells. A file's " 7", "TRUE" and "NA" equal a frame's 7.0, True and null."""
     if pairs:
         return paired(*map(tidy, halves(values)))
-    text = values.str.strip_chars().str.replace(r"^(-?[0-9]+)\.0+$", "$1")
+    text = values.str.normalize("NFC").str.strip_chars().str.replace(r"^(-?[0-9]+)\.0+$", "$1")
     text = text.str.replace_all("\r\n", "\n", literal=True)
     lower = text.str.to_lowercase()
     return lower.zip_with(lower.is_in(["true", "false"]), text).set(lower.is_in(list(MISSING)), GAP)

@@ -54,7 +54,7 @@ class Reader:
         if clustered:
             return "`cluster` needs two passes once the fit has converged; allow more passes"
         sums = problem.known.get(ONLOOKER)
-        if self.monitor.remaining >= 1:
+        if self.monitor.remaining >= 1 and problem.source.sequential:
             scorer = self._scorer()
             sums = RunningSums(scorer.loss, scorer.shift, self.kind, scorer.frequencies, scorer.class_weights)
             self._spend()
