@@ -134,8 +134,9 @@ def test_partial_fit_approaches_fit_and_survives_pickling():
         stream.partial_fit(X[:1], ["maybe"])
     with pytest.raises(polyak.InputError, match="parameters have changed"):
         stream.set_params(l2=1.0).partial_fit(X, labels)
-    with pytest.warns(UserWarning, match="begins a new model"):
-        whole.partial_fit(X, labels)
+    before = whole.predict_proba(X)
+    np.testing.assert_allclose(whole.partial_fit(X[:1], labels[:1]).predict_proba(X), before, atol=0.02)
+    assert whole.model_.rows == len(X) + 1
 
 
 def test_inside_other_estimators():

@@ -1,9 +1,8 @@
 """What the two estimators share: their parameters, their checks and their fitted attributes."""
 
-import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
@@ -115,12 +114,12 @@ class Estimator(BaseEstimator):
         learner = getattr(self, "learner_", None) or Online(**settings)
         if hasattr(self, "learner_") and repr(settings) != getattr(self, "_stream_settings", None):
             raise InputError("the parameters have changed since the stream began: clone the estimator and start again")
-        if hasattr(self, "model_") and not hasattr(self, "learner_"):
-            warnings.warn("partial_fit cannot go on from fit, so it begins a new model", stacklevel=3)
+        if not hasattr(self, "learner_"):
+            self._earlier: Model | None = getattr(self, "model_", None)
         with use_threads(self.threads) if self.threads else nullcontext():
             learner.update(X, y, weights=weights)
         self.learner_, self._stream_settings = learner, repr(settings)
-        return learner.model
+        return learner.model if self._earlier is None else _pooled(self._earlier, learner.model)
 
     def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool = False) -> Any:
         """X with its shape and names checked. Its values are left unread: the first pass finds NaN at no cost."""
@@ -144,6 +143,18 @@ class Estimator(BaseEstimator):
 
     def _shaped(self, values: Any, dimensions: int) -> Any:
         return values
+
+
+def _pooled(fitted: Model, streamed: Model) -> Model:
+    """The rows of a fit are gone, so its model stands for them: the two are averaged by their rows' weights."""
+    if fitted.theta.shape != streamed.theta.shape or fitted.names != streamed.names:
+        raise InputError("partial_fit can go on from fit only with the same columns, levels and classes")
+    before, since = (model.details.get("total_weight", model.rows) for model in (fitted, streamed))
+    theta = (before * fitted.theta + since * streamed.theta) / (before + since)
+    model = replace(fitted, theta=theta, rows=fitted.rows + streamed.rows, details={"total_weight": before + since})
+    model.converged, model.certified, model.gap, model.reason = False, False, np.nan, streamed.reason
+    model.set_errors("the model is an average of a fit and a stream")
+    return model
 
 
 def loss_class(loss: Any) -> type[Loss] | None:
