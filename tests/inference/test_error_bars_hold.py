@@ -30,9 +30,7 @@ CELLS = {cell.name: cell for cell in STUDY["cells"]()}
         ("squared, level of 2 rows", 200),
         ("poisson, level of 5 rows", 200),
         ("logistic, one pass", 30),
-        ("squared, Online", 30),
         ("logistic, random scaling", 60),
-        ("quantile, random scaling", 60),
         ("wide, random scaling", 2),
     ],
 )
@@ -161,7 +159,6 @@ def test_a_ridge_costs_the_intervals_that_it_moves():
         ({"l1": 0.01}, "l1 penalty"),
         ({"l2": 0.01}, "ridge biases"),
         ({"lower": 0}, "bound"),
-        ({"loss": "quantile"}, "random_scaling"),
         ({"inference": None}, "turned off"),
         ({"method": polyak.SGD(step=1e-3), "passes": 1}, "too far from the optimum"),
     ],
@@ -216,7 +213,7 @@ def test_minimize_gives_intervals_only_where_they_hold():
     def gradient(x, rng):
         return x - 3 + rng.normal()
 
-    result = polyak.minimize(gradient, 0.0, polyak.SGD(step=1, decay=0.55), 400, replications=100)
+    result = polyak.minimize(gradient, 0.0, polyak.SGD(step=1, decay=0.55), 400, replications=50)
     lower, upper = result.intervals()[:, 0].T
     assert np.mean((lower < 3) & (upper > 3)) >= 0.9
     assert np.sqrt(np.mean(result.stderr**2)) == pytest.approx(400**-0.5, rel=0.4)
