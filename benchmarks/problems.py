@@ -103,6 +103,44 @@ def coin_flips(rng, log_odds):
     return (rng.random(len(log_odds)) * (1 + np.exp(-log_odds)) < 1).astype(int)
 
 
+SHAPES = {
+    "100 rows": (100, 5),
+    "2,000 rows": (2000, 20),
+    "1e7 rows, 2 columns": (10_000_000, 2),
+    "5,000 columns": (10_000, 5000),
+    "more columns than rows": (500, 20_000),
+    "100 classes": (20_000, 50),
+    "0.1% positives": (500_000, 40),
+    "heavy tails": (300_000, 40),
+    "columns non-zero in five rows": (200_000, 100),
+    "a million levels": (2_000_000, 2),
+    "float32": (500_000, 60),
+    "Fortran order": (500_000, 60),
+    "CSC": (100_000, 20_000),
+}
+
+
+def shaped(name):
+    """Correlated Gaussian columns, changed as the name says."""
+    (n, d), rng = SHAPES[name], np.random.default_rng(1)
+    if name == "CSC":
+        X = sp.csc_matrix(sp.random_array((n, d), density=40 / d, rng=rng))
+    else:
+        X = rng.normal(size=(n, d)) + rng.normal(size=(n, 1))
+    if name == "heavy tails":
+        X *= rng.standard_t(2, size=(n, d))
+    if name == "columns non-zero in five rows":
+        X[:, d // 2 :] *= rng.random((n, d // 2)) < 5 / n
+    if name == "a million levels":
+        X = sp.hstack([X, sp.eye(1_000_000, format="csr")[rng.integers(1_000_000, size=n)]], format="csr")
+    margins = X @ rng.normal(size=(X.shape[1], 100 if name == "100 classes" else 1))
+    margins = 1.5 * (margins - margins.mean()) / margins.std()
+    if name == "100 classes":
+        return X, np.argmax(margins + rng.gumbel(size=margins.shape), axis=1)
+    X = X.astype("f4") if name == "float32" else np.asfortranarray(X) if name == "Fortran order" else X
+    return X, coin_flips(rng, margins[:, 0] - 8 * (name == "0.1% positives"))
+
+
 BINARY = {
     "flights": flights,
     "wishart": wishart,

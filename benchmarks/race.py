@@ -3,6 +3,7 @@
     python benchmarks/race.py                                # logistic and least squares, about half an hour
     python benchmarks/race.py --only flights a9a --threads 1
     python benchmarks/race.py --suite losses                 # softmax, Poisson, lasso, hinge, quantile and Huber
+    python benchmarks/race.py --suite shapes                 # logistic regression on awkward shapes and layouts
 
 Each peer climbs a ladder of settings and is credited with its quickest fit that reached the gap. polyak is simply
 given the gap as `tol`. Gaps are measured afterwards in NumPy, against the least objective that anyone found.
@@ -76,6 +77,12 @@ def losses_suite(wanted):
         X, delay = problems.flight_delays()
         yield Race("flights, quantile 0.9", X, delay, polyak.Quantile(0.9), gaps=(1e-3,))
         yield Race("flights, huber 20", X, delay, polyak.Huber(20.0))
+
+
+def shapes_suite(wanted):
+    for name in filter(wanted, problems.SHAPES):
+        X, y = problems.shaped(name)
+        yield Race(name, X, y, "softmax" if y.max() > 1 else "logistic", 1 / len(y))
 
 
 def climb(race, ladder, threads, pipe):
@@ -177,14 +184,14 @@ def draw(panels, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--suite", choices=["ridge", "losses"], default="ridge")
+    parser.add_argument("--suite", choices=["ridge", "losses", "shapes"], default="ridge")
     parser.add_argument("--only", nargs="+", help="data sets to race on")
     parser.add_argument("--matching", default="", help="text that a race's name must hold")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--limit", type=float, default=20, help="seconds allowed for one fit")
     parser.add_argument("--figure", type=Path, default=Path("race.png"))
     arguments = parser.parse_args()
-    suite = {"ridge": ridge_suite, "losses": losses_suite}[arguments.suite]
+    suite = {"ridge": ridge_suite, "losses": losses_suite, "shapes": shapes_suite}[arguments.suite]
 
     print(
         "| Problem | Threads | To 1e-3 | Fastest peer | Ratio | To 1e-6 | Fastest peer | Ratio | Peak MB, ours / peer |"
