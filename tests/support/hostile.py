@@ -4,10 +4,10 @@ import warnings
 
 import numpy as np
 import scipy.sparse as sp
+from support import reference
 
 import polyak
 from polyak.engine.losses import LOSSES
-from support import reference
 
 
 def problem(seed):

@@ -126,7 +126,7 @@ def _measure(files: list[str], given: dict[str, Any]) -> "DataConstants":
         if epsilon is not None:
             if options.get("loss", "logistic") != "logistic":
                 raise InputError("--epsilon needs --loss logistic")
-            options["loss"] = RidgedLogistic(epsilon)  # type: ignore[call-arg]
+            options["loss"] = RidgedLogistic(epsilon)
         return constants(files, radius=radius, **options)
 
 

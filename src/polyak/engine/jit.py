@@ -22,8 +22,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 # These two fast-math flags let sums vectorise, yet leave NaN and infinity detectable. Kernels allocate nothing, so
 # reference counting (_nrt) is off: left on, it puts atomic operations inside loops that pass parts around.
-_OPTIONS = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "_nrt": False}
-INLINED = {**_OPTIONS, "forceinline": True}
+_OPTIONS: Any = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "_nrt": False}
+INLINED: Any = {**_OPTIONS, "forceinline": True}
 
 
 def inline(function: F) -> F:
@@ -47,7 +47,7 @@ def generic(default: F) -> F:
 
 def kernel(function: F) -> F:
     """Compile a loop on first use, for each set of argument types. It releases the GIL and must not allocate."""
-    if numba.config.DISABLE_JIT:
+    if numba.config.DISABLE_JIT:  # type: ignore[attr-defined]
         return function
     compiled: dict[Hashable, Callable[..., Any]] = {}
     lock = threading.Lock()
@@ -63,7 +63,7 @@ def kernel(function: F) -> F:
     return cast(F, update_wrapper(call, function))
 
 
-def _kinds(values: tuple[Any, ...]) -> Hashable:
+def _kinds(values: tuple[Any, ...]) -> Any:
     """A key that separates whatever Numba would compile separately, at a tenth of the cost of `numba.typeof`."""
     layout = 0x403  # the C-order, Fortran-order and writeable bits
     return tuple(

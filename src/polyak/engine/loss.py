@@ -53,7 +53,8 @@ class Loss:
             cls.name = cls.__name__
         # Numba tells NamedTuples apart by name alone, and a notebook may define one name many times.
         label = f"{cls.__name__}Part{'' if ours else next(_user_classes)}"
-        cls.Part = namedtuple(label, [field.name for field in dataclasses.fields(cls)], module=cls.__module__)
+        make: Any = namedtuple
+        cls.Part = make(label, [field.name for field in dataclasses.fields(cls)], module=cls.__module__)
         cls.Part.__qualname__ = f"{cls.__qualname__}.Part"
         for method in _COMPILED_METHODS:
             if hasattr(cls, method):

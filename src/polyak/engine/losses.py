@@ -261,7 +261,8 @@ class SquaredHinge(Loss):
         return 2 * mean - 1
 
 
-LOSSES: dict[str, type[Loss]] = {loss.name: loss for loss in (*Loss.__subclasses__(), RidgedLogistic)}
+_BUILT_IN: list[type[Loss]] = [*Loss.__subclasses__(), RidgedLogistic]
+LOSSES = {loss.name: loss for loss in _BUILT_IN}
 
 
 # Four of the losses are one function of a residual r: the largest s·r − width·s²/2 over slopes s in [low, high].

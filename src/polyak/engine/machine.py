@@ -37,7 +37,7 @@ def _prefetch(_: Any, array: Any, byte: Any) -> Any:
 
 @overload(prefetch, strict=False, jit_options=INLINED)
 def _compile_prefetch(array: Any, byte: Any) -> Any:
-    return lambda array, byte: _prefetch(array, np.int64(byte))
+    return lambda array, byte: _prefetch(array, np.int64(byte))  # type: ignore[call-arg]
 
 
 @inline

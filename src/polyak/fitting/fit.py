@@ -16,11 +16,11 @@ from polyak.errors import ConvergenceWarning, InputError
 from polyak.fitting.assemble import assemble, listed
 from polyak.fitting.checkpoint import checkpointed
 from polyak.fitting.identify import aliased_parameters, separable_below, separated_parameters
-from polyak.fitting.rays import choose_lasso
 from polyak.fitting.inference import add_error_bars, refuse_invalid_inference
 from polyak.fitting.options import Options, is_auto
 from polyak.fitting.penalties import Columns, stated_penalty, why_ridge
 from polyak.fitting.progress import Progress
+from polyak.fitting.rays import choose_lasso
 from polyak.fitting.ridge import choose_ridge
 from polyak.fitting.task import Task, pose, with_penalty
 from polyak.methods.auto import solve
@@ -104,15 +104,14 @@ def fit_task(task: Task, progress: Progress) -> Model:
     elif separable:
         task.notes.append("The classes are separable, so the unpenalised coefficients have no finite optimum.")
 
-    hidden = ~problem.free.any(axis=0)
+    hidden = ~problem.movable
     problem = replace(problem, free=problem.free & ~aliased)
     separated = problem.free.copy() if separable else separated_parameters(problem, solution, monitor)
     if aliased.any():
         task.notes.append(f"Aliased, so held at zero (a combination of earlier columns): {listed(task, aliased)}.")
     if separated.any() and not separable:
-        task.notes.append(
-            f"Separated, so the optimum is infinite and only the sign means anything: {listed(task, separated.any(axis=0))}."
-        )
+        names = listed(task, np.asarray(separated.any(axis=0)))
+        task.notes.append(f"Separated, so the optimum is infinite and only the sign means anything: {names}.")
     model = assemble(task, problem, solution, monitor, hidden, aliased, separated)
     add_error_bars(model, task, problem, solution, monitor)
     return model

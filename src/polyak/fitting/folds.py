@@ -36,7 +36,7 @@ class Spread:
         return cls(problem.shift + sums, np.where(variances > 1e-12 * squares, variances, 0))
 
     def units(self, problem: Problem) -> np.ndarray:
-        """The variance of each numeric column and 1 for each level: a ridge in proportion ignores the columns' units."""
+        """Each numeric column's variance, and 1 for each level. A ridge in this proportion ignores units."""
         units = np.where(self.variances > 0, self.variances, np.where(self.means != 0, self.means**2, 1))
         for category in problem.categories:
             units[category.start : category.stop] = 1

@@ -19,7 +19,7 @@ _GRAM_THRESHOLD, _QR_THRESHOLD = 1e-11, 1e-20
 
 def aliased_parameters(problem: Problem, monitor: Monitor) -> np.ndarray:
     """Mark each unpenalised column that is a linear combination of earlier ones, the intercept coming first."""
-    candidates = np.flatnonzero(problem.penalty.exempt & problem.free.any(axis=0))
+    candidates = np.flatnonzero(problem.penalty.exempt & problem.movable)
     aliased, source = np.zeros(problem.free.shape[1], bool), problem.source
     if not candidates.any() or source.width >= MATRIX_LIMIT or problem.penalty.has_bounds:
         return aliased
@@ -62,7 +62,8 @@ def separated_parameters(problem: Problem, solution: Solution, monitor: Monitor)
     if problem.source.reduce(partial(_largest_move, step), max) < 0.3:
         return none
     monitor.spend()
-    sizes = np.r_[1, problem.source.reduce(partial(column_extents, shift=problem.shift), np.maximum)[1]]
+    extents = problem.source.reduce(partial(column_extents, shift=problem.shift), _larger)
+    sizes = np.r_[1, extents[1]]
     return (np.abs(step) * sizes > 0.15) & problem.penalty.exempt
 
 
@@ -105,6 +106,10 @@ def _dependent_columns(matrix: np.ndarray) -> np.ndarray:
 
 def _largest_move(step: np.ndarray, block: Block) -> float:
     return float(np.abs(block_margins(block._replace(offsets=ABSENT), step)).max(initial=0))
+
+
+def _larger(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    return np.maximum(a, b)
 
 
 def _lightest(block: Block) -> float:

@@ -122,7 +122,7 @@ class Options:
             raise InputError(f"`tol` must be a positive number, not {self.tol!r}")
         for name, least in (("passes", 1), ("threads", 1), ("seed", 0)):
             value = getattr(self, name)
-            if not ((isinstance(value, Integral) and value >= least) or (value is None and least)):
+            if not ((isinstance(value, Integral) and int(value) >= least) or (value is None and least)):
                 raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}")
         for name, allowed in (("intercept", (True, False)), ("progress", (True, False, None))):
             if not isinstance(getattr(self, name), bool | np.bool_ | None) or getattr(self, name) not in allowed:

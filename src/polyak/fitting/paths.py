@@ -79,11 +79,8 @@ def path(
         standardize = counted and standardises(task) if standardize is None else standardize
         splits = Splits(task.problem, monitor, folds or 2) if folds or standardize else None
         ray = scaled_ray(task, splits if standardize else None, penalty, columns.penalised(settings.exempt))
-        grid = (
-            ray.grid(task.problem, int(strengths), ratio, monitor)
-            if counted
-            else -np.sort(np.negative(strengths, dtype=float))
-        )  # type: ignore[arg-type]
+        given = np.asarray(strengths, float)
+        grid = ray.grid(task.problem, int(given), ratio, monitor) if counted else -np.sort(-given)
 
         models, nothing = [], np.zeros(task.problem.free.shape, bool)
         for strength, solution in zip(grid, ray.solutions(task.problem, grid, monitor), strict=True):

@@ -92,7 +92,11 @@ def why_ridge(problem: Problem) -> str | None:
         levels = category.stop - category.start
         if levels > _MANY_LEVELS or (levels > 50 and rows < 10 * levels):
             return f"{category.name} has {levels:,} levels"
-    if columns * max(1, problem.outputs - 1) > _NARROW or columns > problem.source.size or (columns > 20 and 2 * columns > rows):
+    if (
+        columns * max(1, problem.outputs - 1) > _NARROW
+        or columns > problem.source.size
+        or (columns > 20 and 2 * columns > rows)
+    ):
         return f"there are {problem.source.width:,} columns"
     return None
 
@@ -100,6 +104,11 @@ def why_ridge(problem: Problem) -> str | None:
 def _observations(problem: Problem) -> float:
     """Small whole weights count as copies of their rows, so that both forms get the same default."""
     resident = problem.source.resident
-    if resident and 0 < len(resident.weights) < 100_000 and resident.weights.max() <= 20 and not (resident.weights % 1).any():
+    if (
+        resident
+        and 0 < len(resident.weights) < 100_000
+        and resident.weights.max() <= 20
+        and not (resident.weights % 1).any()
+    ):
         return problem.weight
     return problem.source.size

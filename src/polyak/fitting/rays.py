@@ -52,7 +52,8 @@ class Ray:
         # A ridge stands for a prior, which counts for less among more rows. The lasso's threshold follows the noise.
         scaled = [strengths * fold.scale ** (1 if self.kind == "l2" else 0.5) for fold in folds]
         paths = [
-            self.solutions(fold.training, own, monitor.aside(min(10 * monitor.tol, 1e-4))) for fold, own in zip(folds, scaled, strict=True)
+            self.solutions(fold.training, own, monitor.aside(min(10 * monitor.tol, 1e-4)))
+            for fold, own in zip(folds, scaled, strict=True)
         ]
         for solutions in zip(*paths, strict=True):
             pairs = zip(folds, solutions, strict=True)

@@ -85,8 +85,8 @@ def _default_loss(labels: np.ndarray | None, values: np.ndarray | None, highest:
     if set(values) <= {0, 1} or set(values) <= {-1, 1}:
         return Logistic()
     raise InputError(
-        f"the target has {len(values)} distinct whole numbers from {values[0]:g} to {highest:g}, which could be classes, "
-        f"counts or scores: choose the loss {'logistic' if len(values) <= 2 else 'softmax'}, poisson or squared"
+        f"the target has {len(values)} distinct whole numbers from {values[0]:g} to {highest:g}, which could be "
+        f"classes, counts or scores: choose the loss {'logistic' if len(values) <= 2 else 'softmax'}, poisson or squared"
     )
 
 

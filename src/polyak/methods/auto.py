@@ -29,7 +29,7 @@ def solve(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -
         theta = monitor.resumed["theta"]
     if is_tiny(problem) and (direct := solve_directly(problem, monitor)):
         return direct
-    if theta is None and monitor.remaining < 4 and problem.source.sequential:
+    if theta is None and monitor.remaining < 7 and problem.source.sequential:
         first = _one_pass(problem, monitor)
         if first.converged or monitor.remaining < 1:
             return first
@@ -85,11 +85,10 @@ def _descend(problem: Problem, monitor: Monitor, theta: np.ndarray | None) -> So
         theta = restore(inner.theta)
         point = replace(problem, loss=inner.loss or problem.loss).evaluate(theta, gradient=False)
         # Inner products lose the smaller columns if units differ wildly, and the two objectives then disagree.
-        if abs(point.value + point.excess - inner.objective) <= monitor.allowance(inner.objective) / 10:
-            if inner.objective <= solution.objective + monitor.allowance(inner.objective) / 2:
-                return replace(
-                    inner, theta=theta, step=None, certified=False, method=f"{inner.method} in the row space"
-                )
+        slack = monitor.allowance(inner.objective) / 10
+        faithful = abs(point.value + point.excess - inner.objective) <= slack
+        if faithful and inner.objective <= solution.objective + 5 * slack:
+            return replace(inner, theta=theta, step=None, certified=False, method=f"{inner.method} in the row space")
     if allows_matrix(problem, _FALLBACK_MATRIX):
         descent = Descent(newton_guide(descent.problem, monitor, thorough=True), solution.theta)
     return descent.run(patience)

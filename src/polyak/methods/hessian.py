@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from functools import partial
-from itertools import combinations_with_replacement
+from itertools import combinations_with_replacement, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -180,4 +180,4 @@ def _on_whole(task: partial[np.ndarray], block: Block) -> np.ndarray:
 def _split(rows: Picked, pieces: int) -> list[Picked]:
     cuts = [len(rows.picks) * k // pieces for k in range(pieces + 1)]
     multipliers = np.broadcast_to(rows.multipliers, rows.picks.shape)
-    return [Picked(rows.block, rows.picks[a:b], multipliers[a:b]) for a, b in zip(cuts, cuts[1:], strict=False)]
+    return [Picked(rows.block, rows.picks[a:b], multipliers[a:b]) for a, b in pairwise(cuts)]

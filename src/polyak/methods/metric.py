@@ -13,9 +13,11 @@ from polyak.methods.problem import Problem
 
 
 class Metric(Protocol):
-    shift: np.ndarray  # the columns' centres
-
     def solve(self, gradient: np.ndarray) -> np.ndarray: ...
+
+
+class CentredMetric(Metric, Protocol):
+    shift: np.ndarray  # the columns' centres
 
     def solve_shifted(self, gradient: np.ndarray) -> np.ndarray:
         """The same in the coordinates of (1, x − shift)."""
@@ -37,7 +39,7 @@ def unshift_step(step: np.ndarray, shift: np.ndarray) -> np.ndarray:
 def _constant_floor(problem: Problem, diagonal: np.ndarray) -> np.ndarray:
     """A constant column has no curvature but a gradient of rounding error, which a faint ridge would magnify."""
     if diagonal.all():
-        return np.zeros(1)  # type: ignore[return-value]
+        return np.zeros(1)
     return (diagonal == 0) * ~problem.penalty.exempt * 1e-12 * diagonal[:, :1] * np.r_[0, problem.shift**2]
 
 

@@ -69,7 +69,7 @@ class NewtonGuide(Guide):
             self._remember(own, True)
         assert self.moments is not None and self.factor is not None
         diagonal = (self.moments[:, 1] + problem.penalty.l2).sum(axis=0) * problem.weight
-        precision = np.minimum(1 / (diagonal + 1e-300), 1e100) * problem.free.any(axis=0)
+        precision = np.minimum(1 / (diagonal + 1e-300), 1e100) * problem.movable
         probe = self.factor.draw(np.random.default_rng([problem.seed, len(self.values)])) / np.sqrt(problem.weight)
         key, in_place = (problem.seed << 40) % 2**62, source.resident is not None
         sizes = self.sample_size, source.size
@@ -175,7 +175,7 @@ class NewtonGuide(Guide):
         if factorise and np.isfinite(self.moments).all():
             total = own.sum(axis=0)
             total.flat[:: len(total) + 1] += self.problem.penalty.l2 * len(own)
-            self.factor = Factor(total, self.problem.free.any(axis=0))
+            self.factor = Factor(total, self.problem.movable)
 
     def _factorise(self, blocks: np.ndarray, diagonal: np.ndarray) -> bool:
         """False if float32 was too coarse, in range or in precision, for this matrix."""

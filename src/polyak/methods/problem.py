@@ -83,6 +83,11 @@ class Problem:
     def has_intercept(self) -> bool:
         return bool(self.free[:, 0].any())
 
+    @property
+    def movable(self) -> np.ndarray:
+        """The parameters that are free for some output."""
+        return np.asarray(self.free.any(axis=0))
+
     @cached_property
     def all_free(self) -> bool:
         return bool(self.free.all())

@@ -5,6 +5,7 @@ The optimum is a combination of the rows, so any rows with the same inner produc
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from scipy.linalg import lapack, solve_triangular
@@ -30,7 +31,7 @@ def in_row_space(problem: Problem) -> tuple[Problem, Callable[[np.ndarray], np.n
     """The restated problem, whose ridge is 1, and the map that takes its solution back."""
     block, yields = problem.source.resident, 1 / problem.penalty.l2[1:]
     assert block is not None
-    products = sum(in_parallel(lambda task: task(), transposed_gram(block.rows, problem.shift, np.sqrt(yields))))
+    products: Any = sum(in_parallel(lambda task: task(), transposed_gram(block.rows, problem.shift, np.sqrt(yields))))
     if not np.isfinite(products).all():
         problem.check_finite()
     root, pivots, rank, _ = lapack.dpstrf(products, lower=True, tol=1e-15 * products.diagonal().max())

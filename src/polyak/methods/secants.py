@@ -2,11 +2,12 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import numpy as np
 from scipy.linalg.blas import daxpy
 
-from polyak.methods.metric import Metric, shift_gradient, unshift_step
+from polyak.methods.metric import CentredMetric, Metric, shift_gradient, unshift_step
 from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Point
 
@@ -30,11 +31,11 @@ class Secants:
     def step(self, metric: Metric, penalty: Penalty, point: Point) -> tuple[np.ndarray, float]:
         """The step to take from this point, and the fall in the objective that it predicts."""
         if not penalty.smooth:
-            return self._step_on_face(metric, penalty, point)
+            return self._step_on_face(cast(CentredMetric, metric), penalty, point)
         step = self._two_loops(metric.solve, -point.gradient, self.pairs)
         return step, -float(np.vdot(step, point.gradient)) / 2
 
-    def _step_on_face(self, metric: Metric, penalty: Penalty, point: Point) -> tuple[np.ndarray, float]:
+    def _step_on_face(self, metric: CentredMetric, penalty: Penalty, point: Point) -> tuple[np.ndarray, float]:
         """Parameters that rest at zero or on a bound stay there, unless pulled away (Andrew & Gao 2007).
 
         All of it is done on centred columns, where holding a coefficient does not disturb the intercept.

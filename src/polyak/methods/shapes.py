@@ -35,7 +35,7 @@ def prefers_dual(problem: Problem) -> bool:
 
 
 def newton_guide(problem: Problem, monitor: Monitor, thorough: bool = False) -> NewtonGuide:
-    """A large softmax model gets a block for each class, unless `thorough` and the whole Hessian is within the limit."""
+    """A large softmax model gets a block for each class, unless `thorough` and the whole one is within the limit."""
     count, size = problem.free.shape
     limit = MATRIX_LIMIT if thorough else _WHOLE_SOFTMAX_LIMIT * (2 if problem.penalty.is_none else 1)
     return NewtonGuide(problem, monitor, by_output=count * size > limit or (count > 30 and not thorough))

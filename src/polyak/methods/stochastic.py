@@ -28,7 +28,8 @@ _EXPLOSION = 50  # a run that ends this many times above its start has diverged
 def run_method(problem: Problem, method: Method, monitor: Monitor, start: np.ndarray | None = None) -> Solution:
     """From `start`, or else from zero as the textbooks do; a preconditioned run starts at the model with no columns."""
     _refuse_mismatch(problem, method)
-    working, restore = problem, np.copy
+    working = problem
+    restore: Callable[[np.ndarray], np.ndarray] = np.copy
     theta = problem.penalty.clip(np.zeros(problem.free.shape)) if start is None else start
     if method.precondition:
         sample = problem.sample(max(_KEPT_ROWS, 40 * min(problem.source.width, 1000)))
@@ -122,7 +123,7 @@ def _run(problem: Problem, run: Run, restore: Callable[[np.ndarray], np.ndarray]
         theta, value = _sparsify(watched if whole else problem.on(problem.sample(_KEPT_ROWS)), theta, value)
     converged = gap <= allowance(value)
     reason = "the gap is within the tolerance" if converged else "the passes ran out"
-    details = {"steps": run.steps} if callable(run.step) else {"steps": run.steps, "step": run.step}
+    details = {"steps": float(run.steps)} | ({} if callable(run.step) else {"step": run.step})
     relative = monitor.relative(gap, value) if gap < np.inf else np.nan
     return Solution(theta, value, relative, False, converged, reason, method.name, details=details)
 

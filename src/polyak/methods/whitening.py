@@ -48,7 +48,7 @@ def whiten(problem: Problem, sample: Block) -> tuple[Problem, Change]:
     terms = rows.terms(problem.loss, start, 1.0)
     curvature = max(float(np.mean(terms[CURVATURE])), 1e-12) if not problem.loss.kinked else 1.0
     plain = Curvature.of_design(problem, sample.total_weight)
-    ridge, active = penalty.l2[1:] / curvature, problem.free[:, 1:].any(axis=0)
+    ridge, active = penalty.l2[1:] / curvature, problem.movable[1:]
     narrow = source.width <= _ROTATION_LIMIT and source.size * source.width <= max(_DENSE_VALUES, source.stored)
 
     moments = plain.moments(rows)[0]

@@ -102,7 +102,7 @@ class WorkingSets:
         pull[self.theta.any(axis=0)] = np.inf
         if keep:
             pull[self.columns] = np.inf
-        wanted, active = np.flatnonzero(pull > 1), np.count_nonzero(pull == np.inf)
+        wanted, active = np.flatnonzero(pull > 1), int(np.count_nonzero(pull == np.inf))
         if self.subset and np.isin(wanted, self.columns).all() and len(self.columns) < 3 * active + 500:
             return True
         room = max(2 * active, 100 if isinstance(block.rows, Dense) else 100 + problem.source.width // 12)
