@@ -64,14 +64,14 @@ def svc(arguments):
 
 
 def nystroem(arguments):
-    """The time to each accuracy of Nystroem and a ridge classifier. Both sides are given the bandwidth and penalty."""
+    """The time to each accuracy of Nystroem and a ridge classifier. Both are given a bandwidth and a penalty."""
     from sklearn.kernel_approximation import Nystroem
     from sklearn.linear_model import RidgeClassifier
     from sklearn.pipeline import make_pipeline
 
     x, y, new_x, new_y = fashion(arguments)
     gamma = 1 / (x.shape[1] * x.var())
-    kernel, tolerances = RBF(float(2 * gamma) ** -0.5), [30, 10, 5, 3, 2, 1, 0.5, 0.2, 0.1]
+    kernel, tolerances = RBF(float(2 * gamma) ** -0.5, components=64), [6, 5, 4, 3, 2, 1, 0.7, 0.5, 0.3, 0.1]
     accuracy = seconds = tol = 0
     for centres in (2000, 5000):
         peer = make_pipeline(Nystroem(gamma=gamma, n_components=centres, random_state=0), RidgeClassifier(alpha=0.01))

@@ -157,13 +157,13 @@ def test_nan_is_refused_in_a_fit_and_in_a_prediction():
 
 def test_a_stream_of_frames_learns_a_curve_and_resumes_from_its_file(tmp_path):
     batches, new = [*table(6000).iter_slices(300)], table(500, seed=1)
-    learner = polyak.Online("squared", kernel=RBF(features=300))
+    learner = polyak.Online("squared", kernel="rbf")
     for batch in batches[:-1]:
         learner.update(batch, "y")
     learner.save(tmp_path / "learner")
     resumed = polyak.Online.load(tmp_path / "learner").update(batches[-1], "y")
     np.testing.assert_allclose(resumed.predict(new), learner.update(batches[-1], "y").predict(new), atol=1e-9)
-    assert learner.model.score(new)["rmse"] < 0.5
+    assert learner.model.score(new)["rmse"] < 0.4
 
 
 def test_a_stream_of_single_rows_needs_a_bandwidth():

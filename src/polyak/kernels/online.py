@@ -10,11 +10,12 @@ from polyak.data.block import Block
 from polyak.data.dataset import Roles
 from polyak.data.load import encode, load
 from polyak.data.threads import use_threads
-from polyak.engine.loss import Loss
+from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import Softmax, Squared
 from polyak.errors import InputError
 from polyak.fitting.online import checks
 from polyak.fitting.online.learner import Online
+from polyak.fitting.online.narrow import MOST_PARAMETERS
 from polyak.kernels.basis import random_features
 from polyak.kernels.encoding import KernelEncoding, restore_kernel
 from polyak.kernels.functions import Radial, as_kernel
@@ -24,7 +25,7 @@ from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Problem
 from polyak.model.model import Model
 
-_FEATURES = 512
+_FEATURES, _FEWEST_AXES = 512, 50
 _FEWEST_ROWS = 20  # from which to choose a bandwidth
 _HORIZON = 10_000  # the default ridge is the best for a stream of about this many rows
 
@@ -32,8 +33,9 @@ _HORIZON = 10_000  # the default ridge is the best for a stream of about this ma
 class KernelOnline(Online):
     """The first update settles the columns, their scaling, the bandwidth and the features.
 
-    The features are turned to their principal axes. That leaves the ridge and SGD's steps as they were, but makes the
-    Hessian nearly diagonal, which is all of it that the learner follows at this width.
+    The features are turned to their principal axes, which leaves the ridge and SGD's steps as they were. By default
+    only as many are kept as let the learner follow its whole Hessian. Otherwise it follows the diagonal, and on these
+    axes that is most of it.
     """
 
     def __init__(self, loss: str | Loss, *, kernel: Any, **settings: Any) -> None:
@@ -47,6 +49,8 @@ class KernelOnline(Online):
         require_memory(kernel, Plan(0, 0, 1, self._kernel.features).bytes, f"{self._kernel.features:,} random features")
         # The linear learner sees only matrices, so the options for tables stay here.
         self._table_options, self._columns = self._columns, checks.column_options((), (), (), None)
+        most = MOST_PARAMETERS // outputs(self._loss.part) - 1
+        self._kept = most if not kernel.features and self._method == "auto" and most >= _FEWEST_AXES else None
         self._chooses_l2 = settings.get("l2") is None
         self._encoding: KernelEncoding | None = None
         self._axes = np.empty((0, 0))
@@ -118,7 +122,7 @@ class KernelOnline(Online):
         basis = random_features(kernel, count, tuned.coordinates.width, rng)
         self._encoding = KernelEncoding(dataset.encoding, tuned.kernel, tuned.coordinates, basis.vectors)
         if self._chooses_l2:
-            self._l2 = min(max(tuned.noise or 0.1, 0.01), 1.0) / _HORIZON / (10 if self._loss.classifies else 1)
+            self._l2 = min(max(tuned.noise or 0.1, 1e-4), 1.0) / _HORIZON / (10 if self._loss.classifies else 1)
 
         # Too few rows to show every direction are eked out with points scattered around them.
         points = tuned.coordinates.points(problem.sample(4 * count))
@@ -129,4 +133,4 @@ class KernelOnline(Online):
         )
         values = basis.kernel.matrix(points, basis.vectors)
         values -= values.mean(axis=0)
-        self._axes = np.ascontiguousarray(np.linalg.eigh(values.T @ values)[1])
+        self._axes = np.ascontiguousarray(np.linalg.eigh(values.T @ values)[1][:, ::-1][:, : self._kept])

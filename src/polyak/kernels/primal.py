@@ -119,7 +119,7 @@ class _Hessian:
 
     def __init__(self, objective: _Objective, theta: np.ndarray, blocks: Iterable[Block]) -> None:
         problem, (outputs, size) = objective.problem, theta.shape
-        matrices = np.zeros((outputs, size, size))
+        self.shift, matrices = np.zeros(size - 1), np.zeros((outputs, size, size))
 
         def features(values: np.ndarray) -> np.ndarray:
             return np.column_stack([np.full(len(values), problem.has_intercept), objective.basis.whiten(values)])
@@ -154,6 +154,8 @@ class _Hessian:
         pairs = zip(self.factors, vector, strict=True)
         solved = np.array([cho_solve(factor, row, check_finite=False) for factor, row in pairs])
         return solved - solved.mean(axis=0) if len(solved) > 1 else solved  # a softmax's optimum sums to zero
+
+    solve_shifted = solve  # the features are not centred
 
     def probes(self, rng: np.random.Generator) -> np.ndarray:
         """Random parameter vectors, a few for each output, whose covariance is that output's inverse Hessian."""
