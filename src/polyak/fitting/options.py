@@ -52,7 +52,7 @@ class Options:
 
     method: auto, sgd, momentum, gradient_averaging, adagrad, sag, saga, or a method object such as SGD(step=0.1).
     tol: stop once (f − f*)/f* is at most this. By default 1e-6, and in an unpenalised fit every coefficient is also
-        within 0.05 standard errors of the optimum.
+        within 0.05 standard errors of the optimum. A kernel model on many rows stops sooner by default.
     passes: the most reads of the data.
     start: a model with the same columns to start from.
     checkpoint: a file that holds the run's state, from which the same call resumes if it was interrupted.

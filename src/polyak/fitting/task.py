@@ -86,7 +86,7 @@ def _default_loss(labels: np.ndarray | None, values: np.ndarray | None, highest:
         return Logistic()
     raise InputError(
         f"the target has {len(values)} distinct whole numbers from {values[0]:g} to {highest:g}, which could be "
-        f"classes, counts or scores: choose the loss {'logistic' if len(values) <= 2 else 'softmax'}, poisson or squared"
+        f"classes, counts or scores: choose the loss {'softmax' if len(values) > 2 else 'logistic'}, poisson or squared"
     )
 
 

@@ -69,7 +69,7 @@ def whiten(problem: Problem, sample: Block) -> tuple[Problem, Change]:
         basis = scale[:, None] * directions[:, kept] / np.sqrt(sizes[kept])
         l2, turn = np.linalg.eigh(basis.T @ (penalty.l2[1:, None] * basis))
         basis = basis @ turn
-        free = np.column_stack([problem.free[:, :1], np.repeat(problem.free.any(axis=1)[:, None], len(l2), axis=1)])
+        free = np.column_stack([problem.free[:, :1], np.outer(problem.free.any(axis=1), np.ones(len(l2), bool))])
         new_penalty = Penalty.of(len(l2), np.maximum(l2, 0))
         change, back = partial(_rotate, frozen(problem.shift), means, basis), Change(centre, basis)
     else:
