@@ -1,11 +1,12 @@
 """Timing and peak memory, measured the same way for everyone."""
 
+import ctypes
 import re
 import time
 from pathlib import Path
 
 
-def timed(call, patience=2.0, most=7):
+def timed(call, patience=2.0, most=5):
     """The least of several wall times, and the last result. Repeats stop after `patience` seconds in all."""
     times = []
     while len(times) < most and (not times or sum(times) + min(times) < patience):
@@ -20,6 +21,7 @@ class PeakMemory:
 
     def __enter__(self):
         if Path("/proc/self/clear_refs").exists():
+            getattr(ctypes.CDLL(None), "malloc_trim", bool)(0)  # or freed memory would be reused unseen
             Path("/proc/self/clear_refs").write_text("5")
         self.before = _status("VmRSS")
         return self

@@ -93,9 +93,10 @@ def climb(race, ladder, threads, pipe):
         try:
             ladder[0](race.X[few], race.y[few], None if race.exposure is None else race.exposure[few])  # compiles
             pipe.send("ready")
-            for rung in ladder:
+            while True:
+                rung, patience = pipe.recv()
                 with PeakMemory() as memory:
-                    seconds, theta = timed(partial(rung, race.X, race.y, race.exposure), pipe.recv())
+                    seconds, theta = timed(partial(ladder[rung], race.X, race.y, race.exposure), patience)
                 pipe.send((seconds, theta, memory.megabytes))
         except (ValueError, TypeError, np.linalg.LinAlgError) as error:  # it cannot take this input, or it diverged
             pipe.send(repr(error))
@@ -107,15 +108,25 @@ def enter(race, ladder, threads, best, deadline, patience):
     near, far = context.Pipe()
     process = context.Process(target=climb, args=(race, ladder, threads, far))
     process.start()
-    ready = near.poll(120) and near.recv() == "ready"
-    for _ in ladder if ready else ():
-        near.send(patience)
-        if not near.poll(max(deadline, patience) + 0.1) or isinstance(answer := near.recv(), str):
-            break
+
+    def attempt(rung, patience):
+        near.send((rung, patience))
+        if not near.poll(1.3 * deadline + patience + 0.05) or isinstance(answer := near.recv(), str):
+            return None
         with np.errstate(all="ignore"):
-            results.append((answer[0], np.nan_to_num(race.objective(answer[1]), nan=np.inf), answer[2]))
-        stuck = len(results) > 3 and results[-4][1] - results[-1][1] < 1e-9 * best < answer[0] > 2 * results[0][0]
-        if results[-1][1] <= best * (1 + race.gaps[-1]) or answer[0] > deadline or stuck:
+            return answer[0], np.nan_to_num(race.objective(answer[1]), nan=np.inf), answer[2]
+
+    ready, waiting = near.poll(120) and near.recv() == "ready", list(race.gaps)
+    for rung in range(len(ladder) if ready else 0):
+        if not (result := attempt(rung, 0.0)):
+            break
+        reached = [gap for gap in waiting if result[1] <= best * (1 + gap)]
+        if (reached or not best) and result[0] < patience / 2:  # a time that may count is worth repeating
+            result = min(result, attempt(rung, patience) or result)
+        results.append(result)
+        waiting = waiting[len(reached) :]
+        stuck = len(results) > 3 and 0 <= results[-4][1] - result[1] < 1e-9 * best and result[0] > 2 * results[0][0]
+        if not waiting or result[0] > 1.3 * deadline or stuck:
             break
     process.kill()
     process.join()
@@ -126,11 +137,11 @@ def run(race, threads, limit):
     """Every entrant's results, and the least objective."""
     options = {"loss": race.loss, "l2": race.l2, "l1": race.l1, "exposure": race.exposure, "inference": None}
     best = race.objective(polyak.fit(race.X, race.y, **options, tol=race.gaps[-1] / 1000).theta)
-    results = {"polyak": enter(race, peers.ours(race, threads), threads, 0.0, limit, 2.0)}
+    results = {"polyak": enter(race, peers.ours(race, threads), threads, 0.0, limit, 1.5)}
     for name, ladder in peers.rivals(race, threads).items():
         rivals = [found for entrant, found in results.items() if entrant != "polyak"]
         deadline = min([limit, *(quickest(found, best, race.gaps[-1])[0] for found in rivals)])
-        results[name] = enter(race, ladder, threads, best, deadline, 0.25)
+        results[name] = enter(race, ladder, threads, best, deadline, 1.5)
     return results, min([best, *(value for found in results.values() for _, value, _ in found)])
 
 

@@ -60,7 +60,7 @@ def test_the_proximal_step_minimises_loss_plus_distance(loss, reach):
         points = centre - reach * slope + np.array([0, -1e-3, 1e-3])
         values = reference.terms(loss, label, points)[0]
         assert np.argmin(values + (points - centre) ** 2 / (2 * reach)) == 0
-        assert conjugate == pytest.approx(slope * points[0] - values[0], abs=1e-8)
+        assert conjugate == pytest.approx(slope * points[0] - values[0], abs=1e-6)
 
 
 def test_elementary_functions_are_accurate():

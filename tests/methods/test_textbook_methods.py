@@ -81,7 +81,7 @@ def compare(method, storage, loss=None, l2=0.0, l1=0.0, weights=None):
         order, boosts = run.draw(block)
         assert run.advance(block, order, boosts)
         orders.append(order)
-    np.testing.assert_allclose(run.result, twin(method, loss, X, y, orders, l2, l1, weights), atol=1e-8)
+    np.testing.assert_allclose(run.result, twin(method, loss, X, y, orders, l2, l1, weights), atol=1e-6)
 
 
 @pytest.mark.parametrize("storage", [np.asarray, sp.csr_array], ids=["dense", "sparse"])

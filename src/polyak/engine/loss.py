@@ -134,7 +134,7 @@ def proximal(loss: Any, y: float, centre: float, reach: float, guess: float) -> 
         miss = z - centre + reach * first
         low, high = (max(low, z - miss), z) if miss > 0 else (z, min(high, z - miss))
         move = -miss / (1 + reach * second)
-        if abs(move) <= 1e-6 * (abs(z - centre) + 1e-6 * abs(z)) or low >= high:
+        if abs(move) <= 1e-4 * abs(z - centre) + 1e-12 * abs(z) or low >= high:
             # One more step, taken on the quadratic model, squares the remaining error for free.
             return first + second * move, first * z - height + second * move * (z + move / 2)
         if not low <= z + move <= high or abs(move) > last_move / 2:

@@ -11,7 +11,11 @@ import numpy as np
 from numpy import uint64
 
 from polyak.engine.jit import generic, inline, kernel
+from polyak.engine.lanes import LANES, load, spread, store, total
 from polyak.engine.machine import CACHE_LINE, prefetch
+
+
+_LONG_ROW = 24  # on shorter rows, an extra loop costs more in mispredicted branches than it saves
 
 
 def frozen(array: Any, dtype: Any = None) -> np.ndarray:
@@ -36,28 +40,53 @@ class Dense(NamedTuple):
         size = self.matrix.strides[0]
         _fetch_bytes(self.matrix, np.int64(i) * size, size)
 
-    # Four rows at a time share each load of `w` and each store to `out`.
+    def dot(self, i: Any, w: np.ndarray) -> float:
+        x, (start, body, rest) = self.matrix, _layout(self, i)
+        sums = load(x, start + body, rest) * load(w, body, rest)
+        for j in range(0, body, LANES):
+            sums += load(x, start + j, LANES) * load(w, j, LANES)
+        return total(sums)
+
+    def add(self, i: Any, factor: float, out: np.ndarray) -> None:
+        x, (start, body, rest), a = self.matrix, _layout(self, i), spread(factor)
+        for j in range(0, body, LANES):
+            store(out, j, LANES, load(out, j, LANES) + a * load(x, start + j, LANES))
+        store(out, body, rest, load(out, body, rest) + a * load(x, start + body, rest))
+
+    def probe(self, i: Any, shift: np.ndarray, precision: np.ndarray, direction: np.ndarray) -> tuple[float, float]:
+        x, (start, body, rest) = self.matrix, _layout(self, i)
+        u = load(x, start + body, rest) - load(shift, body, rest)
+        size, along = u * u * load(precision, body, rest), u * load(direction, body, rest)
+        for j in range(0, body, LANES):
+            u = load(x, start + j, LANES) - load(shift, j, LANES)
+            size += u * u * load(precision, j, LANES)
+            along += u * load(direction, j, LANES)
+        return total(size), total(along)
+
+    # Four rows at a time share each load of `w` and each store to `out`. These two alternate on a tile that is in
+    # cache, so each asks for half of the next tile: memory then never stands idle.
     def products(self, first: int, count: int, w: np.ndarray, out: np.ndarray) -> None:
-        x = self.matrix[first:]
+        x, width = self.matrix, self.matrix.shape[1]
         for t in range(0, count - 3, 4):
-            x0, x1, x2, x3 = x[t], x[t + 1], x[t + 2], x[t + 3]
-            s0 = s1 = s2 = s3 = 0.0
-            for j in range(len(x0)):
-                s0 += x0[j] * w[j]
-                s1 += x1[j] * w[j]
-                s2 += x2[j] * w[j]
-                s3 += x3[j] * w[j]
-            out[t], out[t + 1], out[t + 2], out[t + 3] = s0, s1, s2, s3
+            start, body, rest = _layout(self, first + t)
+            s0 = s1 = s2 = s3 = spread(0.0)
+            for j in range(0, body, LANES):
+                _fetch_pair(x, start + count * width + 2 * j)
+                s0, s1, s2, s3 = _four_products(x, start + j, LANES, load(w, j, LANES), s0, s1, s2, s3)
+            s0, s1, s2, s3 = _four_products(x, start + body, rest, load(w, body, rest), s0, s1, s2, s3)
+            out[t], out[t + 1], out[t + 2], out[t + 3] = total(s0), total(s1), total(s2), total(s3)
         for t in range(count & ~3, count):
             out[t] = dot(self, first + t, w)
 
     def accumulate(self, first: int, count: int, factors: np.ndarray, out: np.ndarray) -> None:
-        x = self.matrix[first:]
+        x, width = self.matrix, self.matrix.shape[1]
         for t in range(0, count - 3, 4):
-            x0, x1, x2, x3 = x[t], x[t + 1], x[t + 2], x[t + 3]
-            a0, a1, a2, a3 = factors[t], factors[t + 1], factors[t + 2], factors[t + 3]
-            for j in range(len(x0)):
-                out[j] += a0 * x0[j] + a1 * x1[j] + a2 * x2[j] + a3 * x3[j]
+            start, body, rest = _layout(self, first + t)
+            a = spread(factors[t]), spread(factors[t + 1]), spread(factors[t + 2]), spread(factors[t + 3])
+            for j in range(0, body, LANES):
+                _fetch_pair(x, start + (count + 2) * width + 2 * j)
+                store(out, j, LANES, load(out, j, LANES) + _four_multiples(x, start + j, LANES, a))
+            store(out, body, rest, load(out, body, rest) + _four_multiples(x, start + body, rest, a))
         for t in range(count & ~3, count):
             add(self, first + t, factors[t], out)
 
@@ -99,6 +128,32 @@ class Sparse(NamedTuple):
         first, count = np.int64(start), np.int64(stop - start)
         _fetch_bytes(self.values, first * self.values.strides[0], count * self.values.strides[0])
         _fetch_bytes(self.columns, first * self.columns.itemsize, count * self.columns.itemsize)
+
+    def dot(self, i: Any, w: np.ndarray) -> float:
+        # Four sums that do not wait for each other beat the gather instructions that the compiler would choose.
+        (k, stop), x, j = span(self, i), self.values, self.columns
+        one, two, three, four = uint64(1), uint64(2), uint64(3), uint64(4)
+        a = b = c = d = 0.0
+        long = stop - k >= _LONG_ROW
+        while long and k + four <= stop:
+            a += x[k] * w[j[k]]
+            b += x[k + one] * w[j[k + one]]
+            c += x[k + two] * w[j[k + two]]
+            d += x[k + three] * w[j[k + three]]
+            k += four
+        for last in range(k, stop):
+            a += x[last] * w[j[last]]
+        return (a + b) + (c + d)
+
+    def accumulate(self, first: int, count: int, factors: np.ndarray, out: np.ndarray) -> None:
+        ahead = self.starts[first + count] - self.starts[first]
+        long = ahead >= 2 * _LONG_ROW * count
+        for t in range(count):
+            start, stop = span(self, first + t)
+            for k in range(start + ahead, stop + ahead if long else start, uint64(8)):
+                prefetch(self.values, k * uint64(self.values.itemsize))
+                prefetch(self.columns, k * uint64(self.columns.itemsize))
+            add(self, first + t, factors[t], out)
 
     def locate(self, i: Any) -> None:
         prefetch(self.starts, i * 8)
@@ -197,12 +252,12 @@ def locate(rows: Rows, i: Any) -> None:
 @generic
 def dot(rows: Rows, i: Any, w: np.ndarray) -> float:
     """xᵢ·w."""
-    total = 0.0
+    summed = 0.0
     start, stop = span(rows, i)
     for k in range(start, stop):
         j, x = entry(rows, i, k)
-        total += x * w[j]
-    return total
+        summed += x * w[j]
+    return summed
 
 
 @generic
@@ -216,11 +271,24 @@ def add(rows: Rows, i: Any, factor: float, out: np.ndarray) -> None:
 
 @generic
 def squared_length(rows: Rows, i: Any) -> float:
-    total = 0.0
+    summed = 0.0
     start, stop = span(rows, i)
     for k in range(start, stop):
-        total += entry(rows, i, k)[1] ** 2
-    return total
+        summed += entry(rows, i, k)[1] ** 2
+    return summed
+
+
+@generic
+def probe(rows: Rows, i: Any, shift: np.ndarray, precision: np.ndarray, direction: np.ndarray) -> tuple[float, float]:
+    """Σⱼ precisionⱼuⱼ² and direction·u, for the stored values u = x − shift."""
+    size = along = 0.0
+    start, stop = span(rows, i)
+    for k in range(start, stop):
+        j, x = entry(rows, i, k)
+        x -= shift[j]
+        size += precision[j] * x * x
+        along += direction[j] * x
+    return size, along
 
 
 @generic
@@ -235,6 +303,42 @@ def accumulate(rows: Rows, first: int, count: int, factors: np.ndarray, out: np.
     """`add` for `count` consecutive rows."""
     for t in range(count):
         add(rows, first + t, factors[t], out)
+
+
+@inline
+def _layout(rows: Dense, i: Any) -> tuple[int, int, int]:
+    """Where row i starts, how many of its values fill whole sets of lanes, and how many are left."""
+    width = rows.matrix.shape[1]
+    return np.int64(i) * width, width & -LANES, width & (LANES - 1)
+
+
+@inline
+def _four_products(x: np.ndarray, at: int, count: int, w: Any, s0: Any, s1: Any, s2: Any, s3: Any) -> Any:
+    x0, x1, x2, x3 = _four_rows(x, at, count)
+    return s0 + x0 * w, s1 + x1 * w, s2 + x2 * w, s3 + x3 * w
+
+
+@inline
+def _four_multiples(x: np.ndarray, at: int, count: int, a: Any) -> Any:
+    x0, x1, x2, x3 = _four_rows(x, at, count)
+    return (a[0] * x0 + a[1] * x1) + (a[2] * x2 + a[3] * x3)
+
+
+@inline
+def _four_rows(x: np.ndarray, at: int, count: int) -> Any:
+    width = x.shape[1]
+    return (
+        load(x, at, count),
+        load(x, at + width, count),
+        load(x, at + 2 * width, count),
+        load(x, at + 3 * width, count),
+    )
+
+
+@inline
+def _fetch_pair(x: np.ndarray, at: int) -> None:
+    prefetch(x, at * x.itemsize)
+    prefetch(x, (at + LANES) * x.itemsize)
 
 
 @inline

@@ -9,9 +9,9 @@ import numpy as np
 
 from polyak.engine.jit import inline, kernel
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, excess, outputs, safe_curvature, tile_terms
-from polyak.engine.rows import Rows, accumulate, entry, frozen, products, span
+from polyak.engine.rows import Rows, accumulate, frozen, probe, products
 
-_TILE_VALUES = 3072  # a tile is read twice, so it should stay in the first-level cache
+_TILE_VALUES = 2200  # a tile is read twice, so it should stay in the first-level cache
 
 
 class Survey(NamedTuple):
@@ -28,7 +28,7 @@ class Survey(NamedTuple):
 def new_tile(output_count: int, rows: Rows) -> np.ndarray:
     """Scratch space for a kernel that works on several rows at a time."""
     per_row = max(1, rows.stored // max(1, rows.shape[0]))
-    length = min(max(_TILE_VALUES // per_row // 32 * 32, 8 if output_count == 1 else 32), 128)
+    length = min(max(_TILE_VALUES // per_row // 16 * 16, 8 if output_count == 1 else 16), 128)
     return np.empty((4, output_count, length))
 
 
@@ -107,16 +107,10 @@ def _record(
         for t in range(count):
             out[t] = (scale[t] if len(weights) else 1.0) * _steadied(loss, targets[t], tile, k, t, survey.caution)
     if len(survey.precision):
-        precision, shift, probe = survey.precision, survey.shift, survey.probe[1:]
-        for i in range(first, first + count):
-            size, along = 0.0, survey.probe[0]
-            start, stop = span(rows, i)
-            for position in range(start, stop):
-                j, x = entry(rows, i, position)
-                x -= shift[j]
-                size += precision[j] * x * x
-                along += probe[j] * x
-            survey.sizes[i] = size + along * along
+        direction, sizes = survey.probe[1:], survey.sizes[first:]
+        for t in range(count):
+            size, along = probe(rows, first + t, survey.shift, survey.precision, direction)
+            sizes[t] = size + (along + survey.probe[0]) ** 2
 
 
 @kernel

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from polyak.methods import costs
+from polyak.methods.compress import compressed
 from polyak.methods.descent import Descent
 from polyak.methods.diagonal import DiagonalGuide
 from polyak.methods.direct import is_tiny, solve_directly
@@ -38,7 +39,7 @@ def solve(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -
         return WorkingSets(_descend, monitor, problem.start() if theta is None else theta).solve(rounded(problem))
     # The dual has no use for a start, but is quicker from none than the others are from a neighbour's solution.
     if prefers_dual(problem) and not resuming:
-        solution = dual_ascent(problem, monitor, min(300, _sure_cost(problem)))
+        solution = dual_ascent(problem, monitor, 300 if problem.loss.kinked else min(300, _sure_cost(problem)))
         if _is_final(solution, monitor):
             return solution
         theta = solution.theta if solution.gap < 1 else theta
@@ -49,9 +50,12 @@ def solve_sequence(problems: Iterable[Problem], monitor: Monitor) -> Iterator[So
     """Solve problems that differ only in their penalties, each from where the last one ended."""
     descent: Descent | None = None
     sets: WorkingSets | None = None
-    theta = None
+    theta, twin = None, None
     for problem in problems:
-        if _wants_working_sets(problem, monitor):
+        if theta is None:
+            twin = compressed(problem, monitor)
+        problem = replace(twin, penalty=problem.penalty, free=problem.free) if twin else problem
+        if not twin and _wants_working_sets(problem, monitor):
             sets = sets or WorkingSets(_descend, monitor, problem.start())
             solution = sets.solve(rounded(problem))
         elif problem.loss.kinked or is_tiny(problem) or not prefers_matrix(problem):

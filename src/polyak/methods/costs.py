@@ -16,7 +16,7 @@ def one_pass(problem: Problem) -> float:
 def gram_per_row(problem: Problem) -> float:
     source, rows = problem.source, _some_rows(problem)
     if multiplies_densely(rows):
-        return 10 + 0.5 * source.width + source.width**2 / 120
+        return 10 + 0.5 * source.width + source.width**2 / (60 if source.width < 200 else 110)
     return 10 + 0.5 * (source.stored / source.size + 2) ** 2
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from polyak.errors import InputError
 from polyak.methods.certificate import can_certify, forecast_gap, proved_gap
 from polyak.methods.guide import Guide, Proposal
-from polyak.methods.line_search import search
+from polyak.methods.line_search import parabola_bottom, search
 from polyak.methods.monitor import FLOOR, Solution
 from polyak.methods.problem import Point, Problem
 
@@ -74,6 +74,8 @@ class Descent:
                 if not (wanted and extra > 1 and monitor.remaining >= 2 and not failures):
                     return self._solution(proposal, gap, proved, "the gap is within the tolerance", True)
                 extra -= 1
+            elif not extra and proposal.gap_after <= 1e-3 * allowance * (1 - proposal.fall / self.objective) ** 2:
+                return self._land(proposal)
             if self.objective <= monitor.good_enough:
                 return self._solution(proposal, gap, np.inf, "the classes are separable", False)
             if monitor.remaining < 1:
@@ -90,6 +92,14 @@ class Descent:
             elif monitor.remaining >= 1:
                 self.guide.distrust()
                 self.point, self.previous = self._evaluate(self.point.theta), None
+
+    def _land(self, proposal: Proposal) -> Solution:
+        """Take a last step whose outcome is known, with no pass to confirm it."""
+        theta, value = self.point.theta + proposal.step, self.point.value - proposal.fall
+        loss = value - self.problem.penalty.value(theta)
+        self.point = self.point._replace(theta=theta, value=value, gradient=0 * theta, mean_loss=loss)
+        self.monitor.record(value, self.monitor.relative(proposal.gap_after, value))
+        return self._solution(proposal, proposal.gap_after, np.inf, "the gap is within the tolerance", True)
 
     def _evaluate(self, theta: np.ndarray) -> Point:
         self.monitor.spend()
@@ -110,6 +120,8 @@ class Descent:
         if found:
             self.previous, (self.point, length) = self.point, found
             self.guide.took(length)
+            if self.problem.loss.quadratic and self.problem.penalty.smooth:
+                self.point = parabola_bottom(self.problem.penalty, self.previous, self.point)
         return bool(found)
 
     def _with_rounding(self, gap: float) -> float:

@@ -14,7 +14,7 @@ from polyak.methods.monitor import Monitor
 from polyak.methods.problem import Point, Problem, Surveyor, block_margins
 from polyak.methods.secants import Secants
 
-_FAR = 0.05
+_FAR = 0.15
 
 
 class DiagonalGuide(Guide):
@@ -22,7 +22,7 @@ class DiagonalGuide(Guide):
 
     def __init__(self, problem: Problem, monitor: Monitor) -> None:
         super().__init__(problem, monitor)
-        self.secants = Secants(6 if problem.free.size > 100_000 else 20, rescale=True)
+        self.secants = Secants(_memory(problem), rescale=True)
         self.fields: list[slice] | None = None
         self.metric: DiagonalMetric | None = None
         self.hidden = np.inf
@@ -60,6 +60,13 @@ class DiagonalGuide(Guide):
     def retarget(self, problem: Problem) -> None:
         super().retarget(problem)
         self.secants.forget()
+
+
+def _memory(problem: Problem) -> int:
+    """As many pairs as cost about a quarter of a pass. On a quadratic, exact line searches make more than two idle."""
+    if problem.loss.quadratic and problem.penalty.smooth:
+        return 2
+    return min(max(problem.source.stored // (8 * problem.free.shape[1]), 6), 20)
 
 
 @dataclass(frozen=True)

@@ -38,21 +38,32 @@ def dual_ascent(problem: Problem, monitor: Monitor, patience: float) -> Solution
     state = DualState(theta[0], duals, yields, max(typical, 1e-3 * block.size / total) / 4 * problem.has_intercept)
     rng, order = np.random.default_rng(problem.seed), np.arange(block.size)
     chunk = max(1, _CHUNK_VALUES * block.size // max(block.rows.stored, 1))
-    weights = block.weights if len(block.weights) else None
+    weights = block.full_weights()
     limit, seen, last_plane = monitor.passes + patience, [], None
 
+    def visit(rows: np.ndarray) -> float:
+        shuffle(rows, int(rng.integers(2**62)))
+        parts = (rows[start : start + chunk] for start in range(0, len(rows), chunk))
+        return sum(ascend(*block[:4], problem.loss.part, part, state) for part in parts)
+
     while True:
-        shuffle(order, int(rng.integers(2**62)))
-        parts = (order[start : start + chunk] for start in range(0, block.size, chunk))
-        seen.append(sum(ascend(*block[:4], problem.loss.part, part, state) for part in parts) / total)
+        before = duals[:, 0].copy()
+        seen.append(visit(order) / total)
+        if problem.loss.kinked and monitor.budget == np.inf:
+            # Most rows' slopes rest at a limit. Spend up to another pass's work on those that are still moving.
+            work, moving = 0, order
+            while 0 < len(moving := moving[duals[moving, 0] != before[moving]]) < block.size - work:
+                before[moving], work = duals[moving, 0], work + len(moving) + block.size // 50
+                visit(moving)
+            monitor.spend(work / block.size)
         monitor.spend()
         if not np.isfinite(seen[-1]):
             problem.check_finite()
             raise InputError("the loss overflows: the target or the offset is too large for it")
         monitor.floor = monitor.floor or FLOOR * seen[0]
 
-        tilt, conjugate = (duals[:, :2].sum(axis=0) if weights is None else weights @ duals[:, :2]) / total
-        lift = float((block.full_weights() * block.offsets) @ duals[:, 0]) / total if len(block.offsets) else 0.0
+        tilt, conjugate = (weights @ duals)[:2] / total
+        lift = float((weights * block.offsets) @ duals[:, 0]) / total if len(block.offsets) else 0.0
         slopes = -problem.penalty.l2 * theta
         slopes[0, 0] = tilt * problem.has_intercept
         plane = Plane(lift - conjugate, slopes)

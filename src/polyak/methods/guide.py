@@ -18,6 +18,7 @@ class Proposal(NamedTuple):
     gap: float  # a cautious estimate of f − f*
     # For a step that ignores the l1 kinks, so that coefficients must be stopped at zero: the columns' centres.
     centres: np.ndarray | None = None
+    gap_after: float = np.inf  # if the model is exact, the gap once the step is taken
 
 
 class Guide(ABC):

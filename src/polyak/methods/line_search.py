@@ -49,6 +49,21 @@ def search(
     return (low.point, low.length) if low.length else None
 
 
+def parabola_bottom(penalty: Penalty, point: Point, trial: Point) -> Point:
+    """The lowest point on the line through two points of a quadratic, whose gradient is linear: it needs no pass.
+
+    With it, L-BFGS takes the same steps as conjugate gradients.
+    """
+    step, change = trial.theta - point.theta, trial.gradient - point.gradient
+    slope, curvature = float(np.vdot(trial.gradient, step)), float(np.vdot(change, step))
+    further = -slope / curvature if curvature > 0 else np.inf
+    if not (abs(further) < 10 and -further * slope < trial.value):
+        return trial
+    theta, value = trial.theta + further * step, trial.value + further * slope / 2
+    gradient = trial.gradient + further * change
+    return trial._replace(theta=theta, value=value, gradient=gradient, mean_loss=value - penalty.value(theta))
+
+
 def _try(
     evaluate: Callable[[np.ndarray], Point], penalty: Penalty, point: Point, proposal: Proposal, length: float
 ) -> _Trial:

@@ -13,7 +13,7 @@ from polyak.methods.problem import Point, Problem, Surveyor
 from polyak.methods.secants import Secants
 
 _SAFETY = 2.5  # down an exponential tail, the true gap is twice what Newton's method predicts
-_FAR = 0.03  # a fall in the objective after which the Hessian is worth measuring again
+_FAR = 0.03  # a fall in the objective that is worth a pass's cost in measuring the Hessian again
 _SAMPLE_VALUES = 8_000_000  # the most that a sample copied out of a file may hold
 
 
@@ -30,9 +30,16 @@ class NewtonGuide(Guide):
         self.factor_cost = count * costs.cholesky(size) if by_output else costs.cholesky(count * size)
         self.pass_cost = costs.one_pass(problem)
         # A sample of m rows shrinks the gap by about d/m a pass.
-        affordable = (0.4 * self.pass_cost + 3 * costs.CALL) / self.row_cost
-        self.first_size = self.sample_size = int(max(20 * size, min(affordable, 500 * size + 5000)))
-        self.single = size > 200 and not self.exact
+        affordable = (0.25 * self.pass_cost + 3 * costs.CALL) / self.row_cost
+        self.first_size = self.sample_size = int(max(10 * size, min(affordable, 500 * size + 5000)))
+        source = problem.source
+        if (
+            problem.loss.quadratic
+            and source.resident
+            and source.size * self.row_cost < 11 * self.pass_cost * (source.stored < size * source.size / 2)
+        ):
+            self.sample_size = source.size  # one exact Hessian solves a quadratic, and sparse rows make it cheap
+        self.single = size > 200 and self.row_cost > 300 and self.sample_size > 1000
         self.secants = Secants(20, rescale=self.by_output)
         self.sample: list[Picked] = []
         self.metric: MatrixMetric | ProximalMetric | None = None
@@ -56,8 +63,12 @@ class NewtonGuide(Guide):
         """Of one rebuild, in passes."""
         return (min(self.sample_size, self.problem.source.size) * self.row_cost + self.factor_cost) / self.pass_cost
 
+    @property
+    def far(self) -> float:
+        return _FAR * min(max(self.cost, 1), 15)
+
     def surveyor(self, theta: np.ndarray) -> Surveyor | None:
-        if self.exact or not (self.stale or self.moved_far(self.values[-1] - self.fall, _FAR)):
+        if self.exact or not (self.stale or self.moved_far(self.values[-1] - self.fall, self.far)):
             return None
         problem, source = self.problem, self.problem.source
         if self.factor is None:
@@ -78,6 +89,7 @@ class NewtonGuide(Guide):
     def inherit(self, pilot: "NewtonGuide") -> None:
         """Draw the first sample by a pilot's Hessian."""
         self.moments, self.factor = pilot.moments, pilot.factor
+        self.single &= pilot.single
 
     def propose(self, point: Point, previous: Point | None, allowance: float) -> Proposal:
         self.values.append(point.value)
@@ -86,7 +98,7 @@ class NewtonGuide(Guide):
         self.sample = point.surveyed or self.sample
         self.age += 1
         cheap = self.exact and self.cost < 3 and not quadratic
-        if self.stale or cheap or point.surveyed or self.moved_far(point.value, _FAR):
+        if self.stale or cheap or point.surveyed or self.moved_far(point.value, self.far):
             self._rebuild(point)
         elif previous is not None:
             self._learn(previous, point)
@@ -94,14 +106,19 @@ class NewtonGuide(Guide):
 
         left = fall / self.fall if self.fall > 0 else 0.0  # how much of the last predicted fall remains
         self.fall = fall
-        trusted = self.exact and (self.age == 0 or quadratic) and not self.by_output
+        trusted = self.exact and (self.age == 0 or quadratic) and not (self.by_output or self.single)
         if self.by_output:
             gap = self.extrapolated_gap(fall)
         else:
             gap = _SAFETY * fall * (1 + 10 * self.caution) / (1 if trusted else max(1 - left, 0.1))
-        if not trusted and left > 0.15 and self.age >= max(1, self.cost) * (4 if self.by_output else 1):
+        expected = 0.1 + 2 * self.problem.free.shape[1] / self.sample_size
+        if not trusted and left > expected and self.age >= max(1, self.cost) * (4 if self.by_output else 1):
             self._enlarge(1 if self.by_output else 2)
 
+        if trusted and quadratic and self.factor and isinstance(self.metric, MatrixMetric):
+            # The step lands on the optimum, but for rounding in the Hessian and in the objective.
+            after = fall * (1e-13 / max(self.factor.smallest_eigenvalue(), 1e-16)) ** 2 + 1e-14 * point.value
+            return Proposal(step, fall, gap, gap_after=after)
         if gap <= allowance and not quadratic and not self.monitor.rough:
             hidden = self.hidden_gap(point, before, self._diagonal(point))
             gap += float(hidden.sum())
@@ -166,7 +183,7 @@ class NewtonGuide(Guide):
         if not self._factorise(blocks, self.moments[:, 1]):
             self.single = False
             self._rebuild(point)
-        if not self.by_output or self.moved_far(point.value, _FAR):
+        if not self.by_output or self.moved_far(point.value, self.far):
             self.secants.forget()
         self.built_value, self.age, self.stale = point.value, 0, False
 
@@ -189,7 +206,7 @@ class NewtonGuide(Guide):
         return not self.single or min(factor.smallest_eigenvalue() for factor in self.metric.factors) > 1e-7
 
     def _learn(self, previous: Point, point: Point) -> None:
-        if self.exact and self.problem.loss.quadratic and not self.by_output:
+        if self.exact and self.problem.loss.quadratic and not self.single:
             return
         if isinstance(self.metric, ProximalMetric):
             self.metric.learn(point.theta - previous.theta, point.gradient - previous.gradient)

@@ -6,7 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from polyak.data.block import Block
+from polyak.engine.gram import expand
 from polyak.engine.loss import CURVATURE
+from polyak.engine.rows import frozen
 from polyak.methods import costs
 from polyak.methods.descent import Descent
 from polyak.methods.hessian import Picked
@@ -41,16 +43,17 @@ def newton_descent(problem: Problem, monitor: Monitor) -> Descent:
 def solve_sample(problem: Problem, monitor: Monitor, sample: Block) -> Pilot:
     problem = rounded(problem)
     small, start = problem.on(sample), problem.start()
-    terms = Picked.whole(small.sample(500)).terms(problem.loss, start, 0.1)
-    # A few rows' worth of ridge, by each column's largest value, keeps a level that the sample barely has from
-    # running off to where the rest of its rows would make Newton's step useless.
-    rows_worth = (1e-3 if problem.loss.quadratic else 2) * terms[CURVATURE].mean() / sample.size
-    ridge = rows_worth * np.r_[0, column_extents(sample, problem.shift)[1] ** 2]
+    few, noise = small.sample(300), problem.free.size / sample.size  # about the gap that sampling leaves anyway
+    curvature = Picked.whole(few).terms(problem.loss, start, 0.1)[CURVATURE].mean()
+    # A few rows' worth of ridge keeps a level that the sample barely has from running off to where the rest of its
+    # rows would make Newton's step useless. With few rows for each column, it takes more to stop overfitting.
+    rows_worth = 1e-3 if problem.loss.quadratic else 3 + 800 * min(noise, 0.2) ** 1.3
+    ridge = rows_worth * curvature / sample.size * np.r_[0, _entry_squares(problem, sample, few)]
     if not np.isfinite(ridge).all():
         problem.check_finite()
     small = replace(small, penalty=problem.penalty.with_l2(problem.penalty.l2 + ridge))
 
-    aside = monitor.aside(min(problem.free.size / sample.size, 0.1) / 2)  # about the gap that sampling leaves anyway
+    aside = monitor.aside(min(noise, 0.2) / 6)
     null = small.evaluate(start, gradient=False).value
     aside.good_enough = 1e-3 * null
     descent = newton_descent(small, aside)
@@ -58,6 +61,15 @@ def solve_sample(problem: Problem, monitor: Monitor, sample: Block) -> Pilot:
     monitor.floor = monitor.floor or aside.floor
     assert isinstance(descent.guide, NewtonGuide)
     return Pilot(replace(problem, loss=descent.problem.loss), solution.theta, 1.2 * null, descent.guide)
+
+
+def _entry_squares(problem: Problem, sample: Block, few: Block) -> np.ndarray:
+    """The mean square of each column where it is away from its usual value."""
+    table = np.empty((few.size, problem.source.width + 1))
+    expand(few.rows, frozen(np.arange(few.size)), frozen(np.ones(few.size)), problem.shift, table)
+    with np.errstate(over="ignore"):
+        squares = np.einsum("ij,ij->j", table, table)[1:] / np.maximum(np.count_nonzero(table, axis=0)[1:], 1)
+        return squares if squares.all() else np.where(squares, squares, column_extents(sample, problem.shift)[1] ** 2)
 
 
 def rounded(problem: Problem) -> Problem:

@@ -27,11 +27,14 @@ def prefers_matrix(problem: Problem) -> bool:
 
 
 def prefers_dual(problem: Problem) -> bool:
-    """The dual needs epochs in proportion to the rows' reach, unless there are so many columns that they never meet."""
+    """The dual needs epochs in proportion to the rows' reach. A kink costs it nothing, unlike the other methods."""
     bounded = problem.loss.max_curvature is not None or problem.loss.kinked
-    if not (bounded and suits_dual(problem)) or prefers_matrix(problem) or problem.shift.any():
+    narrow = prefers_matrix(problem)
+    if not (bounded and (problem.loss.kinked or not narrow) and suits_dual(problem)) or problem.shift.any():
         return False
-    return problem.source.width > problem.source.size or reach(problem) * (problem.loss.max_curvature or 0.1) < 2
+    if problem.loss.kinked:
+        return not narrow or reach(problem) < 30
+    return reach(problem) * (problem.loss.max_curvature or 0) < 2
 
 
 def newton_guide(problem: Problem, monitor: Monitor, thorough: bool = False) -> NewtonGuide:
