@@ -14,7 +14,6 @@ from polyak.engine.jit import generic, inline, kernel
 from polyak.engine.lanes import LANES, load, spread, store, total
 from polyak.engine.machine import CACHE_LINE, prefetch
 
-
 _LONG_ROW = 24  # on shorter rows, an extra loop costs more in mispredicted branches than it saves
 
 

@@ -33,11 +33,8 @@ class NewtonGuide(Guide):
         affordable = (0.25 * self.pass_cost + 3 * costs.CALL) / self.row_cost
         self.first_size = self.sample_size = int(max(10 * size, min(affordable, 500 * size + 5000)))
         source = problem.source
-        if (
-            problem.loss.quadratic
-            and source.resident
-            and source.size * self.row_cost < 11 * self.pass_cost * (source.stored < size * source.size / 2)
-        ):
+        thin = source.resident and 2 * source.stored < size * source.size
+        if problem.loss.quadratic and thin and source.size * self.row_cost < 11 * self.pass_cost:
             self.sample_size = source.size  # one exact Hessian solves a quadratic, and sparse rows make it cheap
         self.single = size > 200 and self.row_cost > 300 and self.sample_size > 1000
         self.secants = Secants(20, rescale=self.by_output)
