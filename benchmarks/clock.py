@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 
-def timed(call, patience=2.0, most=5):
+def timed(call, patience=1.5, most=5):
     """The least of several wall times, and the last result. Repeats stop after `patience` seconds in all."""
     times = []
     while len(times) < most and (not times or sum(times) + min(times) < patience):

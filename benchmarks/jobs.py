@@ -21,6 +21,7 @@ import polyak
 
 
 def versus(job, ours, peer, theirs, remark=lambda *_: ""):
+    ours()  # loads the compiled loops
     (mine, my_result), (other, their_result) = timed(ours), timed(theirs)
     cells = job, duration(mine), f"{peer} {duration(other)}", f"{other / mine:.1f}", remark(my_result, their_result)
     print("|", " | ".join(cells), "|", flush=True)

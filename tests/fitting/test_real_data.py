@@ -44,7 +44,8 @@ def assert_agrees_with_statsmodels(frame, column, exposure=None, **options):
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         glm = sm.GLM(y.astype(float), X, FAMILIES[model.loss.name], exposure=exposure and frame[exposure]).fit(
-            maxiter=14
+            maxiter=14,
+            method="newton" if model.loss.name == "gamma" else "IRLS",  # Fisher scoring oscillates there
         )
     finite = np.r_[True, ~np.isin(model.shown, model.separated)[kept]]
     distances = np.abs(np.r_[model.intercept, model.coef[kept]] - glm.params) / glm.bse
@@ -157,3 +158,15 @@ def test_the_default_ridge_on_text_is_near_the_best_of_a_grid(data):
         return log_loss(y[20_000:], polyak.fit(X[:20_000], y[:20_000], **options).predict(X[20_000:]))
 
     assert held_out() < 1.01 * min(held_out(l2=l2, tol=1e-4) for l2 in np.geomspace(3e-7, 1e-4, 12))
+
+
+def test_one_pass_over_rare_counts_with_outliers(data):
+    frame = pd.read_csv(data / "freMTPL2freq.csv.gz").drop(columns="IDpol")
+    frame = frame.assign(
+        DrivAge="from " + (frame.DrivAge // 5 * 5).clip(15, 80).astype(str), Density=np.log(frame.Density)
+    )
+    options = {"target": "ClaimNb", "loss": "poisson", "exposure": "Exposure", "inference": None}
+    best = polyak.fit(frame, **options)
+    for seed in range(3):
+        gap = polyak.fit(frame, **options, passes=1, seed=seed).score(frame)["loss"] - best.objective
+        assert 2 * len(frame) * gap / len(best.names) < 0.3

@@ -1,4 +1,5 @@
 import _thread
+import signal
 import threading
 
 import numpy as np
@@ -82,9 +83,11 @@ def test_a_value_that_is_not_finite_is_located_on_every_route(shape, value, opti
         polyak.fit(data, np.arange(len(data)) % 2, **options)
 
 
-def test_ctrl_c_stops_an_endless_fit():
+def test_ctrl_c_stops_a_long_fit():
     data, y, method = RNG.normal(size=(100_000, 3)), np.arange(100_000) % 2, polyak.SGD(step=0.1)
     polyak.fit(data, y, method=method, passes=1)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     threading.Timer(0.2, _thread.interrupt_main).start()
     with pytest.raises(KeyboardInterrupt):
-        polyak.fit(data, y, method=method, passes=10**9)
+        polyak.fit(data, y, method=method, passes=10_000)
+    signal.signal(signal.SIGINT, inherited)

@@ -47,7 +47,7 @@ def load_matrix(data: Any, roles: Roles) -> Dataset:
         raise InputError("there is no target: pass y")
     block, target = attach(matrix_rows(data), roles)
     assert target is not None
-    groups = None if roles.cluster is None else _one_per_row(roles.cluster, "cluster", block.size)
+    groups = None if roles.cluster is None else one_per_row(roles.cluster, "cluster", block.size)
     if len(block.weights) and not block.weights.all():
         kept = np.flatnonzero(block.weights)
         if not len(kept):
@@ -88,13 +88,13 @@ def attach(rows: Rows, roles: Roles) -> tuple[Block, np.ndarray | None]:
         exposure = row_vector(roles.exposure, "exposure", size)
         _refuse(exposure <= 0, exposure, "exposure must be positive")
         offsets = frozen(np.log(exposure) + (offsets if len(offsets) else 0))
-    target = None if roles.target is None else _one_per_row(roles.target, "y", size)
+    target = None if roles.target is None else one_per_row(roles.target, "y", size)
     return Block(rows, frozen(np.zeros(size)), weights, offsets), target
 
 
 def row_vector(values: Any, name: str, size: int) -> np.ndarray:
     """One finite float64 for each row."""
-    vector = frozen(_numbers(_one_per_row(values, name, size), name), np.float64)
+    vector = frozen(_numbers(one_per_row(values, name, size), name), np.float64)
     _refuse(~np.isfinite(vector), vector, f"{name} must not hold NaN or infinity")
     return vector
 
@@ -135,7 +135,7 @@ def _numbers(values: Any, name: str) -> np.ndarray:
     return array
 
 
-def _one_per_row(values: Any, name: str, size: int) -> np.ndarray:
+def one_per_row(values: Any, name: str, size: int) -> np.ndarray:
     if isinstance(values, str):
         raise InputError(f"{name} names the column {values!r}, but X is a matrix and has no named columns")
     array = np.asarray(values)

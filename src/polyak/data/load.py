@@ -23,11 +23,11 @@ def load(data: Any, roles: Roles, *, on_progress: Progress | None = None) -> Dat
     """Read `data` once. Files and streams call `on_progress(rows read, share done if known)` after each batch."""
     if _is_matrix(data):
         return load_matrix(data, roles)
-    roles = _with_lists(roles)
+    roles = with_lists(roles)
     text = [*roles.categorical, *roles.drop, *([roles.cluster] if isinstance(roles.cluster, str) else [])]
     unread = set(roles.drop) - {value for value in vars(roles).values() if isinstance(value, str)}
-    in_memory = _is_frame(data)
-    with closing(_batches(data, text, unread)) as stream, closing(Spool(in_memory=in_memory)) as spool:
+    in_memory = is_frame(data)
+    with closing(read_batches(data, text, unread)) as stream, closing(Spool(in_memory=in_memory)) as spool:
         first, batches = _peek(stream if in_memory or on_progress is None else _reported(stream, on_progress))
         if isinstance(first, MatrixBatch):
             return load_matrices(batches, roles, spool)
@@ -69,7 +69,7 @@ def restore_encoding(state: Any) -> Encoding:
 
 
 def _encode_for_matrix(encoding: Encoding, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None]]:
-    with closing(_batches(data)) as stream:
+    with closing(read_batches(data)) as stream:
         first, batches = _peek(stream)
         if isinstance(first, MatrixBatch):
             yield from encode_matrices(encoding, batches, roles)
@@ -88,20 +88,20 @@ def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Iterator[tuple[
     text += [roles.target] if encoding.text_target and isinstance(roles.target, str) else []
     used = {*encoding.inputs, *(value for value in vars(roles).values() if isinstance(value, str))}
     unread = set(map(str, data.columns)) - used if hasattr(data, "iloc") else set()
-    with closing(_batches(data, text, unread)) as stream:
+    with closing(read_batches(data, text, unread)) as stream:
         first, batches = _peek(stream)
         if isinstance(first, MatrixBatch):
             raise InputError("the model was fitted on a table, so files and batches must have named columns")
         yield from encode_by_name(encoding, batches, roles)
 
 
-def _batches(data: Any, text: Collection[str] = (), unread: Collection[str] = ()) -> Any:
+def read_batches(data: Any, text: Collection[str] = (), unread: Collection[str] = ()) -> Any:
     """A generator of table batches or of matrix batches."""
-    if _is_path(data) or (isinstance(data, list | tuple) and data and all(map(_is_path, data))):
+    if is_path(data) or (isinstance(data, list | tuple) and data and all(map(is_path, data))):
         from polyak.data.files.read import file_batches
 
-        yield from file_batches([data] if _is_path(data) else data, text)
-    elif _is_frame(data):
+        yield from file_batches([data] if is_path(data) else data, text)
+    elif is_frame(data):
         from polyak.data.tables.batch import Batch
         from polyak.data.tables.frames import to_frame
 
@@ -111,9 +111,9 @@ def _batches(data: Any, text: Collection[str] = (), unread: Collection[str] = ()
         if isinstance(first, tuple) and len(first) != 2:
             raise InputError(f"a batch must be a frame, a matrix or a pair (X, y), not a tuple of {len(first)}")
         features = first[0] if isinstance(first, tuple) else first
-        if _is_path(first):
-            yield from _batches(list(items), text)
-        elif _is_frame(features):
+        if is_path(first):
+            yield from read_batches(list(items), text)
+        elif is_frame(features):
             from polyak.data.tables.frames import frame_batches
 
             yield from frame_batches(items)
@@ -146,16 +146,16 @@ def _items(data: Any) -> Iterator[Any]:
 def _is_matrix(data: Any) -> bool:
     if isinstance(data, list | tuple):  # of rows, unless it holds paths or batches
         first = data[0] if data else 0
-        if isinstance(first, tuple) and first and not _is_path(first[0]):
+        if isinstance(first, tuple) and first and not is_path(first[0]):
             first = first[0]
-        return not (_is_path(first) or _is_frame(first) or len(getattr(first, "shape", ())) > 1)
-    if _is_frame(data) or _is_path(data) or hasattr(data, "collect_batches") or hasattr(data, "to_delayed"):
+        return not (is_path(first) or is_frame(first) or len(getattr(first, "shape", ())) > 1)
+    if is_frame(data) or is_path(data) or hasattr(data, "collect_batches") or hasattr(data, "to_delayed"):
         return False
     is_stream = hasattr(data, "__arrow_c_stream__") and not hasattr(data, "dtype")
     return hasattr(data, "tocsr") or (hasattr(data, "__array__") and not is_stream)
 
 
-def _is_frame(data: Any) -> bool:
+def is_frame(data: Any) -> bool:
     """Whether this is a table held in memory."""
     if isinstance(data, np.ndarray):
         return data.dtype.names is not None
@@ -164,7 +164,7 @@ def _is_frame(data: Any) -> bool:
     return isinstance(data, Mapping) and not hasattr(data, "tocsr")
 
 
-def _is_path(data: Any) -> bool:
+def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
@@ -189,7 +189,7 @@ def _reported(batches: Iterator[Any], on_progress: Progress) -> Iterator[Any]:
         on_progress(rows, batch.done)
 
 
-def _with_lists(roles: Roles) -> Roles:
+def with_lists(roles: Roles) -> Roles:
     """One name may stand for a list of one."""
     options = {option: getattr(roles, option) for option in ("drop", "categorical", "numeric")}
     lists: dict[str, Any] = {k: [v] if isinstance(v, str) else list(map(str, v)) for k, v in options.items()}

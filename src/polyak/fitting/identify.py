@@ -78,6 +78,8 @@ def separable_below(problem: Problem) -> float:
 
 
 def _dependent_in_gram(gram: np.ndarray) -> np.ndarray:
+    if not np.isfinite(gram).all():
+        raise FloatingPointError
     scale = 1 / np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), np.inf))
     gram = gram * scale * scale[:, None]
     root, failed = lapack.dpotrf(gram, lower=True)

@@ -11,6 +11,7 @@ from polyak.methods.line_search import parabola_bottom, search
 from polyak.methods.monitor import FLOOR, Solution
 from polyak.methods.problem import Point, Problem
 
+_NEWTON_STEPS = 500  # each can cost a factorisation, and a run that needs more is not going to arrive
 _SMALL = 50_000  # stored values below which a few more passes are not worth saving
 
 
@@ -59,7 +60,7 @@ class Descent:
     def run(self, patience: float) -> Solution:
         """Descend until converged, or stuck, or `patience` more passes are spent."""
         monitor, limit, failures = self.monitor, self.monitor.passes + patience, 0
-        extra = self._extra_steps()
+        extra, steps = self._extra_steps(), 0
         while True:
             allowance = self._allowance()
             proposal = self.guide.propose(self.point, self.previous, allowance)
@@ -80,7 +81,8 @@ class Descent:
                 return self._solution(proposal, gap, np.inf, "the classes are separable", False)
             if monitor.remaining < 1:
                 return self._solution(proposal, gap, np.inf, "the passes ran out", False)
-            if monitor.passes >= limit:
+            steps += 1
+            if monitor.passes >= limit or (self.guide.sees_everything and steps > _NEWTON_STEPS):
                 return self._solution(proposal, gap, np.inf, f"{monitor.passes:.0f} passes were not enough", False)
             if self._should_sharpen(proposal, allowance if gap > allowance else 0.0):
                 self._sharpen(allowance)

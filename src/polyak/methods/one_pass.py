@@ -19,7 +19,11 @@ _REASON = "one pass was all there was"
 
 
 def pilot_size(problem: Problem) -> int:
-    return max(4000, 20 * problem.free.size)
+    """Rows for a start that quadratic models can be taken at. Where events are rare, it is they that must be many."""
+    weight, totals, _, _ = problem.targets
+    share = totals.min() / weight if problem.loss.unit_dispersion else 1.0
+    share = min(share, 1 - share) if problem.loss.classifies else share
+    return int(max(4000, 20 * problem.free.size) * min(max(0.25 / max(share, 1e-9), 1), 10))
 
 
 def preconditioned_pass(problem: Problem, monitor: Monitor, theta: np.ndarray) -> Solution:

@@ -12,10 +12,11 @@ from polyak.engine.sweep import Survey
 from polyak.methods.hessian import Curvature, LeverageSampler, Picked, weighted_moments
 from polyak.methods.metric import MatrixMetric, ProximalMetric, shift_gradient, unshift_step
 from polyak.methods.penalty import Penalty
-from polyak.methods.problem import Problem
+from polyak.methods.problem import Point, Problem
 
 _CAUTION = 0.01
 _HELD_ROWS = 1000
+_WATCHED_ROWS = 100_000  # by then, steps are short
 _RARE = 100  # rows of a column, short of which its coefficient is too uncertain to take a quadratic model at
 
 
@@ -72,7 +73,20 @@ class Surrogate:
         self.hessian += sum(map(self._hessian, sample))
         with np.errstate(all="ignore"):  # a trial step may overflow
             any(self._step() for _ in range(20))
+            if self.rows <= _WATCHED_ROWS and not problem.loss.quadratic:
+                self._rein_in(local, point)
         return True
+
+    def _rein_in(self, batch: Problem, before: Point) -> None:
+        """A quadratic model can send an exponential far past its minimum. The batch is still here to show it."""
+        slack = self.theta.size * batch.loss.dispersion(before.mean_loss) / batch.source.size / 10
+        for _ in range(20):
+            saved = self.problem.penalty.value(before.theta) - self.problem.penalty.value(self.theta)
+            if batch.evaluate(self.theta, gradient=False).value <= before.value + slack + max(saved, 0):
+                return
+            back = (before.theta - self.theta) / 2
+            self.theta = self.theta + back
+            self.gradient += (self.hessian @ unshift_step(back, -self.problem.shift).ravel()).reshape(back.shape)
 
     def _polish(self, pilot: Block) -> None:
         """A pilot is shrunk for safety. Step on while that gains more than noise would, for early models last."""

@@ -16,7 +16,7 @@ from polyak.data.cluster.rounds import on_each, one_round
 from polyak.data.cluster.source import ClusterSource
 from polyak.data.dataset import Dataset, Roles
 from polyak.data.files.matrices import MatrixBatch
-from polyak.data.load import _batches, _is_frame, _is_path, _with_lists
+from polyak.data.load import is_frame, is_path, read_batches, with_lists
 from polyak.errors import InputError
 
 Census = tuple[list[int], Any]  # the usable rows of each partition, and their merged outline if any has one
@@ -26,7 +26,7 @@ def load_on_cluster(data: Any, roles: Roles, client: Client) -> Dataset:
     """Read a Dask array, a Dask frame or files once, and leave the encoded rows on the workers."""
     if not isinstance(client, Client) or client.asynchronous or client.status != "running":
         raise InputError(f"`client` must be a running, synchronous distributed.Client, not {client!r}")
-    roles = _with_lists(roles)
+    roles = with_lists(roles)
     drafts, (sizes, outline) = _survey(data, roles, client)
     # One reader takes a column for what it first appears to be. So text such as "A7" makes a later "12" a level too.
     if text := [name for name in sorted(getattr(outline, "disputed", ())) if outline.kinds[name] == "category"]:
@@ -53,9 +53,9 @@ def _survey(data: Any, roles: Roles, client: Client) -> tuple[list[Future], Cens
 def _draft(roles: Roles, given: Sequence[str], index: int, part: Any, *vectors: Any) -> Any:
     roles = replace(roles, **dict(zip(given, vectors, strict=True)))
     try:
-        return _draft_batches(part, roles) if _is_path(part) or _is_frame(part) else draft_chunk(part, roles)
+        return _draft_batches(part, roles) if is_path(part) or is_frame(part) else draft_chunk(part, roles)
     except InputError as error:
-        if _is_path(part):
+        if is_path(part):
             raise
         raise InputError(f"in partition {index}: {error}") from None
 
@@ -63,7 +63,7 @@ def _draft(roles: Roles, given: Sequence[str], index: int, part: Any, *vectors: 
 def _draft_batches(part: Any, roles: Roles) -> Any:
     named = {role: value for role, value in vars(roles).items() if isinstance(value, str)}
     text = [*roles.categorical, *roles.drop, *([named["cluster"]] if "cluster" in named else [])]
-    with closing(_batches(part, text, set(roles.drop) - set(named.values()))) as stream:
+    with closing(read_batches(part, text, set(roles.drop) - set(named.values()))) as stream:
         if (first := next(stream, None)) is None:
             return None
         if isinstance(first, MatrixBatch):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from dask.sizeof import sizeof
 
-from polyak.data.arrays import _one_per_row, load_matrix, row_vector
+from polyak.data.arrays import load_matrix, one_per_row, row_vector
 from polyak.data.block import Block
 from polyak.data.dataset import Dataset, Encoding, Roles
 from polyak.data.files.matrices import LibsvmEncoding, MatrixBatch, load_matrices
@@ -75,7 +75,7 @@ def draft_chunk(chunk: Any, roles: Roles) -> MatrixDraft | None:
     kept: Any = slice(None) if roles.weights is None else row_vector(roles.weights, "weights", size) != 0
     if not size or not np.any(kept):
         return None
-    groups = [] if roles.cluster is None else [_one_per_row(roles.cluster, "cluster", size)[kept]]
+    groups = [] if roles.cluster is None else [one_per_row(roles.cluster, "cluster", size)[kept]]
     matrix = chunk.to_scipy_sparse() if hasattr(chunk, "to_scipy_sparse") else chunk  # from the `sparse` package
     return MatrixDraft(load_matrix(matrix, replace(roles, cluster=None)), groups)
 

@@ -11,7 +11,7 @@ from distributed import Client
 
 from polyak.data.dataset import Roles
 from polyak.data.files.paths import STDIN, expand
-from polyak.data.load import _is_path
+from polyak.data.load import is_path
 from polyak.errors import InputError
 
 _VECTORS = ("target", "weights", "offset", "exposure", "cluster")
@@ -42,8 +42,8 @@ def partitions(data: Any, vectors: dict[str, Any], client: Client) -> list[Seque
 
 
 def _files(data: Any, vectors: dict[str, Any]) -> list[str]:
-    names = [data] if _is_path(data) else data
-    if not (isinstance(names, list | tuple) and names and all(map(_is_path, names))):
+    names = [data] if is_path(data) else data
+    if not (isinstance(names, list | tuple) and names and all(map(is_path, names))):
         raise InputError(
             f"with `client`, the data must be a Dask array, a Dask frame or files, not a {type(data).__name__}: "
             "rows that are already in this process are fitted sooner without a cluster"

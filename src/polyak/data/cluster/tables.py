@@ -13,7 +13,7 @@ from polyak.data.spool import Finisher, Spool
 from polyak.data.tables.batch import Batch, listing
 from polyak.data.tables.columns import Kind
 from polyak.data.tables.encoding import TableEncoding
-from polyak.data.tables.learn import _check_options, _Loader, _rows
+from polyak.data.tables.learn import TableLoader, check_options, encoded_rows
 from polyak.data.tables.levels import tidy
 from polyak.data.tables.survey import Survey
 from polyak.data.tables.tallies import LevelTally
@@ -37,10 +37,10 @@ class _Pieces(Spool):
 class TableOutline:
     """What was learnt of the columns, without the rows. It merges across partitions."""
 
-    def __init__(self, loader: _Loader) -> None:
+    def __init__(self, loader: TableLoader) -> None:
         assert loader.survey is not None
         roles, _ = split_roles(loader.roles)
-        self.learnt = _Loader(roles, _Pieces())
+        self.learnt = TableLoader(roles, _Pieces())
         self.learnt.survey = Survey(loader.survey.names, roles)
         self.kinds: dict[str, Kind] = {name: column.kind for name, column in loader.survey.columns.items()}
         if loader.reader.target is not None:
@@ -73,7 +73,7 @@ class TableOutline:
         dataset.source = MemorySource(Block(blank, frozen([0.0])))
         return dataset, blank.stored * self.learnt.survey.rows, partial(_finished, encoding, dataset.labels)
 
-    def _absorb(self, other: _Loader) -> None:
+    def _absorb(self, other: TableLoader) -> None:
         own = self.learnt
         assert own.survey is not None and other.survey is not None
         own.survey.merge(other.survey)
@@ -90,9 +90,9 @@ class TableDraft:
     """A partition that needs no more parsing, with levels and labels still numbered in its own way."""
 
     def __init__(self, batches: Iterable[Batch], roles: Roles) -> None:
-        _check_options(roles)
+        check_options(roles)
         self.spool = _Pieces()
-        self.loader = _Loader(roles, self.spool)
+        self.loader = TableLoader(roles, self.spool)
         for batch in batches:
             self.loader.add(batch)
         self.loader.reader.finish()
@@ -118,6 +118,6 @@ def _finished(encoding: TableEncoding, labels: np.ndarray | None, draft: TableDr
     if encoding.text_target and labels is not None:
         recode = np.searchsorted(labels, tidy(loader.labels.values()).to_list()).astype(np.float64)
     for layout, (numbers, codes, y, weights, offsets) in zip(loader.layouts, draft.spool.pieces, strict=True):
-        rows = _rows(encoding, positions, *layout, numbers, codes)
+        rows = encoded_rows(encoding, positions, *layout, numbers, codes)
         blocks.append(Block(rows, y if recode is None else frozen(recode[y.astype(np.intp)]), weights, offsets))
     return Block.join(blocks)

@@ -23,14 +23,14 @@ from polyak.errors import InputError
 
 
 def load_table(batches: Iterable[Batch], roles: Roles, spool: Spool) -> Dataset:
-    _check_options(roles)
-    loader = _Loader(roles, spool)
+    check_options(roles)
+    loader = TableLoader(roles, spool)
     for batch in batches:
         loader.add(batch)
     return loader.finish()
 
 
-class _Loader:
+class TableLoader:
     def __init__(self, roles: Roles, spool: Spool) -> None:
         self.roles, self.spool = roles, spool
         name = roles.target if isinstance(roles.target, str) else None
@@ -83,7 +83,7 @@ class _Loader:
 
         def finished(index: int, arrays: Sequence[np.ndarray]) -> Block:
             numbers, codes, y, weights, offsets = arrays
-            rows = _rows(encoding, positions, *self.layouts[index], numbers, codes)
+            rows = encoded_rows(encoding, positions, *self.layouts[index], numbers, codes)
             return Block(rows, y if recode is None else frozen(recode[y.astype(np.intp)]), weights, offsets)
 
         if self.dropped:
@@ -139,7 +139,7 @@ def _gaps(values: pl.Series) -> np.ndarray:
     return (tidy(distinct) == GAP).to_numpy()[codes]
 
 
-def _rows(
+def encoded_rows(
     encoding: TableEncoding,
     positions: dict[Key, np.ndarray],
     measured: list[str],
@@ -158,7 +158,7 @@ def _rows(
     return encoding.rows(numbers, placed, complete=not any(measure.flagged for measure in encoding.measures))
 
 
-def _check_options(roles: Roles) -> None:
+def check_options(roles: Roles) -> None:
     bits = roles.hash_bits
     if bits is not None and (
         isinstance(bits, bool) or not isinstance(bits, Integral) or not 0 < bits <= MOST_HASH_BITS
