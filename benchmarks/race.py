@@ -1,6 +1,6 @@
 """Race polyak against every peer to a given gap, on the same objective and threads.
 
-    python benchmarks/race.py                                # logistic and least squares, about half an hour
+    python benchmarks/race.py                                # logistic and least squares, for hours
     python benchmarks/race.py --only flights a9a --threads 1
     python benchmarks/race.py --suite losses                 # softmax, Poisson, lasso, hinge, quantile and Huber
     python benchmarks/race.py --suite shapes                 # logistic regression on awkward shapes and layouts
@@ -14,7 +14,7 @@ import multiprocessing
 import sys
 import warnings
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +47,11 @@ class Race:
         loss = LOSSES[self.loss]() if isinstance(self.loss, str) else self.loss
         offset = 0.0 if self.exposure is None else np.log(self.exposure)
         return objective(loss, self.X, self.y, theta, self.l2, self.l1, offset=offset)
+
+    @cached_property
+    def optimum(self):
+        options = {"loss": self.loss, "l2": self.l2, "l1": self.l1, "exposure": self.exposure, "inference": None}
+        return self.objective(polyak.fit(self.X, self.y, **options, tol=self.gaps[-1] / 100).theta)
 
 
 def ridge_suite(wanted):
@@ -133,16 +138,26 @@ def enter(race, ladder, threads, best, deadline, patience):
     return results
 
 
-def run(race, threads, limit):
-    """Every entrant's results, and the least objective."""
-    options = {"loss": race.loss, "l2": race.l2, "l1": race.l1, "exposure": race.exposure, "inference": None}
-    best = race.objective(polyak.fit(race.X, race.y, **options, tol=race.gaps[-1] / 1000).theta)
-    results = {"polyak": enter(race, peers.ours(race, threads), threads, 0.0, limit, 1.5)}
+def run(race, threads, limit, entered):
+    """The results of polyak and of the peers in `entered`, or of all if that is None, and the least objective."""
+    best = race.optimum
+    results = {"polyak": enter(race, peers.ours(race, threads), threads, 0.0, 4 * limit, 1.0)}
     for name, ladder in peers.rivals(race, threads).items():
-        rivals = [found for entrant, found in results.items() if entrant != "polyak"]
-        deadline = min([limit, *(quickest(found, best, race.gaps[-1])[0] for found in rivals)])
-        results[name] = enter(race, ladder, threads, best, deadline, 1.5)
+        if entered is None or name in entered:
+            rivals = [found for entrant, found in results.items() if entrant != "polyak"]
+            deadline = min([limit, *(quickest(found, best, race.gaps[-1])[0] for found in rivals)])
+            results[name] = enter(race, ladder, threads, best, deadline, 1.0)
     return results, min([best, *(value for found in results.values() for _, value, _ in found)])
+
+
+def shortlist(race, results, best, count):
+    """The peers that were quickest to each gap, or else came closest."""
+
+    def rank(gap, name):
+        return quickest(results[name], best, gap)[0], min((value for _, value, _ in results[name]), default=np.inf)
+
+    names = [name for name in results if name != "polyak"]
+    return {name for gap in race.gaps for name in sorted(names, key=partial(rank, gap))[:count]}
 
 
 def quickest(results, best, gap):
@@ -160,7 +175,7 @@ def report(race, threads, results, best, limit):
         (theirs, their_megabytes), name = min(
             (quickest(found, best, gap), name) for name, found in results.items() if name != "polyak"
         )
-        ratios.append(min(theirs, limit) / seconds)
+        ratios.append((theirs if theirs < np.inf else limit) / seconds)
         rival = f"{name} {duration(theirs)}" if theirs < np.inf else f"none in {limit:g} s"
         cells += [duration(seconds), rival, f"{'' if theirs < np.inf else '> '}{ratios[-1]:.1f}"]
         memory = f"{megabytes:.0f} / {their_megabytes:.0f}"
@@ -200,6 +215,7 @@ def main():
     parser.add_argument("--matching", default="", help="text that a race's name must hold")
     parser.add_argument("--threads", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--limit", type=float, default=20, help="seconds allowed for one fit")
+    parser.add_argument("--shortlist", type=int, help="after a data set and loss's first race, keep this many peers")
     parser.add_argument("--figure", type=Path, default=Path("race.png"))
     arguments = parser.parse_args()
     suite = {"ridge": ridge_suite, "losses": losses_suite, "shapes": shapes_suite}[arguments.suite]
@@ -208,10 +224,13 @@ def main():
         "| Problem | Threads | To 1e-3 | Fastest peer | Ratio | To 1e-6 | Fastest peer | Ratio | Peak MB, ours / peer |"
     )
     print("| --- " * 9 + "|")
-    panels, large = [], []
+    panels, large, entered = [], [], {}
     for race in suite(lambda name: not arguments.only or name in arguments.only):
         for threads in arguments.threads if arguments.matching in race.name else ():
-            results, best = run(race, threads, arguments.limit)
+            group = race.name.split(", l")[0], str(race.loss), bool(race.l1)
+            results, best = run(race, threads, arguments.limit, entered.get(group))
+            if arguments.shortlist and group not in entered:
+                entered[group] = shortlist(race, results, best, arguments.shortlist)
             ratios = report(race, threads, results, best, arguments.limit)
             large += ratios if isinstance(race.X, np.ndarray) and race.X.size >= 1e7 else []
             if threads == arguments.threads[0] and (arguments.suite != "ridge" or "logistic, l2 = 1/n" in race.name):

@@ -62,7 +62,7 @@ def load_matrix(data: Any, roles: Roles) -> Dataset:
 def matrix_rows(data: Any) -> Rows:
     """Rows from a dense or sparse matrix. Values are not checked here: the first pass finds NaN for free."""
     is_sparse = hasattr(data, "tocsr")
-    if np.ma.is_masked(data):
+    if not is_sparse and np.ma.is_masked(data):
         raise InputError("X has masked values: fill them, or pass a data frame, which may have gaps")
     matrix = data if is_sparse else _numbers(data, "X")
     if matrix.ndim != 2:
@@ -181,7 +181,8 @@ def _sparse_rows(matrix: Any, dtype: type) -> Sparse:
         raise InputError("X has a row pointer (indptr) out of range or out of order")
     columns = frozen(matrix.indices).view(f"u{matrix.indices.itemsize}")  # negative indices become huge
     rows = Sparse(frozen(matrix.data, dtype), columns, frozen(starts, uint64), int(width))
-    if MemorySource(Block(rows, frozen(np.zeros(size)))).reduce(partial(_has_repeats, width)):
+    check, block = partial(_has_repeats, width), Block(rows, frozen(np.zeros(size)))
+    if check(block) if stored < 1_000_000 else MemorySource(block).reduce(check):
         matrix = matrix.astype(dtype, copy=True)
         matrix.has_canonical_format = matrix.has_sorted_indices = False
         matrix.sum_duplicates()
@@ -195,7 +196,7 @@ def _has_repeats(width: int, block: Block) -> bool:
     largest, unordered = _survey_indices(block.rows)
     if block.rows.stored and largest >= width:
         raise InputError(f"X has a sparse column index out of range for its {width} columns")
-    return bool(unordered and _repeats_a_column(block.rows, np.full(width, -1)))
+    return bool(unordered and _repeats_a_column(block.rows, np.zeros(width, np.int64)))
 
 
 @kernel
@@ -221,8 +222,8 @@ def _repeats_a_column(rows: Sparse, last_row: np.ndarray) -> bool:
     repeats = False
     for i in range(len(rows.starts) - 1):
         for k in range(rows.starts[i], rows.starts[i + 1]):
-            repeats |= last_row[rows.columns[k]] == i
-            last_row[rows.columns[k]] = i
+            repeats |= last_row[rows.columns[k]] == i + 1
+            last_row[rows.columns[k]] = i + 1
     return repeats
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from polyak.engine.coordinates import shrink
 from polyak.engine.jit import generic, inline
-from polyak.engine.rows import Rows, add, dot, entry, span, squared_length
+from polyak.engine.rows import Rows, add, add_twice, dot, entry, span, squared_length
 from polyak.engine.rules import move, recipe, uses_u
 
 W, U, SUM, PENDING_G, PENDING_H = range(5)
@@ -73,11 +73,15 @@ class Lazy(NamedTuple):
             s[NORM_WW] += first * (2 * along_w + first * length)
             s[NORM_WU] += first * along_u + second * (along_w + first * length)
             s[NORM_UU] += second * (2 * along_u + second * length)
-        add(rows, i, first, v[W, k, 1:])
+        summed = -s[SUM_W] * first - s[SUM_U] * second
         if uses_u(rule):
-            add(rows, i, second, v[U, k, 1:])
-        if self.averaging:
-            add(rows, i, -s[SUM_W] * first - s[SUM_U] * second, v[SUM, k, 1:])
+            add_twice(rows, i, first, v[W, k, 1:], second, v[U, k, 1:])
+            if self.averaging:
+                add(rows, i, summed, v[SUM, k, 1:])
+        elif self.averaging:
+            add_twice(rows, i, first, v[W, k, 1:], summed, v[SUM, k, 1:])
+        else:
+            add(rows, i, first, v[W, k, 1:])
 
     def end_step(self, rule: Any, step: Step, rows: Rows, batch: np.ndarray, output_count: int) -> None:
         v, s, norm = self.vectors, self.scalars, 0.0

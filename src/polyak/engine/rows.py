@@ -52,6 +52,10 @@ class Dense(NamedTuple):
             store(out, j, LANES, load(out, j, LANES) + a * load(x, start + j, LANES))
         store(out, body, rest, load(out, body, rest) + a * load(x, start + body, rest))
 
+    def add_twice(self, i: Any, a: float, first: np.ndarray, b: float, second: np.ndarray) -> None:
+        add(self, i, a, first)
+        add(self, i, b, second)
+
     def probe(self, i: Any, shift: np.ndarray, precision: np.ndarray, direction: np.ndarray) -> tuple[float, float]:
         x, (start, body, rest) = self.matrix, _layout(self, i)
         u = load(x, start + body, rest) - load(shift, body, rest)
@@ -269,6 +273,16 @@ def add(rows: Rows, i: Any, factor: float, out: np.ndarray) -> None:
 
 
 @generic
+def add_twice(rows: Rows, i: Any, a: float, first: np.ndarray, b: float, second: np.ndarray) -> None:
+    """first += a·xᵢ and second += b·xᵢ, in one walk along the row."""
+    start, stop = span(rows, i)
+    for k in range(start, stop):
+        j, x = entry(rows, i, k)
+        first[j] += a * x
+        second[j] += b * x
+
+
+@generic
 def squared_length(rows: Rows, i: Any) -> float:
     summed = 0.0
     start, stop = span(rows, i)
@@ -343,7 +357,7 @@ def _fetch_pair(x: np.ndarray, at: int) -> None:
 @inline
 def _fetch_bytes(array: np.ndarray, start: Any, size: Any) -> None:
     # The hardware follows a long row by itself once it has seen the start.
-    for byte in range(start, start + min(size, 16 * CACHE_LINE) + CACHE_LINE - 1, CACHE_LINE):
+    for byte in range(start, start + min(size, 32 * CACHE_LINE) + CACHE_LINE - 1, CACHE_LINE):
         prefetch(array, byte)
 
 

@@ -74,7 +74,7 @@ class Method:
             if not (np.isfinite(out[0]) & (out[0] >= 0)).all():
                 raise InputError("the step function must return finite numbers that are not negative")
         else:
-            out[0] = step * t**-self.decay if self.decay else step
+            out[0] = step / t**self.decay if self.decay else step
         out[1] = self.extras(t)
         if self.average:
             rank = t[max(0, self.average_from - done) :] - self.average_from

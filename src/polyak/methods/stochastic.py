@@ -20,7 +20,7 @@ from polyak.methods.shapes import allows_matrix, newton_guide
 from polyak.methods.whitening import whiten
 
 _KEPT_ROWS, _KEPT_VALUES = 50_000, 2_000_000  # data this small is kept whole, so reading it again is not a pass
-_WATCHED_ROWS = 2000  # otherwise a run with a set number of passes is watched on a sample
+_WATCHED_ROWS = 1000  # otherwise a run with a set number of passes is watched on a sample
 _TRIAL_ROWS = 10_000
 _EXPLOSION = 50  # a run that ends this many times above its start has diverged
 
