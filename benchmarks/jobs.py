@@ -4,6 +4,7 @@ python benchmarks/jobs.py                 # all of them
 python benchmarks/jobs.py epochs online
 """
 
+import signal
 import sys
 import warnings
 from functools import partial
@@ -19,11 +20,30 @@ from sklearn.metrics import log_loss
 
 import polyak
 
+LIMIT = 30  # seconds for a peer
+
+
+def give_up(*_):
+    raise TimeoutError
+
 
 def versus(job, ours, peer, theirs, remark=lambda *_: ""):
     ours()  # loads the compiled loops
-    (mine, my_result), (other, their_result) = timed(ours), timed(theirs)
-    cells = job, duration(mine), f"{peer} {duration(other)}", f"{other / mine:.1f}", remark(my_result, their_result)
+    mine, my_result = timed(ours)
+    signal.alarm(LIMIT)
+    try:
+        other, their_result = timed(theirs)
+    except TimeoutError:
+        other, their_result = LIMIT, None
+    signal.alarm(0)
+    over = "> " if their_result is None else ""
+    cells = (
+        job,
+        duration(mine),
+        f"{peer} {over}{duration(other)}",
+        f"{over}{other / mine:.1f}",
+        remark(my_result, their_result),
+    )
     print("|", " | ".join(cells), "|", flush=True)
     return other / mine
 
@@ -59,15 +79,13 @@ def defaults():
         cut = len(y) * 4 // 5
         train, test = (X[:cut], y[:cut]), (X[cut:], y[cut:])
         grid = [
-            polyak.fit(*train, l2=k / cut, tol=1e-4)
-            for k in 2.0 ** np.arange(-6, 7, 0.5)
-            if (k < 1) == (name == "imdb")
+            polyak.fit(*train, l2=k / cut, tol=1e-4) for k in 2.0 ** np.arange(-6, 7) if (k < 1) == (name == "imdb")
         ]
         best = min(model.score(*test)["loss"] for model in grid)
 
         def losses(ours, theirs, test=test, best=best):
-            mine, other = ours.score(*test)["loss"], log_loss(test[1], theirs.predict_proba(test[0]))
-            return f"held-out loss {mine:.4f}; peer {other:.4f}; best ridge on a grid {best:.4f}"
+            other = f"; peer {log_loss(test[1], theirs.predict_proba(test[0])):.4f}" if theirs else ""
+            return f"held-out loss {ours.score(*test)['loss']:.4f}; best ridge on a grid {best:.4f}{other}"
 
         peer = linear_model.LogisticRegressionCV(n_jobs=2)
         versus(
@@ -173,6 +191,7 @@ JOBS = {job.__name__: job for job in (epochs, defaults, one_pass, paths, tables,
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    signal.signal(signal.SIGALRM, give_up)
     print("| Job | polyak | Peer | Ratio | Remark |\n| --- | --- | --- | --- | --- |")
     for job in sys.argv[1:] or JOBS:
         JOBS[job]()

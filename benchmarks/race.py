@@ -126,7 +126,7 @@ def enter(race, ladder, threads, best, deadline, patience):
         if not (result := attempt(rung, 0.0)):
             break
         reached = [gap for gap in waiting if result[1] <= best * (1 + gap)]
-        if (reached or not best) and result[0] < patience / 2:  # a time that may count is worth repeating
+        if (reached or not best) and result[0] < 2 * patience:  # a time that may count is worth repeating
             result = min(result, attempt(rung, patience) or result)
         results.append(result)
         waiting = waiting[len(reached) :]

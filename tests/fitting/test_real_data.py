@@ -170,3 +170,10 @@ def test_one_pass_over_rare_counts_with_outliers(data):
     for seed in range(3):
         gap = polyak.fit(frame, **options, passes=1, seed=seed).score(frame)["loss"] - best.objective
         assert 2 * len(frame) * gap / len(best.names) < 0.3
+
+
+def test_a_long_run_on_text_does_not_stop_on_a_plateau(data):
+    X, y = load_svmlight_file(data / "imdb.svm.gz")
+    model, best = (polyak.fit(X, y, loss="squared", l2=4e-7, tol=tol) for tol in (1e-6, 1e-9))
+    assert model.converged
+    assert model.objective / best.objective - 1 <= 1e-6

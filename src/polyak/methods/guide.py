@@ -89,9 +89,11 @@ class Guide(ABC):
 
     def extrapolated_gap(self, fall: float) -> float:
         """For a model that is right only in shape: assume that the objective goes on falling as it has been."""
-        window = max(2, len(self.values) // 5)
+        window = max(2, len(self.values) // 4)
         if len(self.values) <= 2 * window:
             return np.inf if fall > 1e-15 * abs(self.values[-1]) else 100 * fall
         first, middle, last = self.values[-1 - 2 * window :: window]
         ratio = min((middle - last) / max(first - middle, 1e-300), 0.95)
-        return max(3 * (middle - last) * ratio / (1 - ratio), 0.1 * (middle - last), 4 * fall)
+        # A long run is one with plateaus, on which a window's fall can dip for a while and then return.
+        windows = max(4 * ratio / (1 - ratio), min(len(self.values) / 50, 1.0))
+        return max(windows * (middle - last), 4 * fall)
