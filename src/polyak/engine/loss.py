@@ -84,6 +84,10 @@ class Loss:
         """A lower bound with the kink rounded over this width of margins."""
         return self
 
+    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any]:
+        """For a kinked loss: the margin at the kink, and the slopes below and above it."""
+        raise NotImplementedError
+
 
 @generic
 def value(loss: Any, y: float, z: float) -> float:

@@ -214,6 +214,9 @@ class Quantile(Loss):
     def smoothed(self, width: float) -> Loss:
         return dataclasses.replace(self, width=width)
 
+    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any]:
+        return y, -self.level, 1 - self.level
+
 
 class Hinge(Loss):
     """max(0, 1 − tz), with t = ±1 for the class."""
@@ -236,6 +239,9 @@ class Hinge(Loss):
 
     def smoothed(self, width: float) -> Loss:
         return dataclasses.replace(self, width=width)
+
+    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any]:
+        return 2 * y - 1, -y, 1 - y
 
     def link(self, mean: float) -> float:
         return 2 * mean - 1

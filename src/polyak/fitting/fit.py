@@ -98,11 +98,12 @@ def fit_task(task: Task, progress: Progress) -> Model:
     aliased = aliased_parameters(problem, monitor)
     solution = _minimise(task, replace(problem, free=problem.free & ~aliased), monitor)
     separable = solution.objective <= monitor.good_enough
+    parted = "classes" if problem.loss.classifies else "zeros"
     if separable and by_default and monitor.remaining >= 1:
-        problem, aliased = chosen_ridge("the classes are separable"), np.zeros_like(aliased)
+        problem, aliased = chosen_ridge(f"the {parted} are separable"), np.zeros_like(aliased)
         solution, separable = _minimise(task, problem, monitor), False
     elif separable:
-        task.notes.append("The classes are separable, so the unpenalised coefficients have no finite optimum.")
+        task.notes.append(f"The {parted} are separable, so the unpenalised coefficients have no finite optimum.")
 
     hidden = ~problem.movable
     problem = replace(problem, free=problem.free & ~aliased)

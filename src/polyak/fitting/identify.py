@@ -68,13 +68,21 @@ def separated_parameters(problem: Problem, solution: Solution, monitor: Monitor)
 
 
 def separable_below(problem: Problem) -> float:
-    """An objective under which every row is on the right side, so that the optimum is at infinity."""
-    loss = problem.loss
-    if not (loss.classifies and not isinstance(loss, RidgedLogistic) and problem.penalty.is_none):
+    """An objective that shows the optimum to be at infinity.
+
+    Under it, every row is on the right side of a classifier, or every zero count has a mean of next to nothing.
+    """
+    loss, row_loss = problem.loss, np.log(2)
+    if isinstance(loss, RidgedLogistic) or not (problem.penalty.is_none and (loss.classifies or loss.can_separate)):
         return -np.inf
+    if not loss.classifies:
+        few = problem.sample(500)
+        if few.y.all():
+            return -np.inf
+        row_loss = 1e-5 * problem.on(few).evaluate(problem.start(), gradient=False).value
     resident = problem.source.resident
     lightest = _lightest(resident) if resident else problem.source.reduce(_lightest, min)
-    return float(np.log(2) * lightest / problem.weight)
+    return float(row_loss * lightest / problem.weight)
 
 
 def _dependent_in_gram(gram: np.ndarray) -> np.ndarray:

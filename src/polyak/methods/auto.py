@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from polyak.methods.descent import Descent
 from polyak.methods.diagonal import DiagonalGuide
 from polyak.methods.direct import is_tiny, solve_directly
 from polyak.methods.dual import dual_ascent
+from polyak.methods.interior import interior_point
 from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.one_pass import filtered_pass, pilot_size, preconditioned_pass
 from polyak.methods.pilot import newton_descent, rounded, solve_sample
@@ -21,6 +23,8 @@ from polyak.methods.working_set import WorkingSets, suits_working_sets
 
 _PATIENCE = 3000  # passes before giving up, when the caller sets no limit
 _FALLBACK_MATRIX = 1500  # a Hessian this size is worth having once a diagonal one has failed, however few the rows
+_SMOOTHING = 200  # passes that it usually takes to close in on a kink by any other method than interior points
+_INTERIOR_ROWS = 2_000_000  # the interior-point method keeps some thirty numbers for each
 
 
 def solve(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -> Solution:
@@ -36,14 +40,14 @@ def solve(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -
             return first
         theta = first.theta
     if _wants_working_sets(problem, monitor):
-        return WorkingSets(_descend, monitor, problem.start() if theta is None else theta).solve(rounded(problem))
+        return WorkingSets(_refine, monitor, problem.start() if theta is None else theta).solve(rounded(problem))
     # The dual has no use for a start, but is quicker from none than the others are from a neighbour's solution.
-    if prefers_dual(problem) and not resuming:
+    if prefers_dual(problem) and not resuming and _interior_cost(problem, monitor) > _SMOOTHING:
         solution = dual_ascent(problem, monitor, 300 if problem.loss.kinked else min(300, _sure_cost(problem)))
         if _is_final(solution, monitor):
             return solution
         theta = solution.theta if solution.gap < 1 else theta
-    return _descend(problem, monitor, theta)
+    return _refine(problem, monitor, theta)
 
 
 def solve_sequence(problems: Iterable[Problem], monitor: Monitor) -> Iterator[Solution]:
@@ -56,7 +60,7 @@ def solve_sequence(problems: Iterable[Problem], monitor: Monitor) -> Iterator[So
             twin = compressed(problem, monitor)
         problem = replace(twin, penalty=problem.penalty, free=problem.free) if twin else problem
         if not twin and _wants_working_sets(problem, monitor):
-            sets = sets or WorkingSets(_descend, monitor, problem.start())
+            sets = sets or WorkingSets(_refine, monitor, problem.start())
             solution = sets.solve(rounded(problem))
         elif problem.loss.kinked or is_tiny(problem) or not prefers_matrix(problem):
             solution = solve(problem, monitor, theta)
@@ -69,9 +73,33 @@ def solve_sequence(problems: Iterable[Problem], monitor: Monitor) -> Iterator[So
         yield solution
 
 
-def _descend(problem: Problem, monitor: Monitor, theta: np.ndarray | None) -> Solution:
-    """Give a cheap guide as long as a sure one would take, then switch: neither choice can cost much over double."""
-    problem, patience = rounded(problem), _PATIENCE if monitor.budget == np.inf else np.inf
+def _refine(problem: Problem, monitor: Monitor, theta: np.ndarray | None) -> Solution:
+    """Give a cheap method as long as a sure one would take, then switch: neither choice can cost much over double."""
+    cost = _interior_cost(problem, monitor)
+    if cost == np.inf:
+        return _descend(problem, monitor, theta, _PATIENCE if monitor.budget == np.inf else np.inf)
+    smoothing = [partial(_descend, problem, monitor, theta, max(cost / 2, _SMOOTHING))]
+    interior = [partial(interior_point, replace(problem, loss=problem.loss.smoothed(0.0)), monitor)]
+    solutions = []
+    rebuilds = (30 if problem.penalty.smooth else 200) * newton_guide(problem, monitor).cost
+    for attempt in smoothing + interior if cost > _SMOOTHING + rebuilds else interior + smoothing:
+        solutions.append(attempt())
+        if _is_final(solutions[-1], monitor):
+            return solutions[-1]
+    return min(solutions, key=lambda solution: solution.objective)
+
+
+def _interior_cost(problem: Problem, monitor: Monitor) -> float:
+    """In passes; infinite where the method does not apply."""
+    applies = problem.loss.kinked and problem.source.resident and problem.source.size <= _INTERIOR_ROWS
+    if applies and monitor.budget == np.inf and allows_matrix(problem, _FALLBACK_MATRIX):
+        return costs.interior(problem) / costs.one_pass(problem)
+    return np.inf
+
+
+def _descend(problem: Problem, monitor: Monitor, theta: np.ndarray | None, patience: float) -> Solution:
+    """With a cheap guide first, and then with a thorough one."""
+    problem = rounded(problem)
     if not prefers_matrix(problem):
         descent = Descent(DiagonalGuide(problem, monitor), problem.start() if theta is None else theta)
     elif theta is None:

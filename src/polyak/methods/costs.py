@@ -24,6 +24,12 @@ def cholesky(parameters: int) -> float:
     return parameters**3 / 150 + 10 * parameters**2
 
 
+def interior(problem: Problem) -> float:
+    """Twenty iterations, each with a Hessian of all rows, several passes and some forty operations on vectors."""
+    each = problem.source.size * (gram_per_row(problem) + 60) + cholesky(problem.source.width) + 4 * one_pass(problem)
+    return 20 * each
+
+
 def row_space(problem: Problem, rebuilds: int) -> float:
     """The rows' inner products, and Newton's method on as many columns as there are rows."""
     source = problem.source

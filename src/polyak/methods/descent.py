@@ -78,7 +78,7 @@ class Descent:
             elif not extra and proposal.gap_after <= 1e-3 * allowance * (1 - proposal.fall / self.objective) ** 2:
                 return self._land(proposal)
             if self.objective <= monitor.good_enough:
-                return self._solution(proposal, gap, np.inf, "the classes are separable", False)
+                return self._solution(proposal, gap, np.inf, "the rows are separable", False)
             if monitor.remaining < 1:
                 return self._solution(proposal, gap, np.inf, "the passes ran out", False)
             steps += 1

@@ -8,6 +8,7 @@ from polyak.data.block import ABSENT, Block
 from polyak.engine.rows import Sparse, frozen
 from polyak.engine.sweep import Survey
 from polyak.methods.guide import Guide, Proposal
+from polyak.methods.head import Head
 from polyak.methods.hessian import weighted_moments
 from polyak.methods.metric import DiagonalMetric
 from polyak.methods.monitor import Monitor
@@ -24,6 +25,7 @@ class DiagonalGuide(Guide):
         super().__init__(problem, monitor)
         self.secants = Secants(_memory(problem), rescale=True)
         self.fields: list[slice] | None = None
+        self.head: Head | None = None
         self.metric: DiagonalMetric | None = None
         self.hidden = np.inf
 
@@ -39,7 +41,10 @@ class DiagonalGuide(Guide):
             before, self.moments = self.moments, point.surveyed / problem.weight
             if self.fields is None:
                 self.fields = one_hot_fields(problem, self.moments[0])
+                self.head = Head.of(problem)
             self.metric = DiagonalMetric(problem, self.moments, self.fields)
+            if self.head:
+                self.metric.couple(self.head.columns, self.head.blocks(point.theta, self.caution))
             self.built_value, self.stale, self.hidden = point.value, False, 0.0
             if not problem.loss.quadratic:
                 self.hidden = self.hidden_gap(point, None if before is None else before[:, 1], self.moments[:, 1]).sum()

@@ -222,10 +222,27 @@ class DiagonalMetric:
         self.inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=problem.free & (diagonal > 0))
         ridges = ((columns, problem.penalty.l2[columns].sum()) for columns in fields)
         self.flat = [(columns, ridge) for columns, ridge in ridges if ridge > 1e-12 * total.max()]
+        self.diagonal = diagonal
+        self.coupled: list[tuple[np.ndarray, Factor]] = []
+
+    def couple(self, columns: np.ndarray, blocks: np.ndarray) -> None:
+        """Treat these parameters jointly, by each output's sampled Hessian of the loss over the intercept and them."""
+        joint = np.zeros(self.diagonal.shape[1], bool)
+        for block, diagonal, free in zip(blocks, self.diagonal, self.problem.free, strict=True):
+            centred = block[1:, 1:] - np.outer(block[0, 1:], block[0, 1:] * free[0] / max(block[0, 0], 1e-300))
+            centred.flat[:: len(centred) + 1] += self.problem.penalty.l2[columns] + 1e-12 * block.diagonal()[1:]
+            # Where the sample has missed much of a column's curvature, it says little about its correlations.
+            kept = free[columns] & (np.abs(centred.diagonal() - diagonal[columns]) < 0.7 * diagonal[columns])
+            self.coupled.append((columns[kept], Factor(centred[np.ix_(kept, kept)], kept[kept])))
+            joint[columns[kept]] = True
+        self.flat = [(field, ridge) for field, ridge in self.flat if not joint[field].all()]
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         step = shift_gradient(gradient, self.shift)
+        joint = [factor.solve(own[columns]) for own, (columns, factor) in zip(step, self.coupled, strict=False)]
         step *= self.inverse
+        for own, (columns, _), values in zip(step, self.coupled, joint, strict=False):
+            own[columns] = values
         unshift_step(step, self.shift)
         for columns, ridge in self.flat:
             along = (gradient[:, columns].sum(axis=1) - gradient[:, 0]) / ridge

@@ -35,6 +35,7 @@ class Solution:
     method: str
     step: np.ndarray | None = None  # where Newton's method would move next
     loss: Loss | None = None  # as smoothed at the end, if it has a kink
+    row_slopes: np.ndarray | None = None  # for a kink met exactly: each row's share of a subgradient that balances
     details: dict[str, float] = field(default_factory=dict)  # settings that the method chose, and its by-products
 
 

@@ -5,11 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from polyak.data.block import ABSENT
 from polyak.engine.loss import CURVATURE
 from polyak.engine.rows import Dense, frozen
 from polyak.engine.select import select_columns
 from polyak.methods.certificate import can_certify, proved_gap
-from polyak.methods.hessian import Picked
+from polyak.methods.hessian import Picked, weighted_moments
 from polyak.methods.metric import shift_gradient
 from polyak.methods.monitor import FLOOR, Monitor, Solution
 from polyak.methods.penalty import Penalty
@@ -58,7 +59,7 @@ class WorkingSets:
             self.theta = np.zeros(problem.free.shape)
             self.theta[:, self.columns] = solution.theta
             problem = replace(problem, loss=solution.loss or problem.loss)
-            point = self._look(problem)
+            point = self._look(problem, solution.row_slopes)
             waiting = self._pull(problem) > 1
             waiting[self.columns] = False
             done = complete and not waiting.any()
@@ -68,7 +69,9 @@ class WorkingSets:
             if done or failures > 1:
                 break
         solution = replace(solution, theta=self.theta, step=None, converged=solution.converged and done)
-        if solution.certified and can_certify(problem):  # that proof left out the other columns
+        # That proof left out the other columns. It covers them only if they were priced by its own slopes.
+        solution.certified &= done
+        if solution.certified and solution.row_slopes is None and can_certify(problem):
             few = Picked.whole(problem.sample(1000))
             curvature = np.average(
                 few.terms(problem.loss, self.theta, 1e-3)[CURVATURE, 0], weights=few.block.full_weights()
@@ -79,10 +82,12 @@ class WorkingSets:
         solution.method += ", on working sets of columns"
         return solution
 
-    def _look(self, problem: Problem) -> Point:
+    def _look(self, problem: Problem, row_slopes: np.ndarray | None = None) -> Point:
         self.monitor.spend()
-        point = problem.evaluate(self.theta)
+        point, block = problem.evaluate(self.theta), problem.source.resident
         self.slopes = point.gradient - problem.penalty.l2 * self.theta
+        if block and row_slopes is not None:
+            self.slopes = weighted_moments(block, Picked.whole(block).picks, row_slopes[None], ABSENT)[:, 0]
         return point
 
     def _pull(self, problem: Problem) -> np.ndarray:
