@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import scipy.sparse as sp
 from sklearn import metrics
 
 import polyak
@@ -36,9 +37,20 @@ def test_counts():
 
 def test_the_auc_of_a_long_stream_needs_bounded_memory(monkeypatch):
     monkeypatch.setattr(ours, "_RANK_CELLS", 4000)
-    ranks, margins = ours._Ranks(), rng.normal(size=50_000)
-    y = (margins + rng.logistic(size=len(margins)) > 0) * 1.0
+    ranks, margins = (ours._Ranks(), ours._Ranks()), rng.normal(size=50_000)
+    y = margins + rng.logistic(size=len(margins)) > 0
     for z, labels in zip(np.split(margins, 50), np.split(y, 50), strict=True):
-        ranks.add(z, labels, 1 - labels)
-    assert sum(part.shape[1] for part in ranks.parts) <= 4000
-    assert ranks.auc() == pytest.approx(metrics.roc_auc_score(y, margins), abs=1e-3)
+        for label, own in enumerate(ranks):
+            own.add(z[labels == label], np.ones(np.sum(labels == label)))
+    assert max(own.size for own in ranks) <= 5000
+    assert abs(ours._auc(*ranks) - metrics.roc_auc_score(y, margins)) < 2e-4
+
+
+def test_a_matrix_stored_by_columns_predicts_the_same():
+    X, y = rng.normal(size=(300, 4)), rng.integers(3, size=300)
+    for model in (polyak.fit(X, y, loss="softmax"), polyak.fit(X, y, loss="poisson")):
+        for stored in (np.asfortranarray(X), sp.csc_array(X)):
+            np.testing.assert_allclose(model.predict(stored), model.predict(X), rtol=1e-12)
+    X[7, 2] = np.nan
+    with pytest.raises(polyak.InputError, match="row 7, column 2"):
+        model.predict(np.asfortranarray(X))

@@ -75,6 +75,14 @@ def matrix_rows(data: Any) -> Rows:
     return _sparse_rows(matrix, dtype) if is_sparse else _dense_rows(matrix, dtype)
 
 
+def is_by_columns(data: Any) -> bool:
+    """Whether this is a sound matrix of float64, stored a column at a time."""
+    if getattr(data, "format", None) == "csc" and data.dtype == np.float64:
+        _check_indices(data)
+        return bool(data.shape[0])
+    return type(data) is np.ndarray and data.ndim == 2 and data.dtype == np.float64 and data.flags.fnc
+
+
 def attach(rows: Rows, roles: Roles) -> tuple[Block, np.ndarray | None]:
     """Join rows to the weights and offsets that `roles` holds as arrays. The target is returned as given."""
     size = rows.shape[0]
@@ -166,14 +174,7 @@ def _dense_rows(matrix: np.ndarray, dtype: type) -> Dense:
 
 def _sparse_rows(matrix: Any, dtype: type) -> Sparse:
     if matrix.format != "csr":
-        # SciPy's conversions trust their indices as much as our kernels do.
-        try:
-            if hasattr(matrix, "check_format"):
-                matrix.check_format(full_check=True)
-            elif matrix.format == "coo":
-                matrix = type(matrix)((matrix.data, matrix.coords), matrix.shape)
-        except ValueError as error:
-            raise InputError(f"X has sparse indices out of range: {error}") from None
+        _check_indices(matrix)
         matrix = matrix.tocsr()
     size, width = matrix.shape
     starts, stored = matrix.indptr, min(len(matrix.data), len(matrix.indices))
@@ -188,6 +189,17 @@ def _sparse_rows(matrix: Any, dtype: type) -> Sparse:
         matrix.sum_duplicates()
         return _sparse_rows(matrix, dtype)
     return rows
+
+
+def _check_indices(matrix: Any) -> None:
+    """SciPy's products and conversions trust their indices as much as our kernels do."""
+    try:
+        if hasattr(matrix, "check_format"):
+            matrix.check_format(full_check=True)
+        elif matrix.format == "coo":
+            type(matrix)((matrix.data, matrix.coords), matrix.shape)
+    except ValueError as error:
+        raise InputError(f"X has sparse indices out of range: {error}") from None
 
 
 def _has_repeats(width: int, block: Block) -> bool:

@@ -111,4 +111,4 @@ def _is_ours(value: Any) -> bool:
 
 @cache
 def _engine_source() -> bytes:
-    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))

@@ -66,7 +66,17 @@ def _load(_: Any, array: Any, start: Any, count: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         stored, address, mask = _access(context, builder, signature, args)
         name = f"llvm.masked.load.v{LANES}f{array.dtype.bitwidth}.p0"
-        value = _call(builder, name, stored, address, _WORD(4), mask, ir.Constant(stored, None))
+        zeros, size = ir.Constant(stored, None), context.make_array(array)(context, builder, args[0]).nitems
+        # A masked load is slow on some processors, and only needed where a plain one would run past the array.
+        inside = builder.icmp_signed("<=", builder.add(args[1], size.type(LANES)), size)
+        inside = builder.or_(inside, builder.icmp_signed("==", args[2], size.type(LANES)))
+        slot = cgutils.alloca_once(builder, stored)
+        with builder.if_else(inside, likely=True) as (plain, masked):
+            with plain:
+                builder.store(builder.select(mask, builder.load(address, align=4), zeros), slot)
+            with masked:
+                builder.store(_call(builder, name, stored, address, _WORD(4), mask, zeros), slot)
+        value = builder.load(slot)
         return value if stored == _DOUBLES else builder.fpext(value, _DOUBLES)
 
     return LanesType()(array, types.int64, types.int64), emit
@@ -98,6 +108,19 @@ def _total(_: Any, value: Any) -> Any:
     return types.float64(value), emit
 
 
+def _four_totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def added(x: Any, y: Any, *choices: list[int]) -> Any:
+            masks = (ir.Constant(ir.VectorType(_WORD, len(choice)), choice) for choice in choices)
+            return builder.fadd(*(builder.shuffle_vector(x, y, mask) for mask in masks))
+
+        halves = [added(lanes, lanes, [0, 1, 2, 3], [4, 5, 6, 7]) for lanes in args]
+        pairs = [added(*halves[k : k + 2], [0, 4, 2, 6], [1, 5, 3, 7]) for k in (0, 2)]
+        return added(*pairs, [0, 1, 4, 5] * 2, [2, 3, 6, 7] * 2)
+
+    return LanesType()(a, b, c, d), emit
+
+
 @_lowered(_load)
 def load(array: np.ndarray, start: int, count: int) -> Any:
     """The first `count` lanes from a flat position in a C-ordered array, and zeros in the rest."""
@@ -117,6 +140,12 @@ def spread(value: float) -> Any:
 @_lowered(_total)
 def total(value: Any) -> float:
     return value.sum()
+
+
+@_lowered(_four_totals)
+def four_totals(a: Any, b: Any, c: Any, d: Any) -> Any:
+    """The totals of four values, in the first four lanes."""
+    return np.tile([a.sum(), b.sum(), c.sum(), d.sum()], 2)
 
 
 def _define(operation: Any, instruction: str) -> None:

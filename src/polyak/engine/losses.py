@@ -42,8 +42,8 @@ class Logistic(Loss):
         return (abs(z) + wrong) / 2 + log1p_unit(tail), sign * miss, tail * larger * larger
 
     def mean(self, z: np.ndarray) -> np.ndarray:
-        tail = np.exp(-np.abs(z))
-        return np.where(z > 0, 1, tail) / (1 + tail)
+        with np.errstate(over="ignore"):
+            return 1 / (1 + np.exp(-z))
 
     def link(self, mean: float) -> float:
         return float(np.log(mean / (1 - mean)))

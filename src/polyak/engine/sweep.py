@@ -9,7 +9,7 @@ import numpy as np
 
 from polyak.engine.jit import inline, kernel
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, excess, outputs, safe_curvature, tile_terms
-from polyak.engine.rows import Rows, accumulate, frozen, probe, products
+from polyak.engine.rows import Rows, accumulate, distances, frozen, products
 
 _TILE_VALUES = 2200  # a tile is read twice, so it should stay in the first-level cache
 
@@ -20,7 +20,7 @@ class Survey(NamedTuple):
     shift: np.ndarray  # subtracted from stored values
     precision: np.ndarray  # per column, 1 / the Hessian's diagonal; empty to skip the sizes
     curvatures: np.ndarray  # out: [output, row], weighted
-    sizes: np.ndarray  # out: Σⱼ precisionⱼ uⱼ² + (probe·(1, u))² for u = x − shift: two cheap stand-ins for leverage
+    sizes: np.ndarray  # out: Σⱼ precisionⱼ(xⱼ − shiftⱼ)² + (probe·(1, x))²: two cheap stand-ins for leverage
     caution: float  # see `_steadied`
     probe: np.ndarray = frozen(np.empty(0))
 
@@ -107,10 +107,11 @@ def _record(
         for t in range(count):
             out[t] = (scale[t] if len(weights) else 1.0) * _steadied(loss, targets[t], tile, k, t, survey.caution)
     if len(survey.precision):
-        direction, sizes = survey.probe[1:], survey.sizes[first:]
+        sizes, along = survey.sizes[first:], tile[CURVATURE, 0]
+        distances(rows, first, count, survey.shift, survey.precision, sizes)
+        products(rows, first, count, survey.probe[1:], along)
         for t in range(count):
-            size, along = probe(rows, first + t, survey.shift, survey.precision, direction)
-            sizes[t] = size + (along + survey.probe[0]) ** 2
+            sizes[t] += (along[t] + survey.probe[0]) ** 2
 
 
 @kernel

@@ -151,7 +151,7 @@ class LeverageSampler:
     caution: float
     key: int
     in_place: bool  # whether the blocks outlive the pass
-    probe: np.ndarray | None = None  # that random direction, for (1, x − shift)
+    probe: np.ndarray | None = None  # that random direction, for (1, x)
 
     def prepare(self, block: Block) -> Survey:
         curvatures = np.empty((self.outputs, block.size))

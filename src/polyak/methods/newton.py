@@ -79,6 +79,7 @@ class NewtonGuide(Guide):
         diagonal = (self.moments[:, 1] + problem.penalty.l2).sum(axis=0) * problem.weight
         precision = np.minimum(1 / (diagonal + 1e-300), 1e100) * problem.movable
         probe = self.factor.draw(np.random.default_rng([problem.seed, len(self.values)])) / np.sqrt(problem.weight)
+        probe[0] -= probe[1:] @ problem.shift
         key, in_place = (problem.seed << 40) % 2**62, source.resident is not None
         sizes = self.sample_size, source.size
         return LeverageSampler(problem.outputs, problem.shift, precision, *sizes, self.caution, key, in_place, probe)

@@ -1,5 +1,6 @@
 """Which kind of method suits which shape of problem."""
 
+from polyak.data.threads import thread_count
 from polyak.methods.dual import reach, suits_dual
 from polyak.methods.monitor import Monitor
 from polyak.methods.newton import NewtonGuide
@@ -7,6 +8,7 @@ from polyak.methods.problem import Problem
 
 MATRIX_LIMIT = 4000  # parameters beyond which no Hessian is ever formed
 _WHOLE_SOFTMAX_LIMIT = 1000
+_CACHED_COLUMNS = 250_000
 
 
 def allows_matrix(problem: Problem, smallest: int = 500) -> bool:
@@ -34,7 +36,10 @@ def prefers_dual(problem: Problem) -> bool:
         return False
     if problem.loss.kinked:
         return not narrow or reach(problem) < 30
-    return reach(problem) * (problem.loss.max_curvature or 0) < 2
+    # It uses one core and jumps about in memory, so a smooth loss must be done in very few epochs.
+    source = problem.source
+    few_rows = source.size / 2 < source.width < _CACHED_COLUMNS
+    return few_rows and reach(problem) * (problem.loss.max_curvature or 0) < 1.1 / thread_count() ** 1.5
 
 
 def newton_guide(problem: Problem, monitor: Monitor, thorough: bool = False) -> NewtonGuide:

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from polyak.data.dataset import Roles
-from polyak.engine.loss import MARGIN, VALUE
+from polyak.data.threads import in_parallel
+from polyak.engine.loss import MARGIN, VALUE, Loss
 from polyak.engine.rows import frozen
 from polyak.engine.sweep import fill_terms
 from polyak.errors import InputError
@@ -15,29 +16,27 @@ from polyak.model.model import class_codes
 if TYPE_CHECKING:
     from polyak.model.model import Model
 
-_RANK_CELLS = 2_000_000  # distinct margins kept for the AUC; beyond that, neighbours are merged
+_RANK_CELLS = 2_000_000  # margins of a class that are kept for the AUC; beyond that, neighbours are merged
 
 
 def score(
     model: "Model", data: Any, roles: Roles, on_progress: Callable[[int], None] | None = None
 ) -> dict[str, float]:
     """rows and loss always; accuracy, and auc for two classes; deviance for GLMs; rmse, mae and r2 for numbers."""
-    loss, totals, ranks = model.loss, np.zeros(7), _Ranks()
+    loss, totals, ranks = model.loss, np.zeros(7), (_Ranks(), _Ranks())
     anchor = None
     for block, target, z in model.batches(data, roles):
         if target is None:
             raise InputError("there is no target to score against: pass y, or name its column")
         y = _numbers(target, loss.name) if model.classes is None else _class_numbers(target, model.classes)
-        known = ~np.isnan(y) & (block.full_weights() > 0)
-        y, z, weights = y[known], z[known], block.full_weights()[known]
+        weights = block.full_weights()
+        if not (known := ~np.isnan(y) & (weights > 0)).all():
+            y, z, weights = y[known], z[known], weights[known]
         if not len(y):
             continue
         if y.min() < 0 or (y.min() == 0 and loss.name == "gamma"):
             loss.check(y.min(), np.inf)
-        tile = np.empty((4, len(model.theta), len(y)))
-        tile[MARGIN] = z.T
-        fill_terms(loss.part, frozen(y), 0.0, tile)
-        totals[:3] += len(y), weights.sum(), weights @ tile[VALUE, 0]
+        totals[:3] += len(y), weights.sum(), _summed_loss(loss, y, z, weights)
         if on_progress:
             on_progress(int(totals[0]))
         if model.classes is None:
@@ -47,7 +46,10 @@ def score(
         else:
             totals[3] += weights @ (class_codes(z) == y)
             if len(model.classes) == 2:
-                ranks.add(z if z.ndim == 1 else z[:, 1] - z[:, 0], weights * y, weights * (1 - y))
+                margins = z if z.ndim == 1 else z[:, 1] - z[:, 0]
+                for label, own in enumerate(ranks):
+                    members = np.flatnonzero(y == label)
+                    own.add(margins[members], weights[members])
     if not totals[0]:
         raise InputError("no row has a target to score against")
 
@@ -56,9 +58,20 @@ def score(
     if loss.unit_dispersion or loss.log_link or loss.quadratic:
         metrics["deviance"] = 2 * float(totals[2])
     if model.classes is not None:
-        return metrics | {"accuracy": first} | ({"auc": ranks.auc()} if len(model.classes) == 2 else {})
+        return metrics | {"accuracy": first} | ({"auc": _auc(*ranks)} if len(model.classes) == 2 else {})
     variance = squares - offset**2
     return metrics | {"rmse": first**0.5, "mae": absolute, "r2": 1 - first / variance if variance > 0 else np.nan}
+
+
+def _summed_loss(loss: Loss, y: np.ndarray, z: np.ndarray, weights: np.ndarray) -> float:
+    def over(part: slice) -> float:
+        tile = np.empty((4, z[0].size, len(y[part])))
+        tile[MARGIN] = z[part].T
+        fill_terms(loss.part, frozen(y[part]), 0.0, tile)
+        return float((weights[part] * tile[VALUE, 0]).sum())
+
+    length = max(64, 50_000 // z[0].size)
+    return sum(in_parallel(over, (slice(start, start + length) for start in range(0, len(y), length))))
 
 
 def _numbers(target: np.ndarray, name: str) -> np.ndarray:
@@ -75,42 +88,49 @@ def _class_numbers(target: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Each label's place among the classes, or NaN for a gap. A label that the fit never saw is an error."""
     places: dict[Any, float] = {None: np.nan}
     places |= {key: k for k, label in enumerate(classes.tolist()) for key in (label, str(label))}
-    if target.dtype == object:
-        labels, index = list(dict.fromkeys(target.tolist())), None
-    else:
-        distinct, index = np.unique(target, return_inverse=True)
-        labels = distinct.tolist()
+    distinct = None if target.dtype == object else np.unique(target)
+    labels = list(dict.fromkeys(target.tolist())) if distinct is None else distinct.tolist()
     unseen = [label for label in labels if label not in places and label == label]
     if unseen:
         shown = ", ".join(map(repr, unseen[:5]))
         raise InputError(
             f"the target has labels that the fit never saw ({shown}); the classes are {classes.tolist()[:10]}"
         )
-    if index is None:
+    if distinct is None:
         return np.array([places.get(label, np.nan) for label in target.tolist()], float)
-    return np.array([places.get(label, np.nan) for label in labels], float)[index]
+    return np.array([places.get(label, np.nan) for label in labels], float)[np.searchsorted(distinct, target)]
 
 
 class _Ranks:
-    """The weight of each class at each distinct margin."""
+    """The margins of one class, with their weights."""
 
     def __init__(self) -> None:
-        self.parts: list[np.ndarray] = []
+        self.parts: list[tuple[np.ndarray, np.ndarray]] = []
+        self.size = 0
 
-    def add(self, margins: np.ndarray, positive: np.ndarray, negative: np.ndarray) -> None:
-        self.parts.append(np.array([margins, positive, negative]))
-        if len(self.parts) > 1 and sum(part.shape[1] for part in self.parts) > _RANK_CELLS:
-            merged = self._merged()
-            starts = np.arange(0, merged.shape[1], max(1, 4 * merged.shape[1] // _RANK_CELLS))
-            middles = merged[0, (starts + np.r_[starts[1:], merged.shape[1]]) // 2]
-            self.parts = [np.vstack([middles, np.add.reduceat(merged[1:], starts, axis=1)])]
+    def add(self, margins: np.ndarray, weights: np.ndarray) -> None:
+        if self.size > _RANK_CELLS:
+            ordered, totals = self.in_order()
+            starts = np.arange(0, len(ordered), 4 * self.size // _RANK_CELLS)
+            middles = ordered[(starts + np.r_[starts[1:], len(ordered)]) // 2]
+            self.parts, self.size = [(middles, np.add.reduceat(totals, starts))], len(starts)
+        self.parts.append((margins, weights))
+        self.size += len(margins)
 
-    def auc(self) -> float:
-        _, positive, negative = self._merged()
-        pairs = positive.sum() * negative.sum()
-        return float(positive @ (np.cumsum(negative) - negative / 2) / pairs) if pairs else np.nan
+    def in_order(self) -> tuple[np.ndarray, np.ndarray]:
+        margins, weights = (
+            np.concatenate(side) if len(side) > 1 else side[0] for side in zip(*self.parts, strict=True)
+        )
+        if not len(weights) or weights.min() == weights.max():  # a plain sort is ten times as fast
+            return np.sort(margins), weights
+        order = np.argsort(margins)
+        return margins[order], weights[order]
 
-    def _merged(self) -> np.ndarray:
-        margins, positive, negative = np.concatenate(self.parts, axis=1)
-        distinct, index = np.unique(margins, return_inverse=True)
-        return np.array([distinct, np.bincount(index, positive), np.bincount(index, negative)])
+
+def _auc(negatives: _Ranks, positives: _Ranks) -> float:
+    """The chance that a positive row ranks above a negative one. A tie counts half."""
+    (lower, their_weights), (upper, weights) = negatives.in_order(), positives.in_order()
+    below = np.r_[0, np.cumsum(their_weights)]
+    beaten = sum(below[np.searchsorted(lower, upper, side)] for side in ("left", "right"))
+    pairs = weights.sum() * below[-1]
+    return float(weights @ beaten / 2 / pairs) if pairs else np.nan

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from polyak.data.arrays import check_finite
+from polyak.data.arrays import MatrixEncoding, check_finite, is_by_columns
 from polyak.data.block import Block
 from polyak.data.dataset import Encoding, Roles
 from polyak.data.load import encode
@@ -24,6 +24,8 @@ from polyak.model.error_bars import ErrorBars
 if TYPE_CHECKING:
     from polyak.model.summary import Summary
     from polyak.model.wald import WaldTest
+
+_CACHED_VALUES = 50_000
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -136,7 +138,13 @@ class Model:
 
     def predict(self, data: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
         """The mean response: P(classes[1]) for logistic, a column for each class for softmax, the margin for hinges."""
-        return self.loss.mean(self.margins(data, offset, exposure))
+        z = self.margins(data, offset, exposure)
+
+        def convert(part: np.ndarray) -> None:
+            part[:] = self.loss.mean(part)
+
+        list(in_parallel(convert, np.array_split(z, 1 + z.size // _CACHED_VALUES) if z.size > _CACHED_VALUES else [z]))
+        return z
 
     def classify(self, data: Any, offset: Any = None) -> np.ndarray:
         """The most likely label of each row."""
@@ -146,6 +154,8 @@ class Model:
 
     def margins(self, data: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
         """x·w + b + offset."""
+        if offset is None and exposure is None and (z := self._by_columns(data)) is not None:
+            return z
         parts = [z for _, _, z in self.batches(data, Roles(offset=offset, exposure=exposure))]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
@@ -206,6 +216,15 @@ class Model:
 
     def _like_intercept(self, values: np.ndarray) -> float | np.ndarray:
         return values[:, 0] if len(values) > 1 else float(values[0, 0])
+
+    def _by_columns(self, data: Any) -> np.ndarray | None:
+        """The margins of a matrix stored by columns, which would take longer to turn into rows than to multiply."""
+        plain = isinstance(self.encoding, MatrixEncoding) and self.roles.keys() <= {"target"}
+        if not (plain and is_by_columns(data) and data.shape[1] == self.encoding.width):
+            return None
+        with np.errstate(all="ignore"):
+            z = data @ self.coef.T + self.intercept
+        return z if np.isfinite(z).all() else None
 
     def _as_fitted(self, role: str, given: Any) -> Any:
         """An offset or exposure is needed for new data exactly when the fit had one."""
