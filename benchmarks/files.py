@@ -7,10 +7,9 @@ from a small grid, and its own text format is written for it beforehand, untimed
 """
 
 import argparse
-import os
 import subprocess
 import sys
-import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +19,13 @@ from clock import duration
 
 import polyak
 
+# A child's peak memory starts from its parent's, so the parent must be small.
+LAUNCHER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
 VW = "import sys, vowpalwabbit; vowpalwabbit.Workspace(arg_list=['--quiet', *sys.argv[1:]]).finish()"
 PANDAS = """
 import sys, pandas as pd, scipy.sparse as sp
@@ -62,15 +68,11 @@ def write(name, folder):
 
 def process(*command, repeats=3):
     """The least wall time, and the peak megabytes."""
-    times = []
-    while len(times) < repeats and sum(times) < 8:
-        began = time.perf_counter()
-        _, status, usage = os.wait4(
-            subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.DEVNULL).pid, 0
-        )
-        times.append(time.perf_counter() - began)
-        assert status == 0, command
-    return min(times), usage.ru_maxrss / 1024
+    runs = []
+    while len(runs) < repeats and sum(seconds for seconds, _ in runs) < 10:
+        output = subprocess.check_output([sys.executable, "-c", LAUNCHER, *map(str, command)])
+        runs.append(tuple(map(float, output.split())))
+    return min(runs)
 
 
 def compare(name, folder):
@@ -100,11 +102,12 @@ def compare(name, folder):
         return timing, np.logaddexp(0, -labels * np.loadtxt(folder / "margins")).mean()
 
     text = "-d", folder / "train.vw"
-    rate = min((0.1, 0.5, 2), key=lambda rate: vw(*text, "-l", rate)[1])
+    trials = {rate: vw(*text, "-l", rate) for rate in (0.1, 0.5, 2)}
+    rate = min(trials, key=lambda rate: trials[rate][1])
     header = ",".join("_label" if column == "y" else column for column in columns)
     csv = "--csv", "--csv_header", header, "-d", folder / "train.csv"
     show("Vowpal Wabbit, one pass, CSV", process("-c", VW, "--loss_function=logistic", "-b", 20, "-l", rate, *csv))
-    show("Vowpal Wabbit, one pass, its own text", *vw(*text, "-l", rate, repeats=3))
+    show("Vowpal Wabbit, one pass, its own text", min(timing for timing, _ in trials.values()), trials[rate][1])
     show(
         "Vowpal Wabbit, 10 passes",
         *vw(*text, "-l", rate, "--passes", 10, "-k", "--cache_file", folder / "cache", "--holdout_off"),
@@ -113,25 +116,35 @@ def compare(name, folder):
     ours("polyak, one pass, Parquet", "train.parquet", "--passes", 1)
     model = ours("polyak, converged, CSV", "train.csv")
     strength = 1 / (model.rows * np.median(model.l2)) if np.any(model.l2) else 1e4
-    for solver in ("newton-cg", "lbfgs") if name == "large" else ("newton-cholesky", "lbfgs"):
+    for solver in ("newton-cg",) if name == "large" else ("newton-cholesky", "lbfgs"):
         show(f"pandas and scikit-learn's {solver}", process("-c", PANDAS, folder / "train.csv", solver, strength))
+
+
+def tenfold(folder):
+    """The same rows ten times over, to see how time and memory grow."""
+    header, _, rows = (folder / "train.csv").read_bytes().partition(b"\n")
+    with (folder / "tenfold.csv").open("wb") as file:
+        file.writelines([header, b"\n", *[rows] * 10])
+    seconds, megabytes = process("-m", "polyak", "fit", folder / "tenfold.csv", "--target", "y", repeats=1)
+    (folder / "tenfold.csv").unlink()
+    print(f"| large × 10 | polyak, converged, CSV | {duration(seconds)} | {megabytes:.0f} | |")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("tables", nargs="*", default=["flights", "claims", "large"])
-    parser.add_argument("--write-only", action="store_true")
     arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    print("| Table | Job | Time | Peak MB | Held-out loss |\n| --- | --- | --- | --- | --- |")
     for name in arguments.tables:
         folder = arguments.folder / name
-        if arguments.write_only:
+        if not (folder / "test.csv").exists():
             folder.mkdir(parents=True, exist_ok=True)
             write(name, folder)
-            continue
-        if not (folder / "test.csv").exists():  # elsewhere, as a child's peak memory starts from its parent's
-            process(__file__, arguments.folder, name, "--write-only", repeats=1)
         compare(name, folder)
+        if name == "large":
+            tenfold(folder)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
+from numba.core.runtime import rtsys
 from numba.extending import overload, register_jitable
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -95,10 +96,28 @@ def _specialise(function: FunctionType, args: tuple[Any, ...]) -> Callable[..., 
 
     try:
         dispatcher = build(cached=_is_ours(args))
+        _load_lightly(dispatcher)
         dispatcher.compile(signature)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # no writable cache folder, or a damaged file
         dispatcher = build(cached=False)
     return cast(Callable[..., Any], dispatcher)
+
+
+def _load_lightly(dispatcher: Any) -> None:
+    """Let code load from the cache with only Numba's runtime set up.
+
+    Numba would first import all that it knows how to compile, which is a fifth of the time of a small command. A
+    compilation does that again for itself. If Numba's internals change, loading is merely slower.
+    """
+    stored = getattr(dispatcher, "_cache", None)
+    if not (load := getattr(stored, "_load_overload", None)):
+        return
+
+    def load_overload(signature: Any, context: Any) -> Any:
+        rtsys.initialize(context)
+        return load(signature, context)
+
+    stored.load_overload = load_overload  # type: ignore[union-attr]
 
 
 def _is_ours(value: Any) -> bool:
