@@ -8,12 +8,12 @@ from polyak.data.block import ABSENT, Block
 from polyak.engine.rows import Sparse, frozen
 from polyak.engine.sweep import Survey
 from polyak.methods.guide import Guide, Proposal
-from polyak.methods.head import Head
 from polyak.methods.hessian import weighted_moments
 from polyak.methods.metric import DiagonalMetric
 from polyak.methods.monitor import Monitor
 from polyak.methods.problem import Point, Problem, Surveyor, block_margins
 from polyak.methods.secants import Secants
+from polyak.methods.subspace import Subspace
 
 _FAR = 0.15
 
@@ -24,8 +24,8 @@ class DiagonalGuide(Guide):
     def __init__(self, problem: Problem, monitor: Monitor) -> None:
         super().__init__(problem, monitor)
         self.secants = Secants(_memory(problem), rescale=True)
-        self.fields: list[slice] | None = None
-        self.head: Head | None = None
+        self.fields: list[slice] = []
+        self.subspace: Subspace | None = None
         self.metric: DiagonalMetric | None = None
         self.hidden = np.inf
 
@@ -39,12 +39,12 @@ class DiagonalGuide(Guide):
         self.values.append(point.value)
         if point.surveyed is not None:
             before, self.moments = self.moments, point.surveyed / problem.weight
-            if self.fields is None:
-                self.fields = one_hot_fields(problem, self.moments[0])
-                self.head = Head.of(problem)
+            first = self.metric is None
+            self.fields = one_hot_fields(problem, self.moments[0]) if first else self.fields
             self.metric = DiagonalMetric(problem, self.moments, self.fields)
-            if self.head:
-                self.metric.couple(self.head.columns, self.head.blocks(point.theta, self.caution))
+            self.subspace = Subspace.of(problem, self.metric) if first else self.subspace
+            if self.subspace:
+                self.subspace.correct(self.metric, point.theta, self.caution)
             self.built_value, self.stale, self.hidden = point.value, False, 0.0
             if not problem.loss.quadratic:
                 self.hidden = self.hidden_gap(point, None if before is None else before[:, 1], self.moments[:, 1]).sum()
@@ -53,6 +53,8 @@ class DiagonalGuide(Guide):
         assert self.metric is not None
         step, self.fall = self.secants.step(self.metric, problem.penalty, point)
         gap = self.extrapolated_gap(self.fall)
+        if self.metric.hides_valleys:
+            gap = max(gap, self.metric.ridge_gap(point.gradient))
         if self.hidden > allowance:  # the diagonal was still changing when last seen, so look again before the end
             self.stale |= gap < 10 * allowance
             gap = max(gap, min(self.hidden, 2 * allowance))

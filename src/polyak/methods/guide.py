@@ -96,4 +96,5 @@ class Guide(ABC):
         ratio = min((middle - last) / max(first - middle, 1e-300), 0.95)
         # A long run is one with plateaus, on which a window's fall can dip for a while and then return.
         windows = max(4 * ratio / (1 - ratio), min(len(self.values) / 50, 1.0))
-        return max(windows * (middle - last), 4 * fall)
+        gap = max(windows * (middle - last), 4 * fall)
+        return gap if gap < 0.01 * last else max(gap, first - last)  # far from the end, a trend says little

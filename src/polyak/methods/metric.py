@@ -220,29 +220,27 @@ class DiagonalMetric:
         diagonal = squares + problem.penalty.l2 + _constant_floor(problem, squares)
         diagonal[:, 1:] -= (1 - 1e-12) * means * sums[:, 1:]
         self.inverse = np.divide(1, diagonal, out=np.zeros_like(diagonal), where=problem.free & (diagonal > 0))
+        # With more columns than rows, many directions change no margin and have only the ridge's curvature. Where that
+        # is far under the diagonal, progress along them is slow enough to pass for convergence.
+        l2, self.hides_valleys = problem.penalty.l2[1:], False
+        if problem.source.size < problem.source.width and problem.penalty.smooth and l2.all():
+            stiffness = diagonal[:, 1:] / l2
+            used = stiffness[:, squares[0, 1:] > 0]
+            self.hides_valleys = problem.source.size < 1.2 * np.count_nonzero(used[0] > 30)
+            if self.hides_valleys and np.quantile(used, 0.98) < 10 * np.median(used):
+                # Steps in proportion to 1/l2 never enter those directions.
+                self.inverse[:, 1:] = problem.free[:, 1:] / np.maximum(diagonal[:, 1:] / 10, l2 * np.median(used))
         ridges = ((columns, problem.penalty.l2[columns].sum()) for columns in fields)
         self.flat = [(columns, ridge) for columns, ridge in ridges if ridge > 1e-12 * total.max()]
-        self.diagonal = diagonal
-        self.coupled: list[tuple[np.ndarray, Factor]] = []
-
-    def couple(self, columns: np.ndarray, blocks: np.ndarray) -> None:
-        """Treat these parameters jointly, by each output's sampled Hessian of the loss over the intercept and them."""
-        joint = np.zeros(self.diagonal.shape[1], bool)
-        for block, diagonal, free in zip(blocks, self.diagonal, self.problem.free, strict=True):
-            centred = block[1:, 1:] - np.outer(block[0, 1:], block[0, 1:] * free[0] / max(block[0, 0], 1e-300))
-            centred.flat[:: len(centred) + 1] += self.problem.penalty.l2[columns] + 1e-12 * block.diagonal()[1:]
-            # Where the sample has missed much of a column's curvature, it says little about its correlations.
-            kept = free[columns] & (np.abs(centred.diagonal() - diagonal[columns]) < 0.7 * diagonal[columns])
-            self.coupled.append((columns[kept], Factor(centred[np.ix_(kept, kept)], kept[kept])))
-            joint[columns[kept]] = True
-        self.flat = [(field, ridge) for field, ridge in self.flat if not joint[field].all()]
+        # An output, some of its parameters, directions among them, and the factor less 1 on the step along each.
+        self.corrections: list[tuple[int, np.ndarray | slice, np.ndarray, np.ndarray]] = []
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         step = shift_gradient(gradient, self.shift)
-        joint = [factor.solve(own[columns]) for own, (columns, factor) in zip(step, self.coupled, strict=False)]
+        changes = [(axes @ step[k, columns] * gains) @ axes for k, columns, axes, gains in self.corrections]
         step *= self.inverse
-        for own, (columns, _), values in zip(step, self.coupled, joint, strict=False):
-            own[columns] = values
+        for (k, columns, *_), change in zip(self.corrections, changes, strict=True):
+            step[k, columns] += change
         unshift_step(step, self.shift)
         for columns, ridge in self.flat:
             along = (gradient[:, columns].sum(axis=1) - gradient[:, 0]) / ridge
@@ -252,3 +250,8 @@ class DiagonalMetric:
 
     def solve_shifted(self, gradient: np.ndarray) -> np.ndarray:
         return gradient * self.inverse
+
+    def ridge_gap(self, gradient: np.ndarray) -> float:
+        """The gap if the ridge were all the curvature there is, which it cannot exceed."""
+        centred = shift_gradient(gradient, self.shift)[:, 1:]
+        return float(np.vdot(centred, centred / self.problem.penalty.l2[1:])) / 2
