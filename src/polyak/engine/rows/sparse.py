@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy import uint64
 
-from polyak.engine.jit import kernel
+from polyak.engine.jit import inline, kernel
 from polyak.engine.machine import prefetch
 from polyak.engine.rows.access import add, entry, fetch_bytes, frozen, span
 
@@ -49,6 +49,27 @@ class Sparse(NamedTuple):
             a += x[last] * w[j[last]]
         return (a + b) + (c + d)
 
+    def add(self, i: Any, factor: float, out: np.ndarray) -> None:
+        k, stop = span(self, i)
+        long = stop - k >= _LONG_ROW
+        while long and k + uint64(4) <= stop:
+            _add_four(self, k, factor, out)
+            k += uint64(4)
+        for last in range(k, stop):
+            out[self.columns[last]] += factor * self.values[last]
+
+    def add_twice(self, i: Any, a: float, first: np.ndarray, b: float, second: np.ndarray) -> None:
+        k, stop = span(self, i)
+        long = stop - k >= _LONG_ROW
+        while long and k + uint64(4) <= stop:
+            _add_four(self, k, a, first)
+            _add_four(self, k, b, second)
+            k += uint64(4)
+        for last in range(k, stop):
+            j, x = entry(self, i, last)
+            first[j] += a * x
+            second[j] += b * x
+
     def accumulate(self, first: int, count: int, factors: np.ndarray, out: np.ndarray) -> None:
         ahead = self.starts[first + count] - self.starts[first]
         long = ahead >= 2 * _LONG_ROW * count
@@ -86,6 +107,15 @@ class Sparse(NamedTuple):
         values = np.concatenate([part.values[part.starts[0] : part.starts[-1]] for part in parts])
         columns = np.concatenate([part.columns[part.starts[0] : part.starts[-1]] for part in parts])
         return cls(frozen(values), frozen(columns), frozen(np.cumsum(lengths)), max(part.width for part in parts))
+
+
+@inline
+def _add_four(rows: Sparse, k: Any, factor: float, out: np.ndarray) -> None:
+    """All loads come before any store. A row's columns differ, which the processor could only guess."""
+    x, j, (k1, k2, k3) = rows.values, rows.columns, (k + uint64(1), k + uint64(2), k + uint64(3))
+    a, b, c, d = j[k], j[k1], j[k2], j[k3]
+    sums = out[a] + factor * x[k], out[b] + factor * x[k1], out[c] + factor * x[k2], out[d] + factor * x[k3]
+    out[a], out[b], out[c], out[d] = sums
 
 
 @kernel
