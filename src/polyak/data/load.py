@@ -87,7 +87,9 @@ def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Iterator[tuple[
     text = [name for factor in encoding.factors for name in factor.columns]
     text += [roles.target] if encoding.text_target and isinstance(roles.target, str) else []
     used = {*encoding.inputs, *(value for value in vars(roles).values() if isinstance(value, str))}
-    unread = set(map(str, data.columns)) - used if hasattr(data, "iloc") else set()
+    unread = (
+        {name for name in map(str, data.columns) if not {name, name.strip()} & used} if hasattr(data, "iloc") else set()
+    )
     with closing(read_batches(data, text, unread)) as stream:
         first, batches = _peek(stream)
         if isinstance(first, MatrixBatch):

@@ -84,9 +84,9 @@ class Loss:
         """A lower bound with the kink rounded over this width of margins."""
         return self
 
-    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any]:
-        """For a kinked loss: the margin at the kink, and the slopes below and above it."""
-        raise NotImplementedError
+    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any, float] | None:
+        """(kink, low, high, width), if the loss is the largest s·(z − kink) − width·s²/2 over s in [low, high]."""
+        return None
 
 
 @generic

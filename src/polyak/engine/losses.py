@@ -186,6 +186,9 @@ class Huber(Loss):
     def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
         return _clipped_proximal(y, centre, reach, -self.delta, self.delta, 1.0)
 
+    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any, float]:
+        return y, -self.delta, self.delta, 1.0
+
 
 class Quantile(Loss):
     """The pinball loss: level·r for a residual r = y − z above zero, (level − 1)·r below."""
@@ -214,8 +217,8 @@ class Quantile(Loss):
     def smoothed(self, width: float) -> Loss:
         return dataclasses.replace(self, width=width)
 
-    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any]:
-        return y, -self.level, 1 - self.level
+    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any, float]:
+        return y, -self.level, 1 - self.level, self.width
 
 
 class Hinge(Loss):
@@ -240,8 +243,8 @@ class Hinge(Loss):
     def smoothed(self, width: float) -> Loss:
         return dataclasses.replace(self, width=width)
 
-    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any]:
-        return 2 * y - 1, -y, 1 - y
+    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any, float]:
+        return 2 * y - 1, -y, 1 - y, self.width
 
     def link(self, mean: float) -> float:
         return 2 * mean - 1
@@ -262,6 +265,9 @@ class SquaredHinge(Loss):
 
     def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
         return _clipped_proximal(2 * y - 1, centre, reach, -1e300 * y, 1e300 * (1 - y), 0.5)
+
+    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any, float]:
+        return 2 * y - 1, -1e300 * y, 1e300 * (1 - y), 0.5
 
     def link(self, mean: float) -> float:
         return 2 * mean - 1

@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 
+from polyak.data.block import ABSENT
 from polyak.methods import costs
 from polyak.methods.compress import compressed
 from polyak.methods.descent import Descent
@@ -78,11 +79,11 @@ def _refine(problem: Problem, monitor: Monitor, theta: np.ndarray | None) -> Sol
     cost = _interior_cost(problem, monitor)
     if cost == np.inf:
         return _descend(problem, monitor, theta, _PATIENCE if monitor.budget == np.inf else np.inf)
-    smoothing = [partial(_descend, problem, monitor, theta, max(cost / 2, _SMOOTHING))]
-    interior = [partial(interior_point, replace(problem, loss=problem.loss.smoothed(0.0)), monitor)]
-    solutions = []
+    descent = partial(_descend, problem, monitor, theta, max(cost / 2, _SMOOTHING))
+    interior = partial(interior_point, replace(problem, loss=problem.loss.smoothed(0.0)), monitor)
     rebuilds = (30 if problem.penalty.smooth else 200) * newton_guide(problem, monitor).cost
-    for attempt in smoothing + interior if cost > _SMOOTHING + rebuilds else interior + smoothing:
+    solutions = []
+    for attempt in (interior, descent) if problem.loss.kinked and cost < _SMOOTHING + rebuilds else (descent, interior):
         solutions.append(attempt())
         if _is_final(solutions[-1], monitor):
             return solutions[-1]
@@ -91,7 +92,7 @@ def _refine(problem: Problem, monitor: Monitor, theta: np.ndarray | None) -> Sol
 
 def _interior_cost(problem: Problem, monitor: Monitor) -> float:
     """In passes; infinite where the method does not apply."""
-    applies = problem.loss.kinked and problem.source.resident and problem.source.size <= _INTERIOR_ROWS
+    applies = problem.loss.corner(ABSENT) and problem.source.resident and problem.source.size <= _INTERIOR_ROWS
     if applies and monitor.budget == np.inf and allows_matrix(problem, _FALLBACK_MATRIX):
         return costs.interior(problem) / costs.one_pass(problem)
     return np.inf

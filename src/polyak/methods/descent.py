@@ -70,12 +70,12 @@ class Descent:
             if gap <= allowance:
                 proved = self._certified_gap(allowance) if extra else np.inf
                 polished = not monitor.polish or proposal.fall <= 1e-16 * self.objective
-                provable = can_certify(self.problem) and proposal.fall > 1e-26 * self.objective
+                provable = can_certify(self.problem) and proposal.fall > 1e-21 * self.objective
                 wanted = (proved > allowance and provable) or not polished
                 if not (wanted and extra > 1 and monitor.remaining >= 2 and not failures):
                     return self._solution(proposal, gap, proved, "the gap is within the tolerance", True)
                 extra -= 1
-            elif not extra and proposal.gap_after <= 1e-3 * allowance * (1 - proposal.fall / self.objective) ** 2:
+            elif not extra and proposal.gap_after <= 1e-3 * allowance * max(1 - proposal.fall / self.objective, 0) ** 2:
                 return self._land(proposal)
             if self.objective <= monitor.good_enough:
                 return self._solution(proposal, gap, np.inf, "the rows are separable", False)

@@ -41,7 +41,7 @@ class DiagonalGuide(Guide):
             before, self.moments = self.moments, point.surveyed / problem.weight
             first = self.metric is None
             self.fields = one_hot_fields(problem, self.moments[0]) if first else self.fields
-            self.metric = DiagonalMetric(problem, self.moments, self.fields)
+            self.metric = DiagonalMetric(problem, self.moments, self.fields, point.value)
             self.subspace = Subspace.of(problem, self.metric) if first else self.subspace
             if self.subspace:
                 self.subspace.correct(self.metric, point.theta, self.caution)

@@ -88,7 +88,7 @@ class Curvature:
         count, size = self.theta.shape
         if count == 1:
             return self.blocks(single, rows)
-        terms, weights = rows.terms(self.loss, self.theta), rows.weights() / self.weight
+        terms, weights = rows.terms(self.loss, self.theta, self.caution), rows.weights() / self.weight
         shares = np.maximum(terms[SLOPE] + (rows.block.y[rows.picks] == np.arange(count)[:, None]), 0)
         matrix = np.empty((count, size, count, size))
         for a, b in combinations_with_replacement(range(count), 2):

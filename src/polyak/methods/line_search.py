@@ -25,6 +25,9 @@ def search(
     it out of the next Hessian too, and the descent would zigzag.
     """
     slope, size = -2 * proposal.fall, abs(point.value)
+    if penalty.has_l1 and proposal.centres is None:  # the model is not a parabola, and may fall as slowly as a line
+        signs = np.sign(np.where(point.theta == 0, proposal.step, point.theta))
+        slope = min(float(np.vdot(point.gradient + signs * penalty.l1, proposal.step)), -proposal.fall)
     low, high = _Trial(0.0, point, slope), None
     length = min(1.0, 4 * size / -slope) if slope < 0 else 0.0  # the objective cannot fall below zero
     for attempt in range(tries if length else 0):

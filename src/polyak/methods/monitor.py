@@ -80,6 +80,8 @@ class Monitor:
     def allowance(self, objective: float, dispersion: float = np.inf) -> float:
         """The largest absolute gap that counts as converged."""
         allowed = self.tol * max(objective / (1 + self.tol), self.floor)
+        if objective <= self.floor:  # an exact fit has no standard errors
+            return allowed
         return min(allowed, max(self.precision * max(dispersion, 1e-300), 1e-7 * allowed))
 
     def aside(self, tol: float) -> "Monitor":

@@ -5,15 +5,18 @@ from functools import partial
 import numpy as np
 
 from polyak.methods import costs
+from polyak.methods.factor import Factor
 from polyak.methods.guide import Guide, Proposal
 from polyak.methods.hessian import Curvature, LeverageSampler, Picked, over_all, over_sample
-from polyak.methods.metric import Factor, MatrixMetric, ProximalMetric
+from polyak.methods.metric import MatrixMetric
 from polyak.methods.monitor import Monitor
 from polyak.methods.problem import Point, Problem, Surveyor
+from polyak.methods.proximal import ProximalMetric
 from polyak.methods.secants import Secants
 
 _SAFETY = 2.5  # down an exponential tail, the true gap is twice what Newton's method predicts
 _FAR = 0.03  # a fall in the objective that is worth a pass's cost in measuring the Hessian again
+_CRAWLING = 15  # steps on one problem that show coordinate descent to be failing
 _SAMPLE_VALUES = 8_000_000  # the most that a sample copied out of a file may hold
 
 
@@ -178,7 +181,7 @@ class NewtonGuide(Guide):
         shares_factor = count == 1 and self.problem.penalty.smooth
         self._remember(own, not shares_factor and not self.exact)
         assert self.moments is not None
-        if not self._factorise(blocks, self.moments[:, 1]):
+        if not self._factorise(blocks, self.moments[:, 1], point.value):
             self.single = False
             self._rebuild(point)
         if not self.by_output or self.moved_far(point.value, self.far):
@@ -192,12 +195,12 @@ class NewtonGuide(Guide):
             total.flat[:: len(total) + 1] += self.problem.penalty.l2 * len(own)
             self.factor = Factor(total, self.problem.movable)
 
-    def _factorise(self, blocks: np.ndarray, diagonal: np.ndarray) -> bool:
+    def _factorise(self, blocks: np.ndarray, diagonal: np.ndarray, objective: float) -> bool:
         """False if float32 was too coarse, in range or in precision, for this matrix."""
         if self.single and not ((diagonal == 0) | ((diagonal > 1e-25) & (diagonal < 1e25))).all():
             return False
         if not (self.problem.penalty.smooth or self.by_output):
-            self.metric = ProximalMetric(self.problem, blocks[0])
+            self.metric = ProximalMetric(self.problem, blocks[0], objective)
             return True
         self.metric = MatrixMetric(self.problem, blocks)
         self.factor = self.metric.factors[0] if self.problem.outputs == 1 else self.factor
@@ -214,7 +217,7 @@ class NewtonGuide(Guide):
     def _step(self, point: Point) -> tuple[np.ndarray, float]:
         assert self.metric is not None
         if isinstance(self.metric, ProximalMetric):
-            return self.metric.step(point.theta, point.gradient)
+            return self.metric.step(point.theta, point.gradient, point.value * (len(self.values) > _CRAWLING))
         return self.secants.step(self.metric, self.problem.penalty, point)
 
     def _diagonal(self, point: Point) -> np.ndarray:

@@ -59,6 +59,10 @@ class Penalty:
     def l1_value(self, theta: np.ndarray) -> float:
         return float((np.abs(theta) @ self.l1).sum()) if self.has_l1 else 0.0
 
+    def confinement(self, objective: float) -> np.ndarray:
+        """No coefficient can exceed objective/l1. This is the curvature that would hold it about as close."""
+        return self.l1**2 / np.clip(objective, 1e-100, 1e100)
+
     def clip(self, theta: np.ndarray) -> np.ndarray:
         return np.clip(theta, self.lower, self.upper) if self.has_bounds else theta
 

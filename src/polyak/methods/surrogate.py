@@ -10,9 +10,10 @@ from polyak.engine.loss import SLOPE, VALUE
 from polyak.engine.rows import frozen
 from polyak.engine.sweep import Survey
 from polyak.methods.hessian import Curvature, LeverageSampler, Picked, weighted_moments
-from polyak.methods.metric import MatrixMetric, ProximalMetric, shift_gradient, unshift_step
+from polyak.methods.metric import MatrixMetric, shift_gradient, unshift_step
 from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Point, Problem
+from polyak.methods.proximal import ProximalMetric
 
 _CAUTION = 0.01
 _HELD_ROWS = 1000
@@ -132,7 +133,7 @@ class Surrogate:
         if penalty.smooth:
             step = -MatrixMetric(problem, hessian[None]).solve(mean_gradient)
         else:
-            step = ProximalMetric(problem, hessian).step(theta, mean_gradient)[0]
+            step = ProximalMetric(problem, hessian, np.inf).step(theta, mean_gradient)[0]
 
         surprise = 0.0
         for _ in range(60):

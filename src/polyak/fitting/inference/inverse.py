@@ -11,8 +11,8 @@ from polyak.engine.gram import expand, multiplies_densely
 from polyak.engine.jit import kernel
 from polyak.engine.rows import Rows, entry, frozen, span
 from polyak.fitting.inference.sums import Sums
+from polyak.methods.factor import Factor
 from polyak.methods.hessian import Picked
-from polyak.methods.metric import Factor
 from polyak.model.error_bars import uncentred
 
 _SKETCH = 16  # directions; a squared length is then known to within about a third

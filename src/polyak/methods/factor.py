@@ -1,0 +1,44 @@
+"""A Cholesky factorisation that takes any units, and a singular matrix."""
+
+import numpy as np
+from scipy.linalg import lapack
+
+
+class Factor:
+    """The Cholesky factor of a matrix scaled to a unit diagonal, over those parameters that can move."""
+
+    def __init__(self, matrix: np.ndarray, free: np.ndarray) -> None:
+        diagonal = matrix.diagonal()
+        self.size, self.live = len(matrix), np.flatnonzero(free & (diagonal > 0))
+        self.scale = 1 / np.sqrt(diagonal[self.live])
+        self.matrix = matrix if len(self.live) == len(matrix) else matrix[np.ix_(self.live, self.live)]
+        self.matrix *= self.scale
+        self.matrix *= self.scale[:, None]
+        self.jitter, self.root = 0.0, self.matrix
+        while len(self.live):
+            self.root, failed = lapack.dpotrf(self.matrix.T, lower=True, clean=False)
+            if not failed and self.root.diagonal().min() > 1e-7:
+                break
+            self.jitter = 100 * self.jitter or 1e-13
+            self.matrix.flat[:: len(self.live) + 1] += self.jitter
+            if not self.jitter < 1e3:
+                raise FloatingPointError("the Hessian is not finite")
+
+    def smallest_eigenvalue(self) -> float:
+        """An estimate, in O(d²), that errs on the low side."""
+        if self.jitter or not len(self.live):
+            return 0.0 if self.jitter else 1.0
+        return float(lapack.dpocon(self.root, 1.0, "L")[0])
+
+    def draw(self, rng: np.random.Generator) -> np.ndarray:
+        """A random vector whose covariance is the matrix's inverse."""
+        out = np.zeros(self.size)
+        if len(self.live):
+            out[self.live] = self.scale * lapack.dtrtrs(self.root, rng.normal(size=len(self.live)), True, 1)[0]
+        return out
+
+    def solve(self, vector: np.ndarray) -> np.ndarray:
+        out = np.zeros(len(vector))
+        if len(self.live):
+            out[self.live] = self.scale * lapack.dpotrs(self.root, self.scale * vector[self.live], lower=True)[0]
+        return out
