@@ -6,19 +6,28 @@ python benchmarks/jobs.py epochs online
 
 import signal
 import sys
+import tempfile
 import warnings
 from functools import partial
+from pathlib import Path
 
 import glum
+import joblib
 import numpy as np
 import problems
 import scipy.sparse as sp
 import statsmodels.api as sm
 from clock import PeakMemory, duration, timed
 from sklearn import linear_model
-from sklearn.metrics import log_loss
+from sklearn.metrics import log_loss, roc_auc_score
 
 import polyak
+from polyak.data.arrays import load_matrix
+from polyak.data.dataset import Roles
+from polyak.engine.losses import Logistic
+from polyak.estimators import Classifier
+from polyak.methods.penalty import Penalty
+from polyak.methods.problem import Problem
 
 LIMIT = 30  # seconds for a peer
 
@@ -187,11 +196,72 @@ def online():
             versus(f"Online, {name}, {len(batches)} calls of {size}", ours, "partial_fit", theirs, losses)
 
 
-JOBS = {job.__name__: job for job in (epochs, defaults, one_pass, paths, tables, online)}
+def interfaces():
+    """On each awkward shape: the estimator's overhead; then predict, score, and save with load, with their ratios."""
+    with tempfile.TemporaryDirectory() as folder:
+        for name in problems.SHAPES:
+            X, y = problems.shaped(name)
+            options = {"loss": "softmax" if y.max() > 1 else "logistic", "l2": 1e-2, "tol": 1e-2}
+            model, peer = polyak.fit(X, y, **options), linear_model.LogisticRegression()
+            peer.coef_, peer.intercept_ = np.atleast_2d(model.coef).astype(X.dtype), np.atleast_1d(model.intercept)
+            peer.classes_, path = model.classes, Path(folder, "model")
+
+            def their_score(X=X, y=y, peer=peer):
+                shares = peer.predict_proba(X)
+                ranked = len(peer.classes_) == 2 and roc_auc_score(y, shares[:, 1])
+                return log_loss(y, shares), np.mean(shares.argmax(axis=1) == y), ranked
+
+            pairs = [
+                (partial(Classifier(**options).fit, X, y), partial(polyak.fit, X, y, **options)),
+                (partial(model.predict, X), partial(peer.predict_proba, X)),
+                (partial(model.score, X, y), their_score),
+                (
+                    lambda model=model, path=path: (model.save(path), polyak.load(path)),
+                    lambda peer=peer, path=path: joblib.load(*joblib.dump(peer, path)),
+                ),
+            ]
+            times = [[timed(call, 0.5, 20)[0] for call in pair] for pair in pairs]
+            cells = [f"{times[0][0] / times[0][1] - 1:+.0%}"]
+            cells += [f"{duration(ours)}, {theirs / ours:.1f}" for ours, theirs in times[1:]]
+            print("|", " | ".join([name, *cells]), "|", flush=True)
+
+
+def growth():
+    """A default fit at ten times the rows, the columns or the levels."""
+    rng = np.random.default_rng(0)
+
+    def dense(n, d):
+        return (X := rng.normal(size=(n, d))), problems.coin_flips(rng, X[:, 0])
+
+    def coded(n, levels):
+        codes, x = rng.integers(levels, size=n), rng.normal(size=n)
+        return {"x": x, "level": codes}, problems.coin_flips(rng, x + rng.normal(size=levels)[codes])
+
+    for name, make, sizes in [
+        ("rows", dense, [(300_000, 30), (3_000_000, 30)]),
+        ("columns", dense, [(300_000, 30), (300_000, 300)]),
+        ("levels", coded, [(1_000_000, 20_000), (1_000_000, 200_000)]),
+    ]:
+        cells = []
+        for size in sizes:
+            fit = partial(polyak.fit, *make(*size), **({"categorical": ["level"]} if make is coded else {}))
+            fit()
+            with PeakMemory() as memory:
+                seconds = timed(fit)[0]
+            cells.append(f"{size[0]:,} × {size[1]:,}: {duration(seconds)}, {memory.megabytes:.0f} MB")
+        print(f"| ten times the {name} | {' | '.join(cells)} |", flush=True)
+    for shape in ((1_000_000, 100), (2_000_000, 30), (100_000, 1000)):
+        X, y = dense(*shape)
+        problem = Problem.of(load_matrix(X, Roles(y)).source, Logistic(), Penalty.of(shape[1]))
+        theta = np.full((1, shape[1] + 1), 0.01)
+        ours, theirs = timed(partial(problem.evaluate, theta))[0], timed(partial(np.matmul, X, theta[0, 1:]))[0]
+        print(f"| gradient pass, {shape[0]:,} × {shape[1]} | {duration(ours)} | {ours / theirs:.2f} × `X @ w` |")
+
+
+JOBS = {job.__name__: job for job in (epochs, defaults, one_pass, paths, tables, online, interfaces, growth)}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGALRM, give_up)
-    print("| Job | polyak | Peer | Ratio | Remark |\n| --- | --- | --- | --- | --- |")
     for job in sys.argv[1:] or JOBS:
         JOBS[job]()

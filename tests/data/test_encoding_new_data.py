@@ -9,6 +9,7 @@ import polars as pl
 import pytest
 from data_support import encoded, read, sparse, table, whole
 
+import polyak
 from polyak.data.block import ABSENT
 from polyak.data.dataset import Roles
 from polyak.data.load import encode, restore_encoding
@@ -120,3 +121,29 @@ def test_surveys_of_parts_merge_into_that_of_the_whole(options):
     merged, _, notes = surveys[-1].conclude()
     expected = read(frame, **options)
     assert (replace(merged, text_target=True), notes) == (expected.encoding, expected.notes)
+
+
+def test_letter_case_changes_no_model(tmp_path):
+    rng = np.random.default_rng(0)
+    clean = pl.DataFrame(
+        {
+            "sex": rng.choice(["female", "male"], 300),
+            "town": rng.choice(["Bath", "McAllen", "New York"], 300),
+            "zip": rng.choice(["007", "x12"], 300),
+            "y": rng.choice(["no", "yes"], 300),
+        }
+    )
+    typed = pl.when(pl.int_range(300) % 7 == 0).then(pl.exclude("zip").str.to_uppercase()).otherwise(pl.exclude("zip"))
+    dirty = clean.with_columns(typed).rename(str.upper)
+    dirty.write_csv(tmp_path / "dirty.csv")
+    options = {"target": "y", "interactions": [("sex", "town")], "categorical": ["zip"]}
+    model, same = polyak.fit(clean, **options), polyak.fit(tmp_path / "dirty.csv", **options)
+    assert (same.names, same.classes.tolist()) == (model.names, ["no", "yes"])
+    np.testing.assert_allclose(same.theta, model.theta)
+    for data in (dirty, dirty.to_pandas(), tmp_path / "dirty.csv"):
+        assert model.score(data) == pytest.approx(model.score(clean))
+
+
+@pytest.mark.parametrize("levels", [["AA", "Aa", "aa"], ["AABB", "AAbb", "AaBb", "aabb"], ["Abc1", "abc1"]], ids=str)
+def test_case_counts_in_codes(levels):
+    assert read({"c": levels, "y": range(len(levels))}).encoding.factors[0].levels == tuple(levels)

@@ -202,7 +202,7 @@ def test_names_are_distinct():
 @pytest.mark.parametrize(
     ("changes", "options", "message"),
     [
-        ({}, {"target": "Y"}, "no column 'Y'.*did you mean 'y'"),
+        ({}, {"target": "yy"}, "no column 'yy'.*did you mean 'y'"),
         ({}, {"target": None}, "no target"),
         ({}, {"target": [1, 2]}, "target has 2 values.*3 rows"),
         ({}, {"weights": [1, 2, 3, 4]}, "weights has 4 values.*3 rows"),

@@ -118,7 +118,7 @@ def test_flags_become_options(cli, monkeypatch, line, expected):
     ("line", "message"),
     [
         ("fit absent.csv --target y", "no file absent.csv"),
-        ("fit t.csv --target Y", "did you mean 'y'"),
+        ("fit t.csv --target yy", "did you mean 'y'"),
         ("fit t.csv", "target"),
         (f"{FIT} --unheard-of", "No such option"),
         (f"{FIT} --level 0.9", "--level needs --loss quantile"),

@@ -7,7 +7,7 @@ from support import hostile, reference
 from support.examples import EVERY_LOSS, name_of, table, target
 
 import polyak
-from polyak.engine.losses import Logistic, Poisson, Squared
+from polyak.engine.losses import Hinge, Logistic, Poisson, Quantile, Squared
 
 
 def true_gap(model, X, y, **shared):
@@ -43,7 +43,9 @@ def test_every_loss_reaches_its_optimum(loss, penalty):
     [
         (table(300)[0], Squared(), {"l2": 1e-3}, "QR"),
         (table(60_000)[0], Logistic(), {"l2": 1e-5}, "sampled Hessian"),
-        (wide(800, 1200, 20), Logistic(), {"l2": 1e-3}, "dual"),
+        (wide(800, 1200, 20), Logistic(), {"l2": 1e-3, "threads": 1}, "dual"),
+        (table(300)[0], Quantile(0.8), {"l1": 1e-2}, "interior"),
+        (wide(100, 1200, 200), Hinge(), {"l1": 1e-3}, "interior-point method, on working sets"),
         (wide(800, 1200, 20), Logistic(), {"l1": 1e-3}, "working sets"),
         (one_hot(2500, [3, 8, 40, 1000]), Poisson(), {"l2": 1e-4}, "diagonal"),
         (np.cumsum(np.random.default_rng(0).normal(size=(60, 900)), axis=1), Poisson(), {"l2": 1e-2}, "row space"),
@@ -67,6 +69,41 @@ def test_rare_columns_and_rare_reference_levels_cost_few_passes():
     model = polyak.fit(X, y, inference=None)
     assert model.passes < 14
     assert true_gap(model, X, y) < 1e-8
+
+
+@pytest.mark.parametrize(("shape", "most"), [((2500, 2100), 40), ((300, 4500), 25)], ids=str)
+def test_a_factor_common_to_wide_dense_columns_costs_few_passes_and_hides_no_gap(shape, most):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=shape) + rng.normal(size=(shape[0], 1))
+    y, l2 = target(Squared(), X), 0.05 if shape[0] > shape[1] else 1e-3
+    model, centred = polyak.fit(X, y, l2=l2, tol=1e-3), X - X.mean(axis=0)
+    w = np.linalg.solve(centred @ centred.T + len(y) * l2 * np.eye(len(y)), y - y.mean()) @ centred
+    assert model.objective <= 1.001 * reference.objective(Squared(), centred, y, np.r_[y.mean(), w], l2)
+    assert model.passes < most
+
+
+def test_correlated_numbers_beside_a_large_category_cost_few_passes():
+    rng = np.random.default_rng(0)
+    numbers = np.cumsum(rng.normal(size=(6000, 12)) * 0.4 ** np.arange(12), axis=1)
+    X = sp.hstack([numbers, one_hot(6000, [5000])], format="csr")
+    model = polyak.fit(X, (numbers[:, 11] - numbers[:, 8]) * 1000 + rng.normal(size=6000), l2=[0] * 12 + [1e-3] * 5000)
+    assert model.converged
+    assert model.passes < 25
+
+
+def test_counts_that_can_be_fitted_exactly_end_quickly():
+    X = np.random.default_rng(0).normal(size=(80, 12))
+    one_event = polyak.fit(X, X[:, 0] == X[:, 0].max(), loss="poisson")
+    assert one_event.converged
+    assert "the zeros are separable" in one_event.notes[-1]
+    exact = polyak.fit(X, 2000 * np.exp(X[:, 0] / 100), loss="poisson")
+    assert exact.converged
+    assert exact.passes < 30
+
+
+@pytest.mark.parametrize("seed", [63, 80, 98, 910, 1066, 1309, 1635, 2551])
+def test_lassos_and_corners_on_dependent_columns_converge(seed):
+    assert hostile.verdict(seed)[0] == "converged"
 
 
 def test_one_outlier_does_not_pass_for_convergence():

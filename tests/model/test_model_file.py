@@ -15,7 +15,7 @@ import safetensors.numpy
 import polyak
 from polyak import InputError
 from polyak.atomic import atomic_write
-from polyak.model.store import read_state, write_state
+from polyak.model.statefile import read_state, write_state
 
 rng = np.random.default_rng(0)
 X = rng.normal(size=(200, 3))

@@ -11,7 +11,7 @@ import scipy.sparse as sp
 
 import polyak
 from polyak import InputError
-from polyak.model.store import read_state, write_state
+from polyak.model.statefile import read_state, write_state
 
 ROWS = 6000  # past the end of the pilot
 rng = np.random.default_rng(0)

@@ -81,15 +81,14 @@ def _encode_for_matrix(encoding: Encoding, data: Any, roles: Roles) -> Iterator[
 
 def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None]]:
     from polyak.data.tables.apply import encode_by_name, name_columns
+    from polyak.data.tables.batch import folded
 
     if _is_matrix(data):
         data = name_columns(encoding, data.toarray() if hasattr(data, "tocsr") else np.asarray(data))
     text = [name for factor in encoding.factors for name in factor.columns]
     text += [roles.target] if encoding.text_target and isinstance(roles.target, str) else []
-    used = {*encoding.inputs, *(value for value in vars(roles).values() if isinstance(value, str))}
-    unread = (
-        {name for name in map(str, data.columns) if not {name, name.strip()} & used} if hasattr(data, "iloc") else set()
-    )
+    used = set(map(folded, [*encoding.inputs, *(value for value in vars(roles).values() if isinstance(value, str))]))
+    unread = {str(name) for name in data.columns if folded(name) not in used} if hasattr(data, "iloc") else set()
     with closing(read_batches(data, text, unread)) as stream:
         first, batches = _peek(stream)
         if isinstance(first, MatrixBatch):

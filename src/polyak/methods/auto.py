@@ -18,7 +18,7 @@ from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.one_pass import filtered_pass, pilot_size, preconditioned_pass
 from polyak.methods.pilot import newton_descent, rounded, solve_sample
 from polyak.methods.problem import Problem
-from polyak.methods.row_space import has_few_rows, in_row_space
+from polyak.methods.row_space import has_few_rows, solve_in_row_space
 from polyak.methods.shapes import allows_matrix, newton_guide, prefers_dual, prefers_matrix
 from polyak.methods.working_set import WorkingSets, suits_working_sets
 
@@ -76,18 +76,26 @@ def solve_sequence(problems: Iterable[Problem], monitor: Monitor) -> Iterator[So
 
 def _refine(problem: Problem, monitor: Monitor, theta: np.ndarray | None) -> Solution:
     """Give a cheap method as long as a sure one would take, then switch: neither choice can cost much over double."""
-    cost = _interior_cost(problem, monitor)
+    cost, kinked = _interior_cost(problem, monitor), problem.loss.kinked
     if cost == np.inf:
         return _descend(problem, monitor, theta, _PATIENCE if monitor.budget == np.inf else np.inf)
-    descent = partial(_descend, problem, monitor, theta, max(cost / 2, _SMOOTHING))
-    interior = partial(interior_point, replace(problem, loss=problem.loss.smoothed(0.0)), monitor)
+    descent = partial(_descend, problem, monitor, theta, max(cost / 2, _SMOOTHING) if kinked else max(cost / 4, 60))
+    interior = partial(_interior, replace(problem, loss=problem.loss.smoothed(0.0)), monitor)
     rebuilds = (30 if problem.penalty.smooth else 200) * newton_guide(problem, monitor).cost
     solutions = []
-    for attempt in (interior, descent) if problem.loss.kinked and cost < _SMOOTHING + rebuilds else (descent, interior):
+    for attempt in (interior, descent) if kinked and cost < _SMOOTHING + rebuilds else (descent, interior):
         solutions.append(attempt())
         if _is_final(solutions[-1], monitor):
             return solutions[-1]
     return min(solutions, key=lambda solution: solution.objective)
+
+
+def _interior(problem: Problem, monitor: Monitor) -> Solution:
+    if has_few_rows(problem) and 2 * problem.source.size < problem.source.width:
+        solution = solve_in_row_space(problem, monitor, interior_point)
+        if solution and solution.converged:
+            return solution
+    return interior_point(problem, monitor)
 
 
 def _interior_cost(problem: Problem, monitor: Monitor) -> float:
@@ -111,19 +119,17 @@ def _descend(problem: Problem, monitor: Monitor, theta: np.ndarray | None, patie
     solution = descent.run(min(sure_cost, patience))
     if sure_cost >= patience or _is_final(solution, monitor):
         return solution
+
+    def thorough(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -> Solution:
+        guide = newton_guide(problem, monitor, thorough=True)
+        return Descent(guide, problem.start() if theta is None else theta).run(patience)
+
     if has_few_rows(problem) and not allows_matrix(problem):
-        restated, restore = in_row_space(problem)
-        monitor.spend(2)
-        inner = Descent(newton_guide(restated, monitor, thorough=True), restated.start()).run(patience)
-        theta = restore(inner.theta)
-        point = replace(problem, loss=inner.loss or problem.loss).evaluate(theta, gradient=False)
-        # Inner products lose the smaller columns if units differ wildly, and the two objectives then disagree.
-        slack = monitor.allowance(inner.objective) / 10
-        faithful = abs(point.value + point.excess - inner.objective) <= slack
-        if faithful and inner.objective <= solution.objective + 5 * slack:
-            return replace(inner, theta=theta, step=None, certified=False, method=f"{inner.method} in the row space")
+        restated = solve_in_row_space(problem, monitor, thorough)
+        if restated and restated.objective <= solution.objective + monitor.allowance(restated.objective) / 2:
+            return restated
     if allows_matrix(problem, _FALLBACK_MATRIX):
-        descent = Descent(newton_guide(descent.problem, monitor, thorough=True), solution.theta)
+        return thorough(descent.problem, monitor, solution.theta)
     return descent.run(patience)
 
 

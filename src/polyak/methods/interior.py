@@ -24,13 +24,16 @@ _NAME, _WITHIN = "an interior-point method", "the gap is within the tolerance"
 class _Objective(Kinks):
     """A kink for each row, then those of the penalty. A point is in the coordinates of (1, x − shift)."""
 
+    softness: np.ndarray
+
     def __init__(self, problem: Problem, ceiling: float) -> None:
         block, penalty, self.free = problem.source.resident, problem.penalty, problem.free[0]
-        assert block is not None
+        corner = block and problem.loss.corner(block.y)
+        assert block and corner
         self.block, self.shift, self.picks, self.ridge = block, problem.shift, frozen(np.arange(block.size)), penalty.l2
         self.extents = np.r_[1, column_extents(block, self.shift)[1]]
         self.offsets = block.offsets if len(block.offsets) else 0.0
-        kink, low, high, width = problem.loss.corner(block.y) or ()
+        kink, low, high, width = corner
         shares = block.full_weights() / problem.weight
         if width:  # no row's loss exceeds the whole objective, which bounds its slope
             steepest = 2 * np.sqrt(ceiling / (shares * width))

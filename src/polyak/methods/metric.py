@@ -92,7 +92,7 @@ class DiagonalMetric:
         if problem.source.size < problem.source.width and problem.penalty.smooth and l2.all():
             stiffness = diagonal[:, 1:] / l2
             used = stiffness[:, squares[0, 1:] > 0]
-            self.hides_valleys = problem.source.size < 1.2 * np.count_nonzero(used[0] > 30)
+            self.hides_valleys = problem.source.size < 1.2 * int((used[0] > 30).sum())
             if self.hides_valleys and np.quantile(used, 0.98) < 10 * np.median(used):
                 # Steps in proportion to 1/l2 never enter those directions.
                 self.inverse[:, 1:] = problem.free[:, 1:] / np.maximum(diagonal[:, 1:] / 10, l2 * np.median(used))

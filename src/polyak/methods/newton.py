@@ -200,8 +200,9 @@ class NewtonGuide(Guide):
         if self.single and not ((diagonal == 0) | ((diagonal > 1e-25) & (diagonal < 1e25))).all():
             return False
         if not (self.problem.penalty.smooth or self.by_output):
+            whole = MatrixMetric(self.problem, blocks.copy()).factors[0] if self.single else None
             self.metric = ProximalMetric(self.problem, blocks[0], objective)
-            return True
+            return whole is None or whole.smallest_eigenvalue() > 1e-7
         self.metric = MatrixMetric(self.problem, blocks)
         self.factor = self.metric.factors[0] if self.problem.outputs == 1 else self.factor
         return not self.single or min(factor.smallest_eigenvalue() for factor in self.metric.factors) > 1e-7

@@ -208,7 +208,7 @@ def _typical_values(problem: Problem) -> np.ndarray:
         # A column that all these rows store fills a run of that length.
         runs = np.flatnonzero(columns[few.size - 1 :] == columns[: max(0, len(columns) - few.size + 1)])
         seen = values[runs[:, None] + np.arange(few.size)].astype(float)
-        far = (np.abs(seen[:, 0]) > 30 * np.ptp(seen, axis=1)) & (np.ptp(seen, axis=1) > 0)
+        far = (np.abs(seen[:, 0]) > 30 * np.ptp(seen, axis=1)) & (seen != 1).any(axis=1)
         if far.any():  # rare, so worth a pass to check that no row leaves these out
             shift[columns[runs[far]]] = seen[far, 0]
             shift *= problem.source.reduce(column_extents)[0] == problem.source.size

@@ -15,6 +15,7 @@ from polyak.engine.losses import Squared
 from polyak.engine.rows import Dense, frozen
 from polyak.engine.select import transposed_gram
 from polyak.methods.metric import unshift_step
+from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Problem
 
@@ -25,6 +26,20 @@ def has_few_rows(problem: Problem) -> bool:
     source, penalty = problem.source, problem.penalty
     ridged = penalty.smooth and problem.free[:, 1:].all() and penalty.l2[1:].all()
     return bool(ridged and source.resident and source.size <= min(ROW_LIMIT, source.width))
+
+
+def solve_in_row_space(
+    problem: Problem, monitor: Monitor, solver: Callable[[Problem, Monitor], Solution]
+) -> Solution | None:
+    """None if the restatement proves unfaithful: inner products lose the smaller columns when units differ wildly."""
+    restated, restore = in_row_space(problem)
+    monitor.spend(2)
+    inner = solver(restated, monitor)
+    theta = restore(inner.theta)
+    point = replace(problem, loss=inner.loss or problem.loss).evaluate(theta, gradient=False)
+    if abs(point.value + point.excess - inner.objective) <= monitor.allowance(inner.objective) / 10:
+        return replace(inner, theta=theta, step=None, certified=False, method=f"{inner.method} in the row space")
+    return None
 
 
 def in_row_space(problem: Problem) -> tuple[Problem, Callable[[np.ndarray], np.ndarray]]:

@@ -90,6 +90,10 @@ def _class_numbers(target: np.ndarray, classes: np.ndarray) -> np.ndarray:
     places |= {key: k for k, label in enumerate(classes.tolist()) for key in (label, str(label))}
     distinct = None if target.dtype == object else np.unique(target)
     labels = list(dict.fromkeys(target.tolist())) if distinct is None else distinct.tolist()
+    words = [label.lower() for label in classes.tolist() if isinstance(label, str)]
+    for label in labels:  # another letter case, if only one class could be meant
+        if label not in places and isinstance(label, str) and words.count(label.lower()) == 1:
+            places[label] = words.index(label.lower())
     unseen = [label for label in labels if label not in places and label == label]
     if unseen:
         shown = ", ".join(map(repr, unseen[:5]))

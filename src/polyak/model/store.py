@@ -2,7 +2,8 @@
 
 from dataclasses import asdict, fields
 from os import PathLike
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, get_args, get_origin
 
 import numpy as np
 
@@ -14,8 +15,6 @@ from polyak.errors import InputError
 from polyak.model.error_bars import ErrorBars
 from polyak.model.model import Model, history_of
 from polyak.model.statefile import damaged, read_state, write_state
-
-__all__ = ["load", "read_state", "save", "write_state"]
 
 
 def save(model: Model, path: str | PathLike[str], solver: dict[str, Any] | None = None) -> None:
@@ -77,12 +76,22 @@ def _restore_encoding(state: Any) -> Encoding:
     return restore_encoding(state)
 
 
+def check_field_types(restored: Any) -> None:
+    """Raise TypeError if a field of this dataclass is declared as plain data and holds something else."""
+    for field in fields(restored):
+        kinds: Any = (
+            get_args(field.type) if isinstance(field.type, UnionType) else [get_origin(field.type) or field.type]
+        )
+        if set(kinds) <= {bool, int, float, str, list, dict, np.ndarray, NoneType}:
+            allowed: Any = (*kinds, int) if float in kinds else tuple(kinds)
+            if not isinstance(getattr(restored, field.name), allowed):
+                raise TypeError(f"`{field.name}` is not of type {kinds[0].__name__}")
+
+
 def _check_types(model: Model) -> None:
-    for field in fields(model):
-        kind: Any = getattr(field.type, "__origin__", field.type)
-        allowed: Any = int | float if kind is float else kind
-        if kind in (bool, int, float, str, list, dict) and not isinstance(getattr(model, field.name), allowed):
-            raise TypeError(f"`{field.name}` is not of type {kind.__name__}")
+    check_field_types(model)
+    if not all(isinstance(value, int | float) for value in model.details.values()):
+        raise TypeError("a detail is not a number")
     if not all(isinstance(text, str) for text in (*model.notes, *(name or "" for name in model.roles.values()))):
         raise TypeError("a note or a column's name is not text")
 

@@ -12,9 +12,8 @@ from polyak.data.source import MemorySource, Source
 from polyak.data.spool import Finisher, Spool
 from polyak.data.tables.batch import Batch, listing
 from polyak.data.tables.columns import Kind
-from polyak.data.tables.encoding import TableEncoding
+from polyak.data.tables.encoding import Factor, TableEncoding
 from polyak.data.tables.learn import TableLoader, check_options, encoded_rows
-from polyak.data.tables.levels import tidy
 from polyak.data.tables.survey import Survey
 from polyak.data.tables.tallies import LevelTally
 from polyak.engine.rows import Dense, frozen
@@ -77,7 +76,7 @@ class TableOutline:
         own = self.learnt
         assert own.survey is not None and other.survey is not None
         own.survey.merge(other.survey)
-        own.labels.code(other.labels.values())
+        own.labels.merge(other.labels)
         if other.clusters:
             own.clusters.append(own.groups.code(other.groups.values())[np.concatenate(other.clusters)])
         own.reader.target = own.reader.target or other.reader.target
@@ -113,10 +112,12 @@ def _finished(encoding: TableEncoding, labels: np.ndarray | None, draft: TableDr
     positions = {}
     for factor in encoding.factors:
         tally = loader.survey.levels.get(factor.columns) or LevelTally(factor.hash_bits, pairs=len(factor.columns) == 2)
-        positions[factor.columns] = factor.positions(factor.pool(tally.levels()))
+        levels = factor.levels_of(tally.vocabulary.values()) if factor.hash_bits is None else tally.levels()
+        positions[factor.columns] = factor.positions(levels)
     recode = None
     if encoding.text_target and labels is not None:
-        recode = np.searchsorted(labels, tidy(loader.labels.values()).to_list()).astype(np.float64)
+        classes = Factor(("",), tuple(labels.tolist()))
+        recode = classes.positions(classes.levels_of(loader.labels.vocabulary.values())).astype(np.float64)
     for layout, (numbers, codes, y, weights, offsets) in zip(loader.layouts, draft.spool.pieces, strict=True):
         rows = encoded_rows(encoding, positions, *layout, numbers, codes)
         blocks.append(Block(rows, y if recode is None else frozen(recode[y.astype(np.intp)]), weights, offsets))

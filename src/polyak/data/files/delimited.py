@@ -16,7 +16,7 @@ import polars as pl
 from polyak.data.files.ahead import read_ahead
 from polyak.data.files.dialect import Dialect, records, sniff
 from polyak.data.files.paths import LONGEST_LINE, Content
-from polyak.data.tables.batch import Batch
+from polyak.data.tables.batch import Batch, folded
 from polyak.errors import InputError
 
 _QUOTE = ord('"')
@@ -27,7 +27,10 @@ def delimited_batches(content: Content, text: set[str]) -> Iterator[Batch]:
     chunks = content.whole_lines()
     start = next(chunks, b"")
     dialect = sniff(start, content.name)
-    text |= set(dialect.names) - dialect.plain
+    alike = set(map(folded, text))
+    text |= {
+        name for name in dialect.names if name not in dialect.plain or (name not in text and folded(name) in alike)
+    }
     notes = [f"Rows skipped above the header of {content.name}: {dialect.title_rows}."] * bool(dialect.title_rows)
     body = _whole_records(chain([start[dialect.header_end :]], chunks), dialect.separator)
     del start

@@ -28,15 +28,10 @@ class UnseenLevelWarning(UserWarning):
 def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Roles) -> Encoded:
     reader = RoleReader(roles, "category" if encoding.text_target else None)
     columns = [replace(measure.column) for measure in encoding.measures]  # reading dates may change them
-    by_trimmed = {name.strip(): name for name in encoding.inputs}
     unseen: Counter[str] = Counter()
     examples: dict[str, str] = {}
-    for batch in map(reader.attach, batches):
-        # A file's reader trims the names in its header, and a frame's are taken as they are.
-        present = set(batch.frame.columns)
-        renamed = {name: by_trimmed[name.strip()] for name in present if name.strip() in by_trimmed}
-        if renamed := {name: wanted for name, wanted in renamed.items() if wanted not in present}:
-            batch = replace(batch, frame=batch.frame.rename(renamed))
+    for batch in batches:
+        batch = reader.attach(batch.answering([*encoding.inputs, *reader.names.values()]))
         batch.require(encoding.inputs, "which the model uses")
         if not batch.frame.height:
             continue

@@ -42,15 +42,33 @@ class Batch:
             value = "no value" if values[row] is None else f"{values[row]!r:.60}"
             raise InputError(f"column {values.name!r} has {value} in {self.place(row)}, {problem}")
 
+    def answering(self, names: Iterable[str]) -> "Batch":
+        """With a column renamed to each absent name that it alone matches but for letter case and outer spaces."""
+        wanted, columns = set(names), self.frame.columns
+        renamed = {}
+        for name in sorted(wanted.difference(columns)):
+            alike = [column for column in columns if column not in wanted and folded(column) == folded(name)]
+            if len(alike) == 1:
+                renamed[alike[0]] = name
+        if not renamed:
+            return self
+        marks = {renamed.get(name, name): mark for name, mark in self.marks.items()}
+        packed = [renamed.get(name, name) for name in self.packed]
+        return replace(self, frame=self.frame.rename(renamed), marks=marks, packed=packed)
+
     def require(self, names: Iterable[str], purpose: str) -> None:
         columns = self.frame.columns
         present = set(columns)
         for name in names:
             if name not in present:
-                folded = {column.casefold(): column for column in columns}
-                close = get_close_matches(str(name).casefold(), folded, 1)
-                hint = f"did you mean {folded[close[0]]!r}?" if close else f"it has {listing(columns, 20) or 'none'}"
+                spelt = {folded(column): column for column in columns}
+                close = get_close_matches(folded(name), spelt, 1)
+                hint = f"did you mean {spelt[close[0]]!r}?" if close else f"it has {listing(columns, 20) or 'none'}"
                 raise InputError(f"{self.origin or 'the table'} has no column {name!r} ({purpose}); {hint}")
+
+
+def folded(name: object) -> str:
+    return str(name).strip().casefold()
 
 
 def listing(names: Iterable[str], most: int = 5) -> str:

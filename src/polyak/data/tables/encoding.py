@@ -18,7 +18,7 @@ from polyak.data.block import Block
 from polyak.data.dataset import Category, Roles
 from polyak.data.tables.columns import Column
 from polyak.data.tables.hashing import buckets, hash_text
-from polyak.data.tables.levels import GAP, JOINT, halves, tidy
+from polyak.data.tables.levels import GAP, JOINT, halves, is_word, one_spelling, tidy
 from polyak.engine.rows import Coded, Dense, Rows, Sparse, frozen
 
 UNSEEN = -1
@@ -44,8 +44,15 @@ class Factor:
     pooled: tuple[str, ...] = ()
 
     def levels_of(self, values: pl.Series) -> pl.Series:
-        levels = tidy(values, pairs=len(self.columns) == 2)
-        return self.pool(levels) if self.hash_bits is None else buckets(levels, hash_text(levels), self.hash_bits)
+        """A word that is a known level in another letter case is spelt as that level."""
+        pairs = len(self.columns) == 2
+        levels = tidy(values, pairs=pairs)
+        if self.hash_bits is not None:
+            return buckets(levels, hash_text(levels), self.hash_bits)
+        if len(self._spellings) and (self.positions(self.pool(levels))[1:] == UNSEEN).any():
+            votes = np.repeat([1, 2**40], [len(levels), len(self._spellings)])
+            levels = one_spelling(pl.concat([levels, self._spellings]), votes, pairs=pairs)[: len(levels)]
+        return self.pool(levels)
 
     def pool(self, levels: pl.Series) -> pl.Series:
         if not self.pooled:
@@ -67,6 +74,13 @@ class Factor:
             else f"{name}=(reference)"
             for level in self.levels
         ]
+
+    @cached_property
+    def _spellings(self) -> pl.Series:
+        known = self._enum.categories
+        if len(self.columns) == 1:
+            return known.filter(is_word(known))
+        return pl.concat([known, pl.Series([JOINT.join(self.pooled or (GAP, GAP))])])
 
     @cached_property
     def _enum(self) -> pl.Enum:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import chain
 from numbers import Integral
 
 import numpy as np
@@ -18,6 +19,7 @@ from polyak.data.tables.hashing import MOST_HASH_BITS
 from polyak.data.tables.levels import GAP, Vocabulary, as_text, factorise, tidy
 from polyak.data.tables.roles import RoleReader
 from polyak.data.tables.survey import MOST_LEVELS, Key, Survey
+from polyak.data.tables.tallies import LevelTally
 from polyak.engine.rows import Rows, frozen
 from polyak.errors import InputError
 
@@ -38,21 +40,23 @@ class TableLoader:
         self.reader = RoleReader(roles, kind)
         self.survey: Survey | None = None
         self.header: set[str] = set()
-        self.labels, self.groups = Vocabulary(), Vocabulary()
+        self.labels, self.groups = LevelTally(), Vocabulary()
         self.clusters: list[np.ndarray] = []
         self.layouts: list[tuple[list[str], list[Key]]] = []
         self.dropped = 0
         self.notes: list[str] = []
 
     def add(self, batch: Batch) -> None:
-        batch = self.reader.attach(batch)
+        roles = self.roles
+        named = [*self.reader.names.values(), *roles.drop, *roles.categorical, *roles.numeric]
+        batch = self.reader.attach(batch.answering([*named, *chain(*roles.interactions), *self.header]))
         survey = self._survey_for(batch)
         self.notes += batch.notes
         batch, target, weights = self._usable_rows(batch)
         if not len(target):
             return
         if target.dtype == pl.String:
-            y = self.labels.code(target).astype(np.float64)
+            y = self.labels.add(target).astype(np.float64)
             if y.max() > MOST_LEVELS:
                 raise InputError(f"the target {target.name!r} is text with over {MOST_LEVELS:,} different labels")
         else:
@@ -77,7 +81,7 @@ class TableLoader:
         kind = self.reader.target.kind
         labels, recode = np.array([False, True]) if kind == "boolean" else None, None
         if kind == "category":
-            recode, labels = code_target(np.array(tidy(self.labels.values()).to_list()))
+            recode, labels = code_target(np.array(self.labels.levels().to_list()))
             assert labels is not None
             recode, labels = recode - 1, labels[1:]  # the gap, which no row has, sorts first
 

@@ -73,6 +73,25 @@ def tidy(values: pl.Series, *, pairs: bool = False) -> pl.Series:
     return lower.zip_with(lower.is_in(["true", "false"]), text).set(lower.is_in(list(MISSING)), GAP)
 
 
+def is_word(levels: pl.Series) -> pl.Series:
+    """Where letter case can be taken for an accident. In a short code, or one with digits, it may carry meaning."""
+    return levels.str.contains(r"\pL{3}|^(?i:no)$") & ~levels.str.contains(r"\d")
+
+
+def one_spelling(levels: pl.Series, counts: np.ndarray, *, pairs: bool = False) -> pl.Series:
+    """Give "male", "Male" and "MALE" whichever spelling most rows have. Genotypes such as "AaBb" stay apart."""
+    if pairs:
+        return paired(*(one_spelling(half, counts) for half in halves(levels)))
+    words = is_word(levels) & pl.Series(counts > 0)
+    if len(spellings := levels.filter(words).unique()) == spellings.str.to_lowercase().n_unique():
+        return levels
+    level, folded = pl.col("level"), pl.col("level").str.to_lowercase()
+    mixed = level.str.contains(r"\p{Ll}\p{Lu}|\p{Lu}\p{Lu}\p{Ll}")
+    table = pl.DataFrame({"level": levels, "rows": counts}).filter(words).group_by("level").sum()
+    table = table.filter(mixed.sum().over(folded) <= 1).sort("rows", "level", descending=True)
+    return levels.replace(table["level"], table.select(level.first().over(folded)).to_series())
+
+
 def in_order(levels: pl.Series) -> list[str]:
     """The distinct levels: by value if all are numbers, else alphabetically; a gap comes last."""
     distinct = levels.unique().sort()

@@ -9,7 +9,7 @@ import polars as pl
 from polyak.data.tables.batch import Batch
 from polyak.data.tables.columns import refuse_infinite
 from polyak.data.tables.hashing import DistinctCount, buckets, hash_text, scramble
-from polyak.data.tables.levels import GAP, Vocabulary, factorise, tidy
+from polyak.data.tables.levels import GAP, Vocabulary, factorise, one_spelling, tidy
 
 # Names such as id, user_id, PassengerId and IDpol, and those that writers give to an unnamed index.
 _IDENTIFIER_NAME = re.compile(
@@ -98,4 +98,6 @@ class LevelTally:
     def levels(self) -> pl.Series:
         """The level of each code. Several codes may spell the same one."""
         values = self.vocabulary.values()[: len(self.counts)]
-        return values if self.hash_bits is not None else tidy(values, pairs=self.pairs)
+        if self.hash_bits is not None:
+            return values
+        return one_spelling(tidy(values, pairs=self.pairs), self.counts, pairs=self.pairs)

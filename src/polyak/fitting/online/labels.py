@@ -29,6 +29,11 @@ class Labels:
             raise InputError(f"`classes` must list distinct labels: {expected}, not {classes!r:.80}")
         return cls(_in_order([_label(label) for label in set(given)]))
 
+    @classmethod
+    def restored(cls, known: list[Any]) -> "Labels":
+        _in_order([_label(label) for label in known if label is not None])
+        return cls(list(known))
+
     @property
     def backwards(self) -> bool:
         """Whether the second label to arrive sorted before the first, so that the solver's margins need negating."""

@@ -5,6 +5,7 @@ from os import PathLike
 from typing import Any
 
 from polyak.data.dataset import Roles
+from polyak.engine.losses import Huber
 from polyak.errors import InputError
 from polyak.fitting.online.labels import Labels
 from polyak.fitting.online.learner import Online
@@ -14,7 +15,7 @@ from polyak.fitting.online.textbook import Textbook, refuse_unless_streaming
 from polyak.fitting.online.wide import DiagonalFilter
 from polyak.methods.settings import METHODS
 from polyak.model.statefile import damaged, read_state
-from polyak.model.store import loss_state, restore_loss
+from polyak.model.store import check_field_types, loss_state, restore_loss
 
 _KINDS: dict[str, type[Solver]] = {"full": StagedNewton, "diagonal": DiagonalFilter, "textbook": Textbook}
 
@@ -49,13 +50,14 @@ def _restore_learner(state: dict[str, Any], model: dict[str, Any]) -> Online:
     learner = Online(solver.loss, l2=solver.l2, classes=labels if len(solver.free) > 1 else None, **settings)
     learner._solver, learner._roles, learner._columns = solver, model["roles"], Roles(**state["columns"])
     if solver.loss.classifies:
-        learner._labels = Labels(labels)
+        learner._labels = Labels.restored(labels)
         if len(labels) != max(2, len(solver.free)):
             raise ValueError("its classes are not those of its solver")
     if state["table"] is not None:
         from polyak.fitting.online.table import GrowingTable
 
         learner._table = GrowingTable.from_state(state["table"])
+        check_field_types(learner._table)
         if learner._table.width > solver.width:
             raise ValueError("its columns are not those of its solver")
     return learner
@@ -67,5 +69,8 @@ def _restore_solver(saved: dict[str, Any]) -> Solver:
         state["method"] = METHODS[state["method"]["name"]](**state["method"]["settings"])
         refuse_unless_streaming(state["method"])
     solver = _KINDS[state.pop("kind")](**state)
+    check_field_types(solver)
     solver.check()
+    if solver.learns_delta and not isinstance(solver.loss, Huber):
+        raise ValueError("its loss has no delta to learn")
     return solver

@@ -12,6 +12,7 @@ from polyak.data.tables.columns import Column, level_text, recognise, refuse_inf
 from polyak.data.tables.encoding import UNSEEN, Factor, Measure, TableEncoding, number_matrix
 from polyak.data.tables.frames import to_frame
 from polyak.data.tables.levels import factorise
+from polyak.data.tables.restore import restore_table
 from polyak.data.tables.survey import MOST_LEVELS
 from polyak.engine.rows import Sparse, frozen
 from polyak.errors import InputError
@@ -144,6 +145,13 @@ class GrowingTable:
     def from_state(cls, state: dict[str, Any]) -> "GrowingTable":
         table = cls(**state)
         table.measures = [Column(**column) for column in state["measures"]]
+        sizes = table.fills.shape, table.flags.shape, table.reference_rows.shape
+        if (
+            sizes != ((len(table.measures),), (len(table.measures),), (len(table.levels),))
+            or table.flags.dtype.kind != "i"
+        ):
+            raise ValueError("the table's sizes disagree")
+        restore_table(table.layout()[0].to_state())
         if not np.array_equal(np.sort(table.layout()[1]), np.arange(table.width)):
             raise ValueError("the table's columns are not numbered in sequence")
         return table
