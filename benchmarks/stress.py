@@ -40,7 +40,7 @@ def main():
             X, _, options, traps = problem(seed)
             penalty = [name for name in ("l1", "l2") if name in options]
             print(seed, outcome, X.shape, options["loss"], penalty, traps, detail, flush=True)
-    print(dict(tally))
+    print(dict(tally), flush=True)
 
 
 if __name__ == "__main__":

@@ -31,10 +31,7 @@ class Descent:
             self.point = self._evaluate(self.problem.start())
         if not (np.isfinite(self.point.value) and np.isfinite(self.point.gradient).all()):
             raise InputError("the loss overflows at the start: the target or the offset is too large for it")
-        targets = self.problem.targets
-        self.monitor.floor = self.monitor.floor or max(
-            FLOOR * self.point.value, 1e-22 * targets.squares / targets.weight * self.problem.loss.quadratic
-        )
+        self.monitor.floor = self.monitor.floor or max(FLOOR * self.point.value, self._rounding_floor())
         self.previous: Point | None = None
 
     @property
@@ -94,6 +91,13 @@ class Descent:
             elif monitor.remaining >= 1:
                 self.guide.distrust()
                 self.point, self.previous = self._evaluate(self.point.theta), None
+
+    def _rounding_floor(self) -> float:
+        """An objective too small to be known to six digits, as it is a difference of terms the size of the targets."""
+        loss, (weight, totals, squares, _) = self.problem.loss, self.problem.targets
+        if loss.log_link:
+            return 1e-7 * float(totals[0] / weight) ** (2 - getattr(loss, "power", 2 - loss.unit_dispersion))
+        return 1e-22 * squares / weight * loss.quadratic
 
     def _land(self, proposal: Proposal) -> Solution:
         """Take a last step whose outcome is known, with no pass to confirm it."""
