@@ -101,8 +101,8 @@ def test_counts_that_can_be_fitted_exactly_end_quickly():
     assert exact.passes < 30
 
 
-@pytest.mark.parametrize("seed", [63, 80, 98, 910, 1066, 1309, 1635, 2551])
-def test_lassos_and_corners_on_dependent_columns_converge(seed):
+@pytest.mark.parametrize("seed", [63, 80, 98, 910, 1066, 1309, 1635, 2551, 7364, 7621, 8308])
+def test_lassos_corners_and_plateaus_on_dependent_columns_converge(seed):
     assert hostile.verdict(seed)[0] == "converged"
 
 

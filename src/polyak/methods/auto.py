@@ -8,6 +8,7 @@ import numpy as np
 
 from polyak.data.block import ABSENT
 from polyak.methods import costs
+from polyak.methods.certificate import can_certify
 from polyak.methods.compress import compressed
 from polyak.methods.descent import Descent
 from polyak.methods.diagonal import DiagonalGuide
@@ -82,10 +83,12 @@ def _refine(problem: Problem, monitor: Monitor, theta: np.ndarray | None) -> Sol
     descent = partial(_descend, problem, monitor, theta, max(cost / 2, _SMOOTHING) if kinked else max(cost / 4, 60))
     interior = partial(_interior, replace(problem, loss=problem.loss.smoothed(0.0)), monitor)
     rebuilds = (30 if problem.penalty.smooth else 200) * newton_guide(problem, monitor).cost
+    # Rows that rest on a corner lend Newton's method a curvature that one more step would take away.
+    doubtful = not (kinked or monitor.rough) and can_certify(problem) and costs.is_cheap(problem)
     solutions = []
     for attempt in (interior, descent) if kinked and cost < _SMOOTHING + rebuilds else (descent, interior):
         solutions.append(attempt())
-        if _is_final(solutions[-1], monitor):
+        if _is_final(solutions[-1], monitor) and (solutions[-1].certified or attempt is interior or not doubtful):
             return solutions[-1]
     return min(solutions, key=lambda solution: solution.objective)
 

@@ -80,7 +80,10 @@ def central_path(kinks: Kinks, point: np.ndarray, gap: float) -> Iterator[tuple[
         slopes = kinks.high - at.slack[0]
         imbalance = kinks.transposed(slopes) + kinks.gradient(at.point)
         yield at, residuals, imbalance
-        at = _step(kinks, at, imbalance, residuals - kinks.softness * slopes - at.parts[0] + at.parts[1])
+        with np.errstate(all="ignore"):
+            at = _step(kinks, at, imbalance, residuals - kinks.softness * slopes - at.parts[0] + at.parts[1])
+            if not (np.isfinite(at.yielding.sum() + at.point.sum()) and at.yielding.min() > 1e-250):
+                return
         residuals = kinks.times(at.point) - kinks.kink
 
 

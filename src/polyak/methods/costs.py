@@ -13,6 +13,11 @@ def one_pass(problem: Problem) -> float:
     return CALL + problem.outputs * (per_value * source.stored + 4 * source.size)
 
 
+def is_cheap(problem: Problem) -> bool:
+    """Whether a few more passes are not worth saving."""
+    return one_pass(problem) < 3 * CALL
+
+
 def gram_per_row(problem: Problem) -> float:
     source, rows = problem.source, _some_rows(problem)
     if multiplies_densely(rows):

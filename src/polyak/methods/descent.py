@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from polyak.errors import InputError
+from polyak.methods import costs
 from polyak.methods.certificate import can_certify, forecast_gap, proved_gap
 from polyak.methods.guide import Guide, Proposal
 from polyak.methods.line_search import parabola_bottom, search
@@ -12,7 +13,6 @@ from polyak.methods.monitor import FLOOR, Solution
 from polyak.methods.problem import Point, Problem
 
 _NEWTON_STEPS = 500  # each can cost a factorisation, and a run that needs more is not going to arrive
-_SMALL = 50_000  # stored values below which a few more passes are not worth saving
 
 
 class Descent:
@@ -66,9 +66,10 @@ class Descent:
             monitor.keep(lambda: {"theta": self.point.theta})
             if gap <= allowance:
                 proved = self._certified_gap(allowance) if extra else np.inf
-                polished = not monitor.polish or proposal.fall <= 1e-16 * self.objective
+                exact = self.objective <= monitor.floor and not self.problem.loss.quadratic
+                polished = not monitor.polish or exact or proposal.fall <= 1e-16 * self.objective
                 provable = can_certify(self.problem) and proposal.fall > 1e-21 * self.objective
-                wanted = (proved > allowance and provable) or not polished
+                wanted = (proved > allowance and (provable or gap > allowance / 30)) or not polished
                 if not (wanted and extra > 1 and monitor.remaining >= 2 and not failures):
                     return self._solution(proposal, gap, proved, "the gap is within the tolerance", True)
                 extra -= 1
@@ -116,9 +117,12 @@ class Descent:
         return self.monitor.allowance(self.objective, self.problem.loss.dispersion(self.point.mean_loss))
 
     def _extra_steps(self) -> int:
-        """Steps to allow after the estimate is met, for a certificate: always for a lasso, else only if cheap."""
-        wanted = self.problem.penalty.has_l1 or self.problem.source.stored <= _SMALL
-        return (200 if self.problem.penalty.has_l1 else 8) if wanted and not self.monitor.rough else 0
+        """Steps to allow after the estimate is met, for a proof or a wide margin: always for a lasso, else if cheap."""
+        if self.monitor.rough:
+            return 0
+        if self.problem.penalty.has_l1:
+            return 200
+        return (8 if self.guide.sees_everything else 80) * costs.is_cheap(self.problem)
 
     def _search(self, proposal: Proposal) -> bool:
         tries = int(min(25, self.monitor.remaining))
