@@ -23,13 +23,13 @@ if TYPE_CHECKING:
     from polyak.fitting.guarantees import guarantee as guarantee
     from polyak.fitting.online import Online as Online
     from polyak.fitting.paths import path as path
-    from polyak.methods.minimize import minimize as minimize
-    from polyak.methods.settings import SAG as SAG
-    from polyak.methods.settings import SAGA as SAGA
-    from polyak.methods.settings import SGD as SGD
-    from polyak.methods.settings import AdaGrad as AdaGrad
-    from polyak.methods.settings import GradientAveraging as GradientAveraging
-    from polyak.methods.settings import Momentum as Momentum
+    from polyak.methods.textbook.minimize import minimize as minimize
+    from polyak.methods.textbook.settings import SAG as SAG
+    from polyak.methods.textbook.settings import SAGA as SAGA
+    from polyak.methods.textbook.settings import SGD as SGD
+    from polyak.methods.textbook.settings import AdaGrad as AdaGrad
+    from polyak.methods.textbook.settings import GradientAveraging as GradientAveraging
+    from polyak.methods.textbook.settings import Momentum as Momentum
     from polyak.model.model import Model as Model
     from polyak.model.store import load as load
 
@@ -43,8 +43,8 @@ _HOMES = {
     "fitting.guarantees": ["constants", "guarantee"],
     "fitting.online": ["Online"],
     "fitting.paths": ["path"],
-    "methods.minimize": ["minimize"],
-    "methods.settings": ["SGD", "Momentum", "GradientAveraging", "AdaGrad", "SAG", "SAGA"],
+    "methods.textbook.minimize": ["minimize"],
+    "methods.textbook.settings": ["SGD", "Momentum", "GradientAveraging", "AdaGrad", "SAG", "SAGA"],
     "model.model": ["Model"],
     "model.store": ["load"],
 }

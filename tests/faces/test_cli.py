@@ -17,7 +17,7 @@ from polyak.cli import flags, run
 from polyak.engine.losses import LOSSES
 from polyak.fitting.options import Options
 from polyak.kernels import KERNELS, Matern
-from polyak.methods.settings import METHODS, named_method
+from polyak.methods.textbook.settings import METHODS, named_method
 
 rng = np.random.default_rng(0)
 TABLE = pd.DataFrame({"x": rng.normal(50, 9, 300), "shop": rng.choice(list("abc"), 300)})

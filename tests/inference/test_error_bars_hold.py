@@ -15,7 +15,7 @@ from polyak.data.block import Block
 from polyak.engine.losses import Poisson
 from polyak.engine.rows import Dense, frozen
 from polyak.fitting.inference import RunningSums, clusters, request
-from polyak.methods.scaling import critical_value, tail_chance
+from polyak.methods.textbook.scaling import critical_value, tail_chance
 
 STUDY = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "interval_coverage.py"))
 CELLS = {cell.name: cell for cell in STUDY["cells"]()}

@@ -17,8 +17,8 @@ from polyak.engine.losses import Logistic, Softmax
 from polyak.engine.rows import frozen
 from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Problem
-from polyak.methods.run import Run
-from polyak.methods.settings import METHODS
+from polyak.methods.textbook.run import Run
+from polyak.methods.textbook.settings import METHODS
 
 EVERY_METHOD = [kind(step=0.05) for kind in METHODS.values()] + [polyak.SGD(step=3.0, implicit=True)]
 

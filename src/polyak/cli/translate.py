@@ -10,7 +10,7 @@ from polyak.cli.flags import KERNEL_SETTINGS, LOSS_SETTINGS, METHOD_SETTINGS, Fl
 from polyak.engine.losses import LOSSES
 from polyak.errors import InputError, require
 from polyak.fitting.options import one_of
-from polyak.methods.settings import METHODS, named_method
+from polyak.methods.textbook.settings import METHODS, named_method
 
 _CONNECT_SECONDS = 10
 

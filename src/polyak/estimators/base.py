@@ -16,7 +16,7 @@ from polyak.engine.losses import LOSSES
 from polyak.errors import InputError
 from polyak.fitting.fit import fit
 from polyak.fitting.online import Online
-from polyak.methods.settings import Method
+from polyak.methods.textbook.settings import Method
 from polyak.model.model import Model
 
 _STREAM_OPTIONS = ("l2", "l1", "intercept", "drop", "categorical", "numeric", "hash_bits", "method")

@@ -23,10 +23,10 @@ from polyak.fitting.progress import Progress
 from polyak.fitting.rays import choose_lasso
 from polyak.fitting.ridge import choose_ridge
 from polyak.fitting.task import Task, pose, with_penalty
-from polyak.methods.auto import solve
+from polyak.methods.auto.routes import solve
 from polyak.methods.monitor import DEFAULT_TOL, Monitor, Solution
 from polyak.methods.problem import Problem, block_margins
-from polyak.methods.stochastic import run_method
+from polyak.methods.textbook.stochastic import run_method
 from polyak.model.model import Model
 
 _STANDARD_ERRORS = 0.05  # how close to the optimum an unpenalised fit comes by default

@@ -7,11 +7,11 @@ from scipy.linalg import lapack
 
 from polyak.data.block import ABSENT, Block
 from polyak.engine.losses import RidgedLogistic
-from polyak.methods.direct import design_matrix, is_tiny
+from polyak.methods.auto.direct import design_matrix, is_tiny
+from polyak.methods.auto.shapes import MATRIX_LIMIT
 from polyak.methods.hessian import Curvature, Picked, over_all
 from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.problem import Problem, block_margins, column_extents
-from polyak.methods.shapes import MATRIX_LIMIT
 
 # The share of a column's sum of squares that the columns before it must leave unexplained.
 _GRAM_THRESHOLD, _QR_THRESHOLD = 1e-11, 1e-20

@@ -13,7 +13,7 @@ from polyak.data.dataset import Roles
 from polyak.engine.loss import Loss
 from polyak.engine.losses import LOSSES
 from polyak.errors import InputError
-from polyak.methods.settings import METHODS, Method, named_method
+from polyak.methods.textbook.settings import METHODS, Method, named_method
 
 
 class UnknownOptionError(InputError, TypeError):

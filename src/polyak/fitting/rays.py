@@ -9,7 +9,7 @@ from polyak.errors import InputError
 from polyak.fitting.folds import Fold, Splits
 from polyak.fitting.penalties import why_ridge
 from polyak.fitting.task import Task, with_penalty
-from polyak.methods.auto import solve, solve_sequence
+from polyak.methods.auto.routes import solve, solve_sequence
 from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Problem

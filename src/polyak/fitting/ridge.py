@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from polyak.fitting.folds import Fold, Splits
-from polyak.methods.auto import solve
+from polyak.methods.auto.routes import solve
 from polyak.methods.monitor import Monitor
 from polyak.methods.problem import Problem
 

@@ -20,10 +20,10 @@ from polyak.kernels.batch import loss_terms
 from polyak.kernels.coordinates import Coordinates, split
 from polyak.kernels.goal import Goal
 from polyak.kernels.products import Products
+from polyak.methods.auto.secants import Secants
 from polyak.methods.monitor import FLOOR, Monitor, Solution
 from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Point, Problem
-from polyak.methods.secants import Secants
 
 _ROWS_A_FUNCTION = 10  # in the Hessian's sample
 _PROBES = 6

@@ -19,8 +19,8 @@ from polyak.kernels.goal import Goal
 from polyak.kernels.products import Products
 from polyak.methods.monitor import FLOOR, Solution
 from polyak.methods.problem import Problem
-from polyak.methods.run import Run
-from polyak.methods.settings import SGD, Method
+from polyak.methods.textbook.run import Run
+from polyak.methods.textbook.settings import SGD, Method
 
 _CHUNK = 256
 _PASSES = 20  # unless the user sets them

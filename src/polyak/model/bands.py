@@ -9,7 +9,7 @@ from polyak.data.block import Block
 from polyak.engine.jit import kernel
 from polyak.engine.losses import Logistic
 from polyak.engine.rows import Rows, entry, frozen, span
-from polyak.methods.scaling import check_level
+from polyak.methods.textbook.scaling import check_level
 
 if TYPE_CHECKING:
     from polyak.model.model import Model

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from polyak.errors import InputError
-from polyak.methods import scaling
+from polyak.methods.textbook import scaling
 
 KINDS = ("robust", "hc0", "classical", "cluster", "random_scaling")
 

@@ -18,7 +18,7 @@ from polyak.engine.loss import Loss
 from polyak.errors import InputError
 from polyak.methods.monitor import Record
 from polyak.methods.problem import block_margins
-from polyak.methods.scaling import check_level
+from polyak.methods.textbook.scaling import check_level
 from polyak.model.error_bars import ErrorBars
 
 if TYPE_CHECKING:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from polyak.errors import InputError, require
-from polyak.methods.scaling import check_level
+from polyak.methods.textbook.scaling import check_level
 from polyak.model.error_bars import Cause
 from polyak.model.facts import facts, title
 from polyak.model.page import Page, Section

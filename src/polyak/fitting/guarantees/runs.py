@@ -18,8 +18,8 @@ from polyak.fitting.options import Options
 from polyak.fitting.progress import Progress
 from polyak.fitting.task import Task
 from polyak.methods.problem import Problem
-from polyak.methods.run import Run
-from polyak.methods.settings import SGD
+from polyak.methods.textbook.run import Run
+from polyak.methods.textbook.settings import SGD
 from polyak.model.model import Model
 from polyak.model.plots import new_figure
 

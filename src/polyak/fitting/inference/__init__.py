@@ -10,11 +10,11 @@ from polyak.fitting.inference.request import is_explicit, kind_of, obstacle, ref
 from polyak.fitting.inference.running import RunningSums
 from polyak.fitting.inference.scaled import scaled_error_bars, single_pass_method
 from polyak.fitting.task import Task
+from polyak.methods.auto.one_pass import ONLOOKER
 from polyak.methods.monitor import Monitor, Solution
-from polyak.methods.one_pass import ONLOOKER
 from polyak.methods.problem import Problem
-from polyak.methods.scaled_run import EXCURSIONS
-from polyak.methods.stochastic import is_kept
+from polyak.methods.textbook.scaled_run import EXCURSIONS
+from polyak.methods.textbook.stochastic import is_kept
 from polyak.model.model import Model
 
 __all__ = ["RunningSums", "add_error_bars", "refuse_invalid_inference"]

@@ -14,11 +14,11 @@ from polyak.fitting.inference.request import kind_of
 from polyak.fitting.inference.running import RunningSums
 from polyak.fitting.inference.sums import Scorer, scarce
 from polyak.fitting.task import Task
-from polyak.methods.direct import hessian_triangle, is_tiny
+from polyak.methods.auto.direct import hessian_triangle, is_tiny
+from polyak.methods.auto.one_pass import ONLOOKER
 from polyak.methods.monitor import Monitor, Solution
-from polyak.methods.one_pass import ONLOOKER
 from polyak.methods.problem import Problem
-from polyak.methods.stochastic import is_kept
+from polyak.methods.textbook.stochastic import is_kept
 from polyak.model.error_bars import Cause, ErrorBars
 
 _SAMPLE_ROWS = 50_000

@@ -9,9 +9,9 @@ from polyak.fitting.options import Options
 from polyak.methods.hessian import Curvature, Picked
 from polyak.methods.monitor import Solution
 from polyak.methods.problem import Problem
-from polyak.methods.scaled_run import EXCURSIONS
-from polyak.methods.scaling import why_unscalable
-from polyak.methods.settings import SGD, AdaGrad, Method
+from polyak.methods.textbook.scaled_run import EXCURSIONS
+from polyak.methods.textbook.scaling import why_unscalable
+from polyak.methods.textbook.settings import SGD, AdaGrad, Method
 from polyak.model.error_bars import Cause, ErrorBars
 
 _FEWEST_VISITS = 300  # rows that must move a coefficient before its path looks like a Brownian motion

@@ -21,7 +21,7 @@ from polyak.fitting.online.solver import WEIGHT, Solver
 from polyak.fitting.online.textbook import Textbook, refuse_unless_streaming
 from polyak.fitting.online.wide import DiagonalFilter
 from polyak.fitting.options import one_of
-from polyak.methods.settings import Method
+from polyak.methods.textbook.settings import Method
 from polyak.model.model import Model, history_of
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from polyak.fitting.online.narrow import StagedNewton
 from polyak.fitting.online.solver import Solver
 from polyak.fitting.online.textbook import Textbook, refuse_unless_streaming
 from polyak.fitting.online.wide import DiagonalFilter
-from polyak.methods.settings import METHODS
+from polyak.methods.textbook.settings import METHODS
 from polyak.model.statefile import damaged, read_state
 from polyak.model.store import check_field_types, loss_state, restore_loss
 

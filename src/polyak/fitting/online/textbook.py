@@ -12,8 +12,8 @@ from polyak.engine.loss import Loss
 from polyak.errors import DivergenceError, InputError
 from polyak.fitting.online.solver import LOSS, Solver, padded
 from polyak.methods.penalty import Penalty
-from polyak.methods.run import Iterates
-from polyak.methods.settings import Method
+from polyak.methods.textbook.run import Iterates
+from polyak.methods.textbook.settings import Method
 
 
 def refuse_unless_streaming(method: Method) -> None:

@@ -9,11 +9,11 @@ from polyak.data.block import Block
 from polyak.engine.loss import SLOPE, VALUE
 from polyak.engine.rows import frozen
 from polyak.engine.sweep import Survey
+from polyak.methods.auto.proximal import ProximalMetric
 from polyak.methods.hessian import Curvature, LeverageSampler, Picked, weighted_moments
 from polyak.methods.metric import MatrixMetric, shift_gradient, unshift_step
 from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Point, Problem
-from polyak.methods.proximal import ProximalMetric
 
 _CAUTION = 0.01
 _HELD_ROWS = 1000

@@ -4,7 +4,7 @@ import numpy as np
 
 from polyak.engine.coordinates import cycle
 from polyak.engine.rows import frozen
-from polyak.methods.barrier import Kinks, central_path, coefficient_kinks
+from polyak.methods.auto.barrier import Kinks, central_path, coefficient_kinks
 from polyak.methods.factor import Factor
 from polyak.methods.metric import add_ridge, shift_gradient, unshift_step
 from polyak.methods.penalty import Penalty

@@ -7,13 +7,13 @@ import numpy as np
 from polyak.data.block import ABSENT, Block
 from polyak.engine.rows import Sparse, frozen
 from polyak.engine.sweep import Survey
-from polyak.methods.guide import Guide, Proposal
+from polyak.methods.auto.guide import Guide, Proposal
+from polyak.methods.auto.secants import Secants
+from polyak.methods.auto.subspace import Subspace
 from polyak.methods.hessian import weighted_moments
 from polyak.methods.metric import DiagonalMetric
 from polyak.methods.monitor import Monitor
 from polyak.methods.problem import Point, Problem, Surveyor, block_margins
-from polyak.methods.secants import Secants
-from polyak.methods.subspace import Subspace
 
 _FAR = 0.15
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from polyak.engine.gram import gram
 from polyak.engine.rows import frozen
-from polyak.methods.barrier import Iterate, Kinks, central_path, coefficient_kinks
+from polyak.methods.auto.barrier import Iterate, Kinks, central_path, coefficient_kinks
 from polyak.methods.certificate import Plane, can_certify
 from polyak.methods.factor import Factor
 from polyak.methods.hessian import weighted_moments

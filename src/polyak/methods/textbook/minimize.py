@@ -15,9 +15,9 @@ from polyak.engine.iterates import PENDING_G, PENDING_H, Eager, Step, W, begin_s
 from polyak.engine.jit import inline, kernel
 from polyak.errors import DivergenceError, InputError
 from polyak.methods.penalty import Penalty
-from polyak.methods.run import Iterates
-from polyak.methods.scaling import Excursions, check_level, critical_value, why_unscalable
-from polyak.methods.settings import METHODS, SGD, Method, Schedule
+from polyak.methods.textbook.run import Iterates
+from polyak.methods.textbook.scaling import Excursions, check_level, critical_value, why_unscalable
+from polyak.methods.textbook.settings import METHODS, SGD, Method, Schedule
 
 Oracle = Callable[[np.ndarray, np.random.Generator], Any]
 _CHUNK = 20_000  # steps between chances to hear Ctrl-C

@@ -12,7 +12,7 @@ from polyak.engine.order import shuffle
 from polyak.engine.rows import frozen
 from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Problem, column_extents
-from polyak.methods.settings import Method, Schedule
+from polyak.methods.textbook.settings import Method, Schedule
 
 _CHUNK_WORK = 20_000_000  # values touched between chances to hear Ctrl-C
 

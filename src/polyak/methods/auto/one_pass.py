@@ -7,11 +7,11 @@ import numpy as np
 from polyak.data.block import Block
 from polyak.engine.filter import MEAN, VARIANCE, filter_rows
 from polyak.errors import InputError
+from polyak.methods.auto.surrogate import Surrogate
 from polyak.methods.hessian import Curvature, Picked
 from polyak.methods.metric import unshift_step
 from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.problem import Problem
-from polyak.methods.surrogate import Surrogate
 
 # The entry of `Problem.known` that is shown each batch, with the theta that has learnt from it.
 ONLOOKER = "onlooker"

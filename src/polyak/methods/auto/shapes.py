@@ -1,9 +1,9 @@
 """Which kind of method suits which shape of problem."""
 
 from polyak.data.threads import thread_count
-from polyak.methods.dual import reach, suits_dual
+from polyak.methods.auto.dual import reach, suits_dual
+from polyak.methods.auto.newton import NewtonGuide
 from polyak.methods.monitor import Monitor
-from polyak.methods.newton import NewtonGuide
 from polyak.methods.problem import Problem
 
 MATRIX_LIMIT = 4000  # parameters beyond which no Hessian is ever formed

@@ -6,9 +6,9 @@ import numpy as np
 
 from polyak.data.block import Block
 from polyak.methods.problem import Problem
-from polyak.methods.run import Run
-from polyak.methods.scaling import Excursions
-from polyak.methods.settings import Method, Schedule
+from polyak.methods.textbook.run import Run
+from polyak.methods.textbook.scaling import Excursions
+from polyak.methods.textbook.settings import Method, Schedule
 
 # The entry of `Problem.known` that asks for such a run, and then holds what it saw.
 EXCURSIONS = "excursions"

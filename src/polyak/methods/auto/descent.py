@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from polyak.errors import InputError
-from polyak.methods import costs
+from polyak.methods.auto import costs
+from polyak.methods.auto.guide import Guide, Proposal
+from polyak.methods.auto.line_search import parabola_bottom, search
 from polyak.methods.certificate import can_certify, forecast_gap, proved_gap
-from polyak.methods.guide import Guide, Proposal
-from polyak.methods.line_search import parabola_bottom, search
 from polyak.methods.monitor import FLOOR, Solution
 from polyak.methods.problem import Point, Problem
 

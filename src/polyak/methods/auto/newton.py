@@ -4,15 +4,15 @@ from functools import partial
 
 import numpy as np
 
-from polyak.methods import costs
+from polyak.methods.auto import costs
+from polyak.methods.auto.guide import Guide, Proposal
+from polyak.methods.auto.proximal import ProximalMetric
+from polyak.methods.auto.secants import Secants
 from polyak.methods.factor import Factor
-from polyak.methods.guide import Guide, Proposal
 from polyak.methods.hessian import Curvature, LeverageSampler, Picked, over_all, over_sample
 from polyak.methods.metric import MatrixMetric
 from polyak.methods.monitor import Monitor
 from polyak.methods.problem import Point, Problem, Surveyor
-from polyak.methods.proximal import ProximalMetric
-from polyak.methods.secants import Secants
 
 _SAFETY = 2.5  # down an exponential tail, the true gap is twice what Newton's method predicts
 _FAR = 0.03  # a fall in the objective that is worth a pass's cost in measuring the Hessian again

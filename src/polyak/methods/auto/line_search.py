@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyak.methods.guide import Proposal
+from polyak.methods.auto.guide import Proposal
 from polyak.methods.penalty import Penalty
 from polyak.methods.problem import Point
 

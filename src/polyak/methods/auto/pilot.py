@@ -9,13 +9,13 @@ from polyak.data.block import Block
 from polyak.engine.gram import expand
 from polyak.engine.loss import CURVATURE
 from polyak.engine.rows import frozen
-from polyak.methods import costs
-from polyak.methods.descent import Descent
+from polyak.methods.auto import costs
+from polyak.methods.auto.descent import Descent
+from polyak.methods.auto.newton import NewtonGuide
+from polyak.methods.auto.shapes import newton_guide
 from polyak.methods.hessian import Picked
 from polyak.methods.monitor import Monitor
-from polyak.methods.newton import NewtonGuide
 from polyak.methods.problem import Problem, column_extents
-from polyak.methods.shapes import newton_guide
 
 
 class Pilot(NamedTuple):

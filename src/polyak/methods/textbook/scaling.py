@@ -11,7 +11,7 @@ import numpy as np
 
 from polyak.engine import rules
 from polyak.errors import InputError
-from polyak.methods.settings import Method
+from polyak.methods.textbook.settings import Method
 
 _BRIDGE = 1 / 6  # the mean of ∫B² for a Brownian bridge B
 _FEWEST_STEPS, _LONGEST_LAG = 200, 0.5

@@ -9,15 +9,15 @@ from polyak.data.block import Block
 from polyak.engine import rules
 from polyak.engine.loss import CURVATURE
 from polyak.errors import DivergenceError, InputError
+from polyak.methods.auto.shapes import allows_matrix, newton_guide
 from polyak.methods.certificate import forecast_gap
 from polyak.methods.hessian import Curvature, Picked
 from polyak.methods.monitor import FLOOR, Monitor, Solution
 from polyak.methods.problem import Problem
-from polyak.methods.run import Run, importance, row_smoothness
-from polyak.methods.scaled_run import EXCURSIONS, ScaledRun
-from polyak.methods.settings import Method, Schedule
-from polyak.methods.shapes import allows_matrix, newton_guide
-from polyak.methods.whitening import whiten
+from polyak.methods.textbook.run import Run, importance, row_smoothness
+from polyak.methods.textbook.scaled_run import EXCURSIONS, ScaledRun
+from polyak.methods.textbook.settings import Method, Schedule
+from polyak.methods.textbook.whitening import whiten
 
 _KEPT_ROWS, _KEPT_VALUES = 50_000, 2_000_000  # data this small is kept whole, so reading it again is not a pass
 _WATCHED_ROWS = 1000  # otherwise a run with a set number of passes is watched on a sample

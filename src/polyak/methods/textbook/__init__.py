@@ -1,0 +1,1 @@
+"""SGD and its relatives, exactly as published. `settings` has their updates, and `stochastic` runs one."""
