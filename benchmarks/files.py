@@ -23,7 +23,10 @@ import polyak
 LAUNCHER = """
 import resource, subprocess, sys, time
 began = time.perf_counter()
-subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True)
+try:
+    subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True, timeout=120)
+except subprocess.TimeoutExpired:
+    began = -float("inf")
 print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
 """
 VW = "import sys, vowpalwabbit; vowpalwabbit.Workspace(arg_list=['--quiet', *sys.argv[1:]]).finish()"
@@ -67,7 +70,7 @@ def write(name, folder):
 
 
 def process(*command, repeats=3):
-    """The least wall time, and the peak megabytes."""
+    """The least wall time, which is infinite past two minutes, and the peak megabytes."""
     runs = []
     while len(runs) < repeats and sum(seconds for seconds, _ in runs) < 10:
         output = subprocess.check_output([sys.executable, "-c", LAUNCHER, *map(str, command)])
