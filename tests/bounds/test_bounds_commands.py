@@ -7,17 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import typer
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from polyak import bounds
-from polyak.cli import theory
+from polyak.cli.app import app
 from polyak.errors import InputError
 from polyak.fitting.guarantees import constants
-
-app = typer.Typer()
-app.command()(theory.bound)
-app.command()(theory.plan)
 
 CONSTANTS = "--mu .1 --L 1 --sigma 1 --delta0 1"
 KNOWN = bounds.Assumptions(mu=0.1, L=1, sigma=1, delta0=1)

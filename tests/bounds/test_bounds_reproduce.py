@@ -4,9 +4,8 @@ import csv
 
 import numpy as np
 import pytest
-import typer
+from click.testing import CliRunner
 from quadratics import Quadratic, power_steps
-from typer.testing import CliRunner
 
 from polyak import experiments
 from polyak.cli.reproduce import reproduce
@@ -14,12 +13,9 @@ from polyak.errors import InputError
 from polyak.experiments import classification, datasets, scalar
 from polyak.experiments.results import FULL, Check, Result, Trace
 
-app = typer.Typer()
-app.command()(reproduce)
-
 
 def test_a_quick_run_writes_every_figure_with_its_numbers(tmp_path):
-    result = CliRunner().invoke(app, ["--quick", "--output", str(tmp_path / "out")], catch_exceptions=False)
+    result = CliRunner().invoke(reproduce, ["--quick", "--output", str(tmp_path / "out")], catch_exceptions=False)
     assert result.exit_code == 0 and result.stdout.count("not checked") == 4
     for name, column in {"figure1": "gap", "figure2": "gap", "figure3": "test_loss", "table1": "measured"}.items():
         assert (tmp_path / "out" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
@@ -54,7 +50,7 @@ def test_a_slope_is_fitted_to_the_last_two_decades():
 def test_a_failed_check_is_shown_and_sets_the_exit_status(monkeypatch):
     checks = [Check("inside", 1, 0, 2), Check("below", 1, low=2), Check("missing", np.nan)]
     monkeypatch.setattr(experiments, "reproduce", lambda *_, **__: [Result("name", "Title", [], None, checks)])
-    result = CliRunner().invoke(app, [])
+    result = CliRunner().invoke(reproduce, [])
     assert (result.exit_code, result.stdout.count("FAILED")) == (1, 2)
     assert "1 of 3 checks passed" in result.stdout
 

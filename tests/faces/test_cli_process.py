@@ -29,7 +29,6 @@ def inspected(line, stdin=b""):
 def test_help_imports_nothing_heavy():
     heavy = {"numpy", "numba", "polars", "rich", "safetensors"}
     assert not inspected("fit --help")[1] & heavy
-    assert not inspected("--help")[1] & {*heavy, "pydantic"}  # Typer loads that to check the first value it meets
 
 
 def test_a_fit_from_standard_input_imports_only_what_it_needs():

@@ -9,8 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from polyak import __version__
-from polyak.cli.output import show, tell
+from polyak.cli.output import tell
 from polyak.errors import InputError, MissingExtraError, PolyakError
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
@@ -35,9 +34,6 @@ def main() -> NoReturn:
 
 def run(arguments: Sequence[str] | None) -> int:
     """Run one command and return its exit status. With None, the arguments are those of the process."""
-    if list(sys.argv[1:] if arguments is None else arguments) == ["--version"]:
-        show(f"polyak {__version__}")  # as a Typer option, its default would be validated, slowly, before any help
-        return 0
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_: tell(f"warning: {message}")

@@ -5,13 +5,12 @@ import time
 import zipfile
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Annotated, Any
-
-from typer import Option
+from typing import Any
 
 import polyak
 from polyak.atomic import atomic_write
-from polyak.cli.flags import ShowProgress, Threads
+from polyak.cli.command import Flag, command
+from polyak.cli.flags import WHILE_READING
 from polyak.cli.guards import prepare_to_read
 from polyak.cli.output import show, show_table, tell
 from polyak.errors import InputError, require
@@ -27,15 +26,11 @@ To try next:
   polyak fit {table} --target late --categorical month --passes 1
   polyak path {table} --target late --categorical month --strengths 20"""
 
+_SAVE = Flag(Path, "CSV", "Also write the table to this new file, to try other commands on.")
 
-def demo(
-    *,
-    save: Annotated[
-        Path | None, Option(metavar="CSV", help="Also write the table to this new file, to try other commands on.")
-    ] = None,
-    threads: Threads = None,
-    progress: ShowProgress = None,
-) -> None:
+
+@command({"Options": {"save": _SAVE, **WHILE_READING}})
+def demo(save: Path | None = None, threads: int | None = None, progress: bool | None = None) -> None:
     """Predict which of New York's 2013 flights arrived late."""
     prepare_to_read(threads)
     if save and save.exists():

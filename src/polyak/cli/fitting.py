@@ -1,13 +1,11 @@
 """`polyak fit` and `polyak path`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 import polyak
 from polyak.cli import flags as shared
-from polyak.cli.flags import AsJson, Files, ShowProgress, Threads, takes
+from polyak.cli.command import Flag, Flags, command
 from polyak.cli.guards import check_outputs, prepare_to_read
 from polyak.cli.output import show_json, show_table, tell
 from polyak.cli.reporting import figure_format, report, save_figure
@@ -16,19 +14,35 @@ from polyak.errors import InputError
 if TYPE_CHECKING:
     from polyak.fitting.paths import Path as PenaltyPath
 
-_PROBLEM = {"Columns": shared.COLUMNS, "Objective": shared.OBJECTIVE}
+_PROBLEM = {"Arguments": shared.FILES, "Columns": shared.COLUMNS, "Objective": shared.OBJECTIVE}
+_FIT: Flags = {"output": Flag(Path, "MODEL", "Save the model here.", shared.OUTPUT)}
+_PATH: Flags = {
+    "penalty": Flag(str, "NAME", "The penalty that varies: l1 or l2."),
+    "strengths": Flag(str, "N|LIST", "How many strengths to try, or the values with commas between."),
+    "ratio": Flag(float, "NUMBER", "The weakest strength over the strongest."),
+    "folds": Flag(int, "N", "For cross-validation; 0 for none."),
+    "standardize": Flag(bool, "", "Scale each column's penalty by its spread."),
+    "output": Flag(Path, "MODEL", "Save the model with the least held-out loss.", shared.OUTPUT),
+    "plot": Flag(Path, "IMAGE", "Draw the path to a PNG, SVG or PDF file."),
+}
 
 
-@takes(
-    {**_PROBLEM, "Error bars": shared.ERROR_BARS, "Method": shared.METHOD, "Kernel": shared.KERNEL, "Run": shared.RUN}
+@command(
+    {
+        **_PROBLEM,
+        "Error bars": shared.ERROR_BARS,
+        "Method": shared.METHOD,
+        "Kernel": shared.KERNEL,
+        "Run": shared.RUN,
+        "Options": {**_FIT, **shared.AS_JSON, **shared.WHILE_READING},
+    }
 )
 def fit(
-    files: Files,
-    *,
-    output: Annotated[Path | None, Option("--output", "-o", metavar="MODEL", help="Save the model here.")] = None,
-    as_json: AsJson = False,
-    threads: Threads = None,
-    progress: ShowProgress = None,
+    files: list[str],
+    output: Path | None = None,
+    as_json: bool = False,
+    threads: int | None = None,
+    progress: bool | None = None,
     **flags: Any,
 ) -> None:
     """Fit a model to one or more files.
@@ -36,7 +50,7 @@ def fit(
     For most tables, --target is all that is needed.
     """
     prepare_to_read(threads)
-    check_outputs(files, output=output, checkpoint=flags["checkpoint"])
+    check_outputs(files, output=output, checkpoint=flags.get("checkpoint"))
     from polyak.cli.translate import fit_options
 
     with fit_options(flags) as options:
@@ -46,24 +60,19 @@ def fit(
     report(model, as_json)
 
 
-@takes({**_PROBLEM, "Run": shared.RUN})
+@command({**_PROBLEM, "Run": shared.RUN, "Options": {**_PATH, **shared.AS_JSON, **shared.WHILE_READING}})
 def path(
-    files: Files,
-    *,
-    penalty: Annotated[str, Option(metavar="NAME", help="The penalty that varies: l1 or l2.")] = "l1",
-    strengths: Annotated[
-        str, Option(metavar="N|LIST", help="How many strengths to try, or the values with commas between.")
-    ] = "100",
-    ratio: Annotated[float | None, Option(metavar="NUMBER", help="The weakest strength over the strongest.")] = None,
-    folds: Annotated[int, Option(metavar="N", help="For cross-validation; 0 for none.")] = 5,
-    standardize: Annotated[bool | None, Option(help="Scale each column's penalty by its spread.")] = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="MODEL", help="Save the model with the least held-out loss.")
-    ] = None,
-    plot: Annotated[Path | None, Option(metavar="IMAGE", help="Draw the path to a PNG, SVG or PDF file.")] = None,
-    as_json: AsJson = False,
-    threads: Threads = None,
-    progress: ShowProgress = None,
+    files: list[str],
+    penalty: str = "l1",
+    strengths: str = "100",
+    ratio: float | None = None,
+    folds: int = 5,
+    standardize: bool | None = None,
+    output: Path | None = None,
+    plot: Path | None = None,
+    as_json: bool = False,
+    threads: int | None = None,
+    progress: bool | None = None,
     **flags: Any,
 ) -> None:
     """Fit a range of penalties and cross-validate them."""

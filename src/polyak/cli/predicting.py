@@ -4,36 +4,41 @@ import sys
 from collections.abc import Iterator
 from contextlib import closing, nullcontext
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Option
+from typing import TYPE_CHECKING, Any
 
 import polyak
-from polyak.cli.flags import AsJson, Files, ModelFile, ShowProgress, Threads
+from polyak.cli.command import Flag, Flags, command
+from polyak.cli.flags import AS_JSON, FILES, MODEL_FILE, OUTPUT, WHILE_READING
 from polyak.cli.guards import check_outputs, prepare_to_read
 from polyak.cli.output import show_json, show_table, spreadsheet_text
 
 if TYPE_CHECKING:
     from polyak.model.model import Model
 
-Offset = Annotated[str | None, Option(metavar="COLUMN", help="The offset's column, if not the one in the fit.")]
-Exposure = Annotated[str | None, Option(metavar="COLUMN", help="The exposure's column, if not the one in the fit.")]
+_OFFSETS: Flags = {
+    "offset": Flag(str, "COLUMN", "The offset's column, if not the one in the fit."),
+    "exposure": Flag(str, "COLUMN", "The exposure's column, if not the one in the fit."),
+}
+_PREDICT: Flags = {
+    "output": Flag(Path, "CSV", "Write here, not to the screen.", OUTPUT),
+    "interval": Flag(float, "LEVEL", "Add an interval for the mean at this level, such as 0.95."),
+}
+_SCORE: Flags = {
+    "target": Flag(str, "COLUMN", "The true values, if not under the name they had in the fit."),
+    "weights": Flag(str, "COLUMN", "A weight for each row."),
+}
 
 
+@command({"Arguments": {**MODEL_FILE, **FILES}, "Options": {**_PREDICT, **_OFFSETS, **WHILE_READING}})
 def predict(
-    model_file: ModelFile,
-    files: Files,
-    *,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="CSV", help="Write here, not to the screen.")
-    ] = None,
-    interval: Annotated[
-        float | None, Option(metavar="LEVEL", help="Add an interval for the mean at this level, such as 0.95.")
-    ] = None,
-    offset: Offset = None,
-    exposure: Exposure = None,
-    threads: Threads = None,
-    progress: ShowProgress = None,
+    model_file: Path,
+    files: list[str],
+    output: Path | None = None,
+    interval: float | None = None,
+    offset: str | None = None,
+    exposure: str | None = None,
+    threads: int | None = None,
+    progress: bool | None = None,
 ) -> None:
     """Write a CSV row of predictions for each row of the files."""
     prepare_to_read(threads)
@@ -55,19 +60,17 @@ def predict(
             bar.reading(rows, None)
 
 
+@command({"Arguments": {**MODEL_FILE, **FILES}, "Options": {**_SCORE, **_OFFSETS, **AS_JSON, **WHILE_READING}})
 def score(
-    model_file: ModelFile,
-    files: Files,
-    *,
-    target: Annotated[
-        str | None, Option(metavar="COLUMN", help="The true values, if not under the name they had in the fit.")
-    ] = None,
-    weights: Annotated[str | None, Option(metavar="COLUMN", help="A weight for each row.")] = None,
-    offset: Offset = None,
-    exposure: Exposure = None,
-    as_json: AsJson = False,
-    threads: Threads = None,
-    progress: ShowProgress = None,
+    model_file: Path,
+    files: list[str],
+    target: str | None = None,
+    weights: str | None = None,
+    offset: str | None = None,
+    exposure: str | None = None,
+    as_json: bool = False,
+    threads: int | None = None,
+    progress: bool | None = None,
 ) -> None:
     """Measure a model against the true values."""
     prepare_to_read(threads)

@@ -3,13 +3,12 @@
 import os
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Argument, Option
+from typing import TYPE_CHECKING, Any
 
 import polyak
 from polyak.atomic import atomic_write
-from polyak.cli.flags import AsJson, ModelFile
+from polyak.cli.command import Flag, Flags, command
+from polyak.cli.flags import AS_JSON, MODEL_FILE, OUTPUT
 from polyak.cli.guards import check_outputs
 from polyak.cli.output import show, show_json
 from polyak.errors import InputError, require
@@ -24,24 +23,28 @@ _RECORDED = (
     "certified", "passes", "reason", "method", "details", "notes",
 )  # fmt: skip
 
+_SUMMARY: Flags = {
+    "level": Flag(float, "NUMBER", "Of the confidence intervals."),
+    "test": Flag(list[str], "COLUMNS", "A Wald test that these columns or categories have no effect. Repeat for more."),
+    "contrast": Flag(list[str], "A=1,B=-1", "A Wald test that this sum of coefficients is zero. Repeat for more."),
+    "everything": Flag(bool, "", "List every coefficient, however many.", ("--all",)),
+}
+_MODEL_FILES: Flags = {"model_files": Flag(list[Path], "MODEL...", "Files from `polyak fit --output`.")}
+_PLOT: Flags = {
+    "output": Flag(Path, "IMAGE", "A PNG, SVG or PDF file; by default the first MODEL plus .png.", OUTPUT),
+    "coefficients": Flag(bool, "", "Draw one model's coefficients and intervals, not the runs.", ("--coefficients",)),
+    "level": Flag(float, "NUMBER", "Of those intervals; 0.95 by default."),
+}
 
-Level = Annotated[float, Option(metavar="NUMBER", help="Of the confidence intervals.")]
 
-
+@command({"Arguments": MODEL_FILE, "Options": {**_SUMMARY, **AS_JSON}})
 def summary(
-    model_file: ModelFile,
-    *,
-    level: Level = 0.95,
-    test: Annotated[
-        list[str] | None,
-        Option(metavar="COLUMNS", help="A Wald test that these columns or categories have no effect. Repeat for more."),
-    ] = None,
-    contrast: Annotated[
-        list[str] | None,
-        Option(metavar="A=1,B=-1", help="A Wald test that this sum of coefficients is zero. Repeat for more."),
-    ] = None,
-    everything: Annotated[bool, Option("--all", help="List every coefficient, however many.")] = False,
-    as_json: AsJson = False,
+    model_file: Path,
+    level: float = 0.95,
+    test: list[str] | None = None,
+    contrast: list[str] | None = None,
+    everything: bool = False,
+    as_json: bool = False,
 ) -> None:
     """Show a model's coefficients, error bars and tests."""
     from polyak.cli.translate import by_name, items
@@ -57,17 +60,9 @@ def summary(
         show("\n" + "\n".join(printable(f"{text}: {result}") for text, result in tests.items()))
 
 
+@command({"Arguments": _MODEL_FILES, "Options": _PLOT})
 def plot(
-    model_files: Annotated[list[Path], Argument(metavar="MODEL...", help="Files from `polyak fit --output`.")],
-    *,
-    output: Annotated[
-        Path | None,
-        Option("--output", "-o", metavar="IMAGE", help="A PNG, SVG or PDF file; by default the first MODEL plus .png."),
-    ] = None,
-    coefficients: Annotated[
-        bool, Option("--coefficients", help="Draw one model's coefficients and intervals, not the runs.")
-    ] = False,
-    level: Annotated[float | None, Option(metavar="NUMBER", help="Of those intervals; 0.95 by default.")] = None,
+    model_files: list[Path], output: Path | None = None, coefficients: bool = False, level: float | None = None
 ) -> None:
     """Draw how runs converged, or a model's coefficients."""
     if len(model_files) > 1 if coefficients else level is not None:

@@ -1,21 +1,21 @@
 """`polyak reproduce`: the experiments of Bach and Moulines."""
 
+import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
-from typer import Option
-
+from polyak.cli.command import Flag, Flags, command
+from polyak.cli.flags import OUTPUT
 from polyak.cli.output import printable, show
 
+_FLAGS: Flags = {
+    "output": Flag(Path, "FOLDER", "The folder for the figures and their numbers.", OUTPUT),
+    "seed": Flag(int, "N", "For every random choice."),
+    "quick": Flag(bool, "", "A miniature run, too short to be checked.", ("--quick",)),
+}
 
-def reproduce(
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="FOLDER", help="The folder for the figures and their numbers.")
-    ] = Path("reproduction"),
-    seed: Annotated[int, Option(metavar="N", help="For every random choice.")] = 0,
-    quick: Annotated[bool, Option("--quick", help="A miniature run, too short to be checked.")] = False,
-) -> None:
+
+@command({"Options": _FLAGS})
+def reproduce(output: Path = Path("reproduction"), seed: int = 0, quick: bool = False) -> None:
     """Redraw and check the figures of Bach and Moulines (2011).
 
     The exit status is 1 if a measurement falls outside its accepted range.
@@ -28,4 +28,4 @@ def reproduce(
         passed &= result.passed
     show(printable(f"Figures and numbers are in {output}"))
     if not passed:
-        raise typer.Exit(1)
+        sys.exit(1)

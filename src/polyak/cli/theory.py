@@ -2,11 +2,10 @@
 
 import json
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from typer import Argument, Option
-
-from polyak.cli.flags import COLUMNS, OBJECTIVE, AsJson, Flags, spelt, takes
+from polyak.cli.command import Flag, Flags, command, spelt
+from polyak.cli.flags import AS_JSON, COLUMNS, OBJECTIVE
 from polyak.cli.output import show, tell
 from polyak.errors import InputError
 
@@ -15,48 +14,66 @@ if TYPE_CHECKING:
     from polyak.fitting.guarantees import DataConstants
 
 _CONSTANTS: Flags = {
-    "delta0": (float, "NUMBER", "Squared distance from the start to the optimum."),
-    "mu": (float, "NUMBER", "Strong convexity: the least curvature."),
-    "L": (float, "NUMBER", "Smoothness: the greatest curvature of any sample."),
-    "sigma": (float, "NUMBER", "Root mean square of the gradient's norm at the optimum."),
-    "B": (float, "NUMBER", "Limit on the norm of every gradient."),
-    "M": (float, "NUMBER", "Lipschitz constant of the Hessian; 0 for least squares."),
-    "tau": (float, "NUMBER", "Like sigma, for the fourth moment."),
-    "trace": (float, "NUMBER", "tr(H⁻¹ΣH⁻¹) at the optimum; (sigma/mu)² if not given."),
-    "w0": (float, "NUMBER", "Like delta0, for the fourth moment; delta0² if not given."),
+    "delta0": Flag(float, "NUMBER", "Squared distance from the start to the optimum."),
+    "mu": Flag(float, "NUMBER", "Strong convexity: the least curvature."),
+    "L": Flag(float, "NUMBER", "Smoothness: the greatest curvature of any sample."),
+    "sigma": Flag(float, "NUMBER", "Root mean square of the gradient's norm at the optimum."),
+    "B": Flag(float, "NUMBER", "Limit on the norm of every gradient."),
+    "M": Flag(float, "NUMBER", "Lipschitz constant of the Hessian; 0 for least squares."),
+    "tau": Flag(float, "NUMBER", "Like sigma, for the fourth moment."),
+    "trace": Flag(float, "NUMBER", "tr(H⁻¹ΣH⁻¹) at the optimum; (sigma/mu)² if not given."),
+    "w0": Flag(float, "NUMBER", "Like delta0, for the fourth moment; delta0² if not given."),
 }
 _OBJECTIVE: Flags = {
     **{name: flag for name, flag in OBJECTIVE.items() if name not in ("l1", "lower", "upper")},
-    "epsilon": (float, "NUMBER", "For the logistic loss: add epsilon·z²/2, which makes it strongly convex."),
-    "radius": (float, "NUMBER", "Iterates are projected on the ball of this radius."),
+    "epsilon": Flag(float, "NUMBER", "For the logistic loss: add epsilon·z²/2, which makes it strongly convex."),
+    "radius": Flag(float, "NUMBER", "Iterates are projected on the ball of this radius."),
 }
-_takes_problem = takes({"Constants": _CONSTANTS, "Columns of the files": COLUMNS, "Objective on the files": _OBJECTIVE})
+_FILES = Flag(list[str], "[FILE...]", "Data on which to measure the constants that you leave out.")
+_PROBLEM = {
+    "Arguments": {"files": _FILES},
+    "Constants": _CONSTANTS,
+    "Columns of the files": COLUMNS,
+    "Objective on the files": _OBJECTIVE,
+}
+_SETTING: Flags = {
+    "theorem": Flag(int, "N", "1 to 7; the tightest that applies if not given."),
+    "quantity": Flag(str, "NAME", "The error to bound: dist2_last, dist2_avg, gap_last or gap_avg."),
+    "batch": Flag(int, "N", "Independent gradients averaged in each step."),
+    "mean_square_smooth": Flag(bool, "", "L holds in mean square, not for every sample.", ("--mean-square-smooth",)),
+    "projected": Flag(bool, "", "Iterates are projected on a ball that holds the optimum.", ("--projected",)),
+    **AS_JSON,
+}
+_BOUND: Flags = {
+    "n": Flag(float, "N", "Number of steps, such as 10000 or 1e8."),
+    "C": Flag(float, "NUMBER", "The first step size: step k is C·k^−alpha."),
+    "alpha": Flag(float, "NUMBER", "Decay of the steps, from 0 to 1."),
+    "form": Flag(str, "NAME", "recursion, strided, closed, or printed (not a guarantee)."),
+    "average_from": Flag(int, "N", "The first iterate in the average."),
+}
+_PLAN: Flags = {
+    "n": Flag(float, "N", "A budget of steps: find the least bound."),
+    "error": Flag(float, "NUMBER", "An error to reach: find the fewest steps."),
+    "C": Flag(float, "NUMBER", "Hold the first step size fixed."),
+    "alpha": Flag(float, "NUMBER", "Hold the decay of the steps fixed."),
+}
 
-Files = Annotated[
-    list[str] | None, Argument(metavar="[FILE...]", help="Data on which to measure the constants that you leave out.")
-]
-MeanSquare = Annotated[bool, Option("--mean-square-smooth", help="L holds in mean square, not for every sample.")]
-Projected = Annotated[bool, Option("--projected", help="Iterates are projected on a ball that holds the optimum.")]
-TheoremNumber = Annotated[int | None, Option(help="1 to 7; the tightest that applies if not given.")]
-Quantity = Annotated[str | None, Option(help="The error to bound: dist2_last, dist2_avg, gap_last or gap_avg.")]
-Batch = Annotated[int, Option(help="Independent gradients averaged in each step.")]
 
-
-@_takes_problem
+@command({**_PROBLEM, "Options": {**_BOUND, **_SETTING}})
 def bound(
-    files: Files = None,
     *,
-    n: Annotated[float, Option("--n", help="Number of steps, such as 10000 or 1e8.")],
-    C: Annotated[float, Option("--C", help="The first step size: step k is C·k^−alpha.")],
-    alpha: Annotated[float, Option(help="Decay of the steps, from 0 to 1.")],
-    theorem: TheoremNumber = None,
-    form: Annotated[str, Option(help="recursion, strided, closed, or printed (not a guarantee).")] = "recursion",
-    quantity: Quantity = None,
-    batch: Batch = 1,
-    average_from: Annotated[int, Option(help="The first iterate in the average.")] = 0,
-    mean_square_smooth: MeanSquare = False,
-    projected: Projected = False,
-    as_json: AsJson = False,
+    files: list[str] | None = None,
+    n: float,
+    C: float,
+    alpha: float,
+    theorem: int | None = None,
+    form: str = "recursion",
+    quantity: str | None = None,
+    batch: int = 1,
+    average_from: int = 0,
+    mean_square_smooth: bool = False,
+    projected: bool = False,
+    as_json: bool = False,
     **flags: Any,
 ) -> None:
     """Bound the expected error of SGD after n steps."""
@@ -69,20 +86,19 @@ def bound(
     _report(str(result), result, C, alpha, bounds.step_warnings(known, C, alpha), measured, as_json)
 
 
-@_takes_problem
+@command({**_PROBLEM, "Options": {**_PLAN, **_SETTING}})
 def plan(
-    files: Files = None,
-    *,
-    n: Annotated[float | None, Option("--n", help="A budget of steps: find the least bound.")] = None,
-    error: Annotated[float | None, Option(help="An error to reach: find the fewest steps.")] = None,
-    C: Annotated[float | None, Option("--C", help="Hold the first step size fixed.")] = None,
-    alpha: Annotated[float | None, Option(help="Hold the decay of the steps fixed.")] = None,
-    theorem: TheoremNumber = None,
-    quantity: Quantity = None,
-    batch: Batch = 1,
-    mean_square_smooth: MeanSquare = False,
-    projected: Projected = False,
-    as_json: AsJson = False,
+    files: list[str] | None = None,
+    n: float | None = None,
+    error: float | None = None,
+    C: float | None = None,
+    alpha: float | None = None,
+    theorem: int | None = None,
+    quantity: str | None = None,
+    batch: int = 1,
+    mean_square_smooth: bool = False,
+    projected: bool = False,
+    as_json: bool = False,
     **flags: Any,
 ) -> None:
     """Choose the step sizes C·k^−alpha for a budget of steps or a target error."""
@@ -96,12 +112,11 @@ def plan(
 
 
 def _gather(
-    files: list[str] | None, flags: dict[str, Any], mean_square_smooth: bool, projected: bool
+    files: list[str] | None, given: dict[str, Any], mean_square_smooth: bool, projected: bool
 ) -> tuple["Assumptions", "DataConstants | None"]:
     """What is known about the problem, and the constants of the files if there are any."""
     from polyak.bounds import Assumptions
 
-    given = {name: value for name, value in flags.items() if value not in (None, [])}
     stated = {name: given.pop(name) for name in _CONSTANTS if name in given}
     stated["smooth_samples"] = not mean_square_smooth
     if files and projected:

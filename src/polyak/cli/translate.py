@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from polyak.cli.flags import KERNEL_SETTINGS, LOSS_SETTINGS, METHOD_SETTINGS, Flags, spelt
+from polyak.cli.command import Flags, spelt
+from polyak.cli.flags import KERNEL_SETTINGS, LOSS_SETTINGS, METHOD_SETTINGS
 from polyak.engine.losses import LOSSES
 from polyak.errors import InputError, require
 from polyak.fitting.options import one_of
@@ -18,7 +19,7 @@ _CONNECT_SECONDS = 10
 @contextmanager
 def fit_options(flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The options, with a Dask client among them for as long as the block lasts."""
-    options = {name: value for name, value in flags.items() if value not in (None, [])}
+    options = dict(flags)
     for name in options.keys() & {"drop", "categorical", "numeric", "exempt"}:
         options[name] = items(options[name])
     for name in options.keys() & {"l2", "l1", "lower", "upper", "class_weight"}:
