@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
+from operator import length_hint
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -47,10 +48,10 @@ def use_threads(count: int | None) -> Iterator[None]:
 
 def in_parallel(task: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
     """`map`, in order, with no more items under way than there are threads. Tasks must not call this again."""
-    threads = thread_count()
+    threads, rest = thread_count(), iter(items)
     pending: deque[Future[U]] = deque()
-    for position, item in enumerate(items, 1):
-        if position % threads:
+    for position, item in enumerate(rest, 1):
+        if position % threads and length_hint(rest, 1):  # a pool would only keep the last item waiting
             pending.append(_pool(os.getpid()).submit(task, item))
             continue
         own = task(item)  # the caller works too, which saves a wake-up and keeps Ctrl-C prompt

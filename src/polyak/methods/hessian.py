@@ -1,7 +1,7 @@
 """The Hessian of the mean loss, from all rows or from a sample that favours the rows that matter."""
 
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from itertools import combinations_with_replacement, pairwise
 from typing import NamedTuple
 
@@ -110,13 +110,9 @@ def over_all(problem: Problem, task: partial[np.ndarray]) -> np.ndarray:
 def over_sample(sample: list[Picked], task: partial[np.ndarray], cost: float) -> np.ndarray:
     """Sum a task over a sample, on all threads if its cost in nanoseconds repays them."""
     pieces = thread_count() if cost > 300_000 else 1
-    if len(sample) % pieces or pieces == 1:
+    if len(sample) % pieces:
         sample = [piece for rows in sample for piece in _split(rows, pieces)]
-    results = in_parallel(task, sample) if pieces > 1 else map(task, sample)
-    total = next(results)
-    for result in results:
-        total = add_up(total, result)
-    return total
+    return reduce(add_up, in_parallel(task, sample) if pieces > 1 else map(task, sample))
 
 
 def weighted_moments(block: Block, picks: np.ndarray, weights: np.ndarray, shift: np.ndarray) -> np.ndarray:

@@ -21,8 +21,10 @@ class Penalty:
         """From a number or a vector over the columns for each field."""
 
         def vector(values: Any, neutral: float) -> np.ndarray:
-            if np.ndim(values) == 0 and values == neutral:
-                return np.broadcast_to(neutral, width + 1)  # costs nothing, even for millions of columns
+            if isinstance(values, float | int) and values == neutral:
+                return np.ndarray(
+                    width + 1, float, np.float64(neutral).tobytes(), strides=0
+                )  # one number for any width
             full = np.empty(width + 1)
             full[0], full[1:] = neutral, values
             return full
