@@ -79,13 +79,15 @@ class Splits:
         shares = np.random.default_rng(problem.seed).random(len(key)) if by_rank else key[self.order] * 7919 % 1
         self.labels = (shares * count).astype(int)
 
-    def folds(self, enough: float = np.inf) -> list[Fold]:
-        """As many folds as it takes to hold out `enough` distinct rows."""
-        folds = []
+    def folds(self, enough: float = np.inf, restated: Problem | None = None) -> list[Fold]:
+        """As many folds as it takes to hold out `enough` distinct rows. `restated` has the sample in other columns."""
+        whole, folds = restated or self.problem.on(self.block), []
+        rows = whole.source.resident
+        assert rows is not None
         for k in range(self.count):
             held = self.labels == k
             if held.any() and not held.all():
-                training, validation = (self.problem.on(self.block.take(self.order[side])) for side in (~held, held))
+                training, validation = (whole.on(rows.take(self.order[side])) for side in (~held, held))
                 folds.append(Fold(training, validation, self.problem.weight / training.weight))
             if len(folds) * self.distinct >= 0.9 * enough * self.count:
                 break

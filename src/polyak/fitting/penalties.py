@@ -97,7 +97,8 @@ def why_ridge(problem: Problem) -> str | None:
         or columns > problem.source.size
         or (columns > 20 and 2 * columns > rows)
     ):
-        return f"there are {problem.source.width:,} columns"
+        classes = f" for each of {problem.outputs:,} classes" if problem.outputs > 2 else ""
+        return f"there are {problem.source.width:,} columns{classes}"
     return None
 
 

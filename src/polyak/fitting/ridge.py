@@ -1,11 +1,14 @@
 """The default ridge: the strength on a fixed grid, and for a wide matrix the scaling, with the least held-out loss."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import cache, partial
 
 import numpy as np
 
 from polyak.fitting.folds import Fold, Splits
 from polyak.methods.auto.routes import solve
+from polyak.methods.auto.row_space import in_row_space, shrinks_in_row_space
 from polyak.methods.monitor import Monitor
 from polyak.methods.problem import Problem
 
@@ -19,7 +22,7 @@ def choose_ridge(problem: Problem, mask: float | np.ndarray, try_as_given: bool,
     With `try_as_given`, one l2 for all columns is tried too: those of text and images already share a unit.
     """
     splits = Splits(problem, monitor)
-    folds, shapes = splits.folds(_ENOUGH_HELD_OUT), [splits.spread.units(problem) * mask]
+    folds, shapes = cache(partial(splits.folds, _ENOUGH_HELD_OUT)), [splits.spread.units(problem) * mask]
     if try_as_given:
         shapes.insert(0, np.ones(problem.source.width) * mask)
     best: _Search | None = None
@@ -36,9 +39,9 @@ class _Search:
     """Held-out loss as a function of the power of 2 that multiplies a shape."""
 
     def __init__(
-        self, problem: Problem, splits: Splits, folds: list[Fold], shape: np.ndarray, monitor: Monitor
+        self, problem: Problem, splits: Splits, folds: Callable[[], list[Fold]], shape: np.ndarray, monitor: Monitor
     ) -> None:
-        self.problem, self.monitor, self.folds = problem, monitor, folds
+        self.monitor = monitor
         # The unit of the grid is a row's curvature times its squared length, so that the grid suits any units.
         length = np.divide(splits.spread.variances, shape, out=np.zeros(len(shape)), where=shape > 0).sum() or 1.0
         weight, totals, _, _ = problem.targets
@@ -49,6 +52,12 @@ class _Search:
         self.losses: dict[int, float] = {}
         self.solutions: dict[int, list[np.ndarray]] = {}
         self.tol = 1e-7 if splits.block.rows.stored < 20_000 else 1e-3
+        sample = replace(problem.on(splits.block), penalty=problem.penalty.with_l2(self.unit))
+        if shrinks_in_row_space(sample):  # one product of the rows then serves every fold and strength
+            restated = in_row_space(sample)[0]
+            self.folds, self.fold_unit = splits.folds(_ENOUGH_HELD_OUT, restated), restated.penalty.l2
+        else:
+            self.folds, self.fold_unit = folds(), self.unit
 
     def l2(self, power: int) -> np.ndarray:
         return self.unit * 2.0**power
@@ -72,7 +81,7 @@ class _Search:
             near = min(self.solutions, key=lambda other: abs(other - power), default=None)
             total, self.solutions[power] = 0.0, []
             for k, (training, validation, scale) in enumerate(self.folds):
-                fold = replace(training, penalty=training.penalty.with_l2(self.l2(power) * scale))
+                fold = replace(training, penalty=training.penalty.with_l2(self.fold_unit * 2.0**power * scale))
                 theta = solve(
                     fold, self.monitor.aside(self.tol), None if near is None else self.solutions[near][k]
                 ).theta

@@ -98,7 +98,7 @@ class NewtonGuide(Guide):
         quadratic = self.problem.loss.quadratic
         self.sample = point.surveyed or self.sample
         self.age += 1
-        cheap = self.exact and self.cost < 3 and not quadratic
+        cheap = self.exact and self.cost < 3 and not (quadratic or self.by_output)
         if self.stale or cheap or point.surveyed or self.moved_far(point.value, self.far):
             self._rebuild(point)
         elif previous is not None:

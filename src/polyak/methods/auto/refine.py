@@ -70,10 +70,7 @@ def _descend(problem: Problem, monitor: Monitor, theta: np.ndarray | None, patie
     if switch >= patience or is_final(solution, monitor):
         return solution
 
-    def thorough(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -> Solution:
-        guide = newton_guide(problem, monitor, thorough=True)
-        return Descent(guide, problem.start() if theta is None else theta).run(patience)
-
+    thorough = partial(newton_on_everything, patience=patience)
     if has_few_rows(problem) and not allows_matrix(problem):
         restated = solve_in_row_space(problem, monitor, thorough)
         if restated and restated.objective <= solution.objective + monitor.allowance(restated.objective) / 2:
@@ -81,6 +78,14 @@ def _descend(problem: Problem, monitor: Monitor, theta: np.ndarray | None, patie
     if allows_matrix(problem, _FALLBACK_MATRIX):
         return thorough(descent.problem, monitor, solution.theta)
     return descent.run(patience)
+
+
+def newton_on_everything(
+    problem: Problem, monitor: Monitor, theta: np.ndarray | None = None, patience: float = PATIENCE
+) -> Solution:
+    """With a Hessian that couples all the parameters, even those of different classes."""
+    guide = newton_guide(problem, monitor, thorough=True)
+    return Descent(guide, problem.start() if theta is None else theta).run(patience)
 
 
 def sure_cost(problem: Problem) -> float:

@@ -11,8 +11,17 @@ from polyak.methods.auto.direct import is_tiny, solve_directly
 from polyak.methods.auto.dual import dual_ascent
 from polyak.methods.auto.one_pass import filtered_pass, pilot_size, preconditioned_pass
 from polyak.methods.auto.pilot import newton_descent, rounded, solve_sample
-from polyak.methods.auto.refine import PATIENCE, SMOOTHING, interior_cost, is_final, refine, sure_cost
-from polyak.methods.auto.shapes import newton_guide, prefers_dual, prefers_matrix
+from polyak.methods.auto.refine import (
+    PATIENCE,
+    SMOOTHING,
+    interior_cost,
+    is_final,
+    newton_on_everything,
+    refine,
+    sure_cost,
+)
+from polyak.methods.auto.row_space import solve_in_row_space
+from polyak.methods.auto.shapes import newton_guide, prefers_dual, prefers_matrix, prefers_row_space
 from polyak.methods.auto.working_set import WorkingSets, suits_working_sets
 from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.problem import Problem
@@ -32,6 +41,10 @@ def solve(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -
         theta = first.theta
     if _wants_working_sets(problem, monitor):
         return WorkingSets(refine, monitor, problem.start() if theta is None else theta).solve(rounded(problem))
+    if theta is None and monitor.budget == np.inf and prefers_row_space(problem):
+        solution = solve_in_row_space(problem, monitor, newton_on_everything)
+        if solution and is_final(solution, monitor):
+            return solution
     # The dual has no use for a start, but is quicker from none than the others are from a neighbour's solution.
     if prefers_dual(problem) and not resuming and interior_cost(problem, monitor) > SMOOTHING:
         solution = dual_ascent(problem, monitor, 300 if problem.loss.kinked else min(300, sure_cost(problem)))

@@ -28,6 +28,11 @@ def has_few_rows(problem: Problem) -> bool:
     return bool(ridged and source.resident and source.size <= min(ROW_LIMIT, source.width))
 
 
+def shrinks_in_row_space(problem: Problem) -> bool:
+    """Whether the restated problem, which is square and dense, would be much the smaller."""
+    return has_few_rows(problem) and problem.source.stored > 3 * problem.source.size**2
+
+
 def solve_in_row_space(
     problem: Problem, monitor: Monitor, solver: Callable[[Problem, Monitor], Solution]
 ) -> Solution | None:

@@ -1,8 +1,10 @@
 """Which kind of method suits which shape of problem."""
 
 from polyak.data.threads import thread_count
+from polyak.methods.auto import costs
 from polyak.methods.auto.dual import reach, suits_dual
 from polyak.methods.auto.newton import NewtonGuide
+from polyak.methods.auto.row_space import shrinks_in_row_space
 from polyak.methods.monitor import Monitor
 from polyak.methods.problem import Problem
 
@@ -40,6 +42,13 @@ def prefers_dual(problem: Problem) -> bool:
     source = problem.source
     few_rows = source.size / 2 < source.width < _CACHED_COLUMNS
     return few_rows and reach(problem) * (problem.loss.max_curvature or 0) < 1.1 / thread_count() ** 1.5
+
+
+def prefers_row_space(problem: Problem) -> bool:
+    """Whether the rows' inner products should beat a diagonal method, whose steps on so few rows cost double."""
+    if problem.loss.kinked or costs.is_cheap(problem) or not shrinks_in_row_space(problem):
+        return False
+    return costs.row_space(problem, 1 if problem.loss.quadratic else 6) < 120 * costs.one_pass(problem)
 
 
 def newton_guide(problem: Problem, monitor: Monitor, thorough: bool = False) -> NewtonGuide:
