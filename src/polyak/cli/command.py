@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import click
 
+from polyak.cli import INTERRUPTED
+
 
 class Flag(NamedTuple):
     kind: Any  # a type; `list[str]` if the flag may be repeated
@@ -42,7 +44,10 @@ class Command(click.Command):
     def invoke(self, ctx: click.Context) -> None:
         absent = click.core.ParameterSource.DEFAULT
         given = {name: value for name, value in ctx.params.items() if ctx.get_parameter_source(name) != absent}
-        self.function(**{name: list(value) if isinstance(value, tuple) else value for name, value in given.items()})
+        try:
+            self.function(**{name: list(value) if isinstance(value, tuple) else value for name, value in given.items()})
+        except KeyboardInterrupt:
+            ctx.exit(INTERRUPTED)  # Click would report a plain failure
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         parameters = {parameter.name: parameter for parameter in self.params}

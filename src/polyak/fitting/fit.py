@@ -17,6 +17,7 @@ from polyak.fitting.assemble import assemble, listed
 from polyak.fitting.checkpoint import checkpointed
 from polyak.fitting.identify import aliased_parameters, separable_below, separated_parameters
 from polyak.fitting.inference import add_error_bars, refuse_invalid_inference
+from polyak.fitting.inference.request import needs_covariance
 from polyak.fitting.options import Options, is_auto
 from polyak.fitting.penalties import Columns, stated_penalty, why_ridge
 from polyak.fitting.progress import Progress
@@ -76,7 +77,7 @@ def fit_task(task: Task, progress: Progress) -> Model:
     columns = Columns(task.dataset.encoding)
     penalty, by_default = stated_penalty(options, columns), options.l1 is None and options.l2 is None
     task.problem = with_huber_scale(replace(task.problem, penalty=penalty), monitor)
-    reason = why_ridge(task.problem) if by_default else None
+    reason = why_ridge(task.problem, needs_covariance(options)) if by_default else None
 
     def chosen_ridge(because: str | None) -> Problem:
         progress.show("choosing the penalty")
@@ -112,7 +113,8 @@ def fit_task(task: Task, progress: Progress) -> Model:
         task.notes.append(f"Aliased, so held at zero (a combination of earlier columns): {listed(task, aliased)}.")
     if separated.any() and not separable:
         names = listed(task, np.asarray(separated.any(axis=0)))
-        task.notes.append(f"Separated, so the optimum is infinite and only the sign means anything: {names}.")
+        where = " for some class" if problem.outputs > 1 else ""
+        task.notes.append(f"Separated, so the optimum is infinite{where} and only its sign means anything: {names}.")
     model = assemble(task, problem, solution, monitor, hidden, aliased, separated)
     add_error_bars(model, task, problem, solution, monitor)
     return model

@@ -65,7 +65,7 @@ def path(
 
     penalty: "l1" or "l2", the one that varies. The other may be given, for an elastic net.
     strengths: the values themselves, or how many to space evenly in logarithm from the strongest that matters.
-    ratio: the weakest of those over the strongest.
+    ratio: the weakest of those over the strongest. For l1 it is 1e-4, or 1e-2 with more columns than rows.
     folds: for cross-validation, or None for none.
     standardize: multiply each numeric column's l1 by its standard deviation, or its l2 by its variance. By default
         this is done for tables and narrow matrices, unless the strengths are given.
@@ -96,6 +96,8 @@ def path(
             raise InputError("there are too few distinct rows to cross-validate; pass folds=None")
         losses = np.array(list(ray.held_out(parts, grid, monitor)))
     mean = np.average(losses, axis=1, weights=[fold.validation.weight for fold in parts])
+    if counted and len(mean) > 1 and mean[-1] < (1 - 1e-4) * mean[:-1].min():
+        models[-1].notes.append("The held-out loss was still falling at this, the weakest penalty; lower `ratio`.")
     return Path(penalty, grid, models, mean, losses.std(axis=1, ddof=1) / np.sqrt(len(parts)))
 
 

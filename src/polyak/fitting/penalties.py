@@ -84,11 +84,14 @@ def stated_penalty(options: Options, columns: Columns) -> Penalty:
     return Penalty.of(columns.encoding.width, l2 * mask, l1 * mask, lower, upper)
 
 
-def why_ridge(problem: Problem) -> str | None:
-    """Why the default is a ridge here, or None for a narrow problem, which is left unpenalised."""
+def why_ridge(problem: Problem, for_error_bars: bool = False) -> str | None:
+    """Why the default is a ridge here, or None for a narrow problem, which is left unpenalised.
+
+    Shrinking many thin levels predicts better but voids their intervals, so not if error bars were asked for.
+    """
     rows, hidden = _observations(problem), sum(category.reference is not None for category in problem.categories)
     columns = problem.source.width - hidden + problem.has_intercept
-    for category in problem.categories:
+    for category in () if for_error_bars else problem.categories:
         levels = category.stop - category.start
         if levels > _MANY_LEVELS or (levels > 50 and rows < 10 * levels):
             return f"{category.name} has {levels:,} levels"

@@ -44,7 +44,7 @@ class Ray:
         else:  # the ridge that lets the objective fall by about a hundredth
             strongest = 50 * (pull**2 / self.shape[held]).sum() / max(null.evaluate(null.start()).value, 1e-300)
         wide = problem.source.width > problem.source.size
-        ratio = ratio or (1e-2 if wide else 1e-3) ** (1 if self.kind == "l1" else 2.5)
+        ratio = ratio or ((1e-2 if wide else 1e-4) if self.kind == "l1" else (1e-5 if wide else 3e-8))
         return (strongest or 1.0) * np.geomspace(1, ratio, count)
 
     def held_out(self, folds: list[Fold], strengths: np.ndarray, monitor: Monitor) -> Iterator[np.ndarray]:

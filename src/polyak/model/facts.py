@@ -79,6 +79,7 @@ def _gap(model: "Model") -> str:
         text = f"{'at most' if model.certified else 'about'} {model.gap:.1e} from the optimiser"
     else:
         text = "not measured"
-    if model.errors and model.errors.noise and model.objective > 0:
-        text += f", beside {model.errors.noise / model.objective:.1e} from sampling"
+    noise = model.errors.noise if model.errors else None
+    if noise and noise < model.objective:  # it comes from a parabola, which is no guide further out
+        text += f", beside {noise / model.objective:.1e} from sampling"
     return text

@@ -12,6 +12,7 @@ from polyak.engine.rows import frozen
 from polyak.engine.sweep import fill_terms
 from polyak.errors import InputError
 from polyak.model.model import class_codes
+from polyak.model.text import listing
 
 if TYPE_CHECKING:
     from polyak.model.model import Model
@@ -90,16 +91,16 @@ def _class_numbers(target: np.ndarray, classes: np.ndarray) -> np.ndarray:
     places |= {key: k for k, label in enumerate(classes.tolist()) for key in (label, str(label))}
     distinct = None if target.dtype == object else np.unique(target)
     labels = list(dict.fromkeys(target.tolist())) if distinct is None else distinct.tolist()
-    words = [label.lower() for label in classes.tolist() if isinstance(label, str)]
-    for label in labels:  # another letter case, if only one class could be meant
-        if label not in places and isinstance(label, str) and words.count(label.lower()) == 1:
-            places[label] = words.index(label.lower())
+    strangers = [label for label in labels if label not in places and isinstance(label, str)]
+    if strangers and classes.dtype.kind == "U":
+        from polyak.data.tables.encoding import spelt_as_levels
+
+        spellings = zip(strangers, spelt_as_levels(strangers, classes.tolist()), strict=True)
+        places |= {label: places[spelt] for label, spelt in spellings if spelt in places}
     unseen = [label for label in labels if label not in places and label == label]
     if unseen:
-        shown = ", ".join(map(repr, unseen[:5]))
-        raise InputError(
-            f"the target has labels that the fit never saw ({shown}); the classes are {classes.tolist()[:10]}"
-        )
+        new, known = (listing(list(map(repr, some))) for some in (unseen, classes.tolist()))
+        raise InputError(f"the target has labels that the fit never saw ({new}); the classes are {known}")
     if distinct is None:
         return np.array([places.get(label, np.nan) for label in target.tolist()], float)
     return np.array([places.get(label, np.nan) for label in labels], float)[np.searchsorted(distinct, target)]

@@ -179,7 +179,7 @@ class Model:
         return score(self, data, Roles(self.roles.get("target") if y is None else y, weights, offset, exposure))
 
     def summary(self, level: float = 0.95, limit: int | None = 200) -> "Summary":
-        """The table of coefficients. One with over `limit` lines shows its largest; its data frame has them all."""
+        """The table of coefficients. One with over `limit` lines shows its foremost; its data frame has them all."""
         from polyak.model.summary import Summary
 
         return Summary(self, level, limit)
@@ -191,7 +191,7 @@ class Model:
         return plot_histories([self, *others], labels)
 
     def plot_coefficients(self, level: float = 0.95, limit: int = 40) -> Any:
-        """The coefficients with their intervals, or the largest `limit` of them, as a figure."""
+        """The coefficients with their intervals, or the foremost `limit` of them, as a figure."""
         from polyak.model.plots import plot_coefficients
 
         return plot_coefficients(self.summary(level, limit))

@@ -73,10 +73,10 @@ class Summary:
 
     @cached_property
     def lines(self) -> Lines:
-        """Those that are shown: all of them, reference levels included, or the largest if they are over the limit."""
+        """Those that are shown: all of them, reference levels included, or the foremost if they are over the limit."""
         places = self._listed
         if self.limit is not None and len(places) > self.limit:
-            ranks = -np.abs(self.model.theta.ravel()[places])
+            ranks = -self._ranking[1].ravel()[places]
             ranks[places % self.model.theta.shape[1] == 0] = -np.inf if len(self.model.theta) == 1 else 0
             count = min(self.limit, _LARGEST) if self.limit <= 200 else self.limit
             largest = np.argpartition(ranks, count - 1)[:count]
@@ -88,10 +88,22 @@ class Summary:
     def omission(self) -> str:
         """What `lines` leaves out, if anything."""
         shown, total = len(self.lines.name), len(self._listed)
-        return f"The {shown:,} largest of {total:,} coefficients" if shown < total else ""
+        return f"The {shown:,} {self._ranking[0]} of {total:,} coefficients" if shown < total else ""
 
     def class_name(self, output: int) -> str:
         return "" if len(self.model.theta) == 1 or self.model.classes is None else str(self.model.classes[output])
+
+    @cached_property
+    def _ranking(self) -> tuple[str, np.ndarray]:
+        """What puts a coefficient first, and how much of it each has. Plain size would favour large units."""
+        model, sizes = self.model, np.abs(self.model.theta)
+        if model.errors and (known := model.errors.stderr > 0).any():
+            return "most significant", np.divide(sizes, model.errors.stderr, out=np.zeros(sizes.shape), where=known)
+        # A penalty that we chose follows each column's spread. A column that is exempt is one that the user cares for.
+        spreads = model.l1 if np.any(model.l1) else np.sqrt(model.l2)
+        if np.ndim(spreads):
+            sizes[:, 1:] = np.where(spreads > 0, sizes[:, 1:] * spreads, np.inf)
+        return "largest", sizes
 
     @cached_property
     def _listed(self) -> np.ndarray:
@@ -158,9 +170,8 @@ class Summary:
 
     def _notes(self) -> list[str]:
         model, bars = self.model, self.model.errors
-        notes = (
-            [f"{self.omission} are shown; summary(limit=None) and the data frame have all."] if self.omission else []
-        )
+        for_all = "For all, use summary(limit=None), its data frame, or `polyak summary --all`."
+        notes = [f"{self.omission} are shown. {for_all}"] if self.omission else []
         if bars is None:
             return notes + model.notes
         for cause in (Cause(code) for code in np.unique(bars.causes) if code > Cause.SEPARATED):

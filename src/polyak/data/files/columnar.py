@@ -46,7 +46,9 @@ def _parquet(file: Any, content: Content) -> Iterator[Batch]:
     reader = ParquetFile(file, metadata=plain.metadata, read_dictionary=text, buffer_size=1 << 16, pre_buffer=False)
     first, size = 0, batch_rows(len(reader.schema_arrow))
     for group in range(reader.num_row_groups):  # a reader of several keeps all that it has read
-        for record in reader.iter_batches(size, [group], use_threads=thread_count() > 1):
+        rows = reader.metadata.row_group(group).num_rows
+        even = rows // max(1, round(rows / size)) + 1  # a short remainder would leave a thread idle in every pass
+        for record in reader.iter_batches(even, [group], use_threads=thread_count() > 1):
             done = (first + record.num_rows) / reader.metadata.num_rows
             yield Batch(to_frame(record), content.name, first, done, packed=text)
             first += record.num_rows

@@ -13,7 +13,7 @@ from itertools import chain
 import numpy as np
 import polars as pl
 
-from polyak.data.files.ahead import read_ahead
+from polyak.data.ahead import read_ahead
 from polyak.data.files.dialect import Dialect, records, sniff
 from polyak.data.files.paths import LONGEST_LINE, Content
 from polyak.data.tables.batch import Batch, folded

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from polyak.data.files.ahead import read_ahead
+from polyak.data.ahead import read_ahead
 from polyak.data.files.columnar import ARROW_FILE, ARROW_STREAM, PARQUET, columnar_batches
 from polyak.data.files.delimited import delimited_batches
+from polyak.data.files.folders import with_folder_columns
 from polyak.data.files.libsvm import libsvm_batches
 from polyak.data.files.matrices import MatrixBatch
 from polyak.data.files.paths import STDIN, Content, expand, opened
@@ -33,7 +34,8 @@ def _all_batches(paths: list[str], text: set[str]) -> Iterator[Batch | MatrixBat
                 kinds.add(type(batch))
                 if len(kinds) > 1:
                     raise InputError(f"{content.name} cannot join the files before it: LIBSVM and tables do not mix")
-                yield replace(batch, done=(before + size * (batch.done or 0)) / total if total else None)
+                whole = with_folder_columns(batch, path, text) if isinstance(batch, Batch) else batch
+                yield replace(whole, done=(before + size * (batch.done or 0)) / total if total else None)
         before += size
 
 

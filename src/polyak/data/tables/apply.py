@@ -57,7 +57,8 @@ def encode_by_position(width: int, batches: Iterable[Batch], roles: Roles) -> En
     columns: list[Column] = []
     for batch in map(reader.attach, batches):
         if not columns:
-            features = [values for values in batch.frame if values.name not in reader.names.values()]
+            others = {*reader.names.values(), *batch.from_folders}
+            features = [values for values in batch.frame if values.name not in others]
             if len(features) != width:
                 raise InputError(
                     f"the model was fitted on a matrix of {width} columns, "

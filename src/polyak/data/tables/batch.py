@@ -1,5 +1,6 @@
 """Consecutive rows of a table, with enough of their origin to name a row in a message."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -22,6 +23,7 @@ class Batch:
     done: float | None = None  # the share of the input read so far
     untyped: bool = False  # from a text file, where digits are numbers whichever way they were parsed
     packed: Collection[str] = ()  # plain text, which only the reader has put in a categorical type
+    from_folders: Collection[str] = ()  # columns that the file's path supplied, perhaps by accident
     marks: Mapping[str, str] = field(default_factory=dict)  # decimal marks by column, where they are known
     notes: tuple[str, ...] = ()
     kept: np.ndarray | None = None  # where the rows stood before some were left out
@@ -45,13 +47,12 @@ class Batch:
     def answering(self, names: Iterable[str]) -> "Batch":
         """With a column renamed to each absent name that it alone matches but for letter case and outer spaces."""
         wanted, columns = set(names), self.frame.columns
-        renamed = {}
-        for name in sorted(wanted.difference(columns)):
-            alike = [column for column in columns if column not in wanted and folded(column) == folded(name)]
-            if len(alike) == 1:
-                renamed[alike[0]] = name
-        if not renamed:
+        if not (absent := wanted.difference(columns)):
             return self
+        spare = defaultdict(list)
+        for column in set(columns) - wanted:
+            spare[folded(column)].append(column)
+        renamed = {alike[0]: name for name in sorted(absent) if len(alike := spare[folded(name)]) == 1}
         marks = {renamed.get(name, name): mark for name, mark in self.marks.items()}
         packed = [renamed.get(name, name) for name in self.packed]
         return replace(self, frame=self.frame.rename(renamed), marks=marks, packed=packed)

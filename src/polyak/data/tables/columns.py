@@ -29,6 +29,8 @@ class Column:
     def numbers(self, values: pl.Series, batch: Batch) -> pl.Series:
         """The values as float64, with null or NaN for gaps."""
         dtype = values.dtype
+        if isinstance(dtype, pl.Float64) and self.kind == "number":
+            return values
         if values.null_count() == len(values):
             return pl.repeat(None, len(values), dtype=pl.Float64, eager=True).alias(values.name)
         if isinstance(dtype, pl.String | pl.Categorical | pl.Enum):
@@ -44,7 +46,7 @@ class Column:
             values = values.cast(pl.Duration("ns"))
         if values.dtype == pl.Duration:
             return values.dt.total_microseconds() / 1e6
-        return values if dtype == pl.Float64 else values.cast(pl.Float64)
+        return values.cast(pl.Float64)
 
     def _numbers(self, text: pl.Series, batch: Batch) -> pl.Series:
         mark = batch.marks.get(text.name) or decimal_marks({"": _sample(text)}).get("")
@@ -81,7 +83,7 @@ class Column:
 
 def recognise(values: pl.Series, batch: Batch) -> Kind | None:
     """What the column holds, or None while it has shown nothing but gaps."""
-    if values.null_count() == len(values) or (values.dtype.is_float() and values.is_nan().all()):
+    if values.null_count() == len(values) or (values.dtype.is_float() and np.isnan(values.to_numpy()).all()):
         return None
     if values.dtype != pl.String and values.name not in batch.packed:
         return _typed_kind(values)

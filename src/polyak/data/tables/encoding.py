@@ -87,6 +87,11 @@ class Factor:
         return pl.Enum(pl.Series(self.levels, dtype=pl.String))
 
 
+def spelt_as_levels(values: list[str], levels: list[str]) -> list[str]:
+    """Each value as a category with these levels would read it."""
+    return Factor(("",), tuple(levels)).levels_of(pl.Series([GAP, *values])).to_list()[1:]
+
+
 @dataclass(frozen=True)
 class TableEncoding:
     measures: tuple[Measure, ...]

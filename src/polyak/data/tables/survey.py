@@ -43,15 +43,18 @@ class Survey:
         self.interactions = [(a, b) for a, b in roles.interactions]
         self.hash_bits = None if roles.hash_bits is None else int(roles.hash_bits)
         self.categorical, self.numeric = set(roles.categorical), set(roles.numeric)
+        self.asked_for = self.categorical.union(self.numeric, *self.interactions)
         self.rows = 0
         self.columns: dict[str, Column] = {}  # a column joins when it first has a value
         self.numbers: dict[str, NumberTally] = {}
         self.levels: dict[Key, LevelTally] = {}
         self.identifiers: set[str] = set()
+        self.incidental: set[str] = set()  # named by a folder, and no feature unless it varies
         self.declared = set(roles.categorical)  # categories by the user's word, as an option or as a type
 
     def add(self, batch: Batch, weights: np.ndarray) -> Draft:
         size = batch.frame.height
+        self.incidental |= set(batch.from_folders) - self.asked_for
         numbers: list[pl.Series] = []
         texts: dict[Key, pl.Series] = {}
         for name in self.names:
@@ -89,6 +92,7 @@ class Survey:
             self.levels.setdefault(key, LevelTally(self.hash_bits, pairs=len(key) == 2)).merge(levels)
         self.rows += other.rows
         self.declared |= other.declared
+        self.incidental |= other.incidental
         self.identifiers |= other.identifiers
         self.levels = {key: tally for key, tally in self.levels.items() if key[0] not in self.identifiers}
         for key in list(self.levels):
@@ -97,16 +101,17 @@ class Survey:
     def conclude(self) -> tuple[TableEncoding, dict[Key, np.ndarray], list[str]]:
         """The encoding, the position among its factor's levels of every code in the drafts, and notes."""
         notes: list[str] = []
-        identifiers = set(self.identifiers)
+        identifiers, idle = set(self.identifiers), set(filter(self._is_constant, self.incidental))
+        names = [name for name in self.names if name not in idle]
         measures, positions = [], {}
         factors: dict[Key, Factor] = {}
-        for name in filter(self.numbers.__contains__, self.names):
+        for name in filter(self.numbers.__contains__, names):
             numbers = self.numbers[name]
             if self._is_identifier((name,), numbers.distinct(), numbers.present):
                 identifiers.add(name)
             elif numbers.present:
                 measures.append(Measure(replace(self.columns[name]), numbers.mean(), numbers.present < self.rows))
-        for key in filter(self.levels.__contains__, [*((name,) for name in self.names), *self.interactions]):
+        for key in filter(self.levels.__contains__, [*((name,) for name in names), *self.interactions]):
             tally = self.levels[key]
             if len(key) == 2 and not {key[:1], key[1:]} <= factors.keys():
                 continue
@@ -124,7 +129,7 @@ class Survey:
                 positions[key] = factors[key].positions(levels)
                 notes += self._remarks(key, real)
         kept = {measure.column.name for measure in measures} | {key[0] for key in factors}
-        empty = [name for name in self.names if name not in kept | identifiers]
+        empty = [name for name in names if name not in kept and name not in identifiers]
         pairs = tuple(pair for pair in self.interactions if kept.issuperset(pair))
         encoding = TableEncoding(tuple(measures), tuple(factors.values()), pairs)
         return encoding, positions, _summary(encoding, sorted(identifiers), empty) + notes
@@ -143,9 +148,13 @@ class Survey:
             self.numbers[name] = NumberTally(name)
         return self.columns[name]
 
+    def _is_constant(self, name: str) -> bool:
+        if numbers := self.numbers.get(name):
+            return numbers.least == numbers.most and numbers.present == self.rows
+        return (name,) in self.levels and self.levels[name,].counts.max() == self.rows
+
     def _is_identifier(self, key: Key, distinct: int, present: int) -> bool:
-        asked_for = self.categorical.union(self.numeric, *self.interactions)
-        return distinct >= max(_FEWEST_IDENTIFIERS, 0.9 * present) and key[0] not in asked_for
+        return distinct >= max(_FEWEST_IDENTIFIERS, 0.9 * present) and key[0] not in self.asked_for
 
     def _limit_levels(self, key: Key) -> None:
         tally = self.levels[key]

@@ -14,6 +14,10 @@ def is_explicit(options: Options) -> bool:
     return options.inference not in ("auto", None) or options.cluster is not None
 
 
+def needs_covariance(options: Options) -> bool:
+    return is_explicit(options) and options.inference != "random_scaling"
+
+
 def kind_of(options: Options) -> str:
     return "robust" if options.inference in ("auto", None) else str(options.inference)
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from polyak.data.ahead import read_ahead
 from polyak.data.block import Block
 from polyak.engine.filter import MEAN, VARIANCE, filter_rows
 from polyak.errors import InputError
@@ -51,7 +52,7 @@ def filtered_pass(problem: Problem, monitor: Monitor) -> Solution:
     beliefs = prior_beliefs(theta, moments / few.size, problem.penalty.l2 * problem.weight, problem.free)
     shift = problem.shift if problem.shift.any() else problem.shift[:0]
     tile, seen, progressive = np.empty((5, problem.outputs, 1)), 0.0, 0.0
-    for block in problem.source.shuffled(np.random.default_rng(problem.seed)):
+    for block in _shuffled(problem):
         progressive += filter_rows(*block[:4], problem.loss.part, np.arange(block.size), shift, beliefs, tile)
         if not np.isfinite(progressive):
             _overflow(problem)
@@ -75,9 +76,14 @@ def prior_beliefs(theta: np.ndarray, moments: np.ndarray, ridge: np.ndarray, fre
     return beliefs
 
 
+def _shuffled(problem: Problem) -> Iterator[Block]:
+    """Learning takes one row after another, which leaves a core free to do the shuffling."""
+    return read_ahead(problem.source.shuffled(np.random.default_rng(problem.seed)))
+
+
 def _growing_batches(problem: Problem, smallest: int) -> Iterator[Block]:
     seen = 0
-    for block in problem.source.shuffled(np.random.default_rng(problem.seed)):
+    for block in _shuffled(problem):
         start = 0
         while start < block.size:
             stop = min(start + max(smallest, seen // 4), block.size)
