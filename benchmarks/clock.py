@@ -2,8 +2,21 @@
 
 import ctypes
 import re
+import subprocess
+import sys
 import time
 from pathlib import Path
+
+# A child's peak memory starts from its parent's, so the parent must be small.
+LAUNCHER = """
+import resource, subprocess, sys, time
+began = time.perf_counter()
+try:
+    subprocess.run([sys.executable, *sys.argv[2:]], stdout=subprocess.DEVNULL, check=True, timeout=float(sys.argv[1]))
+except subprocess.TimeoutExpired:
+    began = -float("inf")
+print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
+"""
 
 
 def timed(call, patience=1.5, most=5):
@@ -14,6 +27,15 @@ def timed(call, patience=1.5, most=5):
         result = call()
         times.append(time.perf_counter() - began)
     return min(times), result
+
+
+def process(*arguments, repeats=3, limit=120):
+    """The least wall time of a whole Python process, which is infinite past the limit, and its peak megabytes."""
+    runs = []
+    while len(runs) < repeats and sum(seconds for seconds, _ in runs) < 10:
+        output = subprocess.check_output([sys.executable, "-c", LAUNCHER, *map(str, (limit, *arguments))])
+        runs.append(tuple(map(float, output.split())))
+    return min(runs)
 
 
 class PeakMemory:

@@ -7,28 +7,16 @@ from a small grid, and its own text format is written for it beforehand, untimed
 """
 
 import argparse
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import problems
-from clock import duration
+from clock import duration, process
 
 import polyak
 
-# A child's peak memory starts from its parent's, so the parent must be small.
-LAUNCHER = """
-import resource, subprocess, sys, time
-began = time.perf_counter()
-try:
-    subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, check=True, timeout=120)
-except subprocess.TimeoutExpired:
-    began = -float("inf")
-print(time.perf_counter() - began, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024)
-"""
 VW = "import sys, vowpalwabbit; vowpalwabbit.Workspace(arg_list=['--quiet', *sys.argv[1:]]).finish()"
 PANDAS = """
 import sys, pandas as pd, scipy.sparse as sp
@@ -67,15 +55,6 @@ def write(name, folder):
         )
         rows.write_parquet(folder / f"{part}.parquet")
         rows.write_csv(folder / f"{part}.csv")
-
-
-def process(*command, repeats=3):
-    """The least wall time, which is infinite past two minutes, and the peak megabytes."""
-    runs = []
-    while len(runs) < repeats and sum(seconds for seconds, _ in runs) < 10:
-        output = subprocess.check_output([sys.executable, "-c", LAUNCHER, *map(str, command)])
-        runs.append(tuple(map(float, output.split())))
-    return min(runs)
 
 
 def compare(name, folder):
@@ -119,18 +98,18 @@ def compare(name, folder):
     ours("polyak, one pass, Parquet", "train.parquet", "--passes", 1)
     model = ours("polyak, converged, CSV", "train.csv")
     strength = 1 / (model.rows * np.median(model.l2)) if np.any(model.l2) else 1e4
-    for solver in ("newton-cg",) if name == "large" else ("newton-cholesky", "lbfgs"):
+    for solver in ("lbfgs", "saga") if name == "large" else ("newton-cholesky", "lbfgs"):
         show(f"pandas and scikit-learn's {solver}", process("-c", PANDAS, folder / "train.csv", solver, strength))
 
 
-def tenfold(folder):
-    """The same rows ten times over, to see how time and memory grow."""
+def enlarged(folder):
+    """The same rows eleven times over, which is 3 GB, to see how time and memory grow."""
     header, _, rows = (folder / "train.csv").read_bytes().partition(b"\n")
-    with (folder / "tenfold.csv").open("wb") as file:
-        file.writelines([header, b"\n", *[rows] * 10])
-    seconds, megabytes = process("-m", "polyak", "fit", folder / "tenfold.csv", "--target", "y", repeats=1)
-    (folder / "tenfold.csv").unlink()
-    print(f"| large × 10 | polyak, converged, CSV | {duration(seconds)} | {megabytes:.0f} | |")
+    with (folder / "enlarged.csv").open("wb") as file:
+        file.writelines([header, b"\n", *[rows] * 11])
+    seconds, megabytes = process("-m", "polyak", "fit", folder / "enlarged.csv", "--target", "y", repeats=1)
+    (folder / "enlarged.csv").unlink()
+    print(f"| large × 11 | polyak, converged, CSV | {duration(seconds)} | {megabytes:.0f} | |")
 
 
 def main():
@@ -147,7 +126,7 @@ def main():
             write(name, folder)
         compare(name, folder)
         if name == "large":
-            tenfold(folder)
+            enlarged(folder)
 
 
 if __name__ == "__main__":

@@ -197,7 +197,7 @@ def online():
 
 
 def interfaces():
-    """On each awkward shape: the estimator's overhead; then predict, score, and save with load, with their ratios."""
+    """On each awkward shape: the estimator's overhead; then predict, its own too, score, and save with load."""
     with tempfile.TemporaryDirectory() as folder:
         for name in problems.SHAPES:
             X, y = problems.shaped(name)
@@ -211,9 +211,11 @@ def interfaces():
                 ranked = len(peer.classes_) == 2 and roc_auc_score(y, shares[:, 1])
                 return log_loss(y, shares), np.mean(shares.argmax(axis=1) == y), ranked
 
+            estimator = Classifier(**options)
             pairs = [
-                (partial(Classifier(**options).fit, X, y), partial(polyak.fit, X, y, **options)),
+                (partial(estimator.fit, X, y), partial(polyak.fit, X, y, **options)),
                 (partial(model.predict, X), partial(peer.predict_proba, X)),
+                (partial(estimator.predict_proba, X), partial(peer.predict_proba, X)),
                 (partial(model.score, X, y), their_score),
                 (
                     lambda model=model, path=path: (model.save(path), polyak.load(path)),

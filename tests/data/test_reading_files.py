@@ -18,7 +18,7 @@ from data_support import SHARED, assert_same, columns, encoded, read, sparse, ta
 
 from polyak.data.dataset import Roles
 from polyak.data.files import paths
-from polyak.data.load import load, restore_encoding
+from polyak.data.load import load, read_batches, restore_encoding
 from polyak.errors import InputError
 
 FRAME = table(4000)
@@ -264,3 +264,25 @@ def test_public_libsvm_files_match_scikit_learn(name):
     block = whole(read(SHARED / f"{name}.svm.gz", None))
     assert (sparse(block.rows) != X).nnz == 0
     np.testing.assert_array_equal(block.y, y)
+
+
+@pytest.mark.parametrize("suffix", ["parquet", "csv"])
+def test_the_folders_of_a_partitioned_table_are_columns(tmp_path, suffix):
+    frame = FRAME.drop("day").with_columns(year=2020 + pl.col("count") % 3)
+    root = tmp_path / "run=7" / "kind=trial"  # these never vary, so they are no features
+    frame.write_parquet(root, partition_by=["city", "year"])
+    files = sorted(root.rglob("*.parquet"))
+    parts = list(map(pl.read_parquet, files))
+    for file, part in zip(files, parts, strict=True):
+        file.unlink()
+        getattr(part.drop("city", "year"), f"write_{suffix}")(file.with_suffix(f".{suffix}"))
+    for options in ({}, {"categorical": ["year"]}):
+        dataset = read(root, **options)
+        assert columns(dataset) == columns(read(pl.concat(parts), **options))
+        np.testing.assert_array_equal(encoded(dataset.encoding, root), encoded(dataset.encoding, pl.concat(parts)))
+
+
+def test_a_row_group_of_parquet_is_read_in_even_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr("polyak.data.files.columnar.batch_rows", lambda _: 1900)
+    FRAME.write_parquet(tmp_path / "one.parquet")
+    assert [batch.frame.height for batch in read_batches(tmp_path / "one.parquet")] == [2001, 1999]

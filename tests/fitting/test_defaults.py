@@ -184,3 +184,24 @@ def test_input_is_not_copied_and_wide_data_gets_no_square_matrix():
     assert peak_bytes(X, y) < 0.2 * X.nbytes
     wide = sp.random_array((20_000, 30_000), density=0.005, rng=np.random.default_rng(0), format="csr")
     assert peak_bytes(wide, y[:20_000], l2=1e-2) < 0.3 * wide.data.nbytes
+
+
+def test_fixed_effects_stay_unpenalised_when_their_error_bars_are_asked_for():
+    rng = np.random.default_rng(0)
+    person, x = np.repeat(np.arange(100), 6), rng.normal(size=600)
+    panel = pd.DataFrame({"x": x, "person": person, "y": x + rng.normal(size=100)[person] + rng.normal(size=600)})
+    assert np.any(polyak.fit(panel, target="y", categorical="person").l2)
+    model = polyak.fit(panel, target="y", categorical="person", cluster="person")
+    within = panel - panel.groupby("person").transform("mean")
+    assert model.coef[0] == pytest.approx(within.x @ within.y / (within.x @ within.x))
+    assert 0.03 < model.stderr[0] < 0.07
+
+
+@pytest.mark.parametrize("loss", [Squared(), Logistic()], ids=name_of)
+def test_the_row_space_leads_to_the_same_ridge_as_the_columns(loss, monkeypatch):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(80, 5)) @ rng.normal(size=(5, 900)) + rng.normal(size=(80, 900)) + 50
+    y = target(loss, X)
+    quick = polyak.fit(X, y, loss=loss)
+    monkeypatch.setattr("polyak.fitting.ridge.shrinks_in_row_space", lambda _: False)
+    np.testing.assert_allclose(quick.l2, polyak.fit(X, y, loss=loss).l2)

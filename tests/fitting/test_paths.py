@@ -46,3 +46,18 @@ def test_cross_validation_finds_the_signal_whatever_the_units():
 def test_options_that_cannot_apply_are_refused(options):
     with pytest.raises(polyak.InputError, match=next(iter(options))):
         polyak.path(*example(50, 5), **options)
+
+
+def test_a_path_that_ends_before_the_best_penalty_says_so():
+    X, y = example(400, 20)
+    assert "still falling" in polyak.path(X, y, strengths=5, ratio=0.3).best.notes[-1]
+    assert not polyak.path(X, y, strengths=20).best.notes
+
+
+def test_a_path_with_hundreds_of_columns_in_use_matches_scikit_learn():
+    rng = np.random.default_rng(0)
+    X = sp.random_array((1500, 3000), density=0.02, format="csr", rng=rng)
+    y = X @ (rng.normal(size=3000) * (rng.random(3000) < 0.1)) + 0.3 * rng.normal(size=1500)
+    last = polyak.path(X, y, strengths=30, ratio=0.05, standardize=False, folds=None, tol=1e-10).models[-1]
+    assert last.converged and np.count_nonzero(last.coef) > 200
+    np.testing.assert_allclose(last.coef, Lasso(last.l1, tol=1e-12, max_iter=10**5).fit(X, y).coef_, atol=1e-4)

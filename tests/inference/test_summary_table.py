@@ -106,3 +106,12 @@ def test_bad_requests_are_named(model):
     ):
         with pytest.raises(polyak.InputError, match=message):
             call()
+
+
+@pytest.mark.parametrize(("options", "order"), [({}, "most significant"), ({"l2": "auto"}, "largest")])
+def test_a_long_table_leads_with_what_matters_whatever_the_units(options, order):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame(rng.normal(size=(2000, 250)) * np.r_[1e6, np.ones(249)]).add_prefix("c")
+    summary = polyak.fit(frame, frame.c0 / 1e6 + rng.normal(size=2000), **options).summary()
+    assert summary.lines.name[:2] == ["intercept", "c0"]
+    assert f"The 40 {order} of 251" in str(summary)

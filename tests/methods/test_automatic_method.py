@@ -49,6 +49,7 @@ def test_every_loss_reaches_its_optimum(loss, penalty):
         (wide(800, 1200, 20), Logistic(), {"l1": 1e-3}, "working sets"),
         (one_hot(2500, [3, 8, 40, 1000]), Poisson(), {"l2": 1e-4}, "diagonal"),
         (np.cumsum(np.random.default_rng(0).normal(size=(60, 900)), axis=1), Poisson(), {"l2": 1e-2}, "row space"),
+        (np.random.default_rng(0).normal(size=(200, 6000)), Logistic(), {"l2": 1e-2}, "row space"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

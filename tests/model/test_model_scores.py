@@ -54,3 +54,20 @@ def test_a_matrix_stored_by_columns_predicts_the_same():
     X[7, 2] = np.nan
     with pytest.raises(polyak.InputError, match="row 7, column 2"):
         model.predict(np.asfortranarray(X))
+
+
+def test_another_letter_case_is_the_same_label_only_in_a_word():
+    words, codes = np.where(NOISY > 0, "Yes", "No"), np.where(NOISY > 0, "AA", "Bb")
+    model = polyak.fit(X, words)
+    assert model.score(X, np.char.upper(words)) == model.score(X, words)
+    with pytest.raises(polyak.InputError, match=r"never saw \('aa', 'bb'\)"):
+        polyak.fit(X, codes).score(X, np.char.lower(codes))
+
+
+@pytest.mark.parametrize("form", [np.asfortranarray, sp.csc_array])
+def test_a_matrix_stored_by_columns_scores_the_same(form):
+    counts, roles = np.rint(np.exp(NOISY / 2)), {"weights": WEIGHTS, "exposure": 1 + WEIGHTS}
+    model = polyak.fit(X, counts, loss="poisson", **roles)
+    assert model.score(form(X), counts, **roles) == pytest.approx(model.score(X, counts, **roles), rel=1e-12)
+    with pytest.raises(polyak.InputError, match="exposure"):
+        model.predict(form(X))

@@ -11,6 +11,7 @@ import numpy as np
 from polyak.engine.jit import generic
 
 Terms = tuple[float, float, float]
+Corner = tuple[Any, Any, Any, float]
 
 _COMPILED_METHODS = (
     "value",
@@ -20,6 +21,7 @@ _COMPILED_METHODS = (
     "excess",
     "safe_curvature",
     "proximal",
+    "corner",
     "outputs",
     "tile_terms",
 )
@@ -84,7 +86,7 @@ class Loss:
         """A lower bound with the kink rounded over this width of margins."""
         return self
 
-    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any, float] | None:
+    def corner(self, y: Any) -> Corner | None:
         """(kink, low, high, width), if the loss is the largest s·(z − kink) − width·s²/2 over s in [low, high]."""
         return None
 
@@ -108,6 +110,11 @@ def curvature(loss: Any, y: float, z: float) -> float:
 def terms(loss: Any, y: float, z: float) -> Terms:
     """The loss and its first two derivatives in z. The compiler drops whichever a caller leaves unused."""
     return value(loss, y, z), slope(loss, y, z), curvature(loss, y, z)
+
+
+@generic
+def corner(loss: Any, y: float) -> Corner:
+    raise NotImplementedError
 
 
 @generic

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from polyak.engine.jit import inline
-from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, Loss, Terms
+from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, Corner, Loss, Terms, corner
 from polyak.engine.machine import exp, log, log1p_unit
 from polyak.errors import InputError
 
@@ -169,7 +169,39 @@ class Tweedie(Loss):
         _check_counts(self.name, lowest, highest)
 
 
-class Huber(Loss):
+class _Cornered(Loss):
+    """A loss that its `corner` describes in full."""
+
+    def terms(self, y: float, z: float) -> Terms:
+        kink, low, high, width = corner(self, y)
+        return _clipped(z - kink, low, high, width)
+
+    def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
+        kink, low, high, width = corner(self, y)
+        slope = _clipped(centre - kink, low, high, width + reach)[1]
+        return slope, slope * (kink + width * slope / 2)
+
+
+class _Kinked(_Cornered):
+    """One whose corner is sharp, until a solver gives it a width."""
+
+    kinked = True
+
+    def excess(self, y: float, z: float) -> tuple[float, float]:
+        kink, low, high, width = corner(self, y)
+        height, slope, _ = _clipped(z - kink, low, high, width)
+        return (high if z > kink else low) * (z - kink) - height, width * slope * slope / 2
+
+    def safe_curvature(self, y: float, z: float, height: float, slope: float) -> float:
+        """That of the flattest parabola that touches the loss here and lies above it everywhere."""
+        kink, _, _, width = corner(self, y)
+        return 1 / (2 * abs(z - kink) + width + 1e-12)
+
+    def smoothed(self, width: float) -> Loss:
+        return dataclasses.replace(self, width=width)  # type: ignore[call-arg]
+
+
+class Huber(_Cornered):
     """½r² for a residual within ±delta, and linear beyond. With no delta, it is set from the residuals' spread."""
 
     delta: Any = None
@@ -180,130 +212,71 @@ class Huber(Loss):
         if self.delta is not None and not 0 < self.delta < np.inf:
             raise InputError(f"Huber's delta must be a positive number, not {self.delta}")
 
-    def terms(self, y: float, z: float) -> Terms:
-        return _clipped(z - y, -self.delta, self.delta, 1.0)
-
-    def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
-        return _clipped_proximal(y, centre, reach, -self.delta, self.delta, 1.0)
-
-    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any, float]:
+    def corner(self, y: Any) -> Corner:
         return y, -self.delta, self.delta, 1.0
 
 
-class Quantile(Loss):
+class Quantile(_Kinked):
     """The pinball loss: level·r for a residual r = y − z above zero, (level − 1)·r below."""
 
     level: float = 0.5
     width: float = dataclasses.field(default=0.0, kw_only=True, repr=False)
     name = "quantile"
-    kinked = True
 
     def __post_init__(self) -> None:
         if not 0 < self.level < 1:
             raise InputError(f"the quantile level must lie between 0 and 1, not {self.level}")
 
-    def terms(self, y: float, z: float) -> Terms:
-        return _clipped(z - y, -self.level, 1 - self.level, self.width)
-
-    def excess(self, y: float, z: float) -> tuple[float, float]:
-        return _clipped_excess(z - y, -self.level, 1 - self.level, self.width)
-
-    def safe_curvature(self, y: float, z: float, height: float, slope: float) -> float:
-        return _above_kink(z - y, self.width)
-
-    def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
-        return _clipped_proximal(y, centre, reach, -self.level, 1 - self.level, self.width)
-
-    def smoothed(self, width: float) -> Loss:
-        return dataclasses.replace(self, width=width)
-
-    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any, float]:
+    def corner(self, y: Any) -> Corner:
         return y, -self.level, 1 - self.level, self.width
 
 
-class Hinge(Loss):
+class Hinge(_Kinked):
     """max(0, 1 − tz), with t = ±1 for the class."""
 
     width: float = dataclasses.field(default=0.0, kw_only=True, repr=False)
     name = "hinge"
-    classifies = kinked = True
+    classifies = True
 
-    def terms(self, y: float, z: float) -> Terms:
-        return _clipped(z - (2 * y - 1), -y, 1 - y, self.width)
-
-    def excess(self, y: float, z: float) -> tuple[float, float]:
-        return _clipped_excess(z - (2 * y - 1), -y, 1 - y, self.width)
-
-    def safe_curvature(self, y: float, z: float, height: float, slope: float) -> float:
-        return _above_kink(z - (2 * y - 1), self.width)
-
-    def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
-        return _clipped_proximal(2 * y - 1, centre, reach, -y, 1 - y, self.width)
-
-    def smoothed(self, width: float) -> Loss:
-        return dataclasses.replace(self, width=width)
-
-    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any, float]:
+    def corner(self, y: Any) -> Corner:
         return 2 * y - 1, -y, 1 - y, self.width
 
     def link(self, mean: float) -> float:
         return 2 * mean - 1
 
 
-class SquaredHinge(Loss):
+class SquaredHinge(_Cornered):
     """max(0, 1 − tz)², with t = ±1 for the class."""
 
     name = "squared_hinge"
     classifies = True
     max_curvature = 2.0
 
-    def terms(self, y: float, z: float) -> Terms:
-        return _clipped(z - (2 * y - 1), -1e300 * y, 1e300 * (1 - y), 0.5)
-
     def safe_curvature(self, y: float, z: float, height: float, slope: float) -> float:
         return 2 / (1 + 4 * abs(z - (2 * y - 1))) ** 2
 
-    def proximal(self, y: float, centre: float, reach: float, guess: float) -> tuple[float, float]:
-        return _clipped_proximal(2 * y - 1, centre, reach, -1e300 * y, 1e300 * (1 - y), 0.5)
-
-    def corner(self, y: np.ndarray) -> tuple[np.ndarray, Any, Any, float]:
+    def corner(self, y: Any) -> Corner:
         return 2 * y - 1, -1e300 * y, 1e300 * (1 - y), 0.5
 
     def link(self, mean: float) -> float:
         return 2 * mean - 1
 
 
-_BUILT_IN: list[type[Loss]] = [*Loss.__subclasses__(), RidgedLogistic]
-LOSSES = {loss.name: loss for loss in _BUILT_IN}
+def _public_kinds(base: type[Loss]) -> list[type[Loss]]:
+    below = [kind for child in base.__subclasses__() for kind in (child, *_public_kinds(child))]
+    return [kind for kind in below if kind.__module__ == __name__ and not kind.__name__.startswith("_")]
 
 
-# Four of the losses are one function of a residual r: the largest s·r − width·s²/2 over slopes s in [low, high].
+LOSSES = {loss.name: loss for loss in _public_kinds(Loss)}
+
+
 @inline
 def _clipped(residual: float, low: float, high: float, width: float) -> Terms:
+    """The largest s·residual − width·s²/2 over slopes s in [low, high]."""
     unclipped = residual / (width + 1e-300)
     slope = low if unclipped < low else (high if unclipped > high else unclipped)
     inside = (low < unclipped) & (unclipped < high) & (width > 0)
     return slope * (residual - width * slope / 2), slope, 1 / width if inside else 0.0
-
-
-@inline
-def _clipped_excess(residual: float, low: float, high: float, width: float) -> tuple[float, float]:
-    height, slope, _ = _clipped(residual, low, high, width)
-    return (high if residual > 0 else low) * residual - height, width * slope * slope / 2
-
-
-@inline
-def _clipped_proximal(
-    kink: float, centre: float, reach: float, low: float, high: float, width: float
-) -> tuple[float, float]:
-    slope = _clipped(centre - kink, low, high, width + reach)[1]
-    return slope, slope * (kink + width * slope / 2)
-
-
-@inline
-def _above_kink(residual: float, width: float) -> float:
-    """The curvature of the flattest parabola that touches the loss here and lies above it everywhere."""
-    return 1 / (2 * abs(residual) + width + 1e-12)
 
 
 def _check_counts(name: str, lowest: float, highest: float) -> None:

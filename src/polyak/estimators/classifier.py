@@ -12,7 +12,7 @@ from polyak.data.arrays import row_vector
 from polyak.engine.losses import Logistic, Softmax
 from polyak.errors import InputError
 from polyak.estimators.base import Estimator, as_target, as_vector, can_stream, loss_class
-from polyak.model.model import Model, class_codes
+from polyak.model.model import Model, class_codes, to_means
 
 
 def _has_probabilities(estimator: "Classifier") -> bool:
@@ -68,7 +68,7 @@ class Classifier(ClassifierMixin, Estimator):
     @available_if(_has_probabilities)
     def predict_proba(self, X: Any) -> np.ndarray:
         margins = self._margins(X)
-        return self.model_.loss.mean(margins if margins.ndim == 2 else np.column_stack([-margins, margins]))
+        return to_means(self.model_.loss, margins if margins.ndim == 2 else np.column_stack([-margins, margins]))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -26,7 +26,7 @@ def score(
     """rows and loss always; accuracy, and auc for two classes; deviance for GLMs; rmse, mae and r2 for numbers."""
     loss, totals, ranks = model.loss, np.zeros(7), (_Ranks(), _Ranks())
     anchor = None
-    for block, target, z in model.batches(data, roles):
+    for block, target, z in model.batches(data, roles, with_rows=False):
         if target is None:
             raise InputError("there is no target to score against: pass y, or name its column")
         y = _numbers(target, loss.name) if model.classes is None else _class_numbers(target, model.classes)

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from polyak.data.arrays import MatrixEncoding, check_finite, is_by_columns
+from polyak.data.arrays import MatrixEncoding, attach, check_finite, is_by_columns
 from polyak.data.block import Block
 from polyak.data.dataset import Encoding, Roles
 from polyak.data.load import encode
 from polyak.data.source import MemorySource
 from polyak.data.threads import in_parallel
 from polyak.engine.loss import Loss
+from polyak.engine.rows import Dense
 from polyak.errors import InputError
 from polyak.methods.monitor import Record
 from polyak.methods.problem import block_margins
@@ -138,13 +139,7 @@ class Model:
 
     def predict(self, data: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
         """The mean response: P(classes[1]) for logistic, a column for each class for softmax, the margin for hinges."""
-        z = self.margins(data, offset, exposure)
-
-        def convert(part: np.ndarray) -> None:
-            part[:] = self.loss.mean(part)
-
-        list(in_parallel(convert, np.array_split(z, 1 + z.size // _CACHED_VALUES) if z.size > _CACHED_VALUES else [z]))
-        return z
+        return to_means(self.loss, self.margins(data, offset, exposure))
 
     def classify(self, data: Any, offset: Any = None) -> np.ndarray:
         """The most likely label of each row."""
@@ -154,17 +149,25 @@ class Model:
 
     def margins(self, data: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
         """x·w + b + offset."""
-        if offset is None and exposure is None and (z := self._by_columns(data)) is not None:
-            return z
-        parts = [z for _, _, z in self.batches(data, Roles(offset=offset, exposure=exposure))]
+        parts = [z for _, _, z in self.batches(data, Roles(offset=offset, exposure=exposure), with_rows=False)]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def batches(self, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None, np.ndarray]]:
-        """Stream new data as (block, target as given, margins), in constant memory."""
+    def batches(
+        self, data: Any, roles: Roles, with_rows: bool = True
+    ) -> Iterator[tuple[Block, np.ndarray | None, np.ndarray]]:
+        """Stream new data as (block, target as given, margins), in constant memory.
+
+        Without `with_rows`, a block may have no columns.
+        """
         completed = {name: self._as_fitted(name, getattr(roles, name)) for name in ("offset", "exposure")}
+        roles = Roles(roles.target, roles.weights, **completed)
+        if not with_rows and (z := self._by_columns(data)) is not None:
+            block, target = attach(Dense(np.empty((len(z), 0))), roles)
+            yield block, target, z + block.offsets if len(block.offsets) else z
+            return
         # A kernel's encoding takes the rows of an inner one straight to margins, and never holds their features.
         inner, margins = getattr(self.encoding, "inner", self.encoding), getattr(self.encoding, "margins", _margins)
-        for block, target in encode(inner, data, Roles(roles.target, roles.weights, **completed)):
+        for block, target in encode(inner, data, roles):
             z = margins(block, self.theta)
             if not np.isfinite(z).all():
                 check_finite(block)
@@ -219,7 +222,7 @@ class Model:
 
     def _by_columns(self, data: Any) -> np.ndarray | None:
         """The margins of a matrix stored by columns, which would take longer to turn into rows than to multiply."""
-        plain = isinstance(self.encoding, MatrixEncoding) and self.roles.keys() <= {"target"}
+        plain = isinstance(self.encoding, MatrixEncoding)
         if not (plain and is_by_columns(data) and data.shape[1] == self.encoding.width):
             return None
         with np.errstate(all="ignore"):
@@ -242,6 +245,16 @@ class Model:
 def _margins(block: Block, theta: np.ndarray) -> np.ndarray:
     parts = list(in_parallel(lambda part: block_margins(part, theta), MemorySource(block).blocks()))
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def to_means(loss: Loss, z: np.ndarray) -> np.ndarray:
+    """Turn margins into predictions in place, a cacheful at a time."""
+
+    def convert(part: np.ndarray) -> None:
+        part[:] = loss.mean(part)
+
+    list(in_parallel(convert, np.array_split(z, 1 + z.size // _CACHED_VALUES) if z.size > _CACHED_VALUES else [z]))
+    return z
 
 
 def class_codes(margins: np.ndarray) -> np.ndarray:

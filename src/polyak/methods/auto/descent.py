@@ -9,7 +9,7 @@ from polyak.methods.auto import costs
 from polyak.methods.auto.guide import Guide, Proposal
 from polyak.methods.auto.line_search import parabola_bottom, search
 from polyak.methods.certificate import can_certify, forecast_gap, proved_gap
-from polyak.methods.monitor import FLOOR, Solution
+from polyak.methods.monitor import FLOOR, Monitor, Solution
 from polyak.methods.problem import Point, Problem
 
 _NEWTON_STEPS = 500  # each can cost a factorisation, and a run that needs more is not going to arrive
@@ -23,7 +23,7 @@ class Descent:
 
     def __init__(self, guide: Guide, theta: np.ndarray, expected: float = np.inf) -> None:
         """Start at theta, or at the model with no columns if theta is worse than `expected`."""
-        self.guide, self.monitor = guide, guide.monitor
+        self.guide = guide
         self.point = self._evaluate(theta)
         if not np.isfinite(self.point.value):
             self.problem.check_finite()
@@ -37,6 +37,10 @@ class Descent:
     @property
     def problem(self) -> Problem:
         return self.guide.problem
+
+    @property
+    def monitor(self) -> Monitor:
+        return self.guide.monitor
 
     @property
     def objective(self) -> float:

@@ -179,7 +179,7 @@ class NewtonGuide(Guide):
         count, size = self.problem.free.shape
         own = blocks if len(blocks) == count else np.einsum("kikj->kij", blocks.reshape(count, size, count, size))
         shares_factor = count == 1 and self.problem.penalty.smooth
-        self._remember(own, not shares_factor and not self.exact)
+        self._remember(own, not shares_factor and (self.single or not self.exact))
         assert self.moments is not None
         if not self._factorise(blocks, self.moments[:, 1], point.value):
             self.single = False
@@ -200,9 +200,8 @@ class NewtonGuide(Guide):
         if self.single and not ((diagonal == 0) | ((diagonal > 1e-25) & (diagonal < 1e25))).all():
             return False
         if not (self.problem.penalty.smooth or self.by_output):
-            whole = MatrixMetric(self.problem, blocks.copy()).factors[0] if self.single else None
             self.metric = ProximalMetric(self.problem, blocks[0], objective)
-            return whole is None or whole.smallest_eigenvalue() > 1e-7
+            return not self.single or (self.factor is not None and self.factor.smallest_eigenvalue() > 1e-7)
         self.metric = MatrixMetric(self.problem, blocks)
         self.factor = self.metric.factors[0] if self.problem.outputs == 1 else self.factor
         return not self.single or min(factor.smallest_eigenvalue() for factor in self.metric.factors) > 1e-7
@@ -218,7 +217,8 @@ class NewtonGuide(Guide):
     def _step(self, point: Point) -> tuple[np.ndarray, float]:
         assert self.metric is not None
         if isinstance(self.metric, ProximalMetric):
-            return self.metric.step(point.theta, point.gradient, point.value * (len(self.values) > _CRAWLING))
+            crawling = len(self.values) > _CRAWLING and point.value > 0
+            return self.metric.step(point.theta, point.gradient, sure_within=point.value if crawling else None)
         return self.secants.step(self.metric, self.problem.penalty, point)
 
     def _diagonal(self, point: Point) -> np.ndarray:

@@ -25,9 +25,11 @@ class Pilot(NamedTuple):
     guide: NewtonGuide
 
 
-def newton_descent(problem: Problem, monitor: Monitor) -> Descent:
-    """A descent that starts from a sixteenth of the rows if that saves time, and from the empty model otherwise."""
+def newton_descent(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -> Descent:
+    """With no theta, it starts from a sixteenth of the rows if that saves time, and from the empty model otherwise."""
     source, guide = problem.source, newton_guide(problem, monitor)
+    if theta is not None:
+        return Descent(guide, theta)
     size = max(source.size // 16, 6 * problem.free.size, 1000)
     one_step = problem.loss.quadratic and guide.exact
     if size > source.size / 4 or costs.one_pass(problem) < 4 * costs.CALL or one_step:

@@ -58,10 +58,13 @@ class ProximalMetric:
         if 0.01 * modelled < observed < 100 * modelled and modelled > 1e-4 * shifted**2 @ self.matrix.diagonal():
             self.matrix += np.outer(change, change / observed) - np.outer(expected, expected / modelled)
 
-    def step(self, theta: np.ndarray, gradient: np.ndarray, most: float = 0.0) -> tuple[np.ndarray, float]:
+    def step(
+        self, theta: np.ndarray, gradient: np.ndarray, *, sure_within: float | None = None
+    ) -> tuple[np.ndarray, float]:
         """The step that minimises the quadratic model plus the penalty, and the fall that the model predicts.
 
-        Coordinate descent usually finds it at once. Given the `most` that could fall, interior points make sure.
+        Coordinate descent usually finds it at once. Given `sure_within`, the most that could fall, interior points
+        make sure of it.
         """
         start = theta.ravel()[self.live]
         slope = shift_gradient(gradient, self.shift).ravel()[self.live]
@@ -70,20 +73,23 @@ class ProximalMetric:
         def fall(point: np.ndarray = point, residual: np.ndarray = residual) -> float:
             return float(-(point - start) @ (slope + residual) / 2 - self.l1 @ (np.abs(point) - np.abs(start)))
 
-        def sweep(point: np.ndarray, residual: np.ndarray, enough: float) -> bool:
-            return cycle(self.matrix, self.l1, self.lower, self.upper, point, residual, 6, enough) <= enough
+        def sweep(point: np.ndarray, residual: np.ndarray, enough: float, count: int = 6) -> bool:
+            return cycle(self.matrix, self.l1, self.lower, self.upper, point, residual, count, enough) <= enough
 
-        for _ in range(1 if most > 0 else 30):
+        for _ in range(1 if sure_within else 30):
             before = fall()
             if sweep(point, residual, 1e-12 * before):
+                break
+            worth = int(np.count_nonzero(point)) // 15  # sweeps that cost as much as one factorisation
+            if worth > 6 and sweep(point, residual, 1e-6 * fall(), worth):
                 break
             # The model is only a model: once a round adds little, the next pass is worth more than another.
             if not self._solve_face(point, residual) and fall() - before < 0.01 * before:
                 break
-        if most > 0 and len((model := _Model(self, start, slope, most)).kink):
-            for iterate, *_ in central_path(model, start, most):
+        if sure_within and len((model := _Model(self, start, slope, sure_within)).kink):
+            for iterate, *_ in central_path(model, start, sure_within):
                 inner = np.clip(iterate.point, self.lower, self.upper)
-                if iterate.duality < 1e-4 * fall(inner, model.gradient(inner)) + 1e-14 * most:
+                if iterate.duality < 1e-4 * fall(inner, model.gradient(inner)) + 1e-14 * sure_within:
                     break
             sweep(inner, pull := model.gradient(inner), 0.0)  # makes the zeros exact
             if fall(inner, pull) > fall():

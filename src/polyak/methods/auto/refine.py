@@ -61,10 +61,8 @@ def _descend(problem: Problem, monitor: Monitor, theta: np.ndarray | None, patie
     problem = rounded(problem)
     if not prefers_matrix(problem):
         descent = Descent(DiagonalGuide(problem, monitor), problem.start() if theta is None else theta)
-    elif theta is None:
-        descent = newton_descent(problem, monitor)
     else:
-        descent = Descent(newton_guide(problem, monitor), theta)
+        descent = newton_descent(problem, monitor, theta)
     switch = np.inf if descent.guide.sees_everything else sure_cost(problem)
     solution = descent.run(min(switch, patience))
     if switch >= patience or is_final(solution, monitor):

@@ -12,7 +12,6 @@ from polyak.methods.auto.dual import dual_ascent
 from polyak.methods.auto.one_pass import filtered_pass, pilot_size, preconditioned_pass
 from polyak.methods.auto.pilot import newton_descent, rounded, solve_sample
 from polyak.methods.auto.refine import (
-    PATIENCE,
     SMOOTHING,
     interior_cost,
     is_final,
@@ -25,6 +24,8 @@ from polyak.methods.auto.shapes import newton_guide, prefers_dual, prefers_matri
 from polyak.methods.auto.working_set import WorkingSets, suits_working_sets
 from polyak.methods.monitor import Monitor, Solution
 from polyak.methods.problem import Problem
+
+_FOLLOWING = 300  # passes from a neighbour's solution, after which the surer methods get their turn
 
 
 def solve(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -> Solution:
@@ -56,25 +57,45 @@ def solve(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -
 
 def solve_sequence(problems: Iterable[Problem], monitor: Monitor) -> Iterator[Solution]:
     """Solve problems that differ only in their penalties, each from where the last one ended."""
-    descent: Descent | None = None
     sets: WorkingSets | None = None
-    theta, twin = None, None
+    theta, twin, follow = None, None, _Follower()
     for problem in problems:
         if theta is None:
             twin = compressed(problem, monitor)
         problem = replace(twin, penalty=problem.penalty, free=problem.free) if twin else problem
         if not twin and _wants_working_sets(problem, monitor):
-            sets = sets or WorkingSets(refine, monitor, problem.start())
+            sets = sets or WorkingSets(follow, monitor, problem.start())
             solution = sets.solve(rounded(problem))
-        elif problem.loss.kinked or is_tiny(problem) or not prefers_matrix(problem):
+        elif is_tiny(problem) or not _Follower.suits(problem):
             solution = solve(problem, monitor, theta)
         else:
-            if descent:
-                descent.retarget(problem)
-            descent = descent or newton_descent(problem, monitor)
-            solution = descent.run(PATIENCE)
+            solution = follow(problem, monitor, theta)
         theta = solution.theta
         yield solution
+
+
+class _Follower:
+    """A solver that keeps its Hessian and its last gradient for as long as it is given the same rows and columns."""
+
+    descent: Descent | None = None
+
+    @staticmethod
+    def suits(problem: Problem) -> bool:
+        return not problem.loss.kinked and prefers_matrix(problem)
+
+    def __call__(self, problem: Problem, monitor: Monitor, theta: np.ndarray | None) -> Solution:
+        if not self.suits(problem):
+            return refine(problem, monitor, theta)
+        if self.descent and self.descent.problem.source is problem.source:
+            self.descent.guide.monitor = monitor
+            self.descent.retarget(problem)
+        else:
+            self.descent = newton_descent(problem, monitor, theta)
+        solution = self.descent.run(_FOLLOWING)
+        if is_final(solution, monitor):
+            return solution
+        self.descent = None
+        return refine(problem, monitor, solution.theta)
 
 
 def _wants_working_sets(problem: Problem, monitor: Monitor) -> bool:
