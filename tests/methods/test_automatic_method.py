@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import scipy.sparse as sp
+from sklearn.linear_model import LogisticRegression
 from support import hostile, reference
 from support.examples import EVERY_LOSS, name_of, table, target
 
@@ -49,7 +50,6 @@ def test_every_loss_reaches_its_optimum(loss, penalty):
         (wide(800, 1200, 20), Logistic(), {"l1": 1e-3}, "working sets"),
         (one_hot(2500, [3, 8, 40, 1000]), Poisson(), {"l2": 1e-4}, "diagonal"),
         (np.cumsum(np.random.default_rng(0).normal(size=(60, 900)), axis=1), Poisson(), {"l2": 1e-2}, "row space"),
-        (np.random.default_rng(0).normal(size=(200, 6000)), Logistic(), {"l2": 1e-2}, "row space"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -142,3 +142,14 @@ def test_hostile_problems_converge_with_no_false_claim(first):
     assert {
         seed: outcome for seed in range(first, first + 20) if (outcome := hostile.verdict(seed)[0]) != "converged"
     } == {}
+
+
+def test_few_dense_rows_go_straight_to_the_row_space():
+    X = np.random.default_rng(0).normal(size=(200, 6000))
+    y = target(Logistic(), X)
+    model, peer = (
+        polyak.fit(X, y, l2=0.1, tol=1e-10),
+        LogisticRegression(C=0.05, solver="newton-cg", tol=1e-10).fit(X, y),
+    )
+    assert model.method == "Newton's method in the row space"
+    np.testing.assert_allclose(model.coef, peer.coef_[0], atol=1e-6)
