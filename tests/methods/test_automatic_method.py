@@ -102,7 +102,7 @@ def test_counts_that_can_be_fitted_exactly_end_quickly():
     assert exact.passes < 30
 
 
-@pytest.mark.parametrize("seed", [63, 80, 98, 910, 1066, 1309, 1635, 2551, 7364, 7621, 8308])
+@pytest.mark.parametrize("seed", [63, 80, 98, 910, 1066, 1309, 1635, 2551, 6877, 7364, 7621, 8308, 19324, 26927])
 def test_lassos_corners_and_plateaus_on_dependent_columns_converge(seed):
     assert hostile.verdict(seed)[0] == "converged"
 

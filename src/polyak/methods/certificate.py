@@ -32,11 +32,16 @@ class Plane(NamedTuple):
 
 
 def can_certify(problem: Problem) -> bool:
+    """Two planes can be mixed to level the slope of one intercept, but not those of several."""
+    return is_confined(problem) and (problem.outputs == 1 or not problem.has_intercept)
+
+
+def is_confined(problem: Problem) -> bool:
     """Every free coefficient must be held back by a penalty or a box, or else no plane bounds anything."""
     loose = problem.penalty.exempt
     if problem.penalty.has_bounds:
         loose = loose & (np.isinf(problem.penalty.lower) | np.isinf(problem.penalty.upper))
-    return not (loose & problem.free)[:, 1:].any() and (problem.outputs == 1 or not problem.has_intercept)
+    return not (loose & problem.free)[:, 1:].any()
 
 
 def forecast_gap(problem: Problem, point: Point, moments: np.ndarray) -> float:

@@ -92,7 +92,9 @@ class Curvature:
         shares = np.maximum(terms[SLOPE] + (rows.block.y[rows.picks] == np.arange(count)[:, None]), 0)
         matrix = np.empty((count, size, count, size))
         for a, b in combinations_with_replacement(range(count), 2):
-            coupling = terms[CURVATURE, a] if a == b else shares[a] * shares[b]
+            coupling = shares[a] * (shares[b] if a != b else np.delete(shares, a, axis=0).sum(axis=0))
+            if a == b:  # 1 − p can round to zero while the other shares do not, and leave the matrix indefinite
+                coupling = np.maximum(coupling, terms[CURVATURE, a])
             block = gram(rows.block.rows, rows.picks, weights * coupling, self.shift, single)
             matrix[a, :, b] = matrix[b, :, a] = block if a == b else -block
         return matrix.reshape(1, count * size, count * size)

@@ -8,7 +8,7 @@ from polyak.errors import InputError
 from polyak.methods.auto import costs
 from polyak.methods.auto.guide import Guide, Proposal
 from polyak.methods.auto.line_search import parabola_bottom, search
-from polyak.methods.certificate import can_certify, forecast_gap, proved_gap
+from polyak.methods.certificate import can_certify, forecast_gap, is_confined, proved_gap
 from polyak.methods.monitor import FLOOR, Monitor, Solution
 from polyak.methods.problem import Point, Problem
 
@@ -72,7 +72,7 @@ class Descent:
                 proved = self._certified_gap(allowance) if extra else np.inf
                 exact = self.objective <= monitor.floor and not self.problem.loss.quadratic
                 polished = not monitor.polish or exact or proposal.fall <= 1e-16 * self.objective
-                provable = can_certify(self.problem) and proposal.fall > 1e-21 * self.objective
+                provable = extra > 1 and proposal.fall > 1e-21 * self.objective and self._awaits_bound(allowance)
                 wanted = (proved > allowance and (provable or gap > allowance / 30)) or not polished
                 if not (wanted and extra > 1 and monitor.remaining >= 2 and not failures):
                     return self._solution(proposal, gap, proved, "the gap is within the tolerance", True)
@@ -157,6 +157,13 @@ class Descent:
         factor = min(max(np.sqrt(allowance / 5 / (self.point.excess - self.point.room)), 0.2), 0.6)
         loss = self.problem.loss
         self.retarget(replace(self.problem, loss=loss.smoothed(loss.width * factor)))  # type: ignore[attr-defined]
+
+    def _awaits_bound(self, allowance: float) -> bool:
+        """Whether more steps would give a proof or, where softmax's intercepts allow none, the forecast of one."""
+        problem, moments = self.problem, self.guide.moments
+        if can_certify(problem):
+            return True
+        return is_confined(problem) and moments is not None and forecast_gap(problem, self.point, moments) > allowance
 
     def _certified_gap(self, allowance: float) -> float:
         """A proved gap, or infinity. Levelling the intercept's slope takes a pass, so first see if it would pay."""

@@ -82,10 +82,10 @@ class Guide(ABC):
         if not changing.any():
             return np.zeros(now.shape)
         slopes = self.problem.penalty.steepest(point.theta, shift_gradient(point.gradient, self.problem.shift))
-        least = l2 + 1e-10 * self._first_diagonal
-        return np.divide(
-            slopes**2, 2 * least, out=np.zeros(now.shape), where=changing & (least > 0) & self.problem.free
-        )
+        least, free = l2 + 1e-10 * self._first_diagonal, self.problem.free
+        if len(free) > 1 and not free[0].any():  # softmax's first class is held, but the others can all move from it
+            slopes[0], free = -slopes[1:].sum(axis=0), self.problem.movable
+        return np.divide(slopes**2, 2 * least, out=np.zeros(now.shape), where=changing & (least > 0) & free)
 
     def extrapolated_gap(self, fall: float) -> float:
         """For a model that is right only in shape: assume that the objective goes on falling as it has been."""
