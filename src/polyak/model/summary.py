@@ -97,8 +97,9 @@ class Summary:
     def _ranking(self) -> tuple[str, np.ndarray]:
         """What puts a coefficient first, and how much of it each has. Plain size would favour large units."""
         model, sizes = self.model, np.abs(self.model.theta)
-        if model.errors and (known := model.errors.stderr > 0).any():
-            return "most significant", np.divide(sizes, model.errors.stderr, out=np.zeros(sizes.shape), where=known)
+        if (bars := model.errors) and (known := bars.stderr > 0).any():
+            reach = bars.stderr * bars.critical(0.999, bars.freedom)  # in the order of p, which itself can underflow
+            return "most significant", np.divide(sizes, reach, out=np.zeros(sizes.shape), where=known)
         # A penalty that we chose follows each column's spread. A column that is exempt is one that the user cares for.
         spreads = model.l1 if np.any(model.l1) else np.sqrt(model.l2)
         if np.ndim(spreads):
