@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse as sp
 from sklearn.linear_model import Lasso, Ridge
@@ -61,3 +62,13 @@ def test_a_path_with_hundreds_of_columns_in_use_matches_scikit_learn():
     last = polyak.path(X, y, strengths=30, ratio=0.05, standardize=False, folds=None, tol=1e-10).models[-1]
     assert last.converged and np.count_nonzero(last.coef) > 200
     np.testing.assert_allclose(last.coef, Lasso(last.l1, tol=1e-12, max_iter=10**5).fit(X, y).coef_, atol=1e-4)
+
+
+def test_a_path_over_a_long_table_matches_scikit_learn_on_its_dummies():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=50_000), **{name: rng.choice(list("abc"), 50_000) for name in "fgh"}})
+    y = table.x + (table.f == "a") - 2 * (table.g == "c") + rng.normal(size=50_000)
+    dummies = pd.get_dummies(table, dtype=float)
+    for model in polyak.path(table, y, strengths=[0.1, 1e-3], folds=None, tol=1e-10).models:
+        peer = Lasso(model.l1, tol=1e-10, precompute=True, max_iter=10**5).fit(dummies, y)
+        np.testing.assert_allclose(model.predict(table), peer.predict(dummies), atol=1e-4)
