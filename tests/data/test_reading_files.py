@@ -157,10 +157,6 @@ def test_a_late_change_of_type_can_be_settled_either_way(saved):
     assert read(path, numeric=["a"]).encoding.names() == ["a", "a=(missing)", "b=u"]
 
 
-def test_a_row_of_totals_is_pointed_out(saved):
-    assert "Row 3" in read(saved("c,y\na,1\nb,2\nTotal,3\n")).notes[0]
-
-
 def test_lists_patterns_and_folders(saved, tmp_path):
     files = [
         saved(FRAME[:1000].write_csv(), "part0.csv"),
@@ -286,3 +282,18 @@ def test_a_row_group_of_parquet_is_read_in_even_batches(tmp_path, monkeypatch):
     monkeypatch.setattr("polyak.data.files.columnar.batch_rows", lambda _: 1900)
     FRAME.write_parquet(tmp_path / "one.parquet")
     assert [batch.frame.height for batch in read_batches(tmp_path / "one.parquet")] == [2001, 1999]
+
+
+@pytest.mark.parametrize(("last", "rows"), [("Total,10,6", 4), ("TOTAL:,,1", 4), ("Total,2,1", 5)])
+def test_a_closing_row_of_sums_is_no_observation(saved, last, rows):
+    file = saved(f"firm,x,y\na,1,0\nb,2,1\na,3,2\nb,4,3\n{last}\n")
+    dataset = read(file)
+    assert dataset.source.size == rows
+    assert "total" in dataset.notes[0]
+    assert len(encoded(dataset.encoding, file)) == 5
+
+
+def test_spaces_and_letters_of_other_widths_spell_the_same_level():
+    spellings = ["New York", "New\u00a0York", "\uff2eew York", "m2", "m²"]
+    dataset = read(pl.DataFrame({"city": spellings, "y": np.arange(5.0)}))
+    assert dataset.encoding.names() == ["city=New York", "city=m2", "city=m²"]

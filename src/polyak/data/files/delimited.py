@@ -20,6 +20,7 @@ from polyak.data.tables.batch import Batch, folded
 from polyak.errors import InputError
 
 _QUOTE = ord('"')
+_TOTALS = ("total", "totals", "grand total", "sum")
 
 
 def delimited_batches(content: Content, text: set[str]) -> Iterator[Batch]:
@@ -40,10 +41,22 @@ def delimited_batches(content: Content, text: set[str]) -> Iterator[Batch]:
         if frame is None:
             frame = _parse_carefully(chunk, dialect, content.name, first)
             _note_text(frame, text)
-        if frame.height and str(frame[-1, 0]).strip(" :").lower() in ("total", "totals", "grand total", "sum"):
-            notes.append(f"Row {first + frame.height} of {content.name} looks like a total, but was read as data.")
+        if frame.height and str(frame[-1, 0]).strip(" :").lower() in _TOTALS:
+            fate = "looks like a total, but was read as data"
+            if _ends_in_sums(frame):  # blanked and not removed, so that predictions still match the rows
+                frame, fate = pl.concat([frame[:-1], frame.clear(1)], rechunk=True), "is a total, and was left out"
+            notes.append(f"Row {first + frame.height} of {content.name} {fate}.")
         yield Batch(frame, content.name, first, done, untyped=True, marks=dialect.marks, notes=tuple(notes))
         first, notes = first + frame.height, []
+
+
+def _ends_in_sums(frame: pl.DataFrame) -> bool:
+    """Whether the last row has a label of its own, and an empty cell or a number as large as all above it together."""
+    if (frame.to_series()[:-1] == frame[-1, 0]).any():
+        return False
+    numbers = frame.cast(pl.Float64, strict=False)
+    pairs = zip(numbers.row(-1), numbers[:-1].sum().row(0), strict=True)
+    return bool({None, ""} & set(frame.row(-1))) or any(last and last >= 0.999 * above > 0 for last, above in pairs)
 
 
 def _whole_records(chunks: Iterator[bytes], separator: str) -> Iterator[tuple[bytes, np.ndarray | None]]:

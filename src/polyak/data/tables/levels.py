@@ -11,6 +11,7 @@ from polyak.errors import InputError
 MISSING = frozenset({"", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "#n/a", "<na>", "\\n"})
 GAP = ""  # the level of a missing value
 JOINT = "\x1f"  # stands between the halves of a pair of levels
+_OTHER_WIDTHS = "[\u00a0\u2000-\u200a\u202f\u3000\uff01-\uff5e]"  # special spaces and full-width letters
 
 
 class Vocabulary:
@@ -67,7 +68,10 @@ def tidy(values: pl.Series, *, pairs: bool = False) -> pl.Series:
     """The level that each value spells. A file's " 7", "TRUE" and "NA" equal a frame's 7.0, True and null."""
     if pairs:
         return paired(*map(tidy, halves(values)))
-    text = values.str.normalize("NFC").str.strip_chars().str.replace(r"^(-?[0-9]+)\.0+$", "$1")
+    text = values.str.normalize("NFC")
+    if (wide := text.str.contains(_OTHER_WIDTHS)).any():  # not for all, as it would also turn m² into m2
+        text = text.str.normalize("NFKC").zip_with(wide, text)
+    text = text.str.strip_chars().str.replace(r"^(-?[0-9]+)\.0+$", "$1")
     text = text.str.replace_all("\r\n", "\n", literal=True)
     lower = text.str.to_lowercase()
     return lower.zip_with(lower.is_in(["true", "false"]), text).set(lower.is_in(list(MISSING)), GAP)
