@@ -284,6 +284,7 @@ def test_a_row_group_of_parquet_is_read_in_even_batches(tmp_path, monkeypatch):
     assert [batch.frame.height for batch in read_batches(tmp_path / "one.parquet")] == [2001, 1999]
 
 
+@pytest.mark.filterwarnings("ignore:levels not seen")
 @pytest.mark.parametrize(("last", "rows"), [("Total,10,6", 4), ("TOTAL:,,1", 4), ("Total,2,1", 5)])
 def test_a_closing_row_of_sums_is_no_observation(saved, last, rows):
     file = saved(f"firm,x,y\na,1,0\nb,2,1\na,3,2\nb,4,3\n{last}\n")
