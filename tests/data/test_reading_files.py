@@ -298,3 +298,12 @@ def test_spaces_and_letters_of_other_widths_spell_the_same_level():
     spellings = ["New York", "New\u00a0York", "\uff2eew York", "m2", "m²"]
     dataset = read(pl.DataFrame({"city": spellings, "y": np.arange(5.0)}))
     assert dataset.encoding.names() == ["city=New York", "city=m2", "city=m²"]
+
+
+def test_a_total_that_only_ends_a_chunk_is_an_ordinary_row(saved, monkeypatch):
+    rows = "".join(f"firm{k % 7},{k % 5},{k % 3}\n" for k in range(10_000))
+    start = f"firm,x,y\n{rows}Total,,1\n"
+    monkeypatch.setattr(paths, "CHUNK_BYTES", len(start) - 2)
+    file = saved(start + rows)
+    assert next(read_batches(file)).frame.height == 10_001
+    assert read(file).source.size == 20_001

@@ -35,13 +35,17 @@ def delimited_batches(content: Content, text: set[str]) -> Iterator[Batch]:
     notes = [f"Rows skipped above the header of {content.name}: {dialect.title_rows}."] * bool(dialect.title_rows)
     body = _whole_records(chain([start[dialect.header_end :]], chunks), dialect.separator)
     del start
-    first = 0
-    for chunk, quotes, done in read_ahead((chunk, quotes, content.done()) for chunk, quotes in body):
+    parts = read_ahead((chunk, quotes, content.done()) for chunk, quotes in body)
+    first, peeked = 0, None
+    while part := peeked or next(parts, None):
+        (chunk, quotes, done), peeked = part, None
         frame = None if quotes is None else _parse_quickly(chunk, quotes, dialect, text)
         if frame is None:
             frame = _parse_carefully(chunk, dialect, content.name, first)
             _note_text(frame, text)
-        if frame.height and str(frame[-1, 0]).strip(" :").lower() in _TOTALS:
+        # Look past a chunk only when it matters: on a pipe, that holds back rows that are ready.
+        labelled = frame.height and str(frame[-1, 0]).strip(" :").lower() in _TOTALS
+        if labelled and not (peeked := next(parts, None)):
             fate = "looks like a total, but was read as data"
             if _ends_in_sums(frame):  # blanked and not removed, so that predictions still match the rows
                 frame, fate = pl.concat([frame[:-1], frame.clear(1)], rechunk=True), "is a total, and was left out"
