@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args, get_origin
 
 import click
 
@@ -65,8 +65,8 @@ class Command(click.Command):
 
 
 def _parameter(name: str, flag: Flag, positional: bool, required: bool) -> click.Parameter:
-    many = getattr(flag.kind, "__origin__", None) is list
-    kind = flag.kind.__args__[0] if many else flag.kind
+    many = get_origin(flag.kind) is list
+    kind = get_args(flag.kind)[0] if many else flag.kind
     settings: dict[str, Any] = {"type": click.Path(path_type=Path) if kind is Path else kind, "required": required}
     if positional:
         return click.Argument([name], nargs=-1 if many else 1, metavar=flag.metavar, **settings)

@@ -33,7 +33,8 @@ def compressed(problem: Problem, monitor: Monitor) -> Problem | None:
     covariance = moments[1:, 1:] - np.outer(means, means)
     scale = np.sqrt(np.where(covariance.diagonal() > 0, covariance.diagonal(), 1))
     root, pivots, rank, _ = lapack.dpstrf(covariance / scale / scale[:, None], lower=True, tol=1e-13)
-    varies = covariance.diagonal() > 0  # and a category's columns add up to 1, which rounding can hide
+    # A category's columns add up to 1, so each costs a rank. Rounding in long sums can hide that from the pivots.
+    varies = covariance.diagonal() > 0
     rank = min(rank, varies.sum() - sum(varies[field.start : field.stop].any() for field in problem.categories))
     if len(means) not in pivots[:rank] or root.diagonal()[:rank].min() < 1e-4:
         return None
