@@ -16,7 +16,7 @@ import numpy as np
 from distributed import Client, LocalCluster, wait
 
 import polyak
-from polyak.data.cluster.rounds import FAN_IN
+from polyak.io.cluster.rounds import FAN_IN
 
 GAP = 1e-6
 

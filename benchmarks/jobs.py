@@ -22,12 +22,12 @@ from sklearn import linear_model
 from sklearn.metrics import log_loss, roc_auc_score
 
 import polyak
-from polyak.data.arrays import load_matrix
-from polyak.data.dataset import Roles
 from polyak.engine.losses import Logistic
 from polyak.estimators import Classifier
-from polyak.methods.penalty import Penalty
-from polyak.methods.problem import Problem
+from polyak.features.dataset import Roles
+from polyak.io.arrays import load_matrix
+from polyak.objective.penalty import Penalty
+from polyak.objective.problem import Problem
 
 LIMIT = 30  # seconds for a peer
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import problems
 
 import polyak
-from polyak.methods.textbook.settings import METHODS
+from polyak.solvers.textbook.settings import METHODS
 
 X, y = problems.flights()
 X, y = X[::7], y[::7]  # small enough that every run is watched on all rows at no cost in passes

@@ -10,6 +10,11 @@ if TYPE_CHECKING:
     from polyak import bounds as bounds
     from polyak import estimators as estimators
     from polyak import kernels as kernels
+    from polyak.api.fit import fit as fit
+    from polyak.api.guarantees import constants as constants
+    from polyak.api.guarantees import guarantee as guarantee
+    from polyak.api.online import Online as Online
+    from polyak.api.paths import path as path
     from polyak.engine.loss import Loss as Loss
     from polyak.engine.losses import Huber as Huber
     from polyak.engine.losses import Quantile as Quantile
@@ -18,20 +23,15 @@ if TYPE_CHECKING:
     from polyak.errors import ConvergenceWarning as ConvergenceWarning
     from polyak.errors import DivergenceError as DivergenceError
     from polyak.errors import InputError as InputError
-    from polyak.fitting.fit import fit as fit
-    from polyak.fitting.guarantees import constants as constants
-    from polyak.fitting.guarantees import guarantee as guarantee
-    from polyak.fitting.online import Online as Online
-    from polyak.fitting.paths import path as path
-    from polyak.methods.textbook.minimize import minimize as minimize
-    from polyak.methods.textbook.settings import SAG as SAG
-    from polyak.methods.textbook.settings import SAGA as SAGA
-    from polyak.methods.textbook.settings import SGD as SGD
-    from polyak.methods.textbook.settings import AdaGrad as AdaGrad
-    from polyak.methods.textbook.settings import GradientAveraging as GradientAveraging
-    from polyak.methods.textbook.settings import Momentum as Momentum
     from polyak.model.model import Model as Model
     from polyak.model.store import load as load
+    from polyak.solvers.textbook.minimize import minimize as minimize
+    from polyak.solvers.textbook.settings import SAG as SAG
+    from polyak.solvers.textbook.settings import SAGA as SAGA
+    from polyak.solvers.textbook.settings import SGD as SGD
+    from polyak.solvers.textbook.settings import AdaGrad as AdaGrad
+    from polyak.solvers.textbook.settings import GradientAveraging as GradientAveraging
+    from polyak.solvers.textbook.settings import Momentum as Momentum
 
 __version__ = "0.1.0"
 
@@ -39,12 +39,12 @@ _HOMES = {
     "engine.loss": ["Loss"],
     "engine.losses": ["Huber", "Quantile", "RidgedLogistic", "Tweedie"],
     "errors": ["ConvergenceWarning", "DivergenceError", "InputError"],
-    "fitting.fit": ["fit"],
-    "fitting.guarantees": ["constants", "guarantee"],
-    "fitting.online": ["Online"],
-    "fitting.paths": ["path"],
-    "methods.textbook.minimize": ["minimize"],
-    "methods.textbook.settings": ["SGD", "Momentum", "GradientAveraging", "AdaGrad", "SAG", "SAGA"],
+    "api.fit": ["fit"],
+    "api.guarantees": ["constants", "guarantee"],
+    "api.online": ["Online"],
+    "api.paths": ["path"],
+    "solvers.textbook.minimize": ["minimize"],
+    "solvers.textbook.settings": ["SGD", "Momentum", "GradientAveraging", "AdaGrad", "SAG", "SAGA"],
     "model.model": ["Model"],
     "model.store": ["load"],
 }

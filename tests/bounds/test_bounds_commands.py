@@ -10,9 +10,9 @@ import pytest
 from click.testing import CliRunner
 
 from polyak import bounds
+from polyak.api.guarantees import constants
 from polyak.cli.app import app
 from polyak.errors import InputError
-from polyak.fitting.guarantees import constants
 
 CONSTANTS = "--mu .1 --L 1 --sigma 1 --delta0 1"
 KNOWN = bounds.Assumptions(mu=0.1, L=1, sigma=1, delta0=1)

@@ -7,13 +7,13 @@ from designs import Design
 from scipy import optimize
 
 import polyak
-from polyak.data.block import Block
+from polyak.api.guarantees import constants, measure
+from polyak.api.guarantees.shapes import shape_within
 from polyak.engine.losses import LOSSES, RidgedLogistic
 from polyak.engine.rows import frozen
 from polyak.engine.sweep import fill_terms
 from polyak.errors import InputError
-from polyak.fitting.guarantees import constants, measure
-from polyak.fitting.guarantees.shapes import shape_within
+from polyak.io.block import Block
 
 PENALTIES = [{}, {"l2": 0.3}, {"l2": (0.3, 0)}, {"l2": 0.3, "intercept": False}]
 
@@ -108,7 +108,7 @@ def test_a_ridge_is_mu_only_if_it_covers_every_parameter():
 def test_sums_and_peaks_combine_across_blocks(monkeypatch):
     design = Design.random("ridged", 5, l2=0.1)
     expected = values(constants(**design.arguments, radius=5))
-    monkeypatch.setattr("polyak.data.source._LARGEST_BLOCK", 200)
+    monkeypatch.setattr("polyak.io.source._LARGEST_BLOCK", 200)
     assert values(constants(**design.arguments, radius=5)) == pytest.approx(expected, rel=1e-5)
 
 

@@ -7,9 +7,9 @@ from quadratics import huber
 
 import polyak
 from polyak import bounds
+from polyak.api.guarantees import constants, guarantee
 from polyak.bounds.forms import FORMS
 from polyak.errors import InputError
-from polyak.fitting.guarantees import constants, guarantee
 
 
 def assert_above(known, steps, n, quantity, errors, **options):
@@ -147,7 +147,7 @@ def test_a_fit_outside_the_theorems_is_told_why(options, cause):
 def test_data_on_disk_has_constants_but_no_guarantee(tmp_path, monkeypatch):
     design, file = Design.random("squared", 4), tmp_path / "rows.csv"
     np.savetxt(file, np.column_stack([design.y, design.X]), delimiter=",", header="y,a,b", comments="")
-    monkeypatch.setattr("polyak.data.spool.MEMORY_BUDGET", 0)
+    monkeypatch.setattr("polyak.io.spool.MEMORY_BUDGET", 0)
     assert constants(file, target="y")["mu"].value == pytest.approx(constants(design.X, design.y)["mu"].value)
     with pytest.raises(InputError, match="a block at a time"):
         guarantee(file, target="y", method=polyak.SGD(0.1), passes=1)

@@ -19,15 +19,15 @@ from sklearn.datasets import dump_svmlight_file
 from threadpoolctl import threadpool_info
 
 import polyak
-from polyak.data.arrays import _first_not_finite
-from polyak.data.block import Block
-from polyak.data.cluster.load import load_on_cluster
-from polyak.data.cluster.rounds import FAN_IN
-from polyak.data.dataset import Roles
-from polyak.data.load import load
-from polyak.data.threads import thread_count
 from polyak.engine.jit import kernel
 from polyak.engine.rows import Dense, Sparse
+from polyak.engine.threads import thread_count
+from polyak.features.cluster.load import load_on_cluster
+from polyak.features.dataset import Roles
+from polyak.features.load import load
+from polyak.io.arrays import _first_not_finite
+from polyak.io.block import Block
+from polyak.io.cluster.rounds import FAN_IN
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sending large graph")
 

@@ -5,8 +5,6 @@ import pytest
 from support import reference
 from support.examples import STORAGES, rows_of, target
 
-from polyak.data.block import Block
-from polyak.data.source import MemorySource
 from polyak.engine.coordinates import cycle
 from polyak.engine.dual import DualState, ascend
 from polyak.engine.filter import filter_rows
@@ -15,9 +13,11 @@ from polyak.engine.losses import Logistic, Softmax, Squared
 from polyak.engine.order import shuffle
 from polyak.engine.rows import frozen
 from polyak.engine.select import select_columns, transposed_gram
-from polyak.methods.hessian import Curvature, LeverageSampler, Picked, choose, exact_hessian
-from polyak.methods.penalty import Penalty
-from polyak.methods.problem import Problem, block_margins, column_extents
+from polyak.io.block import Block
+from polyak.io.source import MemorySource
+from polyak.objective.hessian import Curvature, LeverageSampler, Picked, choose, exact_hessian
+from polyak.objective.penalty import Penalty
+from polyak.objective.problem import Problem, block_margins, column_extents
 
 
 def example(storage, loss, n=203):

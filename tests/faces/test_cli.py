@@ -13,11 +13,11 @@ import pytest
 import statsmodels.formula.api as smf
 
 import polyak
+from polyak.api.options import Options
 from polyak.cli import flags, run
 from polyak.engine.losses import LOSSES
-from polyak.fitting.options import Options
 from polyak.kernels import KERNELS, Matern
-from polyak.methods.textbook.settings import METHODS, named_method
+from polyak.solvers.textbook.settings import METHODS, named_method
 
 rng = np.random.default_rng(0)
 TABLE = pd.DataFrame({"x": rng.normal(50, 9, 300), "shop": rng.choice(list("abc"), 300)})

@@ -21,8 +21,8 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, check_estimator
 
 import polyak
+from polyak.api.options import Options
 from polyak.estimators import Classifier, Regressor
-from polyak.fitting.options import Options
 
 N, RNG = 400, np.random.default_rng(0)
 X = RNG.normal(size=(N, 3))
@@ -189,7 +189,7 @@ def test_a_missing_extra_is_named():
     script = """
 import importlib, sys, polyak.errors
 sys.modules.update(sklearn=None, distributed=None)
-for module in ("polyak.estimators", "polyak.data.cluster.load"):
+for module in ("polyak.estimators", "polyak.features.cluster.load"):
     try:
         importlib.import_module(module)
     except polyak.errors.MissingExtraError as error:

@@ -10,7 +10,7 @@ import scipy.sparse as sp
 import statsmodels.api as sm
 
 import polyak
-from polyak.data import spool
+from polyak.io import spool
 
 FAMILIES = {
     "squared": sm.families.Gaussian(),

@@ -11,11 +11,13 @@ import scipy.sparse as sp
 from scipy import stats
 
 import polyak
-from polyak.data.block import Block
+from polyak.api import request
 from polyak.engine.losses import Poisson
 from polyak.engine.rows import Dense, frozen
-from polyak.fitting.inference import RunningSums, clusters, request
-from polyak.methods.textbook.scaling import critical_value, tail_chance
+from polyak.inference import clusters
+from polyak.inference.running import RunningSums
+from polyak.io.block import Block
+from polyak.solvers.textbook.scaling import critical_value, tail_chance
 
 STUDY = runpy.run_path(str(Path(__file__).parents[2] / "benchmarks" / "interval_coverage.py"))
 CELLS = {cell.name: cell for cell in STUDY["cells"]()}

@@ -9,7 +9,7 @@ import pytest
 from rich.console import Console
 
 import polyak
-from polyak.model.error_bars import ErrorBars
+from polyak.inference.error_bars import ErrorBars
 from polyak.model.text import number_text
 
 HOSTILE = "[red]<script>\x1b[2J$x^$"

@@ -9,10 +9,10 @@ from sklearn.gaussian_process import kernels as peer
 from sklearn.metrics import pairwise
 
 import polyak
+from polyak.api.kernel.evidence import _evidence
+from polyak.features.kernels.basis import Fourier, random_features
+from polyak.features.kernels.products import Device, Products
 from polyak.kernels import RBF, Custom, Laplacian, Linear, Matern, Polynomial
-from polyak.kernels.basis import Fourier, random_features
-from polyak.kernels.evidence import _evidence
-from polyak.kernels.products import Device, Products
 
 PAIRS = [
     (RBF(), peer.RBF()),
@@ -70,7 +70,7 @@ def test_block_products_run_on_another_array_library(kernel, single, strict):
 def test_a_whole_fit_runs_on_another_array_library(options, strict, monkeypatch):
     x, y = make(200, "logistic")
     expected = polyak.fit(x, y, l2=1e-3, **options).predict(x)
-    monkeypatch.setattr("polyak.kernels.fit.open_device", {"cuda": strict}.get)
+    monkeypatch.setattr("polyak.api.kernel.fit.open_device", {"cuda": strict}.get)
     np.testing.assert_allclose(polyak.fit(x, y, l2=1e-3, device="cuda", **options).predict(x), expected, atol=1e-7)
 
 

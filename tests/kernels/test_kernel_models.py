@@ -13,8 +13,8 @@ from sklearn.model_selection import GridSearchCV
 
 import polyak
 from polyak import SGD, InputError
+from polyak.features.kernels.encoding import restore_kernel
 from polyak.kernels import RBF, Matern
-from polyak.kernels.encoding import restore_kernel
 
 
 def table(size, seed=0):
@@ -48,7 +48,7 @@ def test_units_and_storage_do_not_change_predictions(tmp_path, monkeypatch):
     rescaled = rows.with_columns(pl.col("c") * 1000 - 5)
     np.testing.assert_allclose(polyak.fit(rescaled, target="y", kernel="matern").predict(rescaled), expected, atol=1e-3)
 
-    monkeypatch.setattr("polyak.data.spool.MEMORY_BUDGET", 0)
+    monkeypatch.setattr("polyak.io.spool.MEMORY_BUDGET", 0)
     rows.write_parquet(path := tmp_path / "rows.parquet")
     for kernel in (RBF(2.0), RBF(2.0, features=100)):
         in_memory, on_disk = (polyak.fit(data, target="y", kernel=kernel, l2=1e-3) for data in (rows, path))

@@ -7,8 +7,8 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import rbf_kernel
 
 import polyak
+from polyak.api.kernel.plan import Plan
 from polyak.kernels import RBF, Polynomial
-from polyak.kernels.plan import Plan
 
 LOSSES = ["squared", "logistic", "softmax", "poisson"]
 
@@ -18,7 +18,7 @@ def small_batches(monkeypatch):
     def plan(kernel, rows, width, outputs, _):
         return Plan(rows, width, outputs, None, 120)
 
-    monkeypatch.setattr("polyak.kernels.fit.choose_plan", plan)
+    monkeypatch.setattr("polyak.api.kernel.fit.choose_plan", plan)
 
 
 @pytest.mark.parametrize(
@@ -75,7 +75,7 @@ def test_a_fixed_basis_reaches_its_optimum(kernel, loss):
     x, y = make(1500, loss)
     model = polyak.fit(x, y, loss=loss, kernel=kernel, l2=1e-4)
     encoding = model.encoding
-    features = np.vstack([block.rows.matrix for block, _ in encoding.encode(x, polyak.data.dataset.Roles())])
+    features = np.vstack([block.rows.matrix for block, _ in encoding.encode(x, polyak.features.dataset.Roles())])
     if not kernel.features:
         features = features @ np.linalg.pinv(root_of(rbf_kernel(encoding.vectors, gamma=0.5))).T
     best, mean = reference(features, y, loss, 1e-4)

@@ -14,7 +14,7 @@ from sklearn.svm import LinearSVC
 
 import polyak
 from polyak.engine.losses import LOSSES
-from polyak.fitting.online import tiles
+from polyak.solvers.stream import tiles
 
 SCALES, ORIGINS = np.array([1e-5, 1, 1e5, 30]), np.array([0, 1e6, 0, -7])
 TRUTH = np.array([0.5, -0.4, 0.3, 0.2])

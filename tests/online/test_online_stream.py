@@ -42,7 +42,7 @@ def learnt(learner, data, y, cuts):
 
 @pytest.fixture(params=STREAMS)
 def stream(request, monkeypatch):
-    monkeypatch.setattr("polyak.fitting.online.learner.MOST_PARAMETERS", 40)
+    monkeypatch.setattr("polyak.api.online.learner.MOST_PARAMETERS", 40)
     options, data, y = STREAMS[request.param]
     return lambda: polyak.Online("logistic", **options), data, y
 

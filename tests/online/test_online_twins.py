@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 
-from polyak.data.block import ABSENT
 from polyak.engine.losses import Squared
 from polyak.engine.rows import Dense, frozen
-from polyak.fitting.online import tiles, wide
+from polyak.io.block import ABSENT
+from polyak.solvers.stream import tiles, wide
 
 
 def test_tile_steps():

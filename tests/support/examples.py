@@ -3,9 +3,9 @@
 import numpy as np
 import scipy.sparse as sp
 
-from polyak.data.arrays import matrix_rows
 from polyak.engine.losses import LOSSES, Huber, Softmax
 from polyak.engine.rows import Coded, frozen
+from polyak.io.arrays import matrix_rows
 
 # Found, not listed, so that a new loss meets every test that loops over these.
 EVERY_LOSS = [{Huber: Huber(0.7), Softmax: Softmax(3)}.get(kind) or kind() for kind in LOSSES.values()]

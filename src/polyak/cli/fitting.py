@@ -12,7 +12,7 @@ from polyak.cli.reporting import figure_format, report, save_figure
 from polyak.errors import InputError
 
 if TYPE_CHECKING:
-    from polyak.fitting.paths import Path as PenaltyPath
+    from polyak.api.paths import Path as PenaltyPath
 
 _PROBLEM = {"Arguments": shared.FILES, "Columns": shared.COLUMNS, "Objective": shared.OBJECTIVE}
 _FIT: Flags = {"output": Flag(Path, "MODEL", "Save the model here.", shared.OUTPUT)}

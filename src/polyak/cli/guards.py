@@ -45,7 +45,7 @@ def check_outputs(inputs: Iterable[str | Path], **outputs: Path | None) -> None:
 
 
 def _identities(inputs: Iterable[str | Path]) -> list[os.stat_result]:
-    from polyak.data.files.paths import STDIN, expand
+    from polyak.io.files.paths import STDIN, expand
 
     found = []
     for name in inputs:

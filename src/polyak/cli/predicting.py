@@ -43,10 +43,10 @@ def predict(
     """Write a CSV row of predictions for each row of the files."""
     prepare_to_read(threads)
     check_outputs([model_file, *files], output=output)
+    from polyak.api.progress import Progress
     from polyak.atomic import atomic_write
-    from polyak.data.dataset import Roles
-    from polyak.data.threads import use_threads
-    from polyak.fitting.progress import Progress
+    from polyak.engine.threads import use_threads
+    from polyak.features.dataset import Roles
 
     model, rows = polyak.load(model_file), 0
     if progress is None and not output and sys.stdout.isatty():
@@ -74,9 +74,9 @@ def score(
 ) -> None:
     """Measure a model against the true values."""
     prepare_to_read(threads)
-    from polyak.data.dataset import Roles
-    from polyak.data.threads import use_threads
-    from polyak.fitting.progress import Progress
+    from polyak.api.progress import Progress
+    from polyak.engine.threads import use_threads
+    from polyak.features.dataset import Roles
     from polyak.model.metrics import score as measure
 
     model = polyak.load(model_file)

@@ -10,8 +10,8 @@ from polyak.cli.output import show, tell
 from polyak.errors import InputError
 
 if TYPE_CHECKING:
+    from polyak.api.guarantees import DataConstants
     from polyak.bounds import Assumptions, Bound
-    from polyak.fitting.guarantees import DataConstants
 
 _CONSTANTS: Flags = {
     "delta0": Flag(float, "NUMBER", "Squared distance from the start to the optimum."),
@@ -132,9 +132,9 @@ def _gather(
 
 
 def _measure(files: list[str], given: dict[str, Any]) -> "DataConstants":
+    from polyak.api.guarantees import constants
     from polyak.cli.translate import fit_options
     from polyak.engine.losses import RidgedLogistic
-    from polyak.fitting.guarantees import constants
 
     radius, epsilon = given.pop("radius", None), given.pop("epsilon", None)
     with fit_options(given) as options:

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+from polyak.api.options import one_of
 from polyak.cli.command import Flags, spelt
 from polyak.cli.flags import KERNEL_SETTINGS, LOSS_SETTINGS, METHOD_SETTINGS
 from polyak.engine.losses import LOSSES
 from polyak.errors import InputError, require
-from polyak.fitting.options import one_of
-from polyak.methods.textbook.settings import METHODS, named_method
+from polyak.solvers.textbook.settings import METHODS, named_method
 
 _CONNECT_SECONDS = 10
 

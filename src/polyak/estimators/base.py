@@ -10,14 +10,14 @@ import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from polyak.data.threads import use_threads
+from polyak.api.fit import fit
+from polyak.api.online import Online
 from polyak.engine.loss import Loss
 from polyak.engine.losses import LOSSES
+from polyak.engine.threads import use_threads
 from polyak.errors import InputError
-from polyak.fitting.fit import fit
-from polyak.fitting.online import Online
-from polyak.methods.textbook.settings import Method
 from polyak.model.model import Model
+from polyak.solvers.textbook.settings import Method
 
 _STREAM_OPTIONS = ("l2", "l1", "intercept", "drop", "categorical", "numeric", "hash_bits", "method")
 

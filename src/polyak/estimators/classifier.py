@@ -8,10 +8,10 @@ import numpy as np
 from sklearn.base import ClassifierMixin
 from sklearn.utils.metaestimators import available_if
 
-from polyak.data.arrays import row_vector
 from polyak.engine.losses import Logistic, Softmax
 from polyak.errors import InputError
 from polyak.estimators.base import Estimator, as_target, as_vector, can_stream, loss_class
+from polyak.io.arrays import row_vector
 from polyak.model.model import Model, class_codes, to_means
 
 

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy import uint64
 
-from polyak.data.block import Block
 from polyak.engine.jit import kernel
 from polyak.engine.losses import Logistic
 from polyak.engine.rows import Rows, entry, frozen, span
-from polyak.methods.textbook.scaling import check_level
+from polyak.io.block import Block
+from polyak.solvers.textbook.scaling import check_level
 
 if TYPE_CHECKING:
     from polyak.model.model import Model

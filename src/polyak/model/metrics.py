@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from polyak.data.dataset import Roles
-from polyak.data.threads import in_parallel
 from polyak.engine.loss import MARGIN, VALUE, Loss
 from polyak.engine.rows import frozen
 from polyak.engine.sweep import fill_terms
+from polyak.engine.threads import in_parallel
 from polyak.errors import InputError
+from polyak.features.dataset import Roles
 from polyak.model.model import class_codes
 from polyak.model.text import listing
 
@@ -93,7 +93,7 @@ def _class_numbers(target: np.ndarray, classes: np.ndarray) -> np.ndarray:
     labels = list(dict.fromkeys(target.tolist())) if distinct is None else distinct.tolist()
     strangers = [label for label in labels if label not in places and isinstance(label, str)]
     if strangers and classes.dtype.kind == "U":
-        from polyak.data.tables.encoding import spelt_as_levels
+        from polyak.features.encoding import spelt_as_levels
 
         spellings = zip(strangers, spelt_as_levels(strangers, classes.tolist()), strict=True)
         places |= {label: places[spelt] for label, spelt in spellings if spelt in places}

@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from polyak.data.arrays import MatrixEncoding, attach, check_finite, is_by_columns
-from polyak.data.block import Block
-from polyak.data.dataset import Encoding, Roles
-from polyak.data.load import encode
-from polyak.data.source import MemorySource
-from polyak.data.threads import in_parallel
 from polyak.engine.loss import Loss
 from polyak.engine.rows import Dense
+from polyak.engine.threads import in_parallel
 from polyak.errors import InputError
-from polyak.methods.monitor import Record
-from polyak.methods.problem import block_margins
-from polyak.methods.textbook.scaling import check_level
-from polyak.model.error_bars import ErrorBars
+from polyak.features.dataset import Encoding, Roles
+from polyak.features.load import encode
+from polyak.inference.error_bars import ErrorBars
+from polyak.io.arrays import MatrixEncoding, attach, check_finite, is_by_columns
+from polyak.io.block import Block
+from polyak.io.source import MemorySource
+from polyak.objective.problem import block_margins
+from polyak.solvers.monitor import Record
+from polyak.solvers.textbook.scaling import check_level
 
 if TYPE_CHECKING:
     from polyak.model.summary import Summary

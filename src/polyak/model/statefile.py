@@ -13,8 +13,9 @@ from safetensors.numpy import save as serialise
 
 from polyak.atomic import atomic_write
 from polyak.errors import InputError
+from polyak.model.migrations import from_version_1
 
-FORMAT, VERSION = "polyak", 1
+FORMAT, VERSION = "polyak", 2
 
 Tensors = dict[str, np.ndarray]
 
@@ -44,14 +45,17 @@ def read_state(path: str | os.PathLike[str]) -> dict[str, Any]:
             tensors = {name: np.array(file.get_tensor(name)) for name in file.keys()}  # noqa: SIM118
         if _digest(tensors) != header.get("sha256"):
             raise ValueError("its contents do not match their checksum")
-        return dict(json.loads(tensors["state"].tobytes(), object_hook=lambda node: _unpack(node, tensors)))
+        content = dict(json.loads(tensors["state"].tobytes(), object_hook=lambda node: _unpack(node, tensors)))
+        if int(header["version"]) == 1:
+            from_version_1(content)
+        return content
     except InputError:
         raise
     except SafetensorError:
         if b"__metadata__" not in start:
             raise InputError(f"{path} is {'not a polyak file' if start else 'empty'}") from None
         raise InputError(f"{path} is truncated or damaged: its header does not describe its contents") from None
-    except (KeyError, TypeError, ValueError, AttributeError, RecursionError) as error:
+    except (KeyError, TypeError, ValueError, AttributeError, IndexError, RecursionError) as error:
         raise damaged(path, error) from None
 
 

@@ -7,12 +7,12 @@ from typing import Any, get_args, get_origin
 
 import numpy as np
 
-from polyak.data.dataset import Encoding
-from polyak.data.load import restore_encoding
 from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import LOSSES
 from polyak.errors import InputError
-from polyak.model.error_bars import ErrorBars
+from polyak.features.dataset import Encoding
+from polyak.features.load import restore_encoding
+from polyak.inference.error_bars import ErrorBars
 from polyak.model.model import Model, history_of
 from polyak.model.statefile import damaged, read_state, write_state
 
@@ -70,7 +70,7 @@ def restore_loss(state: dict[str, Any]) -> Loss:
 
 def _restore_encoding(state: Any) -> Encoding:
     if state["kind"] == "kernel":
-        from polyak.kernels.encoding import restore_kernel
+        from polyak.features.kernels.encoding import restore_kernel
 
         return restore_kernel(state)
     return restore_encoding(state)

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from polyak.errors import InputError, require
-from polyak.methods.textbook.scaling import check_level
-from polyak.model.error_bars import Cause
+from polyak.inference.error_bars import Cause
 from polyak.model.facts import facts, title
 from polyak.model.page import Page, Section
 from polyak.model.text import listing, number_text, p_text
+from polyak.solvers.textbook.scaling import check_level
 
 if TYPE_CHECKING:
     from polyak.model.model import Model

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from polyak.errors import InputError
-from polyak.model.error_bars import ErrorBars
+from polyak.inference.error_bars import ErrorBars
 from polyak.model.text import listing, p_text
 
 if TYPE_CHECKING:

@@ -1,0 +1,64 @@
+"""Put a solution in the user's terms."""
+
+import numpy as np
+
+from polyak.api.task import Task
+from polyak.model.model import Model, history_of
+from polyak.objective.problem import Problem
+from polyak.solvers.monitor import Monitor, Solution
+
+
+def assemble(
+    task: Task,
+    problem: Problem,
+    solution: Solution,
+    monitor: Monitor,
+    hidden: np.ndarray,
+    aliased: np.ndarray,
+    separated: np.ndarray,
+) -> Model:
+    """`hidden` marks the reference levels, which an unpenalised model does not list."""
+    options, theta = task.options, solution.theta
+    if problem.outputs > 1 and problem.free[:, 0].all():  # only differences between the intercepts matter
+        theta = theta.copy()
+        theta[:, 0] -= theta[:, 0].mean()
+    roles = {name: getattr(options, name) for name in ("target", "offset", "exposure")}
+    return Model(
+        loss=problem.loss,
+        encoding=task.dataset.encoding,
+        theta=theta + 0.0,  # no negative zeros
+        classes=task.classes,
+        l2=_compact(problem.penalty.l2),
+        l1=_compact(problem.penalty.l1),
+        has_intercept=problem.has_intercept,
+        references=np.flatnonzero(hidden[1:] & problem.penalty.exempt.all()),
+        aliased=np.flatnonzero(aliased[1:]),
+        separated=np.flatnonzero(separated[:, 1:].any(axis=0)),
+        roles={name: value if isinstance(value, str) else None for name, value in roles.items() if value is not None},
+        rows=problem.source.size,
+        dropped=task.dataset.dropped,
+        objective=float(solution.objective),
+        converged=bool(solution.converged),
+        gap=float(solution.gap),
+        certified=bool(solution.certified),
+        passes=float(monitor.passes),
+        reason=solution.reason,
+        method=solution.method,
+        history=history_of(monitor.history),
+        details={name: float(value) for name, value in solution.details.items()},
+        notes=list(task.notes),
+    )
+
+
+def listed(task: Task, parameters: np.ndarray) -> str:
+    """The names of the marked parameters, or of the first few."""
+    names = ["intercept", *task.dataset.encoding.names()]
+    marked = [names[j] for j in np.flatnonzero(parameters)]
+    return ", ".join(marked[:8]) + (f" and {len(marked) - 8} more" if len(marked) > 8 else "")
+
+
+def _compact(vector: np.ndarray) -> float | np.ndarray:
+    values = vector[1:]
+    if not (values.strides[0] and len(values)):
+        return 0.0
+    return float(values[0]) if values.min() == values.max() else values.copy()

@@ -1,0 +1,1 @@
+"""Kernel models: their sizes, their settings and their fit."""

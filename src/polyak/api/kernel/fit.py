@@ -1,0 +1,149 @@
+"""`polyak.fit` with a kernel: minimise Σ vᵢ loss(yᵢ, f(xᵢ) + b + offsetᵢ)/Σ vᵢ + ½·l2·‖f‖² over the kernel's space."""
+
+from dataclasses import replace
+from numbers import Real
+
+import numpy as np
+
+from polyak.api.assemble import assemble
+from polyak.api.fit import new_monitor, with_huber_scale
+from polyak.api.kernel.plan import Plan, choose_plan, require_memory
+from polyak.api.kernel.tuning import COMPONENTS, Tuned, choose_l2, tune
+from polyak.api.options import Options, is_auto
+from polyak.api.progress import Progress
+from polyak.api.task import Task
+from polyak.errors import InputError
+from polyak.features.kernels.basis import nystrom, random_features
+from polyak.features.kernels.encoding import KernelEncoding
+from polyak.features.kernels.functions import Kernel, Linear, Radial, as_kernel
+from polyak.features.kernels.products import Products, open_device
+from polyak.io.block import Block
+from polyak.model.model import Model
+from polyak.objective.penalty import Penalty
+from polyak.objective.problem import Problem
+from polyak.solvers.kernel.ascent import ascend
+from polyak.solvers.kernel.goal import SHARE_OF_PENALTY, Goal
+from polyak.solvers.kernel.primal import descend
+from polyak.solvers.kernel.sgd import checked_method, run_sgd
+
+_LINEAR_ONLY = ("l1", "exempt", "lower", "upper", "cluster", "start", "checkpoint", "client")
+_SMALL = 2e7  # kernel values in a pass, below which the full tolerance and float64 cost little
+
+
+def fit_kernel(task: Task, progress: Progress) -> Model:
+    options, encoding = task.options, task.dataset.encoding
+    kernel, device = as_kernel(options.kernel), open_device(options.device)
+    method = None if is_auto(options.method) else checked_method(options.method)
+    _refuse_mismatch(task, kernel)
+
+    def planned(width: int) -> Plan:
+        return choose_plan(
+            kernel, task.problem.source.size, width, task.problem.outputs, method.batch if method else None
+        )
+
+    plan = planned(_narrowest(kernel, encoding.width))
+    _require_memory(kernel, plan)
+    monitor = new_monitor(task, progress)
+    problem = with_huber_scale(task.problem, monitor)
+    progress.show("choosing the kernel's settings")
+    tuned = tune(kernel, problem, encoding, replace(plan, width=encoding.width))
+    kernel, coordinates, plan = tuned.kernel, tuned.coordinates, planned(tuned.coordinates.width)
+    _require_memory(kernel, plan)
+    l2 = _penalty(options, tuned, problem)
+
+    small = plan.batch == plan.rows or (plan.functions is not None and plan.values <= _SMALL)
+    goal = Goal(monitor, 0.0 if small or options.tol else SHARE_OF_PENALTY)
+    single = not (method or plan.values <= _SMALL) and _tolerates_single(tuned, problem, l2, options.tol)
+    if plan.functions is None:
+        rows = problem.source.resident or Block.join(list(problem.source.blocks()))
+        points, products = coordinates.points(rows), Products(kernel, single, device)
+        if method:
+            solution = run_sgd(problem, rows, points, products, l2, method, goal)
+        else:
+            solution = ascend(problem, rows, points, products, l2, plan.batch, goal)
+        used = np.flatnonzero(solution.theta[:, 1:].any(axis=0)) if solution.theta[:, 1:].any() else np.arange(1)
+        vectors, solution.theta = points[used], solution.theta[:, np.r_[0, used + 1]]
+    else:
+        rng = np.random.default_rng(problem.seed)
+        if kernel.features and isinstance(kernel, Radial):
+            basis = random_features(kernel, kernel.features, coordinates.width, rng)
+        else:
+            centres = coordinates.points(problem.sample(plan.functions))[: plan.functions]
+            basis = nystrom(kernel, centres)
+        single &= basis.well_conditioned
+        solution = descend(problem, coordinates, basis, Products(basis.kernel, single, device), l2, goal)
+        vectors = basis.vectors
+
+    dataset = replace(task.dataset, encoding=KernelEncoding(encoding, kernel, coordinates, vectors, single))
+    free, none = np.ones(solution.theta.shape, bool), np.zeros(solution.theta.shape, bool)
+    free[:, 0] = problem.has_intercept
+    problem = replace(problem, penalty=Penalty.of(len(vectors), l2), free=free)
+    if hasattr(kernel, "bandwidth"):
+        solution.details["bandwidth"] = kernel.bandwidth
+    task = replace(task, dataset=dataset, notes=task.notes + tuned.notes)
+    model = assemble(task, problem, solution, monitor, none[0], none[0], none)
+    model.set_errors("the model has a kernel")
+    return model
+
+
+def _refuse_linear_options(options: Options) -> None:
+    for name in _LINEAR_ONLY:
+        value = getattr(options, name)
+        if not (value is None or (name == "exempt" and not len(value)) or (name == "l1" and np.array_equal(value, 0))):
+            raise InputError(f"`{name}` is for linear models, and cannot be used with `kernel`")
+    if options.inference not in ("auto", None) or options.weight_kind != Options.weight_kind:
+        name = "weight_kind" if options.inference in ("auto", None) else "inference"
+        raise InputError(f"`{name}` is for error bars, which a model with a `kernel` does not have")
+    l2 = options.l2
+    if not (l2 is None or is_auto(l2) or (isinstance(l2, Real) and 0 <= float(l2) < np.inf)):
+        raise InputError(f'with a `kernel`, `l2` must be "auto" or one number that is not negative, not {l2!r}')
+
+
+def _refuse_mismatch(task: Task, kernel: Kernel) -> None:
+    options, loss = task.options, task.problem.loss
+    _refuse_linear_options(options)
+    if not task.problem.source.width:
+        raise InputError("a `kernel` needs at least one column")
+    if not is_auto(options.method):
+        if kernel.features or not isinstance(kernel.centres, str):
+            raise InputError("exact kernel SGD makes every row a centre, so it takes neither `centres` nor `features`")
+    elif loss.kinked:
+        raise InputError(f"with a `kernel`, the {loss.name} loss has a kink and so needs method='sgd'")
+    elif options.l2 == 0:
+        raise InputError("with a `kernel`, `l2` must be positive unless the method is sgd")
+
+
+def _narrowest(kernel: Kernel, width: int) -> int:
+    """The fewest coordinates that a point could end up with."""
+    if kernel.components == "auto":
+        return COMPONENTS if width > 2 * COMPONENTS and isinstance(kernel, Radial) else width
+    return min(width, int(kernel.components or width))
+
+
+def _require_memory(kernel: Kernel, plan: Plan) -> None:
+    kind = "random features" if kernel.features else "centres"
+    require_memory(kernel, plan.bytes, f"{plan.functions or plan.rows:,} {kind} in {plan.width:,} dimensions")
+
+
+def _penalty(options: Options, tuned: Tuned, problem: Problem) -> float:
+    if options.l2 is None and isinstance(tuned.kernel, Linear) and not is_auto(options.method):
+        return 0.0  # as in linear SGD
+    if options.l2 is not None and not is_auto(options.l2):
+        return float(options.l2)
+    l2, how = choose_l2(tuned, problem)
+    tuned.notes.append(f"The ridge was chosen by {how}.")
+    return l2
+
+
+def _tolerates_single(tuned: Tuned, problem: Problem, l2: float, tol: float | None) -> bool:
+    """Whether float32 rounding stays far below the residuals.
+
+    A margin sums n kernel values, each wrong by about ε(1 + ‖x‖²), times coefficients of about residual/(l2·n).
+    """
+    if not isinstance(tuned.kernel, Radial):
+        return False
+    points = tuned.coordinates.points(problem.sample(min(2000, 1 + 2_000_000 // tuned.coordinates.width)))
+    squares = np.vecdot(points, points)
+    curvature = problem.loss.max_curvature or problem.targets.totals[0] / problem.weight
+    noise = 1e-7 * (1 + squares.mean()) * max(curvature, 0.25) / (l2 * problem.source.size**0.5)
+    return bool(noise < 0.1 * (tol or 1e-2) ** 0.5 and (tol or 1) >= 1e-5 and squares.max() < 1e4)

@@ -1,0 +1,83 @@
+"""The classes of a stream, which may be stated or, if there are two, learnt as they come."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from polyak.api.task import MAX_CLASSES
+from polyak.engine.loss import Loss
+from polyak.engine.losses import Softmax
+from polyak.errors import InputError
+
+UNSEEN = "(unseen)"  # stands for the second of two text labels until it turns up
+
+
+@dataclass(frozen=True)
+class Labels:
+    known: list[Any]  # the label that the solver calls 0, 1, …; None for one still to come
+
+    @classmethod
+    def of(cls, loss: Loss, classes: Any) -> "Labels":
+        if classes is None and isinstance(loss, Softmax):
+            raise InputError("the softmax loss needs `classes`, the list of all labels that the stream may have")
+        if classes is None:
+            return cls([None, None])
+        given = np.asarray(classes, object)
+        if given.ndim != 1 or not 2 <= len(set(given)) <= (MAX_CLASSES if isinstance(loss, Softmax) else 2):
+            expected = f"2 to {MAX_CLASSES}" if isinstance(loss, Softmax) else "two (for more, use softmax)"
+            raise InputError(f"`classes` must list distinct labels: {expected}, not {classes!r:.80}")
+        return cls(_in_order([_label(label) for label in set(given)]))
+
+    @classmethod
+    def restored(cls, known: list[Any]) -> "Labels":
+        _in_order([_label(label) for label in known if label is not None])
+        return cls(list(known))
+
+    @property
+    def backwards(self) -> bool:
+        """Whether the second label to arrive sorted before the first, so that the solver's margins need negating."""
+        return len(self.known) == 2 and None not in self.known and self.known[0] > self.known[1]
+
+    @property
+    def classes(self) -> np.ndarray:
+        if None not in self.known:
+            return np.array(sorted(self.known))
+        low, high = self.known
+        if low is None:
+            return np.array([type(high)(0), high])
+        usual = {0: type(low)(1), -1: 1}
+        return np.array([low, UNSEEN if isinstance(low, str) else usual.get(low, np.nan)])
+
+    def code(self, y: np.ndarray) -> tuple[np.ndarray, "Labels"]:
+        """The solver's number for each label, and the labels as they stand after these."""
+        if len(self.known) == 2 and None not in self.known:
+            high = y == self.known[1]
+            if np.count_nonzero(high) + np.count_nonzero(y == self.known[0]) == len(y):
+                return high.astype(np.float64), self
+        values = y.tolist()
+        known = list(self.known)
+        for label in map(_label, dict.fromkeys(values)):
+            if label in known:
+                continue
+            if None not in known:
+                raise InputError(f"y has the label {label!r}, but the classes are {sorted(known)[:10]}")
+            _in_order([label, *(other for other in known if other is not None)])
+            # The usual pairs, 0 and 1, −1 and 1, or False and True, come out in order whichever arrives first.
+            known[1 if label == 1 and known[1] is None else known.index(None)] = label
+        places = {label: float(k) for k, label in enumerate(known)}
+        return np.fromiter(map(places.__getitem__, values), np.float64, len(values)), replace(self, known=known)
+
+
+def _label(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    if not isinstance(value, str | int | float) or (isinstance(value, float) and not np.isfinite(value)):
+        raise InputError(f"a label must be text, a boolean or a finite number, not {value!r}")
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**62 else value
+
+
+def _in_order(labels: list[Any]) -> list[Any]:
+    try:
+        return sorted(labels)
+    except TypeError:
+        raise InputError(f"the labels mix text and numbers: {labels[:10]}") from None

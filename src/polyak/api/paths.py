@@ -1,0 +1,126 @@
+"""`polyak.path`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+
+from polyak.api.assemble import assemble
+from polyak.api.fit import new_monitor, open_task, with_huber_scale
+from polyak.api.folds import Splits
+from polyak.api.options import Options, is_auto, one_of
+from polyak.api.penalties import Columns, stated_penalty
+from polyak.api.rays import scaled_ray, standardises
+from polyak.api.task import with_penalty
+from polyak.errors import InputError
+from polyak.model.model import Model
+
+
+@dataclass(frozen=True)
+class Path:
+    """Models from the strongest penalty to the weakest."""
+
+    penalty: str  # "l1" or "l2"
+    strengths: np.ndarray
+    models: list[Model]
+    cv_loss: np.ndarray | None  # mean held-out loss
+    cv_error: np.ndarray | None  # its standard error over the folds
+
+    @property
+    def coefs(self) -> np.ndarray:
+        return np.array([model.coef for model in self.models])
+
+    @property
+    def intercepts(self) -> np.ndarray:
+        return np.array([model.intercept for model in self.models])
+
+    @property
+    def best(self) -> Model:
+        """The model with the least held-out loss."""
+        if self.cv_loss is None:
+            raise InputError("this path was not cross-validated; give `folds` a number")
+        return self.models[int(np.argmin(self.cv_loss))]
+
+    def plot(self) -> Any:
+        """The coefficients and the held-out loss against the strength, as a Matplotlib figure."""
+        from polyak.model.plots import plot_path
+
+        return plot_path(self)
+
+
+def path(
+    data: Any,
+    y: Any = None,
+    *,
+    penalty: str = "l1",
+    strengths: int | Sequence[float] | np.ndarray = 100,
+    ratio: float | None = None,
+    folds: int | None = 5,
+    standardize: bool | None = None,
+    **options: Any,
+) -> Path:
+    """Fit a model at each strength of one penalty, each from the last. Other options are those of `fit`.
+
+    penalty: "l1" or "l2", the one that varies. The other may be given, for an elastic net.
+    strengths: the values themselves, or how many to space evenly in logarithm from the strongest that matters.
+    ratio: the weakest of those over the strongest. For l1 it is 1e-4, or 1e-2 with more columns than rows.
+    folds: for cross-validation, or None for none.
+    standardize: multiply each numeric column's l1 by its standard deviation, or its l2 by its variance. By default
+        this is done for tables and narrow matrices, unless the strengths are given.
+    """
+    settings, counted = Options.of(y, options), isinstance(strengths, Integral)
+    _check(settings, penalty, strengths, ratio, folds)
+    with open_task(data, settings) as (task, progress):
+        monitor, columns = new_monitor(task, progress), Columns(task.dataset.encoding)
+        monitor.polish, monitor.listener = False, None
+        task.problem = with_huber_scale(replace(task.problem, penalty=stated_penalty(settings, columns)), monitor)
+        standardize = counted and standardises(task) if standardize is None else standardize
+        splits = Splits(task.problem, monitor, folds or 2) if folds or standardize else None
+        ray = scaled_ray(task, splits if standardize else None, penalty, columns.penalised(settings.exempt))
+        given = np.asarray(strengths, float)
+        grid = ray.grid(task.problem, int(given), ratio, monitor) if counted else -np.sort(-given)
+
+        models, nothing = [], np.zeros(task.problem.free.shape, bool)
+        for strength, solution in zip(grid, ray.solutions(task.problem, grid, monitor), strict=True):
+            problem = with_penalty(task.problem, ray.at(strength))
+            models.append(assemble(task, problem, solution, monitor, nothing[0], nothing[0], nothing))
+            monitor.history.clear()
+            progress.show("fitting the path", len(models) / len(grid))
+        if not (splits and folds):
+            return Path(penalty, grid, models, None, None)
+        progress.show("cross-validating")
+        parts = splits.folds()
+        if len(parts) < 2:
+            raise InputError("there are too few distinct rows to cross-validate; pass folds=None")
+        losses = np.array(list(ray.held_out(parts, grid, monitor)))
+    mean = np.average(losses, axis=1, weights=[fold.validation.weight for fold in parts])
+    if counted and len(mean) > 1 and mean[-1] < (1 - 1e-4) * mean[:-1].min():
+        models[-1].notes.append("The held-out loss was still falling at this, the weakest penalty; lower `ratio`.")
+    return Path(penalty, grid, models, mean, losses.std(axis=1, ddof=1) / np.sqrt(len(parts)))
+
+
+def _check(settings: Options, penalty: str, strengths: Any, ratio: float | None, folds: int | None) -> None:
+    one_of("penalty", penalty, ("l1", "l2"))
+    if getattr(settings, penalty) is not None or is_auto(settings.l1) or is_auto(settings.l2):
+        raise InputError(
+            f"the path varies {penalty}: give its values as `strengths`, and the other penalty as a number"
+        )
+    if settings.method != "auto" or settings.passes is not None:
+        raise InputError("a path is always solved to the tolerance by the automatic method; drop `method` and `passes`")
+    for name in ("kernel", "start", "checkpoint", "cluster", "inference", "weight_kind"):
+        if getattr(settings, name) is not None and not np.array_equal(getattr(settings, name), getattr(Options, name)):
+            raise InputError(f"`{name}` does not apply to a path")
+    values = np.asarray(strengths, float)
+    if not (
+        values.size
+        and np.isfinite(values).all()
+        and (values > 0).all()
+        and values.ndim == (not isinstance(strengths, Integral))
+    ):
+        raise InputError("`strengths` must be a count or a list of positive numbers")
+    if ratio is not None and (values.ndim or not 0 < ratio < 1):
+        raise InputError("`ratio` must lie between 0 and 1, and goes with a count of `strengths`")
+    if folds is not None and not (isinstance(folds, Integral) and 2 <= folds <= 100):
+        raise InputError(f"`folds` must be None or from 2 to 100, not {folds!r}")

@@ -1,0 +1,118 @@
+"""From the penalty that the user described, or did not, to the one that is used."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from polyak.api.options import Options, is_auto, suggestion
+from polyak.errors import InputError
+from polyak.features.dataset import Encoding
+from polyak.objective.penalty import Penalty
+from polyak.objective.problem import Problem
+
+_NARROW = 2000  # parameters
+_MANY_LEVELS = 1000
+
+
+class Columns:
+    """Finds encoded columns by name or position. A category's name stands for all its levels."""
+
+    def __init__(self, encoding: Encoding) -> None:
+        self.encoding = encoding
+
+    @cached_property
+    def _places(self) -> dict[str, Any]:
+        groups = {category.name: slice(category.start, category.stop) for category in self.encoding.categories}
+        return groups | {name: j for j, name in enumerate(self.encoding.names())}
+
+    def find(self, option: str, key: Any) -> Any:
+        if isinstance(key, int | np.integer) and not isinstance(key, bool) and 0 <= key < self.encoding.width:
+            return key
+        if key not in self._places:
+            raise InputError(f"`{option}` names {key!r}, which is not a column{suggestion(key, list(self._places))}")
+        return self._places[key]
+
+    def vector(self, option: str, given: Any, default: float) -> float | np.ndarray:
+        """A number, or one for each column."""
+        width = self.encoding.width
+        if given is None:
+            return default
+        try:
+            if isinstance(given, Mapping):
+                values = np.full(width, default)
+                # A level's own entry overrides its category's.
+                found = [(self.find(option, key), float(value)) for key, value in given.items()]
+                for place, value in sorted(found, key=lambda pair: not isinstance(pair[0], slice)):
+                    values[place] = value
+            else:
+                values = np.asarray(given, np.float64)
+        except InputError:
+            raise
+        except (TypeError, ValueError):
+            raise InputError(f"`{option}` must be a number, a vector or a mapping by name, not {given!r}") from None
+        if values.shape not in ((), (width,)):
+            raise InputError(
+                f"`{option}` must have one value for each of the {width} columns, not shape {values.shape}"
+            )
+        if np.isnan(values).any() or (default == 0 and not ((values >= 0) & (values < np.inf)).all()):
+            raise InputError(f"`{option}` must be {'finite and not negative' if default == 0 else 'free of NaN'}")
+        return values if values.ndim else float(values)
+
+    def penalised(self, exempt: Any) -> float | np.ndarray:
+        """1 for each column that the penalty applies to."""
+        keys = [exempt] if isinstance(exempt, str | int) else list(() if exempt is None else exempt)
+        if not keys:
+            return 1.0
+        mask = np.ones(self.encoding.width)
+        for key in keys:
+            mask[self.find("exempt", key)] = 0
+        return mask
+
+
+def stated_penalty(options: Options, columns: Columns) -> Penalty:
+    """The penalty as given, with 0 for a part that is still to be chosen."""
+    mask = columns.penalised(options.exempt)
+    l2, l1 = (
+        0.0 if is_auto(given) else columns.vector(name, given, 0.0)
+        for name, given in (("l2", options.l2), ("l1", options.l1))
+    )
+    lower, upper = columns.vector("lower", options.lower, -np.inf), columns.vector("upper", options.upper, np.inf)
+    if np.any(lower > upper) or np.any(lower == np.inf) or np.any(upper == -np.inf):
+        raise InputError("`lower` and `upper` leave no value for some coefficient")
+    return Penalty.of(columns.encoding.width, l2 * mask, l1 * mask, lower, upper)
+
+
+def why_ridge(problem: Problem, for_error_bars: bool = False) -> str | None:
+    """Why the default is a ridge here, or None for a narrow problem, which is left unpenalised.
+
+    Shrinking many thin levels predicts better but voids their intervals, so not if error bars were asked for.
+    """
+    rows, hidden = _observations(problem), sum(category.reference is not None for category in problem.categories)
+    columns = problem.source.width - hidden + problem.has_intercept
+    for category in () if for_error_bars else problem.categories:
+        levels = category.stop - category.start
+        if levels > _MANY_LEVELS or (levels > 50 and rows < 10 * levels):
+            return f"{category.name} has {levels:,} levels"
+    if (
+        columns * max(1, problem.outputs - 1) > _NARROW
+        or columns > problem.source.size
+        or (columns > 20 and 2 * columns > rows)
+    ):
+        classes = f" for each of {problem.outputs:,} classes" if problem.outputs > 2 else ""
+        return f"there are {problem.source.width:,} columns{classes}"
+    return None
+
+
+def _observations(problem: Problem) -> float:
+    """Small whole weights count as copies of their rows, so that both forms get the same default."""
+    resident = problem.source.resident
+    if (
+        resident
+        and 0 < len(resident.weights) < 100_000
+        and resident.weights.max() <= 20
+        and not (resident.weights % 1).any()
+    ):
+        return problem.weight
+    return problem.source.size

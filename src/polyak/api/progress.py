@@ -1,0 +1,63 @@
+"""A progress bar on standard error. It appears only once a fit has taken a moment, so quick fits pay nothing."""
+
+import math
+import sys
+import time
+from typing import Any
+
+from polyak.solvers.monitor import Monitor, Record
+
+_DELAY = 0.25  # seconds
+
+
+class Progress:
+    def __init__(self, wanted: bool | None) -> None:
+        self.active = bool(sys.stderr and sys.stderr.isatty()) if wanted is None else wanted
+        self.began = self.stage_began = time.perf_counter()
+        self.delay = 0.0 if wanted else _DELAY
+        self.stage = ""
+        self.bar: Any = None
+
+    def reading(self, rows: int, share: float | None) -> None:
+        speed = rows / max(time.perf_counter() - self.began, 1e-9)
+        self.show("reading", share, f"{rows:,} rows, {speed:,.0f}/s")
+
+    def watch(self, monitor: Monitor, rows: int) -> None:
+        """Follow a run. Gaps fall geometrically, so the share done is the share of the orders of magnitude."""
+
+        def update(record: Record) -> None:
+            by_gap = math.log(record.gap) / math.log(monitor.tol) if 0 < record.gap < 1 and monitor.tol < 1 else 0
+            gap = f", gap {record.gap:.0e}" if math.isfinite(record.gap) else ""
+            speed = record.passes * rows / max(record.seconds, 1e-9)
+            detail = f"pass {record.passes:.1f}, {speed:,.0f} rows/s, loss {record.objective:.6g}{gap}"
+            self.show("fitting", min(1.0, max(by_gap, record.passes / monitor.budget)), detail)
+
+        monitor.listener = update if self.active else None
+
+    def show(self, stage: str, share: float | None = None, detail: str = "") -> None:
+        now = time.perf_counter()
+        if stage != self.stage:
+            self.stage, self.stage_began = stage, now
+        if not self.active or now - self.began < self.delay:
+            return
+        if self.bar is None:
+            self.bar = _new_bar()
+        if share and now - self.stage_began > 1:
+            detail += f", {(now - self.stage_began) * (1 - share) / share:.0f} s left"
+        self.bar.update(self.bar.task_ids[0], description=stage, completed=share or 0, detail=detail)
+
+    def close(self) -> None:
+        if self.bar is not None:
+            self.bar.stop()
+
+
+def _new_bar() -> Any:
+    from rich import progress
+    from rich.console import Console
+
+    console = Console(stderr=True)
+    columns = progress.SpinnerColumn(), "{task.description}", progress.BarColumn(20), "{task.fields[detail]}"
+    bar = progress.Progress(*columns, console=console, transient=console.is_terminal, redirect_stdout=False)
+    bar.add_task("", total=1, detail="")
+    bar.start()
+    return bar

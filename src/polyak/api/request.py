@@ -1,0 +1,68 @@
+"""What stands in the way of error bars before any row is read."""
+
+from polyak.api.options import Options
+from polyak.api.task import Task
+from polyak.errors import InputError
+from polyak.objective.problem import Problem
+
+MEMORY_BUDGET = 2 << 30  # bytes, for all the parameters × parameters matrices that exist at once
+_MATRICES = 12
+_DEFAULT_PARAMETERS, _DEFAULT_PRODUCTS = 2100, 1e12  # beyond these, error bars cost too much to give unasked
+
+
+def is_explicit(options: Options) -> bool:
+    return options.inference not in ("auto", None) or options.cluster is not None
+
+
+def needs_covariance(options: Options) -> bool:
+    return is_explicit(options) and options.inference != "random_scaling"
+
+
+def kind_of(options: Options) -> str:
+    return "robust" if options.inference in ("auto", None) else str(options.inference)
+
+
+def refuse_contradictions(task: Task) -> None:
+    options = task.options
+    if options.cluster is not None and options.inference in (None, "classical", "random_scaling"):
+        raise InputError(f"`cluster` needs robust or hc0 error bars, but `inference` is {options.inference}")
+    if options.inference == "classical" and options.class_weight is not None:
+        raise InputError('class weights break the model that classical error bars assume; use inference="robust"')
+    if options.inference == "random_scaling" and options.weight_kind == "frequency":
+        raise InputError('random scaling sees each row as one draw, so it cannot take weight_kind="frequency"')
+
+
+def obstacle(task: Task, problem: Problem) -> str | None:
+    """Why this problem can have no error bars of the kind that was asked for, if it cannot."""
+    options, penalty, loss = task.options, problem.penalty, problem.loss
+    if options.inference is None:
+        return "they were turned off"
+    if penalty.has_l1:
+        return "an l1 penalty picks and shrinks the coefficients, so intervals around them would not cover the truth"
+    if penalty.has_bounds:
+        return "near a bound, estimates are not normal"
+    if not penalty.is_none and problem.outputs > 1:
+        return "a ridge leaves softmax no fixed class to measure from; fit with l2=0"
+    if not (penalty.is_none or is_explicit(options)):
+        return 'a ridge biases the coefficients; fit with l2=0, or pass inference="robust" for those it barely moves'
+    if options.inference == "random_scaling":
+        return None
+    if loss.kinked:
+        return f'the {loss.name} loss has no curvature to invert; inference="random_scaling" needs none'
+    if options.inference == "classical" and loss.classifies and not loss.unit_dispersion:
+        return f'the {loss.name} loss is not a likelihood; use inference="robust"'
+    return _too_wide(problem, is_explicit(options))
+
+
+def _too_wide(problem: Problem, explicit: bool) -> str | None:
+    source, outputs = problem.source, max(1, problem.outputs - 1)
+    size = outputs * (source.width + 1)
+    if (needed := _MATRICES * 8 * size**2) > MEMORY_BUDGET:
+        return (
+            f"the covariance of {size:,} parameters needs {needed / 2**30:,.1f} GiB to work out, over the limit of "
+            f'{MEMORY_BUDGET >> 30} GiB; inference="random_scaling" needs no matrix'
+        )
+    products = (outputs * source.stored) ** 2 / source.size
+    if not explicit and (size > _DEFAULT_PARAMETERS or (size > 500 and products > _DEFAULT_PRODUCTS)):
+        return f'{size:,} parameters make them slow; pass inference="robust" to have them anyway'
+    return None

@@ -1,0 +1,175 @@
+"""Pose the problem: settle the loss, turn the target into what that loss expects, and weigh the classes."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from polyak.api.options import Options
+from polyak.engine.loss import Loss
+from polyak.engine.losses import LOSSES, Logistic, Softmax, Squared
+from polyak.engine.rows import frozen
+from polyak.errors import InputError
+from polyak.features.dataset import Dataset
+from polyak.io.block import Block
+from polyak.io.source import Source
+from polyak.objective.penalty import Penalty
+from polyak.objective.problem import Problem
+
+MAX_CLASSES = 1000
+_FEW = 20  # distinct whole numbers that could as well be classes as counts or scores
+
+
+@dataclass
+class Task:
+    """A problem, with what is needed to explain its solution in the user's terms."""
+
+    dataset: Dataset
+    options: Options
+    problem: Problem
+    classes: np.ndarray | None
+    class_weights: np.ndarray | None  # already multiplied into the rows' weights
+    notes: list[str] = field(default_factory=list)
+
+
+def pose(dataset: Dataset, options: Options) -> Task:
+    """The task with no penalty yet."""
+    source, labels = dataset.source, dataset.labels
+    loss = LOSSES[options.loss]() if isinstance(options.loss, str) else options.loss
+    if labels is not None and labels.dtype == bool and loss and not loss.classifies:
+        labels = None  # False and True are 0 and 1
+    limit = _FEW if loss is None else MAX_CLASSES if loss.classifies else 0
+    lowest, highest, values = _scan(source, partial(_target_values, limit), partial(_merge_values, limit))
+    loss = loss or _default_loss(labels, values, highest)
+
+    classes = class_weights = None
+    if loss.classifies:
+        if labels is not None and len(labels) <= MAX_CLASSES:
+            values = np.arange(len(labels), dtype=float) if values is None else values
+        classes = _classes(loss, labels, values)
+        assert values is not None
+        if not np.array_equal(values, np.arange(len(values))):
+            source = source.map(partial(_number_classes, values))
+        if isinstance(loss, Softmax):
+            loss = Softmax(len(classes))
+        if options.class_weight is not None:
+            class_weights = _class_weights(options.class_weight, classes, source)
+            source = source.map(partial(_weigh_classes, class_weights))
+    elif labels is not None:
+        raise InputError(
+            f"the {loss.name} loss needs a numeric target, but the target holds text such as {str(labels[0])!r}"
+        )
+    elif options.class_weight is not None:
+        raise InputError(f"`class_weight` needs classes, but the loss is {loss.name}")
+    else:
+        loss.check(lowest, highest)
+
+    if options.exposure is not None and not loss.log_link:
+        raise InputError(f"`exposure` needs a log link (poisson, gamma or tweedie), but the loss is {loss.name}")
+    if options.offset is not None and isinstance(loss, Softmax):
+        raise InputError("one `offset` for all classes would cancel out of the softmax")
+    if not (source.width or options.intercept):
+        raise InputError("there is nothing to fit: no columns and no intercept")
+    penalty, categories = Penalty.of(source.width), dataset.encoding.categories
+    problem = Problem.of(source, loss, penalty, options.intercept, categories=categories, seed=int(options.seed))
+    return Task(dataset, options, problem, classes, class_weights, list(dataset.notes))
+
+
+def _default_loss(labels: np.ndarray | None, values: np.ndarray | None, highest: float) -> Loss:
+    if labels is not None:
+        return Softmax() if len(labels) > 2 else Logistic()
+    if values is None or (values != np.rint(values)).any():
+        return Squared()
+    if set(values) <= {0, 1} or set(values) <= {-1, 1}:
+        return Logistic()
+    raise InputError(
+        f"the target has {len(values)} distinct whole numbers from {values[0]:g} to {highest:g}, which could be "
+        f"classes, counts or scores: choose the loss {'softmax' if len(values) > 2 else 'logistic'}, poisson or squared"
+    )
+
+
+def _classes(loss: Loss, labels: np.ndarray | None, values: np.ndarray | None) -> np.ndarray:
+    if values is None:
+        raise InputError(f"the target has over {MAX_CLASSES} distinct values, too many to be classes")
+    whole = bool((values == np.rint(values)).all() and np.abs(values).max() < 2**62)
+    classes = labels[values.astype(int)] if labels is not None else values.astype(np.int64) if whole else values
+    if len(classes) < 2:
+        raise InputError(f"the target has only one class, {classes.tolist()[0]!r}; a classifier needs at least two")
+    if len(classes) > 2 and not isinstance(loss, Softmax):
+        shown = ", ".join(map(repr, classes[:4].tolist()))
+        raise InputError(
+            f"the {loss.name} loss needs two classes, but the target has {len(classes)} ({shown}…); use softmax"
+        )
+    return classes
+
+
+def _class_weights(given: Mapping[Any, float] | str, classes: np.ndarray, source: Source) -> np.ndarray:
+    if isinstance(given, str) and given == "balanced":
+        totals = _scan(source, partial(_class_totals, len(classes)), np.add)
+        return totals.sum() / (len(classes) * totals)
+    if not isinstance(given, Mapping):
+        raise InputError(f'`class_weight` must be a mapping from label to weight, or "balanced", not {given!r}')
+    places = {key: k for k, label in enumerate(classes.tolist()) for key in (label, str(label))}
+    weights = np.ones(len(classes))
+    for label, weight in given.items():
+        if label not in places:
+            raise InputError(f"`class_weight` names {label!r}, but the classes are {classes.tolist()}")
+        if not 0 < weight < np.inf:
+            raise InputError(f"the weight of class {label!r} must be positive, not {weight}")
+        weights[places[label]] = weight
+    return weights
+
+
+def _scan(source: Source, task: Any, combine: Any) -> Any:
+    """A reduction over the targets alone, which is too quick to be worth threads."""
+    return task(source.resident) if source.resident else source.reduce(task, combine)
+
+
+Values = tuple[float, float, np.ndarray | None]
+
+
+def _target_values(limit: int, block: Block) -> Values:
+    """The least and greatest target, and the distinct ones unless there are more than `limit`."""
+    y = block.y
+    lowest, highest = y.min(initial=np.inf), y.max(initial=-np.inf)
+    if not limit or len(np.unique(y[: 4 * limit if limit == _FEW else 100])) > limit:
+        return lowest, highest, None
+    two_valued = len(y) and np.count_nonzero(y == lowest) + np.count_nonzero(y == highest) >= len(y)
+    values = np.unique([lowest, highest] if two_valued else y)
+    return lowest, highest, values if len(values) <= limit else None
+
+
+def _merge_values(limit: int, a: Values, b: Values) -> Values:
+    values = None if a[2] is None or b[2] is None else np.union1d(a[2], b[2])
+    return min(a[0], b[0]), max(a[1], b[1]), None if values is None or len(values) > limit else values
+
+
+def _number_classes(values: np.ndarray, block: Block) -> Block:
+    codes = block.y == values[1] if len(values) == 2 else np.searchsorted(values, block.y)
+    return block._replace(y=frozen(codes, np.float64))
+
+
+def _class_totals(count: int, block: Block) -> np.ndarray:
+    return np.bincount(block.y.astype(int), block.full_weights(), count)
+
+
+def _weigh_classes(weights: np.ndarray, block: Block) -> Block:
+    return block._replace(weights=frozen(block.full_weights() * weights[block.y.astype(int)]))
+
+
+def with_penalty(problem: Problem, penalty: Penalty) -> Problem:
+    """The problem under this penalty, holding at zero whatever it leaves undetermined by construction.
+
+    That is the reference level of each unpenalised category, and the first class of an unpenalised softmax.
+    """
+    free = np.ones(problem.free.shape, bool)
+    free[:, 0] = spanned = problem.has_intercept
+    for category in problem.categories:
+        if category.reference is not None and penalty.exempt[category.start + 1 : category.stop + 1].all():
+            free[:, category.reference + 1] = not spanned  # with no intercept, the first category stands in for it
+            spanned = True
+    if problem.outputs > 1 and penalty.exempt.all():
+        free[0] = False
+    return replace(problem, penalty=penalty, free=free)

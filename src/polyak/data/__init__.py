@@ -1,1 +1,0 @@
-"""Arrays, frames and files, all seen as a repeatable source of row blocks."""

@@ -1,0 +1,1 @@
+"""Loading rows that stay on the workers of a Dask cluster."""

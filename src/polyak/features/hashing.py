@@ -1,0 +1,62 @@
+"""A hash of text that never changes between versions or machines, as saved models depend on it."""
+
+import numpy as np
+import polars as pl
+from numpy import uint64
+
+from polyak.engine.jit import kernel
+from polyak.engine.rows import frozen
+from polyak.features.levels import GAP
+
+MOST_HASH_BITS = 24
+_KEPT_HASHES = 1 << 16
+
+
+def hash_text(text: pl.Series) -> np.ndarray:
+    """64-bit FNV-1a of each value's UTF-8, then `scramble`."""
+    content = np.frombuffer(text.str.join("").item().encode(), np.uint8)
+    hashes = np.empty(len(text), uint64)
+    _fnv1a(content, frozen(np.cumsum(text.str.len_bytes().to_numpy(), dtype=np.int64)), hashes)
+    return scramble(hashes)
+
+
+def scramble(bits: np.ndarray) -> np.ndarray:
+    """SplitMix64's last step, after which every bit depends on every other."""
+    bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> uint64(31))
+
+
+def buckets(levels: pl.Series, hashes: np.ndarray, bits: int) -> pl.Series:
+    """The level that stands for each of `levels` once hashed, such as "#713". A gap stays a gap."""
+    return ("#" + pl.Series(hashes % uint64(1 << bits)).cast(pl.String)).set(levels == GAP, GAP)
+
+
+class DistinctCount:
+    """Counts distinct values in bounded memory, from their smallest hashes: exactly up to 65,536, then within 1%."""
+
+    def __init__(self) -> None:
+        self.smallest = np.empty(0, uint64)
+
+    def add(self, hashes: np.ndarray) -> None:
+        if len(self.smallest) == _KEPT_HASHES:
+            hashes = hashes[hashes < self.smallest[-1]]
+        self.smallest = np.union1d(self.smallest, hashes)[:_KEPT_HASHES]
+
+    @property
+    def is_exact(self) -> bool:
+        return len(self.smallest) < _KEPT_HASHES
+
+    def count(self) -> int:
+        return len(self.smallest) if self.is_exact else round((_KEPT_HASHES - 1) * 2.0**64 / float(self.smallest[-1]))
+
+
+@kernel
+def _fnv1a(content: np.ndarray, ends: np.ndarray, hashes: np.ndarray) -> None:
+    start = 0
+    for i in range(len(ends)):
+        state = uint64(0xCBF29CE484222325)
+        for k in range(start, ends[i]):
+            state = (state ^ uint64(content[k])) * uint64(0x100000001B3)
+        hashes[i] = state
+        start = ends[i]

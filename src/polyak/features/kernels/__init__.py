@@ -1,0 +1,1 @@
+"""Kernel functions, and the features that they make of encoded rows."""

@@ -1,0 +1,102 @@
+"""From encoded rows to the dense points that a kernel compares: shift, scale, and perhaps project."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import scipy.linalg
+import scipy.sparse
+
+from polyak.engine.rows import Coded, Dense, Rows
+from polyak.engine.threads import in_parallel
+from polyak.io.arrays import check_finite
+from polyak.io.block import Block
+
+_CHUNK_VALUES = 1 << 19
+
+
+@dataclass(frozen=True, eq=False)
+class Coordinates:
+    """A row x becomes the point ((x − shift)/lengths)·axes. The lengths include the bandwidth."""
+
+    shift: np.ndarray
+    lengths: np.ndarray
+    axes: np.ndarray | None = None  # orthonormal columns
+
+    @property
+    def width(self) -> int:
+        return len(self.shift) if self.axes is None else self.axes.shape[1]
+
+    def stretched(self, factors: float | np.ndarray) -> "Coordinates":
+        return replace(self, lengths=self.lengths * factors)
+
+    def points(self, block: Block) -> np.ndarray:
+        out = np.empty((block.size, self.width))
+        step = max(64, _CHUNK_VALUES // max(self.width, block.rows.stored // max(block.size, 1), 1))
+        onto = None if self.axes is None else self.axes / self.lengths[:, None]
+        origin = self.shift if onto is None else self.shift @ onto
+
+        def fill(start: int) -> None:
+            part = block.between(start, min(start + step, block.size))
+            x, points = as_matrix(part.rows), out[start : start + step]
+            with np.errstate(all="ignore"):
+                if onto is None:
+                    np.subtract(x if isinstance(x, np.ndarray) else x.toarray(), origin, out=points)
+                    points /= self.lengths
+                else:
+                    np.subtract(x @ onto, origin, out=points)
+            if not np.abs(points).max(initial=0) < 1e15:  # so that squared lengths fit in float32
+                check_finite(part)
+                np.clip(np.nan_to_num(points), -1e15, 1e15, out=points)
+
+        list(in_parallel(fill, range(0, block.size, step)))
+        return out
+
+    def projected(self, sample: Block, count: int, rng: np.random.Generator) -> tuple["Coordinates", float]:
+        """These coordinates on the sample's leading principal components, and the share of its variance they keep."""
+        x, centre = self._scaled(sample)
+        axes = rng.standard_normal((len(centre), min(count + 16, len(centre), sample.size)))
+        for _ in range(3):  # subspace iteration, which never fills in a sparse matrix
+            scores = x @ axes - centre @ axes
+            axes = scipy.linalg.qr(x.T @ scores - np.outer(centre, scores.sum(axis=0)), mode="economic")[0]
+        scores = x @ axes - centre @ axes
+        variances, rotation = (part[..., ::-1][..., :count] for part in np.linalg.eigh(scores.T @ scores))
+        total = (x * x).sum() - 2 * (x @ centre).sum() + sample.size * centre @ centre
+        return replace(self, axes=axes @ rotation), float(variances.sum() / total) if total > 0 else 1.0
+
+    def embedded(self, few: Block) -> np.ndarray:
+        """Points with the same distances as these rows would have, in no more dimensions than there are rows."""
+        x, centre = self._scaled(few)
+        gram, along = x @ x.T, x @ centre
+        gram = (gram if isinstance(gram, np.ndarray) else gram.toarray()) - along - along[:, None] + centre @ centre
+        variances, directions = np.linalg.eigh(gram)
+        return directions * np.sqrt(np.maximum(variances, 0))
+
+    def _scaled(self, block: Block) -> tuple[Any, np.ndarray]:
+        """A matrix, and the row to subtract from it, which for a sparse matrix must be left to the caller."""
+        x = as_matrix(block.rows)
+        if isinstance(x, np.ndarray):
+            return (x - self.shift) / self.lengths, np.zeros(len(self.shift))
+        return x @ scipy.sparse.diags_array(1 / self.lengths), self.shift / self.lengths
+
+
+def split(block: Block, width: int) -> Iterator[Block]:
+    """Views of the block, each small enough to hold `width` numbers for each of its rows."""
+    step = max(64, 4 * _CHUNK_VALUES // max(width, 16))
+    return (block.between(start, min(start + step, block.size)) for start in range(0, block.size, step))
+
+
+def as_matrix(rows: Rows) -> Any:
+    """A NumPy or SciPy matrix of the rows."""
+    if isinstance(rows, Dense):
+        return rows.matrix
+    if isinstance(rows, Coded):
+        size, numeric = rows.numbers.shape
+        values = np.column_stack([rows.numbers, np.ones(rows.codes.shape)]).ravel()
+        columns = np.column_stack([np.tile(np.arange(numeric), (size, 1)), rows.codes]).ravel()
+        starts = np.arange(size + 1) * (numeric + rows.codes.shape[1])
+    else:
+        span = slice(rows.starts[0], rows.starts[-1])
+        values, columns, starts = rows.values[span], rows.columns[span], rows.starts - rows.starts[0]
+    return scipy.sparse.csr_array((values, columns.astype(np.int64), starts.astype(np.int64)), rows.shape)

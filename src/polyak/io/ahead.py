@@ -1,0 +1,49 @@
+"""Reading the next item while the caller works on the last."""
+
+import contextvars
+import threading
+from collections.abc import Iterator
+from queue import Empty, SimpleQueue
+from typing import Any, TypeVar
+
+from polyak.engine.threads import thread_count
+
+T = TypeVar("T")
+
+
+def read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """The same items, each made in another thread and no more than one in advance."""
+    if thread_count() == 1:
+        yield from items
+        return
+    wanted: SimpleQueue[bool] = SimpleQueue()
+    made: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
+
+    def produce() -> None:
+        try:
+            while wanted.get():
+                made.put((next(items), None))
+        except BaseException as error:
+            made.put((None, error))
+        finally:
+            getattr(items, "close", lambda: None)()
+
+    # A daemon, not a pool's thread: one that waits on a silent pipe must not keep the process from ending.
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[produce], name="polyak-read", daemon=True)
+    thread.start()
+    wanted.put(True)
+    try:
+        while True:
+            try:
+                item, error = made.get(timeout=0.1)  # Polars makes an endless wait deaf to Ctrl-C
+            except Empty:
+                continue
+            if isinstance(error, StopIteration):
+                return
+            if error is not None:
+                raise error
+            wanted.put(True)
+            yield item
+    finally:
+        wanted.put(False)
+        thread.join(0.5)

@@ -1,0 +1,250 @@
+"""NumPy and SciPy input: checked, and wrapped without a copy wherever its layout allows."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy import uint64
+
+from polyak.engine.jit import kernel
+from polyak.engine.rows import Dense, Rows, Sparse, entry, frozen, span
+from polyak.engine.threads import in_parallel
+from polyak.errors import InputError
+from polyak.features.dataset import Category, Dataset, Roles
+from polyak.io.block import ABSENT, Block
+from polyak.io.source import MemorySource
+
+
+@dataclass(frozen=True)
+class MatrixEncoding:
+    """Columns known only by position."""
+
+    width: int
+    categories: Sequence[Category] = ()
+    has_units: bool = False
+
+    def names(self) -> list[str]:
+        return [f"x{j}" for j in range(self.width)]
+
+    def encode(self, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None]]:
+        rows = matrix_rows(data)
+        if rows.shape[1] != self.width:
+            raise InputError(f"X has {rows.shape[1]} columns, but the model was fitted on {self.width}")
+        yield attach(rows, roles)
+
+    def to_state(self) -> dict[str, Any]:
+        return {"kind": "matrix", "width": self.width}
+
+
+def load_matrix(data: Any, roles: Roles) -> Dataset:
+    """A dataset over the caller's own memory. Only rows of zero weight, which are left out, force a copy."""
+    for option in ("drop", "categorical", "numeric", "interactions", "hash_bits"):
+        if getattr(roles, option) not in (None, (), []):
+            raise InputError(f"`{option}` needs named columns, but X is a matrix: pass a data frame or a file")
+    if roles.target is None:
+        raise InputError("there is no target: pass y")
+    block, target = attach(matrix_rows(data), roles)
+    assert target is not None
+    groups = None if roles.cluster is None else one_per_row(roles.cluster, "cluster", block.size)
+    if len(block.weights) and not block.weights.all():
+        kept = np.flatnonzero(block.weights)
+        if not len(kept):
+            raise InputError("all weights are zero")
+        check_finite(block)
+        block, target, groups = block.take(kept), target[kept], None if groups is None else groups[kept]
+    y, labels = code_target(target)
+    clusters = None if groups is None else np.unique(groups, return_inverse=True)[1]
+    return Dataset(MemorySource(block._replace(y=y)), MatrixEncoding(block.rows.shape[1]), labels, clusters)
+
+
+def matrix_rows(data: Any) -> Rows:
+    """Rows from a dense or sparse matrix. Values are not checked here: the first pass finds NaN for free."""
+    is_sparse = hasattr(data, "tocsr")
+    if not is_sparse and np.ma.is_masked(data):
+        raise InputError("X has masked values: fill them, or pass a data frame, which may have gaps")
+    matrix = data if is_sparse else _numbers(data, "X")
+    if matrix.ndim != 2:
+        raise InputError(f"X must have two dimensions, rows by columns, but its shape is {matrix.shape}")
+    if not matrix.shape[0]:
+        raise InputError("X has no rows")
+    if matrix.dtype.kind == "c":
+        raise InputError("X holds complex numbers")
+    dtype = np.float32 if matrix.dtype == np.float32 else np.float64
+    return _sparse_rows(matrix, dtype) if is_sparse else _dense_rows(matrix, dtype)
+
+
+def is_by_columns(data: Any) -> bool:
+    """Whether this is a sound matrix of float64, stored a column at a time."""
+    if getattr(data, "format", None) == "csc" and data.dtype == np.float64:
+        _check_indices(data)
+        return bool(data.shape[0])
+    return type(data) is np.ndarray and data.ndim == 2 and data.dtype == np.float64 and data.flags.fnc
+
+
+def attach(rows: Rows, roles: Roles) -> tuple[Block, np.ndarray | None]:
+    """Join rows to the weights and offsets that `roles` holds as arrays. The target is returned as given."""
+    size = rows.shape[0]
+    weights = offsets = ABSENT
+    if roles.weights is not None:
+        weights = row_vector(roles.weights, "weights", size)
+        _refuse(weights < 0, weights, "weights must not be negative")
+    if roles.offset is not None:
+        offsets = row_vector(roles.offset, "offset", size)
+    if roles.exposure is not None:
+        exposure = row_vector(roles.exposure, "exposure", size)
+        _refuse(exposure <= 0, exposure, "exposure must be positive")
+        offsets = frozen(np.log(exposure) + (offsets if len(offsets) else 0))
+    target = None if roles.target is None else one_per_row(roles.target, "y", size)
+    return Block(rows, frozen(np.zeros(size)), weights, offsets), target
+
+
+def row_vector(values: Any, name: str, size: int) -> np.ndarray:
+    """One finite float64 for each row."""
+    vector = frozen(_numbers(one_per_row(values, name, size), name), np.float64)
+    _refuse(~np.isfinite(vector), vector, f"{name} must not hold NaN or infinity")
+    return vector
+
+
+def code_target(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+    """The target as float64, and for text or booleans the sorted labels that it indexes."""
+    if values.dtype.kind == "O":
+        missing = np.array([value is None or value != value for value in values.tolist()], bool)
+        _refuse(missing, values, "y must not have missing values")
+        values = np.array(values.tolist())
+    if values.dtype.kind == "b":
+        return frozen(values, np.float64), np.array([False, True])
+    if values.dtype.kind in "UST":
+        labels, codes = np.unique(values, return_inverse=True)
+        return frozen(codes, np.float64), np.array(labels.astype(object).tolist()).astype(str)
+    if values.dtype.kind in "iu":
+        return frozen(values, np.float64), None
+    return row_vector(values, "y", len(values)), None
+
+
+def check_finite(block: Block) -> None:
+    """Name the first NaN or infinity among the block's rows, if there is one."""
+    row, column = _first_not_finite(block.rows, block.size)
+    if row >= 0:
+        raise InputError(f"X must not hold NaN or infinity, but does in row {block.first + row}, column {column}")
+
+
+def _numbers(values: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind in "OUST":
+            array = array.astype(np.float64)
+    except ValueError as error:
+        hint = "; for text columns pass a data frame" if name == "X" else ""
+        raise InputError(f"{name} must be an array of numbers ({error}){hint}") from None
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} must hold real numbers, not {array.dtype}")
+    return array
+
+
+def one_per_row(values: Any, name: str, size: int) -> np.ndarray:
+    if isinstance(values, str):
+        raise InputError(f"{name} names the column {values!r}, but X is a matrix and has no named columns")
+    array = np.asarray(values)
+    if array.shape not in ((size,), (size, 1)):
+        raise InputError(f"{name} must have one value for each of the {size} rows, but its shape is {array.shape}")
+    return array.reshape(size)
+
+
+def _refuse(bad: np.ndarray, values: np.ndarray, rule: str) -> None:
+    if bad.any():
+        row = int(bad.argmax())
+        raise InputError(f"{rule}, but row {row} has {values[row]}")
+
+
+def _dense_rows(matrix: np.ndarray, dtype: type) -> Dense:
+    if matrix.flags.c_contiguous and matrix.dtype == dtype:
+        return Dense(frozen(matrix))
+    copy: np.ndarray = np.empty(matrix.shape, dtype)
+    band = max(16, 32_768 // max(1, matrix.shape[1]))  # a transpose is quick while its band stays in cache
+
+    def fill(start: int) -> None:
+        for first in range(start, min(start + 64 * band, len(copy)), band):
+            copy[first : first + band] = matrix[first : first + band]
+
+    list(in_parallel(fill, range(0, len(copy), 64 * band)))
+    return Dense(frozen(copy))
+
+
+def _sparse_rows(matrix: Any, dtype: type) -> Sparse:
+    if matrix.format != "csr":
+        _check_indices(matrix)
+        matrix = matrix.tocsr()
+    size, width = matrix.shape
+    starts, stored = matrix.indptr, min(len(matrix.data), len(matrix.indices))
+    if len(starts) != size + 1 or starts[0] != 0 or starts[-1] > stored or (starts[1:] < starts[:-1]).any():
+        raise InputError("X has a row pointer (indptr) out of range or out of order")
+    columns = frozen(matrix.indices).view(f"u{matrix.indices.itemsize}")  # negative indices become huge
+    rows = Sparse(frozen(matrix.data, dtype), columns, frozen(starts, uint64), int(width))
+    check, block = partial(_has_repeats, width), Block(rows, frozen(np.zeros(size)))
+    if check(block) if stored < 1_000_000 else MemorySource(block).reduce(check):
+        matrix = matrix.astype(dtype, copy=True)
+        matrix.has_canonical_format = matrix.has_sorted_indices = False
+        matrix.sum_duplicates()
+        return _sparse_rows(matrix, dtype)
+    return rows
+
+
+def _check_indices(matrix: Any) -> None:
+    """SciPy's products and conversions trust their indices as much as our kernels do."""
+    try:
+        if hasattr(matrix, "check_format"):
+            matrix.check_format(full_check=True)
+        elif matrix.format == "coo":
+            type(matrix)((matrix.data, matrix.coords), matrix.shape)
+    except ValueError as error:
+        raise InputError(f"X has sparse indices out of range: {error}") from None
+
+
+def _has_repeats(width: int, block: Block) -> bool:
+    """Whether a row stores some column twice. Indices out of range are refused."""
+    assert isinstance(block.rows, Sparse)
+    largest, unordered = _survey_indices(block.rows)
+    if block.rows.stored and largest >= width:
+        raise InputError(f"X has a sparse column index out of range for its {width} columns")
+    return bool(unordered and _repeats_a_column(block.rows, np.zeros(width, np.int64)))
+
+
+@kernel
+def _survey_indices(rows: Sparse) -> tuple[int, int]:
+    """The largest index, and how many times an index fails to rise within a row. One flat loop, so it vectorises."""
+    first, last = rows.starts[0], rows.starts[-1]
+    columns = rows.columns[first:last]
+    if not len(columns):
+        return uint64(0), 0  # type: ignore[return-value]
+    largest, falls = columns[0], 0
+    for k in range(len(columns) - 1):
+        largest = max(largest, columns[k + 1])
+        falls += columns[k + 1] <= columns[k]
+    for i in range(1, len(rows.starts) - 1):
+        start = rows.starts[i]
+        if rows.starts[i - 1] < start < last:
+            falls -= rows.columns[start] <= rows.columns[start - uint64(1)]
+    return uint64(largest), falls  # type: ignore[return-value]
+
+
+@kernel
+def _repeats_a_column(rows: Sparse, last_row: np.ndarray) -> bool:
+    repeats = False
+    for i in range(len(rows.starts) - 1):
+        for k in range(rows.starts[i], rows.starts[i + 1]):
+            repeats |= last_row[rows.columns[k]] == i + 1
+            last_row[rows.columns[k]] = i + 1
+    return repeats
+
+
+@kernel
+def _first_not_finite(rows: Rows, size: int) -> tuple[int, int]:
+    for i in range(size):
+        start, stop = span(rows, i)
+        for k in range(start, stop):
+            j, x = entry(rows, i, k)
+            if not abs(x) < np.inf:
+                return i, np.int64(j)  # type: ignore[return-value]
+    return -1, -1

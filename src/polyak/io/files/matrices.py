@@ -1,0 +1,148 @@
+"""Matrices that arrive in batches: from LIBSVM files, or from an iterator of (X, y) pairs."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from polyak.engine.rows import Dense, Rows, Sparse, frozen
+from polyak.errors import InputError
+from polyak.features.dataset import Dataset, Encoding, Roles
+from polyak.io.arrays import MatrixEncoding, attach, code_target, matrix_rows
+from polyak.io.block import Block
+from polyak.io.spool import Spool
+
+_PIECE_VALUES = 1_000_000
+_VECTORS = ("target", "weights", "offset", "exposure", "cluster")
+
+
+@dataclass(frozen=True)
+class MatrixBatch:
+    rows: Rows
+    target: Any = None
+    origin: str = ""  # a LIBSVM file, if the rows come from one; their columns are then its indices
+    done: float | None = None
+
+
+@dataclass(frozen=True)
+class LibsvmEncoding(MatrixEncoding):
+    """Remembers whether indices started at 0 or 1, which a file of new rows may not show."""
+
+    first_index: int = 1
+
+    def to_state(self) -> dict[str, Any]:
+        return {"kind": "libsvm", "width": self.width, "first_index": self.first_index}
+
+
+def matrix_batches(items: Iterable[Any]) -> Iterator[MatrixBatch]:
+    for item in items:
+        matrix, target = item if isinstance(item, tuple) else (item, None)
+        if np.shape(matrix)[:1] != (0,):
+            yield MatrixBatch(matrix_rows(matrix), target)
+
+
+def load_matrices(batches: Iterable[MatrixBatch], roles: Roles, spool: Spool) -> Dataset:
+    for option in ("drop", "categorical", "numeric", "interactions", "hash_bits"):
+        if getattr(roles, option) not in (None, (), []):
+            raise InputError(f"`{option}` needs named columns, which matrices and LIBSVM files lack")
+    labels: dict[Any, int] = {}  # in order of arrival
+    shape: tuple[type, int, bool] | None = None
+    held: list[Block] = []
+    kept, width, first_index, values, from_file = [], 0, 1, 0, False
+    for batch, block, target in _attached(batches, roles):
+        if target is None:
+            raise InputError("there is no target: make each batch a pair (X, y)")
+        from_file = bool(batch.origin)
+        wanted = block.full_weights() > 0
+        if roles.cluster is not None:
+            kept.append(wanted)
+        if isinstance(block.rows, Sparse) and from_file and not block.rows.columns.all():
+            first_index = 0
+        width = max(width, block.rows.shape[1])
+        if not wanted.any():
+            continue
+        block = block.take(np.flatnonzero(wanted))  # always a copy, as an iterator may reuse its arrays
+        y, names = code_target(target[wanted])
+        if names is not None:
+            y = np.array([labels.setdefault(name, len(labels)) for name in names.tolist()], float)[y.astype(np.intp)]
+        own = (type(block.rows), 0 if from_file else block.rows.shape[1], names is None)
+        if own != (shape := shape or own):
+            raise InputError("every batch must match the first in its width, its storage and the type of its y")
+        held.append(block._replace(y=np.array(y)))
+        if (values := values + block.rows.stored + block.size) >= _PIECE_VALUES:
+            _spool_blocks(held, spool)
+            values = 0
+    if shape is None:
+        raise InputError("there are no rows, or none with a positive weight")
+    _spool_blocks(held, spool)
+    recode, names = code_target(np.array(list(labels))) if labels else (None, None)
+    shift = first_index if from_file else 0
+
+    def finished(index: int, arrays: Sequence[np.ndarray]) -> Block:
+        *stored, y, weights, offsets = arrays
+        rows: Rows = Dense(stored[0])
+        if len(stored) > 1:
+            rows = Sparse(stored[0], frozen(stored[1] - shift) if shift else stored[1], stored[2], width - shift)
+        return Block(rows, y if recode is None else frozen(recode[y.astype(np.intp)]), weights, offsets)
+
+    clusters = np.unique(np.ravel(roles.cluster)[np.concatenate(kept)], return_inverse=True)[1] if kept else None
+    encoding = LibsvmEncoding(width - shift, first_index=first_index) if from_file else MatrixEncoding(width)
+    notes = ["The indices start at 0."] if first_index == 0 else []
+    return Dataset(spool.finish(finished), encoding, names, clusters, notes=notes)
+
+
+def encode_matrices(
+    encoding: Encoding, batches: Iterable[MatrixBatch], roles: Roles
+) -> Iterator[tuple[Block, np.ndarray | None]]:
+    first_index = getattr(encoding, "first_index", None)
+    for batch, block, target in _attached(batches, roles):
+        rows = block.rows
+        if batch.origin and isinstance(rows, Sparse):
+            lowest = int(rows.columns.min(initial=1))
+            first_index = lowest if first_index is None else first_index
+            if lowest < first_index:
+                raise InputError(f"{batch.origin} has the index 0, but the indices of earlier rows started at 1")
+            rows = _cropped(rows, first_index, encoding.width)
+        elif rows.shape[1] != encoding.width:
+            raise InputError(f"a batch has {rows.shape[1]} columns, but the model was fitted on {encoding.width}")
+        yield block._replace(rows=rows), target
+
+
+def _attached(batches: Iterable[MatrixBatch], roles: Roles) -> Iterator[tuple[MatrixBatch, Block, np.ndarray | None]]:
+    """Each batch with its share of the arrays in `roles`."""
+    given = {role: getattr(roles, role) for role in _VECTORS if getattr(roles, role) is not None}
+    for role, value in given.items():
+        if isinstance(value, str):
+            raise InputError(f"`{role}` names the column {value!r}, but matrices and LIBSVM files have no names")
+    arrays = {role: np.atleast_1d(value) for role, value in given.items()}
+    stop = 0
+    for batch in batches:
+        start, stop = stop, stop + batch.rows.shape[0]
+        if batch.target is not None and "target" in arrays:
+            raise InputError("the rows come with their own labels, so no other target can be given")
+        if any(len(array) < stop for array in arrays.values()):
+            break
+        share: dict[str, Any] = {"target": batch.target, **{role: a[start:stop] for role, a in arrays.items()}}
+        block, target = attach(batch.rows, replace(roles, **share))
+        yield batch, block._replace(first=start), target
+    for role, array in arrays.items():
+        if len(array) != stop:
+            raise InputError(
+                f"{role} has {len(array)} values, but there are {'more' if len(array) < stop else stop} rows"
+            )
+
+
+def _spool_blocks(held: list[Block], spool: Spool) -> None:
+    if held:
+        block = Block.join(held)
+        spool.add([*block.rows[:3], block.y, block.weights, block.offsets])
+        held.clear()
+
+
+def _cropped(rows: Sparse, first_index: int, width: int) -> Sparse:
+    """Indices as columns. Those beyond the model's width were never fitted, so they contribute nothing."""
+    columns = rows.columns - np.uint32(first_index)
+    known = columns < width
+    starts = np.concatenate([[0], np.cumsum(known)])[rows.starts]
+    return Sparse(frozen(rows.values[known]), frozen(columns[known]), frozen(starts, np.uint64), width)

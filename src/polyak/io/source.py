@@ -1,0 +1,100 @@
+"""A repeatable source of row blocks. Sums add across blocks, so one `reduce` gives threads, files and clusters."""
+
+import functools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from typing import Any, TypeVar
+
+import numpy as np
+
+from polyak.engine.threads import in_parallel, thread_count
+from polyak.io.block import Block
+
+T = TypeVar("T")
+
+# Stored values in a block: enough to repay waking a thread, and few enough that Ctrl-C is heard between blocks.
+_SMALLEST_BLOCK, _LARGEST_BLOCK = 150_000, 16_000_000
+
+
+def add_up(a: Any, b: Any) -> Any:
+    """a + b, field by field for tuples. Lists are joined and None stays None."""
+    if isinstance(a, tuple):
+        fields = map(add_up, a, b)
+        return type(a)(*fields) if hasattr(a, "_fields") else tuple(fields)
+    return None if a is None else a + b
+
+
+class Source(ABC):
+    """Rows that can be read any number of times, always in the same order."""
+
+    size: int  # rows
+    width: int  # columns
+    stored: int  # values kept, which is what one pass costs
+    resident: Block | None = None  # all the rows, if they are in this process's memory
+    sequential = True  # whether `blocks` and `shuffled` can bring the rows here
+
+    @abstractmethod
+    def blocks(self) -> Iterator[Block]:
+        """Every row once, in order."""
+
+    @abstractmethod
+    def shuffled(self, rng: np.random.Generator) -> Iterator[Block]:
+        """Every row once, in a random order, however the rows are sorted."""
+
+    @abstractmethod
+    def map(self, change: Callable[[Block], Block]) -> "Source":
+        """The same rows with a change, such as a recoded target, made to each block."""
+
+    def reduce(self, task: Callable[[Block], T], combine: Callable[[T, T], T] = add_up) -> T:
+        """One pass: combine task(block) over all blocks. Tasks must pickle, as they may run in another process."""
+        return functools.reduce(combine, in_parallel(task, self.blocks()))
+
+    def sample(self, size: int, seed: int) -> Block:
+        """About `size` rows, drawn evenly from the whole source and held in memory."""
+        return Block.join(self.reduce(functools.partial(_sample, size / self.size, seed)))
+
+    def close(self) -> None:  # noqa: B027  (most sources hold nothing)
+        """Release temporary files."""
+
+
+class MemorySource(Source):
+    """Rows in memory or in a memory-mapped array. Its blocks are views."""
+
+    resident: Block
+
+    def __init__(self, block: Block) -> None:
+        self.resident = block
+        self.size, self.width = block.rows.shape
+        self.stored = block.rows.stored
+
+    def blocks(self) -> Iterator[Block]:
+        work = self.stored + 8 * self.size
+        threads = max(1, min(thread_count(), work // _SMALLEST_BLOCK))
+        count = min(threads * -(-work // (threads * _LARGEST_BLOCK)), self.size)
+        if count <= 1:
+            return iter([self.resident])
+        cuts = (self.size * k // count for k in range(count + 1))
+        return (self.resident.between(start, stop) for start, stop in pairwise(cuts))
+
+    def shuffled(self, rng: np.random.Generator) -> Iterator[Block]:
+        order = rng.permutation(self.size)
+        step = max(1, 1_000_000 * self.size // max(self.stored, self.size))
+        for start in range(0, self.size, step):
+            yield self.resident.take(order[start : start + step])._replace(first=start)
+
+    def map(self, change: Callable[[Block], Block]) -> "MemorySource":
+        return MemorySource(change(self.resident))
+
+    def sample(self, size: int, seed: int) -> Block:
+        return _sample(size / self.size, seed, self.resident)[0]
+
+
+def _sample(share: float, seed: int, block: Block) -> list[Block]:
+    """One row at random from each stretch of 1/share rows."""
+    if share >= 1:
+        return [block]
+    rng = np.random.default_rng([seed, block.first])
+    cuts = (np.arange(int(share * block.size) + 2) / share).astype(np.int64)
+    picks = cuts[:-1] + (rng.random(len(cuts) - 1) * np.diff(cuts)).astype(np.int64)
+    return [block.take(picks[picks < block.size])]

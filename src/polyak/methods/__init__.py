@@ -1,1 +1,0 @@
-"""Ways to minimise the objective, and the monitor that stops and records them."""

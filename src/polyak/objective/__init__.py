@@ -1,0 +1,1 @@
+"""What is minimised: a loss over the rows of a design, plus a penalty."""

@@ -1,0 +1,1 @@
+"""Ways to minimise the objective, and the plan that chooses among them."""

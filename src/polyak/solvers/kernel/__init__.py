@@ -1,0 +1,1 @@
+"""Solvers that work in a kernel's Hilbert space."""

@@ -1,0 +1,193 @@
+"""Robbins-Monro on a noisy gradient that the user supplies."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from numbers import Integral
+from typing import Any
+
+import numba
+import numpy as np
+
+from polyak.engine import rules
+from polyak.engine.iterates import PENDING_G, PENDING_H, Eager, Step, W, begin_step, flush, move_all
+from polyak.engine.jit import inline, kernel
+from polyak.engine.threads import in_parallel, use_threads
+from polyak.errors import DivergenceError, InputError
+from polyak.objective.penalty import Penalty
+from polyak.solvers.textbook.run import Iterates
+from polyak.solvers.textbook.scaling import Excursions, check_level, critical_value, why_unscalable
+from polyak.solvers.textbook.settings import METHODS, SGD, Method, Schedule
+
+Oracle = Callable[[np.ndarray, np.random.Generator], Any]
+_CHUNK = 20_000  # steps between chances to hear Ctrl-C
+_LOOKS = 32  # at the running average, for its error bars
+
+
+@dataclass(frozen=True)
+class Minimum:
+    """With `replications`, every array but `checkpoints` gains a first axis of that length."""
+
+    x: np.ndarray  # the average if the method averages, else the last iterate
+    last: np.ndarray
+    checkpoints: np.ndarray  # step counts
+    x_path: np.ndarray  # `x` at each checkpoint
+    last_path: np.ndarray
+    step: float | Schedule  # as used
+    stderr: np.ndarray  # of `x`, by random scaling; NaN if that does not hold, or the coordinate is still drifting
+    why_no_errors: str  # empty if it holds for the method
+
+    def intervals(self, level: float = 0.95) -> np.ndarray:
+        """Confidence intervals for the minimum, with a last axis of (lower, upper)."""
+        check_level(level)
+        if self.why_no_errors:
+            raise InputError(f"random scaling gives no intervals for this run: {self.why_no_errors}")
+        reach = critical_value(level) * self.stderr
+        return np.stack([self.x - reach, self.x + reach], axis=-1)
+
+
+def minimize(
+    gradient: Oracle,
+    x0: Any,
+    method: Method | str = "sgd",
+    steps: int = 10_000,
+    *,
+    replications: int | None = None,
+    checkpoints: Any = None,
+    seed: int = 0,
+    threads: int | None = None,
+) -> Minimum:
+    """Minimise a function known only through `gradient(x, rng)`, an unbiased estimate of its gradient at x.
+
+    x is always a vector. If `gradient` is compiled with `numba.njit`, so is the whole loop, and replications run
+    on all cores. A mini-batch is the mean of `method.batch` calls. `checkpoints` are the step counts at which to
+    record the path; by default some forty, spaced evenly in logarithm.
+    """
+    method = _checked(method)
+    start = np.array(x0, np.float64, ndmin=1)
+    if start.ndim != 1 or not np.isfinite(start).all():
+        raise InputError("x0 must be a finite number or vector")
+    for name, count in (("steps", steps), ("replications", 1 if replications is None else replications)):
+        if not (isinstance(count, Integral) and count >= 1):
+            raise InputError(f"`{name}` must be a whole number of at least 1, not {count!r}")
+    marks = np.unique(np.rint(np.geomspace(1, steps, 41)) if checkpoints is None else checkpoints).astype(np.int64)
+    if len(marks) and not 1 <= marks[0] <= marks[-1] <= steps:
+        raise InputError("`checkpoints` must lie between 1 and `steps`")
+
+    compiled = isinstance(gradient, numba.core.dispatcher.Dispatcher)
+    shape = np.shape(gradient(start.copy(), np.random.default_rng(seed)))
+    if shape != start.shape and not (shape == () and len(start) == 1):
+        raise InputError(f"the gradient has shape {shape}, but x0 has {start.shape}")
+    step = _automatic_step(gradient, start, method, seed) if method.step == "auto" else method.step
+    assert not isinstance(step, str)
+    generators = np.random.default_rng(seed).spawn(replications or 1)
+    runs = [(Iterates(method, start[None]), rng) for rng in generators]
+    loop = _compiled_loop() if compiled else _loop
+    obstacle = why_unscalable(method, steps)
+    excursions = Excursions(method, steps, 0 if obstacle else _LOOKS)
+    with use_threads(threads if compiled else 1):
+        advance = partial(loop, gradient, _update if compiled else _update_kernel)
+        paths = _follow(advance, runs, step, np.append(marks, steps), excursions)
+    which = slice(None) if replications else 0
+    (x, last), (x_path, last_path) = paths[:, which, -1], paths[:, which, :-1]
+    stderr = np.full(x.shape, np.nan) if obstacle else excursions.stderr()[which]
+    return Minimum(x, last, marks, x_path, last_path, step, stderr, obstacle or "")
+
+
+def _checked(method: Method | str) -> Method:
+    if isinstance(method, str) and method in METHODS:
+        method = METHODS[method]()
+    if not isinstance(method, Method):
+        raise InputError(
+            f"`method` must be sgd, momentum, gradient_averaging, adagrad or such an object, not {method!r}"
+        )
+    rule = method.update_rule()
+    if rules.remembers(rule) or rules.looks_ahead(rule):
+        raise InputError(f"this form of {method.name} needs rows of data and not just a gradient; use polyak.fit")
+    if method.precondition or method.sampling != SGD.sampling:
+        raise InputError("`precondition` and `sampling` apply to rows of data, so `minimize` cannot take them")
+    return method
+
+
+def _follow(
+    loop: Callable[..., None],
+    runs: list[tuple[Iterates, Any]],
+    step: float | Schedule,
+    marks: np.ndarray,
+    excursions: Excursions,
+) -> np.ndarray:
+    """[averaged or last, replication, mark, coordinate]."""
+    first = runs[0][0]
+    method, size = first.method, first.vectors.shape[2]
+    held = [(state.eager(Penalty.of(size - 1), np.ones((1, size), bool)), rng) for state, rng in runs]
+    paths, done = np.empty((2, len(runs), len(marks), size)), 0
+
+    def take(schedule: np.ndarray, run: tuple[Eager, np.random.Generator]) -> None:
+        loop(first.rule, *run, method.batch, schedule)
+
+    for mark in np.union1d(marks, excursions.stops):
+        while done < mark:
+            schedule = method.schedule(step, done, min(_CHUNK, int(mark - done)))
+            list(in_parallel(partial(take, schedule), held))
+            done += schedule.shape[1]
+            if not all(np.abs(state.vectors[W]).max() < 1e150 for state, _ in runs):
+                raise DivergenceError(f"{method.name} diverged within {done} steps. Use a smaller step, or a radius")
+        results = np.array([state.result[0] for state, _ in runs])
+        if mark in excursions.stops:
+            excursions.add(done, results)
+        for place in np.flatnonzero(marks == mark):
+            paths[:, :, place] = results, [state.last[0] for state, _ in runs]
+    return paths
+
+
+def _loop(gradient: Any, update: Any, rule: Any, iterate: Eager, rng: Any, batch: int, schedule: np.ndarray) -> None:
+    """Runs as it stands around a Python gradient, and is compiled around a compiled one."""
+    x, pending = iterate.vectors[W, 0], iterate.vectors[PENDING_G, 0]
+    seen = np.empty_like(x)  # a copy, in case the gradient writes to its argument
+    for s in range(schedule.shape[1]):
+        for _ in range(batch):
+            seen[:] = x
+            pending += gradient(seen, rng)
+        update(rule, iterate, batch, schedule, s)
+
+
+@cache
+def _compiled_loop() -> Callable[..., None]:
+    return numba.njit(_loop, nogil=True)
+
+
+@inline
+def _take_step(rule: Any, iterate: Eager, batch: int, schedule: np.ndarray, s: int) -> None:
+    step, v = Step(schedule[0, s], schedule[1, s], schedule[2, s]), iterate.vectors
+    for j in range(v.shape[2]):
+        v[PENDING_G, 0, j] = v[PENDING_H, 0, j] = v[PENDING_G, 0, j] / batch
+    begin_step(iterate, rule, step)
+    move_all(iterate, rule, step)
+    if s == schedule.shape[1] - 1:
+        flush(iterate, rule)
+
+
+_update = numba.njit(_take_step, _nrt=False, forceinline=True)  # type: ignore[call-overload]
+_update_kernel = kernel(_take_step)
+
+
+def _automatic_step(gradient: Oracle, start: np.ndarray, method: Method, seed: int) -> float:
+    """1/L, with L found by power iteration on differences of gradients that share their noise."""
+    size = 0.1 * (float(np.linalg.norm(start)) or 1.0)
+    if isinstance(method.update_rule(), rules.RootSumSquares):
+        return max(1.0, 10 * size)  # AdaGrad's step is a distance
+
+    def change(direction: np.ndarray, draw: int) -> np.ndarray:
+        far, near = (gradient(start + k * size * direction, np.random.default_rng([seed, draw])) for k in (1, 0))
+        return np.atleast_1d(far - near) / size
+
+    direction, curvature = np.random.default_rng(seed).normal(size=len(start)), 0.0
+    for _ in range(6):
+        changes = np.array([change(direction / np.linalg.norm(direction), draw) for draw in range(16)])
+        direction = changes.mean(axis=0)
+        if not np.linalg.norm(direction) > 0:
+            raise InputError("the gradient does not change near x0, so no step can be chosen; give the method one")
+        curvature = float((changes**2).sum(axis=1).mean() / np.linalg.norm(direction))  # noisy curvature counts more
+    return float(
+        (1 - np.mean(method.extras(np.ones(1))) if isinstance(method.update_rule(), rules.HeavyBall) else 1) / curvature
+    )

@@ -1,0 +1,143 @@
+"""The state of a stochastic method, advanced block by block."""
+
+from typing import Any
+
+import numpy as np
+
+from polyak.engine import rules
+from polyak.engine.advance import Visits, advance, squared_lengths
+from polyak.engine.iterates import SHARES, SUM, UU, WW, Eager, Lazy, U, W
+from polyak.engine.order import shuffle
+from polyak.engine.rows import frozen
+from polyak.io.block import ABSENT, Block
+from polyak.objective.penalty import Penalty
+from polyak.objective.problem import Problem, column_extents
+from polyak.solvers.textbook.settings import Method, Schedule
+
+_CHUNK_WORK = 20_000_000  # values touched between chances to hear Ctrl-C
+
+
+class Iterates:
+    """The current iterate and the running average, as the compiled loops hold them."""
+
+    def __init__(self, method: Method, theta: np.ndarray) -> None:
+        self.method, self.rule, self.steps = method, method.update_rule(), 0
+        self.vectors, self.scalars = np.zeros((5, *theta.shape)), np.zeros(10)
+        self.vectors[W] = theta
+        self.vectors[U] = theta if isinstance(self.rule, rules.HeavyBall) else 0
+        self.scalars[[WW, UU]] = 1
+        self.radius = float(method.radius or np.inf)
+
+    @property
+    def last(self) -> np.ndarray:
+        return self.vectors[W].copy()
+
+    @property
+    def result(self) -> np.ndarray:
+        """The average if one has begun, else the last iterate."""
+        return self.vectors[SUM] / self.scalars[SHARES] if self.scalars[SHARES] else self.last
+
+    def eager(self, penalty: Penalty, free: np.ndarray, spreads: np.ndarray = ABSENT) -> Eager:
+        lower, upper = (frozen(np.where(free, side, 0.0)) for side in (penalty.lower, penalty.upper))
+        penalties = frozen(penalty.l2), frozen(penalty.l1), lower, upper
+        return Eager(self.vectors, self.scalars, *penalties, spreads, np.zeros(len(spreads), bool), self.radius)
+
+
+class Run(Iterates):
+    """A method on a problem's rows."""
+
+    def __init__(self, problem: Problem, method: Method, step: float | Schedule, theta: np.ndarray) -> None:
+        super().__init__(method, theta)
+        self.problem, self.step = problem, step
+        self.rng = np.random.default_rng(problem.seed)
+        self.table = np.zeros((problem.source.size if rules.remembers(self.rule) else 0, problem.outputs))
+        self.tile = np.empty((5, problem.outputs, min(method.batch, problem.source.size)))
+        self.iterate = self._layout()
+        self._importance: tuple[Block, np.ndarray, np.ndarray] | None = None
+
+    def draw(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
+        """One pass's worth of rows from the block, and each row's boost."""
+        sampling = self.method.sampling
+        if sampling == "replacement":
+            return self.rng.integers(block.size, size=block.size), ABSENT
+        order, boosts = np.arange(block.size), ABSENT
+        if sampling == "importance":
+            if self._importance is None or self._importance[0] is not block:
+                chances = importance(row_smoothness(self.problem, block))
+                self._importance = block, np.cumsum(chances), frozen(1 / chances)
+            _, reached, boosts = self._importance
+            # Evenly spaced points along the summed chances draw each row its expected number of times, to within 1.
+            # SAG is the exception: it diverges unless its draws are independent.
+            independent = isinstance(self.rule, rules.TableMean)
+            spots = np.sort(self.rng.random(block.size)) * block.size if independent else order + self.rng.random()
+            points = spots * (reached[-1] / block.size)
+            order = np.minimum(np.searchsorted(reached, points), block.size - 1)
+        if sampling != "order":
+            shuffle(order, int(self.rng.integers(2**62)))
+        return order, boosts
+
+    def advance(self, block: Block, order: np.ndarray, boosts: np.ndarray) -> bool:
+        """Step through these rows. False if the iterate has stopped being finite."""
+        problem, batch = self.problem, self.tile.shape[2]
+        every_column = isinstance(self.iterate, Eager) and not len(self.iterate.spreads)
+        work = problem.outputs * (20 + batch * block.rows.stored // block.size + every_column * problem.source.width)
+        chunk = batch * max(1, min(_CHUNK_WORK // work, max(32_768, problem.source.width)))
+        mean_weight = problem.weight / problem.source.size
+        for start in range(0, len(order), chunk):
+            part = order[start : start + chunk]
+            schedule = self.method.schedule(self.step, self.steps, -(-len(part) // batch))
+            visits = Visits(part, batch, mean_weight, boosts, self.table, float(problem.has_intercept))
+            advance(*block[:4], problem.loss.part, self.rule, self.iterate, visits, schedule, self.tile)
+            self.steps += schedule.shape[1]
+            with np.errstate(all="ignore"):
+                if not np.isfinite(np.vdot(self.vectors[W], self.vectors[W])):
+                    return False
+        return True
+
+    def state(self) -> dict[str, Any]:
+        """All that changes between passes."""
+        arrays = {name: getattr(self, name) for name in ("vectors", "scalars", "table")}
+        step = None if callable(self.step) else float(self.step)
+        return arrays | {"steps": self.steps, "step": step, "rng": self.rng.bit_generator.state}
+
+    def resume(self, state: dict[str, Any]) -> None:
+        for name in ("vectors", "scalars", "table"):
+            getattr(self, name)[:] = state[name]
+        self.steps, self.step, self.rng.bit_generator.state = state["steps"], state["step"] or self.step, state["rng"]
+
+    def _layout(self) -> Any:
+        """The cheapest way to hold the iterate that takes the method's steps exactly, if the user set them."""
+        problem, method, penalty = self.problem, self.method, self.problem.penalty
+        l2, free = penalty.l2[1:], problem.free
+        uniform = penalty.smooth and len(l2) and l2.min() == l2.max() and free[:, 1:].all() and (free == free[0]).all()
+        if uniform and hasattr(self.rule, "recipe"):
+            return Lazy(
+                self.vectors, self.scalars, float(l2[0]), self.radius, problem.has_intercept, bool(method.average)
+            )
+        source = problem.source
+        sparse = 8 * method.batch * source.stored < source.size * source.width and method.radius is None
+        still = penalty.is_none and not rules.remembers(self.rule)  # untouched columns stay put anyway
+        if not (sparse and method.moves_sparsely and (still or method.step == "auto")):
+            return self.eager(penalty, free)
+        if "counts" not in problem.known:
+            problem.known["counts"] = source.reduce(column_extents)[0]
+        touched = 1 - (1 - np.maximum(problem.known["counts"], 1) / source.size) ** method.batch
+        return self.eager(penalty, free, frozen(np.r_[1.0, 1 / touched]))
+
+
+def row_smoothness(problem: Problem, block: Block) -> np.ndarray:
+    """Each row's weight times its squared length: the Lipschitz constant of its gradient, for unit curvature."""
+    lengths = np.empty(block.size)
+    squared_lengths(block.rows, lengths)
+    lengths += problem.has_intercept
+    if len(block.weights):
+        lengths *= block.weights * (problem.source.size / problem.weight)
+    if problem.loss.log_link:  # the curvature is about the mean response, which is about the target
+        typical = problem.targets.totals[0] / problem.weight
+        lengths *= (1 + block.y / typical) / 2
+    return lengths
+
+
+def importance(smoothness: np.ndarray) -> np.ndarray:
+    """Chances of being drawn, with mean 1: half in proportion to smoothness, half equal."""
+    return (1 + smoothness / max(smoothness.mean(), 1e-300)) / 2 if smoothness.any() else np.ones(len(smoothness))

@@ -1,0 +1,149 @@
+"""Encodings applied to new data, saved, restored and merged."""
+
+import json
+import pickle
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+from data_support import encoded, read, sparse, table, whole
+
+import polyak
+from polyak.errors import InputError
+from polyak.features.apply import UnseenLevelWarning
+from polyak.features.dataset import Roles
+from polyak.features.load import encode, restore_encoding
+from polyak.features.survey import Survey
+from polyak.io.batch import Batch
+from polyak.io.block import ABSENT
+
+OPTIONS = [
+    {},
+    {"categorical": ["member"], "interactions": [("city", "member"), ("price", "city"), ("share", "share")]},
+    {"categorical": ["count"], "interactions": [("city", "count")], "hash_bits": 5},
+]
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_a_restored_encoding_gives_the_rows_of_the_fit(options, tmp_path):
+    frame = table()
+    dataset = read(frame, **options)
+    expected = sparse(whole(dataset).rows).toarray()
+    rearranged = frame.select(pl.lit("extra"), *reversed(frame.columns[:-1]))
+    rearranged.write_csv(tmp_path / "new.csv")
+    restored = restore_encoding(json.loads(json.dumps(dataset.encoding.to_state())))
+    assert restored.names() == dataset.encoding.names()
+    for encoding in (restored, pickle.loads(pickle.dumps(dataset.encoding))):
+        for data in (rearranged, rearranged.to_pandas(), tmp_path / "new.csv"):
+            np.testing.assert_array_equal(encoded(encoding, data), expected)
+
+
+def test_unseen_levels_contribute_nothing_and_new_gaps_are_filled():
+    encoding = read({"x": [1, 3], "c": ["a", "b"], "y": [0, 1]}).encoding
+    with pytest.warns(UnseenLevelWarning, match="'c' in 2 of the rows, such as 'new'"):
+        rows = encoded(encoding, {"x": [5, None, 7], "c": ["new", "b", None]})
+    assert rows.tolist() == [[5, 0, 0], [2, 0, 1], [7, 0, 0]]
+
+
+def test_every_row_is_kept_with_its_target_as_given():
+    encoding = read({"x": [1, 3], "y": ["a", "b"]}).encoding
+    [(block, target)] = encode(encoding, {"x": [1, 2, 3], "y": [" b.", None, "a"]}, Roles("y", weights=[1, 1, 0]))
+    assert target.tolist() == ["b.", None, "a"]
+    assert block.weights.tolist() == [1, 1, 0]
+
+
+def test_digits_in_a_new_file_stay_the_levels_and_labels_they_were(tmp_path):
+    encoding = read({"c": ["007", "x"], "y": ["01", "b"]}).encoding
+    (tmp_path / "new.csv").write_text("c,y\n007,01\n")
+    [(block, target)] = encode(encoding, tmp_path / "new.csv", Roles("y"))
+    assert (block.rows.codes.tolist(), target.tolist()) == ([[0]], ["01"])
+
+
+def test_the_order_of_day_and_month_is_remembered():
+    encoding = read({"t": ["13/01/1970"], "y": [1]}).encoding
+    assert encoded(restore_encoding(encoding.to_state()), {"t": ["01/02/1970"]}).tolist() == [[31]]
+
+
+def test_matrices_and_numeric_tables_stand_in_for_each_other():
+    X = np.array([[1.0, 2.0], [3.0, 4.0]])
+    frame = {"a": X[:, 0], "b": X[:, 1]}
+    by_position, by_name = read(X, [0, 1]).encoding, read(frame, [0, 1]).encoding
+    for encoding, data in ((by_position, frame), (by_position, iter([X[:1], X[1:]])), (by_name, X)):
+        np.testing.assert_array_equal(encoded(encoding, data), X)
+    for encoding, data, message in [
+        (by_position, {"a": [1.0]}, "matrix of 2 columns"),
+        (by_position, {"a": [1.0, None], "b": [1, 2]}, "'a' has no value in row 1"),
+        (by_name, X[:, :1], "uses 2 columns"),
+        (by_name, {"a": [1.0]}, "no column 'b'"),
+        (by_name, {"a": [1.0], "b": ["text"]}, "'b' has 'text'"),
+        (by_name, {"a": [1.0], "b": [np.inf]}, "'b' has inf"),
+        (read(table()).encoding, X, "has categories"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            encoded(encoding, data)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda state: state.pop("factors"),
+        lambda state: state.update(kind="other"),
+        lambda state: state.update(kind="matrix", width=-1),
+        lambda state: state.update(interactions=[["price", "absent"]]),
+        lambda state: state["measures"].append(state["measures"][0]),
+        lambda state: state["measures"][0].update(fill=float("nan")),
+        lambda state: state["measures"][0].update(kind="category"),
+        lambda state: state["factors"][0].update(levels=["a", "a"]),
+        lambda state: state["factors"][0].update(levels="abc"),
+        lambda state: state["factors"][0].update(hash_bits=99),
+    ],
+)
+def test_a_damaged_state_is_refused(damage):
+    state = read(table()).encoding.to_state()
+    damage(state)
+    with pytest.raises(InputError, match="damaged"):
+        restore_encoding(state)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_surveys_of_parts_merge_into_that_of_the_whole(options):
+    frame = table().sort("city")
+    surveys = []
+    for part in frame.iter_slices(100):
+        survey = Survey(
+            frame.columns[:-1], Roles(**{**options, "categorical": ["city", *options.get("categorical", [])]})
+        )
+        survey.add(Batch(part), ABSENT)
+        surveys.append(pickle.loads(pickle.dumps(survey)))
+    for other in surveys[:-1]:
+        surveys[-1].merge(other)
+    merged, _, notes = surveys[-1].conclude()
+    expected = read(frame, **options)
+    assert (replace(merged, text_target=True), notes) == (expected.encoding, expected.notes)
+
+
+def test_letter_case_changes_no_model(tmp_path):
+    rng = np.random.default_rng(0)
+    clean = pl.DataFrame(
+        {
+            "sex": rng.choice(["female", "male"], 300),
+            "town": rng.choice(["Bath", "McAllen", "New York"], 300),
+            "zip": rng.choice(["007", "x12"], 300),
+            "y": rng.choice(["no", "yes"], 300),
+        }
+    )
+    typed = pl.when(pl.int_range(300) % 7 == 0).then(pl.exclude("zip").str.to_uppercase()).otherwise(pl.exclude("zip"))
+    dirty = clean.with_columns(typed).rename(str.upper)
+    dirty.write_csv(tmp_path / "dirty.csv")
+    options = {"target": "y", "interactions": [("sex", "town")], "categorical": ["zip"]}
+    model, same = polyak.fit(clean, **options), polyak.fit(tmp_path / "dirty.csv", **options)
+    assert (same.names, same.classes.tolist()) == (model.names, ["no", "yes"])
+    np.testing.assert_allclose(same.theta, model.theta)
+    for data in (dirty, dirty.to_pandas(), tmp_path / "dirty.csv"):
+        assert model.score(data) == pytest.approx(model.score(clean))
+
+
+@pytest.mark.parametrize("levels", [["AA", "Aa", "aa"], ["AABB", "AAbb", "AaBb", "aabb"], ["Abc1", "abc1"]], ids=str)
+def test_case_counts_in_codes(levels):
+    assert read({"c": levels, "y": range(len(levels))}).encoding.factors[0].levels == tuple(levels)

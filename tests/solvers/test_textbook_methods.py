@@ -1,0 +1,178 @@
+"""Every stochastic method, step for step against its formula."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import scipy.sparse as sp
+from scipy.optimize import brentq
+from support import reference
+from support.examples import EVERY_LOSS, name_of, table, target
+
+import polyak
+from polyak.engine.losses import Logistic, Softmax
+from polyak.engine.rows import frozen
+from polyak.io.arrays import matrix_rows
+from polyak.io.block import Block
+from polyak.io.source import MemorySource
+from polyak.objective.penalty import Penalty
+from polyak.objective.problem import Problem
+from polyak.solvers.textbook.run import Run
+from polyak.solvers.textbook.settings import METHODS
+
+EVERY_METHOD = [kind(step=0.05) for kind in METHODS.values()] + [polyak.SGD(step=3.0, implicit=True)]
+
+
+def twin(method, loss, X, y, orders, l2=0.0, l1=0.0, weights=None):
+    n, outputs = len(y), 3 if isinstance(loss, Softmax) else 1
+    U, weights = np.c_[np.ones(n), X], np.ones(n) if weights is None else weights / weights.mean()
+    l2, l1 = (np.r_[0, np.broadcast_to(penalty, X.shape[1])] for penalty in (l2, l1))
+    theta = before = summed = squares = np.zeros((outputs, U.shape[1]))
+    remembered, iterates = np.zeros((n, outputs)), []
+    batches = [order[start : start + method.batch] for order in orders for start in range(0, n, method.batch)]
+    for t, rows in enumerate(batches, 1):
+        iterates.append(theta)
+        step = method.step(t) if callable(method.step) else method.step * t**-method.decay
+        z = U[rows] @ theta.T
+        if getattr(method, "implicit", False):
+            z = np.array([[landing(loss, y[i], U[i] @ theta[0], step * weights[i] * U[i] @ U[i])] for i in rows])
+        slopes = reference.values_and_slopes(loss, y[rows], z)[1] * weights[rows, None]
+        g = slopes.T @ U[rows] / len(rows) + l2 * theta
+        if getattr(method, "implicit", False):
+            new = (theta - step * (g - l2 * theta)) / (1 + step * l2)
+        elif method.name == "sgd":
+            new = theta - step * g
+        elif method.name == "momentum":
+            new = (
+                theta
+                - step * g
+                + (method.momentum(t) if callable(method.momentum) else method.momentum) * (theta - before)
+            )
+        elif method.name == "gradient_averaging":
+            summed = summed + g
+            new = theta - step / t * summed
+        elif method.name == "adagrad":
+            squares = squares + g**2
+            step = step / (method.epsilon + np.sqrt(squares))
+            new = theta - step * g
+        else:
+            corrected = g - remembered[rows].T @ U[rows] / len(rows) + remembered.T @ U / n
+            remembered[rows] = slopes
+            new = theta - step * {"sag": remembered.T @ U / n + l2 * theta, "saga": corrected}[method.name]
+        new = np.sign(new) * np.maximum(np.abs(new) - step * l1, 0)
+        before, theta = theta, new * min(1, (method.radius or np.inf) / (np.linalg.norm(new) + 1e-300))
+    if not method.average:
+        return theta
+    kept = iterates[method.average_from :]
+    return np.average(kept, axis=0, weights=np.arange(1, len(kept) + 1.0) ** method.average_power)
+
+
+def landing(loss, y, z, reach):
+    return brentq(lambda at: at - z + reach * reference.terms(loss, y, at)[1], z - reach, z + reach, xtol=1e-14)
+
+
+def compare(method, storage, loss=None, l2=0.0, l1=0.0, weights=None):
+    loss, X = loss or Logistic(), np.c_[table()[0], np.zeros((203, 100))]
+    y = target(loss, X)
+    block = Block(matrix_rows(storage(X)), frozen(y), frozen([] if weights is None else weights))
+    problem = Problem.of(MemorySource(block), loss, Penalty.of(X.shape[1], l2, l1))
+    run, orders = Run(problem, method, method.step, np.zeros(problem.free.shape)), []
+    for _ in range(3):
+        order, boosts = run.draw(block)
+        assert run.advance(block, order, boosts)
+        orders.append(order)
+    np.testing.assert_allclose(run.result, twin(method, loss, X, y, orders, l2, l1, weights), atol=1e-6)
+
+
+@pytest.mark.parametrize("storage", [np.asarray, sp.csr_array], ids=["dense", "sparse"])
+@pytest.mark.parametrize("method", EVERY_METHOD, ids=name_of)
+def test_each_method_follows_its_formula(method, storage):
+    weights = np.random.default_rng(0).uniform(0.2, 4, 203)
+    compare(replace(method, average=False), storage)
+    compare(replace(method, average=True, batch=7, sampling="shuffle"), storage, l2=0.1, weights=weights)
+    compare(replace(method, average=True, average_from=50, average_power=2, radius=0.4), storage, l2=0.01)
+    compare(replace(method, decay=0, step=0.25, radius=5.0, average=True), storage, l2=4.0)  # the ridge erases w
+    if storage is sp.csr_array:
+        compare(replace(method, average=True, radius=0.5), storage, l2=np.linspace(0, 1, 137))
+        if method.moves_sparsely:
+            compare(replace(method, batch=3, sampling="order"), storage, l2=0.01, l1=0.002)
+
+
+@pytest.mark.parametrize("loss", EVERY_LOSS, ids=name_of)
+def test_sgd_takes_every_loss(loss):
+    compare(polyak.SGD(step=0.05, batch=2), sp.csr_array, loss, l2=0.01)
+
+
+def test_schedules_may_be_functions():
+    compare(polyak.Momentum(step=lambda t: 0.1 / (1 + t % 5), momentum=lambda t: (t - 1) / (t + 2)), np.asarray, l2=0.1)
+
+
+def test_fit_runs_the_method_as_given():
+    X, method = table()[0], polyak.SGD(step=0.5, sampling="order")
+    y = target(Logistic(), X)
+    model = polyak.fit(X, y, l2=0.01, method=method, passes=2)
+    np.testing.assert_allclose(model.theta, twin(method, Logistic(), X, y, [np.arange(203)] * 2, 0.01), atol=1e-10)
+    assert (model.passes, model.converged) == (2, False)
+    assert model.history.objective[-1] == pytest.approx(reference.objective(Logistic(), X, y, model.theta, 0.01))
+
+
+@pytest.mark.parametrize("method", ["sag", "saga", polyak.SAG(), polyak.SAGA()], ids=str)
+def test_table_methods_converge_linearly_under_uneven_weights(method):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 5))
+    y, options = target(Logistic(), X), {"l2": 0.01, "weights": 10 ** rng.uniform(0, 4, 3000)}
+    best = polyak.fit(X, y, **options).objective
+    model = polyak.fit(X, y, **options, method=method, tol=1e-12)
+    assert model.converged
+    assert model.objective / best - 1 < 1e-12
+    halfway = model.history.passes[model.history.objective / best - 1 < 1e-6][0]
+    assert model.passes < 3 * halfway + 3  # twice the digits, for about twice the passes
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_named_method_works_on_raw_columns(name):
+    X = table(4000)[0]
+    y = target(Logistic(), X)
+    X[:, :3] = X[:, :3] * [1e-4, 1e4, 1] + [0, 0, 1e5]
+    best = polyak.fit(X, y, l2=1e-9).objective
+    theta = polyak.fit(X, y, l2=1e-9, method=name, passes=30).theta
+    assert reference.objective(Logistic(), X, y, theta, 1e-9) < 1.005 * best
+
+
+@pytest.mark.parametrize("method", ["sgd", "saga", polyak.SGD()], ids=str)
+def test_the_lasso_has_exact_zeros_under_any_method(method):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 12))
+    y = 1.0 * (X[:, :3].sum(axis=1) + rng.logistic(size=3000) > 0)
+    assert np.flatnonzero(polyak.fit(X, y, l1=0.04, method=method, passes=20).coef).tolist() == [0, 1, 2]
+
+
+def test_a_huge_step_raises_unless_it_is_implicit():
+    X = table()[0]
+    y = X[:, 0] * 3.3
+    with pytest.raises(polyak.DivergenceError, match="smaller step"):
+        polyak.fit(X, y, l2=0, method=polyak.SGD(step=100.0), passes=3)
+    assert polyak.fit(X, y, l2=0, method=polyak.SGD(step=100.0, implicit=True), passes=3).objective < 0.05 * y.var()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"method": "saga", "loss": "hinge"}, "saga needs a smooth loss"),
+        ({"method": "sag", "l1": 0.1}, "sag has no proximal form"),
+        ({"method": polyak.SGD(implicit=True), "loss": "softmax"}, "not defined for softmax"),
+        ({"method": polyak.SGD(radius=1), "lower": 0}, "cannot be combined"),
+    ],
+)
+def test_senseless_combinations_are_refused_by_name(options, cause):
+    X = table()[0]
+    with pytest.raises(polyak.InputError, match=cause):
+        polyak.fit(X, target(Logistic(), X), l2=0.1, **options)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"step": -1}, {"decay": 2}, {"batch": 0.5}, {"radius": 0}, {"sampling": "x"}, {"average_power": -1}]
+)
+def test_bad_settings_are_named(settings):
+    with pytest.raises(polyak.InputError, match=next(iter(settings))):
+        polyak.SGD(**settings)
