@@ -29,6 +29,8 @@ def problem(loss, rows, seed=0):
         y = (np.outer(z, [0, 1, -1]) + rng.gumbel(size=(rows, 3))).argmax(axis=1)
     elif LOSSES[loss].classifies:
         y = (z + rng.logistic(size=rows) > 0).astype(int)
+    elif loss == "binomial":
+        y = rng.binomial(5, 1 / (1 + np.exp(-z))) / 5
     elif LOSSES[loss].log_link:
         y = rng.gamma(2, np.exp(z + 5)) if loss == "gamma" else rng.poisson(np.exp(z))
     else:
@@ -57,6 +59,7 @@ def ridged_logistic(Z, y, loss):
 REFERENCES = {
     "ridged_logistic": ridged_logistic,
     "squared": glm(sm.families.Gaussian()),
+    "binomial": glm(sm.families.Binomial()),
     "logistic": glm(sm.families.Binomial()),
     "poisson": glm(sm.families.Poisson()),
     "gamma": glm(sm.families.Gamma(sm.families.links.Log())),

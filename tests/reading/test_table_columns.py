@@ -218,7 +218,7 @@ def test_names_are_distinct():
         ({"y": [None] * 3}, {}, "no row with both"),
         ({"w": [1, -1, 1]}, {"weights": "w"}, "'w' has -1.0 in row 1.*negative"),
         ({"w": [1, 1, None]}, {"weights": "w"}, "'w' has no value in row 2"),
-        ({"e": [1, 0, 1]}, {"exposure": "e"}, "'e' has 0.0 in row 1.*positive"),
+        ({"e": [1, -1, 1]}, {"exposure": "e"}, "'e' has -1.0 in row 1.*negative"),
         ({"g": ["a", None, "b"]}, {"cluster": "g"}, "'g' has no value in row 1"),
         ({"x": [1, 2]}, {}, "'y' has 3 values, but 'x' has 2"),
         ({"x": [b"a", b"\xff", b"c"]}, {}, "'x' holds Binary"),

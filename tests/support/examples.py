@@ -39,6 +39,8 @@ def target(loss, X, seed=0):
         return np.argmax(signal[:, None] * [0, 1, -1] + rng.gumbel(size=(len(signal), 3)), axis=1).astype(float)
     if loss.classifies:
         return 1.0 * (signal + rng.logistic(size=len(signal)) > 0)
+    if loss.name == "binomial":
+        return rng.binomial(5, 1 / (1 + np.exp(-signal))) / 5
     if loss.name == "gamma":
         return np.exp(signal / 2) * rng.gamma(3, size=len(signal))
     return 1.0 * rng.poisson(np.exp(signal / 2)) if loss.log_link else signal + rng.normal(size=len(signal))

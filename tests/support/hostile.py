@@ -75,6 +75,8 @@ def _target(rng, name, signal):
         return np.r_[0, 1, 2, y[3:]].astype(float)
     if LOSSES[name].classifies:
         return np.r_[0, 1, (signal + rng.logistic(size=n) > 0)[2:]].astype(float)
+    if name == "binomial":
+        return np.r_[0.5, rng.binomial(4, 1 / (1 + np.exp(-signal)))[1:] / 4]
     if name == "gamma":
         return np.exp(signal) * rng.gamma(2, size=n)
     if LOSSES[name].log_link:

@@ -14,6 +14,10 @@ def terms(loss, y, z):
             return r**2 / 2, r, np.ones_like(z)
         if name == "logistic":
             return np.logaddexp(0, -sign * z), -sign * special.expit(-sign * z), special.expit(z) * special.expit(-z)
+        if name == "binomial":
+            p, q = special.expit(z), special.expit(-z)
+            surprise = y * np.logaddexp(0, -z) + (1 - y) * np.logaddexp(0, z)
+            return surprise - special.entr(y) - special.entr(1 - y), (1 - y) * p - y * q, p * q
         if name == "ridged_logistic":
             p, e = special.expit(z), loss.epsilon
             return np.logaddexp(0, z) - y * z + e * z**2 / 2, p - y + e * z, p * (1 - p) + e

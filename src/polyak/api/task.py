@@ -9,7 +9,7 @@ import numpy as np
 
 from polyak.api.options import Options
 from polyak.engine.loss import Loss
-from polyak.engine.losses import LOSSES, Logistic, Softmax, Squared
+from polyak.engine.losses import LOSSES, Binomial, Logistic, Softmax, Squared
 from polyak.engine.rows import frozen
 from polyak.errors import InputError
 from polyak.features.dataset import Dataset
@@ -43,6 +43,8 @@ def pose(dataset: Dataset, options: Options) -> Task:
     limit = _FEW if loss is None else MAX_CLASSES if loss.classifies else 0
     lowest, highest, values = _scan(source, partial(_target_values, limit), partial(_merge_values, limit))
     loss = loss or _default_loss(labels, values, highest)
+    if loss == Logistic() and labels is None and _are_proportions(lowest, highest, values):
+        loss = Binomial()
 
     classes = class_weights = None
     if loss.classifies:
@@ -88,6 +90,10 @@ def _default_loss(labels: np.ndarray | None, values: np.ndarray | None, highest:
         f"the target has {len(values)} distinct whole numbers from {values[0]:g} to {highest:g}, which could be "
         f"classes, counts or scores: choose the loss {'softmax' if len(values) > 2 else 'logistic'}, poisson or squared"
     )
+
+
+def _are_proportions(lowest: float, highest: float, values: np.ndarray | None) -> bool:
+    return lowest >= 0 and highest <= 1 and (values is None or not set(values) <= {0, 1})
 
 
 def _classes(loss: Loss, labels: np.ndarray | None, values: np.ndarray | None) -> np.ndarray:

@@ -52,6 +52,25 @@ class Logistic(Loss):
 _logistic_terms = inline(Logistic.terms)
 
 
+class Binomial(Logistic):
+    """y ln(y/p) + (1 − y) ln((1 − y)/(1 − p)): the logistic loss for a proportion, whose weight is its trials."""
+
+    name = "binomial"
+    classifies = False
+
+    def terms(self, y: float, z: float) -> Terms:
+        side = 1.0 if z > 0 else 0.0
+        height, slope, curvature = _logistic_terms(self, side, z)
+        least = -y * log(y if y > 0 else 1.0) - (1 - y) * log(1 - y if y < 1 else 1.0)
+        return max(height + (side - y) * z - least, 0.0), slope + (side - y), curvature
+
+    def check(self, lowest: float, highest: float) -> None:
+        if lowest < 0 or 1 < highest < np.inf:
+            raise InputError(f"a proportion lies from 0 to 1, but the target has {lowest if lowest < 0 else highest:g}")
+        if highest == 0 or lowest == highest == 1:
+            raise InputError(f"the binomial loss needs a target that is not {highest:g} in every row")
+
+
 class RidgedLogistic(Logistic):
     """ln(1 + eᶻ) − yz + epsilon·z²/2, as in Bach and Moulines (2011).
 

@@ -123,16 +123,16 @@ class TableLoader:
         return self.survey
 
     def _usable_rows(self, batch: Batch) -> tuple[Batch, pl.Series, np.ndarray]:
-        """The rows that have a target and some weight. The others must leave no trace, not even a level."""
+        """The rows that have a target, weight and exposure. The others must leave no trace, not even a level."""
         target = self.reader.read_target(batch)
         gaps = _gaps(target)
         if gaps.any():
             self.dropped += int(gaps.sum())
             batch, target = batch.keep(~gaps), target.filter(~gaps)
         weights = self.reader.weights(batch)
-        if not weights.all():
-            wanted = weights > 0
-            batch, target, weights = batch.keep(wanted), target.filter(wanted), weights[wanted]
+        if not (wanted := self.reader.counted(batch, target, weights)).all():
+            batch, target = batch.keep(wanted), target.filter(wanted)
+            weights = self.reader.weights(batch)
         return batch, target, weights
 
 

@@ -11,6 +11,7 @@ from polyak.errors import InputError
 from polyak.features.columns import Column, Kind, level_text, recognise, refuse_infinite
 from polyak.features.dataset import Roles
 from polyak.features.levels import as_text, factorise, tidy
+from polyak.io.arrays import is_constant
 from polyak.io.batch import PAIRED_TARGET, Batch
 from polyak.io.block import ABSENT
 from polyak.io.frames import to_series
@@ -24,6 +25,8 @@ class RoleReader:
     def __init__(self, roles: Roles, target_kind: Kind | None = None) -> None:
         given = {role: getattr(roles, role) for role in _ROLES if getattr(roles, role) is not None}
         self.names = {role: value if isinstance(value, str) else f"({role})" for role, value in given.items()}
+        constants = {role: given.pop(role) for role, value in list(given.items()) if is_constant(role, value)}
+        self._constants = [pl.lit(float(value)).alias(f"({role})") for role, value in constants.items()]
         self._arrays = [to_series(value, f"({role})") for role, value in given.items() if not isinstance(value, str)]
         self.target = None if target_kind is None else Column("", target_kind)
         self.rows = 0
@@ -32,8 +35,9 @@ class RoleReader:
         """The next batch, with a column for every role."""
         start, self.rows = self.rows, self.rows + batch.frame.height
         self._check_lengths(finished=False)
-        if self._arrays:
-            batch = replace(batch, frame=batch.frame.with_columns(array[start : self.rows] for array in self._arrays))
+        if self._arrays or self._constants:
+            shares = [array[start : self.rows] for array in self._arrays]
+            batch = replace(batch, frame=batch.frame.with_columns(*shares, *self._constants))
         if PAIRED_TARGET in batch.frame and self.names.setdefault("target", PAIRED_TARGET) != PAIRED_TARGET:
             raise InputError("the batches are (X, y) pairs, so no other target can be given")
         for role, name in self.names.items():
@@ -80,9 +84,19 @@ class RoleReader:
         parts = [self._vector("offset", batch).to_numpy()] if "offset" in self.names else []
         if "exposure" in self.names:
             exposure = self._vector("exposure", batch)
-            batch.refuse(exposure <= 0, exposure, "but exposure must be positive")
-            parts.append(np.log(exposure.to_numpy()))
+            batch.refuse(exposure < 0, exposure, "but exposure must not be negative")
+            with np.errstate(divide="ignore"):
+                parts.append(np.log(exposure.to_numpy()))
         return frozen(sum(parts)) if parts else ABSENT
+
+    def counted(self, batch: Batch, target: pl.Series, weights: np.ndarray) -> np.ndarray:
+        """Mark the rows with some weight and some exposure. Those with no exposure may have no events."""
+        counted = weights > 0 if len(weights) else np.ones(len(target), bool)
+        if "exposure" in self.names:
+            unexposed = counted & (self._vector("exposure", batch) == 0).to_numpy()
+            batch.refuse(unexposed & (target.to_numpy() != 0), target, "but it must be 0 where the exposure is 0")
+            counted &= ~unexposed
+        return counted
 
     def _vector(self, role: str, batch: Batch) -> pl.Series:
         values = self.values(role, batch)

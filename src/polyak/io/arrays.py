@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ class MatrixEncoding:
 
 
 def load_matrix(data: Any, roles: Roles) -> Dataset:
-    """A dataset over the caller's own memory. Only rows of zero weight, which are left out, force a copy."""
+    """A dataset over the caller's own memory. Only rows of no weight or exposure, which are left out, force a copy."""
     for option in ("drop", "categorical", "numeric", "interactions", "hash_bits"):
         if getattr(roles, option) not in (None, (), []):
             raise InputError(f"`{option}` needs named columns, but X is a matrix: pass a data frame or a file")
@@ -48,10 +49,10 @@ def load_matrix(data: Any, roles: Roles) -> Dataset:
     block, target = attach(matrix_rows(data), roles)
     assert target is not None
     groups = None if roles.cluster is None else one_per_row(roles.cluster, "cluster", block.size)
-    if len(block.weights) and not block.weights.all():
-        kept = np.flatnonzero(block.weights)
+    if (len(block.weights) or len(block.offsets)) and not (counted := counted_rows(block, target)).all():
+        kept = np.flatnonzero(counted)
         if not len(kept):
-            raise InputError("all weights are zero")
+            raise InputError("all weights are zero" if roles.exposure is None else "no row has weight and exposure")
         check_finite(block)
         block, target, groups = block.take(kept), target[kept], None if groups is None else groups[kept]
     y, labels = code_target(target)
@@ -91,13 +92,33 @@ def attach(rows: Rows, roles: Roles) -> tuple[Block, np.ndarray | None]:
         weights = row_vector(roles.weights, "weights", size)
         _refuse(weights < 0, weights, "weights must not be negative")
     if roles.offset is not None:
-        offsets = row_vector(roles.offset, "offset", size)
+        offsets = row_vector(for_each_row(roles.offset, size), "offset", size)
     if roles.exposure is not None:
-        exposure = row_vector(roles.exposure, "exposure", size)
-        _refuse(exposure <= 0, exposure, "exposure must be positive")
-        offsets = frozen(np.log(exposure) + (offsets if len(offsets) else 0))
+        exposure = row_vector(for_each_row(roles.exposure, size), "exposure", size)
+        _refuse(exposure < 0, exposure, "exposure must not be negative")
+        with np.errstate(divide="ignore"):
+            offsets = frozen(np.log(exposure) + (offsets if len(offsets) else 0))
     target = None if roles.target is None else one_per_row(roles.target, "y", size)
     return Block(rows, frozen(np.zeros(size)), weights, offsets), target
+
+
+def counted_rows(block: Block, target: np.ndarray) -> np.ndarray:
+    """Mark the rows that tell a fit or a score anything. One with no exposure has a mean of 0 under every model."""
+    counted = block.full_weights() > 0
+    if len(block.offsets) and (unexposed := counted & (block.offsets == -np.inf)).any():
+        has_events = unexposed & (target != 0) & (target == target)  # a gap is not an event
+        _refuse(has_events, target, "y must be 0 where the exposure is 0", block.first)
+        counted &= ~unexposed
+    return counted
+
+
+def is_constant(role: str, value: Any) -> bool:
+    """Whether this is an offset or exposure given as one number, which then holds for every row."""
+    return role in ("offset", "exposure") and isinstance(value, Real)
+
+
+def for_each_row(value: Any, size: int) -> Any:
+    return np.full(size, value) if isinstance(value, Real) else value
 
 
 def row_vector(values: Any, name: str, size: int) -> np.ndarray:
@@ -152,10 +173,10 @@ def one_per_row(values: Any, name: str, size: int) -> np.ndarray:
     return array.reshape(size)
 
 
-def _refuse(bad: np.ndarray, values: np.ndarray, rule: str) -> None:
+def _refuse(bad: np.ndarray, values: np.ndarray, rule: str, first: int = 0) -> None:
     if bad.any():
         row = int(bad.argmax())
-        raise InputError(f"{rule}, but row {row} has {values[row]}")
+        raise InputError(f"{rule}, but row {first + row} has {values[row]}")
 
 
 def _dense_rows(matrix: np.ndarray, dtype: type) -> Dense:

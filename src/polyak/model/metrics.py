@@ -11,6 +11,7 @@ from polyak.engine.sweep import fill_terms
 from polyak.engine.threads import in_parallel
 from polyak.errors import InputError
 from polyak.features.dataset import Roles
+from polyak.io.arrays import counted_rows
 from polyak.model.model import class_codes
 from polyak.model.text import listing
 
@@ -31,12 +32,11 @@ def score(
             raise InputError("there is no target to score against: pass y, or name its column")
         y = _numbers(target, loss.name) if model.classes is None else _class_numbers(target, model.classes)
         weights = block.full_weights()
-        if not (known := ~np.isnan(y) & (weights > 0)).all():
+        if not (known := ~np.isnan(y) & counted_rows(block, y)).all():
             y, z, weights = y[known], z[known], weights[known]
         if not len(y):
             continue
-        if y.min() < 0 or (y.min() == 0 and loss.name == "gamma"):
-            loss.check(y.min(), np.inf)
+        loss.check(y.min(), y.max() if y.max() > 1 else np.inf)  # a batch may well hold only zeros, or only ones
         totals[:3] += len(y), weights.sum(), _summed_loss(loss, y, z, weights)
         if on_progress:
             on_progress(int(totals[0]))

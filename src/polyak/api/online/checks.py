@@ -63,7 +63,7 @@ def with_roles(rows: Rows, loss: Loss, y: Any, weights: Any, offset: Any, exposu
     if offset is not None and isinstance(loss, Softmax):
         raise InputError("one `offset` for all classes would cancel out of the softmax")
     block, target = attach(rows, Roles(y, weights, offset, exposure))
-    if loss.log_link and np.abs(block.offsets).max(initial=0) > _LARGEST_LOG:
+    if loss.log_link and np.abs(block.offsets).max(initial=0, where=block.offsets > -np.inf) > _LARGEST_LOG:
         raise InputError(f"under a log link an offset is a logarithm, and must lie within ±{_LARGEST_LOG}")
     return block if target is None else block._replace(y=target)
 
@@ -74,7 +74,7 @@ def numeric_target(y: np.ndarray, loss: Loss) -> np.ndarray:
         row_vector(numbers, "y", len(y))
         raise InputError(f"y has values above {_LARGEST:g}, which are too large")
     if type(loss).check is not Loss.check:
-        loss.check(numbers.min(), np.inf)
+        loss.check(numbers.min(), numbers.max() if numbers.max() > 1 else np.inf)
     return numbers
 
 
@@ -84,7 +84,7 @@ def check_values(block: Block) -> None:
         check_finite(block)
         raise InputError(f"X has values above {_LARGEST:g}, which are too large")
     for vector in (block.weights, block.offsets):
-        if len(vector) and not _is_moderate(vector):
+        if len(vector) and not _is_moderate(vector[vector > -np.inf]):  # the logarithm of no exposure is allowed
             raise InputError(f"some weights or offsets are above {_LARGEST:g}, which is too large")
 
 

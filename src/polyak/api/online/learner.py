@@ -15,8 +15,8 @@ from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import LOSSES, Huber, Softmax
 from polyak.engine.rows import Dense, frozen
 from polyak.errors import InputError
-from polyak.io.arrays import MatrixEncoding, check_finite
-from polyak.io.block import ABSENT, Block
+from polyak.io.arrays import MatrixEncoding, check_finite, counted_rows
+from polyak.io.block import Block
 from polyak.model.model import Model, history_of
 from polyak.solvers.stream.narrow import MOST_PARAMETERS, StagedNewton
 from polyak.solvers.stream.solver import WEIGHT, Solver
@@ -118,8 +118,8 @@ class Online:
             return self
         block, labels = checks.with_roles(rows, self._loss, *values.values()), self._labels
         checks.check_values(block)
-        if block.weights is not ABSENT and not block.weights.all():
-            kept = np.flatnonzero(block.weights)
+        if (len(block.weights) or len(block.offsets)) and not (counted := counted_rows(block, block.y)).all():
+            kept = np.flatnonzero(counted)
             if not len(kept):
                 return self
             block, parsed = block.take(kept), parsed and parsed.take(kept)

@@ -11,7 +11,7 @@ from dask.sizeof import sizeof
 from polyak.engine.rows import Dense, Rows, Sparse, frozen
 from polyak.errors import InputError
 from polyak.features.dataset import Dataset, Encoding, Roles
-from polyak.io.arrays import load_matrix, one_per_row, row_vector
+from polyak.io.arrays import attach, counted_rows, load_matrix, one_per_row
 from polyak.io.block import Block
 from polyak.io.files.matrices import LibsvmEncoding, MatrixBatch, load_matrices
 from polyak.io.source import MemorySource
@@ -72,7 +72,8 @@ class MatrixDraft:
 def draft_chunk(chunk: Any, roles: Roles) -> MatrixDraft | None:
     """None for a chunk that has no rows, or none with any weight."""
     size = chunk.shape[0]
-    kept: Any = slice(None) if roles.weights is None else row_vector(roles.weights, "weights", size) != 0
+    block, target = attach(Dense(np.empty((size, 0))), roles)
+    kept: Any = slice(None) if target is None else counted_rows(block, target)
     if not size or not np.any(kept):
         return None
     groups = [] if roles.cluster is None else [one_per_row(roles.cluster, "cluster", size)[kept]]

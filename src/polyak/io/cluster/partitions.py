@@ -12,6 +12,7 @@ from distributed import Client
 from polyak.errors import InputError
 from polyak.features.dataset import Roles
 from polyak.features.load import is_path
+from polyak.io.arrays import is_constant
 from polyak.io.files.paths import STDIN, expand
 
 _VECTORS = ("target", "weights", "offset", "exposure", "cluster")
@@ -19,7 +20,8 @@ _VECTORS = ("target", "weights", "offset", "exposure", "cluster")
 
 def split_roles(roles: Roles) -> tuple[Roles, dict[str, Any]]:
     """The roles that every partition shares, and those given as one value a row."""
-    vectors = {role: value for role in _VECTORS if not isinstance(value := getattr(roles, role), str | None)}
+    given = {role: value for role in _VECTORS if not isinstance(value := getattr(roles, role), str | None)}
+    vectors = {role: value for role, value in given.items() if not is_constant(role, value)}
     blanks: dict[str, Any] = dict.fromkeys(vectors)
     return replace(roles, **blanks), vectors
 

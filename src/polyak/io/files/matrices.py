@@ -9,7 +9,7 @@ import numpy as np
 from polyak.engine.rows import Dense, Rows, Sparse, frozen
 from polyak.errors import InputError
 from polyak.features.dataset import Dataset, Encoding, Roles
-from polyak.io.arrays import MatrixEncoding, attach, code_target, matrix_rows
+from polyak.io.arrays import MatrixEncoding, attach, code_target, counted_rows, is_constant, matrix_rows
 from polyak.io.block import Block
 from polyak.io.spool import Spool
 
@@ -54,7 +54,7 @@ def load_matrices(batches: Iterable[MatrixBatch], roles: Roles, spool: Spool) ->
         if target is None:
             raise InputError("there is no target: make each batch a pair (X, y)")
         from_file = bool(batch.origin)
-        wanted = block.full_weights() > 0
+        wanted = counted_rows(block, target)
         if roles.cluster is not None:
             kept.append(wanted)
         if isinstance(block.rows, Sparse) and from_file and not block.rows.columns.all():
@@ -115,7 +115,7 @@ def _attached(batches: Iterable[MatrixBatch], roles: Roles) -> Iterator[tuple[Ma
     for role, value in given.items():
         if isinstance(value, str):
             raise InputError(f"`{role}` names the column {value!r}, but matrices and LIBSVM files have no names")
-    arrays = {role: np.atleast_1d(value) for role, value in given.items()}
+    arrays = {role: np.atleast_1d(value) for role, value in given.items() if not is_constant(role, value)}
     stop = 0
     for batch in batches:
         start, stop = stop, stop + batch.rows.shape[0]
