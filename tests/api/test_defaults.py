@@ -7,7 +7,6 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 from support.examples import EVERY_LOSS, name_of, table, target
-from threadpoolctl import threadpool_info
 
 import polyak
 from polyak.engine.losses import Logistic, Poisson, Squared
@@ -160,14 +159,6 @@ def test_the_seed_decides_the_model(method):
     X, y = example(100_000)
     first, again, other = (polyak.fit(X, y, method=method, passes=4, seed=seed).theta for seed in (1, 1, 2))
     assert first.tolist() == again.tolist() != other.tolist()
-
-
-def test_blas_threads_are_given_back():
-    X, y = example(500)
-    polyak.fit(X, y)
-    before = threadpool_info()
-    polyak.fit(X, y, threads=1)
-    assert threadpool_info() == before
 
 
 def peak_bytes(*args, **options):

@@ -47,6 +47,8 @@ class Options:
     drop, categorical, numeric: columns to leave out, or whose kind to set.
     interactions: pairs of columns whose products to add.
     hash_bits: hash each category into at most 2^hash_bits columns.
+    missing: what to do with gaps in numbers: auto, drop, fill or error.
+    separator, decimal, encoding, header, na_values, date_format: how text is read, in place of what would be found.
 
     The run
 
@@ -86,6 +88,13 @@ class Options:
     numeric: Sequence[str] = ()
     interactions: Sequence[tuple[str, str]] = ()
     hash_bits: int | None = None
+    missing: str = "auto"
+    separator: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
+    na_values: Sequence[str] | None = None
+    date_format: str | None = None
 
     method: str | Method = "auto"
     tol: float | None = None
@@ -115,6 +124,13 @@ class Options:
         if self.inference is not None:
             one_of("inference", self.inference, ["auto", "robust", "hc0", "classical", "random_scaling"])
         one_of("weight_kind", self.weight_kind, ["sampling", "frequency"])
+        one_of("missing", self.missing, ["auto", "drop", "fill", "error"])
+        if self.decimal is not None:
+            one_of("decimal", self.decimal, [".", ","])
+        if isinstance(self.na_values, str):
+            object.__setattr__(self, "na_values", [self.na_values])
+        if self.separator is not None and not (isinstance(self.separator, str) and len(self.separator.encode()) == 1):
+            raise InputError(f"`separator` must be one ASCII character, not {self.separator!r}")
         one_of("device", self.device, ["cpu", "cuda"])
         if self.device != "cpu" and self.kernel is None:
             raise InputError("only kernel models run on a GPU; a linear fit is bound by reading the rows")
@@ -124,7 +140,11 @@ class Options:
             value = getattr(self, name)
             if not ((isinstance(value, Integral) and int(value) >= least) or (value is None and least)):
                 raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}")
-        for name, allowed in (("intercept", (True, False)), ("progress", (True, False, None))):
+        for name, allowed in (
+            ("intercept", (True, False)),
+            ("progress", (True, False, None)),
+            ("header", (True, False, None)),
+        ):
             if not isinstance(getattr(self, name), bool | np.bool_ | None) or getattr(self, name) not in allowed:
                 raise InputError(f"`{name}` must be True or False, not {getattr(self, name)!r}")
         if is_auto(self.l1) and is_auto(self.l2):

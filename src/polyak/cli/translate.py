@@ -20,7 +20,7 @@ _CONNECT_SECONDS = 10
 def fit_options(flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The options, with a Dask client among them for as long as the block lasts."""
     options = dict(flags)
-    for name in options.keys() & {"drop", "categorical", "numeric", "exempt"}:
+    for name in options.keys() & {"drop", "categorical", "numeric", "exempt", "na_values"}:
         options[name] = items(options[name])
     for name in options.keys() & {"l2", "l1", "lower", "upper", "class_weight"}:
         options[name] = _one_or_by_name(name, items(options[name]))

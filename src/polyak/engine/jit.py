@@ -6,9 +6,10 @@ specialises each kernel for the parts it is given, so one loop serves every comb
 """
 
 import hashlib
-import pickle
+import inspect
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from functools import cache, update_wrapper
 from pathlib import Path
 from types import FunctionType
@@ -16,15 +17,19 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core.runtime import rtsys
+from llvmlite import binding as llvm
 from numba.extending import overload, register_jitable
+
+from polyak.engine.numba_internals import improve_cache, without_reference_counts
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# These two fast-math flags let sums vectorise, yet leave NaN and infinity detectable. Kernels allocate nothing, so
-# reference counting (_nrt) is off: left on, it puts atomic operations inside loops that pass parts around.
-_OPTIONS: Any = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "_nrt": False}
+# These two fast-math flags let sums vectorise, yet leave NaN and infinity detectable.
+_OPTIONS: Any = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", **without_reference_counts()}
 INLINED: Any = {**_OPTIONS, "forceinline": True}
+
+_NOT_COMPILED = ("__init__.py", "threads.py")  # the engine's files whose edits change no machine code
+_CODE_SETTINGS = ("CPU_NAME", "CPU_FEATURES", "ENABLE_AVX", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK")
 
 
 def inline(function: F) -> F:
@@ -65,7 +70,7 @@ def kernel(function: F) -> F:
 
 
 def _kinds(values: tuple[Any, ...]) -> Any:
-    """A key that separates whatever Numba would compile separately, at a tenth of the cost of `numba.typeof`."""
+    """Return a key that separates whatever Numba would compile separately, at a tenth of `numba.typeof`'s cost."""
     layout = 0x403  # the C-order, Fortran-order and writeable bits
     return tuple(
         (value.dtype, value.ndim, value.flags.num & layout)
@@ -82,52 +87,54 @@ def _kinds(values: tuple[Any, ...]) -> Any:
 def _specialise(function: FunctionType, args: tuple[Any, ...]) -> Callable[..., Any]:
     """Compile one signature under a name of its own.
 
-    Numba's cache notices edits to the kernel's file only, and keeps all signatures in one unlocked index, which two
-    processes can corrupt into running the wrong code. A name hashed from every part's source and the argument types
-    cures both.
+    Numba's cache notices edits to the kernel's file only. It also keeps all signatures and processors in one unlocked
+    index, which two processes can corrupt into running the wrong code. A name hashed from every part's source, the
+    argument types and the processor cures both.
     """
-    signature = tuple(numba.typeof(arg) for arg in args)
-    digest = hashlib.sha256(_engine_source() + repr(signature).encode()).hexdigest()[:16]
+    signature, origins = tuple(numba.typeof(arg) for arg in args), set(_origins(args))
     copy = FunctionType(function.__code__, function.__globals__, function.__name__)
-    copy.__qualname__ = f"{function.__name__}_{digest}"
 
     def build(cached: bool) -> Any:
         return numba.njit(copy, nogil=True, cache=cached, **_OPTIONS)
 
+    if None not in origins:
+        sources = [path.read_bytes() for path in sorted(filter(None, origins))]
+        digest = hashlib.sha256(b"".join([_common_key(), repr(signature).encode(), *sources])).hexdigest()[:16]
+        copy.__qualname__ = f"{function.__name__}_{digest}"
+        with suppress(RuntimeError, OSError):  # no folder can be written, or the disk is full
+            return _through_cache(build(cached=True), signature, digest)
+    return cast(Callable[..., Any], build(cached=False))
+
+
+def _through_cache(dispatcher: Any, signature: tuple[Any, ...], digest: str) -> Callable[..., Any]:
+    """Load the code, or compile and store it. Files that cannot be loaded are replaced."""
+    improve_cache(dispatcher)
     try:
-        dispatcher = build(cached=_is_ours(args))
-        _load_lightly(dispatcher)
         dispatcher.compile(signature)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError):  # no writable cache folder, or a damaged file
-        dispatcher = build(cached=False)
+    except Exception:  # unpickling a damaged file can raise anything, and a fault in the kernel will come again
+        for file in Path(dispatcher.stats.cache_path).glob(f"*_{digest}-*.nb[ic]"):
+            file.unlink(missing_ok=True)
+        dispatcher.compile(signature)
     return cast(Callable[..., Any], dispatcher)
 
 
-def _load_lightly(dispatcher: Any) -> None:
-    """Let code load from the cache with only Numba's runtime set up.
-
-    Numba would first import all that it knows how to compile, which is a fifth of the time of a small command. A
-    compilation does that again for itself. If Numba's internals change, loading is merely slower.
-    """
-    stored = getattr(dispatcher, "_cache", None)
-    if not (load := getattr(stored, "_load_overload", None)):
-        return
-
-    def load_overload(signature: Any, context: Any) -> Any:
-        rtsys.initialize(context)
-        return load(signature, context)
-
-    stored.load_overload = load_overload  # type: ignore[union-attr]
-
-
-def _is_ours(value: Any) -> bool:
-    """Whether all code that this argument brings is in the hash. A user's loss or gradient is not."""
+def _origins(value: Any) -> Iterator[Path | None]:
+    """Yield the file of each part in this argument, and None for a user's loss or gradient, which is never cached."""
     if isinstance(value, tuple):
-        own_class = type(value) is tuple or type(value).__module__.startswith("polyak.")
-        return own_class and all(map(_is_ours, value))
-    return not callable(value)
+        if type(value) is not tuple:
+            yield Path(inspect.getfile(type(value))) if type(value).__module__.startswith("polyak.") else None
+        for member in value:
+            yield from _origins(member)
+    elif callable(value):
+        yield None
 
 
 @cache
-def _engine_source() -> bytes:
-    return b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
+def _common_key() -> bytes:
+    """Hash what the code of every kernel depends on: the engine's sources, the processor and Numba's settings."""
+    sources = sorted(path for path in Path(__file__).parent.rglob("*.py") if path.name not in _NOT_COMPILED)
+    target = [llvm.get_process_triple(), llvm.get_host_cpu_name(), numba.__version__]
+    with suppress(RuntimeError):  # LLVM cannot list the features of every processor
+        target.append(llvm.get_host_cpu_features().flatten())
+    target += [getattr(numba.config, name, None) for name in _CODE_SETTINGS]
+    return hashlib.sha256(b"".join([repr(target).encode(), *map(Path.read_bytes, sources)])).digest()

@@ -1,14 +1,16 @@
 """One pool of threads for all fits, and one cap that covers it and BLAS."""
 
+import math
 import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from operator import length_hint
+from pathlib import Path
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -16,15 +18,37 @@ from threadpoolctl import ThreadpoolController
 T = TypeVar("T")
 U = TypeVar("U")
 
-_CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-_allowed: ContextVar[int] = ContextVar("threads", default=_CORES)
+_allowed: ContextVar[int | None] = ContextVar("threads", default=None)
 _blas_lock = threading.Lock()
 _blas_limits: list[Any] = []
 
 
 def thread_count() -> int:
-    """How many threads the current fit may use."""
-    return _allowed.get()
+    """Return how many threads the current fit may use: by default every core, or OMP_NUM_THREADS if that is fewer."""
+    if allowed := _allowed.get():
+        return allowed
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()  # it may list a count for each nested level
+    return min(int(asked), _cores()) if asked.isdecimal() and int(asked) else _cores()
+
+
+def cpu_quota(root: Path = Path("/")) -> float:
+    """Return how many cores' time the control groups of this process allow, which is how containers are limited."""
+    mount, quota = root / "sys/fs/cgroup", math.inf
+    try:
+        memberships = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text().splitlines()]
+    except OSError:
+        return quota
+    for _, controllers, name in memberships:
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Version 1 of control groups names its controllers, and version 2 does not.
+        top, files = (mount / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]) if controllers else (mount, ["cpu.max"])
+        group = Path(name.lstrip("/"))
+        for folder in (group, *group.parents):  # each ancestor limits the group, and a container may see only the top
+            with suppress(OSError, ValueError):  # no limit is "max" in version 2, and -1 in version 1
+                runtime, period = map(int, " ".join((top / folder / file).read_text() for file in files).split())
+                quota = min(quota, runtime / period if runtime > 0 else math.inf)
+    return quota
 
 
 @contextmanager
@@ -34,7 +58,7 @@ def use_threads(count: int | None) -> Iterator[None]:
     We split work by rows ourselves, and BLAS threads that spin between calls would only compete with ours. The
     BLAS limit is global, so the first of several concurrent fits sets it and the last restores it.
     """
-    token = _allowed.set(min(count or thread_count(), _CORES))
+    token = _allowed.set(min(count or thread_count(), _cores()))
     with _blas_lock:
         _blas_limits.append(None if _blas_limits else _blas().limit(limits=1))
     try:
@@ -47,7 +71,7 @@ def use_threads(count: int | None) -> Iterator[None]:
 
 
 def in_parallel(task: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
-    """`map`, in order, with no more items under way than there are threads. Tasks must not call this again."""
+    """Map in order, with no more items under way than there are threads. Tasks must not call this again."""
     threads, rest = thread_count(), iter(items)
     pending: deque[Future[U]] = deque()
     for position, item in enumerate(rest, 1):
@@ -63,9 +87,15 @@ def in_parallel(task: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
 
 
 @cache
+def _cores() -> int:
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return math.ceil(min(visible, cpu_quota()))
+
+
+@cache
 def _pool(process: int) -> ThreadPoolExecutor:
-    """Keyed by process, because a forked child inherits the pool without its threads."""
-    return ThreadPoolExecutor(_CORES, thread_name_prefix="polyak")
+    """Return the pool of this process, because a forked child inherits the pool without its threads."""
+    return ThreadPoolExecutor(_cores(), thread_name_prefix="polyak")
 
 
 @cache
