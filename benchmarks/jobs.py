@@ -25,7 +25,7 @@ import polyak
 from polyak.engine.losses import Logistic
 from polyak.estimators import Classifier
 from polyak.features.dataset import Roles
-from polyak.io.arrays import load_matrix
+from polyak.features.matrix import load_matrix
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 

@@ -18,8 +18,9 @@ from data_support import SHARED, assert_same, columns, encoded, read, sparse, ta
 
 from polyak.errors import InputError
 from polyak.features.dataset import Roles
-from polyak.features.load import load, read_batches, restore_encoding
+from polyak.features.load import load, restore_encoding
 from polyak.io.files import paths
+from polyak.io.read import read_batches
 
 FRAME = table(4000)
 CSV = FRAME.write_csv()

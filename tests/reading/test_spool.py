@@ -13,10 +13,10 @@ import scipy.sparse as sp
 from data_support import assert_same, read, table, whole
 
 from polyak.errors import InputError, PolyakError
+from polyak.features import matrix as matrices
 from polyak.features import survey
 from polyak.io import batch, spool
 from polyak.io.block import Block
-from polyak.io.files import matrices
 from polyak.io.spool import CachedSource
 
 needs_proc = pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs Linux's /proc")

@@ -24,6 +24,9 @@ class Roles:
     numeric: Sequence[str] = ()
     interactions: Sequence[tuple[str, str]] = ()
     hash_bits: int | None = None
+    separator: str | None = None
+    encoding: str | None = None
+    header: bool | None = None
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """NumPy and SciPy input: checked, and wrapped without a copy wherever its layout allows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -13,51 +13,23 @@ from polyak.engine.jit import kernel
 from polyak.engine.rows import Dense, Rows, Sparse, entry, frozen, span
 from polyak.engine.threads import in_parallel
 from polyak.errors import InputError
-from polyak.features.dataset import Category, Dataset, Roles
-from polyak.io.block import ABSENT, Block
+from polyak.io.block import Block
 from polyak.io.source import MemorySource
 
 
 @dataclass(frozen=True)
-class MatrixEncoding:
-    """Columns known only by position."""
-
-    width: int
-    categories: Sequence[Category] = ()
-    has_units: bool = False
-
-    def names(self) -> list[str]:
-        return [f"x{j}" for j in range(self.width)]
-
-    def encode(self, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None]]:
-        rows = matrix_rows(data)
-        if rows.shape[1] != self.width:
-            raise InputError(f"X has {rows.shape[1]} columns, but the model was fitted on {self.width}")
-        yield attach(rows, roles)
-
-    def to_state(self) -> dict[str, Any]:
-        return {"kind": "matrix", "width": self.width}
+class MatrixBatch:
+    rows: Rows
+    target: Any = None
+    origin: str = ""  # a LIBSVM file, if the rows come from one; their columns are then its indices
+    done: float | None = None
 
 
-def load_matrix(data: Any, roles: Roles) -> Dataset:
-    """A dataset over the caller's own memory. Only rows of no weight or exposure, which are left out, force a copy."""
-    for option in ("drop", "categorical", "numeric", "interactions", "hash_bits"):
-        if getattr(roles, option) not in (None, (), []):
-            raise InputError(f"`{option}` needs named columns, but X is a matrix: pass a data frame or a file")
-    if roles.target is None:
-        raise InputError("there is no target: pass y")
-    block, target = attach(matrix_rows(data), roles)
-    assert target is not None
-    groups = None if roles.cluster is None else one_per_row(roles.cluster, "cluster", block.size)
-    if (len(block.weights) or len(block.offsets)) and not (counted := counted_rows(block, target)).all():
-        kept = np.flatnonzero(counted)
-        if not len(kept):
-            raise InputError("all weights are zero" if roles.exposure is None else "no row has weight and exposure")
-        check_finite(block)
-        block, target, groups = block.take(kept), target[kept], None if groups is None else groups[kept]
-    y, labels = code_target(target)
-    clusters = None if groups is None else np.unique(groups, return_inverse=True)[1]
-    return Dataset(MemorySource(block._replace(y=y)), MatrixEncoding(block.rows.shape[1]), labels, clusters)
+def matrix_batches(items: Iterable[Any]) -> Iterator[MatrixBatch]:
+    for item in items:
+        matrix, target = item if isinstance(item, tuple) else (item, None)
+        if np.shape(matrix)[:1] != (0,):
+            yield MatrixBatch(matrix_rows(matrix), target)
 
 
 def matrix_rows(data: Any) -> Rows:
@@ -84,30 +56,12 @@ def is_by_columns(data: Any) -> bool:
     return type(data) is np.ndarray and data.ndim == 2 and data.dtype == np.float64 and data.flags.fnc
 
 
-def attach(rows: Rows, roles: Roles) -> tuple[Block, np.ndarray | None]:
-    """Join rows to the weights and offsets that `roles` holds as arrays. The target is returned as given."""
-    size = rows.shape[0]
-    weights = offsets = ABSENT
-    if roles.weights is not None:
-        weights = row_vector(roles.weights, "weights", size)
-        _refuse(weights < 0, weights, "weights must not be negative")
-    if roles.offset is not None:
-        offsets = row_vector(for_each_row(roles.offset, size), "offset", size)
-    if roles.exposure is not None:
-        exposure = row_vector(for_each_row(roles.exposure, size), "exposure", size)
-        _refuse(exposure < 0, exposure, "exposure must not be negative")
-        with np.errstate(divide="ignore"):
-            offsets = frozen(np.log(exposure) + (offsets if len(offsets) else 0))
-    target = None if roles.target is None else one_per_row(roles.target, "y", size)
-    return Block(rows, frozen(np.zeros(size)), weights, offsets), target
-
-
 def counted_rows(block: Block, target: np.ndarray) -> np.ndarray:
     """Mark the rows that tell a fit or a score anything. One with no exposure has a mean of 0 under every model."""
     counted = block.full_weights() > 0
     if len(block.offsets) and (unexposed := counted & (block.offsets == -np.inf)).any():
         has_events = unexposed & (target != 0) & (target == target)  # a gap is not an event
-        _refuse(has_events, target, "y must be 0 where the exposure is 0", block.first)
+        refuse_rows(has_events, target, "y must be 0 where the exposure is 0", block.first)
         counted &= ~unexposed
     return counted
 
@@ -124,7 +78,7 @@ def for_each_row(value: Any, size: int) -> Any:
 def row_vector(values: Any, name: str, size: int) -> np.ndarray:
     """One finite float64 for each row."""
     vector = frozen(_numbers(one_per_row(values, name, size), name), np.float64)
-    _refuse(~np.isfinite(vector), vector, f"{name} must not hold NaN or infinity")
+    refuse_rows(~np.isfinite(vector), vector, f"{name} must not hold NaN or infinity")
     return vector
 
 
@@ -132,7 +86,7 @@ def code_target(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     """The target as float64, and for text or booleans the sorted labels that it indexes."""
     if values.dtype.kind == "O":
         missing = np.array([value is None or value != value for value in values.tolist()], bool)
-        _refuse(missing, values, "y must not have missing values")
+        refuse_rows(missing, values, "y must not have missing values")
         values = np.array(values.tolist())
     if values.dtype.kind == "b":
         return frozen(values, np.float64), np.array([False, True])
@@ -173,7 +127,7 @@ def one_per_row(values: Any, name: str, size: int) -> np.ndarray:
     return array.reshape(size)
 
 
-def _refuse(bad: np.ndarray, values: np.ndarray, rule: str, first: int = 0) -> None:
+def refuse_rows(bad: np.ndarray, values: np.ndarray, rule: str, first: int = 0) -> None:
     if bad.any():
         row = int(bad.argmax())
         raise InputError(f"{rule}, but row {first + row} has {values[row]}")

@@ -1,7 +1,7 @@
 """Consecutive rows of a table, with enough of their origin to name a row in a message."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 
@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
+from polyak.io.reading import folded
 
 BATCH_CELLS = 2_000_000  # enough to hide the cost of a call, yet a few tens of megabytes
 MOST_COLUMNS = 50_000
@@ -27,6 +28,18 @@ class Batch:
     marks: Mapping[str, str] = field(default_factory=dict)  # decimal marks by column, where they are known
     notes: tuple[str, ...] = ()
     kept: np.ndarray | None = None  # where the rows stood before some were left out
+    respell: Callable[[list[str]], pl.DataFrame] | None = None  # parses some columns again, as text
+    former_names: Mapping[str, str] = field(default_factory=dict)  # of the columns that `answering` renamed
+
+    def as_written(self, names: Iterable[str]) -> pl.DataFrame:
+        """These columns as text, spelt as in the file even where the reader has already made numbers of them."""
+        frame = self.frame[list(names)]
+        parsed = [name for name, dtype in frame.schema.items() if dtype == pl.Float64]
+        if self.respell is not None and parsed:
+            written = self.respell([self.former_names.get(name, name) for name in parsed])
+            written = written if self.kept is None else written[self.kept]
+            frame = frame.with_columns(values.alias(name) for values, name in zip(written, parsed, strict=True))
+        return frame.cast(pl.String)
 
     def keep(self, wanted: np.ndarray) -> "Batch":
         positions = np.flatnonzero(wanted) if self.kept is None else self.kept[wanted]
@@ -55,7 +68,8 @@ class Batch:
         renamed = {alike[0]: name for name in sorted(absent) if len(alike := spare[folded(name)]) == 1}
         marks = {renamed.get(name, name): mark for name, mark in self.marks.items()}
         packed = [renamed.get(name, name) for name in self.packed]
-        return replace(self, frame=self.frame.rename(renamed), marks=marks, packed=packed)
+        former = {**self.former_names, **{new: old for old, new in renamed.items()}}
+        return replace(self, frame=self.frame.rename(renamed), marks=marks, packed=packed, former_names=former)
 
     def require(self, names: Iterable[str], purpose: str) -> None:
         columns = self.frame.columns
@@ -66,10 +80,6 @@ class Batch:
                 close = get_close_matches(folded(name), spelt, 1)
                 hint = f"did you mean {spelt[close[0]]!r}?" if close else f"it has {listing(columns, 20) or 'none'}"
                 raise InputError(f"{self.origin or 'the table'} has no column {name!r} ({purpose}); {hint}")
-
-
-def folded(name: object) -> str:
-    return str(name).strip().casefold()
 
 
 def listing(names: Iterable[str], most: int = 5) -> str:

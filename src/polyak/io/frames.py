@@ -1,18 +1,18 @@
 """Frames of any library, and streams of them, as Polars batches."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.levels import as_text
 from polyak.io.batch import PAIRED_TARGET, Batch, batch_rows, check_names
+from polyak.io.reading import EVERYTHING, Reading
 
 
-def to_frame(data: Any, unread: Collection[str] = ()) -> pl.DataFrame:
-    """A Polars frame over the same memory where possible. Columns in `unread` may be left empty."""
+def to_frame(data: Any, reading: Reading = EVERYTHING) -> pl.DataFrame:
+    """A Polars frame over the same memory where possible. Columns that are not wanted may be left empty."""
     if isinstance(data, pl.DataFrame):
         check_names(data.columns, "the table")
         return data
@@ -25,6 +25,7 @@ def to_frame(data: Any, unread: Collection[str] = ()) -> pl.DataFrame:
     else:
         raise InputError(f"every batch must be a frame, as the first was, but one is a {type(data).__name__}")
     check_names([name for name, _ in pairs], "the table")
+    unread = reading.unread(name for name, _ in pairs)
     columns = [
         pl.repeat(None, len(values), eager=True).alias(name) if name in unread else to_series(values, name)
         for name, values in pairs
@@ -54,12 +55,12 @@ def to_series(values: Any, name: str) -> pl.Series:
     return _from_numpy(array.reshape(-1), name)
 
 
-def frame_batches(frames: Iterable[Any]) -> Iterator[Batch]:
+def frame_batches(frames: Iterable[Any], reading: Reading = EVERYTHING) -> Iterator[Batch]:
     """Frames or (frame, y) pairs, regrouped so that the size in which they arrive does not matter."""
     held: list[pl.DataFrame] = []
     rows = first = 0
     for item in frames:
-        frame = _joined(*item) if isinstance(item, tuple) else to_frame(item)
+        frame = _joined(*item) if isinstance(item, tuple) else to_frame(item, reading)
         if held and (frame.schema != held[0].schema or rows >= batch_rows(frame.width)):
             yield Batch(pl.concat(held), first=first)
             held, rows, first = [], 0, first + rows
@@ -88,7 +89,7 @@ def _joined(features: Any, target: Any) -> pl.DataFrame:
 
 
 def _categorical(levels: pl.Series, codes: pl.Series) -> pl.Series:
-    return as_text(levels).cast(pl.Categorical(pl.Categories.random())).gather(codes)
+    return levels.cast(pl.String).cast(pl.Categorical(pl.Categories.random())).gather(codes)
 
 
 def _from_pandas(values: Any, name: str) -> pl.Series:

@@ -14,8 +14,9 @@ from polyak.engine.threads import in_parallel
 from polyak.errors import InputError
 from polyak.features.dataset import Encoding, Roles
 from polyak.features.load import encode
+from polyak.features.matrix import MatrixEncoding, attach
 from polyak.inference.error_bars import ErrorBars
-from polyak.io.arrays import MatrixEncoding, attach, check_finite, is_by_columns
+from polyak.io.arrays import check_finite, is_by_columns
 from polyak.io.block import Block
 from polyak.io.source import MemorySource
 from polyak.objective.problem import block_margins

@@ -12,7 +12,8 @@ from polyak.engine.losses import Softmax
 from polyak.engine.rows import Dense, Rows, frozen
 from polyak.errors import InputError
 from polyak.features.dataset import Roles
-from polyak.io.arrays import attach, check_finite, matrix_rows, row_vector
+from polyak.features.matrix import attach
+from polyak.io.arrays import check_finite, matrix_rows, row_vector
 from polyak.io.block import Block
 from polyak.solvers.stream.solver import SMALL
 

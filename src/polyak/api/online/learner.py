@@ -15,7 +15,8 @@ from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import LOSSES, Huber, Softmax
 from polyak.engine.rows import Dense, frozen
 from polyak.errors import InputError
-from polyak.io.arrays import MatrixEncoding, check_finite, counted_rows
+from polyak.features.matrix import MatrixEncoding
+from polyak.io.arrays import check_finite, counted_rows
 from polyak.io.block import Block
 from polyak.model.model import Model, history_of
 from polyak.solvers.stream.narrow import MOST_PARAMETERS, StagedNewton

@@ -16,6 +16,7 @@ from polyak.features.restore import restore_table
 from polyak.features.survey import MOST_LEVELS
 from polyak.io.batch import Batch
 from polyak.io.frames import to_frame
+from polyak.io.reading import Reading
 
 
 class Parsed(NamedTuple):
@@ -45,7 +46,10 @@ class GrowingTable:
     @classmethod
     def of(cls, data: Any, roles: Roles, given: dict[str, Any], intercept: bool) -> "GrowingTable":
         """The first frame settles which columns there are, and of what kind. Those that `given` names play roles."""
-        batch, taken = Batch(to_frame(data, roles.drop)), [name for name in given.values() if isinstance(name, str)]
+        batch, taken = (
+            Batch(to_frame(data, Reading(drop=roles.drop))),
+            [name for name in given.values() if isinstance(name, str)],
+        )
         for option in ("drop", "categorical", "numeric"):
             batch.require(getattr(roles, option), f"listed under `{option}`")
         measures, categories = [], []
@@ -70,7 +74,7 @@ class GrowingTable:
         inputs = [*(column.name for column in self.measures), *self.levels]
         named = {role: name for role, name in given.items() if isinstance(name, str)}
         unread = set(map(str, data.columns)) - {*inputs, *named.values()} if hasattr(data, "iloc") else ()
-        batch = Batch(to_frame(data, unread))
+        batch = Batch(to_frame(data, Reading(drop=unread)))
         batch.require(inputs, "which earlier rows have")
         for role, name in named.items():
             batch.require([name], f"the {role}")

@@ -12,12 +12,13 @@ from distributed import Client, Future
 from polyak.errors import InputError
 from polyak.features.cluster.matrices import draft_chunk, draft_libsvm
 from polyak.features.dataset import Dataset, Roles
-from polyak.features.load import is_frame, is_path, read_batches, with_lists
+from polyak.features.load import reading_for, split_roles, with_lists
+from polyak.io.arrays import MatrixBatch
 from polyak.io.block import Block
-from polyak.io.cluster.partitions import partitions, split_roles
+from polyak.io.cluster.partitions import partitions
 from polyak.io.cluster.rounds import on_each, one_round
 from polyak.io.cluster.source import ClusterSource
-from polyak.io.files.matrices import MatrixBatch
+from polyak.io.read import is_frame, is_path, read_batches
 
 Census = tuple[list[int], Any]  # the usable rows of each partition, and their merged outline if any has one
 
@@ -61,9 +62,7 @@ def _draft(roles: Roles, given: Sequence[str], index: int, part: Any, *vectors: 
 
 
 def _draft_batches(part: Any, roles: Roles) -> Any:
-    named = {role: value for role, value in vars(roles).items() if isinstance(value, str)}
-    text = [*roles.categorical, *roles.drop, *([named["cluster"]] if "cluster" in named else [])]
-    with closing(read_batches(part, text, set(roles.drop) - set(named.values()))) as stream:
+    with closing(read_batches(part, reading_for(roles))) as stream:
         if (first := next(stream, None)) is None:
             return None
         if isinstance(first, MatrixBatch):

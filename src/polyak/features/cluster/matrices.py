@@ -11,9 +11,9 @@ from dask.sizeof import sizeof
 from polyak.engine.rows import Dense, Rows, Sparse, frozen
 from polyak.errors import InputError
 from polyak.features.dataset import Dataset, Encoding, Roles
-from polyak.io.arrays import attach, counted_rows, load_matrix, one_per_row
+from polyak.features.matrix import LibsvmEncoding, attach, load_matrices, load_matrix
+from polyak.io.arrays import MatrixBatch, counted_rows, one_per_row
 from polyak.io.block import Block
-from polyak.io.files.matrices import LibsvmEncoding, MatrixBatch, load_matrices
 from polyak.io.source import MemorySource
 from polyak.io.spool import Spool
 

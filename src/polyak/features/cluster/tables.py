@@ -11,11 +11,11 @@ from polyak.features.columns import Kind
 from polyak.features.dataset import Dataset, Roles
 from polyak.features.encoding import Factor, TableEncoding
 from polyak.features.learn import TableLoader, check_options, encoded_rows
+from polyak.features.load import split_roles
 from polyak.features.survey import Survey
 from polyak.features.tallies import LevelTally
 from polyak.io.batch import Batch, listing
 from polyak.io.block import Block
-from polyak.io.cluster.partitions import split_roles
 from polyak.io.source import MemorySource, Source
 from polyak.io.spool import Finisher, Spool
 

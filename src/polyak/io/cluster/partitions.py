@@ -1,7 +1,6 @@
 """From what the user passed to partitions, each with its share of the targets, weights and so on."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,20 +9,8 @@ from dask import is_dask_collection
 from distributed import Client
 
 from polyak.errors import InputError
-from polyak.features.dataset import Roles
-from polyak.features.load import is_path
-from polyak.io.arrays import is_constant
 from polyak.io.files.paths import STDIN, expand
-
-_VECTORS = ("target", "weights", "offset", "exposure", "cluster")
-
-
-def split_roles(roles: Roles) -> tuple[Roles, dict[str, Any]]:
-    """The roles that every partition shares, and those given as one value a row."""
-    given = {role: value for role in _VECTORS if not isinstance(value := getattr(roles, role), str | None)}
-    vectors = {role: value for role, value in given.items() if not is_constant(role, value)}
-    blanks: dict[str, Any] = dict.fromkeys(vectors)
-    return replace(roles, **blanks), vectors
+from polyak.io.read import is_path
 
 
 def partitions(data: Any, vectors: dict[str, Any], client: Client) -> list[Sequence[Any]]:

@@ -8,6 +8,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -15,9 +16,10 @@ import polars as pl
 
 from polyak.errors import InputError
 from polyak.io.ahead import read_ahead
-from polyak.io.batch import Batch, folded
+from polyak.io.batch import Batch
 from polyak.io.files.dialect import Dialect, records, sniff
 from polyak.io.files.paths import LONGEST_LINE, Content
+from polyak.io.reading import folded
 
 _QUOTE = ord('"')
 _TOTALS = ("total", "totals", "grand total", "sum")
@@ -50,8 +52,16 @@ def delimited_batches(content: Content, text: set[str]) -> Iterator[Batch]:
             if _ends_in_sums(frame):  # blanked and not removed, so that predictions still match the rows
                 frame, fate = pl.concat([frame[:-1], frame.clear(1)], rechunk=True), "is a total, and was left out"
             notes.append(f"Row {first + frame.height} of {content.name} {fate}.")
-        yield Batch(frame, content.name, first, done, untyped=True, marks=dialect.marks, notes=tuple(notes))
+        respell = partial(_as_written, chunk, dialect, content.name, first)
+        yield Batch(
+            frame, content.name, first, done, untyped=True, marks=dialect.marks, notes=tuple(notes), respell=respell
+        )
         first, notes = first + frame.height, []
+
+
+def _as_written(chunk: bytes, dialect: Dialect, name: str, first: int, columns: list[str]) -> pl.DataFrame:
+    schema = dict.fromkeys(dialect.names, pl.String)
+    return pl.read_csv(chunk.rstrip(b"\r\n"), has_header=False, separator=dialect.separator, schema=schema)[columns]
 
 
 def _ends_in_sums(frame: pl.DataFrame) -> bool:

@@ -7,7 +7,8 @@ from urllib.parse import unquote
 
 import polars as pl
 
-from polyak.io.batch import Batch, folded
+from polyak.io.batch import Batch
+from polyak.io.reading import folded
 
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 

@@ -7,7 +7,7 @@ import polars as pl
 
 from polyak.engine.rows import Sparse, frozen
 from polyak.errors import InputError
-from polyak.io.files.matrices import MatrixBatch
+from polyak.io.arrays import MatrixBatch
 from polyak.io.files.paths import Content
 
 LARGEST_INDEX = 100_000_000

@@ -7,21 +7,21 @@ from pathlib import Path
 
 from polyak.errors import InputError
 from polyak.io.ahead import read_ahead
+from polyak.io.arrays import MatrixBatch
 from polyak.io.batch import Batch
 from polyak.io.files.columnar import ARROW_FILE, ARROW_STREAM, PARQUET, columnar_batches
 from polyak.io.files.delimited import delimited_batches
 from polyak.io.files.folders import with_folder_columns
 from polyak.io.files.libsvm import libsvm_batches
-from polyak.io.files.matrices import MatrixBatch
 from polyak.io.files.paths import STDIN, Content, expand, opened
+from polyak.io.reading import Reading
 
 # After any comments and lines that have only a label, a label followed by a pair.
 _LIBSVM = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#.*+|[-+.\d]++[ \t\r]*+\n)*+[-+.,\deE]++[ \t]++(?:qid|\d+):[-+.\d]")
 
 
-def file_batches(names: Iterable[object], text: Iterable[str]) -> Iterator[Batch | MatrixBatch]:
-    """Columns named in `text` keep their spelling, even if it is all digits."""
-    return read_ahead(_all_batches(expand(names), set(text)))
+def file_batches(names: Iterable[object], reading: Reading) -> Iterator[Batch | MatrixBatch]:
+    return read_ahead(_all_batches(expand(names), {*reading.text, *reading.drop}))
 
 
 def _all_batches(paths: list[str], text: set[str]) -> Iterator[Batch | MatrixBatch]:

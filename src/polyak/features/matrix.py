@@ -1,4 +1,4 @@
-"""Matrices that arrive in batches: from LIBSVM files, or from an iterator of (X, y) pairs."""
+"""Columns known only by position: a matrix in memory, LIBSVM files, or an iterator of (X, y) pairs."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -8,21 +8,46 @@ import numpy as np
 
 from polyak.engine.rows import Dense, Rows, Sparse, frozen
 from polyak.errors import InputError
-from polyak.features.dataset import Dataset, Encoding, Roles
-from polyak.io.arrays import MatrixEncoding, attach, code_target, counted_rows, is_constant, matrix_rows
-from polyak.io.block import Block
+from polyak.features.dataset import Category, Dataset, Encoding, Roles
+from polyak.io.arrays import (
+    MatrixBatch,
+    check_finite,
+    code_target,
+    counted_rows,
+    for_each_row,
+    is_constant,
+    matrix_rows,
+    one_per_row,
+    refuse_rows,
+    row_vector,
+)
+from polyak.io.block import ABSENT, Block
+from polyak.io.source import MemorySource
 from polyak.io.spool import Spool
 
 _PIECE_VALUES = 1_000_000
-_VECTORS = ("target", "weights", "offset", "exposure", "cluster")
+VECTORS = ("target", "weights", "offset", "exposure", "cluster")
 
 
 @dataclass(frozen=True)
-class MatrixBatch:
-    rows: Rows
-    target: Any = None
-    origin: str = ""  # a LIBSVM file, if the rows come from one; their columns are then its indices
-    done: float | None = None
+class MatrixEncoding:
+    """Columns known only by position."""
+
+    width: int
+    categories: Sequence[Category] = ()
+    has_units: bool = False
+
+    def names(self) -> list[str]:
+        return [f"x{j}" for j in range(self.width)]
+
+    def encode(self, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None]]:
+        rows = matrix_rows(data)
+        if rows.shape[1] != self.width:
+            raise InputError(f"X has {rows.shape[1]} columns, but the model was fitted on {self.width}")
+        yield attach(rows, roles)
+
+    def to_state(self) -> dict[str, Any]:
+        return {"kind": "matrix", "width": self.width}
 
 
 @dataclass(frozen=True)
@@ -35,11 +60,43 @@ class LibsvmEncoding(MatrixEncoding):
         return {"kind": "libsvm", "width": self.width, "first_index": self.first_index}
 
 
-def matrix_batches(items: Iterable[Any]) -> Iterator[MatrixBatch]:
-    for item in items:
-        matrix, target = item if isinstance(item, tuple) else (item, None)
-        if np.shape(matrix)[:1] != (0,):
-            yield MatrixBatch(matrix_rows(matrix), target)
+def load_matrix(data: Any, roles: Roles) -> Dataset:
+    """A dataset over the caller's own memory. Only rows of no weight or exposure, which are left out, force a copy."""
+    for option in ("drop", "categorical", "numeric", "interactions", "hash_bits"):
+        if getattr(roles, option) not in (None, (), []):
+            raise InputError(f"`{option}` needs named columns, but X is a matrix: pass a data frame or a file")
+    if roles.target is None:
+        raise InputError("there is no target: pass y")
+    block, target = attach(matrix_rows(data), roles)
+    assert target is not None
+    groups = None if roles.cluster is None else one_per_row(roles.cluster, "cluster", block.size)
+    if (len(block.weights) or len(block.offsets)) and not (counted := counted_rows(block, target)).all():
+        kept = np.flatnonzero(counted)
+        if not len(kept):
+            raise InputError("all weights are zero" if roles.exposure is None else "no row has weight and exposure")
+        check_finite(block)
+        block, target, groups = block.take(kept), target[kept], None if groups is None else groups[kept]
+    y, labels = code_target(target)
+    clusters = None if groups is None else np.unique(groups, return_inverse=True)[1]
+    return Dataset(MemorySource(block._replace(y=y)), MatrixEncoding(block.rows.shape[1]), labels, clusters)
+
+
+def attach(rows: Rows, roles: Roles) -> tuple[Block, np.ndarray | None]:
+    """Join rows to the weights and offsets that `roles` holds as arrays. The target is returned as given."""
+    size = rows.shape[0]
+    weights = offsets = ABSENT
+    if roles.weights is not None:
+        weights = row_vector(roles.weights, "weights", size)
+        refuse_rows(weights < 0, weights, "weights must not be negative")
+    if roles.offset is not None:
+        offsets = row_vector(for_each_row(roles.offset, size), "offset", size)
+    if roles.exposure is not None:
+        exposure = row_vector(for_each_row(roles.exposure, size), "exposure", size)
+        refuse_rows(exposure < 0, exposure, "exposure must not be negative")
+        with np.errstate(divide="ignore"):
+            offsets = frozen(np.log(exposure) + (offsets if len(offsets) else 0))
+    target = None if roles.target is None else one_per_row(roles.target, "y", size)
+    return Block(rows, frozen(np.zeros(size)), weights, offsets), target
 
 
 def load_matrices(batches: Iterable[MatrixBatch], roles: Roles, spool: Spool) -> Dataset:
@@ -111,7 +168,7 @@ def encode_matrices(
 
 def _attached(batches: Iterable[MatrixBatch], roles: Roles) -> Iterator[tuple[MatrixBatch, Block, np.ndarray | None]]:
     """Each batch with its share of the arrays in `roles`."""
-    given = {role: getattr(roles, role) for role in _VECTORS if getattr(roles, role) is not None}
+    given = {role: getattr(roles, role) for role in VECTORS if getattr(roles, role) is not None}
     for role, value in given.items():
         if isinstance(value, str):
             raise InputError(f"`{role}` names the column {value!r}, but matrices and LIBSVM files have no names")

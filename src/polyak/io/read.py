@@ -1,0 +1,115 @@
+"""Any kind of data as batches. Polars and Arrow are imported only once the data is seen to need them."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from polyak.errors import InputError
+from polyak.io.arrays import matrix_batches
+from polyak.io.files.paths import expand
+from polyak.io.reading import EVERYTHING, Reading
+
+_QUERIES = ("to_delayed", "collect_batches", "to_batches")  # of Dask, of a lazy Polars frame and of an Arrow dataset
+
+
+def read_batches(data: Any, reading: Reading = EVERYTHING) -> Any:
+    """A generator of table batches or of matrix batches."""
+    if names := paths_in(data):
+        from polyak.io.files.read import file_batches
+
+        yield from file_batches(names, reading)
+    elif is_frame(data):
+        from polyak.io.batch import Batch
+        from polyak.io.frames import to_frame
+
+        yield Batch(to_frame(data, reading))
+    else:
+        first, items = peek(_items(data))
+        if isinstance(first, tuple) and len(first) != 2:
+            raise InputError(f"a batch must be a frame, a matrix or a pair (X, y), not a tuple of {len(first)}")
+        features = first[0] if isinstance(first, tuple) else first
+        if is_path(first):
+            yield from read_batches(list(items), reading)
+        elif is_frame(features):
+            from polyak.io.frames import frame_batches
+
+            yield from frame_batches(items, reading)
+        else:
+            yield from matrix_batches(items)
+
+
+def can_reread(data: Any) -> bool:
+    """Whether `read_batches` can be called again for the same rows, which a pipe or an iterator gives only once."""
+    if names := paths_in(data):
+        return all(Path(file).is_file() for file in expand(names))
+    return is_frame(data) or isinstance(data, list | tuple) or any(hasattr(data, way) for way in _QUERIES)
+
+
+def paths_in(data: Any) -> Sequence[Any]:
+    """The paths that `data` consists of, or none if it is anything else."""
+    names = data if isinstance(data, list | tuple) else [data]
+    return names if all(map(is_path, names)) else []
+
+
+def _items(data: Any) -> Iterator[Any]:
+    """The batches of a stream, in whatever form it gives them."""
+    if hasattr(data, "to_delayed"):  # a Dask array or frame, one partition at a time
+        whole_rows = data.rechunk({1: -1}) if hasattr(type(data), "chunks") and data.ndim == 2 else data
+        return (part.compute() for part in np.ravel(whole_rows.to_delayed()))
+    if _library(data) == "polars" and hasattr(data, "collect_batches"):
+        from polyak.io.frames import lazy_frames
+
+        return lazy_frames(data)
+    if hasattr(data, "__arrow_c_stream__"):
+        import pyarrow as pa
+
+        return iter(pa.RecordBatchReader.from_stream(data))
+    if hasattr(data, "to_batches"):  # an Arrow dataset
+        return iter(data.to_batches())
+    if isinstance(data, Iterable) and not hasattr(data, "readline"):
+        return iter(data)
+    raise InputError(
+        f"cannot read data from a {type(data).__name__}: pass a matrix, a frame, a path or an iterator of batches"
+    )
+
+
+def is_matrix(data: Any) -> bool:
+    if isinstance(data, list | tuple):  # of rows, unless it holds paths or batches
+        first = data[0] if data else 0
+        if isinstance(first, tuple) and first and not is_path(first[0]):
+            first = first[0]
+        return not (is_path(first) or is_frame(first) or len(getattr(first, "shape", ())) > 1)
+    if is_frame(data) or is_path(data) or hasattr(data, "collect_batches") or hasattr(data, "to_delayed"):
+        return False
+    is_stream = hasattr(data, "__arrow_c_stream__") and not hasattr(data, "dtype")
+    return hasattr(data, "tocsr") or (hasattr(data, "__array__") and not is_stream)
+
+
+def is_frame(data: Any) -> bool:
+    """Whether this is a table held in memory."""
+    if isinstance(data, np.ndarray):
+        return data.dtype.names is not None
+    if _library(data):
+        return hasattr(type(data), "columns") and isinstance(data, Sized)
+    return isinstance(data, Mapping) and not hasattr(data, "tocsr")
+
+
+def is_path(data: Any) -> bool:
+    return isinstance(data, str | os.PathLike)
+
+
+def _library(data: Any) -> str:
+    """The frame library that the object's class comes from or extends, if any."""
+    packages = [kind.__module__.partition(".")[0] for kind in type(data).__mro__]
+    return next((package for package in packages if package in ("pandas", "polars", "pyarrow")), "")
+
+
+def peek(items: Iterator[Any]) -> tuple[Any, Iterator[Any]]:
+    first = next(items, None)
+    if first is None:
+        raise InputError("the data has no rows")
+    return first, chain([first], items)
