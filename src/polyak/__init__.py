@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from polyak.errors import DivergenceError as DivergenceError
     from polyak.errors import InputError as InputError
     from polyak.model.model import Model as Model
-    from polyak.model.store import load as load
+    from polyak.model.model import load as load
     from polyak.solvers.textbook.minimize import minimize as minimize
     from polyak.solvers.textbook.settings import SAG as SAG
     from polyak.solvers.textbook.settings import SAGA as SAGA
@@ -45,8 +45,7 @@ _HOMES = {
     "api.paths": ["path"],
     "solvers.textbook.minimize": ["minimize"],
     "solvers.textbook.settings": ["SGD", "Momentum", "GradientAveraging", "AdaGrad", "SAG", "SAGA"],
-    "model.model": ["Model"],
-    "model.store": ["load"],
+    "model.model": ["Model", "load"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 _PACKAGES = ("bounds", "estimators", "kernels")

@@ -1,6 +1,7 @@
 """The errors and warnings that polyak raises on purpose."""
 
 from importlib import import_module
+from numbers import Real
 from types import ModuleType
 
 
@@ -22,6 +23,12 @@ class MissingExtraError(PolyakError, ImportError):
 
 class ConvergenceWarning(UserWarning):
     """A fit that was meant to reach its tolerance stopped short of it."""
+
+
+def check_level(level: object) -> None:
+    """Refuse a confidence level that is not a probability."""
+    if not (isinstance(level, Real) and 0 < float(level) < 1):
+        raise InputError(f"the level must lie between 0 and 1, such as 0.95, not {level!r}")
 
 
 def require(module: str, extra: str) -> ModuleType:

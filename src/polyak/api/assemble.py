@@ -3,7 +3,8 @@
 import numpy as np
 
 from polyak.api.task import Task
-from polyak.model.model import Model, history_of
+from polyak.model.fitted import history_of
+from polyak.model.model import Model
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
 

@@ -92,7 +92,7 @@ def score(
 def _tables(model: "Model", files: list[str], roles: Any, level: float | None) -> Iterator[Any]:
     import polars as pl
 
-    from polyak.model.model import class_codes
+    from polyak.model.prediction import batches, class_codes
 
     bands = None
     if level is not None:
@@ -100,7 +100,7 @@ def _tables(model: "Model", files: list[str], roles: Any, level: float | None) -
 
         bands = Bands(model, level)
     labels = pl.Series([] if model.classes is None else [_label(value) for value in model.classes.tolist()])
-    for block, _, margins in model.batches(files, roles):
+    for block, _, margins in batches(model, files, roles):
         results = {"prediction": model.loss.mean(margins)}
         if bands:
             bounds = bands.around(block, margins)

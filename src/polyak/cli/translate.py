@@ -29,7 +29,7 @@ def fit_options(flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     if "inference" in options:
         options["inference"] = number_or_word(options["inference"])
     if "start" in options:
-        from polyak.model.store import load
+        from polyak.model.model import load
 
         options["start"] = load(options["start"])
     _configure(options, "loss", LOSSES, LOSS_SETTINGS)

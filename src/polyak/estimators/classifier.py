@@ -12,7 +12,8 @@ from polyak.engine.losses import Logistic, Softmax
 from polyak.errors import InputError
 from polyak.estimators.base import Estimator, as_target, as_vector, can_stream, loss_class
 from polyak.io.arrays import row_vector
-from polyak.model.model import Model, class_codes, to_means
+from polyak.model.model import Model
+from polyak.model.prediction import class_codes, to_means
 
 
 def _has_probabilities(estimator: "Classifier") -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from polyak.errors import InputError
+from polyak.errors import InputError, check_level
 from polyak.solvers.textbook import scaling
 
 KINDS = ("robust", "hc0", "classical", "cluster", "random_scaling")
@@ -67,7 +67,7 @@ class ErrorBars:
 
     def critical(self, level: float, freedom: np.ndarray) -> np.ndarray:
         """The half-width of an interval at this level, in standard errors."""
-        scaling.check_level(level)
+        check_level(level)
         if self.kind == "random_scaling":
             return np.full(np.shape(freedom), scaling.critical_value(level))
         from scipy.special import stdtrit

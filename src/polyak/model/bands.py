@@ -1,18 +1,14 @@
 """Intervals for the predicted mean: found for the margin, whose error is near normal, and put through the link."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from numpy import uint64
 
 from polyak.engine.jit import kernel
 from polyak.engine.losses import Logistic
 from polyak.engine.rows import Rows, entry, frozen, span
+from polyak.errors import check_level
 from polyak.io.block import Block
-from polyak.solvers.textbook.scaling import check_level
-
-if TYPE_CHECKING:
-    from polyak.model.model import Model
+from polyak.model.fitted import Fitted
 
 _PIECE = 1 << 20  # rows × outputs² worked on at once
 
@@ -20,7 +16,7 @@ _PIECE = 1 << 20  # rows × outputs² worked on at once
 class Bands:
     """A row gets the fewest degrees of freedom of the coefficients that it uses, and NaN if one has no error bar."""
 
-    def __init__(self, model: "Model", level: float) -> None:
+    def __init__(self, model: Fitted, level: float) -> None:
         check_level(level)
         bars = model.require_errors("an interval for the predicted mean", covariance=True)
         count, size = model.theta.shape
@@ -31,7 +27,7 @@ class Bands:
         self.critical = frozen(critical.max(axis=0))
 
     def around(self, block: Block, margins: np.ndarray) -> np.ndarray:
-        """For the rows of a block that `Model.batches` gave."""
+        """For the rows of a block that `batches` gave."""
         length = max(1, _PIECE // len(self.blocks) ** 2)
         starts = range(0, max(block.size, 1), length)
         return np.concatenate([self._piece(block.between(a, a + length), margins[a : a + length]) for a in starts])

@@ -1,12 +1,10 @@
 """What a summary says about the fit as a whole."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-if TYPE_CHECKING:
-    from polyak.model.model import Model
+from polyak.model.fitted import Fitted
 
 _TITLES = {
     "squared": "Least squares",
@@ -15,7 +13,7 @@ _TITLES = {
 }
 
 
-def title(model: "Model") -> str:
+def title(model: Fitted) -> str:
     loss, target = model.loss, model.roles.get("target")
     text = _TITLES.get(loss.name, f"{loss.name[0].upper()}{loss.name[1:]} regression")
     settings = [f"{name} {value:g}" for name, value in asdict(loss).items() if name in ("level", "delta", "power")]
@@ -26,7 +24,7 @@ def title(model: "Model") -> str:
     return text
 
 
-def facts(model: "Model") -> list[tuple[str, str]]:
+def facts(model: Fitted) -> list[tuple[str, str]]:
     rows = f"{model.rows:,}" + (f" used, {model.dropped:,} dropped for want of a target" if model.dropped else "")
     roles = [
         (role.capitalize(), model.roles[role] or "given") for role in ("offset", "exposure") if role in model.roles
@@ -48,7 +46,7 @@ def facts(model: "Model") -> list[tuple[str, str]]:
     ]
 
 
-def _penalty(model: "Model") -> str:
+def _penalty(model: Fitted) -> str:
     parts = [
         f"{name} = {strength:.4g}" if np.ndim(strength) == 0 else f"{name} by column, up to {np.max(strength):.4g}"
         for name, strength in (("l2", model.l2), ("l1", model.l1))
@@ -59,9 +57,9 @@ def _penalty(model: "Model") -> str:
     return "; ".join(parts) or "none"
 
 
-def _quality(model: "Model") -> tuple[str, str]:
+def _quality(model: Fitted) -> tuple[str, str]:
     loss, w = model.loss, model.theta[:, 1:]
-    if hasattr(model.encoding, "kernel"):  # whose ridge is not a sum over the coefficients, so cannot be taken off
+    if model.has_kernel:  # whose ridge is not a sum over the coefficients, so cannot be taken off
         return "Objective", f"{model.objective:.6g}"
     mean_loss = max(model.objective - float((model.l2 * w**2 / 2 + model.l1 * np.abs(w)).sum()), 0.0)
     remark = "" if model.gap < np.inf else " (an estimate)"
@@ -73,7 +71,7 @@ def _quality(model: "Model") -> tuple[str, str]:
     return "Deviance", f"{deviance}, a mean of {2 * mean_loss:.5g}{remark}"
 
 
-def _gap(model: "Model") -> str:
+def _gap(model: Fitted) -> str:
     """Both errors as a share of the optimum, so that they compare directly."""
     if model.gap < np.inf:
         text = f"{'at most' if model.certified else 'about'} {model.gap:.1e} from the optimiser"

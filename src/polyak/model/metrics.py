@@ -1,7 +1,7 @@
 """Scores on new data, summed batch by batch."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -12,22 +12,18 @@ from polyak.engine.threads import in_parallel
 from polyak.errors import InputError
 from polyak.features.dataset import Roles
 from polyak.io.arrays import counted_rows
-from polyak.model.model import class_codes
+from polyak.model.fitted import Fitted
+from polyak.model.prediction import batches, class_codes
 from polyak.model.text import listing
-
-if TYPE_CHECKING:
-    from polyak.model.model import Model
 
 _RANK_CELLS = 2_000_000  # margins of a class that are kept for the AUC; beyond that, neighbours are merged
 
 
-def score(
-    model: "Model", data: Any, roles: Roles, on_progress: Callable[[int], None] | None = None
-) -> dict[str, float]:
+def score(model: Fitted, data: Any, roles: Roles, on_progress: Callable[[int], None] | None = None) -> dict[str, float]:
     """rows and loss always; accuracy, and auc for two classes; deviance for GLMs; rmse, mae and r2 for numbers."""
     loss, totals, ranks = model.loss, np.zeros(7), (_Ranks(), _Ranks())
     anchor = None
-    for block, target, z in model.batches(data, roles, with_rows=False):
+    for block, target, z in batches(model, data, roles, with_rows=False):
         if target is None:
             raise InputError("there is no target to score against: pass y, or name its column")
         y = _numbers(target, loss.name) if model.classes is None else _class_numbers(target, model.classes)

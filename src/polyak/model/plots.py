@@ -1,16 +1,14 @@
 """Figures of runs, coefficients and penalty paths."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from polyak.errors import InputError, require
+from polyak.model.fitted import Fitted
+from polyak.model.summary import Summary
 from polyak.model.text import printable
-
-if TYPE_CHECKING:
-    from polyak.model.model import Model
-    from polyak.model.summary import Summary
 
 
 def new_figure(columns: int = 1, size: tuple[float, float] = (6.4, 4.2)) -> tuple[Any, Any]:
@@ -26,7 +24,7 @@ def literal(text: str) -> str:
     return ("\N{ZERO WIDTH SPACE}" if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
-def plot_histories(models: Sequence["Model"], labels: Sequence[str] | None) -> Any:
+def plot_histories(models: Sequence[Fitted], labels: Sequence[str] | None) -> Any:
     """f* is taken as the least that any converged run implies. With none converged, the objective itself is drawn."""
     if labels is not None and len(labels) != len(models):
         raise InputError(f"there are {len(models)} models but {len(labels)} labels")
@@ -42,7 +40,7 @@ def plot_histories(models: Sequence["Model"], labels: Sequence[str] | None) -> A
     return figure
 
 
-def plot_coefficients(summary: "Summary") -> Any:
+def plot_coefficients(summary: Summary) -> Any:
     """The intercept is left out, as is the size of a separated coefficient: either would squash the others."""
     lines = summary.lines
     shown = [i for i, name in enumerate(lines.name) if name != "intercept"]

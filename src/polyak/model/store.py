@@ -3,7 +3,7 @@
 from dataclasses import asdict, fields
 from os import PathLike
 from types import NoneType, UnionType
-from typing import Any, get_args, get_origin
+from typing import Any, TypeVar, get_args, get_origin
 
 import numpy as np
 
@@ -13,11 +13,13 @@ from polyak.errors import InputError
 from polyak.features.dataset import Encoding
 from polyak.features.load import restore_encoding
 from polyak.inference.error_bars import ErrorBars
-from polyak.model.model import Model, history_of
+from polyak.model.fitted import Fitted, history_of
 from polyak.model.statefile import damaged, read_state, write_state
 
+F = TypeVar("F", bound=Fitted)
 
-def save(model: Model, path: str | PathLike[str], solver: dict[str, Any] | None = None) -> None:
+
+def save(model: Fitted, path: str | PathLike[str], solver: dict[str, Any] | None = None) -> None:
     """`solver` is the state from which learning can go on; `load` passes over it."""
     state = {field.name: getattr(model, field.name) for field in fields(model)}
     state |= {
@@ -29,8 +31,8 @@ def save(model: Model, path: str | PathLike[str], solver: dict[str, Any] | None 
     write_state(path, {"model": state} | ({} if solver is None else {"solver": solver}))
 
 
-def load(path: str | PathLike[str]) -> Model:
-    """The model in a file that `Model.save`, `Online.save` or `polyak fit --output` wrote."""
+def restore(kind: type[F], path: str | PathLike[str]) -> F:
+    """Read the record in a file that `save` wrote, as an instance of `kind`."""
     content = read_state(path)
     if "model" not in content:
         raise InputError(f"{path} holds the state of an unfinished run, and no model")
@@ -42,7 +44,7 @@ def load(path: str | PathLike[str]) -> Model:
             "history": history_of(state["history"]),
             "errors": None if state["errors"] is None else ErrorBars.from_state(state["errors"]),
         }
-        model = Model(**state)
+        model = kind(**state)
         _check_types(model)
         _check_shapes(model)
     except (KeyError, TypeError, ValueError, AttributeError, OverflowError) as error:
@@ -88,7 +90,7 @@ def check_field_types(restored: Any) -> None:
                 raise TypeError(f"`{field.name}` is not of type {kinds[0].__name__}")
 
 
-def _check_types(model: Model) -> None:
+def _check_types(model: Fitted) -> None:
     check_field_types(model)
     if not all(isinstance(value, int | float) for value in model.details.values()):
         raise TypeError("a detail is not a number")
@@ -96,7 +98,7 @@ def _check_types(model: Model) -> None:
         raise TypeError("a note or a column's name is not text")
 
 
-def _check_shapes(model: Model) -> None:
+def _check_shapes(model: Fitted) -> None:
     """Compiled loops trust these sizes, so a file that lied about one would read other memory."""
     width, count = model.encoding.width, outputs(model.loss.part)
     if model.theta.shape != (count, width + 1) or model.theta.dtype != np.float64:

@@ -2,19 +2,16 @@
 
 from functools import cached_property
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyak.errors import InputError, require
+from polyak.errors import InputError, check_level, require
 from polyak.inference.error_bars import Cause
 from polyak.model.facts import facts, title
+from polyak.model.fitted import Fitted
 from polyak.model.page import Page, Section
 from polyak.model.text import listing, number_text, p_text
-from polyak.solvers.textbook.scaling import check_level
-
-if TYPE_CHECKING:
-    from polyak.model.model import Model
 
 _LARGEST = 40  # lines shown of a table that is over its limit
 _FEW = 30  # degrees of freedom that widen an interval visibly
@@ -36,7 +33,7 @@ class Lines(NamedTuple):
 
 
 class Summary:
-    def __init__(self, model: "Model", level: float = 0.95, limit: int | None = 200) -> None:
+    def __init__(self, model: Fitted, level: float = 0.95, limit: int | None = 200) -> None:
         check_level(level)
         if not (limit is None or (isinstance(limit, Integral) and limit >= 1)):
             raise InputError(f"`limit` must be a whole number of at least 1, or None, not {limit!r}")

@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from polyak.errors import InputError
 from polyak.inference.error_bars import ErrorBars
+from polyak.model.fitted import Fitted
 from polyak.model.text import listing, p_text
-
-if TYPE_CHECKING:
-    from polyak.model.model import Model
 
 _FEWEST = 4  # degrees of freedom below which one level's heavy tails would drown the test of its whole category
 
@@ -33,7 +31,7 @@ class WaldTest:
         return text + (f"; left out for too little support: {listing(self.left_out)}" if self.left_out else "")
 
 
-def wald_test(model: "Model", hypothesis: Any, value: Any) -> WaldTest:
+def wald_test(model: Fitted, hypothesis: Any, value: Any) -> WaldTest:
     from scipy.special import chdtrc, fdtrc
 
     bars = model.require_errors("a Wald test", covariance=True)
@@ -78,7 +76,7 @@ def _pooled(freedoms: np.ndarray) -> float:
     return float(2 + 1 / np.mean(1 / (freedoms - 2)))
 
 
-def _names(model: "Model", marked: np.ndarray) -> list[str]:
+def _names(model: Fitted, marked: np.ndarray) -> list[str]:
     names = ["intercept", *model.encoding.names()]
     return [names[j] for j in np.flatnonzero(marked.reshape(model.theta.shape).any(axis=0))]
 
@@ -86,7 +84,7 @@ def _names(model: "Model", marked: np.ndarray) -> list[str]:
 class _Contrasts:
     """Turns a hypothesis into rows over the flattened theta. For softmax, a name stands for it in every class."""
 
-    def __init__(self, model: "Model", bars: ErrorBars) -> None:
+    def __init__(self, model: Fitted, bars: ErrorBars) -> None:
         self.model, self.bars = model, bars
         self.places = {"intercept": 0} | {name: j for j, name in enumerate(model.encoding.names(), 1)}
         self.categories = {category.name: category for category in model.encoding.categories}

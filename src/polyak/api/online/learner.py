@@ -18,7 +18,8 @@ from polyak.errors import InputError
 from polyak.features.matrix import MatrixEncoding
 from polyak.io.arrays import check_finite, counted_rows
 from polyak.io.block import Block
-from polyak.model.model import Model, history_of
+from polyak.model.fitted import history_of
+from polyak.model.model import Model
 from polyak.solvers.stream.narrow import MOST_PARAMETERS, StagedNewton
 from polyak.solvers.stream.solver import WEIGHT, Solver
 from polyak.solvers.stream.textbook import Textbook, refuse_unless_streaming

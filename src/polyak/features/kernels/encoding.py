@@ -13,6 +13,7 @@ from polyak.errors import InputError
 from polyak.features.dataset import Category, Encoding, Roles
 from polyak.features.kernels.basis import Fourier
 from polyak.features.kernels.coordinates import Coordinates, split
+from polyak.features.kernels.expansion import Expansion
 from polyak.features.kernels.functions import KERNELS, Kernel
 from polyak.features.kernels.products import Products
 from polyak.features.load import encode, restore_encoding
@@ -20,7 +21,7 @@ from polyak.io.block import Block
 
 
 @dataclass(frozen=True, eq=False)
-class KernelEncoding:
+class KernelEncoding(Expansion):
     inner: Encoding
     kernel: Kernel  # with the bandwidth that was used
     coordinates: Coordinates

@@ -13,10 +13,10 @@ from polyak.engine import rules
 from polyak.engine.iterates import PENDING_G, PENDING_H, Eager, Step, W, begin_step, flush, move_all
 from polyak.engine.jit import inline, kernel
 from polyak.engine.threads import in_parallel, use_threads
-from polyak.errors import DivergenceError, InputError
+from polyak.errors import DivergenceError, InputError, check_level
 from polyak.objective.penalty import Penalty
 from polyak.solvers.textbook.run import Iterates
-from polyak.solvers.textbook.scaling import Excursions, check_level, critical_value, why_unscalable
+from polyak.solvers.textbook.scaling import Excursions, critical_value, why_unscalable
 from polyak.solvers.textbook.settings import METHODS, SGD, Method, Schedule
 
 Oracle = Callable[[np.ndarray, np.random.Generator], Any]

@@ -5,12 +5,10 @@ measure its scale, and the ratio of the average's error to that measure has a la
 """
 
 from functools import cache
-from numbers import Real
 
 import numpy as np
 
 from polyak.engine import rules
-from polyak.errors import InputError
 from polyak.solvers.textbook.settings import Method
 
 _BRIDGE = 1 / 6  # the mean of ∫B² for a Brownian bridge B
@@ -96,11 +94,6 @@ def critical_value(level: float) -> float:
         place = int(np.clip(np.searchsorted(-tail_chance(grid), level - 1), 1, 64))
         low, high = grid[place - 1], grid[place]
     return float(high)
-
-
-def check_level(level: object) -> None:
-    if not (isinstance(level, Real) and 0 < float(level) < 1):
-        raise InputError(f"the level must lie between 0 and 1, such as 0.95, not {level!r}")
 
 
 @cache

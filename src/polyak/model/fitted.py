@@ -1,0 +1,128 @@
+"""What a fit found, as plain data. Predictions, summaries, tests, plots and files are all made from this record."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from polyak.engine.loss import Loss
+from polyak.errors import InputError, check_level
+from polyak.features.dataset import Encoding
+from polyak.features.kernels.expansion import Expansion
+from polyak.inference.error_bars import ErrorBars
+
+HISTORY = np.dtype([(name, np.float64) for name in ("passes", "seconds", "objective", "gap")])
+
+
+@dataclass(kw_only=True, repr=False, eq=False)
+class Fitted:
+    """The record of a fit, with its estimates laid out as the user sees them. `Model` adds the actions."""
+
+    loss: Loss
+    encoding: Encoding
+    theta: np.ndarray  # [output, intercept and then every encoded column]
+    classes: np.ndarray | None
+    l2: float | np.ndarray  # as used; passing these two back to `fit` gives the same model
+    l1: float | np.ndarray
+    has_intercept: bool
+    references: np.ndarray  # encoded columns that are reference levels, and so not listed in `names` or `coef`
+    aliased: np.ndarray  # encoded columns held at zero because earlier ones determine them
+    separated: np.ndarray  # encoded columns whose optimum is infinite
+    roles: dict[str, str | None]  # target, offset and exposure, if used: the column's name, or None for an array
+
+    rows: int
+    dropped: int  # rows left out for want of a target
+    objective: float
+    converged: bool
+    gap: float  # (f − f*)/f*; NaN if the passes allowed no measurement
+    certified: bool  # whether `gap` is a proved bound and not an estimate
+    passes: float
+    reason: str  # why the run stopped
+    method: str
+    history: np.recarray  # with fields passes, seconds, objective and gap
+    details: dict[str, float] = field(default_factory=dict)  # such as the chosen step or the progressive loss
+    notes: list[str] = field(default_factory=list)
+    errors: ErrorBars | None = None
+    why_no_errors: str = "they were not computed"  # empty if there are some
+
+    @cached_property
+    def shown(self) -> np.ndarray:
+        """The encoded columns that `names` and `coef` list."""
+        return np.delete(np.arange(self.encoding.width), self.references)
+
+    @cached_property
+    def names(self) -> list[str]:
+        names = self.encoding.names()
+        return [names[j] for j in self.shown] if len(self.references) else names
+
+    @property
+    def has_kernel(self) -> bool:
+        return isinstance(self.encoding, Expansion)
+
+    @property
+    def coef(self) -> np.ndarray:
+        """One value for each of `names`; for softmax, a row of them for each class."""
+        return self._like_coef(self.theta)
+
+    @property
+    def intercept(self) -> float | np.ndarray:
+        return self._like_intercept(self.theta)
+
+    @property
+    def stderr(self) -> np.ndarray:
+        """The standard errors of `coef`: NaN where there is no valid interval, for the reason that `summary` gives."""
+        return self._like_coef(self._stderr)
+
+    @property
+    def intercept_stderr(self) -> float | np.ndarray:
+        return self._like_intercept(self._stderr)
+
+    @property
+    def covariance(self) -> np.ndarray:
+        """The covariance of the intercept and then `coef`, class by class for softmax. It is NaN where unknown."""
+        count, size = self.theta.shape
+        listed = (np.arange(count)[:, None] * size + np.r_[0, self.shown + 1]).ravel()
+        if self.errors is None or not self.errors.matrix.size:
+            return np.broadcast_to(np.nan, (len(listed), len(listed)))  # a view, as a wide model's would not fit
+        return self.errors.covariance()[np.ix_(listed, listed)]
+
+    def intervals(self, level: float = 0.95) -> np.ndarray:
+        """Return confidence intervals for `coef`, with a last axis of (lower, upper)."""
+        return self._like_coef(self.theta_intervals(level))
+
+    def intercept_interval(self, level: float = 0.95) -> np.ndarray:
+        bounds = self.theta_intervals(level)[:, 0]
+        return bounds if len(bounds) > 1 else bounds[0]
+
+    def theta_intervals(self, level: float) -> np.ndarray:
+        check_level(level)
+        reach = self._stderr * (self.errors.critical(level, self.errors.freedom) if self.errors else 1)
+        return np.stack([self.theta - reach, self.theta + reach], axis=-1)
+
+    def set_errors(self, errors: ErrorBars | str) -> None:
+        """Attach error bars, or the reason why there are none."""
+        self.errors, self.why_no_errors = (None, errors) if isinstance(errors, str) else (errors, "")
+
+    def require_errors(self, purpose: str, covariance: bool = False) -> ErrorBars:
+        if self.errors is None:
+            raise InputError(f"{purpose} needs error bars, and this model has none: {self.why_no_errors}")
+        if covariance and not self.errors.matrix.size:
+            raise InputError(f"{purpose} needs a covariance, and random scaling treats each coefficient alone")
+        return self.errors
+
+    @property
+    def _stderr(self) -> np.ndarray:
+        return self.errors.stderr if self.errors else np.full(self.theta.shape, np.nan)
+
+    def _like_coef(self, values: np.ndarray) -> np.ndarray:
+        listed = values[:, 1:][:, self.shown] if len(self.references) else values[:, 1:]
+        return listed if len(listed) > 1 else listed[0]
+
+    def _like_intercept(self, values: np.ndarray) -> float | np.ndarray:
+        return values[:, 0] if len(values) > 1 else float(values[0, 0])
+
+
+def history_of(records: Any) -> np.recarray:
+    """Turn rows of (passes, seconds, objective, gap) into a table with those fields."""
+    return np.array(records, np.float64).reshape(-1, len(HISTORY)).view(HISTORY)[:, 0].view(np.recarray)

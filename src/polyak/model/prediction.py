@@ -1,0 +1,86 @@
+"""From new data to margins, means and classes."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from polyak.engine.loss import Loss
+from polyak.engine.rows import Dense
+from polyak.engine.threads import in_parallel
+from polyak.errors import InputError
+from polyak.features.dataset import Roles
+from polyak.features.kernels.expansion import Expansion
+from polyak.features.load import encode
+from polyak.features.matrix import MatrixEncoding, attach
+from polyak.io.arrays import check_finite, is_by_columns
+from polyak.io.block import Block
+from polyak.io.source import MemorySource
+from polyak.model.fitted import Fitted
+from polyak.objective.problem import block_margins
+
+_CACHED_VALUES = 50_000  # margins that fit in a core's cache beside the temporaries of a link function
+
+
+def batches(
+    model: Fitted, data: Any, roles: Roles, with_rows: bool = True
+) -> Iterator[tuple[Block, np.ndarray | None, np.ndarray]]:
+    """Stream new data as (block, target as given, margins), in constant memory.
+
+    Without `with_rows`, a block may have no columns.
+    """
+    completed = {name: _as_fitted(model, name, getattr(roles, name)) for name in ("offset", "exposure")}
+    roles = Roles(roles.target, roles.weights, **completed)
+    if not with_rows and (z := _by_columns(model, data)) is not None:
+        block, target = attach(Dense(np.empty((len(z), 0))), roles)
+        yield block, target, z + block.offsets if len(block.offsets) else z
+        return
+    encoding = model.encoding
+    inner, margins = (encoding.inner, encoding.margins) if isinstance(encoding, Expansion) else (encoding, _margins)
+    for block, target in encode(inner, data, roles):
+        z = margins(block, model.theta)
+        if not np.isfinite(z).all():
+            check_finite(block)
+        yield block, target, z if len(model.theta) > 1 else z[:, 0]
+
+
+def _by_columns(model: Fitted, data: Any) -> np.ndarray | None:
+    """Multiply a matrix stored by columns, which is quicker than turning it into rows. Otherwise return None."""
+    plain = isinstance(model.encoding, MatrixEncoding)
+    if not (plain and is_by_columns(data) and data.shape[1] == model.encoding.width):
+        return None
+    with np.errstate(all="ignore"):
+        z = data @ model.coef.T + model.intercept
+    return z if np.isfinite(z).all() else None
+
+
+def _as_fitted(model: Fitted, role: str, given: Any) -> Any:
+    """An offset or exposure is needed for new data exactly when the fit had one."""
+    if given is None and role in model.roles:
+        if model.roles[role] is None:
+            raise InputError(f"the model was fitted with an {role}, so pass `{role}` for the new rows too")
+        return model.roles[role]
+    if given is not None and role == "exposure" and not model.loss.log_link:
+        raise InputError(f"`exposure` needs a log link, but the loss is {model.loss.name}")
+    if given is not None and len(model.theta) > 1:
+        raise InputError("one `offset` for all classes would cancel out of the softmax")
+    return given
+
+
+def _margins(block: Block, theta: np.ndarray) -> np.ndarray:
+    parts = list(in_parallel(lambda part: block_margins(part, theta), MemorySource(block).blocks()))
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def to_means(loss: Loss, z: np.ndarray) -> np.ndarray:
+    """Turn margins into predictions in place, a cacheful at a time."""
+
+    def convert(part: np.ndarray) -> None:
+        part[:] = loss.mean(part)
+
+    list(in_parallel(convert, np.array_split(z, 1 + z.size // _CACHED_VALUES) if z.size > _CACHED_VALUES else [z]))
+    return z
+
+
+def class_codes(margins: np.ndarray) -> np.ndarray:
+    return margins.argmax(axis=1) if margins.ndim == 2 else (margins > 0).astype(np.intp)
