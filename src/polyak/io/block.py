@@ -1,6 +1,6 @@
 """A block of rows with its targets: the unit that every source yields and every method consumes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,6 +40,10 @@ class Block(NamedTuple):
         """A copy of the rows at these positions."""
         y, weights, offsets = (frozen(vector[picks]) if len(vector) else ABSENT for vector in self[1:4])
         return Block(self.rows.take(picks), y, weights, offsets)
+
+    def where(self, keep: Callable[["Block"], np.ndarray]) -> "Block":
+        """A copy of the rows that `keep` marks."""
+        return self.take(np.flatnonzero(keep(self)))
 
     @staticmethod
     def join(blocks: Sequence["Block"]) -> "Block":

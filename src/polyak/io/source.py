@@ -46,6 +46,10 @@ class Source(ABC):
     def map(self, change: Callable[[Block], Block]) -> "Source":
         """The same rows with a change, such as a recoded target, made to each block."""
 
+    @abstractmethod
+    def where(self, keep: Callable[[Block], np.ndarray]) -> "Source":
+        """A copy of the rows that `keep` marks in each block, numbered afresh. It must mark at least one in all."""
+
     def reduce(self, task: Callable[[Block], T], combine: Callable[[T, T], T] = add_up) -> T:
         """One pass: combine task(block) over all blocks. Tasks must pickle, as they may run in another process."""
         return functools.reduce(combine, in_parallel(task, self.blocks()))
@@ -85,6 +89,9 @@ class MemorySource(Source):
 
     def map(self, change: Callable[[Block], Block]) -> "MemorySource":
         return MemorySource(change(self.resident))
+
+    def where(self, keep: Callable[[Block], np.ndarray]) -> "MemorySource":
+        return MemorySource(self.resident.where(keep))
 
     def sample(self, size: int, seed: int) -> Block:
         return _sample(size / self.size, seed, self.resident)[0]

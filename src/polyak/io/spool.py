@@ -8,6 +8,7 @@ back, so passes hand them back as they go; they stay in the system's file cache.
 import mmap
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -175,6 +176,20 @@ class CachedSource(Source):
 
     def map(self, change: Callable[[Block], Block]) -> "CachedSource":
         return CachedSource(self._cache, (*self._changes, change))
+
+    def where(self, keep: Callable[[Block], np.ndarray]) -> Source:
+        forms: list[tuple[Any, list[int]]] = []  # each block's storage, and the width that follows its arrays
+
+        def rebuilt(index: int, arrays: Sequence[np.ndarray]) -> Block:
+            (storage, width), (*rows, y, weights, offsets) = forms[index], arrays
+            return Block(storage(*rows, *width), y, weights, offsets)
+
+        with closing(Spool()) as spool:
+            for block in self.blocks():
+                if (kept := block.where(keep)).size:
+                    spool.add([field for field in (*kept.rows, *kept[1:4]) if isinstance(field, np.ndarray)])
+                    forms.append((type(kept.rows), [field for field in kept.rows if not isinstance(field, np.ndarray)]))
+            return spool.finish(rebuilt)
 
     def close(self) -> None:
         # Dropped rather than closed: the mapping, and the file with it, goes with the last block that views it.

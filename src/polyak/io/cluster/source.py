@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial
+from itertools import accumulate
 from typing import TypeVar
 
 import numpy as np
@@ -11,7 +12,7 @@ from distributed import Client, Future
 from polyak.engine.rows import Rows, frozen
 from polyak.errors import InputError, PolyakError
 from polyak.io.block import Block
-from polyak.io.cluster.rounds import one_round
+from polyak.io.cluster.rounds import on_each, one_round
 from polyak.io.source import MemorySource, Source, add_up
 
 T = TypeVar("T")
@@ -42,6 +43,14 @@ class ClusterSource(Source):
         changed.stored += self.size * (changed._example.rows.stored - self._example.rows.stored)
         return changed
 
+    def where(self, keep: Callable[[Block], np.ndarray]) -> "ClusterSource":
+        kept = on_each(self._client, "where", partial(_kept_rows, self._changes, keep), self._held)
+        sizes, stored = one_round(self._client, kept, lambda block: ([block.size], block.rows.stored), add_up)
+        places = zip(kept, accumulate(sizes, initial=0), sizes, strict=False)
+        filled = zip(*((block, first) for block, first, size in places if size), strict=True)
+        held = on_each(self._client, "rows", lambda block, first: block._replace(first=first), *filled)
+        return ClusterSource(self._client, held, sum(sizes), stored, self._example.rows)
+
     def blocks(self) -> Iterator[Block]:
         # Steps in sequence would keep one worker busy at a time, and averaging the workers' own models is wrong
         # whenever their partitions differ.
@@ -68,3 +77,7 @@ def _on_partition(
         return task(block)
 
     return MemorySource(whole).reduce(changed_task, combine)
+
+
+def _kept_rows(changes: tuple[Change, ...], keep: Callable[[Block], np.ndarray], whole: Block) -> Block:
+    return Block.join(_on_partition(changes, lambda block: [block.where(keep)], add_up, whole))
