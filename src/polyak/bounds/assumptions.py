@@ -1,7 +1,7 @@
 """What is known about a problem: the constants that the theorems are stated in."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from polyak.bounds.checks import count, non_negative, positive
 from polyak.errors import InputError
@@ -14,11 +14,12 @@ MEANINGS = {
     "M": "the Lipschitz constant of the Hessian, 0 for least squares",
     "tau": "the fourth moment of the gradient noise",
 }
+_SWITCHES = ("smooth_samples", "projected")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Assumptions:
-    """Constants of a convex objective f = E fₖ with minimiser θ*. `None` means unknown.
+    """These are the constants of a convex objective f = E fₖ with minimiser θ*. `None` means unknown.
 
     `mu` may be any lower bound on the true constant, and the others any upper bound.
 
@@ -49,48 +50,39 @@ class Assumptions:
     projected: bool = False
 
     def __post_init__(self) -> None:
-        for name in ("delta0", "mu", "L", "sigma", "B", "M", "tau", "trace", "w0"):
-            value = getattr(self, name)
-            if value is not None or name == "delta0":
-                check = positive if name == "L" else non_negative
-                object.__setattr__(self, name, check(name, value))
+        for name, value in vars(self).items():
+            if name == "delta0" or not (value is None or name in _SWITCHES):
+                object.__setattr__(self, name, (positive if name == "L" else non_negative)(name, value))
         if self.mu is not None and self.L is not None and self.mu > self.L:
             raise InputError(f"mu = {self.mu:g} exceeds L = {self.L:g}: the least curvature cannot pass the greatest")
 
     def constants(self, batch: int = 1) -> "Constants":
-        """The constants of the mean of `batch` independent gradients, with the defaults filled in."""
-        batch = count("batch", batch)
-        B = _or_infinity(self.B)
-        tau = B if self.tau is None else self.tau
-        sigma = min(tau, B) if self.sigma is None else self.sigma
-        single = Constants(
-            delta0=self.delta0,
-            mu=self.mu or 0.0,
-            L=_or_infinity(self.L),
-            sigma=sigma,
-            B=B,
-            M=_or_infinity(self.M),
-            tau=tau,
-            trace=_or_infinity(self.trace),
-            w0=self.delta0 * self.delta0 if self.w0 is None else self.w0,
-            smooth_samples=self.smooth_samples,
-            projected=self.projected,
-        )
-        if self.trace is None and single.mu:
-            single = replace(single, trace=(sigma / single.mu) * (sigma / single.mu))
-        return single.batched(batch)
+        """Return the constants of the mean of `batch` independent gradients, with the defaults filled in.
+
+        Averaging shrinks the noise at θ*, which has mean zero. It leaves L, B and M valid.
+        """
+        batch, mu = count("batch", batch), self.mu or 0.0
+        stated = {name: value for name, value in vars(self).items() if value is not None}
+        tau = stated.get("tau", stated.get("B", math.inf))
+        sigma = stated.get("sigma", min(tau, stated.get("B", math.inf)))
+        trace = stated.get("trace", (sigma / mu) * (sigma / mu) if mu else math.inf)
+        if 0 < tau < math.inf:
+            # Expanding the fourth power of a sum of b such terms leaves at most b·τ⁴ + 3b(b − 1)·σ⁴.
+            tau *= ((1 + 3 * (batch - 1) * min(sigma / tau, 1.0) ** 4) / batch**3) ** 0.25
+        noise = {"sigma": sigma / math.sqrt(batch), "tau": tau, "trace": trace / batch}
+        return Constants(**{"mu": mu, "w0": self.delta0 * self.delta0} | stated | noise)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Constants:
-    """`Assumptions` as plain numbers. An unknown constant takes the value that claims nothing: 0 for mu, else ∞."""
+    """These are `Assumptions` as plain numbers. An unknown one has the value that claims nothing: 0 for mu, else ∞."""
 
     delta0: float
     mu: float
-    L: float
+    L: float = math.inf
     sigma: float
-    B: float
-    M: float
+    B: float = math.inf
+    M: float = math.inf
     tau: float
     trace: float
     w0: float
@@ -99,15 +91,3 @@ class Constants:
 
     def knows(self, name: str) -> bool:
         return self.mu > 0 if name == "mu" else math.isfinite(getattr(self, name))
-
-    def batched(self, size: int) -> "Constants":
-        """Averaging shrinks the noise at θ*, which has mean zero. It leaves L, B and M valid."""
-        tau = self.tau
-        if 0 < tau < math.inf:
-            # Expanding the fourth power of a sum of b such terms leaves at most b·τ⁴ + 3b(b − 1)·σ⁴.
-            tau *= ((1 + 3 * (size - 1) * min(self.sigma / tau, 1.0) ** 4) / size**3) ** 0.25
-        return replace(self, sigma=self.sigma / math.sqrt(size), tau=tau, trace=self.trace / size)
-
-
-def _or_infinity(value: float | None) -> float:
-    return math.inf if value is None else value

@@ -27,7 +27,7 @@ def positive(name: str, value: object) -> float:
 
 
 def counts(name: str, values: ArrayLike, least: int = 1) -> Counts:
-    """Whole numbers, which may be written as floats such as 1e9."""
+    """Check for whole numbers, which may be written as floats such as 1e9."""
     array = np.asarray(values)
     rule = f"{name} must be a whole number from {least} to {LARGEST_COUNT:.0e}"
     if array.dtype.kind not in "iuf" or array.size == 0:

@@ -7,17 +7,17 @@ from polyak.bounds.checks import Floats
 
 
 def phi(beta: float, n: Floats) -> Floats:
-    """φ_β(n) = (n^β − 1)/β, which tends to ln n as β → 0."""
+    """Return φ_β(n) = (n^β − 1)/β, which tends to ln n as β → 0."""
     return np.log(n) if beta == 0 else np.expm1(beta * np.log(n)) / beta
 
 
 def times_exp(factor: float | Floats, exponent: Floats) -> Floats:
-    """factor·exp(exponent), also where the exponential alone would overflow."""
+    """Return factor·exp(exponent), also where the exponential alone would overflow."""
     return np.exp(np.log(factor) + exponent)
 
 
 def initial_error(c: Constants) -> float:
-    """K = δ₀ + σ²/L²."""
+    """Return the paper's K = δ₀ + σ²/L²."""
     return c.delta0 + np.square(c.sigma / c.L)
 
 
@@ -57,17 +57,17 @@ CLOSED = {1: theorem1, 2: theorem2, 4: theorem4, 5: theorem5, 6: theorem6, 7: th
 
 
 def _power_sum(p: float, n: Floats) -> Floats:
-    """At least Σₖ≤ₙ k^−p. The 1 is the first term, which the integral φ leaves out."""
+    """Bound Σₖ≤ₙ k^−p from above. The 1 is the first term, which the integral φ leaves out."""
     return 1 + phi(1 - p, n)
 
 
 def _damped_power_sum(b: float, n: Floats) -> Floats:
-    """At least n^−b Σₖ≤ₙ k^(b − 2), arranged so that n^b is never formed."""
+    """Bound n^−b Σₖ≤ₙ k^(b − 2) from above, without ever forming n^b."""
     return n**-b + phi(1 - b, n) / n + n**-2.0
 
 
 def _squared_gradient(c: Constants, C: float, alpha: float, n: Floats) -> Floats:
-    """A bound on E‖gₖ‖² over the whole run, from smoothness. It takes the place of B²."""
+    """Bound E‖gₖ‖² over the whole run by smoothness. The result takes the place of B²."""
     return times_exp(2 * np.square(c.L) * initial_error(c), 2 * np.square(c.L * C) * _power_sum(2 * alpha, n))
 
 

@@ -15,7 +15,7 @@ from polyak.errors import InputError
 
 @dataclass(frozen=True)
 class Bound:
-    """An upper bound on an expected error after n steps, unless `guaranteed` is false."""
+    """This is an upper bound on an expected error after n steps, unless `guaranteed` is false."""
 
     value: float
     n: int
@@ -37,7 +37,7 @@ class Bound:
 
 @dataclass(frozen=True, eq=False)
 class Curve:
-    """Bounds at many n, and the theorem that gave each. `curve[i]` is a `Bound`."""
+    """A curve holds the bounds at many n, and the theorem that gave each. `curve[i]` is a `Bound`."""
 
     values: Floats
     n: Counts
@@ -98,7 +98,7 @@ def curve(
     batch: int = 1,
     average_from: int = 0,
 ) -> Curve:
-    """`bound` at each of many n, in any order, from one pass over the steps.
+    """Evaluate `bound` at each of many n, in any order, in one pass over the steps.
 
     Theorems 4 and 5 also need a sum of n terms for each n, so space the n logarithmically for those.
     """

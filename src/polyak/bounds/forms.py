@@ -1,9 +1,9 @@
 """The forms in which a theorem can be evaluated, and the route from each form's name to its numbers."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from polyak.bounds.assumptions import Constants
 from polyak.bounds.checks import Counts, Floats, nan_to_infinity
 from polyak.bounds.closed import CLOSED
 from polyak.bounds.printed import PRINTED, PRINTED_C_FIXED
-from polyak.bounds.recursions import RECURSIONS, Run, follow
+from polyak.bounds.recursions import RECURSIONS, Course, paper_recursion
 from polyak.bounds.steps import PowerLaw, Schedule, long_strides, single_steps
 from polyak.errors import InputError
 
@@ -21,7 +21,7 @@ LONGEST_RECURSION = 10**10  # already minutes of work
 
 
 class Form(NamedTuple):
-    theorems: Collection[int]
+    theorems: Mapping[int, Callable[..., Any]]  # a recursion or a formula for each
     guaranteed: bool
 
 
@@ -29,12 +29,11 @@ FORMS = {
     "recursion": Form(RECURSIONS, guaranteed=True),
     "strided": Form(RECURSIONS, guaranteed=True),
     "closed": Form(CLOSED, guaranteed=True),
-    "recursion_H2": Form([1], guaranteed=True),
-    "recursion6": Form([1], guaranteed=True),
+    "recursion_H2": Form({1: lambda c, run: RECURSIONS[1](replace(c, smooth_samples=False), run)}, guaranteed=True),
+    "recursion6": Form({1: paper_recursion}, guaranteed=True),
     "printed": Form(PRINTED, guaranteed=False),
     "printed_C_fixed": Form(PRINTED_C_FIXED, guaranteed=False),
 }
-_FORMULAS = {"closed": CLOSED, "printed": PRINTED, "printed_C_fixed": PRINTED_C_FIXED}
 
 
 def form_named(name: str, theorem: int | None) -> Form:
@@ -51,38 +50,34 @@ def form_named(name: str, theorem: int | None) -> Form:
 
 @np.errstate(all="ignore")
 def evaluate(form: str, theorem: int, c: Constants, schedule: Schedule, n: Counts, average_from: int) -> Floats:
-    """One theorem's bounds at the sorted, distinct step numbers `n`."""
+    """Return one theorem's bounds at the sorted, distinct step numbers `n`."""
+    rule = FORMS[form].theorems[theorem]
     if form.startswith("recursion"):
-        return _joined(_recursion(form, theorem, c, schedule, n, average_from))
+        return _joined(rule(c, _stepwise_course(schedule, n, average_from)))
     if not isinstance(schedule, PowerLaw):
         raise InputError(f"the {form} form needs steps given as (C, alpha); the recursion takes any steps")
     if form == "strided":
         return side_by_side(theorem, c, np.array([schedule.C]), np.array([schedule.alpha]), n, average_from)[0]
     if average_from:
         raise InputError(f"the {form} form averages from the start; use the recursion to delay the average")
-    return nan_to_infinity(_FORMULAS[form][theorem](c, schedule.C, schedule.alpha, n.astype(np.float64)))
+    return nan_to_infinity(rule(c, schedule.C, schedule.alpha, n.astype(np.float64)))
 
 
 @np.errstate(all="ignore")
 def side_by_side(
     theorem: int, c: Constants, C: Floats, alpha: Floats, n: Counts, average_from: int = 0, strides: int = STRIDES
 ) -> Floats:
-    """The strided form, with a row for each pair of C and alpha and a column for each n."""
-    run = Run(strided, partial(long_strides, C, alpha, n, average_from, strides), n, average_from)
+    """Evaluate the strided form, with a row for each pair of C and alpha and a column for each n."""
+    run = Course(strided, partial(long_strides, C, alpha, n, average_from, strides), n, average_from)
     return _joined(RECURSIONS[theorem](c, run))
 
 
-def _recursion(
-    form: str, theorem: int, c: Constants, schedule: Schedule, n: Counts, average_from: int
-) -> Iterator[Floats]:
+def _stepwise_course(schedule: Schedule, n: Counts, average_from: int) -> Course:
     if n[-1] > LONGEST_RECURSION:
         raise InputError(f"the recursion visits every step, too many at n = {n[-1]:.3g}: use the strided form")
     from polyak.bounds import stepwise  # only this form pays for importing Numba
 
-    run = Run(stepwise, partial(single_steps, schedule, int(n[-1]), average_from), n, average_from)
-    if form == "recursion6":
-        return follow(stepwise.paper_distance, c, run)
-    return RECURSIONS[theorem](replace(c, smooth_samples=False) if form == "recursion_H2" else c, run)
+    return Course(stepwise, partial(single_steps, schedule, int(n[-1]), average_from), n, average_from)
 
 
 def _joined(pieces: Iterator[Floats]) -> Floats:

@@ -20,10 +20,14 @@ from polyak.bounds.theorems import Theorem, is_gap, select
 from polyak.errors import InputError
 
 ALPHAS = np.sort(np.append(np.arange(21) / 20, 2 / 3))
-SEARCH_STRIDES = 150
+SEARCH_STRIDES = 150  # coarse, but enough to rank values of C
 GRID = np.linspace(-1, 1, 15)  # where ln C is tried, in units of the window's half-width
 # One round of the search each: the factor by which it looks for a smaller n than the round before found.
 ROUNDS = (LARGEST_COUNT, 1000, 10, 2)
+SEARCH_RUNGS, FINAL_RUNGS = 24, 200  # values of n tried at once; two final ladders settle n to a part in a thousand
+ZOOM = 1.25 * (GRID[1] - GRID[0])  # keeps a little more than the neighbouring grid points, as the best C moves with n
+WINDOW_MARGIN = 4.0  # in ln C, beyond the step sizes that the constants suggest
+LARGEST_LOG = 700  # exp overflows soon after
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ def plan(
     quantity: str | None = None,
     batch: int = 1,
 ) -> Plan:
-    """The C and alpha with the least bound after `n` steps, or with the fewest steps to a bound of `target`.
+    """Find the C and alpha with the least bound after `n` steps, or with the fewest steps to a bound of `target`.
 
     Give `C`, `alpha` or both to hold them fixed. The other arguments are those of `bound`.
 
@@ -90,7 +94,7 @@ def plan(
 
 
 class _Draft(NamedTuple):
-    """For one theorem and one n, a C and its bound for each alpha."""
+    """For one theorem and one n, a draft holds a C and its bound for each alpha."""
 
     theorem: Theorem
     n: int
@@ -105,14 +109,14 @@ class _Goal(NamedTuple):
     target: float | None
 
     def ladder(self, low: float, high: int, rungs: int) -> Counts:
-        """The n to try. With a fixed budget there is only one."""
+        """Return the n to try. With a fixed budget there is only one."""
         if self.target is None:
             return np.array([high])
         return np.unique(np.geomspace(max(low, 1), high, rungs).round().astype(np.int64))
 
     @np.errstate(all="ignore")
     def climb(self, theorem: Theorem, C: Floats, alphas: Floats, ladder: Counts, strides: int) -> tuple[int, Floats]:
-        """The first rung at which some schedule meets the target, or else the last, and every bound there."""
+        """Return the first rung at which some schedule meets the target, or else the last, and every bound there."""
         table = side_by_side(theorem.number, self.c, C, alphas, ladder, strides=strides)
         table = nan_to_infinity(table * theorem.factor(self.c, self.quantity))
         met = np.flatnonzero(table.min(axis=0) <= (self.target or 0.0))
@@ -125,15 +129,14 @@ def _search(goal: _Goal, theorem: Theorem, n: int, alphas: Floats, fixed_C: floa
     centre, half_width = _window(goal.c, alphas, n)
     each = np.arange(alphas.size)
     for reach in ROUNDS:
-        C = np.exp(np.clip(centre[:, None] + half_width[:, None] * GRID, -700, 700))
+        C = np.exp(np.clip(centre[:, None] + half_width[:, None] * GRID, -LARGEST_LOG, LARGEST_LOG))
         if fixed_C is not None:
             C = np.full((alphas.size, 1), fixed_C)
-        ladder = goal.ladder(n / reach, n, rungs=24)
+        ladder = goal.ladder(n / reach, n, SEARCH_RUNGS)
         rung, values = goal.climb(theorem, C.ravel(), np.repeat(alphas, C.shape[1]), ladder, SEARCH_STRIDES)
         n, values = int(ladder[rung]), values.reshape(C.shape)
         best = values.argmin(axis=1)
-        # Keep a little more than the neighbouring grid points, as the best C moves with n.
-        centre, half_width = np.log(C[each, best]), half_width * 1.25 * (GRID[1] - GRID[0])
+        centre, half_width = np.log(C[each, best]), half_width * ZOOM
     chosen = C[each, best]
     if fixed_C is None:  # rounded before the final bound is taken, so that it holds for C as printed
         chosen = np.array([float(f"{value:.3g}") for value in chosen])
@@ -141,21 +144,20 @@ def _search(goal: _Goal, theorem: Theorem, n: int, alphas: Floats, fixed_C: floa
 
 
 def _window(c: Constants, alphas: Floats, n: int) -> tuple[Floats, Floats]:
-    """The centre and half-width of a range of ln C that spans every step size the constants suggest."""
+    """Return the centre and half-width of a range of ln C that spans every step size the constants suggest."""
     scales = [-math.log(curvature) for curvature in (c.mu, c.L) if 0 < curvature < math.inf]
     scales += [math.log(c.delta0 or 1) / 2 - math.log(size) for size in (c.sigma, c.B) if 0 < size < math.inf]
-    margin = 4.0
     # Steps that decay slowly add up to more, so they may have to start smaller.
-    low = min(scales, default=0.0) - margin - (1 - alphas) * math.log(n)
-    high = max(scales, default=0.0) + margin
+    low = min(scales, default=0.0) - WINDOW_MARGIN - (1 - alphas) * math.log(n)
+    high = max(scales, default=0.0) + WINDOW_MARGIN
     return (high + low) / 2, (high - low) / 2
 
 
 def _settle(goal: _Goal, draft: _Draft) -> _Draft:
-    """Bound the draft's schedules with fine strides and, given a target, narrow n to about a part in a thousand."""
+    """Bound the draft's schedules with fine strides and, given a target, narrow n down."""
 
     def within(low: int, high: int) -> tuple[_Draft, int]:
-        ladder = goal.ladder(low, high, rungs=200)
+        ladder = goal.ladder(low, high, FINAL_RUNGS)
         rung, values = goal.climb(draft.theorem, draft.C, draft.alphas, ladder, STRIDES)
         return draft._replace(n=int(ladder[rung]), values=values), int(ladder[max(rung - 1, 0)])
 

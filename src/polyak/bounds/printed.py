@@ -4,6 +4,8 @@ Those of Theorems 1, 2, 5 and 7 fall below the true error on some problems, and 
 Theorem 3's rests on a constant that the paper does not give.
 """
 
+from functools import partial
+
 import numpy as np
 
 from polyak.bounds.assumptions import Constants
@@ -54,17 +56,9 @@ def theorem7(c: Constants, C: float, alpha: float, n: Floats, fix_C: bool = Fals
     return _farthest(c, C, alpha, n) / (2 * C * n ** (1 - alpha)) + noise
 
 
-def _theorem2_C_fixed(c: Constants, C: float, alpha: float, n: Floats) -> Floats:
-    return theorem2(c, C, alpha, n, fix_C=True)
-
-
-def _theorem7_C_fixed(c: Constants, C: float, alpha: float, n: Floats) -> Floats:
-    return theorem7(c, C, alpha, n, fix_C=True)
-
-
 PRINTED = {1: theorem1, 2: theorem2, 4: theorem4, 5: theorem5, 6: theorem6, 7: theorem7}
 # Two formulas carry a wrong power of C. These repair that alone, which is not enough to make them true.
-PRINTED_C_FIXED = {2: _theorem2_C_fixed, 7: _theorem7_C_fixed}
+PRINTED_C_FIXED = {2: partial(theorem2, fix_C=True), 7: partial(theorem7, fix_C=True)}
 
 
 def _farthest(c: Constants, C: float, alpha: float, n: Floats) -> Floats:

@@ -7,9 +7,11 @@ from polyak.bounds.checks import Floats, count, positive
 from polyak.bounds.theorems import theorem_numbered
 from polyak.errors import InputError
 
+_ROUNDING = 1e-8  # the asymmetry or negative eigenvalue, relative to the largest entry, that a computed matrix may have
+
 
 def rate(theorem: int, alpha: float, *, quadratic: bool = False, improved: bool = False) -> float | None:
-    """The β for which a theorem's own quantity is O(n^−β), up to a logarithm, or None if it promises nothing.
+    """Return the β for which a theorem's own quantity is O(n^−β), up to a logarithm, or None if it promises nothing.
 
     Args:
         alpha: strictly between 0 and 1. At 1 the rate depends on mu·C.
@@ -31,7 +33,7 @@ def rate(theorem: int, alpha: float, *, quadratic: bool = False, improved: bool 
 
 
 def cramer_rao(hessian: ArrayLike, covariance: ArrayLike, n: float = 1) -> float:
-    """tr(H⁻¹ΣH⁻¹)/n: what the average's mean squared error tends to. It is not a bound at any finite n.
+    """Return tr(H⁻¹ΣH⁻¹)/n, to which the average's mean squared error tends. It is no bound at any finite n.
 
     H is the Hessian of f and Σ the covariance of one gradient, both at θ*. With n = 1 this is `Assumptions.trace`.
     """
@@ -39,7 +41,7 @@ def cramer_rao(hessian: ArrayLike, covariance: ArrayLike, n: float = 1) -> float
     if H.shape != covariance.shape:
         raise InputError(f"the hessian has shape {H.shape} but the covariance has shape {covariance.shape}")
     variances = np.linalg.eigvalsh(covariance)
-    if variances[0] < -1e-10 * variances[-1]:
+    if variances[0] < -_ROUNDING * variances[-1]:
         raise InputError("the covariance has a negative eigenvalue")
     try:
         half_inverse = np.linalg.inv(np.linalg.cholesky(H))
@@ -53,7 +55,7 @@ def cramer_rao(hessian: ArrayLike, covariance: ArrayLike, n: float = 1) -> float
 
 def _symmetric(name: str, values: ArrayLike) -> Floats:
     matrix = np.atleast_2d(np.asarray(values, dtype=np.float64))
-    square = matrix.size > 0 and matrix.shape == (len(matrix), len(matrix))
-    if not (square and np.isfinite(matrix).all() and np.abs(matrix - matrix.T).max() <= 1e-8 * np.abs(matrix).max()):
+    finite_square = matrix.size > 0 and matrix.shape == (len(matrix), len(matrix)) and np.isfinite(matrix).all()
+    if not (finite_square and np.abs(matrix - matrix.T).max() <= _ROUNDING * np.abs(matrix).max()):
         raise InputError(f"the {name} must be a symmetric matrix of finite numbers")
     return matrix

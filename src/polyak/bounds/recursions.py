@@ -7,6 +7,7 @@ n and memory does not grow with the run. The sums are written for strides; a sin
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -22,38 +23,53 @@ class Maps(Protocol):
     """Carry a bound across a block, giving its value after each stride. The modules `stepwise` and `strided` do."""
 
     def distance(self, c: Constants, strides: Strides, u: Start) -> Floats:
-        """E‖θ − θ*‖² under strong convexity and smoothness."""
+        """Bound E‖θ − θ*‖² under strong convexity and smoothness."""
 
-    def projected_distance(self, c: Constants, strides: Strides, u: Start) -> Floats:
-        """E‖θ − θ*‖² under strong convexity and bounded gradients."""
+    def affine(self, strides: Strides, rate: Floats, term: Floats, u: Start, cap: float) -> Floats:
+        """Apply u ↦ min((1 + rate)₊·u + term, cap) at each step, given each stride's worst rate and term."""
 
     def fourth_moment(self, c: Constants, strides: Strides, u_before: Floats, w: Start) -> Floats:
-        """E‖θ − θ*‖⁴ under strong convexity and smoothness."""
+        """Bound E‖θ − θ*‖⁴ under strong convexity and smoothness."""
 
     def convex_distance(self, c: Constants, strides: Strides, u: Start) -> tuple[Floats, Floats]:
-        """E‖θ − θ*‖² under smoothness alone, and the noise V in δₖ ≤ δₖ₋₁ − 2γ·gapₖ₋₁ + γ²V."""
+        """Bound E‖θ − θ*‖² under smoothness alone, and also the noise V in δₖ ≤ δₖ₋₁ − 2γ·gapₖ₋₁ + γ²V."""
 
     def gap(self, c: Constants, strides: Strides, u_before: Floats, u: Floats, v: Start) -> Floats:
-        """E f(θ) − f(θ*) by the descent lemma, with gradients limited by B if it is known, else by sigma."""
+        """Bound E f(θ) − f(θ*) by the descent lemma, with gradients limited by B if it is known, else by sigma."""
 
 
 @dataclass(frozen=True)
-class Run:
+class Course:
+    """The recursions follow these steps with these maps, and report at each n."""
+
     maps: Maps
     blocks: Callable[[], Iterator[Strides]]
     n: Counts  # sorted and distinct
     average_from: int = 0  # the end of a block
 
 
-def theorem1(c: Constants, run: Run) -> Iterator[Floats]:
-    return follow(run.maps.distance, c, run)
+def theorem1(c: Constants, run: Course) -> Iterator[Floats]:
+    return _follow(partial(run.maps.distance, c), c.delta0, run)
 
 
-def theorem2(c: Constants, run: Run) -> Iterator[Floats]:
-    return follow(run.maps.projected_distance, c, run)
+def paper_recursion(c: Constants, run: Course) -> Iterator[Floats]:
+    """Follow recursion (6) of the paper, which is stated for single steps."""
+
+    def advance(strides: Strides, u: Start) -> Floats:
+        rate = 2 * (c.L * strides.last) ** 2 - 2 * c.mu * strides.last
+        return run.maps.affine(strides, rate, 2 * (c.sigma * strides.last) ** 2, u, math.inf)
+
+    return _follow(advance, c.delta0, run)
 
 
-def theorem3(c: Constants, run: Run) -> Iterator[Floats]:
+def theorem2(c: Constants, run: Course) -> Iterator[Floats]:
+    def advance(strides: Strides, u: Start) -> Floats:
+        return run.maps.affine(strides, -2 * c.mu * strides.last, (c.B * strides.first) ** 2, u, np.square(c.B / c.mu))
+
+    return _follow(advance, c.delta0, run)
+
+
+def theorem3(c: Constants, run: Course) -> Iterator[Floats]:
     u_chain, w_chain, inverse_steps = _Chain(c.delta0), _Chain(c.w0), _Chain(0.0)
     drift, variance, plain = _Sum(), _Sum(), _Sum()
     for strides in run.blocks():
@@ -78,36 +94,35 @@ def theorem3(c: Constants, run: Run) -> Iterator[Floats]:
         yield np.fmin(linearised, plain.add(strides.length * root, at) / averaged) ** 2
 
 
-def theorem4(c: Constants, run: Run) -> Iterator[Floats]:
+def theorem4(c: Constants, run: Course) -> Iterator[Floats]:
     return _last_gap(replace(c, B=math.inf), run)
 
 
-def theorem5(c: Constants, run: Run) -> Iterator[Floats]:
+def theorem5(c: Constants, run: Course) -> Iterator[Floats]:
     return _last_gap(c, run)
 
 
-def theorem6(c: Constants, run: Run) -> Iterator[Floats]:
+def theorem6(c: Constants, run: Course) -> Iterator[Floats]:
     return _average_gap(replace(c, B=math.inf), run)
 
 
-def theorem7(c: Constants, run: Run) -> Iterator[Floats]:
+def theorem7(c: Constants, run: Course) -> Iterator[Floats]:
     return _average_gap(replace(c, L=math.inf), run)
 
 
 RECURSIONS = {1: theorem1, 2: theorem2, 3: theorem3, 4: theorem4, 5: theorem5, 6: theorem6, 7: theorem7}
 
 
-def follow(advance: Callable[[Constants, Strides, Start], Floats], c: Constants, run: Run) -> Iterator[Floats]:
-    """A bound on the last iterate's distance, which needs no sums."""
-    start: Start = c.delta0
+def _follow(advance: Callable[[Strides, Start], Floats], start: Start, run: Course) -> Iterator[Floats]:
+    """Chain a bound on the last iterate, which needs no sums."""
     for strides in run.blocks():
-        u = advance(c, strides, start)
+        u = advance(strides, start)
         start = u[..., -1]
         yield u[..., strides.locate(run.n)]
 
 
 class _Chain:
-    """A sequence that continues from one block into the next."""
+    """This sequence continues from one block into the next."""
 
     def __init__(self, value: Start) -> None:
         self.value = value
@@ -124,16 +139,16 @@ class _Chain:
 
 
 class _Sum:
-    """A sum that continues from one block into the next."""
+    """This sum continues from one block into the next."""
 
     def __init__(self) -> None:
         self.total: Start = 0.0
 
     def add(self, terms: Floats, at: Counts) -> Floats:
         """Add a block's terms, and return the partial sums at the given positions."""
-        partial = np.cumsum(terms, axis=-1)[..., at] if at.size else terms[..., :0]
-        partial, self.total = partial + self.total, self.total + terms.sum(axis=-1, keepdims=True)
-        return partial
+        sums = np.cumsum(terms, axis=-1)[..., at] if at.size else terms[..., :0]
+        sums, self.total = sums + self.total, self.total + terms.sum(axis=-1, keepdims=True)
+        return sums
 
 
 class _ConvexBlock(NamedTuple):
@@ -144,8 +159,8 @@ class _ConvexBlock(NamedTuple):
     v: Floats
 
 
-def _convex_blocks(c: Constants, run: Run) -> Iterator[_ConvexBlock]:
-    """Bounds on the distance and the gap without strong convexity: from B if it is known, else from L and sigma."""
+def _convex_blocks(c: Constants, run: Course) -> Iterator[_ConvexBlock]:
+    """Bound the distance and the gap without strong convexity: from B if it is known, else from L and sigma."""
     u_chain, v_chain = _Chain(c.delta0), _Chain(c.L * c.delta0 / 2)
     for strides in run.blocks():
         if c.knows("B"):
@@ -162,7 +177,7 @@ def _convex_blocks(c: Constants, run: Run) -> Iterator[_ConvexBlock]:
         yield _ConvexBlock(strides, u_before, noise, v_before, v)
 
 
-def _average_gap(c: Constants, run: Run) -> Iterator[Floats]:
+def _average_gap(c: Constants, run: Course) -> Iterator[Floats]:
     inverse_steps, regret, gaps = _Chain(0.0), _Sum(), _Sum()
     for strides, u_before, noise, v_before, _ in _convex_blocks(c, run):
         if strides.ends[-1] <= run.average_from:
@@ -173,8 +188,8 @@ def _average_gap(c: Constants, run: Run) -> Iterator[Floats]:
         yield np.fmin(total, gaps.add(strides.length * v_before, at)) / (strides.ends[at] - run.average_from)
 
 
-def _last_gap(c: Constants, run: Run) -> Iterator[Floats]:
-    """min(vₙ, δ₀/(2Γ₁) + ½ Σ γₖ²Gₖ²/Γₖ₊₁ + γₙGₙ₊₁²/2), where Γₖ = γₖ + … + γₙ + γₙ and Gₖ² bounds E‖gₖ‖².
+def _last_gap(c: Constants, run: Course) -> Iterator[Floats]:
+    """Yield min(vₙ, δ₀/(2Γ₁) + ½ Σ γₖ²Gₖ²/Γₖ₊₁ + γₙGₙ₊₁²/2), where Γₖ = γₖ + … + γₙ + γₙ and Gₖ² bounds E‖gₖ‖².
 
     Γ depends on n, so each n has a sum of its own. Taking Γ as a difference of running totals would lose its
     digits, so a first pass keeps one total for each block, and Γ is only ever added up.
@@ -203,8 +218,8 @@ def _last_gap(c: Constants, run: Run) -> Iterator[Floats]:
             sums[later] += _damped_sum(strides, weights, steps_after + beyond[..., None])
 
 
-def _step_totals(run: Run) -> tuple[Floats, list[tuple[int, Floats]]]:
-    """The sum of the steps in each block. Also, for each n, its block and the part of Γ that lies in that block."""
+def _step_totals(run: Course) -> tuple[Floats, list[tuple[int, Floats]]]:
+    """Sum the steps in each block. Also find, for each n, its block and the part of Γ that lies in that block."""
     block_totals, final_stretches = [], []
     for block, strides in enumerate(run.blocks()):
         sizes = strides.length * strides.last
@@ -215,12 +230,12 @@ def _step_totals(run: Run) -> tuple[Floats, list[tuple[int, Floats]]]:
 
 
 def _steps_after(strides: Strides) -> Floats:
-    """For each stride, at most the sum of the steps in the later strides."""
+    """For each stride, bound the sum of the steps in the later strides from below."""
     return shifted(0.0, np.cumsum((strides.length * strides.last)[..., ::-1], axis=-1))[..., ::-1]
 
 
 def _damped_sum(strides: Strides, weights: Floats, remaining: Floats) -> Floats:
-    """Σ weightₖ/Γₖ₊₁, given Γ just after each stride. An integral bounds the terms of a stride's earlier steps."""
+    """Return Σ weightₖ/Γₖ₊₁, given Γ just after each stride. An integral bounds a stride's earlier terms."""
     damping = 1 / remaining
     if not strides.single_steps:
         damping += np.log1p((strides.length - 1) * strides.last * damping) / strides.last

@@ -5,7 +5,7 @@ from polyak.bounds.steps import PowerLaw
 
 
 def step_warnings(assumptions: Assumptions, C: float, alpha: float) -> tuple[str, ...]:
-    """A sentence for each bad regime that these steps are in. It starts with "slow" or "explosive"."""
+    """Return a sentence for each bad regime that these steps are in. It starts with "slow" or "explosive"."""
     c, steps = assumptions.constants(), PowerLaw(C, alpha)
     return tuple(warning for warning in (_slow(c, steps), _explosive(c, steps)) if warning)
 

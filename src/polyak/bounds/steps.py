@@ -11,11 +11,12 @@ from polyak.bounds.checks import Counts, Floats, non_negative, positive
 from polyak.errors import InputError
 
 BLOCK = 1 << 15  # long enough to hide Python's overhead, short enough to stay in the CPU's cache
+_FIXED_POINT_ROUNDS = 20  # each gains a factor of 1 + ln(n / singles), and the answer is rounded anyway
 
 
 @dataclass(frozen=True)
 class PowerLaw:
-    """The steps γₖ = C·k^−alpha for k = 1, 2, …"""
+    """The steps are γₖ = C·k^−alpha for k = 1, 2, …"""
 
     C: float
     alpha: float
@@ -35,7 +36,7 @@ Schedule = Callable[[Floats], Floats]
 
 
 class Strides(NamedTuple):
-    """Consecutive runs of steps. Within a stride the steps fall from `first` to `last`.
+    """Strides are consecutive runs of steps. Within a stride the steps fall from `first` to `last`.
 
     Strides lie along the last axis. A leading axis, if there is one, holds schedules to be compared.
     """
@@ -53,12 +54,12 @@ class Strides(NamedTuple):
         return Strides(self.ends[:count], self.length[:count], self.first[..., :count], self.last[..., :count])
 
     def locate(self, n: Counts) -> Counts:
-        """The strides that end at one of the sorted step numbers `n`."""
+        """Find the strides that end at one of the sorted step numbers `n`."""
         start, stop = np.searchsorted(n, [self.ends[0], self.ends[-1] + 1])
         return np.searchsorted(self.ends, n[start:stop])
 
     def peaks(self, start: float | Floats, values: Floats) -> Floats:
-        """The most that a quantity can be before any step of each stride, given its values at the strides' ends.
+        """Return the most that a quantity can be before any step of each stride, given its values at the strides' ends.
 
         This relies on the maps, which cross each stride by a monotone sequence.
         """
@@ -67,7 +68,7 @@ class Strides(NamedTuple):
 
 
 def shifted(start: float | Floats, values: Floats) -> Floats:
-    """The predecessor of each value along the last axis."""
+    """Return the predecessor of each value along the last axis."""
     before = np.empty_like(values)
     before[..., 0] = start
     before[..., 1:] = values[..., :-1]
@@ -75,7 +76,7 @@ def shifted(start: float | Floats, values: Floats) -> Floats:
 
 
 def as_schedule(steps: Steps, n: int) -> Schedule:
-    """A function from an array of step numbers, none above `n`, to their step sizes."""
+    """Return a function from an array of step numbers, none above `n`, to their step sizes."""
     if isinstance(steps, PowerLaw):
         return steps
     if isinstance(steps, tuple) and len(steps) == 2:
@@ -91,7 +92,7 @@ def as_schedule(steps: Steps, n: int) -> Schedule:
 
 
 def single_steps(schedule: Schedule, n: int, cut: int) -> Iterator[Strides]:
-    """Steps 1 to n as strides of length one, in blocks of which none straddles step `cut`."""
+    """Yield steps 1 to n as strides of length one, in blocks of which none straddles step `cut`."""
     ones = np.ones(BLOCK)
     for begin, end in ((0, cut), (cut, n)):
         for done in range(begin, end, BLOCK):
@@ -101,7 +102,7 @@ def single_steps(schedule: Schedule, n: int, cut: int) -> Iterator[Strides]:
 
 
 def long_strides(C: Floats, alpha: Floats, n: Counts, cut: int, budget: int) -> Iterator[Strides]:
-    """Power laws side by side, in about `budget` strides. Each of `n`, and `cut`, ends a stride."""
+    """Yield power laws side by side, in about `budget` strides. Each of `n`, and `cut`, ends a stride."""
     ends = np.union1d(_geometric_ends(int(n[-1]), budget), np.append(n, max(cut, 1)))
     length = np.diff(ends, prepend=0).astype(np.float64)
     first = C[:, None] * (ends - length + 1) ** -alpha[:, None]
@@ -112,11 +113,11 @@ def long_strides(C: Floats, alpha: Floats, n: Counts, cut: int, budget: int) -> 
 
 
 def _geometric_ends(n: int, budget: int) -> Counts:
-    """Single steps at first, then strides of a fixed fraction of k, across which a power law hardly changes."""
+    """Take single steps at first, then strides of a fixed fraction of k, across which a power law hardly changes."""
     if n <= budget:
         return np.arange(1, n + 1)
     singles = 1.0
-    for _ in range(20):  # solve singles · (1 + ln(n / singles)) = budget
+    for _ in range(_FIXED_POINT_ROUNDS):  # solve singles · (1 + ln(n / singles)) = budget
         singles = budget / (1 + math.log(n / singles))
     head = math.ceil(singles)
     return np.append(np.arange(1, head), np.geomspace(head, n, budget - head + 1).astype(np.int64))

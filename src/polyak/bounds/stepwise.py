@@ -20,18 +20,9 @@ def distance(c: Constants, strides: Strides, u: float | Floats) -> Floats:
     return out
 
 
-def paper_distance(c: Constants, strides: Strides, u: float | Floats) -> Floats:
-    """Recursion (6) of the paper."""
-    gamma, out = strides.last, np.empty_like(strides.last)
-    factor = 1 - 2 * c.mu * gamma + 2 * (c.L * gamma) ** 2
-    _capped_affine(factor, 2 * (c.sigma * gamma) ** 2, float(u), math.inf, out)
-    return out
-
-
-def projected_distance(c: Constants, strides: Strides, u: float | Floats) -> Floats:
-    gamma, out = strides.last, np.empty_like(strides.last)
-    cap = float(np.square(c.B / c.mu))
-    _capped_affine(np.maximum(1 - 2 * c.mu * gamma, 0), (c.B * gamma) ** 2, float(u), cap, out)
+def affine(strides: Strides, rate: Floats, term: Floats, u: float | Floats, cap: float) -> Floats:
+    out = np.empty_like(strides.last)
+    _capped_affine(np.maximum(1 + rate, 0), term, float(u), float(cap), out)
     return out
 
 
@@ -55,13 +46,13 @@ def gap(c: Constants, strides: Strides, u_before: Floats, u: Floats, v: float | 
 
 @inline
 def _lesser(bound: float, candidate: float) -> float:
-    """A minimum that passes over a NaN candidate, which is what overflow makes of 0·∞."""
+    """Take the minimum, but pass over a NaN candidate, which is what overflow makes of 0·∞."""
     return candidate if candidate < bound else bound
 
 
 @inline
 def _stretch(gamma: float, L: float) -> float:
-    """The Lipschitz constant of θ ↦ θ − γ·fₖ'(θ) for a convex, L-smooth fₖ."""
+    """Return the Lipschitz constant of θ ↦ θ − γ·fₖ'(θ) for a convex, L-smooth fₖ."""
     return max(1.0, gamma * L - 1.0)
 
 

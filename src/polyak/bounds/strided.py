@@ -38,9 +38,8 @@ def distance(c: Constants, strides: Strides, u: float | Floats) -> Floats:
     return _scan(advance, u, strides)
 
 
-def projected_distance(c: Constants, strides: Strides, u: float | Floats) -> Floats:
-    rate, term, cap = -2 * c.mu * strides.last.T, (c.B * strides.first.T) ** 2, np.square(c.B / c.mu)
-    return _scan(lambda i, u: np.fmin(cap, _repeat(u, rate[i], term[i], strides.length[i])), u, strides)
+def affine(strides: Strides, rate: Floats, term: Floats, u: float | Floats, cap: float) -> Floats:
+    return _scan(lambda i, u: np.fmin(cap, _repeat(u, rate[..., i], term[..., i], strides.length[i])), u, strides)
 
 
 def fourth_moment(c: Constants, strides: Strides, u_before: Floats, w: float | Floats) -> Floats:

@@ -23,13 +23,13 @@ class Theorem:
     allows_projection: bool = False
 
     def factor(self, c: Constants, quantity: str) -> float:
-        """What turns this theorem's bound into one on `quantity`, by mu·distance²/2 ≤ gap ≤ L·distance²/2."""
+        """Return what turns this theorem's bound into one on `quantity`, by mu·distance²/2 ≤ gap ≤ L·distance²/2."""
         if quantity == self.quantity:
             return 1.0
         return c.L / 2 if is_gap(quantity) else 2 / c.mu
 
     def missing(self, c: Constants, quantity: str) -> list[str]:
-        """The assumptions that this theorem lacks for a bound on `quantity`."""
+        """List the assumptions that this theorem lacks for a bound on `quantity`."""
         needs = list(self.needs)
         if "M" in needs and c.knows("M") and c.M > 0:
             needs.append("tau")
@@ -68,7 +68,7 @@ def is_averaged(quantity: str) -> bool:
 def select(
     c: Constants, number: int | None, quantity: str | None, among: Collection[int] = THEOREMS
 ) -> tuple[list[Theorem], str]:
-    """The theorem asked for, or all that apply, and the quantity to bound. Raises if an assumption is missing."""
+    """Return the theorem asked for, or all that apply, and the quantity. Raise if an assumption is missing."""
     if quantity is not None and quantity not in QUANTITIES:
         raise InputError(f"unknown quantity {quantity!r}: choose from {', '.join(QUANTITIES)}")
     if number is not None:
@@ -104,7 +104,7 @@ def _named(c: Constants, number: int, quantity: str | None) -> tuple[list[Theore
 
 
 def _unstated(theorem: Theorem, c: Constants) -> list[str]:
-    """What a caller vouches for by naming a theorem, but an automatic choice must not take for granted."""
+    """List what a caller vouches for by naming a theorem, but an automatic choice must not take for granted."""
     if theorem.number == 2 and not c.projected:
         return ["projected iterates"]
     if theorem.number in (5, 7) and c.knows("mu") and c.knows("B") and not c.projected:

@@ -11,7 +11,7 @@ import numpy as np
 
 from polyak.engine import rules
 from polyak.engine.iterates import PENDING_G, PENDING_H, Eager, Step, W, begin_step, flush, move_all
-from polyak.engine.jit import inline, kernel
+from polyak.engine.jit import INLINED, inline, kernel
 from polyak.engine.threads import in_parallel, use_threads
 from polyak.errors import DivergenceError, InputError, check_level
 from polyak.objective.penalty import Penalty
@@ -167,7 +167,7 @@ def _take_step(rule: Any, iterate: Eager, batch: int, schedule: np.ndarray, s: i
         flush(iterate, rule)
 
 
-_update = numba.njit(_take_step, _nrt=False, forceinline=True)  # type: ignore[call-overload]
+_update = numba.njit(_take_step, **INLINED)
 _update_kernel = kernel(_take_step)
 
 
