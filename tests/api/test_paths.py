@@ -51,8 +51,18 @@ def test_options_that_cannot_apply_are_refused(options):
 
 def test_a_path_that_ends_before_the_best_penalty_says_so():
     X, y = example(400, 20)
-    assert "still falling" in polyak.path(X, y, strengths=5, ratio=0.3).best.notes[-1]
-    assert not polyak.path(X, y, strengths=20).best.notes
+    short, whole = polyak.path(X, y, strengths=5, ratio=0.3), polyak.path(X, y, strengths=20)
+    assert short.still_falling and "still falling" in short.best.notes[-1] and "still falling" in str(short)
+    assert not (whole.still_falling or whole.best.notes)
+
+
+def test_a_path_prints_as_one_line():
+    X, y = example(400, 20)
+    assert str(polyak.path(X, y, strengths=[1, 0.01], folds=None)) == "<polyak.Path: 2 squared fits, l1 from 1 to 0.01>"
+    path = polyak.path(X, y, strengths=[100, 0.4])
+    assert str(path).endswith(
+        f"least held-out loss {path.cv_loss[1]:.5g} at 0.4, with {sum(path.coefs[1] != 0)} of 20 coefficients>"
+    )
 
 
 def test_a_path_with_hundreds_of_columns_in_use_matches_scikit_learn():

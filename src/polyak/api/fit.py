@@ -16,9 +16,8 @@ from polyak.api.identify import aliased_parameters, separable_below, separated_p
 from polyak.api.options import Options, is_auto
 from polyak.api.penalties import Columns, stated_penalty, why_ridge
 from polyak.api.progress import Progress
-from polyak.api.rays import choose_lasso
+from polyak.api.rays import choose_penalty
 from polyak.api.request import needs_covariance
-from polyak.api.ridge import choose_ridge
 from polyak.api.task import Task, pose, with_penalty
 from polyak.engine.losses import Huber, Quantile
 from polyak.engine.threads import use_threads
@@ -77,20 +76,18 @@ def fit_task(task: Task, progress: Progress) -> Model:
     columns = Columns(task.dataset.encoding)
     penalty, by_default = stated_penalty(options, columns), options.l1 is None and options.l2 is None
     task.problem = with_huber_scale(replace(task.problem, penalty=penalty), monitor)
-    reason = why_ridge(task.problem, needs_covariance(options)) if by_default else None
+    reason = why_ridge(task, needs_covariance(options)) if by_default else None
 
     def chosen_ridge(because: str | None) -> Problem:
         progress.show("choosing the penalty")
-        as_given = not task.dataset.encoding.has_units and why_ridge(task.problem) is not None
-        l2 = choose_ridge(task.problem, columns.penalised(options.exempt), as_given, monitor)
         task.notes.append("The ridge was chosen by cross-validation" + (f", because {because}." if because else "."))
-        return with_penalty(task.problem, penalty.with_l2(l2))
+        return with_penalty(task.problem, choose_penalty(task, "l2", monitor))
 
     if reason or is_auto(options.l2):
         problem = chosen_ridge(reason)
     elif is_auto(options.l1):
         progress.show("choosing the penalty")
-        problem = with_penalty(task.problem, choose_lasso(task, columns.penalised(options.exempt), monitor))
+        problem = with_penalty(task.problem, choose_penalty(task, "l1", monitor))
         task.notes.append("The l1 penalty was chosen by cross-validation.")
     else:
         problem = with_penalty(task.problem, penalty)

@@ -18,15 +18,16 @@ from polyak.errors import InputError
 from polyak.model.model import Model
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Path:
     """Models from the strongest penalty to the weakest."""
 
     penalty: str  # "l1" or "l2"
     strengths: np.ndarray
     models: list[Model]
-    cv_loss: np.ndarray | None  # mean held-out loss
-    cv_error: np.ndarray | None  # its standard error over the folds
+    cv_loss: np.ndarray | None = None  # mean held-out loss
+    cv_error: np.ndarray | None = None  # its standard error over the folds
+    still_falling: bool = False  # whether the held-out loss was, at the weakest of the strengths that polyak chose
 
     @property
     def coefs(self) -> np.ndarray:
@@ -48,6 +49,15 @@ class Path:
         from polyak.model.plots import plot_path
 
         return plot_path(self)
+
+    def __repr__(self) -> str:
+        first, last = self.strengths[[0, -1]]
+        text = f"{len(self.models)} {self.models[0].loss.name} fits, {self.penalty} from {first:.3g} to {last:.3g}"
+        if self.cv_loss is not None:
+            at, coef = self.strengths[np.argmin(self.cv_loss)], self.best.coef
+            text += f"; least held-out loss {self.cv_loss.min():.5g} at {at:.3g}"
+            text += f", with {np.count_nonzero(coef):,} of {coef.size:,} coefficients"
+        return f"<polyak.Path: {text}{', and still falling: lower `ratio`' if self.still_falling else ''}>"
 
 
 def path(
@@ -89,16 +99,16 @@ def path(
             monitor.history.clear()
             progress.show("fitting the path", len(models) / len(grid))
         if not (splits and folds):
-            return Path(penalty, grid, models, None, None)
+            return Path(penalty, grid, models)
         progress.show("cross-validating")
         parts = splits.folds()
         if len(parts) < 2:
             raise InputError("there are too few distinct rows to cross-validate; pass folds=None")
         losses = np.array(list(ray.held_out(parts, grid, monitor)))
     mean = np.average(losses, axis=1, weights=[fold.validation.weight for fold in parts])
-    if counted and len(mean) > 1 and mean[-1] < (1 - 1e-4) * mean[:-1].min():
+    if falling := bool(counted and len(mean) > 1 and mean[-1] < (1 - 1e-4) * mean[:-1].min()):
         models[-1].notes.append("The held-out loss was still falling at this, the weakest penalty; lower `ratio`.")
-    return Path(penalty, grid, models, mean, losses.std(axis=1, ddof=1) / np.sqrt(len(parts)))
+    return Path(penalty, grid, models, mean, losses.std(axis=1, ddof=1) / np.sqrt(len(parts)), falling)
 
 
 def _check(settings: Options, penalty: str, strengths: Any, ratio: float | None, folds: int | None) -> None:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from polyak.api.options import Options, is_auto, suggestion
+from polyak.api.task import Task
 from polyak.errors import InputError
 from polyak.features.dataset import Encoding
 from polyak.objective.penalty import Penalty
-from polyak.objective.problem import Problem
 
 _NARROW = 2000  # parameters
 _MANY_LEVELS = 1000
@@ -84,12 +84,13 @@ def stated_penalty(options: Options, columns: Columns) -> Penalty:
     return Penalty.of(columns.encoding.width, l2 * mask, l1 * mask, lower, upper)
 
 
-def why_ridge(problem: Problem, for_error_bars: bool = False) -> str | None:
+def why_ridge(task: Task, for_error_bars: bool = False) -> str | None:
     """Why the default is a ridge here, or None for a narrow problem, which is left unpenalised.
 
     Shrinking many thin levels predicts better but voids their intervals, so not if error bars were asked for.
     """
-    rows, hidden = _observations(problem), sum(category.reference is not None for category in problem.categories)
+    problem = task.problem
+    rows, hidden = task.observations, sum(category.reference is not None for category in problem.categories)
     columns = problem.source.width - hidden + problem.has_intercept
     for category in () if for_error_bars else problem.categories:
         levels = category.stop - category.start
@@ -103,16 +104,3 @@ def why_ridge(problem: Problem, for_error_bars: bool = False) -> str | None:
         classes = f" for each of {problem.outputs:,} classes" if problem.outputs > 2 else ""
         return f"there are {problem.source.width:,} columns{classes}"
     return None
-
-
-def _observations(problem: Problem) -> float:
-    """Small whole weights count as copies of their rows, so that both forms get the same default."""
-    resident = problem.source.resident
-    if (
-        resident
-        and 0 < len(resident.weights) < 100_000
-        and resident.weights.max() <= 20
-        and not (resident.weights % 1).any()
-    ):
-        return problem.weight
-    return problem.source.size

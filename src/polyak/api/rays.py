@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from polyak.api.folds import Fold, Splits
-from polyak.api.penalties import why_ridge
+from polyak.api.penalties import Columns, why_ridge
+from polyak.api.ridge import choose_ridge
 from polyak.api.task import Task, with_penalty
 from polyak.errors import InputError
 from polyak.objective.penalty import Penalty
@@ -69,7 +70,15 @@ def scaled_ray(task: Task, splits: Splits | None, kind: str, mask: float | np.nd
 
 def standardises(task: Task) -> bool:
     """Tables and narrow matrices mix units. The columns of a wide matrix usually share one."""
-    return task.dataset.encoding.has_units or why_ridge(task.problem) is None
+    return task.dataset.encoding.has_units or why_ridge(task) is None
+
+
+def choose_penalty(task: Task, kind: str, monitor: Monitor) -> Penalty:
+    """Return the task's penalty with the l1 or l2 that has the least held-out loss."""
+    mask = Columns(task.dataset.encoding).penalised(task.options.exempt)
+    if kind == "l1":
+        return choose_lasso(task, mask, monitor)
+    return task.problem.penalty.with_l2(choose_ridge(task.problem, mask, not standardises(task), monitor))
 
 
 def choose_lasso(task: Task, mask: float | np.ndarray, monitor: Monitor) -> Penalty:

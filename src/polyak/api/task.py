@@ -1,6 +1,6 @@
 """Pose the problem: settle the loss, turn the target into what that loss expects, and weigh the classes."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -32,6 +32,18 @@ class Task:
     classes: np.ndarray | None
     class_weights: np.ndarray | None  # already multiplied into the rows' weights
     notes: list[str] = field(default_factory=list)
+
+    @property
+    def copies(self) -> Callable[[Block], np.ndarray]:
+        """A function that tells how many observations each row stands for: 1, but for frequencies and trials."""
+        counted = self.options.weight_kind == "frequency" or isinstance(self.problem.loss, Binomial)
+        return partial(_copies, counted, self.class_weights)
+
+    @property
+    def observations(self) -> float:
+        if self.options.weights is None:
+            return self.dataset.source.size
+        return _scan(self.problem.source, partial(_total, self.copies), np.add)
 
 
 def pose(dataset: Dataset, options: Options) -> Task:
@@ -155,6 +167,16 @@ def _merge_values(limit: int, a: Values, b: Values) -> Values:
 def _number_classes(values: np.ndarray, block: Block) -> Block:
     codes = block.y == values[1] if len(values) == 2 else np.searchsorted(values, block.y)
     return block._replace(y=frozen(codes, np.float64))
+
+
+def _copies(counted: bool, class_weights: np.ndarray | None, block: Block) -> np.ndarray:
+    if not counted:
+        return np.ones(block.size)
+    return block.full_weights() / (1 if class_weights is None else class_weights[block.y.astype(int)])
+
+
+def _total(values: Callable[[Block], np.ndarray], block: Block) -> float:
+    return float(values(block).sum())
 
 
 def _class_totals(count: int, block: Block) -> np.ndarray:

@@ -109,8 +109,8 @@ def _report_path(result: "PenaltyPath", as_json: bool) -> None:
     nonzero = [int((model.coef != 0).sum()) for model in models]
     if stalled := sum(not model.converged for model in models):
         tell(f"warning: {stalled} of the {len(models)} fits did not converge")
-    for note in models[-1].notes[len(models[0].notes) :]:
-        tell(f"warning: {note}")
+    if result.still_falling:
+        tell("warning: the held-out loss was still falling at the weakest penalty; lower --ratio")
     if as_json:
         grid = {"penalty": result.penalty, "strengths": result.strengths, "nonzero": nonzero}
         fits = {"names": models[0].names, "coefs": result.coefs, "intercepts": result.intercepts}
