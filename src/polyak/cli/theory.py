@@ -1,6 +1,7 @@
 """`polyak bound` and `polyak plan`: the theorems of Bach and Moulines from the command line."""
 
 import json
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ from polyak.errors import InputError
 
 if TYPE_CHECKING:
     from polyak.api.guarantees import DataConstants
-    from polyak.bounds import Assumptions, Bound
+    from polyak.bounds import Assumptions, Plan
 
 _CONSTANTS: Flags = {
     "delta0": Flag(float, "NUMBER", "Squared distance from the start to the optimum."),
@@ -24,6 +25,10 @@ _CONSTANTS: Flags = {
     "trace": Flag(float, "NUMBER", "tr(H⁻¹ΣH⁻¹) at the optimum; (sigma/mu)² if not given."),
     "w0": Flag(float, "NUMBER", "Like delta0, for the fourth moment; delta0² if not given."),
 }
+_CONDITIONS: Flags = {
+    "mean_square_smooth": Flag(bool, "", "L holds in mean square, not for every sample.", ("--mean-square-smooth",)),
+    "projected": Flag(bool, "", "Iterates are projected on a ball that holds the optimum.", ("--projected",)),
+}
 _OBJECTIVE: Flags = {
     **{name: flag for name, flag in OBJECTIVE.items() if name not in ("l1", "lower", "upper")},
     "epsilon": Flag(float, "NUMBER", "For the logistic loss: add epsilon·z²/2, which makes it strongly convex."),
@@ -32,7 +37,7 @@ _OBJECTIVE: Flags = {
 _FILES = Flag(list[str], "[FILE...]", "Data on which to measure the constants that you leave out.")
 _PROBLEM = {
     "Arguments": {"files": _FILES},
-    "Constants": _CONSTANTS,
+    "Constants": {**_CONSTANTS, **_CONDITIONS},
     "Columns of the files": COLUMNS,
     "Objective on the files": _OBJECTIVE,
 }
@@ -40,15 +45,12 @@ _SETTING: Flags = {
     "theorem": Flag(int, "N", "1 to 7; the tightest that applies if not given."),
     "quantity": Flag(str, "NAME", "The error to bound: dist2_last, dist2_avg, gap_last or gap_avg."),
     "batch": Flag(int, "N", "Independent gradients averaged in each step."),
-    "mean_square_smooth": Flag(bool, "", "L holds in mean square, not for every sample.", ("--mean-square-smooth",)),
-    "projected": Flag(bool, "", "Iterates are projected on a ball that holds the optimum.", ("--projected",)),
-    **AS_JSON,
 }
 _BOUND: Flags = {
     "n": Flag(float, "N", "Number of steps, such as 10000 or 1e8."),
     "C": Flag(float, "NUMBER", "The first step size: step k is C·k^−alpha."),
     "alpha": Flag(float, "NUMBER", "Decay of the steps, from 0 to 1."),
-    "form": Flag(str, "NAME", "recursion, strided, closed, or printed (not a guarantee)."),
+    "form": Flag(str, "NAME", "recursion (the default), strided, closed, or printed (not a guarantee)."),
     "average_from": Flag(int, "N", "The first iterate in the average."),
 }
 _PLAN: Flags = {
@@ -59,66 +61,40 @@ _PLAN: Flags = {
 }
 
 
-@command({**_PROBLEM, "Options": {**_BOUND, **_SETTING}})
-def bound(
-    *,
-    files: list[str] | None = None,
-    n: float,
-    C: float,
-    alpha: float,
-    theorem: int | None = None,
-    form: str = "recursion",
-    quantity: str | None = None,
-    batch: int = 1,
-    average_from: int = 0,
-    mean_square_smooth: bool = False,
-    projected: bool = False,
-    as_json: bool = False,
-    **flags: Any,
-) -> None:
+@command({**_PROBLEM, "Options": {**_BOUND, **_SETTING, **AS_JSON}})
+def bound(*, n: float, C: float, alpha: float, as_json: bool = False, **flags: Any) -> None:
     """Bound the expected error of SGD after n steps."""
     from polyak import bounds
 
-    known, measured = _gather(files, flags, mean_square_smooth, projected)
-    result = bounds.bound(
-        known, (C, alpha), n, theorem=theorem, form=form, quantity=quantity, batch=batch, average_from=average_from
-    )
-    _report(str(result), result, C, alpha, bounds.step_warnings(known, C, alpha), measured, as_json)
+    setting = _take(flags, [*_SETTING, *_BOUND])
+    known, measured = _gather(flags)
+    result = bounds.bound(known, (C, alpha), n, **setting)
+    _report(str(result), bounds.Plan(C, alpha, result, bounds.step_warnings(known, C, alpha)), measured, as_json)
 
 
-@command({**_PROBLEM, "Options": {**_PLAN, **_SETTING}})
-def plan(
-    files: list[str] | None = None,
-    n: float | None = None,
-    error: float | None = None,
-    C: float | None = None,
-    alpha: float | None = None,
-    theorem: int | None = None,
-    quantity: str | None = None,
-    batch: int = 1,
-    mean_square_smooth: bool = False,
-    projected: bool = False,
-    as_json: bool = False,
-    **flags: Any,
-) -> None:
+@command({**_PROBLEM, "Options": {**_PLAN, **_SETTING, **AS_JSON}})
+def plan(error: float | None = None, as_json: bool = False, **flags: Any) -> None:
     """Choose the step sizes C·k^−alpha for a budget of steps or a target error."""
     from polyak import bounds
 
-    if (n is None) == (error is None):
+    if ("n" in flags) == (error is not None):
         raise InputError("give either --n, a budget of steps, or --error, an error to reach")
-    known, measured = _gather(files, flags, mean_square_smooth, projected)
-    best = bounds.plan(known, n=n, target=error, C=C, alpha=alpha, theorem=theorem, quantity=quantity, batch=batch)
-    _report(str(best), best.bound, best.C, best.alpha, best.warnings, measured, as_json)
+    setting = _take(flags, [*_SETTING, *_PLAN])
+    known, measured = _gather(flags)
+    best = bounds.plan(known, target=error, **setting)
+    _report(str(best), best, measured, as_json)
 
 
-def _gather(
-    files: list[str] | None, given: dict[str, Any], mean_square_smooth: bool, projected: bool
-) -> tuple["Assumptions", "DataConstants | None"]:
-    """What is known about the problem, and the constants of the files if there are any."""
+def _take(given: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    return {name: given.pop(name) for name in names if name in given}
+
+
+def _gather(given: dict[str, Any]) -> tuple["Assumptions", "DataConstants | None"]:
+    """Return what is known about the problem, and the constants of the files if there are any."""
     from polyak.bounds import Assumptions
 
-    stated = {name: given.pop(name) for name in _CONSTANTS if name in given}
-    stated["smooth_samples"] = not mean_square_smooth
+    files, projected = given.pop("files", None), given.pop("projected", False)
+    stated = _take(given, _CONSTANTS) | {"smooth_samples": not given.pop("mean_square_smooth", False)}
     if files and projected:
         raise InputError("the constants of a file depend on the ball, so give --radius in place of --projected")
     if files:
@@ -145,18 +121,10 @@ def _measure(files: list[str], given: dict[str, Any]) -> "DataConstants":
         return constants(files, radius=radius, **options)
 
 
-def _report(
-    text: str,
-    result: "Bound",
-    C: float,
-    alpha: float,
-    warnings: tuple[str, ...],
-    measured: "DataConstants | None",
-    as_json: bool,
-) -> None:
+def _report(text: str, steps: "Plan", measured: "DataConstants | None", as_json: bool) -> None:
     if as_json:
-        fields = dict(vars(result))
-        record = {"bound": fields.pop("value"), **fields, "C": C, "alpha": alpha, "warnings": warnings}
+        record = vars(steps.bound) | vars(steps)
+        record["bound"] = record.pop("value")
         if measured:
             record["constants"] = {name: constant._asdict() for name, constant in measured.items()}
         # JSON has no word for infinity, but this number is valid and overflows to it when read.
@@ -164,5 +132,5 @@ def _report(
     elif measured:
         text = f"{measured}\n\n{text}"
     show(text)
-    for warning in warnings:
+    for warning in steps.warnings:
         tell(f"warning: {warning}")

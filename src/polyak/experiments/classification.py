@@ -49,7 +49,7 @@ def _tuned(data: Split, scale: Scale, alpha: float, iterate: str) -> float:
 
 
 def _test_losses(data: Split, alpha: float, iterate: str, runs: list[tuple[float, int]]) -> np.ndarray:
-    """For each (C, n), the loss on the test rows after a step on each of the first n rows."""
+    """For each (C, n), find the loss on the test rows after a step on each of the first n rows."""
     options = {"loss": "logistic", "l2": _NO_RIDGE, "intercept": False, "passes": 1, "progress": False}
     coefs, diverged = np.zeros((len(runs), data.X.shape[1])), np.zeros(len(runs), bool)
     for k, (C, n) in enumerate(runs):
@@ -63,7 +63,7 @@ def _test_losses(data: Split, alpha: float, iterate: str, runs: list[tuple[float
 
 
 def _checks(traces: dict[Any, Trace]) -> list[Check]:
-    """Ratios of last losses on the synthetic data. The paper's real data is not ours, so nothing is asked of that."""
+    """Compare last losses on the synthetic data. The paper's real data is not ours, so nothing is asked of that."""
     checks = []
     for alpha, iterate in product(ALPHAS[:2], ITERATES):
         good, setting = traces["synthetic", "tuned", alpha, iterate].final, f"alpha = {fraction(alpha)}, {iterate}"

@@ -11,7 +11,7 @@ from polyak.errors import require
 
 
 class Split(NamedTuple):
-    """Rows in random order with labels 0 and 1, and a fifth as many again to test on."""
+    """A split holds rows in random order with labels 0 and 1, and a fifth as many again to test on."""
 
     X: np.ndarray
     y: np.ndarray
@@ -24,14 +24,14 @@ class Split(NamedTuple):
 
 
 def synthetic(rows: int, rng: np.random.Generator, width: int = 100) -> Split:
-    """Correlated normal features, labelled by the side of a hyperplane. The classes are separable."""
+    """Draw correlated normal features, labelled by the side of a hyperplane. The classes are separable."""
     mixing = rng.normal(size=(width, width)) / np.sqrt(width)
     X = rng.normal(size=(rows + rows // 5, width)) @ mixing.T
     return Split.of(X, X @ rng.normal(size=width) > 0, rows)
 
 
 def flights(rows: int, rng: np.random.Generator) -> Split:
-    """Whether a flight from New York in 2013 arrived over 15 minutes late, from what was known at its departure.
+    """Ask whether a flight from New York in 2013 arrived over 15 minutes late, from what was known at departure.
 
     There are about 500 columns: the departure delay and the distance, standardised, and an indicator for each
     carrier, origin, destination and date.

@@ -11,7 +11,7 @@ _LINES = dict(zip(ITERATES, ("-", "--"), strict=True))
 
 
 def new_panels(rows: int, columns: int, height: float, **sharing: Any) -> tuple[Any, Any]:
-    """Made without pyplot, so that no window opens and nothing is left to close."""
+    """Make a figure without pyplot, so that no window opens and nothing is left to close."""
     figure = require("matplotlib.figure", "plots").Figure(figsize=(10, height), layout="constrained")
     panels = figure.subplots(rows, columns, **sharing)
     for panel in panels.flat:
@@ -21,7 +21,7 @@ def new_panels(rows: int, columns: int, height: float, **sharing: Any) -> tuple[
 
 
 def draw(panel: Any, title: str, traces: dict[Any, Trace], key: tuple[Any, ...], settings: Sequence[float]) -> None:
-    """The traces filed under (*key, setting, iterate)."""
+    """Draw the traces filed under (*key, setting, iterate)."""
     for setting, colour in zip(settings, COLOURS, strict=False):
         for iterate, line in _LINES.items():
             panel.loglog(*traces[*key, setting, iterate], color=colour, linestyle=line, linewidth=1.5)

@@ -19,7 +19,7 @@ def _bowl_gradient(theta: np.ndarray, rng: np.random.Generator) -> float:
 
 
 def _flat_gradient(theta: np.ndarray, rng: np.random.Generator) -> float:
-    """Smooth and bounded, with no curvature at 0."""
+    """This gradient is smooth and bounded, with no curvature at 0."""
     return 4 * min(max(theta[0], -1.0), 1.0) ** 3 + 4 * rng.random() - 2
 
 
@@ -27,7 +27,7 @@ _BOWL, _FLAT = Scalar(np.square, _bowl_gradient, start=1.0), power(4)._replace(g
 PROBLEMS = {"bowl": (_BOWL, None), "bowl in a ball": (_BOWL, 1.0), "flat": (_FLAT, None)}
 
 
-class Column(NamedTuple):
+class TableColumn(NamedTuple):
     theorem: int
     iterate: str
     assumes: str
@@ -35,13 +35,13 @@ class Column(NamedTuple):
 
 
 COLUMNS = (
-    Column(1, "SGD", "mu, L", "bowl"),
-    Column(2, "SGD", "mu, B", "bowl in a ball"),
-    Column(4, "SGD", "L", "flat"),
-    Column(5, "SGD", "L, B", "flat"),
-    Column(3, "average", "mu, L", "bowl"),
-    Column(6, "average", "L", "flat"),
-    Column(7, "average", "B", "flat"),
+    TableColumn(1, "SGD", "mu, L", "bowl"),
+    TableColumn(2, "SGD", "mu, B", "bowl in a ball"),
+    TableColumn(4, "SGD", "L", "flat"),
+    TableColumn(5, "SGD", "L, B", "flat"),
+    TableColumn(3, "average", "mu, L", "bowl"),
+    TableColumn(6, "average", "L", "flat"),
+    TableColumn(7, "average", "B", "flat"),
 )
 
 
@@ -55,10 +55,8 @@ def table1(scale: Scale, seed: int) -> Result:
     rows, checks = [], []
     for column in COLUMNS:
         for alpha in ALPHAS:
-            promised, measured = (
-                bounds.rate(column.theorem, alpha),
-                -errors[column.problem, alpha][column.iterate].slope(),
-            )
+            promised = bounds.rate(column.theorem, alpha)
+            measured = -errors[column.problem, alpha][column.iterate].slope()
             rows.append({**column._asdict(), "alpha": alpha, "promised": promised, "measured": measured})
             if promised is not None:
                 label = f"Theorem {column.theorem}, alpha = {alpha}, {column.iterate}: rate ({promised:.2g} promised)"

@@ -35,7 +35,7 @@ def fraction(value: float) -> str:
 
 
 class Trace(NamedTuple):
-    """An error against the number of steps."""
+    """A trace is an error against the number of steps."""
 
     n: np.ndarray
     error: np.ndarray
@@ -45,13 +45,13 @@ class Trace(NamedTuple):
         return float(self.error[-1])
 
     def slope(self, decades: int = 2) -> float:
-        """Of the least-squares line through the last decades, on logarithmic axes."""
+        """Fit a least-squares line through the last decades, on logarithmic axes."""
         late = self.n * 10**decades >= self.n[-1]
         return float(np.polyfit(np.log(self.n[late]), np.log(self.error[late]), 1)[0])
 
 
 def tabulate(keys: Sequence[str], error: str, traces: dict[Any, Trace]) -> list[dict[str, Any]]:
-    """One row for each point of each trace."""
+    """Make one row for each point of each trace."""
     return [
         {**dict(zip(keys, key, strict=True)), "n": int(n), error: float(value)}
         for key, trace in traces.items()
@@ -60,7 +60,7 @@ def tabulate(keys: Sequence[str], error: str, traces: dict[Any, Trace]) -> list[
 
 
 class Check(NamedTuple):
-    """A measurement and the range that counts as reproducing the result."""
+    """A check is a measurement and the range that counts as reproducing the result."""
 
     what: str
     measured: float

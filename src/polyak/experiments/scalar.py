@@ -43,14 +43,14 @@ _FACTOR = 1.8  # a mean of 100 runs varies by about 14%
 
 
 class Scalar(NamedTuple):
-    """A problem in one variable whose minimiser is 0."""
+    """This is a problem in one variable whose minimiser is 0."""
 
     error: Callable[[np.ndarray], np.ndarray]
     gradient: Callable[[np.ndarray, np.random.Generator], float]
     start: float
 
     def mean_errors(self, scale: Scale, seed: int, **settings: Any) -> dict[str, Trace]:
-        """For SGD with these settings and for its average."""
+        """Run SGD with these settings, and return the errors of its last iterate and of its average."""
         gradient = _compiled(self.gradient) if scale.steps * scale.runs >= _WORTH_COMPILING else self.gradient
         n, method = log_spaced(1, scale.steps, 10), polyak.SGD(**settings)
         runs = polyak.minimize(
@@ -64,7 +64,7 @@ _compiled: Callable[[Any], Any] = cache(numba.njit)
 
 
 def power(q: int) -> Scalar:
-    """|θ|^q on [−1, 1], for even q, and its tangents beyond. The gradient's noise is normal, with deviation 4."""
+    """f is |θ|^q on [−1, 1], for even q, and its tangents beyond. The noise is normal, with deviation 4."""
 
     def gap(theta: np.ndarray) -> np.ndarray:
         return np.where(np.abs(theta) <= 1, theta**q, q * np.abs(theta) - q + 1)

@@ -12,11 +12,15 @@ from polyak.engine import rules
 from polyak.solvers.textbook.settings import Method
 
 _BRIDGE = 1 / 6  # the mean of ∫B² for a Brownian bridge B
-_FEWEST_STEPS, _LONGEST_LAG = 200, 0.5
+_FEWEST_STEPS = 200  # several for each look at the average
+_LONGEST_LAG = 0.5  # as a share of the run; a coordinate that remembers longer is still drifting
+_WIDENING = 8  # for each unit of lag, as found by simulating a quadratic
+_WIDEST_RATIO = 40.0  # the chance of an error beyond this is below the spacing of floats near 1
+_NODES = 48  # of the quadrature, whose integrand is smooth
 
 
 class _Spread:
-    """Welford's weighted mean and sum of squares about it."""
+    """This keeps a weighted mean and the sum of squares about it, by Welford's method."""
 
     def __init__(self) -> None:
         self.weight = 0.0
@@ -30,7 +34,7 @@ class _Spread:
 
 
 class Excursions:
-    """The spread of the running average about its last value, from the average at evenly spaced steps."""
+    """This measures the spread of the running average about its last value, from the average at evenly spaced steps."""
 
     def __init__(self, method: Method, steps: int, looks: int) -> None:
         self.first = method.average_from
@@ -48,21 +52,21 @@ class Excursions:
         self.looks, self.count, self.average, self.stretch = self.looks + 1, count, average, stretch
 
     def stderr(self) -> np.ndarray:
-        """NaN for a coordinate that is still drifting. It stays random however long the run: see `critical_value`.
+        """Return NaN for a coordinate that still drifts. The error stays random in any run: see `critical_value`.
 
         The limit assumes that iterates forget their past in no time. Where that takes a tenth of the run, the plain
         95% interval covers 88%. So the lag is measured, as a share of the run, from the correlation of neighbouring
-        stretches, and the error is widened by a factor that tends to 1. Its constant was set by simulating a quadratic.
+        stretches, and the error is widened by a factor that tends to 1.
         """
         averages = self.averages
         about_last = averages.squares + averages.weight * (averages.mean - self.average) ** 2
         lag = np.maximum(2 * self.stretches.squares / np.maximum(self.jumps, 1e-300) - 1, 0) / self.looks
         plain = np.sqrt(about_last / (self.looks * _BRIDGE)) / self.count
-        return np.where(lag < _LONGEST_LAG, plain * (1 + 8 * lag), np.nan)
+        return np.where(lag < _LONGEST_LAG, plain * (1 + _WIDENING * lag), np.nan)
 
 
 def why_unscalable(method: Method, steps: int) -> str | None:
-    """Why random scaling does not hold for this many steps of the method, given fresh noise at each."""
+    """Say why random scaling does not hold for this many steps of the method, given fresh noise at each."""
     rule = method.update_rule()
     if rules.remembers(rule) or isinstance(rule, rules.SummedGradients):
         return f"{method.name} reuses earlier gradients"
@@ -77,7 +81,7 @@ def why_unscalable(method: Method, steps: int) -> str | None:
 
 
 def tail_chance(ratios: np.ndarray) -> np.ndarray:
-    """The chance of an error beyond so many `stderr`: (2/π) ∫₀^{π/2} √(u/sinh u) dφ, with u = √6·ratio/sin φ."""
+    """An error passes so many `stderr` with chance (2/π) ∫₀^{π/2} √(u/sinh u) dφ, where u = √6·ratio/sin φ."""
     sizes, total = np.clip(np.abs(ratios) / np.sqrt(_BRIDGE), 1e-100, 1e100), np.zeros(np.shape(ratios))
     for sine, weight in zip(*_quadrature(), strict=True):
         u = sizes / sine
@@ -87,9 +91,9 @@ def tail_chance(ratios: np.ndarray) -> np.ndarray:
 
 @cache
 def critical_value(level: float) -> float:
-    """The half-width of an interval, in units of `stderr`. At 95% it is 6.747/√6."""
-    low, high = 0.0, 40.0
-    for _ in range(7):
+    """Return the half-width of an interval, in units of `stderr`. At 95% it is 6.747/√6."""
+    low, high = 0.0, _WIDEST_RATIO
+    for _ in range(7):  # each round gains six bits
         grid = np.linspace(low, high, 65)
         place = int(np.clip(np.searchsorted(-tail_chance(grid), level - 1), 1, 64))
         low, high = grid[place - 1], grid[place]
@@ -98,5 +102,5 @@ def critical_value(level: float) -> float:
 
 @cache
 def _quadrature() -> tuple[np.ndarray, np.ndarray]:
-    nodes, weights = np.polynomial.legendre.leggauss(48)
+    nodes, weights = np.polynomial.legendre.leggauss(_NODES)
     return np.sin((nodes + 1) * np.pi / 4), weights / 2

@@ -16,7 +16,7 @@ SAMPLINGS = ("replacement", "shuffle", "order", "importance")
 
 @dataclass(frozen=True)
 class Method:
-    """Settings that all the stochastic methods share.
+    """All the stochastic methods share these settings.
 
     step: C in the step size C·t^−decay, a function from t = 1, 2, … to the step size, or "auto".
     average: return the Polyak-Ruppert mean (θ₀ + … + θₙ₋₁)/n in place of θₙ.
@@ -47,27 +47,29 @@ class Method:
 
     def __post_init__(self) -> None:
         if not (callable(self.step) or self.step == "auto"):
-            _require(
-                "step", self.step, Real, 0 < _number(self.step) < np.inf, 'a positive number, a function or "auto"'
-            )
-        _require("decay", self.decay, Real, 0 <= _number(self.decay) <= 1, "between 0 and 1")
-        _require("batch", self.batch, Integral, _number(self.batch) >= 1, "a whole number of at least 1")
-        _require("average", self.average, (bool, np.bool_), True, "True or False")
-        _require("average_from", self.average_from, Integral, _number(self.average_from) >= 0, "a whole number")
-        _require("average_power", self.average_power, Real, 0 <= _number(self.average_power) <= 10, "from 0 to 10")
-        _require("sampling", self.sampling, str, self.sampling in SAMPLINGS, f"one of {', '.join(SAMPLINGS)}")
-        if self.radius is not None:
-            _require("radius", self.radius, Real, _number(self.radius) > 0, "a positive number")
+            self._require("step", Real, lambda step: 0 < step < np.inf, 'a positive number, a function or "auto"')
+        self._require("decay", Real, lambda decay: 0 <= decay <= 1, "between 0 and 1")
+        self._require("batch", Integral, lambda batch: batch >= 1, "a whole number of at least 1")
+        self._require("average", bool | np.bool_, lambda _: True, "True or False")
+        self._require("average_from", Integral, lambda first: first >= 0, "a whole number")
+        self._require("average_power", Real, lambda power: 0 <= power <= 10, "from 0 to 10")
+        self._require("sampling", str, SAMPLINGS.__contains__, f"one of {', '.join(SAMPLINGS)}")
+        self._require("radius", Real | None, lambda radius: radius is None or radius > 0, "a positive number")
         if (self.average_from or self.average_power) and not self.average:
             raise InputError("`average_from` and `average_power` need average=True")
         if callable(self.step) and self.decay != type(self).decay:
             raise InputError("`decay` has no effect when `step` is a function; put the decay in the function")
 
+    def _require(self, name: str, kind: Any, holds: Callable[[Any], bool], expected: str) -> None:
+        value = getattr(self, name)
+        if not (isinstance(value, kind) and holds(value)):
+            raise InputError(f"`{name}` must be {expected}, not {value!r}")
+
     def update_rule(self) -> Any:
         return self.rule()
 
     def schedule(self, step: float | Schedule, done: int, count: int) -> np.ndarray:
-        """The fields of `iterates.Step`, as rows, for steps done + 1 to done + count."""
+        """Return the fields of `iterates.Step`, as rows, for steps done + 1 to done + count."""
         t, out = np.arange(done + 1.0, done + count + 1), np.zeros((3, count))
         if callable(step):
             out[0] = _tabulate(step, done, count)
@@ -82,7 +84,7 @@ class Method:
         return out
 
     def extras(self, t: np.ndarray) -> np.ndarray | float:
-        """The rule's own number for each of these steps."""
+        """Return the rule's own number for each of these steps."""
         return 0.0
 
 
@@ -115,7 +117,7 @@ class Momentum(Method):
     def __post_init__(self) -> None:
         super().__post_init__()
         if not callable(self.momentum):
-            _require("momentum", self.momentum, Real, 0 <= _number(self.momentum) < 1, "at least 0 and below 1")
+            self._require("momentum", Real, lambda momentum: 0 <= momentum < 1, "at least 0 and below 1")
 
     def extras(self, t: np.ndarray) -> np.ndarray | float:
         return _tabulate(self.momentum, int(t[0]) - 1, len(t)) if callable(self.momentum) else self.momentum
@@ -145,7 +147,7 @@ class AdaGrad(Method):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        _require("epsilon", self.epsilon, Real, 0 <= _number(self.epsilon) < np.inf, "a number that is not negative")
+        self._require("epsilon", Real, lambda epsilon: 0 <= epsilon < np.inf, "a number that is not negative")
 
     def extras(self, t: np.ndarray) -> float:
         return self.epsilon
@@ -163,7 +165,7 @@ class SAG(Method):
 
 @dataclass(frozen=True)
 class SAGA(Method):
-    """SAG's table, used to make the step unbiased (Defazio, Bach & Lacoste-Julien 2014)."""
+    """Use SAG's table to make the step unbiased (Defazio, Bach & Lacoste-Julien 2014)."""
 
     decay: float = 0.0
     name = "saga"
@@ -176,7 +178,7 @@ METHODS: dict[str, type[Method]] = {method.name: method for method in Method.__s
 
 
 def named_method(name: str) -> Method:
-    """A method with the settings that make it work on raw columns."""
+    """Return a method with the settings that make it work on raw columns."""
     method = METHODS[name]
     if method.safe_step:
         return method(precondition=True, sampling="importance")
@@ -186,12 +188,3 @@ def named_method(name: str) -> Method:
 
 def _tabulate(function: Schedule, done: int, count: int) -> np.ndarray:
     return np.fromiter(map(function, range(done + 1, done + count + 1)), np.float64, count)
-
-
-def _number(value: Any) -> float:
-    return float(value) if isinstance(value, Real) else np.nan
-
-
-def _require(name: str, value: Any, kind: Any, holds: bool, expected: str) -> None:
-    if not (isinstance(value, kind) and holds):
-        raise InputError(f"`{name}` must be {expected}, not {value!r}")
