@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from polyak.errors import ConvergenceWarning as ConvergenceWarning
     from polyak.errors import DivergenceError as DivergenceError
     from polyak.errors import InputError as InputError
+    from polyak.errors import UnseenLevelWarning as UnseenLevelWarning
+    from polyak.errors import UnusualValueWarning as UnusualValueWarning
     from polyak.model.model import Model as Model
     from polyak.model.model import load as load
     from polyak.solvers.textbook.minimize import minimize as minimize
@@ -38,7 +40,7 @@ __version__ = "0.1.0"
 _HOMES = {
     "engine.loss": ["Loss"],
     "engine.losses": ["Huber", "Quantile", "RidgedLogistic", "Tweedie"],
-    "errors": ["ConvergenceWarning", "DivergenceError", "InputError"],
+    "errors": ["ConvergenceWarning", "DivergenceError", "InputError", "UnseenLevelWarning", "UnusualValueWarning"],
     "api.fit": ["fit"],
     "api.guarantees": ["constants", "guarantee"],
     "api.online": ["Online"],

@@ -25,6 +25,14 @@ class ConvergenceWarning(UserWarning):
     """A fit that was meant to reach its tolerance stopped short of it."""
 
 
+class UnseenLevelWarning(UserWarning):
+    """New data has levels that the fit never saw."""
+
+
+class UnusualValueWarning(UserWarning):
+    """New data has gaps where the fit had none, or numbers far outside its range."""
+
+
 def check_level(level: object) -> None:
     """Refuse a confidence level that is not a probability."""
     if not (isinstance(level, Real) and 0 < float(level) < 1):

@@ -217,8 +217,8 @@ def test_digits_are_levels_in_a_column_that_began_as_text(client, tmp_path):
     (tmp_path / "a.csv").write_text("code,y\nA7,other\nB1,other\n007,1\n")
     (tmp_path / "b.csv").write_text("code,y\n007,1\n12,2\n")
     assert_same_rows(load_on_cluster(tmp_path, Roles("y"), client), load(tmp_path, Roles("y")))
-    with pytest.raises(polyak.InputError, match="'code' is not written the same way"):
-        load_on_cluster([tmp_path / "b.csv", tmp_path / "a.csv"], Roles("y"), client)
+    backwards = load_on_cluster([tmp_path / "b.csv", tmp_path / "a.csv"], Roles("y"), client)
+    assert backwards.encoding.names() == ["code=007", "code=12", "code=A7", "code=B1"]
 
 
 def test_sparse_chunks_and_libsvm_files(client, tmp_path):

@@ -95,7 +95,7 @@ def test_foreign_newer_and_absent_files(saved):
     for content, message in [
         (pickle.dumps(X), "not a polyak file"),
         (safetensors.numpy.save({"w": X}), "not a polyak file"),
-        (safetensors.numpy.save(tensors, {"format": "polyak", "version": "2"}), "version 2.*upgrade"),
+        (safetensors.numpy.save(tensors, {"format": "polyak", "version": "3"}), "version 3.*upgrade"),
     ]:
         saved.write_bytes(content)
         with pytest.raises(InputError, match=message):

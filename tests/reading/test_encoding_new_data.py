@@ -2,7 +2,6 @@
 
 import json
 import pickle
-from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -10,13 +9,12 @@ import pytest
 from data_support import encoded, read, sparse, table, whole
 
 import polyak
+from polyak import UnseenLevelWarning
 from polyak.errors import InputError
-from polyak.features.apply import UnseenLevelWarning
 from polyak.features.dataset import Roles
+from polyak.features.learn import TableLoader
 from polyak.features.load import encode, restore_encoding
-from polyak.features.survey import Survey
 from polyak.io.batch import Batch
-from polyak.io.block import ABSENT
 
 OPTIONS = [
     {},
@@ -41,7 +39,10 @@ def test_a_restored_encoding_gives_the_rows_of_the_fit(options, tmp_path):
 
 def test_unseen_levels_contribute_nothing_and_new_gaps_are_filled():
     encoding = read({"x": [1, 3], "c": ["a", "b"], "y": [0, 1]}).encoding
-    with pytest.warns(UnseenLevelWarning, match="'c' in 2 of the rows, such as 'new'"):
+    with (
+        pytest.warns(UnseenLevelWarning, match="'c' in 2 of the rows, such as 'new'"),
+        pytest.warns(polyak.UnusualValueWarning),
+    ):
         rows = encoded(encoding, {"x": [5, None, 7], "c": ["new", "b", None]})
     assert rows.tolist() == [[5, 0, 0], [2, 0, 1], [7, 0, 0]]
 
@@ -61,7 +62,7 @@ def test_digits_in_a_new_file_stay_the_levels_and_labels_they_were(tmp_path):
 
 
 def test_the_order_of_day_and_month_is_remembered():
-    encoding = read({"t": ["13/01/1970"], "y": [1]}).encoding
+    encoding = read({"t": ["13/01/1970", "13/02/1970"], "y": [1, 2]}).encoding
     assert encoded(restore_encoding(encoding.to_state()), {"t": ["01/02/1970"]}).tolist() == [[31]]
 
 
@@ -87,20 +88,24 @@ def test_matrices_and_numeric_tables_stand_in_for_each_other():
 @pytest.mark.parametrize(
     "damage",
     [
-        lambda state: state.pop("factors"),
+        lambda state: state.pop("terms"),
         lambda state: state.update(kind="other"),
         lambda state: state.update(kind="matrix", width=-1),
-        lambda state: state.update(interactions=[["price", "absent"]]),
-        lambda state: state["measures"].append(state["measures"][0]),
-        lambda state: state["measures"][0].update(fill=float("nan")),
-        lambda state: state["measures"][0].update(kind="category"),
-        lambda state: state["factors"][0].update(levels=["a", "a"]),
-        lambda state: state["factors"][0].update(levels="abc"),
-        lambda state: state["factors"][0].update(hash_bits=99),
+        lambda state: state["terms"].append({"type": "onehot", "column": "absent"}),
+        lambda state: state["terms"].append({"type": "onehot", "column": "price"}),
+        lambda state: state["terms"].append({"type": "gapflag", "column": "price"}),
+        lambda state: state["terms"].append({"type": "code", "column": "price"}),
+        lambda state: state["terms"].insert(0, state["terms"][0]),
+        lambda state: state["terms"][0].update(fill=float("nan")),
+        lambda state: state["columns"][0].update(kind="category"),
+        lambda state: state["columns"][0].update(decimal=";"),
+        lambda state: state["terms"][-1].update(levels=["a", "a"]),
+        lambda state: state["terms"][-1].update(levels="abc"),
+        lambda state: state["terms"].append({"type": "hashed", "inner": state["terms"][-1], "bits": 99}),
     ],
 )
 def test_a_damaged_state_is_refused(damage):
-    state = read(table()).encoding.to_state()
+    state = json.loads(json.dumps(read(table()).encoding.to_state()))
     damage(state)
     with pytest.raises(InputError, match="damaged"):
         restore_encoding(state)
@@ -111,16 +116,13 @@ def test_surveys_of_parts_merge_into_that_of_the_whole(options):
     frame = table().sort("city")
     surveys = []
     for part in frame.iter_slices(100):
-        survey = Survey(
-            frame.columns[:-1], Roles(**{**options, "categorical": ["city", *options.get("categorical", [])]})
-        )
-        survey.add(Batch(part), ABSENT)
-        surveys.append(pickle.loads(pickle.dumps(survey)))
+        loader = TableLoader(Roles("y", **options))
+        loader.add(Batch(part))
+        surveys.append(pickle.loads(pickle.dumps(loader.finish())))
     for other in surveys[:-1]:
         surveys[-1].merge(other)
-    merged, _, notes = surveys[-1].conclude()
-    expected = read(frame, **options)
-    assert (replace(merged, text_target=True), notes) == (expected.encoding, expected.notes)
+    merged, expected = surveys[-1].conclude(), read(frame, **options)
+    assert (merged.encoding, merged.notes) == (expected.encoding, expected.notes)
 
 
 def test_letter_case_changes_no_model(tmp_path):
@@ -146,4 +148,4 @@ def test_letter_case_changes_no_model(tmp_path):
 
 @pytest.mark.parametrize("levels", [["AA", "Aa", "aa"], ["AABB", "AAbb", "AaBb", "aabb"], ["Abc1", "abc1"]], ids=str)
 def test_case_counts_in_codes(levels):
-    assert read({"c": levels, "y": range(len(levels))}).encoding.factors[0].levels == tuple(levels)
+    assert read({"c": levels, "y": range(len(levels))}).encoding.factors[0].levels == levels

@@ -250,7 +250,8 @@ needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="the public data s
 )
 def test_public_tables_match_pandas(name, target, separator):
     path = SHARED / name
-    frame = pd.read_csv(path, sep=separator, float_precision="round_trip") if separator else pd.read_parquet(path)
+    options = {"sep": separator, "float_precision": "round_trip", "skipinitialspace": True, "na_values": "?"}
+    frame = pd.read_csv(path, **options) if separator else pd.read_parquet(path)
     assert_same(read(path, target), read(frame, target))
 
 

@@ -14,7 +14,7 @@ from data_support import assert_same, read, table, whole
 
 from polyak.errors import InputError, PolyakError
 from polyak.features import matrix as matrices
-from polyak.features import survey
+from polyak.features import tallies
 from polyak.io import batch, spool
 from polyak.io.block import Block
 from polyak.io.spool import CachedSource
@@ -72,8 +72,8 @@ def test_matrices_of_different_widths_are_refused():
 
 
 def test_an_identifier_is_abandoned_before_the_end(monkeypatch):
-    monkeypatch.setattr(survey, "_ENOUGH_IDENTIFIERS", 1000)
-    monkeypatch.setattr(survey, "MOST_LEVELS", 2000)
+    monkeypatch.setattr(tallies, "_ENOUGH_IDENTIFIERS", 1000)
+    monkeypatch.setattr(tallies, "MOST_LEVELS", 2000)
     frame = table(5000)
     assert_same(read(iter([frame.with_columns(key="k" + pl.int_range(5000).cast(pl.String))])), read(frame))
 

@@ -10,7 +10,7 @@ from data_support import assert_same, columns, read, table, whole
 
 from polyak.engine.rows import Coded, Dense
 from polyak.errors import InputError
-from polyak.features import survey
+from polyak.features import tallies
 from polyak.features.hashing import DistinctCount, hash_text, scramble
 
 
@@ -54,7 +54,7 @@ def test_numbers_alone_are_dense():
         lambda frame: frame.to_arrow().to_reader(7),
         lambda frame: frame.to_dict(as_series=False),
         lambda frame: frame.lazy(),
-        lambda frame: frame.cast({"city": pl.Enum(["Zürich", "unused", "Paris", "New York"])}),
+        lambda frame: frame.cast({"city": pl.Enum(["New York", "unused", "Paris", "Zürich"])}),
         lambda frame: frame.cast({"day": pl.String, "member": pl.String, "city": pl.Categorical}),
         lambda frame: frame.iter_slices(1),
         lambda frame: [frame[:100].to_pandas(), frame[100:].to_arrow()],
@@ -79,13 +79,13 @@ def test_a_weight_is_as_good_as_copies_and_zero_leaves_no_trace():
     weighted = {"x": [1, None, 4, np.inf], "c": list("abaz"), "y": list("pqpr"), "w": [2, 1, 1, 0]}
     copied = {"x": [1, 1, None, 4], "c": list("aaba"), "y": list("ppqp")}
     dataset = read(weighted, weights="w")
-    assert dataset.encoding.to_state() == read(copied).encoding.to_state()
+    assert dataset.encoding.terms == read(copied).encoding.terms
     assert dataset.labels.tolist() == ["p", "q"]
     assert whole(dataset).weights.tolist() == [2, 1, 1]
 
 
 def test_rows_without_a_target_are_counted():
-    dataset = read({"c": list("abcd"), "g": list("uvvt"), "y": ["p", None, " NA", "q"]}, cluster="g")
+    dataset = read({"c": list("abcd"), "g": list("uvvt"), "y": ["p", None, None, "q"]}, cluster="g")
     assert (dataset.dropped, dataset.encoding.names(), dataset.clusters.tolist()) == (2, ["c=a", "c=d"], [1, 0])
     assert "2 of 4" in dataset.notes[0]
 
@@ -143,13 +143,16 @@ def test_spellings_of_a_date(spelling):
     assert_same(read({"t": [spelling], "y": [1]}), expected)
 
 
-def test_interactions_are_coded_against_the_reference_levels():
+def test_interactions_have_a_column_for_every_level():
     frame = {"x": [1, 2, 3, 4], "z": [5, 6, 7, 8], "a": list("ppqq"), "b": list("uvuv"), "y": [1, 2, 3, 5]}
     encoded = columns(read(frame, interactions=[("x", "z"), ("a", "b"), ("a", "x")]))
     assert {name: values for name, values in encoded.items() if ":" in name} == {
         "x:z": [5, 12, 21, 32],
-        "a:b=(reference)": [1, 1, 1, 0],
+        "a=p:b=u": [1, 0, 0, 0],
+        "a=p:b=v": [0, 1, 0, 0],
+        "a=q:b=u": [0, 0, 1, 0],
         "a=q:b=v": [0, 0, 0, 1],
+        "x:a=p": [1, 2, 0, 0],
         "x:a=q": [0, 0, 3, 4],
     }
 
@@ -158,13 +161,13 @@ def test_identifiers_are_left_out_unless_asked_for():
     rows = np.arange(50)
     frame = {"key": [f"k{k}" for k in rows], "user_id": 3 * rows, "year": rows, "shop_id": rows % 4, "y": rows}
     dataset = read(frame)
-    assert dataset.encoding.names() == ["year", "shop_id"]
+    assert dataset.encoding.names() == ["year", *(f"shop_id={k}" for k in range(4))]
     assert "'key', 'user_id'" in dataset.notes[0]
-    assert read(frame, categorical=["key"], numeric=["user_id"]).encoding.width == 53
+    assert read(frame, categorical=["key"], numeric=["user_id"]).encoding.width == 56
 
 
 def test_the_limit_on_levels_and_hashing_beyond_it(monkeypatch):
-    monkeypatch.setattr(survey, "MOST_LEVELS", 50)
+    monkeypatch.setattr(tallies, "MOST_LEVELS", 50)
     frame = {"c": [f"k{k % 100}" for k in range(400)], "y": np.arange(400)}
     with pytest.raises(InputError, match=r"'c' has more than 50 levels.*hash_bits"):
         read(frame)
@@ -190,7 +193,7 @@ def test_the_hash_matches_a_plain_version():
 def test_distinct_values_are_estimated_in_bounded_memory():
     count = DistinctCount()
     for start in range(0, 400_000, 100_000):
-        count.add(scramble(np.arange(start, start + 200_000, dtype=np.uint64)))
+        count.add(pl.Series(np.arange(start, start + 200_000)))
     assert count.count() == pytest.approx(500_000, rel=0.01)
     assert len(count.smallest) == 65_536
 

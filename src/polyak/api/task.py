@@ -88,6 +88,7 @@ def pose(dataset: Dataset, options: Options) -> Task:
         raise InputError("there is nothing to fit: no columns and no intercept")
     penalty, categories = Penalty.of(source.width), dataset.encoding.categories
     problem = Problem.of(source, loss, penalty, options.intercept, categories=categories, seed=int(options.seed))
+    problem = replace(problem, crossings=dataset.encoding.crossings)
     return Task(dataset, options, problem, classes, class_weights, list(dataset.notes))
 
 
@@ -198,6 +199,9 @@ def with_penalty(problem: Problem, penalty: Penalty) -> Problem:
         if category.reference is not None and penalty.exempt[category.start + 1 : category.stop + 1].all():
             free[:, category.reference + 1] = not spanned  # with no intercept, the first category stands in for it
             spanned = True
+    for crossing in problem.crossings:
+        if penalty.exempt[crossing.columns + 1].all():
+            free[:, crossing.redundant + 1] = False
     if problem.outputs > 1 and penalty.exempt.all():
         free[0] = False
     return replace(problem, penalty=penalty, free=free)

@@ -2,82 +2,78 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import polars as pl
+from msgspec import structs
 
 from polyak.engine.rows import Dense, Rows, frozen
-from polyak.errors import InputError
-from polyak.features.columns import Column, level_text, recognise, refuse_infinite
+from polyak.errors import InputError, UnseenLevelWarning, UnusualValueWarning
+from polyak.features.columns import Column, Schema, refuse_infinite
 from polyak.features.dataset import Roles
-from polyak.features.encoding import UNSEEN, TableEncoding, number_matrix
-from polyak.features.levels import factorise, paired
-from polyak.features.roles import RoleReader
+from polyak.features.encoding import TableEncoding, number_matrix
+from polyak.features.levels import factorise
+from polyak.features.roles import RoleColumns, given_target, numeric_roles, read_offsets, read_weights
+from polyak.features.schema import SchemaReader
+from polyak.features.terms import UNSEEN
 from polyak.io.batch import Batch, listing
 from polyak.io.block import Block
 
 Encoded = Iterator[tuple[Block, np.ndarray | None]]
 
-
-class UnseenLevelWarning(UserWarning):
-    """New data has levels that the fit never saw."""
+_FAR = 2  # fitted ranges beyond either end. New rows of a long-tailed column seldom get that far, but other units do.
 
 
 def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Roles) -> Encoded:
-    reader = RoleReader(roles, "category" if encoding.text_target else None)
-    columns = [replace(measure.column) for measure in encoding.measures]  # reading dates may change them
-    unseen: Counter[str] = Counter()
-    examples: dict[str, str] = {}
+    role_columns, surprises, reader = RoleColumns(roles), _Surprises(encoding), None
     for batch in batches:
-        batch = reader.attach(batch.answering([*encoding.inputs, *reader.names.values()]))
-        batch.require(encoding.inputs, "which the model uses")
+        batch = role_columns.attach(batch.answering([*encoding.schema, *role_columns.names.values()]))
+        batch.require(encoding.schema, "which the model uses")
         if not batch.frame.height:
             continue
+        reader = reader or _reader(role_columns, [*encoding.roles, *encoding.columns], encoding.target)
+        batch, series, schema = _read(reader, batch, list(encoding.schema))
         positions = []
-        for factor in encoding.factors:
-            texts = [level_text(batch.frame[name]) for name in factor.columns]
-            codes, distinct = factorise(texts[0] if len(texts) == 1 else paired(*texts))
-            positions.append(factor.positions(factor.levels_of(distinct)).take(codes))
-            if len(texts) == 1 and len(rows := np.flatnonzero(positions[-1] == UNSEEN)):
-                unseen[factor.columns[0]] += len(rows)
-                examples.setdefault(factor.columns[0], texts[0][int(rows[0])])
-        numbers, complete = _numbers(columns, batch)
-        yield _with_roles(encoding.rows(numbers, positions, complete=complete), reader, batch)
-    reader.finish()
-    if unseen:
-        cases = (f"{name!r} in {rows:,} of the rows, such as {examples[name]!r}" for name, rows in unseen.items())
-        warnings.warn(f"levels not seen in the fit have no effect: {'; '.join(cases)}", UnseenLevelWarning, 2)
+        for term in encoding.factors:
+            codes, keys = factorise(term.keys(series))
+            positions.append(term.positions(term.spell(keys, schema).to_list()).take(codes))
+        numbers = number_matrix([series[term.column] for term in encoding.numbers], batch.frame.height)
+        complete = surprises.count(numbers, positions, series, batch)
+        rows = encoding.rows(numbers, positions, complete=complete)
+        yield _with_roles(rows, reader.roles, series, schema, batch, role_columns.rows)
+    role_columns.finish()
+    surprises.warn()
 
 
 def encode_by_position(width: int, batches: Iterable[Batch], roles: Roles) -> Encoded:
-    """For a model fitted on a matrix, whose columns have no names to match."""
-    reader = RoleReader(roles)
-    columns: list[Column] = []
-    for batch in map(reader.attach, batches):
-        if not columns:
-            others = {*reader.names.values(), *batch.from_folders}
-            features = [values for values in batch.frame if values.name not in others]
-            if len(features) != width:
-                raise InputError(
-                    f"the model was fitted on a matrix of {width} columns, "
-                    f"but the table has {len(features)}: {listing(values.name for values in features)}"
-                )
-            columns = [Column(v.name, "boolean" if recognise(v, batch) == "boolean" else "number") for v in features]
-        batch.require((column.name for column in columns), "which earlier rows have")
+    """Serve a model fitted on a matrix, whose columns have no names to match."""
+    role_columns, reader, names = RoleColumns(roles), None, list[str]()
+    for batch in map(role_columns.attach, batches):
+        if reader is None:
+            others = {*role_columns.names.values(), *batch.from_folders}
+            names = [name for name in batch.frame.columns if name not in others]
+            if len(names) != width:
+                fitted = f"the model was fitted on a matrix of {width} columns"
+                raise InputError(f"{fitted}, but the table has {len(names)}: {listing(names)}")
+            reader = _reader(role_columns, [Column(name, "number") for name in names], None)
+        batch.require(names, "which earlier rows have")
         if not batch.frame.height:
             continue
-        numbers, complete = _numbers(columns, batch)
-        for column, gaps in zip(columns, () if complete else np.isnan(numbers).T, strict=False):
-            batch.refuse(gaps, batch.frame[column.name], "but a model fitted on a matrix cannot fill gaps")
-        yield _with_roles(Dense(numbers), reader, batch)
-    reader.finish()
+        batch, series, schema = _read(reader, batch, names)
+        numbers = number_matrix([series[name] for name in names], batch.frame.height)
+        for name, values in zip(names, numbers.T, strict=True) if not np.isfinite(numbers).all() else ():
+            refuse_infinite(series[name], batch)
+            batch.refuse(np.isnan(values), batch.frame[name], "but a model fitted on a matrix cannot fill gaps")
+        yield _with_roles(Dense(numbers), reader.roles, series, schema, batch, role_columns.rows)
+    role_columns.finish()
 
 
 def name_columns(encoding: TableEncoding, matrix: np.ndarray) -> pl.DataFrame:
-    """A matrix as the all-numeric table on which the model was fitted."""
-    names = encoding.inputs
+    """Take a matrix for the all-numeric table on which the model was fitted."""
+    names = list(encoding.schema)
     if encoding.factors:
         raise InputError(f"the model has categories, so it needs a table with the columns {listing(names, 20)}")
     if matrix.ndim != 2 or matrix.shape[1] != len(names):
@@ -85,17 +81,78 @@ def name_columns(encoding: TableEncoding, matrix: np.ndarray) -> pl.DataFrame:
     return pl.DataFrame(dict(zip(names, matrix.T, strict=True)))
 
 
-def _numbers(columns: list[Column], batch: Batch) -> tuple[np.ndarray, bool]:
-    """The columns as a matrix, and whether it is free of gaps."""
-    series = [column.numbers(batch.frame[column.name], batch) for column in columns]
-    matrix = number_matrix(series, batch.frame.height)
-    complete = bool(np.isfinite(matrix).all())
-    for numbers in () if complete else series:
-        refuse_infinite(numbers, batch)
-    return matrix, complete
+class _Surprises:
+    """Counts the values in new data that are unlike any in the fit."""
+
+    def __init__(self, encoding: TableEncoding) -> None:
+        self.encoding, self.flagged = encoding, {gap.column for gap in encoding.gaps}
+        least, most = np.array([term.extent or (-np.inf, np.inf) for term in encoding.numbers]).reshape(-1, 2).T
+        with np.errstate(over="ignore"):
+            self.lower, self.upper = least - _FAR * (most - least), most + _FAR * (most - least)
+        self.rows: dict[str, Counter[str]] = {"unseen": Counter(), "gaps": Counter(), "far": Counter()}
+        self.examples: dict[tuple[str, str], Any] = {}
+
+    def count(
+        self, numbers: np.ndarray, positions: list[np.ndarray], series: Mapping[str, pl.Series], batch: Batch
+    ) -> bool:
+        """Returns whether the numbers are free of gaps."""
+        mains = {term.columns: own for term, own in zip(self.encoding.factors[::-1], positions[::-1], strict=True)}
+        for name, column in self.encoding.schema.items():
+            if column.kind == "category" and mains[name,].min() == UNSEEN:
+                self._add("unseen", mains[name,] == UNSEEN, batch.frame[name])
+        complete = True
+        for j, term in enumerate(self.encoding.numbers):
+            values = series[term.column].to_numpy()
+            least, most = values.min(), values.max()
+            if not (self.lower[j] < least and most < self.upper[j]):
+                refuse_infinite(series[term.column], batch)
+                complete &= not np.isnan(least)
+                self._add("far", (values < self.lower[j]) | (values > self.upper[j]), batch.frame[term.column])
+                if j not in self.flagged:
+                    self._add("gaps", np.isnan(values), batch.frame[term.column])
+        return complete
+
+    def warn(self) -> None:
+        for kind, problem, warning in [
+            ("unseen", "levels not seen in the fit have no effect", UnseenLevelWarning),
+            ("gaps", "gaps in columns that had none in the fit are filled with the mean", UnusualValueWarning),
+            ("far", "some values lie far outside the range of the fit", UnusualValueWarning),
+        ]:
+            cases = [
+                f"{name!r} in {rows:,} of the rows" + f", such as {self.examples[kind, name]!r:.60}" * (kind != "gaps")
+                for name, rows in self.rows[kind].most_common(10)
+            ]
+            if cases:
+                warnings.warn(f"{problem}: {'; '.join(cases)}", warning, 3)
+
+    def _add(self, kind: str, marked: np.ndarray, values: pl.Series) -> None:
+        if marked.any():
+            self.rows[kind][values.name] += int(marked.sum())
+            self.examples.setdefault((kind, values.name), values[int(marked.argmax())])
 
 
-def _with_roles(rows: Rows, reader: RoleReader, batch: Batch) -> tuple[Block, np.ndarray | None]:
-    size = batch.frame.height
-    block = Block(rows, frozen(np.zeros(size)), reader.weights(batch), reader.offsets(batch), reader.rows - size)
-    return block, reader.raw_target(batch)
+def _reader(role_columns: RoleColumns, columns: list[Column], target: Column | None) -> SchemaReader:
+    """The target is read as in the fit, whatever it is called now."""
+    names: dict[str, Any] = role_columns.names
+    roles, known = Roles(**names), {column.name: column for column in columns}
+    if target and roles.target is not None:
+        known.setdefault(roles.target, structs.replace(target, name=roles.target))
+    return SchemaReader(replace(roles, numeric=numeric_roles(roles)), known)
+
+
+def _read(reader: SchemaReader, batch: Batch, names: list[str]) -> tuple[Batch, dict[str, pl.Series], Schema]:
+    """Predictions go out batch by batch, so each must be beyond doubt."""
+    names = names + numeric_roles(reader.roles) + [reader.roles.target] * (reader.roles.target is not None)
+    batch = reader.observe(batch, names)
+    series = reader.read(batch, names, reader.schema())
+    return batch, series, reader.settle()
+
+
+def _with_roles(
+    rows: Rows, roles: Roles, series: Mapping[str, pl.Series], schema: Schema, batch: Batch, stop: int
+) -> tuple[Block, np.ndarray | None]:
+    size, target = batch.frame.height, None
+    if roles.target is not None:
+        target = given_target(series[roles.target], batch, schema) if roles.target in series else np.full(size, np.nan)
+    weights, offsets = read_weights(roles, batch, schema), read_offsets(roles, batch, schema)
+    return Block(rows, frozen(np.zeros(size)), weights, offsets, stop - size), target

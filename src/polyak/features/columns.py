@@ -1,119 +1,111 @@
-"""What a column holds, and how its values become numbers."""
+"""How one column is read. A model's schema holds one of these for each column that it uses."""
 
-import re
-from dataclasses import dataclass
+from collections.abc import Mapping
 from typing import Literal
 
-import numpy as np
 import polars as pl
+from msgspec import Struct
 
 from polyak.errors import InputError
-from polyak.features.dates import days_since_1970, looks_like_date, parse_dates
-from polyak.features.levels import GAP, as_text, factorise, tidy
-from polyak.features.numbers import BLANKS, decimal_marks, mostly_numbers, parse_numbers, present
+from polyak.features.dates import days_since_1970, parse_dates
+from polyak.features.levels import GAP, as_text, factorise, narrowed, tidy
+from polyak.features.numbers import parse_numbers
 from polyak.io.batch import Batch
 
 Kind = Literal["number", "boolean", "date", "category"]
 
-_SAMPLE = 200
+_GAP_WORDS = ["", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "#n/a", "<na>", "\\n"]
+# These also mean "no value" among numbers and dates, but may be real levels of a category.
+BLANKS = frozenset([*_GAP_WORDS, "none", "nil", "missing", "-", "--", "–", "—", "."])
 _TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
 
 
-@dataclass
-class Column:
+class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A part that is None was not shown by any value, and is left for new data to show."""
+
     name: str
     kind: Kind
-    lenient: bool = False  # text that is not a number counts as missing
-    day_first: bool | None = None  # how 01/02/2024 is read, once some value has shown it
+    decimal: Literal[".", ","] | None = None
+    day_first: bool | None = None  # how 01/02/2024 is read
+    first_year: int | None = None  # of the hundred in which a year of two digits falls
+    date_format: str | None = None
+    na_values: tuple[str, ...] | None = None  # the words for gaps, if they are not the usual ones
+    lenient: bool = False  # text that is not a number counts as a gap
+    typed: bool = False  # the source has nulls for its gaps, so "NA" is a level like any other
+    declared: bool = False  # the levels are those of a categorical type, and are not tidied
 
-    def numbers(self, values: pl.Series, batch: Batch) -> pl.Series:
-        """The values as float64, with null or NaN for gaps."""
-        dtype = values.dtype
-        if isinstance(dtype, pl.Float64) and self.kind == "number":
+    def numbers(self, values: pl.Series, batch: Batch) -> tuple[pl.Series, pl.Series | None]:
+        """Return float64 with null or NaN for gaps, and a mask of the text that could not be read, if any."""
+        if self.kind == "date" and self.date_format and values.dtype.is_numeric():
+            values = as_text(keys_of(values))
+        if not is_text(values):
+            return self._without_sentinels(self._typed_numbers(values, batch)), None
+        text = as_text(values)
+        numbers = parse_numbers(text, self.decimal or ".") if self.kind == "number" else self._parse_distinct(text)
+        if self.na_values:
+            text = text.set(text.str.strip_chars().is_in(self.na_values).fill_null(False), None)
+            numbers = self._without_sentinels(numbers.set(text.is_null(), None))
+        if numbers.null_count() == text.null_count():
+            return numbers, None
+        unread = numbers.is_null() & text.is_not_null()
+        rows = unread.arg_true()
+        unread = unread.scatter(rows, ~narrowed(text.gather(rows)).str.to_lowercase().is_in(BLANKS))
+        return numbers, unread if unread.any() else None
+
+    def levels(self, keys: pl.Series) -> pl.Series:
+        """Spell some distinct values of a category as levels."""
+        levels = keys if self.declared else tidy(keys)
+        if self.na_values is not None:
+            levels = levels.set(levels.is_in(self.na_values).fill_null(False), None)
+        elif not self.typed:
+            levels = levels.set(levels.str.to_lowercase().is_in(_GAP_WORDS).fill_null(False), None)
+        return (levels.replace(GAP, "(empty)") if self.typed else levels).fill_null(GAP)
+
+    def _typed_numbers(self, values: pl.Series, batch: Batch) -> pl.Series:
+        if isinstance(values.dtype, pl.Float64) and self.kind == "number":
             return values
-        if values.null_count() == len(values):
+        kind = typed_kind(values)
+        if kind == "category" or (kind == "date") != (self.kind == "date"):
+            batch.refuse(keys_of(values).is_not_null(), values, f"but is expected to hold {self.kind}s")
             return pl.repeat(None, len(values), dtype=pl.Float64, eager=True).alias(values.name)
-        if isinstance(dtype, pl.String | pl.Categorical | pl.Enum):
-            read = {"date": self._dates, "boolean": self._booleans}.get(self.kind, self._numbers)
-            return read(as_text(values), batch).alias(values.name)
-        is_date = dtype in (pl.Date, pl.Datetime)
-        if is_date != (self.kind == "date") or _typed_kind(values) == "category":
-            given = values.is_not_nan() if dtype.is_float() else values.is_not_null()
-            batch.refuse(given, values, f"but is expected to hold {self.kind}s")
-        if is_date:
+        if kind == "date":
+            limit = 2**31 - 1 if values.dtype == pl.Date else 2**63 - 1  # how DuckDB and Postgres write infinity
+            ticks = values.to_physical()
+            batch.refuse((ticks >= limit) | (ticks <= -limit), ticks, "which is an infinite date")
             return days_since_1970(values)
-        if dtype == pl.Time:
+        if values.dtype == pl.Time:
             values = values.cast(pl.Duration("ns"))
-        if values.dtype == pl.Duration:
-            return values.dt.total_microseconds() / 1e6
-        return values.cast(pl.Float64)
+        return values.dt.total_microseconds() / 1e6 if values.dtype == pl.Duration else values.cast(pl.Float64)
 
-    def _numbers(self, text: pl.Series, batch: Batch) -> pl.Series:
-        mark = batch.marks.get(text.name) or decimal_marks({"": _sample(text)}).get("")
-        numbers, unread = parse_numbers(text, mark)
-        if unread.any():
-            if mark is None:
-                either = unread & text.str.contains(r"^[^,0-9]*[0-9]{1,3},[0-9]{3}[^,0-9]*$")
-                batch.refuse(either, text, "where the comma may mark decimals or thousands: write it without one")
-            if not self.lenient:
-                advice = "list the column under `categorical`, or under `numeric` to read such values as missing"
-                batch.refuse(unread, text, f"which is not a number like the rest: {advice}")
-        return numbers
-
-    def _booleans(self, text: pl.Series, batch: Batch) -> pl.Series:
+    def _parse_distinct(self, text: pl.Series) -> pl.Series:
         codes, distinct = factorise(text)
-        truth = tidy(distinct).replace_strict(_TRUTH, default=None, return_dtype=pl.Float64)
-        advice = "which is neither true nor false like the rest: list the column under `categorical`"
-        batch.refuse(_unread(truth, distinct)[codes], text, advice)
-        return truth.gather(codes)
+        if self.kind == "date":
+            numbers = parse_dates(narrowed(distinct), bool(self.day_first), self.first_year, self.date_format)
+        else:
+            numbers = tidy(distinct).replace_strict(_TRUTH, default=None, return_dtype=pl.Float64)
+        return numbers.gather(codes).alias(text.name)
 
-    def _dates(self, text: pl.Series, batch: Batch) -> pl.Series:
-        codes, distinct = factorise(text)
-        day_first, month_first = parse_dates(distinct)
-        if self.day_first is None and day_first.null_count() != month_first.null_count():
-            self.day_first = day_first.null_count() < month_first.null_count()
-        if self.day_first is None:
-            advice = "where either the day or the month may come first: write dates as 2024-01-31"
-            batch.refuse((day_first != month_first).fill_null(False).to_numpy()[codes], text, advice)
-        days = day_first if self.day_first else month_first
-        advice = "which is not a date like the rest: correct it, or list the column under `categorical`"
-        batch.refuse(_unread(days, distinct)[codes], text, advice)
-        return days.gather(codes)
+    def _without_sentinels(self, numbers: pl.Series) -> pl.Series:
+        """Blank the numbers, such as -999, that `na_values` lists."""
+        if not (self.na_values and self.kind == "number"):
+            return numbers
+        sentinels = pl.Series(self.na_values).cast(pl.Float64, strict=False).drop_nulls().to_list()
+        return numbers.set(numbers.is_in(sentinels).fill_null(False), float("nan"))
 
 
-def recognise(values: pl.Series, batch: Batch) -> Kind | None:
-    """What the column holds, or None while it has shown nothing but gaps."""
-    if values.null_count() == len(values) or (values.dtype.is_float() and np.isnan(values.to_numpy()).all()):
-        return None
-    if values.dtype != pl.String and values.name not in batch.packed:
-        return _typed_kind(values)
-    sample = _sample(values)
-    if not sample:
-        return None if (tidy(as_text(values.drop_nulls().unique())) == GAP).all() else "category"
-    if all(value.lower() in ("true", "false") for value in sample):
-        return "boolean"
-    if not re.search("[0-9]", "".join(sample)):
-        return "category"
-    if mostly_numbers(sample):
-        # Whoever stores whole numbers as text in a frame means them as codes.
-        return "number" if batch.untyped or re.search("[0-9][.,][0-9]", " ".join(sample)) else "category"
-    if sum(map(bool, map(looks_like_date, sample))) >= 0.9 * len(sample):
-        failures = min(reading.null_count() for reading in parse_dates(pl.Series(sample)))
-        return "date" if failures <= 0.5 * len(sample) else "category"
-    return "category"
+Schema = Mapping[str, Column]
 
 
-def level_text(values: pl.Series) -> pl.Series:
-    """The values in a form that a `Vocabulary` takes."""
-    _typed_kind(values)  # which refuses lists and the like
-    return values if isinstance(values.dtype, pl.Categorical) else as_text(values)
+def is_text(values: pl.Series) -> bool:
+    return isinstance(values.dtype, pl.String | pl.Categorical | pl.Enum)
 
 
-def refuse_infinite(numbers: pl.Series, batch: Batch) -> None:
-    batch.refuse(numbers.is_infinite(), numbers, "but numbers must be finite")
+def is_declared(values: pl.Series, batch: Batch) -> bool:
+    """Say whether the user, and not just the reader of a file, gave the column a categorical type."""
+    return isinstance(values.dtype, pl.Categorical | pl.Enum) and values.name not in batch.packed
 
 
-def _typed_kind(values: pl.Series) -> Kind:
+def typed_kind(values: pl.Series) -> Kind:
     dtype = values.dtype
     if dtype.is_nested() or dtype == pl.Object:
         raise InputError(f"column {values.name!r} holds {dtype} values, which cannot be fitted: list it under `drop`")
@@ -124,13 +116,15 @@ def _typed_kind(values: pl.Series) -> Kind:
     return "number" if dtype.is_numeric() or dtype.is_temporal() else "category"
 
 
-def _sample(text: pl.Series) -> list[str]:
-    """Real values from all over the column."""
-    sample = present(text.gather_every(max(1, len(text) // _SAMPLE)).to_list())
-    if len(sample) < _SAMPLE // 10 and len(text) >= 2 * _SAMPLE:
-        return present(text.unique(maintain_order=True).head(_SAMPLE).to_list())
-    return sample
+def keys_of(values: pl.Series) -> pl.Series:
+    """Prepare the values of a category for a `Vocabulary`: NaN becomes null, and whole numbers lose their point."""
+    typed_kind(values)  # which refuses lists and the like
+    if not values.dtype.is_float():
+        return values
+    values = values.fill_nan(None)
+    whole = values.cast(pl.Int64, strict=False)
+    return whole if whole.eq_missing(values).all() else values
 
 
-def _unread(numbers: pl.Series, text: pl.Series) -> np.ndarray:
-    return (numbers.is_null() & ~text.str.strip_chars().str.to_lowercase().is_in(list(BLANKS))).to_numpy()
+def refuse_infinite(numbers: pl.Series, batch: Batch) -> None:
+    batch.refuse(numbers.is_infinite(), numbers, "but numbers must be finite")

@@ -1,12 +1,14 @@
 """What the data layer hands to a fit: a source of rows, and what its columns and targets mean."""
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from polyak.io.block import Block
+from polyak.engine.rows import Rows, Sparse
+from polyak.errors import InputError
 from polyak.io.source import Source
 
 
@@ -27,6 +29,18 @@ class Roles:
     separator: str | None = None
     encoding: str | None = None
     header: bool | None = None
+    decimal: Literal[".", ","] | None = None
+    na_values: Sequence[str] | None = None
+    date_format: str | None = None
+    hindsight: Mapping[str, Any] | None = None  # what an earlier reading of the same table showed of each column
+
+
+class ReadAgain(InputError):
+    """Late rows contradict how earlier ones were read. With `hindsight` in its roles, a second reading is right."""
+
+    def __init__(self, message: str, hindsight: Mapping[str, Any] | None = None) -> None:
+        super().__init__(message)
+        self.hindsight = hindsight
 
 
 @dataclass(frozen=True)
@@ -39,38 +53,66 @@ class Category:
     reference: int | None  # the column held at zero in an unpenalised fit
 
 
-class Encoding(Protocol):
-    """Turns new data into rows with the columns of the fit. It is saved with the model."""
+class Crossing(NamedTuple):
+    """A cross with a column for every level. Unless some of `columns` are penalised, `redundant` add nothing."""
 
-    @property
-    def width(self) -> int:
-        """The number of encoded columns, reference levels included."""
+    columns: np.ndarray  # its own, and those of the terms that it crosses
+    redundant: np.ndarray  # those that involve a reference level
 
-    @property
-    def categories(self) -> Sequence[Category]: ...
 
-    @property
-    def has_units(self) -> bool:
-        """True for a table, whose columns each have their own unit; False for a matrix, whose columns may share one."""
+class Gap(NamedTuple):
+    """The encoded column of a number that has gaps, the column that flags them, and the value that fills them."""
 
+    column: int
+    flag: int
+    fill: float
+
+
+class Encoding(ABC):
+    """The columns of a fit. It is saved with the model, which puts new data in the same columns."""
+
+    width: int  # reference levels included
+    categories: Sequence[Category] = ()
+    crossings: Sequence[Crossing] = ()
+    gaps: Sequence[Gap] = ()
+    gap_levels: Sequence[int] = ()  # the column of each category's missing values
+    has_units: bool = False  # whether each column has a unit of its own, as in a table and unlike in an image
+
+    @abstractmethod
     def names(self) -> list[str]:
-        """One distinct name for each encoded column."""
+        """Give each encoded column a distinct name."""
 
-    def encode(self, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None]]:
-        """Every row of `data`, in order, with its target as given (text or numbers) if `roles` has one.
-
-        The blocks' own `y` is zero, and their weights may be.
-        """
-
+    @abstractmethod
     def to_state(self) -> dict[str, Any]:
-        """Everything needed to rebuild this, as JSON values, with the key "kind"."""
+        """Return all that is needed to rebuild this, as JSON values, with the key "kind"."""
+
+    def sources(self) -> list[tuple[str, ...]]:
+        """Name the input columns behind each encoded column."""
+        return [(name,) for name in self.names()]
+
+    def input_order(self) -> np.ndarray:
+        """Return the permutation that puts the encoded columns in the order of the input's, with crosses last."""
+        return np.arange(self.width)
+
+    def positions_in(self, other: "Encoding") -> np.ndarray:
+        """Find each column in another encoding, by its term and level. One that is absent gets -1."""
+        places = {name: j for j, name in enumerate(other.names())}
+        return np.array([places.get(name, -1) for name in self.names()], np.intp)
+
+    def lacks_level(self, rows: Rows) -> np.ndarray:
+        """Mark the rows that have a level, or a pair of levels, that the fit never saw."""
+        if not (self.categories and isinstance(rows, Sparse)):
+            return np.zeros(rows.shape[0], bool)
+        edges = [edge for category in self.categories for edge in (category.start, category.stop)]
+        levels_before = np.r_[0, np.cumsum(np.searchsorted(edges, rows.columns, "right") % 2)]
+        return np.diff(levels_before[rows.starts]) < len(self.categories)
 
 
 @dataclass
 class Dataset:
     source: Source
     encoding: Encoding
-    labels: np.ndarray | None = None  # sorted labels of a text or boolean target, which y indexes; None if numeric
+    labels: np.ndarray | None = None  # those of a text or boolean target, which y indexes; None if it is numeric
     clusters: np.ndarray | None = None  # an integer group for each row, indexed by position in the source
     dropped: int = 0  # rows left out for want of a target
     notes: list[str] = field(default_factory=list)  # plain statements about how the data was read

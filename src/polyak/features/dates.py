@@ -1,8 +1,12 @@
 """Dates and timestamps in their common spellings, as days since 1970 in UTC."""
 
+import datetime
 import re
+from collections.abc import Collection
 
 import polars as pl
+
+from polyak.errors import InputError
 
 _YEAR_FIRST = r"[0-9]{4}[-/.][0-9]{1,2}[-/.][0-9]{1,2}"
 # A short year needs slashes or full pairs of digits, or version numbers would pass for dates.
@@ -14,23 +18,66 @@ _TIME = (
     r" ?(?:z|utc|gmt|(?P<sign>[+-])(?P<zone_hour>[0-9]{2}):?(?P<zone_minute>[0-9]{2})?)?"
 )
 _PATTERN = rf"(?i)^(?P<date>{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED})(?:[t, ]+{_TIME})?$"
+_SHORT_YEAR = r"^\w{1,2}[-/. ]+\w+[-/., ]+([0-9]{2})(?:[tT, ]|$)|^\pL+[-/. ]+[0-9]{1,2}[-/., ]+([0-9]{2})(?:[tT, ]|$)"
+_USUAL_FIRST_YEAR = 1970  # of the hundred years in which most software puts a year of two digits
 
 looks_like_date = re.compile(_PATTERN).match
 
+_A, _B = (pl.first().str.extract(r"^([0-9]{1,2})[-/]([0-9]{1,2})[-/]", k).cast(pl.Int8) for k in (1, 2))
+# What one value can show of how its column is written.
+DATE_SIGNS = {
+    "day first": _A.is_between(13, 31) & (_B <= 12),
+    "month first": _B.is_between(13, 31) & (_A <= 12),
+    "01/02": (_A <= 12) & (_B <= 12) & (_A != _B),
+}
 
-def parse_dates(text: pl.Series) -> tuple[pl.Series, pl.Series]:
-    """Two readings, null where they fail: with the day before the month in 01/02/2024, and with it after."""
-    parts = text.str.strip_chars().str.extract_groups(_PATTERN).struct.unnest()
+
+def parse_dates(text: pl.Series, day_first: bool, first_year: int | None, date_format: str | None) -> pl.Series:
+    """Return the days, or null for what is no date. A year of two digits falls in the hundred from `first_year`."""
+    first_year = first_year or _USUAL_FIRST_YEAR
+    parts = text.str.extract_groups(_PATTERN).struct.unnest()
     date = pl.col("date").str.replace_all(r"[-/., ]+", "-").str.replace(r"([A-Za-z]{3})[A-Za-z]*", "$1")
-    parts = parts.with_columns(date, dotted=pl.col("date").str.contains(".", literal=True))
-    either = [_days(r"^[0-9]{4}", "%Y-%m-%d"), *_year_last("%d-%b"), *_year_last("%b-%d")]
-    day_first, month_first = pl.coalesce(_year_last("%d-%m")), pl.coalesce(_year_last("%m-%d"))
-    month_first = pl.when("dotted").then(day_first).otherwise(month_first)  # nobody writes 12.31.2024
-    readings = parts.select(
-        day_first=pl.coalesce(*either, day_first) + _time_of_day(),
-        month_first=pl.coalesce(*either, month_first) + _time_of_day(),
-    )
-    return readings["day_first"], readings["month_first"]
+    year = date.str.extract(r"^\w{1,3}-\w+-([0-9]{2})$").cast(pl.Int32)
+    widened = date.str.head(-2) + (first_year + (year - first_year) % 100).cast(pl.String)
+    dotted = pl.col("date").str.contains(".", literal=True)  # nobody writes 12.31.2024
+    parts = parts.with_columns(date=pl.coalesce(widened, date), day_first=dotted | day_first)
+    numbered = pl.when("day_first").then(_days("%d-%m-%Y")).otherwise(_days("%m-%d-%Y"))
+    year_last = pl.coalesce(numbered, _days("%d-%b-%Y"), _days("%b-%d-%Y"))
+    days = pl.when(pl.col("date").str.contains("^[0-9]{4}")).then(_days("%Y-%m-%d")).otherwise(year_last)
+    found = parts.select(days + _time_of_day()).to_series()
+    if date_format is None:
+        return found
+    stated = parse_formatted(text, date_format)
+    if "%y" in date_format:
+        stated = stated.dt.offset_by(((stated.dt.year() - first_year) // 100 * -100).cast(pl.String) + "y")
+    return days_since_1970(stated).fill_null(found)
+
+
+def parse_formatted(text: pl.Series, date_format: str) -> pl.Series:
+    try:
+        dates = text.str.to_datetime(date_format.replace(".%f", "%.f"), time_unit="us", strict=False)
+    except pl.exceptions.PolarsError as error:
+        raise InputError(f"`date_format` {date_format!r} cannot be used: {str(error).splitlines()[0]}") from None
+    return dates.set((dates.dt.year() < 100).fill_null(False), None)  # %Y is no licence for two digits
+
+
+def short_years(text: pl.Series, date_format: str | None) -> set[int]:
+    """Find the years that are written with two digits."""
+    years = list(text.str.extract_groups(_SHORT_YEAR).struct.unnest())
+    if date_format and "%y" in date_format:
+        years = [parse_formatted(text, date_format).dt.year() % 100]
+    return {int(year) for some in years for year in some.drop_nulls().unique()}
+
+
+def hundred_years(short: Collection[int]) -> int:
+    """Choose the first of the hundred years that these stand for, centred on them to leave room for new data.
+
+    None of them is taken to be in the future, unless that would tear them apart, as it would the years 20 to 45.
+    """
+    firsts = (datetime.date.today().year - 99, _USUAL_FIRST_YEAR)
+    readings = [[first + (year - first) % 100 for year in short] for first in firsts]
+    years = min(readings, key=lambda years: max(years) - min(years))
+    return (min(years) + max(years)) // 2 - 49
 
 
 def days_since_1970(dates: pl.Series) -> pl.Series:
@@ -40,13 +87,8 @@ def days_since_1970(dates: pl.Series) -> pl.Series:
     return days + microseconds / 1e6 / 86_400  # rounded as `parse_dates` rounds, so files and frames agree
 
 
-def _days(shape: str, layout: str) -> pl.Expr:
-    date = pl.when(pl.col("date").str.contains(shape)).then("date")
-    return date.str.to_date(layout, strict=False).to_physical().cast(pl.Float64)
-
-
-def _year_last(layout: str) -> list[pl.Expr]:
-    return [_days(r"-[0-9]{4}$", f"{layout}-%Y"), _days(r"^\w{1,3}-\w+-[0-9]{2}$", f"{layout}-%y")]
+def _days(layout: str) -> pl.Expr:
+    return pl.col("date").str.to_date(layout, strict=False).to_physical().cast(pl.Float64)
 
 
 def _time_of_day() -> pl.Expr:

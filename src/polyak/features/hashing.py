@@ -9,11 +9,11 @@ from polyak.engine.rows import frozen
 from polyak.features.levels import GAP
 
 MOST_HASH_BITS = 24
-_KEPT_HASHES = 1 << 16
+_KEPT_HASHES = 1 << 16  # the relative error of a count is one over the root of this
 
 
 def hash_text(text: pl.Series) -> np.ndarray:
-    """64-bit FNV-1a of each value's UTF-8, then `scramble`."""
+    """Take the 64-bit FNV-1a of each value's UTF-8, and then `scramble` it."""
     content = np.frombuffer(text.str.join("").item().encode(), np.uint8)
     hashes = np.empty(len(text), uint64)
     _fnv1a(content, frozen(np.cumsum(text.str.len_bytes().to_numpy(), dtype=np.int64)), hashes)
@@ -21,14 +21,14 @@ def hash_text(text: pl.Series) -> np.ndarray:
 
 
 def scramble(bits: np.ndarray) -> np.ndarray:
-    """SplitMix64's last step, after which every bit depends on every other."""
+    """Apply SplitMix64's last step, after which every bit depends on every other."""
     bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
     return bits ^ (bits >> uint64(31))
 
 
 def buckets(levels: pl.Series, hashes: np.ndarray, bits: int) -> pl.Series:
-    """The level that stands for each of `levels` once hashed, such as "#713". A gap stays a gap."""
+    """Name the level that stands for each of `levels` once hashed, such as "#713". A gap stays a gap."""
     return ("#" + pl.Series(hashes % uint64(1 << bits)).cast(pl.String)).set(levels == GAP, GAP)
 
 
@@ -38,10 +38,20 @@ class DistinctCount:
     def __init__(self) -> None:
         self.smallest = np.empty(0, uint64)
 
-    def add(self, hashes: np.ndarray) -> None:
-        if len(self.smallest) == _KEPT_HASHES:
+    def add(self, values: pl.Series, seed: int = 0) -> None:
+        """A whole number counts once, whether it comes as a number or as text."""
+        values = values.drop_nulls()
+        values = values if values.dtype.is_numeric() else values.cast(pl.String)
+        hashes = (whole := values.cast(pl.Int64, strict=False)).hash(seed)
+        if whole.has_nulls():
+            hashes = hashes.zip_with(whole.is_not_null(), values.hash(seed))
+        self.merge(scramble(hashes.to_numpy()))
+
+    def merge(self, hashes: np.ndarray) -> None:
+        if not self.is_exact:
             hashes = hashes[hashes < self.smallest[-1]]
-        self.smallest = np.union1d(self.smallest, hashes)[:_KEPT_HASHES]
+        ordered = np.sort(np.concatenate([self.smallest, hashes]))
+        self.smallest = ordered[np.r_[True, ordered[1:] != ordered[:-1]][: len(ordered)]][:_KEPT_HASHES]
 
     @property
     def is_exact(self) -> bool:

@@ -3,27 +3,46 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from polyak.errors import InputError
-from polyak.features.dataset import Dataset, Encoding, Roles
+from polyak.features.dataset import Dataset, Encoding, ReadAgain, Roles
 from polyak.features.matrix import VECTORS, LibsvmEncoding, MatrixEncoding, encode_matrices, load_matrices, load_matrix
 from polyak.io.arrays import MatrixBatch, is_constant
 from polyak.io.block import Block
-from polyak.io.read import is_frame, is_matrix, peek, read_batches
+from polyak.io.read import can_reread, is_frame, is_matrix, peek, read_batches
 from polyak.io.reading import Layout, Reading
 from polyak.io.spool import Spool
 
 Progress = Callable[[int, float | None], None]
+T = TypeVar("T")
+
+_MOST_READINGS = 4  # each can bring one surprise: in a column's kind, in its decimal mark, or in what is an identifier
 
 
 def load(data: Any, roles: Roles, *, on_progress: Progress | None = None) -> Dataset:
-    """Read `data` once. Files and streams call `on_progress(rows read, share done if known)` after each batch."""
+    """Parse `data`. Files and streams call `on_progress(rows read, share done if known)` after each batch."""
     if is_matrix(data):
         return load_matrix(data, roles)
-    roles = with_lists(roles)
+    return until_settled(partial(_load_batches, data, on_progress), with_lists(roles), data)
+
+
+def until_settled(read: Callable[[Roles], T], roles: Roles, data: Any) -> T:
+    """Read a table, and again if its late rows show that the early ones were misread."""
+    for _ in range(_MOST_READINGS - 1):
+        try:
+            return read(roles)
+        except ReadAgain as again:
+            if not can_reread(data):
+                raise
+            roles = replace(roles, hindsight=again.hindsight)
+    return read(roles)
+
+
+def _load_batches(data: Any, on_progress: Progress | None, roles: Roles) -> Dataset:
     in_memory = is_frame(data)
     with closing(read_batches(data, reading_for(roles))) as stream, closing(Spool(in_memory=in_memory)) as spool:
         first, batches = peek(stream if in_memory or on_progress is None else _reported(stream, on_progress))
@@ -52,9 +71,9 @@ def restore_encoding(state: Any) -> Encoding:
     """The inverse of `Encoding.to_state`."""
     try:
         if state["kind"] == "table":
-            from polyak.features.restore import restore_table
+            from polyak.features.encoding import TableEncoding
 
-            return restore_table(state)
+            return TableEncoding.from_state(state)
         if state["kind"] not in ("matrix", "libsvm"):
             raise ValueError(f"its kind is {state['kind']!r}")
         width, first_index = state["width"], state["first_index"] if state["kind"] == "libsvm" else 0
@@ -82,9 +101,9 @@ def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Iterator[tuple[
 
     if is_matrix(data):
         data = name_columns(encoding, data.toarray() if hasattr(data, "tocsr") else np.asarray(data))
-    text = [name for factor in encoding.factors for name in factor.columns]
-    text += [roles.target] if encoding.text_target and isinstance(roles.target, str) else []
-    with closing(read_batches(data, Reading(_layout(roles), text, only=[*encoding.inputs, *_named(roles)]))) as stream:
+    columns = [*encoding.columns, *encoding.roles, *filter(None, [encoding.target])]
+    text = [column.name for column in columns if column.kind == "category" or column.decimal == ","]
+    with closing(read_batches(data, Reading(_layout(roles), text, only=[*encoding.schema, *_named(roles)]))) as stream:
         first, batches = peek(stream)
         if isinstance(first, MatrixBatch):
             raise InputError("the model was fitted on a table, so files and batches must have named columns")

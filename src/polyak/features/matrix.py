@@ -8,7 +8,7 @@ import numpy as np
 
 from polyak.engine.rows import Dense, Rows, Sparse, frozen
 from polyak.errors import InputError
-from polyak.features.dataset import Category, Dataset, Encoding, Roles
+from polyak.features.dataset import Dataset, Encoding, Roles
 from polyak.io.arrays import (
     MatrixBatch,
     check_finite,
@@ -30,12 +30,10 @@ VECTORS = ("target", "weights", "offset", "exposure", "cluster")
 
 
 @dataclass(frozen=True)
-class MatrixEncoding:
+class MatrixEncoding(Encoding):
     """Columns known only by position."""
 
     width: int
-    categories: Sequence[Category] = ()
-    has_units: bool = False
 
     def names(self) -> list[str]:
         return [f"x{j}" for j in range(self.width)]

@@ -1,14 +1,10 @@
-"""Numbers as people write them: decimal commas, grouped thousands, currencies, percentages and gaps."""
+"""Numbers as people write them: decimal commas, grouped thousands, currencies and percentages."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
 
 import polars as pl
 
-from polyak.features.levels import MISSING
-
-# These also mean "no value" among numbers and dates, but may be real levels of a category.
-BLANKS = MISSING | {"none", "nil", "missing", "-", "--", "–", "—", "."}
+from polyak.features.levels import narrowed
 
 
 def _number_pattern(mark: str, grouping: str) -> str:
@@ -19,52 +15,30 @@ def _number_pattern(mark: str, grouping: str) -> str:
 
 
 _PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-_WITH_POINT, _WITH_COMMA = (re.compile(pattern).match for pattern in _PATTERNS.values())
+looks_like_number = re.compile("|".join(_PATTERNS.values())).match
+
+_VALUE = pl.first()
+_POINT, _COMMA = (_VALUE.str.contains(pattern) for pattern in _PATTERNS.values())
+# What one value can show of how its column is written.
+NUMBER_SIGNS = {
+    "padded": _VALUE.str.contains("^0[0-9]+$"),
+    "amount": (_POINT | _COMMA) & ~_VALUE.str.contains("^[+-]?[0-9]+$"),  # no code is written like this
+    "point": _POINT & ~_COMMA,
+    "comma": _COMMA & ~_POINT,
+    "1.234": _POINT & _COMMA & _VALUE.str.contains(".", literal=True),
+    "1,234": _POINT & _COMMA & _VALUE.str.contains(",", literal=True),
+}
 
 
-def present(values: Iterable[str | None]) -> list[str]:
-    """The values that are not some spelling of a gap, without their padding."""
-    stripped = (value.strip() for value in values if value is not None)
-    return [value for value in stripped if value.lower() not in BLANKS]
-
-
-def mostly_numbers(values: Sequence[str]) -> bool:
-    """Whether nine in ten are numbers. The rest are then more likely slips than levels, and are worth an error."""
-    return bool(values) and sum(bool(_WITH_POINT(v) or _WITH_COMMA(v)) for v in values) >= 0.9 * len(values)
-
-
-def decimal_marks(samples: Mapping[str, Iterable[str | None]]) -> dict[str, str]:
-    """Each column's decimal mark. "1,234" fits either, so a column of such values follows the other columns."""
-    own = {}
-    for name, sample in samples.items():
-        values = present(set(sample))
-        points, commas = (sum(map(bool, map(fits, values))) for fits in (_WITH_POINT, _WITH_COMMA))
-        if points != commas and mostly_numbers(values):
-            own[name] = "." if points > commas else ","
-    shown = set(own.values())
-    return dict.fromkeys(samples, shown.pop()) if len(shown) == 1 else own
-
-
-def parse_numbers(text: pl.Series, mark: str | None) -> tuple[pl.Series, pl.Series]:
-    """The numbers, null where there is none, and which of the values were neither a number nor a gap."""
-    numbers = text if mark != "," else text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
+def parse_numbers(text: pl.Series, mark: str) -> pl.Series:
+    """Return the numbers, with null where there is none."""
+    numbers = text if mark == "." else text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
     numbers = numbers.cast(pl.Float64, strict=False)
-    odd = numbers.is_null() & text.is_not_null()
-    if not odd.any():
-        return numbers, odd
-    rows = odd.arg_true()
-    rest = text.gather(rows).str.strip_chars()
-    repaired = _dressed_numbers(rest, mark)
-    unread = repaired.is_null() & ~rest.str.to_lowercase().is_in(list(BLANKS))
-    return numbers.scatter(rows, repaired), odd.scatter(rows, unread)
-
-
-def _dressed_numbers(text: pl.Series, mark: str | None) -> pl.Series:
-    value = pl.first()
-    fits = value.str.contains(_PATTERNS[mark or "."])
-    if mark is None:
-        fits &= ~value.str.contains(_PATTERNS[","]) | ~value.str.contains(",", literal=True)
-    signed = value.str.replace(r"^[(−](.*)|(.*)-$", "-$1$2")  # accountants write (5) and 5-
-    bare = signed.str.replace_all(rf"[^0-9eE{mark or '.'}-]", "").str.replace(",", ".")
-    bare = pl.when(value.str.ends_with("%")).then(bare + "e-2").otherwise(bare)
-    return text.to_frame().select(pl.when(fits).then(bare).cast(pl.Float64, strict=False)).to_series()
+    if numbers.null_count() == text.null_count():
+        return numbers
+    rows = (numbers.is_null() & text.is_not_null()).arg_true()
+    signed = _VALUE.str.replace(r"^[(−](.*)|(.*)-$", "-$1$2")  # accountants write (5) and 5-
+    bare = signed.str.replace_all(rf"[^0-9eE{mark}-]", "").str.replace(",", ".")
+    bare = pl.when(_VALUE.str.ends_with("%")).then(bare + "e-2").otherwise(bare)
+    dressed = pl.when(_VALUE.str.contains(_PATTERNS[mark])).then(bare).cast(pl.Float64, strict=False)
+    return numbers.scatter(rows, narrowed(text.gather(rows)).to_frame().select(dressed).to_series())

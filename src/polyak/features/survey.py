@@ -1,7 +1,7 @@
-"""Learning a table's columns from its batches.
+"""Learning about a table from its batches.
 
-Levels, means and gaps are known only at the end, yet the data is read once. So `add` returns each batch as a `Draft`
-that needs no more parsing, and `conclude` gives the encoding with which drafts become rows.
+Levels, means and gaps are known only at the end, yet the data is parsed once. So `add` returns each batch as a draft
+that needs no more parsing, `conclude` gives the encoding, and `finisher` turns drafts into rows with it.
 """
 
 from collections.abc import Sequence
@@ -10,195 +10,170 @@ from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+from msgspec import structs
 
+from polyak.engine.rows import frozen
 from polyak.errors import InputError
-from polyak.features.columns import Column, level_text, recognise
+from polyak.features.columns import Column, Schema, keys_of, refuse_infinite
 from polyak.features.dataset import Roles
-from polyak.features.encoding import Factor, Measure, TableEncoding, number_matrix
-from polyak.features.levels import GAP, in_order, paired
-from polyak.features.numbers import parse_numbers
-from polyak.features.tallies import LevelTally, NumberTally
+from polyak.features.encoding import TableEncoding, number_matrix
+from polyak.features.levels import GAP, Vocabulary, factorise
+from polyak.features.proposal import FeatureTallies, Key, found_levels
+from polyak.features.roles import counted, numeric_roles, read_offsets, read_weights
+from polyak.features.schema import SchemaReader
+from polyak.features.tallies import MOST_LEVELS, LevelTally
+from polyak.features.terms import OneHot
 from polyak.io.batch import Batch, listing
-
-MOST_LEVELS = 1_000_000
-# An identifier has nine distinct values in ten rows. Fewer rows than the first bound cannot show that, and at the
-# second the matter is settled early, so that its values do not fill the memory.
-_FEWEST_IDENTIFIERS, _ENOUGH_IDENTIFIERS = 20, 250_000
-
-Key = tuple[str, ...]  # one category, or a pair
+from polyak.io.block import Block
+from polyak.io.spool import Finisher
 
 
-class Draft(NamedTuple):
-    """A batch in which gaps are still NaN and levels still have their tallies' codes."""
-
-    measured: list[str]
-    coded: list[Key]
-    numbers: np.ndarray  # rows × measured
-    codes: np.ndarray  # coded × rows
+class Findings(NamedTuple):
+    encoding: TableEncoding
+    labels: np.ndarray | None
+    clusters: np.ndarray | None
+    dropped: int
+    notes: list[str]
+    rows: int
 
 
 class Survey:
-    def __init__(self, names: Sequence[str], roles: Roles) -> None:
-        self.names = list(names)
-        self.interactions = [(a, b) for a, b in roles.interactions]
-        self.hash_bits = None if roles.hash_bits is None else int(roles.hash_bits)
-        self.categorical, self.numeric = set(roles.categorical), set(roles.numeric)
-        self.asked_for = self.categorical.union(self.numeric, *self.interactions)
-        self.rows = 0
-        self.columns: dict[str, Column] = {}  # a column joins when it first has a value
-        self.numbers: dict[str, NumberTally] = {}
-        self.levels: dict[Key, LevelTally] = {}
-        self.identifiers: set[str] = set()
-        self.incidental: set[str] = set()  # named by a folder, and no feature unless it varies
-        self.declared = set(roles.categorical)  # categories by the user's word, as an option or as a type
+    """It holds no rows, and surveys of separate parts of a table can be merged."""
 
-    def add(self, batch: Batch, weights: np.ndarray) -> Draft:
-        size = batch.frame.height
-        self.incidental |= set(batch.from_folders) - self.asked_for
-        numbers: list[pl.Series] = []
-        texts: dict[Key, pl.Series] = {}
-        for name in self.names:
-            values = batch.frame[name]
-            if name in self.identifiers or not (column := self.columns.get(name) or self._admit(values, batch)):
-                continue
-            if column.kind == "category":
-                texts[name,] = level_text(values)
-            else:
-                numbers.append(column.numbers(values, batch))
-                self.numbers[name].add(numbers[-1], weights, batch)
-        for a, b in self.interactions:
-            if a not in self.numbers and b not in self.numbers:  # one with no values yet may prove a category
-                gaps = pl.repeat(GAP, size, eager=True)
-                texts[a, b] = paired(texts.get((a,), gaps), texts.get((b,), gaps))
-        self.rows += size
-        codes = np.empty((len(texts), size), np.uint32)
-        for k, (key, text) in enumerate(texts.items()):
-            if key not in self.levels:
-                self.levels[key] = LevelTally(self.hash_bits, pairs=len(key) == 2)
-            codes[k] = self.levels[key].add(text)
-            self._limit_levels(key)
-        return Draft([series.name for series in numbers], list(texts), number_matrix(numbers, size), codes)
+    def __init__(self, names: Sequence[str], roles: Roles) -> None:
+        """`names` are the columns that may be features, and `roles` gives every role as the name of a column."""
+        self.roles = roles
+        self.reader = SchemaReader(replace(roles, numeric=[*roles.numeric, *numeric_roles(roles)]))
+        self.features = FeatureTallies(names, roles)
+        self.labels = LevelTally(OneHot(roles.target))
+        self.groups = Vocabulary()
+        self.clusters: list[np.ndarray] = []
+        self.offered = self.dropped = 0
+        self.notes: list[str] = []
+        self._layouts: list[tuple[list[str], list[Key]]] = []  # the numbers and the codes in each draft
+        self._with_roles = [name for name in [roles.target] if name is not None] + numeric_roles(roles)
+
+    def add(self, batch: Batch) -> list[np.ndarray] | None:
+        """Return the draft: numbers with NaN for gaps, the tallies' codes, the target, weights and offsets."""
+        roles, names = self.roles, [*self.features.names, *self._with_roles]
+        self.offered += batch.frame.height
+        self.notes += batch.notes
+        batch = batch if roles.target is None else self._usable_rows(batch)
+        if not (size := batch.frame.height):
+            return None
+        batch = self.reader.observe(batch, names)
+        schema = self.reader.schema()
+        series = self.reader.read(batch, names, schema)
+        if roles.cluster is not None:
+            groups = keys_of(batch.frame[roles.cluster])
+            missing = _gap_levels(groups, Column(groups.name, "category", typed=not batch.untyped))
+            batch.refuse(missing, groups, "but every row needs a cluster")
+            self.clusters.append(self.groups.code(groups))
+        weights = read_weights(roles, batch, schema)
+        numbers, codes = self.features.add(series, schema, weights, batch)
+        self._layouts.append(([values.name for values in numbers], list(codes)))
+        y = np.zeros(size) if roles.target is None else self._target(series[roles.target], schema, batch)
+        coded = np.array(list(codes.values()), np.uint32).reshape(len(codes), size)
+        return [number_matrix(numbers, size), coded, y, weights, read_offsets(roles, batch, schema)]
 
     def merge(self, other: "Survey") -> None:
-        """Take over what a survey of other rows of the same table has learnt. This one's drafts stay valid."""
-        for name, column in other.columns.items():
-            own = self.columns.setdefault(name, column)
-            if own.kind != column.kind or {own.day_first, column.day_first} == {True, False}:
-                raise InputError(f"column {name!r} is not written the same way in all parts of the table")
-            own.day_first = column.day_first if own.day_first is None else own.day_first
-        for name, numbers in other.numbers.items():
-            self.numbers.setdefault(name, NumberTally(name)).merge(numbers)
-        for key, levels in other.levels.items():
-            self.levels.setdefault(key, LevelTally(self.hash_bits, pairs=len(key) == 2)).merge(levels)
-        self.rows += other.rows
-        self.declared |= other.declared
-        self.incidental |= other.incidental
-        self.identifiers |= other.identifiers
-        self.levels = {key: tally for key, tally in self.levels.items() if key[0] not in self.identifiers}
-        for key in list(self.levels):
-            self._limit_levels(key)
+        """Take over what a survey of the rows that follow has learnt. This one's drafts stay valid."""
+        if odd := set(self.features.names) ^ set(other.features.names):
+            raise InputError(f"some partitions have columns that others lack: {listing(sorted(odd))}; see `drop`")
+        self.reader.merge(other.reader)
+        self.features.merge(other.features)
+        self.labels.merge(other.labels)
+        if other.clusters:
+            self.clusters.append(self.groups.code(other.groups.values())[np.concatenate(other.clusters)])
+        self.offered += other.offered
+        self.dropped += other.dropped
+        self.notes += other.notes
 
-    def conclude(self) -> tuple[TableEncoding, dict[Key, np.ndarray], list[str]]:
-        """The encoding, the position among its factor's levels of every code in the drafts, and notes."""
-        notes: list[str] = []
-        identifiers, idle = set(self.identifiers), set(filter(self._is_constant, self.incidental))
-        names = [name for name in self.names if name not in idle]
-        measures, positions = [], {}
-        factors: dict[Key, Factor] = {}
-        for name in filter(self.numbers.__contains__, names):
-            numbers = self.numbers[name]
-            if self._is_identifier((name,), numbers.distinct(), numbers.present):
-                identifiers.add(name)
-            elif numbers.present:
-                measures.append(Measure(replace(self.columns[name]), numbers.mean(), numbers.present < self.rows))
-        for key in filter(self.levels.__contains__, [*((name,) for name in names), *self.interactions]):
-            tally = self.levels[key]
-            if len(key) == 2 and not {key[:1], key[1:]} <= factors.keys():
-                continue
-            pooled = len(key) == 2 and self.hash_bits is None
-            factor = Factor(key, (), self.hash_bits, tuple(factors[n,].levels[0] for n in key) if pooled else ())
-            levels = factor.pool(tally.levels())
-            present = int(tally.counts[(levels != GAP).to_numpy()].sum())
-            real = levels.filter((levels != GAP) & pl.Series(tally.counts > 0)).unique()
-            if self._is_identifier(key, tally.unhashed.count() or len(real), present):
-                identifiers.add(key[0])
-            elif present:
-                ordered = in_order(real)
-                gap = [GAP] if present < self.rows else []
-                factors[key] = replace(factor, levels=tuple(gap + ordered if pooled else ordered + gap))
-                positions[key] = factors[key].positions(levels)
-                notes += self._remarks(key, real)
-        kept = {measure.column.name for measure in measures} | {key[0] for key in factors}
-        empty = [name for name in names if name not in kept and name not in identifiers]
-        pairs = tuple(pair for pair in self.interactions if kept.issuperset(pair))
-        encoding = TableEncoding(tuple(measures), tuple(factors.values()), pairs)
-        return encoding, positions, _summary(encoding, sorted(identifiers), empty) + notes
+    def conclude(self) -> Findings:
+        """Raises ReadAgain if the drafts are of no use."""
+        roles, rows, notes = self.roles, self.features.rows, list(self.notes)
+        if not rows:
+            why = "no row with both a target and a positive weight" if self.offered else "no rows"
+            raise InputError(f"the table has {why}")
+        if self.dropped:
+            notes.append(f"Rows left out for having no target: {self.dropped:,} of {self.offered:,}.")
+        for tally in (self.labels, *self.features.levels.values()):
+            if isinstance(tally.term, OneHot) and tally.counts.any():
+                self.reader.count_levels(tally.term.column, tally.keys(), tally.counts)
+        schema = self.reader.settle()
+        target, labels = schema.get(roles.target), None
+        if target and target.kind == "boolean":
+            labels = np.array([False, True])
+        elif target and target.kind == "category":
+            if self.labels.is_abandoned:
+                raise InputError(f"the target {target.name!r} is text with over {MOST_LEVELS:,} different labels")
+            order = self.reader.clues[target.name].declared_order()
+            labels = np.array(found_levels(self.labels, target, notes, order, pl.Series.sort))
+            if target.typed and target.na_values is None:  # its labels stay labels in a text file
+                plain = structs.replace(target, typed=False).levels(pl.Series(labels))
+                target = structs.replace(target, na_values=()) if (plain == GAP).any() else target
+        encoding = self.features.propose(schema, self.reader, notes)
+        encoding = replace(encoding, roles=tuple(schema[name] for name in numeric_roles(roles)), target=target)
+        clusters = None
+        if self.clusters:
+            groups = Column(roles.cluster, "category", typed=True).levels(self.groups.values())
+            clusters = (groups.rank("dense").to_numpy().astype(np.int64) - 2)[np.concatenate(self.clusters)]
+        return Findings(encoding, labels, clusters, self.dropped, notes + self.reader.notes(schema), rows)
 
-    def _admit(self, values: pl.Series, batch: Batch) -> Column | None:
-        name = values.name
-        kind = "category" if name in self.categorical else recognise(values, batch)
-        if name in self.numeric and kind in (None, "category"):
-            kind = "number"
-        if kind is None:
-            return None
-        self.columns[name] = Column(name, kind, lenient=name in self.numeric)
-        if isinstance(values.dtype, pl.Categorical | pl.Enum) and name not in batch.packed:
-            self.declared.add(name)
-        if kind != "category":
-            self.numbers[name] = NumberTally(name)
-        return self.columns[name]
+    def finisher(self, found: Findings) -> Finisher:
+        """Make blocks of this survey's drafts. Levels are matched by their text, so `found` may come from a merger."""
+        encoding, target, recode = found.encoding, found.encoding.target, None
+        if target and target.kind == "category" and found.labels is not None:
+            recode = self.labels.positions(OneHot(target.name, levels=found.labels.tolist()), {target.name: target})
+        tallies, wanted = self.features.levels, [term.column for term in encoding.numbers]
+        positions = [
+            (factor.columns, tallies.get(factor.columns, LevelTally(factor)).positions(factor, encoding.schema))
+            for factor in encoding.factors
+        ]
 
-    def _is_constant(self, name: str) -> bool:
-        if numbers := self.numbers.get(name):
-            return numbers.least == numbers.most and numbers.present == self.rows
-        return (name,) in self.levels and self.levels[name,].counts.max() == self.rows
+        def finished(index: int, arrays: Sequence[np.ndarray]) -> Block:
+            (measured, keys), (numbers, codes, y, weights, offsets) = self._layouts[index], arrays
+            if measured != wanted:  # a column that the draft lacks had shown only gaps until then
+                at = {name: j for j, name in enumerate(measured)}
+                if not at.keys() >= set(wanted):
+                    numbers = np.column_stack([numbers, np.full(len(y), np.nan)])
+                numbers = numbers.take(np.array([at.get(name, -1) for name in wanted], np.intp), axis=1)
+            drafted, gaps = dict(zip(keys, codes, strict=True)), np.zeros(len(y), np.uint32)
+            placed = [own.take(drafted.get(key, gaps)) for key, own in positions]
+            rows = encoding.rows(numbers, placed, complete=not encoding.gaps)
+            return Block(rows, y if recode is None else frozen(recode[y.astype(np.intp)], np.float64), weights, offsets)
 
-    def _is_identifier(self, key: Key, distinct: int, present: int) -> bool:
-        return distinct >= max(_FEWEST_IDENTIFIERS, 0.9 * present) and key[0] not in self.asked_for
+        return finished
 
-    def _limit_levels(self, key: Key) -> None:
-        tally = self.levels[key]
-        distinct = tally.unhashed.count() or int(np.count_nonzero(tally.counts[1:]))
-        if distinct >= _ENOUGH_IDENTIFIERS and self._is_identifier(key, distinct, int(tally.counts[1:].sum())):
-            self.identifiers.add(key[0])
-            del self.levels[key]
-        elif distinct > MOST_LEVELS and self.hash_bits is None:
-            raise InputError(
-                f"column {':'.join(key)!r} has more than {MOST_LEVELS:,} levels, which is the limit: "
-                "set `hash_bits`, or list it under `drop`"
-            )
+    def _usable_rows(self, batch: Batch) -> Batch:
+        """Keep the rows that have a target, weight and exposure. The others must leave no trace, not even a level."""
+        batch = self.reader.observe(batch, self._with_roles)
+        schema, target = self.reader.schema(), batch.frame[self.roles.target]
+        if (column := schema.get(target.name)) is None:
+            gaps = np.ones(len(target), bool)
+        elif column.kind == "category":
+            gaps = _gap_levels(keys_of(target), column)
+        else:
+            target, unread = column.numbers(target, batch)
+            gaps = np.isnan(target.to_numpy())
+            gaps = gaps if unread is None or column.lenient else gaps & ~unread.to_numpy()
+        if gaps.any():
+            self.dropped += int(gaps.sum())
+            self.reader.clues[target.name].signs["spelt"] = ""
+            batch, target = batch.keep(~gaps), target.filter(~gaps)
+        wanted = counted(self.roles, batch, schema, target)
+        return batch if wanted.all() else batch.keep(wanted)
 
-    def _remarks(self, key: Key, levels: pl.Series) -> list[str]:
-        """What hashing did to a category, or what suggests that it is not the category it seems."""
-        name, unhashed = ":".join(key), self.levels[key].unhashed
-        if self.hash_bits is not None:
-            about, count = "" if unhashed.is_exact else "about ", max(unhashed.count(), len(levels))
-            return [
-                f"Hashing put {about}{count:,} levels of {name!r} in {len(levels):,} columns: "
-                f"{about}{count - len(levels):,} collisions."
-            ]
-        if len(key) == 2:
-            return []
-        remarks = []
-        twins = levels.filter(levels.str.to_lowercase().is_duplicated()).sort()
-        if len(twins) >= max(2, 0.01 * len(levels)):
-            twins = twins.filter(twins.str.to_lowercase() == twins[0].lower())
-            remarks.append(f"Levels of {name!r} that differ only in case are kept apart, such as {listing(twins)}.")
-        digits = levels.filter(levels.str.contains(r"^[^\pL]+$"))
-        if name not in self.declared and len(digits) > len(levels) / 2:
-            unread = parse_numbers(digits, ".")[1]
-            if len(digits) - unread.sum() > len(levels) / 2:
-                remarks.append(f"{name!r} is text, so a category, though most levels are numbers (see `numeric`).")
-        return remarks
+    def _target(self, target: pl.Series, schema: Schema, batch: Batch) -> np.ndarray:
+        if schema[target.name].kind != "category":
+            refuse_infinite(target, batch)
+            return target.to_numpy()
+        codes = self.labels.add(target, schema)
+        return np.zeros(len(target)) if codes is None else codes.astype(np.float64)
 
 
-def _summary(encoding: TableEncoding, identifiers: list[str], empty: list[str]) -> list[str]:
-    gaps = [measure.column.name for measure in encoding.measures if measure.flagged]
-    dates = [measure.column.name for measure in encoding.measures if measure.column.kind == "date"]
-    statements = [
-        ("Left out as row identifiers, unless listed under `categorical` or `numeric`", identifiers),
-        ("Left out for having no values", empty),
-        ("Missing numbers are filled with the mean and flagged by a column of their own", gaps),
-        ("Dates are counted in days since 1970", dates),
-    ]
-    return [f"{statement}: {listing(names)}." for statement, names in statements if names]
+def _gap_levels(keys: pl.Series, column: Column) -> np.ndarray:
+    if column.typed and column.na_values is None:
+        return keys.is_null().to_numpy()
+    codes, distinct = factorise(keys)
+    return (column.levels(distinct) == GAP).to_numpy()[codes]

@@ -25,7 +25,6 @@ class Batch:
     untyped: bool = False  # from a text file, where digits are numbers whichever way they were parsed
     packed: Collection[str] = ()  # plain text, which only the reader has put in a categorical type
     from_folders: Collection[str] = ()  # columns that the file's path supplied, perhaps by accident
-    marks: Mapping[str, str] = field(default_factory=dict)  # decimal marks by column, where they are known
     notes: tuple[str, ...] = ()
     kept: np.ndarray | None = None  # where the rows stood before some were left out
     respell: Callable[[list[str]], pl.DataFrame] | None = None  # parses some columns again, as text
@@ -66,10 +65,9 @@ class Batch:
         for column in set(columns) - wanted:
             spare[folded(column)].append(column)
         renamed = {alike[0]: name for name in sorted(absent) if len(alike := spare[folded(name)]) == 1}
-        marks = {renamed.get(name, name): mark for name, mark in self.marks.items()}
         packed = [renamed.get(name, name) for name in self.packed]
         former = {**self.former_names, **{new: old for old, new in renamed.items()}}
-        return replace(self, frame=self.frame.rename(renamed), marks=marks, packed=packed, former_names=former)
+        return replace(self, frame=self.frame.rename(renamed), packed=packed, former_names=former)
 
     def require(self, names: Iterable[str], purpose: str) -> None:
         columns = self.frame.columns

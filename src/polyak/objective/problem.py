@@ -11,7 +11,7 @@ from polyak.engine.gram import add_extents, expand
 from polyak.engine.loss import Loss, outputs
 from polyak.engine.rows import Coded, Sparse, frozen
 from polyak.engine.sweep import Survey, margins, new_tile, sweep
-from polyak.features.dataset import Category
+from polyak.features.dataset import Category, Crossing
 from polyak.io.arrays import check_finite
 from polyak.io.block import ABSENT, Block
 from polyak.io.source import MemorySource, Source
@@ -61,6 +61,7 @@ class Problem:
     categories: Sequence[Category] = ()
     seed: int = 0
     known: dict[str, Any] = field(default_factory=dict, repr=False)  # facts of the data, shared by `replace`
+    crossings: Sequence[Crossing] = ()
 
     @classmethod
     def of(cls, source: Source, loss: Loss, penalty: Penalty, intercept: bool = True, **rest: Any) -> "Problem":

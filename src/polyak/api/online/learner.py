@@ -1,7 +1,7 @@
 """`polyak.Online`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
@@ -27,7 +27,7 @@ from polyak.solvers.stream.wide import DiagonalFilter
 from polyak.solvers.textbook.settings import Method
 
 if TYPE_CHECKING:
-    from polyak.api.online.table import GrowingTable
+    from polyak.features.growing import GrowingEncoder
 
 _NO_COLUMNS, _NO_HISTORY = frozen(np.empty(0, np.intp)), history_of([])
 _NO_ERROR_BARS = f"a stream gives them only with the automatic method and up to {MOST_PARAMETERS} parameters"
@@ -89,7 +89,7 @@ class Online:
         self._intercept, self._method = bool(intercept), method
         self._columns = checks.column_options(drop, categorical, numeric, hash_bits)
         self._roles: dict[str, str | None] = {}
-        self._table: GrowingTable | None = None
+        self._table: GrowingEncoder | None = None
         self._solver: Solver | None = None
 
     @property
@@ -179,7 +179,8 @@ class Online:
         order, origin, scarce = np.arange(solver.width), np.zeros(1), []
         if self._table:
             encoding, order, origin = self._table.layout()
-            encoding = replace(encoding, text_target=bool(labels and labels.classes.dtype.kind == "U"))
+            if labels and labels.classes.dtype.kind == "U":
+                encoding = encoding.with_text_target()
             theta = theta[:, np.r_[0, order + 1]]
             theta[:, 0] -= theta[:, 1:] @ origin
             references = np.flatnonzero(~solver.free[-1, order + 1])
@@ -230,7 +231,7 @@ class Online:
             raise InputError("the learner has seen no rows yet: call `update` first")
         return self._solver
 
-    def _table_for(self, X: Any, roles: dict[str, Any]) -> "GrowingTable | None":
+    def _table_for(self, X: Any, roles: dict[str, Any]) -> "GrowingEncoder | None":
         """None for a matrix. The first frame gets a new table, which is kept only if its rows are learnt."""
         is_frame = checks.is_frame(X)
         if self._solver and is_frame != bool(self._table):
@@ -239,9 +240,9 @@ class Online:
         if self._solver:
             return self._table
         if is_frame:
-            from polyak.api.online.table import GrowingTable
+            from polyak.features.growing import GrowingEncoder
 
-            return GrowingTable.of(X, self._columns, roles, self._intercept)
+            return GrowingEncoder.of(X, self._columns, roles, self._intercept)
         if self._columns != checks.column_options((), (), (), None):
             raise InputError("`drop`, `categorical`, `numeric` and `hash_bits` need named columns: pass data frames")
         return None
@@ -269,11 +270,11 @@ class Online:
     def _learn_growing(self, block: Block, arrivals: np.ndarray) -> None:
         """`arrivals` has the first row of each new column. The narrow solver must meet each just as it comes."""
         assert self._table
-        start, width, measures = 0, self._table.width, len(self._table.measures)
+        start, width, measures = 0, self._table.width, len(self._table.origin)
         while start < block.size:
             later = arrivals[np.searchsorted(arrivals, start, "right") :]
             needed = width - len(later)
-            references = slice(measures + (not self._intercept), measures + len(self._table.levels))
+            references = slice(measures + (not self._intercept), measures + len(self._table.encoding.factors))
             solver = self._solver or self._new_solver(needed, measures, references)
             if isinstance(solver, StagedNewton) and len(solver.free) * (needed + 1) > MOST_PARAMETERS:
                 solver = DiagonalFilter.after(solver, measures)

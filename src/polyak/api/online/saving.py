@@ -54,9 +54,9 @@ def _restore_learner(state: dict[str, Any], model: dict[str, Any]) -> Online:
         if len(labels) != max(2, len(solver.free)):
             raise ValueError("its classes are not those of its solver")
     if state["table"] is not None:
-        from polyak.api.online.table import GrowingTable
+        from polyak.features.growing import GrowingEncoder
 
-        learner._table = GrowingTable.from_state(state["table"])
+        learner._table = GrowingEncoder.from_state(state["table"])
         check_field_types(learner._table)
         if learner._table.width > solver.width:
             raise ValueError("its columns are not those of its solver")

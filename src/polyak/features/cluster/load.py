@@ -12,7 +12,7 @@ from distributed import Client, Future
 from polyak.errors import InputError
 from polyak.features.cluster.matrices import draft_chunk, draft_libsvm
 from polyak.features.dataset import Dataset, Roles
-from polyak.features.load import reading_for, split_roles, with_lists
+from polyak.features.load import reading_for, split_roles, until_settled, with_lists
 from polyak.io.arrays import MatrixBatch
 from polyak.io.block import Block
 from polyak.io.cluster.partitions import partitions
@@ -27,11 +27,11 @@ def load_on_cluster(data: Any, roles: Roles, client: Client) -> Dataset:
     """Read a Dask array, a Dask frame or files once, and leave the encoded rows on the workers."""
     if not isinstance(client, Client) or client.asynchronous or client.status != "running":
         raise InputError(f"`client` must be a running, synchronous distributed.Client, not {client!r}")
-    roles = with_lists(roles)
+    return until_settled(partial(_load, data, client), with_lists(roles), data)
+
+
+def _load(data: Any, client: Client, roles: Roles) -> Dataset:
     drafts, (sizes, outline) = _survey(data, roles, client)
-    # One reader takes a column for what it first appears to be. So text such as "A7" makes a later "12" a level too.
-    if text := [name for name in sorted(getattr(outline, "disputed", ())) if outline.kinds[name] == "category"]:
-        drafts, (sizes, outline) = _survey(data, replace(roles, categorical=[*roles.categorical, *text]), client)
     if outline is None:
         raise InputError("the data has no rows, or none with a positive weight")
     dataset, stored, finish = outline.conclude()

@@ -1,6 +1,6 @@
 """The columns of a kernel model: one for each centre or random feature, made from the encoded columns of the data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -10,7 +10,7 @@ import numpy as np
 from polyak.engine.rows import Dense, frozen
 from polyak.engine.threads import use_threads
 from polyak.errors import InputError
-from polyak.features.dataset import Category, Encoding, Roles
+from polyak.features.dataset import Encoding, Roles
 from polyak.features.kernels.basis import Fourier
 from polyak.features.kernels.coordinates import Coordinates, split
 from polyak.features.kernels.expansion import Expansion
@@ -27,11 +27,9 @@ class KernelEncoding(Expansion):
     coordinates: Coordinates
     vectors: np.ndarray  # a point for each centre, or frequencies and a phase for each random feature
     single: bool = False  # whether the fit used float32, as predictions then do
-    categories: Sequence[Category] = ()
-    has_units: bool = False
 
     @property
-    def width(self) -> int:
+    def width(self) -> int:  # type: ignore[override]
         return len(self.vectors)
 
     def names(self) -> list[str]:

@@ -1,6 +1,6 @@
 """What a model knows of a kernel's encoding. It stands apart so that linear models never import the kernels."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from polyak.features.dataset import Encoding
 from polyak.io.block import Block
 
 
-class Expansion(ABC):
+class Expansion(Encoding):
     """An encoding whose features are computed from those of an inner one, and are too many to hold."""
 
     inner: Encoding

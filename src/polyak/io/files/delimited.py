@@ -53,9 +53,7 @@ def delimited_batches(content: Content, text: set[str]) -> Iterator[Batch]:
                 frame, fate = pl.concat([frame[:-1], frame.clear(1)], rechunk=True), "is a total, and was left out"
             notes.append(f"Row {first + frame.height} of {content.name} {fate}.")
         respell = partial(_as_written, chunk, dialect, content.name, first)
-        yield Batch(
-            frame, content.name, first, done, untyped=True, marks=dialect.marks, notes=tuple(notes), respell=respell
-        )
+        yield Batch(frame, content.name, first, done, untyped=True, notes=tuple(notes), respell=respell)
         first, notes = first + frame.height, []
 
 

@@ -1,4 +1,4 @@
-"""The separator, header and decimal marks of a delimited file, from its first rows."""
+"""The separator and header of a delimited file, from its first rows."""
 
 import csv
 import io
@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import islice
 
 from polyak.errors import InputError
-from polyak.features.numbers import decimal_marks, mostly_numbers
 from polyak.io.batch import check_names
 from polyak.io.files.paths import LONGEST_LINE
 
@@ -22,7 +21,6 @@ class Dialect:
     names: list[str]
     header_end: int  # in bytes
     title_rows: int
-    marks: dict[str, str]
     plain: set[str]  # columns that start with nothing but numbers as a program writes them
 
 
@@ -55,16 +53,15 @@ def sniff(chunk: bytes, name: str) -> Dialect:
         titles.append(header)
     else:
         raise InputError(f"{name} has no header row" if titles else f"{name} is empty")
-    if titles and len(titles[-1]) > max(1, width / 2) and all(titles[-1]) and any(mostly_numbers([f]) for f in header):
+    if titles and len(titles[-1]) > max(1, width / 2) and all(titles[-1]) and any(_are_plain((f,)) for f in header):
         raise InputError(f"the header of {name} has {len(titles[-1])} fields, but its rows have {width}")
     names = [field.strip() or f"column_{k}" for k, field in enumerate(header, 1)]
     check_names(names, name)
     header_end = len(text[: lines.tell()].encode())
     sample = [row for row in islice(rows, _SAMPLE_ROWS) if len(row) == len(names)]
     columns = dict(zip(names, zip(*sample, strict=True), strict=False))
-    marks = decimal_marks(columns)
-    plain = {column for column, values in columns.items() if marks.get(column) != "," and _are_plain(values)}
-    return Dialect(separator, names, header_end, sum(map(any, titles)), marks, plain)
+    plain = {column for column, values in columns.items() if _are_plain(values)}
+    return Dialect(separator, names, header_end, sum(map(any, titles)), plain)
 
 
 def _line_ends(chunk: bytes, count: int) -> Iterator[int]:

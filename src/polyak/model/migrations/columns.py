@@ -1,7 +1,67 @@
-"""How a model reads and encodes its columns."""
+"""How a model reads and encodes its columns. Version 1 had lists of measures, factors and interactions."""
 
 from typing import Any
 
+import numpy as np
 
-def from_version_1(content: dict[str, Any]) -> None:
-    pass
+State = dict[str, Any]
+
+_FIRST_YEAR = 1970  # version 1 read every year of two digits as one of the hundred from this
+
+
+def from_version_1(content: State) -> None:
+    holder, key = content["model"], "encoding"
+    if holder[key]["kind"] == "kernel":
+        holder, key = holder[key], "inner"
+    if holder[key]["kind"] == "table":
+        holder[key] = _table(holder[key])
+        if content.get("solver", {}).get("table"):
+            content["solver"]["table"] = _growing(content["solver"]["table"], holder[key])
+
+
+def _table(old: State) -> State:
+    columns = [
+        {key: measure[key] for key in ("name", "kind", "lenient", "day_first")}
+        | ({"first_year": _FIRST_YEAR} if measure["kind"] == "date" else {})
+        for measure in old["measures"]
+    ]
+    numbers = {m["name"]: {"type": "number", "column": m["name"], "fill": m["fill"]} for m in old["measures"]}
+    flags = [{"type": "gapflag", "column": measure["name"]} for measure in old["measures"] if measure["flagged"]]
+    factors: dict[tuple[str, ...], State] = {}
+    for factor in old["factors"]:
+        factors[tuple(factor["columns"])] = _factor(factor, factors)
+    columns += [{"name": key[0], "kind": "category"} for key in factors if len(key) == 1]
+    products, slopes = [], []
+    for a, b in old["interactions"]:
+        if a in numbers and b in numbers:
+            products.append({"type": "product", "left": numbers[a], "right": numbers[b]})
+        elif a in numbers or b in numbers:  # the reference level had no slope of its own
+            number, factor = (numbers[a], factors[b,]) if a in numbers else (numbers[b], factors[a,])
+            slopes.append({"type": "product", "left": number, "right": factor | {"levels": factor["levels"][1:]}})
+    terms = [*numbers.values(), *flags, *products, *factors.values(), *slopes]
+    target = {"name": "", "kind": "category"} if old["text_target"] else None
+    return {"kind": "table", "columns": columns, "terms": terms, "target": target}
+
+
+def _factor(old: State, earlier: dict[tuple[str, ...], State]) -> State:
+    is_hashed = old["hash_bits"] is not None
+    term, *others = ({"type": "onehot", "column": name} for name in old["columns"])
+    if others:
+        left, right = (term, *others) if is_hashed else (earlier[name,] for name in old["columns"])
+        term = {"type": "pair", "left": left, "right": right, "pooled": not is_hashed}
+    return ({"type": "hashed", "inner": term, "bits": old["hash_bits"]} if is_hashed else term) | {
+        "levels": old["levels"]
+    }
+
+
+def _growing(old: State, encoding: State) -> State:
+    """Each number's first value is all that was kept of it, so its mean starts afresh and its range is unknown."""
+    count, flags = len(old["fills"]), old["flags"]
+    order = [
+        *range(count),
+        *flags[flags >= 0],
+        *(column for known in old["levels"].values() for column in known.values()),
+    ]
+    tallies = np.array([np.ones(count), np.nan_to_num(old["fills"]), np.full(count, -np.inf), np.full(count, np.inf)])
+    kept = {"origin": old["fills"], "reference_rows": old["reference_rows"], "hash_bits": old["hash_bits"]}
+    return {"encoding": encoding, "order": np.array(order, np.intp), "tallies": tallies, "suspects": {}, **kept}

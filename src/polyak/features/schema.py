@@ -1,0 +1,279 @@
+"""Settling how each column of a table is read, while reading it.
+
+Rows are read as they come, by the clues so far. The schema that counts follows from the clues of all the rows, so
+their order cannot matter. If some were read in another way, `settle` asks for the table to be read again.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import polars as pl
+from msgspec import structs
+
+from polyak.errors import InputError
+from polyak.features.clues import SAMPLE, Clues, count_kinds
+from polyak.features.columns import Column, Kind, Schema, is_declared, is_text, keys_of, typed_kind
+from polyak.features.dataset import ReadAgain, Roles
+from polyak.features.dates import hundred_years
+from polyak.features.levels import GAP, as_text
+from polyak.features.numbers import NUMBER_SIGNS
+from polyak.io.batch import Batch, listing
+
+T = TypeVar("T")
+
+is_named_id = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$|^ID[a-z]").search  # user_id, PassengerId, IDpol
+_MARKS, _ORDERS = {"point": ".", "comma": ","}, {"day first": True, "month first": False}
+_EXACT_INTEGERS = 2.0**53  # beyond this, a float has lost digits of the code that it was parsed from
+_DOUBTS: dict[str, tuple[Iterable[str], str, str]] = {
+    "number": (_MARKS, "1,234", "the comma may mark decimals or thousands: set `decimal`"),
+    "date": (_ORDERS, "01/02", "either the day or the month may come first: set `date_format`"),
+}
+_SLIPS = {
+    "number": "which is not a number like the rest: list the column under `categorical`, or under `numeric` to read "
+    "such values as missing, or see `decimal` and `na_values`",
+    "date": "which is not a date like the rest: list the column under `categorical`, or see `date_format`",
+    "boolean": "which is neither true nor false like the rest: list the column under `categorical`",
+}
+
+
+class SchemaReader:
+    """Reads columns as `known` says, and works out the rest."""
+
+    def __init__(self, roles: Roles, known: Schema | None = None) -> None:
+        self.roles, self.known = roles, dict(known or {})
+        self.clues: defaultdict[str, Clues] = defaultdict(Clues)
+        for name, clues in (roles.hindsight or {}).items():
+            self.clues[name] = Clues(clues.kind, True, signs=dict(clues.signs), years=set(clues.years))
+
+    def observe(self, batch: Batch, names: Collection[str]) -> Batch:
+        """Gather the clues in these columns. In the batch returned, those whose spelling matters are text."""
+        parsed = [name for name in names if self._observe(batch.frame[name], batch)]
+        shown = self._shown(_MARKS, "1,234") if parsed else ()
+        doubtful = [name for name in parsed if self._needs_spelling(batch.frame[name], shown)]
+        if doubtful:
+            batch = replace(batch, frame=batch.frame.with_columns(batch.as_written(doubtful)))
+        for name in doubtful:
+            self._observe(batch.frame[name], batch)
+        return batch
+
+    def schema(self) -> dict[str, Column]:
+        """Say how to read each column that has had a value, going by the clues so far."""
+        marks, orders = self._shown(_MARKS), self._shown(_ORDERS)
+        if self.roles.date_format and re.search("%[dem].*%[dem]", self.roles.date_format):
+            orders = {bool(re.search("%[de].*%m", self.roles.date_format))}
+        return {name: self._column(name, marks, orders) for name, clues in self.clues.items() if clues.kind}
+
+    def read(self, batch: Batch, names: Iterable[str], schema: Schema) -> dict[str, pl.Series]:
+        """Return float64 for numbers and keys for categories. A column that has had no value yet is left out."""
+        series = {}
+        for name in filter(schema.__contains__, names):
+            column, clues, values = schema[name], self.clues[name], batch.frame[name]
+            clues.readings.add(column)
+            if column.kind == "category":
+                series[name] = keys_of(values)
+                clues.signs |= {"spelt": ""} if self.roles.hash_bits else {}
+                continue
+            series[name], unread = column.numbers(values, batch)
+            if batch.respell and not is_text(values):
+                clues.signs["parsed"] = ""
+            clues.rows[column.kind] += series[name].count()
+            if unread is not None:
+                text, rows = as_text(values), unread.arg_true()
+                clues.find(NUMBER_SIGNS | {"unread": pl.first().is_not_null()}, text, rows, batch)
+                clues.rows += count_kinds(text.gather(rows), self.roles)
+                clues.unread += len(rows)
+        return series
+
+    def count_levels(self, name: str, keys: pl.Series, counts: np.ndarray) -> None:
+        """Take the clues of a column that was read as a category from its distinct values, which is quicker."""
+        clues = self.clues[name]
+        if (
+            "declared" not in clues.signs
+            and name not in self.roles.categorical
+            and (rows := count_kinds(keys, self.roles, counts))
+        ):
+            clues.rows += rows
+            if (kind := rows.most_common(1)[0][0]) == "number" and "amount" not in clues.signs:
+                clues.look(kind, keys.filter(counts > 0), Batch(pl.DataFrame()), None)
+
+    def merge(self, other: "SchemaReader") -> None:
+        for name, clues in other.clues.items():
+            self.clues[name].merge(clues)
+
+    def settle(self) -> dict[str, Column]:
+        """Return the schema, unless some rows were read otherwise, were ambiguous or could not be read."""
+        for clues in self.clues.values():
+            if clues.rows.total() and not clues.is_final:
+                clues.kind = clues.verdict(clues.rows)
+        schema = self.schema()
+        for name, column in schema.items():
+            clues = self.clues[name]
+            for reading in clues.readings - {column}:
+                if option := _misreading(reading, column, clues):
+                    raise self.read_again(name, option)
+        for name, column in schema.items():
+            _refuse_doubts(column, self.clues[name].signs)
+        if self.roles.date_format and not any("formatted" in clues.signs for clues in self.clues.values()):
+            raise InputError(f"no column has dates written as `date_format` says, {self.roles.date_format!r}")
+        return schema
+
+    def notes(self, schema: Schema) -> list[str]:
+        """State each reading that the user might not expect."""
+        statements = defaultdict(list)
+        for name, column in schema.items():
+            for statement in _statements(column, self.clues[name]):
+                statements[statement].append(name)
+        return [f"{statement}: {listing(names)}." for statement, names in statements.items()]
+
+    def read_again(self, name: str, remedy: str) -> ReadAgain:
+        problem = f"later rows show that column {name!r} was misread, and these rows cannot be read twice"
+        return ReadAgain(f"{problem}: {remedy}", dict(self.clues))
+
+    def _observe(self, values: pl.Series, batch: Batch) -> bool:
+        """Returns whether the reader of a text file has already made numbers of the values."""
+        name, clues, date_format = values.name, self.clues[values.name], self.roles.date_format
+        if clues.kind is None and (kind := self._stated_kind(name)):
+            clues.kind, clues.is_final = kind, True
+        if not is_text(values):
+            if not clues.is_final:
+                self._observe_typed(values, clues)
+            return batch.respell is not None and values.dtype == pl.Float64
+        clues.signs["text"] = ""
+        if not batch.untyped:  # whoever stores whole numbers as text in a frame means them as codes
+            clues.signs |= {"typed": "", "code": ""}
+        if is_declared(values, batch):
+            clues.signs["declared"] = ""
+            clues.kind = clues.kind or "category"
+            if isinstance(values.dtype, pl.Enum):
+                clues.orders.add(tuple(values.dtype.categories.to_list()))
+        if clues.kind is None and len(values):
+            self._guess(values, batch)
+        elif clues.kind in ("number", "date"):
+            clues.look(clues.kind, as_text(values), batch, date_format)
+        return False
+
+    def _observe_typed(self, values: pl.Series, clues: Clues) -> None:
+        if is_named_id(values.name) and values.name != self.roles.target and values.dtype.is_numeric():
+            clues.signs["code" if keys_of(values).dtype.is_integer() else "amount"] = ""
+        if clues.kind or not values.count() or (values.dtype.is_float() and np.isnan(values.to_numpy()).all()):
+            return
+        rows = Counter([typed_kind(values)])
+        if re.fullmatch(r"(%\w){2,}", self.roles.date_format or "") and keys_of(values).dtype.is_integer():
+            rows = count_kinds(as_text(keys_of(values).drop_nulls()), self.roles) or rows  # such as 20240131
+        clues.kind = clues.verdict(rows)
+        if clues.kind == "date" and values.dtype.is_numeric():
+            clues.signs["formatted"] = ""
+
+    def _guess(self, values: pl.Series, batch: Batch) -> None:
+        """Choose how to read text from the first batch in which it has values."""
+        clues = self.clues[values.name]
+        if not (rows := count_kinds(values, self.roles)):
+            distinct = as_text(values.unique(maintain_order=True))
+            rows = count_kinds(distinct.head(SAMPLE), self.roles)
+            plain = Column(values.name, "category", na_values=self._na_values(), typed=not batch.untyped)
+            if not rows and (plain.levels(distinct) != GAP).any():
+                rows["category"] = 1
+        if rows:
+            if (kind := rows.most_common(1)[0][0]) in ("number", "date"):
+                clues.look(kind, as_text(values), batch, self.roles.date_format)
+            clues.kind = clues.verdict(rows)
+
+    def _stated_kind(self, name: str) -> Kind | None:
+        if name in self.known:
+            return self.known[name].kind
+        return "category" if name in self.roles.categorical else "number" if name in self.roles.numeric else None
+
+    def _needs_spelling(self, values: pl.Series, shown: Collection[str]) -> bool:
+        """Say whether parsing may have lost something: the last digits of a code, or that 150.000 has no fraction."""
+        clues, known = self.clues[values.name], self.known.get(values.name)
+        if clues.kind == "category":
+            return not (keys_of(values).dtype.is_integer() and (values.abs() < _EXACT_INTEGERS).all())
+        if mark := (known and known.decimal) or self.roles.decimal:
+            return mark == ","
+        return "point" not in clues.signs and bool({",", "1,234"} & set(shown))
+
+    def _shown(self, conventions: dict[str, T], *others: str) -> set[Any]:
+        """Find the conventions, and any of these other signs, that some column of numbers or dates has shown."""
+        signs = {sign for clues in self.clues.values() if clues.kind != "category" for sign in clues.signs}
+        return {conventions.get(sign, sign) for sign in signs.intersection([*conventions, *others])}
+
+    def _column(self, name: str, marks: set[str], orders: set[bool]) -> Column:
+        clues, known, roles = self.clues[name], self.known.get(name), self.roles
+        signs = clues.signs
+        assert clues.kind
+        column = known or Column(name, clues.kind, na_values=self._na_values(), lenient=name in roles.numeric)
+        if column.kind == "category":  # new data is taken at its word only as far as the data of the fit was
+            typed = "typed" in signs and (not known or known.typed)
+            return structs.replace(column, typed=typed, declared="declared" in signs and (not known or known.declared))
+        if not {"text", "parsed"} & signs.keys():  # typed values follow no convention
+            marks = orders = set()
+        if column.kind == "number" and column.decimal is None:
+            usual = "." if "1.234" in signs and not {"1,234", "comma"} & signs.keys() else None
+            return structs.replace(column, decimal=roles.decimal or _followed(signs, _MARKS, marks) or usual)
+        if column.kind == "date":
+            day_first = _followed({} if roles.date_format else signs, _ORDERS, orders)
+            return structs.replace(
+                column,
+                day_first=day_first if column.day_first is None else column.day_first,
+                first_year=column.first_year or (hundred_years(clues.years) if clues.years else None),
+                date_format=column.date_format or roles.date_format,
+            )
+        return column
+
+    def _na_values(self) -> tuple[str, ...] | None:
+        return None if self.roles.na_values is None else tuple(self.roles.na_values)
+
+
+def _followed(signs: Collection[str], conventions: dict[str, T], shown: set[T]) -> T | None:
+    """A column follows the convention that it shows, or failing that the one which all the others show."""
+    own = {convention for sign, convention in conventions.items() if sign in signs} or shown
+    return next(iter(own)) if len(own) == 1 else None
+
+
+def _misreading(reading: Column, column: Column, clues: Clues) -> str | None:
+    """If some values were read otherwise than they now would be, say how the user could have prevented it."""
+    signs, firsts = clues.signs.keys(), list(filter(None, [reading.first_year, column.first_year]))
+    if reading.kind != column.kind:
+        return "list it under `categorical` or `numeric`"
+    if "spelt" in signs and (reading.typed, reading.declared) != (column.typed, column.declared):
+        return "give it the same type throughout"
+    if (reading.decimal or ".") != (column.decimal or ".") and signs & {"1.234", "1,234", "parsed"}:
+        return "set `decimal`"
+    if bool(reading.day_first) != bool(column.day_first) and "01/02" in signs:
+        return "set `date_format`"
+    if reading.first_year and any(
+        len({first + (y - first) % 100 for first in firsts if first}) > 1 for y in clues.years
+    ):
+        return "write its years with four digits"
+    return None
+
+
+def _statements(column: Column, clues: Clues) -> Iterator[str]:
+    if column.kind == "category" and 2 * clues.rows["number"] > clues.rows.total():
+        yield "Read as categories, though most levels are numbers (see `numeric`)"
+    if column.kind == "number" and clues.unread:
+        yield f"Values read as gaps for not being numbers, {clues.unread:,} in all"
+    if column.decimal == ",":
+        yield "Read with a decimal comma"
+    if column.kind == "date":
+        yield "Dates are counted in days since 1970"
+    if column.day_first is not None and "01/02" in clues.signs:
+        yield f"Read with the {'day' if column.day_first else 'month'} first"
+    if column.first_year:
+        yield f"Years of two digits are read as {column.first_year} to {column.first_year + 99}"
+
+
+def _refuse_doubts(column: Column, signs: dict[str, str]) -> None:
+    start = f"column {column.name!r} has"
+    if {"number": column.decimal, "date": column.day_first}.get(column.kind, "") is None:
+        (one, other), doubtful, doubt = _DOUBTS[column.kind]
+        if one in signs and other in signs:
+            raise InputError(f"{start} {signs[one]} but {signs[other]}: write them alike, or see `categorical`")
+        if doubtful in signs:
+            raise InputError(f"{start} {signs[doubtful]}, where {doubt}")
+    if column.kind != "category" and "unread" in signs and not column.lenient:
+        raise InputError(f"{start} {signs['unread']}, {_SLIPS[column.kind]}")

@@ -1,0 +1,227 @@
+"""The terms of a model, each of which turns columns of a table into features.
+
+A term gives each row a value, a level, or both. The row's feature is then that value, or 1, in the column of that
+level, or in the term's only column. So a new term says just how to find one or the other. Fitting, prediction,
+growing, merging and saving are the same for all.
+"""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Annotated
+
+import numpy as np
+import polars as pl
+from msgspec import Meta, Struct
+
+from polyak.features.columns import Schema
+from polyak.features.hashing import MOST_HASH_BITS, buckets, hash_text
+from polyak.features.levels import GAP, JOINT, are_one_word, halves, paired, tidy
+
+UNSEEN = -1
+
+Numbers = Mapping[str, np.ndarray]  # the numeric columns of some rows, with NaN for gaps
+Keys = Mapping[str, pl.Series]  # the categories of some rows, as they were written
+
+
+class Term(Struct, tag=str.lower, dict=True, omit_defaults=True, forbid_unknown_fields=True):
+    """A term's fields are plain data, and are what a model file holds of it."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """These are the columns of the table that it reads."""
+        raise NotImplementedError
+
+    @property
+    def factor(self) -> "Factor | None":
+        """If it has a column for each of some levels, this finds the level of a row."""
+        return None
+
+    @property
+    def width(self) -> int:
+        return 1 if self.factor is None else len(self.factor.levels)
+
+    def names(self) -> list[str]:
+        return [":".join(self.columns)]
+
+    def values(self, numbers: Numbers) -> np.ndarray | float:
+        return 1.0
+
+
+class OfColumn(Term):
+    column: str
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,)
+
+
+class Number(OfColumn):
+    """A column of numbers, booleans or dates."""
+
+    fill: float  # stands in for a gap
+    extent: tuple[float, float] | None = None  # the least and the greatest value in the fit
+
+    def values(self, numbers: Numbers) -> np.ndarray:
+        return np.where(np.isnan(numbers[self.column]), self.fill, numbers[self.column])
+
+
+class GapFlag(OfColumn):
+    """This is 1 where a number is missing."""
+
+    def names(self) -> list[str]:
+        return [f"{self.column}=(missing)"]
+
+    def values(self, numbers: Numbers) -> np.ndarray:
+        return np.isnan(numbers[self.column])
+
+
+class Factor(Term, kw_only=True):
+    """A term with a column for each level. The first level is the reference of an unpenalised fit.
+
+    Its keys are each row's raw text, and only the distinct ones are spelt as levels.
+    """
+
+    levels: list[str] = []
+
+    @property
+    def factor(self) -> "Factor":
+        return self
+
+    def names(self) -> list[str]:
+        return [f"{':'.join(self.columns)}={level or '(missing)'}" for level in self.levels]
+
+    def keys(self, table: Keys) -> pl.Series:
+        raise NotImplementedError
+
+    def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
+        raise NotImplementedError
+
+    def positions(self, levels: list[str]) -> np.ndarray:
+        """Say where each of these stands among the levels, with `UNSEEN` for one that is not there."""
+        return np.array([self.places.get(level, UNSEEN) for level in levels], np.int32)
+
+    def grow(self, level: str, schema: Schema) -> str:
+        """Add a level at the end, unless it is there by now. Returns the spelling under which it is."""
+        if level not in self.places:
+            self.places[level] = len(self.levels)
+            self.levels.append(level)
+        return level
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return dict(zip(self.levels, range(len(self.levels)), strict=True))
+
+
+class OneHot(Factor):
+    """A category."""
+
+    column: str
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,)
+
+    def keys(self, table: Keys) -> pl.Series:
+        return table[self.column]
+
+    def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
+        column, known = schema[self.column], self.places
+        if not known:
+            return column.levels(keys)
+        odd = [k for k, key in enumerate(keys.to_list()) if key == GAP or (key not in known and key is not None)]
+        if not odd:
+            return keys.fill_null(GAP)
+        levels = column.levels(keys.gather(odd))
+        return keys.fill_null(GAP).scatter(odd, levels if column.declared else list(map(self.respell, levels)))
+
+    def respell(self, level: str) -> str:
+        """Match a tidy level to the one known level that differs from it only by an accident of typing."""
+        if level in self.places or len(alike := self._alike.get(level.lower(), ())) != 1:
+            return level
+        [(tidied, known)] = alike
+        return known if tidied == level or are_one_word([tidied, level]) else level
+
+    def grow(self, level: str, schema: Schema) -> str:
+        level = level if schema[self.column].declared else self.respell(level)
+        if level not in self.places:
+            self._alike[level.lower()].append((level, level))
+        return super().grow(level, schema)
+
+    @cached_property
+    def _alike(self) -> defaultdict[str, list[tuple[str, str]]]:
+        alike = defaultdict(list)
+        for tidied, level in zip(tidy(pl.Series(self.levels, dtype=pl.String)).to_list(), self.levels, strict=True):
+            alike[tidied.lower()].append((tidied, level))
+        return alike
+
+
+class Pair(Factor):
+    """Two categories crossed, with a level for each pair that occurs."""
+
+    left: OneHot
+    right: OneHot
+    pooled: bool = False  # whether the pairs that hold a reference level share the one level `GAP`
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.left.columns + self.right.columns
+
+    def names(self) -> list[str]:
+        a, b = self.columns
+        pairs = ([half or "(missing)" for half in level.split(JOINT, 1)] for level in self.levels)
+        return [f"{a}={pair[0]}:{b}={pair[1]}" if len(pair) > 1 else f"{a}:{b}=(reference)" for pair in pairs]
+
+    def keys(self, table: Keys) -> pl.Series:
+        return paired(self.left.keys(table), self.right.keys(table))
+
+    def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
+        left, right = halves(keys)
+        levels = paired(self.left.spell(left, schema), self.right.spell(right, schema))
+        return levels.set(self.hold_reference(levels), GAP) if self.pooled else levels
+
+    def hold_reference(self, levels: pl.Series) -> pl.Series:
+        left, right = halves(levels)
+        return (left == self.left.levels[0]) | (right == self.right.levels[0])
+
+
+class Hashed(Factor):
+    """A category or a pair whose levels are put in buckets, so that any number of them fit in memory."""
+
+    inner: OneHot | Pair  # which has no levels
+    bits: Annotated[int, Meta(ge=1, le=MOST_HASH_BITS)]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.inner.columns
+
+    def keys(self, table: Keys) -> pl.Series:
+        return self.inner.keys(table)
+
+    def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
+        levels = self.inner.spell(keys, schema)
+        return buckets(levels, hash_text(levels), self.bits)
+
+
+class Product(Term):
+    """A number times another, or times a category, which gives the number a slope within each level."""
+
+    left: Number
+    right: Number | OneHot | Hashed
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.left.columns + self.right.columns
+
+    @property
+    def factor(self) -> Factor | None:
+        return self.right.factor
+
+    def names(self) -> list[str]:
+        return [f"{self.left.column}:{name}" for name in self.right.names()]
+
+    def values(self, numbers: Numbers) -> np.ndarray:
+        return self.left.values(numbers) * self.right.values(numbers)
+
+
+AnyTerm = Number | GapFlag | OneHot | Pair | Hashed | Product  # those that a model file may hold
