@@ -15,9 +15,10 @@ from polyak.engine.rows import frozen
 from polyak.engine.select import select_columns, transposed_gram
 from polyak.io.block import Block
 from polyak.io.source import MemorySource
-from polyak.objective.hessian import Curvature, LeverageSampler, Picked, choose, exact_hessian
+from polyak.objective.hessian import Hessian, LeverageSampler, choose
 from polyak.objective.penalty import Penalty
-from polyak.objective.problem import Problem, block_margins, column_extents
+from polyak.objective.problem import Problem
+from polyak.objective.rows import DesignRows, block_margins
 
 
 def example(storage, loss, n=203):
@@ -38,17 +39,17 @@ def dense(rows):
 def test_objective_gradient_and_hessian(storage, loss):
     X, block, problem, theta = example(storage, loss)
     l2, shares, U = problem.penalty.l2, block.weights / block.weights.sum(), np.c_[np.ones(len(X)), X]
-    point = problem.evaluate(theta)
-    assert point.value == pytest.approx(reference.objective(loss, X, block.y, theta, l2[1:], 0, *block[2:4]), rel=1e-13)
+    point, plain = problem.evaluate(theta), problem.design.centring.uncentred(theta)
+    U[:, 1:] -= problem.design.centring.centre
+    assert point.value == pytest.approx(reference.objective(loss, X, block.y, plain, l2[1:], 0, *block[2:4]), rel=1e-13)
     slopes = reference.values_and_slopes(loss, block.y, U @ theta.T + block.offsets[:, None])[1]
     np.testing.assert_allclose(point.gradient, (slopes.T * shares) @ U + l2 * theta, atol=1e-13)
 
     p = slopes + (block.y[:, None] == np.arange(3) if len(theta) > 1 else block.y[:, None])
     coupling = p[:, :, None] * (np.eye(len(theta)) - p[:, None, :])
-    U[:, 1:] -= problem.shift
     expected = np.einsum("i,iab,ij,ik->ajbk", shares, coupling, U, U, optimize=True).reshape(theta.size, -1)
-    np.testing.assert_allclose(exact_hessian(problem, theta), expected, atol=1e-13)
-    moments = Curvature.at(problem, theta).moments(Picked.whole(block))
+    np.testing.assert_allclose(problem.design.reduce(Hessian.at(problem, theta).whole), expected, atol=1e-13)
+    moments = Hessian.at(problem, theta).moments(problem.design.rows(block))
     np.testing.assert_allclose(moments[0], [expected[0, :38], expected.diagonal()[:38]], atol=1e-13)
 
 
@@ -59,7 +60,9 @@ def test_rows_can_be_cut_picked_joined_and_narrowed(storage):
     joined = type(rows).join([rows.between(10, 20), rows.take(picks)])
     np.testing.assert_array_equal(dense(joined), np.r_[X[10:20], X[picks]])
     np.testing.assert_array_equal(dense(select_columns(rows, columns)), X[:, columns])
-    np.testing.assert_array_equal(column_extents(Block(rows, frozen(X[:, 0])))[1], np.abs(X).max(axis=0))
+    np.testing.assert_array_equal(
+        DesignRows.uncentred(Block(rows, frozen(X[:, 0]))).extents()[1], np.abs(X).max(axis=0)
+    )
     scale = np.arange(37.0)
     np.testing.assert_allclose(sum(task() for task in transposed_gram(rows, 0 * scale, scale)), X * scale**2 @ X.T)
     U = np.c_[np.ones(4), X[picks]]
@@ -71,12 +74,10 @@ def test_rows_can_be_cut_picked_joined_and_narrowed(storage):
 def test_the_sampler_scores_rows_by_both_estimates_of_leverage():
     X, block, problem, theta = example("dense", Squared())
     precision, probe = np.random.default_rng(0).random((2, 38)) / 100
-    U = np.c_[np.ones(len(X)), X - problem.shift]
-    chances = np.minimum(
-        1, block.weights * (U**2 @ precision + ((U + np.r_[0, problem.shift]) @ probe) ** 2) * 19 / 38 / 2
-    )
-    sampler = LeverageSampler(1, problem.shift, precision, 19, 10**6, 0.0, 0, True, probe)
-    (drawn,) = problem.evaluate(theta, sampler).surveyed
+    U = np.c_[np.ones(len(X)), X - problem.design.centring.centre]
+    chances = np.minimum(1, block.weights * (U**2 @ precision + (U @ probe) ** 2) * 19 / 38 / 2)
+    sampler = LeverageSampler(1, precision, 19, 10**6, 0.0, 0, True, probe)
+    (drawn,) = problem.evaluate(theta, sampler).collected
     assert len(drawn.picks)
     np.testing.assert_allclose(drawn.multipliers, 1 / chances[drawn.picks])
 
@@ -127,6 +128,6 @@ def test_the_diagonal_filter():
         means += variances * u * miss / noise
         variances -= (variances * u) ** 2 / noise
     beliefs, tile = np.tile([0.0, 1.0], (1, 38, 1)), np.empty((5, 1, 1))
-    seen = filter_rows(*block[:4], Squared().part, np.arange(len(X)), problem.shift[:0], beliefs, tile)
+    seen = filter_rows(*block[:4], Squared().part, np.arange(len(X)), problem.design.centring.centre[:0], beliefs, tile)
     np.testing.assert_allclose(beliefs[0].T, [means, variances], atol=1e-12)
     assert seen == pytest.approx(total)

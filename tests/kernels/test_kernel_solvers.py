@@ -7,7 +7,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import rbf_kernel
 
 import polyak
-from polyak.api.kernel.plan import Plan
+from polyak.api.kernel.sizes import Plan
 from polyak.kernels import RBF, Polynomial
 
 LOSSES = ["squared", "logistic", "softmax", "poisson"]

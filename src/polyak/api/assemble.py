@@ -19,7 +19,7 @@ def assemble(
     separated: np.ndarray,
 ) -> Model:
     """`hidden` marks the reference levels, which an unpenalised model does not list."""
-    options, theta = task.options, solution.theta
+    options, theta = task.options, problem.design.centring.uncentred(solution.theta)
     if problem.outputs > 1 and problem.free[:, 0].all():  # only differences between the intercepts matter
         theta = theta.copy()
         theta[:, 0] -= theta[:, 0].mean()
@@ -31,12 +31,12 @@ def assemble(
         classes=task.classes,
         l2=_compact(problem.penalty.l2),
         l1=_compact(problem.penalty.l1),
-        has_intercept=problem.has_intercept,
+        has_intercept=problem.design.has_intercept,
         references=np.flatnonzero(hidden[1:] & problem.penalty.exempt.all()),
         aliased=np.flatnonzero(aliased[1:]),
         separated=np.flatnonzero(separated[:, 1:].any(axis=0)),
         roles={name: value if isinstance(value, str) else None for name, value in roles.items() if value is not None},
-        rows=problem.source.size,
+        rows=problem.design.size,
         dropped=task.dataset.dropped,
         objective=float(solution.objective),
         converged=bool(solution.converged),
@@ -45,6 +45,7 @@ def assemble(
         passes=float(monitor.passes),
         reason=solution.reason,
         method=solution.method,
+        plan=solution.plan,
         history=history_of(monitor.history),
         details={name: float(value) for name, value in solution.details.items()},
         notes=list(task.notes),

@@ -13,7 +13,8 @@ import numpy as np
 from polyak.api.options import Options
 from polyak.errors import InputError
 from polyak.model.statefile import read_state, write_state
-from polyak.objective.problem import Problem, block_margins
+from polyak.objective.problem import Problem
+from polyak.objective.rows import block_margins
 from polyak.solvers.monitor import Monitor, Record
 
 _WORK_PER_WRITE = 20  # the run works this many times as long as it spends on saving
@@ -36,7 +37,7 @@ def checkpointed(problem: Problem, options: Options, monitor: Monitor) -> Iterat
         yield
         return
     if saved:
-        monitor.resumed, monitor.passes = saved["method"], saved["passes"]
+        monitor.resumed, monitor.reads.count = saved["method"], saved["passes"]
         monitor.history[:] = map(Record._make, saved["history"].tolist())
     due = 0.0
 
@@ -55,8 +56,11 @@ def checkpointed(problem: Problem, options: Options, monitor: Monitor) -> Iterat
 
 def _call_digest(problem: Problem, options: Options) -> str:
     settings = repr((problem.loss, options.method, options.tol, options.passes, options.seed, problem.free.shape))
-    probe = block_margins(problem.sample(1000), np.ones((1, problem.source.width + 1)))
-    sums = np.hstack([problem.source.size, *problem.targets])
+    probe = block_margins(problem.design.sample(1000).block, np.ones((1, problem.design.width + 1)))
+    targets = problem.design.targets
+    sums = np.hstack(
+        [problem.design.size, *targets[:3], targets.exposure if problem.loss.log_link else targets.offsets]
+    )
     return _digest(sums, probe, problem.penalty.lower, problem.penalty.upper) + re.sub(r" at 0x\w+", "", settings)
 
 

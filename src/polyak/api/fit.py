@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from polyak.api.assemble import assemble, listed
-from polyak.api.checkpoint import checkpointed
 from polyak.api.error_bars import add_error_bars, refuse_invalid_inference
 from polyak.api.identify import aliased_parameters, separable_below, separated_parameters
 from polyak.api.options import Options, is_auto
@@ -18,18 +17,14 @@ from polyak.api.penalties import Columns, stated_penalty, why_ridge
 from polyak.api.progress import Progress
 from polyak.api.rays import choose_penalty
 from polyak.api.request import needs_covariance
+from polyak.api.solving import minimise, new_monitor, with_huber_scale
 from polyak.api.task import Task, pose, with_penalty
-from polyak.engine.losses import Huber, Quantile
 from polyak.engine.threads import use_threads
 from polyak.errors import ConvergenceWarning, InputError
 from polyak.features.load import load
 from polyak.model.model import Model
-from polyak.objective.problem import Problem, block_margins
-from polyak.solvers.monitor import DEFAULT_TOL, Monitor, Solution
-from polyak.solvers.routes import solve
-from polyak.solvers.textbook.stochastic import run_method
-
-_STANDARD_ERRORS = 0.05  # how close to the optimum an unpenalised fit comes by default
+from polyak.objective.problem import Problem
+from polyak.solvers.monitor import Monitor, Solution
 
 
 def fit(data: Any, y: Any = None, **options: Any) -> Model:
@@ -92,10 +87,10 @@ def fit_task(task: Task, progress: Progress) -> Model:
     else:
         problem = with_penalty(task.problem, penalty)
 
-    refuse_invalid_inference(task, problem)
+    running = refuse_invalid_inference(task, problem, monitor)
     aliased = aliased_parameters(problem, monitor)
     solution = _minimise(task, replace(problem, free=problem.free & ~aliased), monitor)
-    separable = solution.objective <= monitor.good_enough
+    separable = solution.objective <= monitor.goal.good_enough
     parted = "classes" if problem.loss.classifies else "zeros"
     if separable and by_default and monitor.remaining >= 1:
         problem, aliased = chosen_ridge(f"the {parted} are separable"), np.zeros_like(aliased)
@@ -113,45 +108,13 @@ def fit_task(task: Task, progress: Progress) -> Model:
         where = " for some class" if problem.outputs > 1 else ""
         task.notes.append(f"Separated, so the optimum is infinite{where} and only its sign means anything: {names}.")
     model = assemble(task, problem, solution, monitor, hidden, aliased, separated)
-    add_error_bars(model, task, problem, solution, monitor)
+    add_error_bars(model, task, problem, solution, monitor, running)
     return model
 
 
-def new_monitor(task: Task, progress: Progress) -> Monitor:
-    options = task.options
-    monitor = Monitor(options.tol or DEFAULT_TOL, options.passes or np.inf)
-    monitor.polish = options.tol is None and task.problem.source.stored <= 50_000
-    progress.watch(monitor, task.problem.source.size)
-    return monitor
-
-
-def with_huber_scale(problem: Problem, monitor: Monitor) -> Problem:
-    """Give a Huber loss that has no delta 1.345 robust standard deviations of the residuals of a median regression."""
-    if problem.loss != Huber():
-        return problem
-    sample = problem.sample(20_000)
-    rough = replace(problem.on(sample), loss=Quantile(0.5))
-
-    def spread(residuals: np.ndarray) -> float:
-        sizes = np.abs(residuals)
-        return float(np.quantile(sizes, 0.5, weights=sample.full_weights(), method="inverted_cdf") or sizes.mean())
-
-    total = spread(sample.y - np.quantile(sample.y, 0.5, weights=sample.full_weights(), method="inverted_cdf"))
-    if 5 * problem.source.width < sample.size and problem.source.width < 2000:  # or the residuals would be overfitted
-        theta = solve(rough, monitor.aside(1e-3)).theta
-        total = max(spread(sample.y - block_margins(sample, theta)[:, 0]), 1e-6 * total)
-    return replace(problem, loss=Huber(float(f"{1.345 * total / 0.6745:.2g}") or 1.0))
-
-
 def _minimise(task: Task, problem: Problem, monitor: Monitor) -> Solution:
-    options = task.options
-    has_errors = options.tol is None and problem.penalty.is_none and not problem.loss.kinked
-    monitor.precision = _STANDARD_ERRORS**2 / (2 * problem.source.size) if has_errors else np.inf
-    monitor.good_enough = separable_below(problem)
-    monitor.history.clear()
-    method, theta = options.stochastic, None if options.start is None else _starting_point(task, problem)
-    with checkpointed(problem, options, monitor):
-        return run_method(problem, method, monitor, theta) if method else solve(problem, monitor, theta)
+    monitor.goal.good_enough = separable_below(problem)
+    return minimise(task, problem, monitor, None if task.options.start is None else _starting_point(task, problem))
 
 
 def _starting_point(task: Task, problem: Problem) -> np.ndarray:
@@ -164,4 +127,4 @@ def _starting_point(task: Task, problem: Problem) -> np.ndarray:
         raise InputError("`start` has other columns or classes than this fit")
     theta = start.theta - (start.theta[0] if problem.outputs > 1 and not problem.free[0].any() else 0)
     theta -= theta.mean(axis=0) * problem.symmetric
-    return problem.penalty.clip(theta * problem.free)
+    return problem.design.centring.centred(problem.penalty.clip(theta * problem.free))

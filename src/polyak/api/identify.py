@@ -6,12 +6,12 @@ import numpy as np
 from scipy.linalg import lapack
 
 from polyak.engine.losses import RidgedLogistic
-from polyak.io.block import ABSENT, Block
-from polyak.objective.hessian import Curvature, Picked, over_all
-from polyak.objective.problem import Problem, block_margins, column_extents
-from polyak.solvers.direct import design_matrix, is_tiny
+from polyak.io.block import Block
+from polyak.objective.problem import Problem
+from polyak.objective.rows import DesignRows
+from polyak.solvers.direct import is_tiny
 from polyak.solvers.monitor import Monitor, Solution
-from polyak.solvers.shapes import MATRIX_LIMIT
+from polyak.solvers.newton import MATRIX_LIMIT
 
 # The share of a column's sum of squares that the columns before it must leave unexplained.
 _GRAM_THRESHOLD, _QR_THRESHOLD = 1e-11, 1e-20
@@ -20,25 +20,24 @@ _GRAM_THRESHOLD, _QR_THRESHOLD = 1e-11, 1e-20
 def aliased_parameters(problem: Problem, monitor: Monitor) -> np.ndarray:
     """Mark each unpenalised column that is a linear combination of earlier ones, the intercept coming first."""
     candidates = np.flatnonzero(problem.penalty.exempt & problem.movable)
-    aliased, source = np.zeros(problem.free.shape[1], bool), problem.source
+    aliased, source = np.zeros(problem.free.shape[1], bool), problem.design.source
     if not candidates.any() or source.width >= MATRIX_LIMIT or problem.penalty.has_bounds:
         return aliased
     if is_tiny(problem) and source.resident and source.resident.rows[0].dtype == np.float64:
-        aliased[candidates] = _dependent_columns(design_matrix(problem)[:, candidates])
+        aliased[candidates] = _dependent_columns(_matrix(problem)[:, candidates])
         return aliased
-    task, within = partial(Curvature.of_design(problem, 1.0).blocks, False), np.ix_(candidates, candidates)
-    sample = problem.sample(max(2000, 4 * source.width))
-    gram = task(Picked.whole(sample))[0]
+    task, within = _gram, np.ix_(candidates, candidates)
+    sample = problem.design.sample(max(2000, 4 * source.width)).block
+    gram = task(problem.design.rows(sample))
     if not np.isfinite(gram).all():
-        problem.check_finite()
+        problem.design.check_finite()
     dependent = _dependent_in_gram(gram[within])
     if dependent.any() and sample.size < source.size:  # rows outside the sample may yet tell the columns apart
         if monitor.remaining < 5:
             return aliased
-        monitor.spend()
-        gram = over_all(problem, task)[0]
+        gram = problem.design.reduce(task)
         if not np.isfinite(gram).all():
-            problem.check_finite()
+            problem.design.check_finite()
         dependent = _dependent_in_gram(gram[within])
     aliased[candidates] = dependent
     return aliased
@@ -51,20 +50,18 @@ def separated_parameters(problem: Problem, solution: Solution, monitor: Monitor)
     by about 1, although it gains next to nothing.
     """
     step, none = solution.step, np.zeros(problem.free.shape, bool)
-    settled = solution.gap * solution.objective * problem.source.size < 0.05 * problem.loss.dispersion(
+    settled = solution.gap * solution.objective * problem.design.size < 0.05 * problem.loss.dispersion(
         solution.objective
     )
     if step is None or not (problem.loss.can_separate and problem.penalty.exempt[1:].any() and settled):
         return none
     if monitor.remaining < 2:
         return none
-    monitor.spend()
-    if problem.source.reduce(partial(_largest_move, step), max) < 0.3:
+    if problem.design.reduce(partial(_largest_move, step), max) < 0.3:
         return none
-    monitor.spend()
-    extents = problem.source.reduce(partial(column_extents, shift=problem.shift), _larger)
+    extents = problem.design.reduce(DesignRows.extents, _larger)
     sizes = np.r_[1, extents[1]]
-    return (np.abs(step) * sizes > 0.15) & problem.penalty.exempt
+    return (np.abs(problem.design.centring.uncentred(step)) * sizes > 0.15) & problem.penalty.exempt
 
 
 def separable_below(problem: Problem) -> float:
@@ -76,13 +73,13 @@ def separable_below(problem: Problem) -> float:
     if isinstance(loss, RidgedLogistic) or not (problem.penalty.is_none and (loss.classifies or loss.can_separate)):
         return -np.inf
     if not loss.classifies:
-        few = problem.sample(500)
+        few = problem.design.sample(500).block
         if few.y.all():
             return -np.inf
         row_loss = 1e-5 * problem.on(few).evaluate(problem.start(), gradient=False).value
-    resident = problem.source.resident
-    lightest = _lightest(resident) if resident else problem.source.reduce(_lightest, min)
-    return float(row_loss * lightest / problem.weight)
+    resident = problem.design.source.resident
+    lightest = _lightest(resident) if resident else problem.design.source.reduce(_lightest, min)
+    return float(row_loss * lightest / problem.design.weight)
 
 
 def _dependent_in_gram(gram: np.ndarray) -> np.ndarray:
@@ -114,8 +111,19 @@ def _dependent_columns(matrix: np.ndarray) -> np.ndarray:
     return ~np.isin(np.arange(len(squares)), kept)
 
 
-def _largest_move(step: np.ndarray, block: Block) -> float:
-    return float(np.abs(block_margins(block._replace(offsets=ABSENT), step)).max(initial=0))
+def _largest_move(step: np.ndarray, rows: DesignRows) -> float:
+    return float(np.abs(rows.products(step)).max(initial=0))
+
+
+def _gram(rows: DesignRows) -> np.ndarray:
+    return rows.gram(rows.weights)
+
+
+def _matrix(problem: Problem) -> np.ndarray:
+    rows = problem.design.sample(problem.design.size)
+    if not np.isfinite(matrix := rows.dense(rows.weights)).all():
+        problem.design.check_finite()
+    return matrix
 
 
 def _larger(a: np.ndarray, b: np.ndarray) -> np.ndarray:

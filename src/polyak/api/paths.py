@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from polyak.api.assemble import assemble
-from polyak.api.fit import new_monitor, open_task, with_huber_scale
+from polyak.api.fit import open_task
 from polyak.api.folds import Splits
 from polyak.api.options import Options, is_auto, one_of
 from polyak.api.penalties import Columns, stated_penalty
 from polyak.api.rays import scaled_ray, standardises
+from polyak.api.solving import new_monitor, with_huber_scale
 from polyak.api.task import with_penalty
 from polyak.errors import InputError
 from polyak.model.model import Model
@@ -84,7 +85,7 @@ def path(
     _check(settings, penalty, strengths, ratio, folds)
     with open_task(data, settings) as (task, progress):
         monitor, columns = new_monitor(task, progress), Columns(task.dataset.encoding)
-        monitor.polish, monitor.listener = False, None
+        monitor.goal.polish, monitor.listener = False, None
         task.problem = with_huber_scale(replace(task.problem, penalty=stated_penalty(settings, columns)), monitor)
         standardize = counted and standardises(task) if standardize is None else standardize
         splits = Splits(task.problem, monitor, folds or 2) if folds or standardize else None
@@ -105,7 +106,7 @@ def path(
         if len(parts) < 2:
             raise InputError("there are too few distinct rows to cross-validate; pass folds=None")
         losses = np.array(list(ray.held_out(parts, grid, monitor)))
-    mean = np.average(losses, axis=1, weights=[fold.validation.weight for fold in parts])
+    mean = np.average(losses, axis=1, weights=[fold.validation.design.weight for fold in parts])
     if falling := bool(counted and len(mean) > 1 and mean[-1] < (1 - 1e-4) * mean[:-1].min()):
         models[-1].notes.append("The held-out loss was still falling at this, the weakest penalty; lower `ratio`.")
     return Path(penalty, grid, models, mean, losses.std(axis=1, ddof=1) / np.sqrt(len(parts)), falling)

@@ -90,17 +90,17 @@ def why_ridge(task: Task, for_error_bars: bool = False) -> str | None:
     Shrinking many thin levels predicts better but voids their intervals, so not if error bars were asked for.
     """
     problem = task.problem
-    rows, hidden = task.observations, sum(category.reference is not None for category in problem.categories)
-    columns = problem.source.width - hidden + problem.has_intercept
-    for category in () if for_error_bars else problem.categories:
+    rows, hidden = task.observations, sum(category.reference is not None for category in problem.design.categories)
+    columns = problem.design.width - hidden + problem.design.has_intercept
+    for category in () if for_error_bars else problem.design.categories:
         levels = category.stop - category.start
         if levels > _MANY_LEVELS or (levels > 50 and rows < 10 * levels):
             return f"{category.name} has {levels:,} levels"
     if (
         columns * max(1, problem.outputs - 1) > _NARROW
-        or columns > problem.source.size
+        or columns > problem.design.size
         or (columns > 20 and 2 * columns > rows)
     ):
         classes = f" for each of {problem.outputs:,} classes" if problem.outputs > 2 else ""
-        return f"there are {problem.source.width:,} columns{classes}"
+        return f"there are {problem.design.width:,} columns{classes}"
     return None

@@ -26,7 +26,9 @@ class Progress:
         """Follow a run. Gaps fall geometrically, so the share done is the share of the orders of magnitude."""
 
         def update(record: Record) -> None:
-            by_gap = math.log(record.gap) / math.log(monitor.tol) if 0 < record.gap < 1 and monitor.tol < 1 else 0
+            by_gap = (
+                math.log(record.gap) / math.log(monitor.goal.tol) if 0 < record.gap < 1 and monitor.goal.tol < 1 else 0
+            )
             gap = f", gap {record.gap:.0e}" if math.isfinite(record.gap) else ""
             speed = record.passes * rows / max(record.seconds, 1e-9)
             detail = f"pass {record.passes:.1f}, {speed:,.0f} rows/s, loss {record.objective:.6g}{gap}"

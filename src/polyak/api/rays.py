@@ -13,7 +13,8 @@ from polyak.errors import InputError
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
-from polyak.solvers.routes import solve, solve_sequence
+from polyak.solvers.plan import solve
+from polyak.solvers.sequence import solve_sequence
 
 
 @dataclass(frozen=True)
@@ -38,13 +39,12 @@ class Ray:
         null = with_penalty(problem, self.at(1.0))
         null = replace(null, free=null.free & ~held)
         gradient = problem.evaluate(solve(null, monitor.aside(1e-9)).theta).gradient
-        monitor.spend()
         pull = np.abs(gradient[:, held])
         if self.kind == "l1":
             strongest = (pull / self.shape[held]).max() * (1 + 1e-6)
         else:  # the ridge that lets the objective fall by about a hundredth
             strongest = 50 * (pull**2 / self.shape[held]).sum() / max(null.evaluate(null.start()).value, 1e-300)
-        wide = problem.source.width > problem.source.size
+        wide = problem.design.width > problem.design.size
         ratio = ratio or ((1e-2 if wide else 1e-4) if self.kind == "l1" else (1e-5 if wide else 3e-8))
         return (strongest or 1.0) * np.geomspace(1, ratio, count)
 
@@ -53,7 +53,7 @@ class Ray:
         # A ridge stands for a prior, which counts for less among more rows. The lasso's threshold follows the noise.
         scaled = [strengths * fold.scale ** (1 if self.kind == "l2" else 0.5) for fold in folds]
         paths = [
-            self.solutions(fold.training, own, monitor.aside(min(10 * monitor.tol, 1e-4)))
+            self.solutions(fold.training, own, monitor.aside(min(10 * monitor.goal.tol, 1e-4)))
             for fold, own in zip(folds, scaled, strict=True)
         ]
         for solutions in zip(*paths, strict=True):
@@ -64,7 +64,7 @@ class Ray:
 def scaled_ray(task: Task, splits: Splits | None, kind: str, mask: float | np.ndarray) -> Ray:
     """With `splits`, the penalty on each numeric column follows its spread, so that units do not matter."""
     problem = task.problem
-    units = splits.spread.units(problem) if splits else np.ones(problem.source.width)
+    units = splits.spread.units(problem) if splits else np.ones(problem.design.width)
     return Ray(problem.penalty, kind, np.r_[0, mask * (np.sqrt(units) if kind == "l1" else units)])
 
 
@@ -89,7 +89,10 @@ def choose_lasso(task: Task, mask: float | np.ndarray, monitor: Monitor) -> Pena
     if not folds:
         raise InputError("there are too few distinct rows to cross-validate; give `l1` a number")
     sample = task.problem.on(splits.block)
-    strengths, weights = ray.grid(sample, 41, 1e-4, monitor.aside(1e-4)), [fold.validation.weight for fold in folds]
+    strengths, weights = (
+        ray.grid(sample, 41, 1e-4, monitor.aside(1e-4)),
+        [fold.validation.design.weight for fold in folds],
+    )
     losses: list[float] = []
     for row in ray.held_out(folds, strengths, monitor):
         losses.append(float(np.average(row, weights=weights)))

@@ -55,7 +55,7 @@ def obstacle(task: Task, problem: Problem) -> str | None:
 
 
 def _too_wide(problem: Problem, explicit: bool) -> str | None:
-    source, outputs = problem.source, max(1, problem.outputs - 1)
+    source, outputs = problem.design.source, max(1, problem.outputs - 1)
     size = outputs * (source.width + 1)
     if (needed := _MATRICES * 8 * size**2) > MEMORY_BUDGET:
         return (

@@ -9,7 +9,7 @@ import numpy as np
 from polyak.api.folds import Fold, Splits
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor
-from polyak.solvers.routes import solve
+from polyak.solvers.plan import solve
 from polyak.solvers.row_space import in_row_space, shrinks_in_row_space
 
 _ENOUGH_HELD_OUT = 5000
@@ -24,7 +24,7 @@ def choose_ridge(problem: Problem, mask: float | np.ndarray, try_as_given: bool,
     splits = Splits(problem, monitor)
     folds, shapes = cache(partial(splits.folds, _ENOUGH_HELD_OUT)), [splits.spread.units(problem) * mask]
     if try_as_given:
-        shapes.insert(0, np.ones(problem.source.width) * mask)
+        shapes.insert(0, np.ones(problem.design.width) * mask)
     best: _Search | None = None
     for shape in shapes:
         search = _Search(problem, splits, folds, shape, monitor)
@@ -44,10 +44,10 @@ class _Search:
         self.monitor = monitor
         # The unit of the grid is a row's curvature times its squared length, so that the grid suits any units.
         length = np.divide(splits.spread.variances, shape, out=np.zeros(len(shape)), where=shape > 0).sum() or 1.0
-        weight, totals, _, _ = problem.targets
+        weight, totals = problem.design.targets[:2]
         curvature = totals[0] / weight if problem.loss.log_link and problem.loss.unit_dispersion else 1.0
         self.unit = np.r_[0, shape] * float(f"{length * curvature * (problem.loss.max_curvature or 1):.1e}")
-        rows = problem.source.size * splits.distinct / max(splits.block.size, 1)
+        rows = problem.design.size * splits.distinct / max(splits.block.size, 1)
         self.centre = self.power = -round(np.log2(rows))
         self.losses: dict[int, float] = {}
         self.solutions: dict[int, list[np.ndarray]] = {}
@@ -85,7 +85,7 @@ class _Search:
                 theta = solve(
                     fold, self.monitor.aside(self.tol), None if near is None else self.solutions[near][k]
                 ).theta
-                total += validation.evaluate(theta, gradient=False).mean_loss * validation.weight
+                total += validation.evaluate(theta, gradient=False).mean_loss * validation.design.weight
                 self.solutions[power].append(theta)
-            self.losses[power] = total / sum(fold.validation.weight for fold in self.folds)
+            self.losses[power] = total / sum(fold.validation.design.weight for fold in self.folds)
         return self.losses.get(power, 0.0)

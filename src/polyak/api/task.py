@@ -43,7 +43,7 @@ class Task:
     def observations(self) -> float:
         if self.options.weights is None:
             return self.dataset.source.size
-        return _scan(self.problem.source, partial(_total, self.copies), np.add)
+        return _scan(self.problem.design.source, partial(_total, self.copies), np.add)
 
 
 def pose(dataset: Dataset, options: Options) -> Task:
@@ -88,7 +88,7 @@ def pose(dataset: Dataset, options: Options) -> Task:
         raise InputError("there is nothing to fit: no columns and no intercept")
     penalty, categories = Penalty.of(source.width), dataset.encoding.categories
     problem = Problem.of(source, loss, penalty, options.intercept, categories=categories, seed=int(options.seed))
-    problem = replace(problem, crossings=dataset.encoding.crossings)
+    problem.design.crossings = dataset.encoding.crossings
     return Task(dataset, options, problem, classes, class_weights, list(dataset.notes))
 
 
@@ -194,12 +194,12 @@ def with_penalty(problem: Problem, penalty: Penalty) -> Problem:
     That is the reference level of each unpenalised category, and the first class of an unpenalised softmax.
     """
     free = np.ones(problem.free.shape, bool)
-    free[:, 0] = spanned = problem.has_intercept
-    for category in problem.categories:
+    free[:, 0] = spanned = problem.design.has_intercept
+    for category in problem.design.categories:
         if category.reference is not None and penalty.exempt[category.start + 1 : category.stop + 1].all():
             free[:, category.reference + 1] = not spanned  # with no intercept, the first category stands in for it
             spanned = True
-    for crossing in problem.crossings:
+    for crossing in problem.design.crossings:
         if penalty.exempt[crossing.columns + 1].all():
             free[:, crossing.redundant + 1] = False
     if problem.outputs > 1 and penalty.exempt.all():

@@ -231,6 +231,9 @@ class Huber(_Cornered):
         if self.delta is not None and not 0 < self.delta < np.inf:
             raise InputError(f"Huber's delta must be a positive number, not {self.delta}")
 
+    def dispersion(self, mean_loss: float) -> float:
+        return min(2 * mean_loss, self.delta**2)  # no slope exceeds delta, however large the loss
+
     def corner(self, y: Any) -> Corner:
         return y, -self.delta, self.delta, 1.0
 

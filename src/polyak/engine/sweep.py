@@ -14,15 +14,18 @@ from polyak.engine.rows import Rows, accumulate, distances, frozen, products
 _TILE_VALUES = 2200  # a tile is read twice, so it should stay in the first-level cache
 
 
-class Survey(NamedTuple):
+class RowCurvatures(NamedTuple):
     """What a sweep also records about each row, for choosing the rows that estimate the Hessian."""
 
     shift: np.ndarray  # subtracted from stored values
     precision: np.ndarray  # per column, 1 / the Hessian's diagonal; empty to skip the sizes
     curvatures: np.ndarray  # out: [output, row], weighted
     sizes: np.ndarray  # out: Σⱼ precisionⱼ(xⱼ − shiftⱼ)² + (probe·(1, x))²: two cheap stand-ins for leverage
-    caution: float  # see `_steadied`
+    damping: float  # see `_damped`
     probe: np.ndarray = frozen(np.empty(0))
+
+
+NO_CURVATURES = RowCurvatures(frozen(np.empty(0)), frozen(np.empty(0)), np.empty((0, 0)), np.empty(0), 0.0)
 
 
 def new_tile(output_count: int, rows: Rows) -> np.ndarray:
@@ -42,7 +45,7 @@ def sweep(
     theta: np.ndarray,
     tile: np.ndarray,
     gradient: np.ndarray,
-    survey: Survey,
+    found: RowCurvatures,
 ) -> tuple[float, float, float]:
     """Add the block's weighted gradient to `gradient`, unless that is empty. Returns the sums of loss and `excess`."""
     total = above = raised = 0.0
@@ -51,8 +54,8 @@ def sweep(
         tile_margins(rows, offsets, theta, outputs(loss), first, count, tile)
         targets = y[first:]
         tile_terms(loss, targets, count, tile)
-        if survey.curvatures.size:
-            _record(rows, y, weights, loss, survey, first, count, tile)
+        if found.curvatures.size:
+            _record(rows, y, weights, loss, found, first, count, tile)
 
         heights, z, scale = tile[VALUE, 0], tile[MARGIN, 0], weights[first:]
         for t in range(count):
@@ -86,32 +89,39 @@ def tile_margins(
 
 
 @inline
-def cautious(height: float, slope: float, curvature: float, caution: float) -> float:
-    return max(curvature, caution * slope * slope / (2 * height + 1e-300) if height > 0 else 0.0)
+def damped_curvature(height: float, slope: float, curvature: float, damping: float) -> float:
+    return max(curvature, damping * slope * slope / (2 * height + 1e-300) if height > 0 else 0.0)
 
 
 @inline
-def _steadied(loss: Any, y: float, tile: np.ndarray, k: int, t: int, caution: float) -> float:
-    """A row's curvature, but at least `caution` times its safe one."""
+def _damped(loss: Any, y: float, tile: np.ndarray, k: int, t: int, damping: float) -> float:
+    """A row's curvature, but at least `damping` times its safe one."""
     safe = safe_curvature(loss, y, tile[MARGIN, k, t], tile[VALUE, 0, t], tile[SLOPE, k, t])
-    return max(tile[CURVATURE, k, t], caution * safe)
+    return max(tile[CURVATURE, k, t], damping * safe)
 
 
 @inline
 def _record(
-    rows: Rows, y: np.ndarray, weights: np.ndarray, loss: Any, survey: Survey, first: int, count: int, tile: np.ndarray
+    rows: Rows,
+    y: np.ndarray,
+    weights: np.ndarray,
+    loss: Any,
+    found: RowCurvatures,
+    first: int,
+    count: int,
+    tile: np.ndarray,
 ) -> None:
     targets, scale = y[first:], weights[first:]
     for k in range(outputs(loss)):
-        out = survey.curvatures[k, first:]
+        out = found.curvatures[k, first:]
         for t in range(count):
-            out[t] = (scale[t] if len(weights) else 1.0) * _steadied(loss, targets[t], tile, k, t, survey.caution)
-    if len(survey.precision):
-        sizes, along = survey.sizes[first:], tile[CURVATURE, 0]
-        distances(rows, first, count, survey.shift, survey.precision, sizes)
-        products(rows, first, count, survey.probe[1:], along)
+            out[t] = (scale[t] if len(weights) else 1.0) * _damped(loss, targets[t], tile, k, t, found.damping)
+    if len(found.precision):
+        sizes, along = found.sizes[first:], tile[CURVATURE, 0]
+        distances(rows, first, count, found.shift, found.precision, sizes)
+        products(rows, first, count, found.probe[1:], along)
         for t in range(count):
-            sizes[t] += (along[t] + survey.probe[0]) ** 2
+            sizes[t] += (along[t] + found.probe[0]) ** 2
 
 
 @kernel
@@ -126,10 +136,10 @@ def margins(rows: Rows, offsets: np.ndarray, theta: np.ndarray, tile: np.ndarray
 
 
 @kernel
-def fill_terms(loss: Any, y: np.ndarray, caution: float, tile: np.ndarray) -> None:
+def fill_terms(loss: Any, y: np.ndarray, damping: float, tile: np.ndarray) -> None:
     """Complete one tile that holds the margins of all these targets."""
     tile_terms(loss, y, len(y), tile)
-    if caution:
+    if damping:
         for k in range(outputs(loss)):
             for t in range(len(y)):
-                tile[CURVATURE, k, t] = _steadied(loss, y[t], tile, k, t, caution)
+                tile[CURVATURE, k, t] = _damped(loss, y[t], tile, k, t, damping)

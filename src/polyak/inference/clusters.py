@@ -27,7 +27,7 @@ def cluster_middle(evidence: Evidence, problem: Problem, labels: np.ndarray, cor
     matrix, spread = np.zeros((inverse.rank, inverse.rank)), np.zeros(scorer.theta.shape[1])
     turn = max(1, _TABLE_VALUES // len(inverse.root))
     for first in range(0, len(sizes), turn):
-        table = problem.source.reduce(partial(_gradients, scorer, labels, first, min(first + turn, len(sizes))))
+        table = problem.design.source.reduce(partial(_gradients, scorer, labels, first, min(first + turn, len(sizes))))
         spread += table.any(axis=0).sum(axis=0)
         whitened = table.swapaxes(0, 1).reshape(-1, len(inverse.root)) @ inverse.root
         matrix += whitened.T @ whitened
@@ -45,7 +45,7 @@ def _gradients(scorer: Scorer, labels: np.ndarray, first: int, stop: int, block:
     """The gradient of each cluster from `first` up to `stop`: [output, cluster, 1 + column]."""
     own = labels[block.first : block.first + block.size]
     table = np.zeros((scorer.outputs, stop - first, len(scorer.shift) + 1))
-    for rows in pieces(block, np.flatnonzero((own >= first) & (own < stop))):
+    for rows in pieces(block, scorer.shift, np.flatnonzero((own >= first) & (own < stop))):
         scores, places = scorer.scores(rows), frozen(own[rows.picks] - first, np.int64)
         for direction, out in zip(scores.directions, table, strict=True):
             factors = frozen(scores.copies * scores.importance * scores.slopes * direction)

@@ -13,7 +13,7 @@ from polyak.engine.rows import Rows, entry, frozen, span
 from polyak.inference.error_bars import uncentred
 from polyak.inference.sums import Sums
 from polyak.objective.factor import Factor
-from polyak.objective.hessian import Picked
+from polyak.objective.rows import DesignRows
 
 _SKETCH = 16  # directions; a squared length is then known to within about a third
 _SINGLE_LIMIT = 1e-6  # the least eigenvalue, at a unit diagonal, that float32 sums leave good to three digits
@@ -76,7 +76,7 @@ class Inverse:
         return thin + 1e60 * self.unseen[:, None] if self.rank else 1e60 * self.unseen[:, None]
 
 
-def project(rows: Picked, directions: np.ndarray, shift: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+def project(rows: DesignRows, directions: np.ndarray, shift: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     """(direction ⊗ (1, x − shift))·matrix for each row, at a cost in proportion to the values that it stores."""
     stored, picks = rows.block.rows, frozen(rows.picks)
     if multiplies_densely(stored):

@@ -18,7 +18,8 @@ from polyak.inference.inverse import Inverse, project
 from polyak.inference.sums import Scorer, Sums, pieces
 from polyak.io.block import Block
 from polyak.io.source import add_up
-from polyak.objective.hessian import Picked
+from polyak.objective.centring import Centring
+from polyak.objective.rows import DesignRows
 
 NEGLIGIBLE = 0.005  # a leverage that changes no interval by more than 1%
 _TILE_VALUES = 1 << 17
@@ -55,7 +56,7 @@ class Leverage:
 
     def influence(self, block: Block) -> Influence:
         picks = np.flatnonzero(sketched(self.scorer, self.inverse, block) > self.threshold) if self.inflation else None
-        return reduce(add_up, map(self._exactly, pieces(block, picks)))
+        return reduce(add_up, map(self._exactly, pieces(block, self.scorer.shift, picks)))
 
     def freedom(self, sums: Sums, influence: Influence) -> np.ndarray:
         """The degrees of freedom of each parameter's variance."""
@@ -70,7 +71,7 @@ class Leverage:
         """Keeps fourth powers in range, whatever the columns' units."""
         return np.maximum(self.inverse.diagonal, 1e-300)
 
-    def _exactly(self, rows: Picked) -> Influence:
+    def _exactly(self, rows: DesignRows) -> Influence:
         scorer, inverse = self.scorer, self.inverse
         slopes, curvatures, directions, importance, copies, _ = scorer.scores(rows)
         stiffness, weights = importance * curvatures, np.empty(len(slopes))
@@ -78,7 +79,7 @@ class Leverage:
         length = max(256, _TILE_VALUES // len(inverse.root))
         for start in range(0, len(slopes), length):
             part = slice(start, start + length)
-            tile = Picked(rows.block, rows.picks[part])
+            tile = rows.take(part)
             whitened = project(tile, directions[:, part], scorer.shift, inverse.root)
             leverage = np.minimum(stiffness[part] * np.vecdot(whitened, whitened), 1 - 1e-10)
             # A few rows with equal targets leave no residual, yet they are not free of noise: hence the floor.
@@ -105,7 +106,7 @@ def sketched(scorer: Scorer, inverse: Inverse, block: Block) -> np.ndarray:
     """Each row's leverage, roughly."""
     out, length = np.empty(block.size), max(256, _TILE_VALUES // max(16, block.rows.stored // max(block.size, 1)))
     for start in range(0, block.size, length):
-        rows = Picked.whole(block.between(start, start + length))
+        rows = DesignRows(block.between(start, start + length), Centring(scorer.shift))
         scores = scorer.scores(rows)
         thin = project(rows, scores.directions, scorer.shift, inverse.sketch)
         out[start : start + length] = np.einsum("ij,ij->i", thin, thin) * scores.importance * scores.curvatures

@@ -18,7 +18,6 @@ from polyak.inference.sums import Scorer, scarce
 from polyak.objective.problem import Problem
 from polyak.solvers.direct import hessian_triangle, is_tiny
 from polyak.solvers.monitor import Monitor, Solution
-from polyak.solvers.stream.one_pass import ONLOOKER
 from polyak.solvers.textbook.stochastic import is_kept
 
 _SAMPLE_ROWS = 50_000
@@ -34,6 +33,7 @@ class Reader:
     monitor: Monitor
     aliased: np.ndarray
     separated: np.ndarray
+    running: RunningSums | None
 
     @property
     def kind(self) -> str:
@@ -53,14 +53,14 @@ class Reader:
             return self._exactly(problem)
         if clustered:
             return "`cluster` needs two passes once the fit has converged; allow more passes"
-        sums = problem.known.get(ONLOOKER)
-        if self.monitor.remaining >= 1 and problem.source.sequential:
+        sums = self.running
+        if self.monitor.remaining >= 1 and problem.design.source.sequential:
             scorer = self._scorer()
             sums = RunningSums(scorer.loss, scorer.shift, self.kind, scorer.frequencies, scorer.class_weights)
             self._spend()
-            for block in problem.source.blocks():
+            for block in problem.design.source.blocks():
                 sums.add(block, scorer.theta)
-        if sums is None or sums.rows != problem.source.size:
+        if sums is None or sums.rows != problem.design.size:
             return self._from_sample()
         theta, l2, masks = (
             self.solution.theta,
@@ -79,7 +79,7 @@ class Reader:
         self._spend()
         if clusters is None:
             leverage = Leverage.of(evidence.scorer, evidence.sums, evidence.inverse)
-            middle = evidence.sandwich(self.kind, leverage, problem.source.reduce(leverage.influence))
+            middle = evidence.sandwich(self.kind, leverage, problem.design.source.reduce(leverage.influence))
         elif isinstance(found := cluster_middle(evidence, problem, clusters, self.kind == "robust"), str):
             return found
         else:
@@ -87,8 +87,8 @@ class Reader:
         return evidence.error_bars(middle, self.aliased, self.separated)
 
     def _gather(self, problem: Problem, with_gradient: bool) -> Evidence:
-        source, scorer, free = problem.source, self._scorer(), estimated(problem.free)
-        ridge = estimated(problem.penalty.l2 * problem.weight * problem.free)
+        source, scorer, free = problem.design.source, self._scorer(), estimated(problem.free)
+        ridge = estimated(problem.penalty.l2 * problem.design.weight * problem.free)
         triangle = hessian_triangle(problem) if is_tiny(problem) else None
         all_exact = triangle is not None or source.size * len(free) < _ALL_EXACT or 50 * source.width > source.size
         with_products = self.task.dataset.clusters is None and self.kind != "classical"
@@ -97,16 +97,16 @@ class Reader:
             self._spend()
             sums = source.reduce(partial(replace(scorer, single=single).sums, with_products, with_gradient))
             if triangle is not None:  # the solver's residuals, too, were centred and so kept more digits
-                inverse = Inverse.of_triangle(triangle * np.sqrt(problem.weight), scorer.shift, free, ridge)
+                inverse = Inverse.of_triangle(triangle * np.sqrt(problem.design.weight), scorer.shift, free, ridge)
                 if self.solution.method.startswith("QR") and not ridge.any():
-                    sums = sums._replace(pearson=2 * self.solution.objective * problem.weight)
+                    sums = sums._replace(pearson=2 * self.solution.objective * problem.design.weight)
             elif np.isfinite(sums.hessian).all() or not single:
                 inverse = Inverse.of(sums, scorer.shift, free, ridge)
             else:
                 continue
             if inverse.forgiving:
                 break
-        rounding = np.finfo(float).eps ** 2 * problem.targets.squares if problem.loss.quadratic else 0.0
+        rounding = np.finfo(float).eps ** 2 * problem.design.targets.squares if problem.loss.quadratic else 0.0
         return Evidence(scorer, sums, inverse, ridge, float(rounding))
 
     def _from_sample(self) -> ErrorBars | str:
@@ -114,12 +114,12 @@ class Reader:
         problem = self.problem
         if not self.solution.gap < np.inf:
             return "no pass was left to work them out; allow more passes, or use the automatic method"
-        sample = problem.sample(_SAMPLE_ROWS)
+        sample = problem.design.sample(_SAMPLE_ROWS).block
         few = replace(self, monitor=Monitor())
         bars = few._exactly(problem.on(sample), check=False)
         if isinstance(bars, str):
             return bars
-        share = sample.size / problem.source.size
+        share = sample.size / problem.design.size
         bars.stderr *= np.sqrt(share)
         bars.matrix *= share
         bars.noise = share * (bars.noise or 0.0)
@@ -132,15 +132,22 @@ class Reader:
     def _scorer(self) -> Scorer:
         problem, frequencies = self.problem, self.task.options.weight_kind == "frequency"
         fisher = self.kind == "classical"
-        return Scorer(problem.loss, self.solution.theta, problem.shift, frequencies, self.task.class_weights, fisher)
+        return Scorer(
+            problem.loss,
+            self.solution.theta,
+            problem.design.centring.centre,
+            frequencies,
+            self.task.class_weights,
+            fisher,
+        )
 
     def _may_be_single(self, problem: Problem) -> bool:
         """Only at the default tolerance, which already leaves the third digit of a standard error in doubt."""
-        source = problem.source
+        source = problem.design.source
         costly = source.stored**2 / source.size > _SINGLE_FROM and source.width > 30
         spare = self.task.options.tol is None and self.monitor.remaining >= 3
-        return costly and spare and multiplies_densely(problem.sample(15).rows)
+        return costly and spare and multiplies_densely(problem.design.sample(15).block.rows)
 
     def _spend(self) -> None:
         """Rows that are kept cost nothing to reuse once the budget is gone."""
-        self.monitor.spend(self.monitor.remaining >= 1)
+        self.monitor.reads.add(self.monitor.remaining >= 1)

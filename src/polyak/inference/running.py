@@ -16,7 +16,7 @@ from polyak.inference.leverage import NEGLIGIBLE, Leverage, sketched
 from polyak.inference.sums import Scorer, Sums
 from polyak.io.block import Block
 from polyak.io.source import add_up
-from polyak.solvers.metric import unshift_step
+from polyak.objective.centring import Centring
 
 
 class RunningSums:
@@ -100,7 +100,7 @@ class RunningSums:
         scorer, sums = replace(self._scorer, theta=theta.copy(), shift=frozen(self._scorer.shift)), self._settled
         if sums is None:
             return scorer, None
-        move = estimated(unshift_step(theta - self._scorer.theta, -scorer.shift))
+        move = estimated(Centring(scorer.shift).centred(theta - self._scorer.theta))
         return scorer, sums._replace(gradient=sums.gradient + sums.hessian @ move)
 
     def _with(self, scorer: Scorer, sums: Sums | None, blocks: list[Block], picks: np.ndarray | None = None) -> Sums:

@@ -7,10 +7,9 @@ from polyak.errors import InputError
 from polyak.inference.covariance import PRIOR_SHARE, RIDGE_BIAS
 from polyak.inference.error_bars import Cause, ErrorBars
 from polyak.inference.sums import scarce
-from polyak.objective.hessian import Curvature, Picked
+from polyak.objective.hessian import Hessian
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Solution
-from polyak.solvers.textbook.scaled_run import EXCURSIONS
 from polyak.solvers.textbook.scaling import why_unscalable
 from polyak.solvers.textbook.settings import SGD, AdaGrad, Method
 
@@ -25,10 +24,10 @@ def single_pass_method(options: Options, problem: Problem) -> Method:
         raise InputError(f"random scaling holds only if no row is reused, so it cannot take passes={options.passes}")
     if options.start is not None:
         raise InputError("random scaling cannot take `start`, which may have seen these rows already")
-    method, rows, width = options.method, problem.source.size, problem.source.width
+    method, rows, width = options.method, problem.design.size, problem.design.width
     # Wide rows are not whitened, so rare columns keep up only with steps of their own. Whitening, in turn, makes a
     # rare column's rows so long that they would freeze AdaGrad.
-    wide = width > _WIDE and 8 * problem.source.stored < rows * width
+    wide = width > _WIDE and 8 * problem.design.stored < rows * width
     suitable = AdaGrad if wide else SGD
     if not isinstance(method, Method):
         if method not in ("auto", suitable.name):
@@ -49,25 +48,30 @@ def single_pass_method(options: Options, problem: Problem) -> Method:
 
 
 def scaled_error_bars(problem: Problem, solution: Solution, aliased: np.ndarray) -> ErrorBars | str:
-    theta, source = solution.theta, problem.source
+    theta, source = solution.theta, problem.design.source
+    assert solution.stderr is not None
     bars = ErrorBars(
         kind="random_scaling",
         description="random scaling (one averaged pass)",
-        stderr=np.where(problem.free, problem.known[EXCURSIONS].stderr(), 0),
+        stderr=np.where(problem.free, solution.stderr, 0),
         freedom=np.full(theta.shape, np.inf),
         causes=np.zeros(theta.shape, np.uint8),
     )
     bars.withhold(aliased, Cause.ALIASED)
-    sample = problem.sample(max(1000, _SAMPLE_VALUES * source.size // max(source.stored, 1)))
+    sample = problem.design.sample(max(1000, _SAMPLE_VALUES * source.size // max(source.stored, 1))).block
     if not problem.penalty.is_none:
         loss = problem.loss.smoothed(4 * solution.objective)  # a kink curves by the density of the rows near it
-        sums, squares = Curvature(loss, theta, problem.shift, sample.total_weight).moments(Picked.whole(sample))[0]
-        spread = squares - np.r_[0, sums[1:] ** 2 / max(sums[0], 1e-300)] * problem.has_intercept
+        sums, squares = Hessian(loss, problem.design.centring.centred(theta), sample.total_weight).moments(
+            problem.design.rows(sample)
+        )[0]
+        spread = squares - np.r_[0, sums[1:] ** 2 / max(sums[0], 1e-300)] * problem.design.has_intercept
         shrinkage = problem.penalty.l2 / (np.maximum(spread, 1e-300) + problem.penalty.l2)
         bias = shrinkage * theta
-        bias[:, 0] = -bias[:, 1:] @ (problem.shift + sums[1:] / max(sums[0], 1e-300))
+        bias[:, 0] = -bias[:, 1:] @ (problem.design.centring.centre + sums[1:] / max(sums[0], 1e-300))
         shrunk = (shrinkage > PRIOR_SHARE) | (np.abs(bias) > RIDGE_BIAS * bars.stderr)
-        for category in problem.categories:  # with no reference level, only the ridge tells them from the intercept
+        for (
+            category
+        ) in problem.design.categories:  # with no reference level, only the ridge tells them from the intercept
             if problem.free[:, category.start + 1 : category.stop + 1].all():
                 shrunk[:, 0] = shrunk[:, category.start + 1 : category.stop + 1] = True
         bars.withhold(shrunk & problem.free, Cause.SHRUNK)

@@ -17,8 +17,9 @@ from polyak.engine.rows import Coded, Sparse, frozen
 from polyak.engine.sweep import fill_terms
 from polyak.io.block import Block
 from polyak.io.source import add_up
-from polyak.objective.hessian import Picked, weighted_moments
+from polyak.objective.centring import Centring
 from polyak.objective.problem import Problem
+from polyak.objective.rows import DesignRows
 
 _CACHED_VALUES = 1 << 18  # rows are read several times over, so take them in pieces that stay in the cache
 
@@ -61,8 +62,8 @@ class Scorer:
     def outputs(self) -> int:
         return max(1, len(self.theta) - 1)
 
-    def scores(self, rows: Picked) -> Scores:
-        terms, ones = rows.terms(self.loss, self.theta), np.ones(len(rows.picks))
+    def scores(self, rows: DesignRows) -> Scores:
+        terms, ones = rows.terms(self.loss, rows.centring.centred(self.theta)), np.ones(len(rows.picks))
         importance, copies = rows.block.weights[rows.picks] if len(rows.block.weights) else ones, ones
         if self.frequencies:
             own = ones if self.class_weights is None else self.class_weights[rows.block.y[rows.picks].astype(int)]
@@ -80,15 +81,17 @@ class Scorer:
         return Scores(miss, miss * (shares * own).sum(axis=0), directions[1:], importance, copies, shares)
 
     def sums(self, with_products: bool, with_gradient: bool, block: Block, picks: np.ndarray | None = None) -> Sums:
-        return reduce(add_up, (self._sums(with_products, with_gradient, rows) for rows in pieces(block, picks)))
+        return reduce(
+            add_up, (self._sums(with_products, with_gradient, rows) for rows in pieces(block, self.shift, picks))
+        )
 
-    def products(self, rows: Picked, directions: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    def products(self, rows: DesignRows, directions: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Σ weight · uuᵀ for u = direction ⊗ (1, x − shift)."""
         if len(self.theta) == 1:
             return self._gram(rows, weights)
         return self._by_pair(rows, lambda a, b: weights * directions[a] * directions[b])
 
-    def _sums(self, with_products: bool, with_gradient: bool, rows: Picked) -> Sums:
+    def _sums(self, with_products: bool, with_gradient: bool, rows: DesignRows) -> Sums:
         slopes, curvatures, directions, importance, copies, shares = self.scores(rows)
         weights = importance * copies
         pulls, stiffness = weights * slopes, weights * curvatures
@@ -100,7 +103,7 @@ class Scorer:
         products = self.products(rows, directions, squares) if with_products else None
         gradient = None
         if with_gradient:
-            gradient = weighted_moments(rows.block, rows.picks, pulls * directions, self.shift)[:, 0].ravel()
+            gradient = rows.transposed(pulls * directions).ravel()
         count = copies.sum()
         if self.fisher and self.loss.log_link:
             pearson = pulls @ (slopes / np.maximum(curvatures, 1e-300)), count
@@ -109,14 +112,14 @@ class Scorer:
         totals = count, weights.sum(), *pearson, squares.sum(), stiffness @ importance, stiffness.sum()
         return Sums(hessian, products, gradient, *map(float, totals))
 
-    def _by_pair(self, rows: Picked, weights: Callable[[int, int], np.ndarray]) -> np.ndarray:
+    def _by_pair(self, rows: DesignRows, weights: Callable[[int, int], np.ndarray]) -> np.ndarray:
         count, size = self.outputs, len(self.shift) + 1
         matrix = np.empty((count, size, count, size))
         for a, b in combinations_with_replacement(range(count), 2):
             matrix[a, :, b] = matrix[b, :, a] = self._gram(rows, weights(a, b))
         return matrix.reshape(count * size, count * size)
 
-    def _gram(self, rows: Picked, weights: np.ndarray) -> np.ndarray:
+    def _gram(self, rows: DesignRows, weights: np.ndarray) -> np.ndarray:
         """For weights of either sign."""
         stored, negative = rows.block.rows, weights < 0
         if not negative.any():
@@ -126,12 +129,15 @@ class Scorer:
         return total
 
 
-def pieces(block: Block, picks: np.ndarray | None = None) -> Iterator[Picked]:
+def pieces(block: Block, shift: np.ndarray, picks: np.ndarray | None = None) -> Iterator[DesignRows]:
     """At least one piece, each long enough to repay the matrices that it fills."""
     picks = frozen(np.arange(block.size) if picks is None else picks, np.int64)
     values = max(_CACHED_VALUES, 8 * (block.rows.shape[1] + 1) ** 2)
     length = values // (8 + block.rows.stored // max(block.size, 1))
-    return (Picked(block, picks[start : start + length]) for start in range(0, max(len(picks), 1), length))
+    return (
+        DesignRows(block, Centring(shift), picks[start : start + length])
+        for start in range(0, max(len(picks), 1), length)
+    )
 
 
 def scarce(problem: Problem, block: Block, least: float) -> np.ndarray:
@@ -149,7 +155,7 @@ def scarce(problem: Problem, block: Block, least: float) -> np.ndarray:
 
 def with_references(problem: Problem, support: np.ndarray) -> np.ndarray:
     """Lower, in place, the support of the intercept and of each level to that of the level they are measured from."""
-    for category in problem.categories:
+    for category in problem.design.categories:
         if category.reference is not None and not problem.free[:, category.reference + 1].any():
             for affected in (slice(0, 1), slice(category.start + 1, category.stop + 1)):
                 support[affected] = np.minimum(support[affected], support[category.reference + 1])

@@ -41,6 +41,7 @@ class Fitted:
     reason: str  # why the run stopped
     method: str
     history: np.recarray  # with fields passes, seconds, objective and gap
+    plan: list[str] = field(default_factory=list)  # each solver that ran, and why
     details: dict[str, float] = field(default_factory=dict)  # such as the chosen step or the progressive loss
     notes: list[str] = field(default_factory=list)
     errors: ErrorBars | None = None

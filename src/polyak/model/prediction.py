@@ -17,7 +17,7 @@ from polyak.io.arrays import check_finite, is_by_columns
 from polyak.io.block import Block
 from polyak.io.source import MemorySource
 from polyak.model.fitted import Fitted
-from polyak.objective.problem import block_margins
+from polyak.objective.rows import block_margins
 
 _CACHED_VALUES = 50_000  # margins that fit in a core's cache beside the temporaries of a link function
 

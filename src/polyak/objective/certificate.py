@@ -4,9 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polyak.objective.centring import Centring
 from polyak.objective.problem import Point, Problem
-from polyak.solvers.metric import shift_gradient
-from polyak.solvers.monitor import Monitor
+
+# To find a plane that tilts the other way, the intercept moves by this many Newton steps, plus this share of its scale.
+_OVERSHOOT, _NUDGE = 3, 1e-7
 
 
 class Plane(NamedTuple):
@@ -17,7 +19,7 @@ class Plane(NamedTuple):
 
     @classmethod
     def tangent(cls, problem: Problem, point: Point) -> "Plane":
-        slopes = point.gradient - problem.penalty.l2 * point.theta
+        slopes = point.gradient - problem.penalty.gradient(point.theta)
         return cls(point.mean_loss + point.room - float(np.vdot(slopes, point.theta)), slopes)
 
     @property
@@ -28,26 +30,18 @@ class Plane(NamedTuple):
     def bound(self, problem: Problem, ceiling: float) -> float:
         """The least of plane plus penalty, for a plane with no tilt. `ceiling` is any objective that was attained."""
         rounding = 1e-13 * ceiling + 1e-15 * abs(self.height)
-        return self.height + problem.penalty.lowest_with(self.slopes, problem.free, ceiling) - rounding
+        return self.height + problem.penalty.least_with(self.slopes, problem.free, ceiling) - rounding
 
 
 def can_certify(problem: Problem) -> bool:
     """Two planes can be mixed to level the slope of one intercept, but not those of several."""
-    return is_confined(problem) and (problem.outputs == 1 or not problem.has_intercept)
-
-
-def is_confined(problem: Problem) -> bool:
-    """Every free coefficient must be held back by a penalty or a box, or else no plane bounds anything."""
-    loose = problem.penalty.exempt
-    if problem.penalty.has_bounds:
-        loose = loose & (np.isinf(problem.penalty.lower) | np.isinf(problem.penalty.upper))
-    return not (loose & problem.free)[:, 1:].any()
+    return problem.penalty.confines(problem.free) and (problem.outputs == 1 or not problem.design.has_intercept)
 
 
 def forecast_gap(problem: Problem, point: Point, moments: np.ndarray) -> float:
     """The duality gap that this point would give once its intercepts were optimal, to second order."""
     plane, curvatures = Plane.tangent(problem, point), np.maximum(moments[:, 0, :1], 1e-300)
-    slopes = shift_gradient(plane.slopes, problem.shift + moments[:, 0, 1:] / curvatures)
+    slopes = Centring(moments[:, 0, 1:] / curvatures).centred_gradient(plane.slopes).copy()
     slopes[:, 0] = 0
     intercepts_gain = float((plane.slopes[:, :1] ** 2 / curvatures).sum())
     level = Plane(plane.height + float(np.vdot(plane.slopes - slopes, point.theta)) - intercepts_gain, slopes)
@@ -55,16 +49,16 @@ def forecast_gap(problem: Problem, point: Point, moments: np.ndarray) -> float:
     return objective - level.bound(problem, objective)
 
 
-def proved_gap(problem: Problem, point: Point, curvature: float, monitor: Monitor) -> float:
+def proved_gap(problem: Problem, point: Point, curvature: float) -> float:
     """A proved bound on f − f*, or infinity. A free intercept, of about this curvature, costs a pass."""
     plane, other, objective = Plane.tangent(problem, point), None, point.value + point.excess
-    if plane.tilt and monitor.remaining >= 1 and curvature > 0:
+    if plane.tilt and curvature > 0:
         past = point.theta.copy()
-        past[0, 0] -= 3 * plane.tilt / curvature + np.sign(plane.tilt) * 1e-7 * np.sqrt(point.value / curvature)
-        monitor.spend()
+        past[0, 0] -= _OVERSHOOT * plane.tilt / curvature + np.sign(plane.tilt) * _NUDGE * np.sqrt(
+            point.value / curvature
+        )
         other = Plane.tangent(problem, problem.evaluate(past))
-    rounding = 1e-5 * monitor.floor  # a small loss may be the difference of terms as large as at the start
-    return max(objective - lower_bound(problem, plane, other, objective), 0.0) + rounding
+    return max(objective - lower_bound(problem, plane, other, objective), 0.0)
 
 
 def lower_bound(problem: Problem, plane: Plane, other: Plane | None, ceiling: float) -> float:

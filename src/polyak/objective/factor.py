@@ -3,6 +3,9 @@
 import numpy as np
 from scipy.linalg import lapack
 
+_LEAST_PIVOT = 1e-7  # its square is about the rounding in a matrix with a unit diagonal
+_FIRST_JITTER = 1e-13  # added to the diagonal, and then a hundred times more until the pivots are sound
+
 
 class Factor:
     """The Cholesky factor of a matrix scaled to a unit diagonal, over those parameters that can move."""
@@ -11,16 +14,16 @@ class Factor:
         diagonal = matrix.diagonal()
         self.size, self.live = len(matrix), np.flatnonzero(free & (diagonal > 0))
         self.scale = 1 / np.sqrt(diagonal[self.live])
-        self.matrix = matrix if len(self.live) == len(matrix) else matrix[np.ix_(self.live, self.live)]
-        self.matrix *= self.scale
-        self.matrix *= self.scale[:, None]
-        self.jitter, self.root = 0.0, self.matrix
+        matrix = matrix if len(self.live) == len(matrix) else matrix[np.ix_(self.live, self.live)]
+        matrix *= self.scale
+        matrix *= self.scale[:, None]
+        self.jitter, self.root = 0.0, matrix
         while len(self.live):
-            self.root, failed = lapack.dpotrf(self.matrix.T, lower=True, clean=False)
-            if not failed and self.root.diagonal().min() > 1e-7:
+            self.root, failed = lapack.dpotrf(matrix.T, lower=True, clean=False)
+            if not failed and self.root.diagonal().min() > _LEAST_PIVOT:
                 break
-            self.jitter = 100 * self.jitter or 1e-13
-            self.matrix.flat[:: len(self.live) + 1] += self.jitter
+            self.jitter = 100 * self.jitter or _FIRST_JITTER
+            matrix.flat[:: len(self.live) + 1] += self.jitter
             if not self.jitter < 1e3:
                 raise FloatingPointError("the Hessian is not finite")
 

@@ -1,30 +1,40 @@
-"""The penalty ½ Σ l2ⱼ wⱼ² + Σ l1ⱼ |wⱼ|, with bounds on each coefficient."""
+"""The penalty: ½ Σ l2ⱼ wⱼ² + Σ l1ⱼ |wⱼ| + ½ Σ wᵀSw over blocks of columns, with bounds on each coefficient."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 
+class QuadraticBlock(NamedTuple):
+    """½ wᵀ·matrix·w for some consecutive parameters w, such as those of a smooth curve."""
+
+    parameters: slice
+    matrix: np.ndarray  # positive semi-definite
+
+
 @dataclass(frozen=True)
 class Penalty:
-    """Each field has one entry per parameter of an output. Entry 0 is the intercept's: unpenalised and unbounded."""
+    """Each vector has one entry per parameter of an output. Entry 0 is the intercept's: unpenalised and unbounded.
+
+    Its quadratic part has a `gradient` and a curvature. Its kinks, which are the l1 terms and the bounds, have a
+    `proximal` map. `least_with` is its part of the dual objective.
+    """
 
     l2: np.ndarray
     l1: np.ndarray
     lower: np.ndarray
     upper: np.ndarray
+    blocks: tuple[QuadraticBlock, ...] = ()
 
     @classmethod
     def of(cls, width: int, l2: Any = 0.0, l1: Any = 0.0, lower: Any = -np.inf, upper: Any = np.inf) -> "Penalty":
-        """From a number or a vector over the columns for each field."""
+        """Each part is a number, or a vector over the columns."""
 
         def vector(values: Any, neutral: float) -> np.ndarray:
-            if isinstance(values, float | int) and values == neutral:
-                return np.ndarray(
-                    width + 1, float, np.float64(neutral).tobytes(), strides=0
-                )  # one number for any width
+            if isinstance(values, float | int) and values == neutral:  # one number will serve for any width
+                return np.ndarray(width + 1, float, np.float64(neutral).tobytes(), strides=0)
             full = np.empty(width + 1)
             full[0], full[1:] = neutral, values
             return full
@@ -45,39 +55,91 @@ class Penalty:
 
     @cached_property
     def is_none(self) -> bool:
-        return self.smooth and not self.l2.any()
+        return self.smooth and not (self.blocks or self.l2.any())
+
+    @cached_property
+    def is_ridge(self) -> bool:
+        """Whether it is nothing but an l2 term on every coefficient."""
+        return self.smooth and not self.blocks and bool(self.l2[1:].all())
 
     @cached_property
     def exempt(self) -> np.ndarray:
-        """Parameters that the penalty does not hold back."""
-        return (self.l2 == 0) & (self.l1 == 0)
+        """The parameters that the penalty does not hold back."""
+        return (self.diagonal == 0) & (self.l1 == 0)
+
+    @cached_property
+    def diagonal(self) -> np.ndarray:
+        """The diagonal of its curvature."""
+        diagonal = self.l2.copy() if self.blocks else self.l2
+        for parameters, matrix in self.blocks:
+            diagonal[parameters] += matrix.diagonal()
+        return diagonal
 
     def with_l2(self, l2: np.ndarray) -> "Penalty":
         return replace(self, l2=l2)
 
-    def value(self, theta: np.ndarray) -> float:
-        return float(np.vdot(theta, self.l2 * theta)) / 2 + self.l1_value(theta)
+    def select(self, parameters: np.ndarray) -> "Penalty":
+        """The penalty on these parameters alone, which needs it to have no blocks."""
+        return Penalty(self.l2[parameters], self.l1[parameters], self.lower[parameters], self.upper[parameters])
 
-    def l1_value(self, theta: np.ndarray) -> float:
-        return float((np.abs(theta) @ self.l1).sum()) if self.has_l1 else 0.0
+    def value(self, theta: np.ndarray, gradient: np.ndarray | None = None) -> float:
+        """A caller that has the `gradient` at theta can save the work of finding it again."""
+        quadratic = float(np.vdot(theta, self.gradient(theta) if gradient is None else gradient)) / 2
+        return quadratic + float((np.abs(theta) @ self.l1).sum()) if self.has_l1 else quadratic
+
+    def gradient(self, theta: np.ndarray) -> np.ndarray:
+        """The gradient of the quadratic part."""
+        gradient = self.l2 * theta
+        for parameters, matrix in self.blocks:
+            gradient[:, parameters] += theta[:, parameters] @ matrix
+        return gradient
+
+    def add_curvature(self, hessian: np.ndarray) -> None:
+        """Add the quadratic part's Hessian to a matrix over the parameters of one output or of several."""
+        size = len(self.l2)
+        for first in range(0, len(hessian), size):
+            own = hessian[first : first + size, first : first + size]
+            np.einsum("ii->i", own)[:] += self.l2
+            for parameters, matrix in self.blocks:
+                own[parameters, parameters] += matrix
+
+    def slope_along(self, direction: np.ndarray, side: np.ndarray) -> float:
+        """The l1 terms' slope in a direction, where each coefficient has the sign that it has in `side`."""
+        return float(((np.sign(side) * direction) @ self.l1).sum()) if self.has_l1 else 0.0
+
+    def proximal(self, theta: np.ndarray, steps: np.ndarray | float) -> np.ndarray:
+        """The minimum of the kinks plus (w − theta)²/(2·step), for each parameter."""
+        return self.clip(np.sign(theta) * np.maximum(np.abs(theta) - steps * self.l1, 0) if self.has_l1 else theta)
+
+    def clip(self, theta: np.ndarray) -> np.ndarray:
+        return np.clip(theta, self.lower, self.upper) if self.has_bounds else theta
+
+    def at_kink(self, theta: np.ndarray) -> np.ndarray:
+        """The parameters that rest at an l1 term's zero or on a bound."""
+        resting = (theta == 0) & (self.l1 > 0)
+        return resting | (theta <= self.lower) | (theta >= self.upper) if self.has_bounds else resting
 
     def confinement(self, objective: float) -> np.ndarray:
         """No coefficient can exceed objective/l1. This is the curvature that would hold it about as close."""
         return self.l1**2 / np.clip(objective, 1e-100, 1e100)
 
-    def clip(self, theta: np.ndarray) -> np.ndarray:
-        return np.clip(theta, self.lower, self.upper) if self.has_bounds else theta
-
     def steepest(self, theta: np.ndarray, gradient: np.ndarray) -> np.ndarray:
-        """The smallest subgradient of the objective, given the gradient of its smooth part. Zero at the optimum."""
+        """The objective's smallest subgradient, given the gradient of its smooth part. It is zero at the optimum."""
         if self.smooth:
             return gradient
         falling = np.where(theta >= self.upper, 0, np.minimum(gradient + np.where(theta < 0, -self.l1, self.l1), 0))
         rising = np.where(theta <= self.lower, 0, np.maximum(gradient + np.where(theta > 0, self.l1, -self.l1), 0))
         return falling + rising
 
-    def lowest_with(self, slopes: np.ndarray, free: np.ndarray, ceiling: float) -> float:
-        """The least of slopes·w + penalty(w) over coefficients w whose penalty is at most `ceiling`, or −∞."""
+    def confines(self, free: np.ndarray) -> bool:
+        """Whether an l2 term, an l1 term or a box holds back each free coefficient, so that `least_with` is finite."""
+        loose = (self.l2 == 0) & (self.l1 == 0)
+        if self.has_bounds:
+            loose &= np.isinf(self.lower) | np.isinf(self.upper)
+        return not (self.blocks or (loose & free)[:, 1:].any())
+
+    def least_with(self, slopes: np.ndarray, free: np.ndarray, ceiling: float) -> float:
+        """A lower bound on slopes·w + penalty(w) over coefficients w whose penalty is at most `ceiling`, or −∞."""
         g = slopes[:, 1:] * free[:, 1:]
         l2, l1, lower, upper = (field[1:] for field in (self.l2, self.l1, self.lower, self.upper))
         if self.smooth:

@@ -1,43 +1,44 @@
 """Least squares sees only means and covariances, so a few rows can stand for any number when it is solved often."""
 
+from dataclasses import replace
+
 import numpy as np
 from scipy.linalg import lapack
 
 from polyak.engine.rows import Dense, frozen
 from polyak.io.block import Block
-from polyak.objective.hessian import exact_hessian
+from polyak.objective.hessian import Hessian
 from polyak.objective.problem import Problem
-from polyak.solvers.metric import shift_gradient
-from polyak.solvers.monitor import Monitor
 
-_WIDEST = 1000
+_WIDEST = 1000  # columns
+_SHRINKAGE = 20  # how many times the data must exceed a Gram matrix to repay the two passes
+_RANK_ROUNDING, _LEAST_PIVOT = 1e-13, 1e-4  # a pivot's square that is rounding, and a pivot that keeps enough digits
 
 
-def compressed(problem: Problem, monitor: Monitor) -> Problem | None:
+def compressed(problem: Problem) -> Problem | None:
     """The same objective on two rows for each column, at the mean ± a factor of the covariance. It takes two passes.
 
-    None if that would save nothing, or if the residuals are so small that covariances would lose them to rounding.
+    Return None if that would save nothing, or if the residuals are so small that covariances would lose them.
     """
-    source = problem.source
-    if not (problem.loss.quadratic and source.width <= _WIDEST and source.stored > 20 * (source.width + 10) ** 2):
+    design, start = problem.design, problem.start()
+    worthwhile = design.width <= _WIDEST and design.stored > _SHRINKAGE * (design.width + 10) ** 2
+    if not (problem.loss.quadratic and worthwhile and problem.all_free) or start[0, 1:].any():
         return None
-    start = problem.start()
-    point, sums = problem.evaluate(start), exact_hessian(problem, start)
-    monitor.spend(2)
-    if not (np.isfinite(sums).all() and np.isfinite(point.value)) or start[0, 1:].any() or not problem.all_free:
+    point, sums = problem.evaluate(start), design.reduce(Hessian.at(problem, start).whole)
+    if not (np.isfinite(sums).all() and np.isfinite(point.value)):
         return None
     # The last column is the residual at the start, with which the gradient is the other columns' product.
-    products = shift_gradient(point.gradient, problem.shift)[0]
-    moments = np.block([[sums, products[:, None]], [products, 2 * point.mean_loss]])
+    moments = np.block([[sums, point.gradient.T], [point.gradient[0], 2 * point.mean_loss]])
     means = moments[0, 1:]
     covariance = moments[1:, 1:] - np.outer(means, means)
-    scale = np.sqrt(np.where(covariance.diagonal() > 0, covariance.diagonal(), 1))
-    root, pivots, rank, _ = lapack.dpstrf(covariance / scale / scale[:, None], lower=True, tol=1e-13)
-    # A category's columns add up to 1, so each costs a rank. Rounding in long sums can hide that from the pivots.
     varies = covariance.diagonal() > 0
-    rank = min(rank, varies.sum() - sum(varies[field.start : field.stop].any() for field in problem.categories))
-    if len(means) not in pivots[:rank] or root.diagonal()[:rank].min() < 1e-4:
+    scale = np.sqrt(np.where(varies, covariance.diagonal(), 1))
+    root, pivots, rank, _ = lapack.dpstrf(covariance / scale / scale[:, None], lower=True, tol=_RANK_ROUNDING)
+    # A category's columns add up to 1, so each costs a rank. Rounding in long sums can hide that from the pivots.
+    rank = min(rank, varies.sum() - sum(varies[field.start : field.stop].any() for field in design.categories))
+    if len(means) not in pivots[:rank] or root.diagonal()[:rank].min() < _LEAST_PIVOT:
         return None
     spread = np.sqrt(rank) * (np.tril(root[:, :rank])[np.argsort(pivots)] * scale[:, None]).T
     table = means + np.vstack([spread, -spread])
-    return problem.on(Block(Dense(frozen(table[:, :-1] + problem.shift)), frozen(start[0, 0] - table[:, -1])))
+    block = Block(Dense(frozen(table[:, :-1])), frozen(start[0, 0] - table[:, -1]))
+    return replace(problem, design=design.restated(block))

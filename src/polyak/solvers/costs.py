@@ -1,16 +1,32 @@
-"""Rough costs in nanoseconds on one core. They choose between methods, so only their ratios matter."""
+"""Rough costs in nanoseconds on one core, measured once. They choose between solvers, so only their ratios matter."""
+
+from typing import NamedTuple
 
 from polyak.engine.gram import multiplies_densely
-from polyak.engine.rows import Dense, Rows
+from polyak.engine.rows import Dense
 from polyak.objective.problem import Problem
 
 CALL = 100_000.0  # the Python around one iteration
+_DENSE_VALUE, _SPARSE_VALUE, _LOSS = 0.2, 0.8, 4.0  # in a pass: each stored value, and each row's loss
+_GRAM_ROW, _GRAM_VALUE = 10.0, 0.5  # in a Gram matrix: fetching a row, and copying or scattering a value
+_WIDE_ENOUGH = 200  # columns, from which BLAS reaches its full speed
+_PRODUCT, _NARROW_PRODUCT = 1 / 110, 1 / 60  # one multiplication in BLAS, at full speed and below it
+_INTERIOR_STEPS, _INTERIOR_PASSES, _INTERIOR_ROW = 20, 4, 60.0  # each step also has some forty operations on vectors
+_SPARSE_PAIR, _SPARSE_OVERLAP = 2.0, 20.0  # in a sparse product of rows: a value at most, and for each unit of density
+_CLASSES_A_ROW = 4  # whose own blocks a row of softmax enters
+_ROW_SPACE_CLASSES = 6  # beyond which the cost of softmax in the row space grows only linearly
+
+# A Hessian from m rows shrinks the gap by about d/m a pass. Its sample has at least the first number of rows for each
+# column, and more while that costs under a quarter of a pass, up to the second.
+_FEWEST_ROWS_A_COLUMN, _MOST_ROWS_A_COLUMN = 10, 500
+_SPARE_ROWS = 5000
+_EXACT_PASSES = 11  # that an exact Hessian of sparse rows may cost, as it solves least squares in one step
 
 
 def one_pass(problem: Problem) -> float:
-    source = problem.source
-    per_value = 0.2 if isinstance(_some_rows(problem), Dense) else 0.8
-    return CALL + problem.outputs * (per_value * source.stored + 4 * source.size)
+    design = problem.design
+    per_value = _DENSE_VALUE if isinstance(design.storage, Dense) else _SPARSE_VALUE
+    return CALL + problem.outputs * (per_value * design.stored + _LOSS * design.size)
 
 
 def is_cheap(problem: Problem) -> bool:
@@ -19,10 +35,11 @@ def is_cheap(problem: Problem) -> bool:
 
 
 def gram_per_row(problem: Problem) -> float:
-    source, rows = problem.source, _some_rows(problem)
-    if multiplies_densely(rows):
-        return 10 + 0.5 * source.width + source.width**2 / (60 if source.width < 200 else 110)
-    return 10 + 0.5 * (source.stored / source.size + 2) ** 2
+    design = problem.design
+    if multiplies_densely(design.storage):
+        product = _NARROW_PRODUCT if design.width < _WIDE_ENOUGH else _PRODUCT
+        return _GRAM_ROW + _GRAM_VALUE * design.width + product * design.width**2
+    return _GRAM_ROW + _GRAM_VALUE * (design.stored / design.size + 2) ** 2
 
 
 def cholesky(parameters: int) -> float:
@@ -30,18 +47,41 @@ def cholesky(parameters: int) -> float:
 
 
 def interior(problem: Problem) -> float:
-    """Twenty iterations, each with a Hessian of all rows, several passes and some forty operations on vectors."""
-    each = problem.source.size * (gram_per_row(problem) + 60) + cholesky(problem.source.width) + 4 * one_pass(problem)
-    return 20 * each
+    """The whole interior-point method, in passes."""
+    rows = problem.design.size * (gram_per_row(problem) + _INTERIOR_ROW)
+    return _INTERIOR_STEPS * ((rows + cholesky(problem.design.width)) / one_pass(problem) + _INTERIOR_PASSES)
 
 
 def row_space(problem: Problem, rebuilds: int) -> float:
-    """The rows' inner products, and Newton's method on as many columns as there are rows."""
-    source = problem.source
-    size, density = source.size, source.stored / max(source.size * source.width, 1)
-    products = size * source.stored * (1 / 100 if isinstance(_some_rows(problem), Dense) else min(2.0, 20 * density))
-    return products + (1 + rebuilds * problem.outputs * min(problem.outputs, 6)) * 3 * cholesky(size)
+    """The rows' inner products, and Newton's method on as many columns as there are rows, in passes."""
+    design = problem.design
+    density = design.stored / max(design.size * design.width, 1)
+    product = _PRODUCT if isinstance(design.storage, Dense) else min(_SPARSE_PAIR, _SPARSE_OVERLAP * density)
+    hessians = 1 + rebuilds * problem.outputs * min(problem.outputs, _ROW_SPACE_CLASSES)
+    return (design.size * design.stored * product + hessians * 3 * cholesky(design.size)) / one_pass(problem)
 
 
-def _some_rows(problem: Problem) -> Rows:
-    return (problem.source.resident or problem.sample(100)).rows
+class Rebuild(NamedTuple):
+    """What it costs to sum and factorise a Hessian."""
+
+    per_row: float
+    factorising: float
+    a_pass: float
+    first_rows: int  # the sample that balances its cost against the passes that it saves
+    rows: int  # the sample to start with
+
+    @classmethod
+    def of(cls, problem: Problem, by_output: bool) -> "Rebuild":
+        design, (count, size), a_pass = problem.design, problem.free.shape, one_pass(problem)
+        per_row = gram_per_row(problem) * (min(count, _CLASSES_A_ROW) if by_output else count * (count + 1) / 2)
+        affordable = (a_pass / 4 + 3 * CALL) / per_row
+        rows = int(max(_FEWEST_ROWS_A_COLUMN * size, min(affordable, _MOST_ROWS_A_COLUMN * size + _SPARE_ROWS)))
+        is_sparse = design.in_memory and 2 * design.stored < size * design.size
+        exact = problem.loss.quadratic and is_sparse and design.size * per_row < _EXACT_PASSES * a_pass
+        factorising = count * cholesky(size) if by_output else cholesky(count * size)
+        return cls(
+            per_row, factorising, a_pass, min(rows, design.size), design.size if exact else min(rows, design.size)
+        )
+
+    def passes(self, rows: int | None = None) -> float:
+        return ((rows or self.rows) * self.per_row + self.factorising) / self.a_pass

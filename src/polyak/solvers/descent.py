@@ -1,190 +1,232 @@
-"""Refinement to the optimum: one fused pass for each step that a guide proposes."""
+"""Descent to the optimum: one fused pass for each step that a model of the curvature proposes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from polyak.errors import InputError
-from polyak.objective.certificate import can_certify, forecast_gap, is_confined, proved_gap
+from polyak.objective.certificate import can_certify, forecast_gap, proved_gap
+from polyak.objective.hessian import Hessian
 from polyak.objective.problem import Point, Problem
-from polyak.solvers import costs
-from polyak.solvers.guide import Guide, Proposal
-from polyak.solvers.line_search import parabola_bottom, search
-from polyak.solvers.monitor import FLOOR, Monitor, Solution
+from polyak.objective.rows import DesignRows
+from polyak.solvers import costs, smoothing
+from polyak.solvers.curvature import CurvatureModel, Proposal
+from polyak.solvers.driver import Iterate, Solver
+from polyak.solvers.line_search import Trial, search
+from polyak.solvers.monitor import Monitor
 
-_NEWTON_STEPS = 500  # each can cost a factorisation, and a run that needs more is not going to arrive
+_TRIALS, _FAILURES = 25, 3  # of a line search, and of line searches in a row
+# Steps allowed after the estimate is met: for a lasso, whose zeros need a proof, and for cheap passes by the model.
+_EXTRA_LASSO, _EXTRA_NEWTON, _EXTRA_DIAGONAL = 200, 8, 80
+_WIDE_MARGIN = 30  # how far under its allowance an estimate must be to stand in for a proof
+# Shares of the objective under which a step gains nothing in value, and nothing even for the gradient in a proof.
+_LAST_DIGIT, _LAST_GRADIENT_DIGIT = 1e-16, 1e-21
+_SURE_LANDING = 1e-3  # the share of the allowance that an unconfirmed last step may leave
+_UNEQUAL = 4  # mean weight over least weight, up to which the safety in the gap covers the lightest rows
+_FURTHEST = 10  # steps along a line, beyond which a parabola through two points is not believed
+# The shares of the targets' size at which the objective is known to under six digits: under a log link, and if squared.
+_LOG_LINK_ROUNDING, _SQUARED_ROUNDING = 1e-7, 1e-22
 
 
-class Descent:
-    """A line search, a stopping rule and a certificate around a guide.
+class Descent(Solver):
+    """A line search and a certificate around a model of the curvature.
 
     A loss with a kink is approached through smoothed ones, each narrower than the last.
     """
 
-    def __init__(self, guide: Guide, theta: np.ndarray, expected: float = np.inf) -> None:
+    def __init__(self, model: CurvatureModel, monitor: Monitor, theta: np.ndarray, expected: float = np.inf) -> None:
         """Start at theta, or at the model with no columns if theta is worse than `expected`."""
-        self.guide = guide
+        super().__init__(model.problem, monitor)
+        self.model = model
         self.point = self._evaluate(theta)
         if not np.isfinite(self.point.value):
-            self.problem.check_finite()
-        if not self.point.value <= expected and self.monitor.remaining >= 2:
+            self.problem.design.check_finite()
+        if not self.point.value <= expected and monitor.remaining >= 2:
             self.point = self._evaluate(self.problem.start())
         if not (np.isfinite(self.point.value) and np.isfinite(self.point.gradient).all()):
             raise InputError("the loss overflows at the start: the target or the offset is too large for it")
-        self.monitor.floor = self.monitor.floor or max(FLOOR * self.point.value, self._rounding_floor())
+        monitor.goal.set_floor(self.point.value, _rounding_floor(self.problem))
         self.previous: Point | None = None
 
     @property
-    def problem(self) -> Problem:
-        return self.guide.problem
-
-    @property
-    def monitor(self) -> Monitor:
-        return self.guide.monitor
+    def name(self) -> str:
+        return self.model.name
 
     @property
     def objective(self) -> float:
         return self.point.value + self.point.excess
 
     def retarget(self, problem: Problem) -> None:
-        """Go on from here with another penalty or smoothing. A new l1 alone needs no pass."""
-        old, (theta, value, *_) = self.problem, self.point
-        self.guide.retarget(problem)
-        self.previous = None
-        if self.guide.stale:
+        """Go on from here with another penalty or smoothing. A model that survives the change needs no pass."""
+        old, self.problem, self.previous, theta = self.problem.penalty, problem, None, self.point.theta
+        self.model.retarget(problem)
+        if self.model.stale:
             self.point = self._evaluate(theta)
         else:
-            gradient = self.point.gradient + (problem.penalty.l2 - old.penalty.l2) * theta
-            value += problem.penalty.value(theta) - old.penalty.value(theta)
-            self.point = self.point._replace(value=value, gradient=gradient, surveyed=None)
+            gradient = self.point.gradient + problem.penalty.gradient(theta) - old.gradient(theta)
+            value = self.point.value + problem.penalty.value(theta) - old.value(theta)
+            self.point = self.point._replace(value=value, gradient=gradient, collected=None)
 
-    def run(self, patience: float) -> Solution:
-        """Descend until converged, or stuck, or `patience` more passes are spent."""
-        monitor, limit, failures = self.monitor, self.monitor.passes + patience, 0
-        extra, steps = self._extra_steps(), 0
-        while True:
+    def iterates(self) -> Iterator[Iterate]:
+        extra, failures = self._extra_steps(), 0
+        self.model.checks_hidden_gap = not self.monitor.goal.rough
+        while failures < _FAILURES:
             allowance = self._allowance()
-            proposal = self.guide.propose(self.point, self.previous, allowance)
-            gap = self._with_rounding(proposal.gap)
-            monitor.record(self.objective, monitor.relative(gap, self.objective))
-            monitor.keep(lambda: {"theta": self.point.theta})
+            proposal = self.model.propose(self.point, self.previous, allowance)
+            gap = smoothing.exact_gap(self.point, proposal.gap)
             if gap <= allowance:
-                proved = self._certified_gap(allowance) if extra else np.inf
-                exact = self.objective <= monitor.floor and not self.problem.loss.quadratic
-                polished = not monitor.polish or exact or proposal.fall <= 1e-16 * self.objective
-                provable = extra > 1 and proposal.fall > 1e-21 * self.objective and self._awaits_bound(allowance)
-                wanted = (proved > allowance and (provable or gap > allowance / 30)) or not polished
-                if not (wanted and extra > 1 and monitor.remaining >= 2 and not failures):
-                    return self._solution(proposal, gap, proved, "the gap is within the tolerance", True)
-                extra -= 1
-            elif not extra and proposal.gap_after <= 1e-3 * allowance * max(1 - proposal.fall / self.objective, 0) ** 2:
-                return self._land(proposal)
-            if self.objective <= monitor.good_enough:
-                return self._solution(proposal, gap, np.inf, "the rows are separable", False)
-            if monitor.remaining < 1:
-                return self._solution(proposal, gap, np.inf, "the passes ran out", False)
-            steps += 1
-            if monitor.passes >= limit or (self.guide.sees_everything and steps > _NEWTON_STEPS):
-                return self._solution(proposal, gap, np.inf, f"{monitor.passes:.0f} passes were not enough", False)
-            if self._should_sharpen(proposal, allowance if gap > allowance else 0.0):
-                self._sharpen(allowance)
+                allowance *= self._share_for_light_rows(proposal, gap / max(allowance, 1e-300))
+            at = Iterate(self.point.theta, self.objective, gap, allowance, step=proposal.step, loss=self.problem.loss)
+            if gap <= allowance and extra:
+                proved, extra = self._proved_gap(allowance), extra - 1
+                affordable = extra and not failures and self.monitor.remaining >= 2
+                at = at._replace(proved=proved, refining=bool(affordable and self._wants_more(proposal, at, proved)))
+            elif gap > allowance and not extra and self._lands(proposal, allowance):
+                at = self._land(proposal, at)
+            yield at
+
+            if width := smoothing.sharpening(self.problem, self.point, proposal, allowance * (gap > allowance)):
+                self.retarget(replace(self.problem, loss=self.problem.loss.smoothed(width)))
             elif self._search(proposal):
                 failures = 0
-            elif (failures := failures + 1) > 2:
-                close = gap <= monitor.allowance(self.objective)
-                return self._solution(proposal, gap, np.inf, "rounding error stops any further progress", close)
-            elif monitor.remaining >= 1:
-                self.guide.distrust()
+            elif (failures := failures + 1) < _FAILURES and self.monitor.remaining >= 1:
+                self.model.distrust()
                 self.point, self.previous = self._evaluate(self.point.theta), None
 
-    def _rounding_floor(self) -> float:
-        """An objective too small to be known to six digits, as it is a difference of terms the size of the targets."""
-        loss, (weight, totals, squares, _) = self.problem.loss, self.problem.targets
-        if loss.log_link:
-            return 1e-7 * float(totals[0] / weight) ** (2 - getattr(loss, "power", 2 - loss.unit_dispersion))
-        return 1e-22 * squares / weight * loss.quadratic
-
-    def _land(self, proposal: Proposal) -> Solution:
-        """Take a last step whose outcome is known, with no pass to confirm it."""
-        theta, value = self.point.theta + proposal.step, self.point.value - proposal.fall
-        loss = value - self.problem.penalty.value(theta)
-        self.point = self.point._replace(theta=theta, value=value, gradient=0 * theta, mean_loss=loss)
-        self.monitor.record(value, self.monitor.relative(proposal.gap_after, value))
-        return self._solution(proposal, proposal.gap_after, np.inf, "the gap is within the tolerance", True)
-
     def _evaluate(self, theta: np.ndarray) -> Point:
-        self.monitor.spend()
         with np.errstate(all="ignore"):
-            return self.problem.evaluate(theta, self.guide.surveyor(theta))
+            return self.problem.evaluate(theta, self.model.collector(theta))
 
     def _allowance(self) -> float:
-        return self.monitor.allowance(self.objective, self.problem.loss.dispersion(self.point.mean_loss))
+        dispersion, penalty = (
+            self.problem.loss.dispersion(self.point.mean_loss),
+            self.point.value - self.point.mean_loss,
+        )
+        return self.monitor.goal.allowance(self.objective, dispersion, penalty)
+
+    def _share_for_light_rows(self, proposal: Proposal, used: float) -> float:
+        """The factor on the allowance that keeps coefficients which rest on light rows within their precision.
+
+        Such a coefficient adds little to the gap, yet its standard error is no larger for that. No weighting beats
+        the unweighted fit (Gauss-Markov), so the fall that the step would bring with equal weights is a safe measure.
+        """
+        design, monitor = self.problem.design, self.monitor
+        lightness = design.targets.lightest * design.size / design.weight
+        if monitor.goal.precision == np.inf or lightness > min(used, 1 / _UNEQUAL) or not proposal.fall > 0:
+            return 1.0
+        if monitor.remaining < 1:
+            return lightness
+        hessian = Hessian(self.problem.loss, self.point.theta, design.size)
+        unweighted = float(self.model.total(partial(_unweighted_fall, hessian, proposal.step)))
+        return min(1.0, max(proposal.fall / max(unweighted, 1e-300), lightness))
 
     def _extra_steps(self) -> int:
-        """Steps to allow after the estimate is met, for a proof or a wide margin: always for a lasso, else if cheap."""
-        if self.monitor.rough:
+        if self.monitor.goal.rough:
             return 0
         if self.problem.penalty.has_l1:
-            return 200
-        return (8 if self.guide.sees_everything else 80) * costs.is_cheap(self.problem)
+            return _EXTRA_LASSO
+        return (_EXTRA_NEWTON if self.model.couples_all else _EXTRA_DIAGONAL) * costs.is_cheap(self.problem)
 
-    def _search(self, proposal: Proposal) -> bool:
-        tries = int(min(25, self.monitor.remaining))
-        found = search(self._evaluate, self.problem.penalty, self.point, proposal, tries)
-        if found:
-            self.previous, (self.point, length) = self.point, found
-            self.guide.took(length)
-            if self.problem.loss.quadratic and self.problem.penalty.smooth:
-                self.point = parabola_bottom(self.problem.penalty, self.previous, self.point)
-        return bool(found)
-
-    def _with_rounding(self, gap: float) -> float:
-        """From a gap in the smoothed objective to one in the exact objective, through the smoothed dual solution."""
-        if not self.point.excess:
-            return gap
-        return gap + self.point.excess - max(np.sqrt(self.point.room) - np.sqrt(gap), 0) ** 2
-
-    def _should_sharpen(self, proposal: Proposal, allowance: float) -> bool:
-        rounding = self.point.excess - self.point.room
-        return (
-            self.problem.loss.kinked
-            and rounding > allowance / 3 > 0
-            and min(proposal.gap, 4 * proposal.fall) < rounding
-        )
-
-    def _sharpen(self, allowance: float) -> None:
-        # The cost of rounding the kink falls with the square of its width.
-        factor = min(max(np.sqrt(allowance / 5 / (self.point.excess - self.point.room)), 0.2), 0.6)
-        loss = self.problem.loss
-        self.retarget(replace(self.problem, loss=loss.smoothed(loss.width * factor)))  # type: ignore[attr-defined]
+    def _wants_more(self, proposal: Proposal, at: Iterate, proved: float) -> bool:
+        """Whether a step past the allowance would bring a proof, a wide margin in its place, or wanted digits."""
+        goal = self.monitor.goal
+        is_exact = at.objective <= goal.floor and not self.problem.loss.quadratic
+        if goal.polish and not is_exact and proposal.fall > _LAST_DIGIT * at.objective:
+            return True
+        if proved <= at.allowance:
+            return False
+        has_room = proposal.fall > _LAST_GRADIENT_DIGIT * at.objective
+        return at.gap > at.allowance / _WIDE_MARGIN or (has_room and self._awaits_bound(at.allowance))
 
     def _awaits_bound(self, allowance: float) -> bool:
         """Whether more steps would give a proof or, where softmax's intercepts allow none, the forecast of one."""
-        problem, moments = self.problem, self.guide.moments
-        if can_certify(problem):
-            return True
-        return is_confined(problem) and moments is not None and forecast_gap(problem, self.point, moments) > allowance
+        problem, moments = self.problem, self.model.moments
+        if moments is None or not problem.penalty.confines(problem.free):
+            return False
+        return can_certify(problem) or forecast_gap(problem, self.point, moments) > allowance
 
-    def _certified_gap(self, allowance: float) -> float:
+    def _proved_gap(self, allowance: float) -> float:
         """A proved gap, or infinity. Levelling the intercept's slope takes a pass, so first see if it would pay."""
-        problem, point, moments = self.problem, self.point, self.guide.moments
+        problem, point, moments = self.problem, self.point, self.model.moments
         if not can_certify(problem) or moments is None:
             return np.inf
-        if problem.has_intercept and forecast_gap(problem, point, moments) > allowance:
+        if problem.design.has_intercept and (
+            self.monitor.remaining < 1 or forecast_gap(problem, point, moments) > allowance
+        ):
             return np.inf
-        return proved_gap(problem, point, moments[0, 0, 0], self.monitor)
+        return proved_gap(problem, point, moments[0, 0, 0]) + self.monitor.goal.rounding
 
-    def _solution(self, proposal: Proposal, gap: float, proved: float, reason: str, converged: bool) -> Solution:
-        certified = proved <= self._allowance()
-        relative = self.monitor.relative(proved if certified else gap, self.objective)
-        return Solution(
-            self.point.theta,
-            self.objective,
-            relative,
-            certified,
-            converged,
-            reason,
-            self.guide.name,
-            proposal.step,
-            self.problem.loss,
-        )
+    def _lands(self, proposal: Proposal, allowance: float) -> bool:
+        """Whether the step is sure to end well within the allowance, which will shrink with the objective."""
+        left = max(1 - proposal.fall / self.objective, 0)
+        return proposal.gap_after <= _SURE_LANDING * allowance * left**2
+
+    def _land(self, proposal: Proposal, at: Iterate) -> Iterate:
+        """Take a last step whose outcome is known, with no pass to confirm it."""
+        self.monitor.record(at.objective, self.monitor.goal.relative(at.gap, at.objective))
+        theta, value = self.point.theta + proposal.step, self.point.value - proposal.fall
+        loss = value - self.problem.penalty.value(theta)
+        self.point = self.point._replace(theta=theta, value=value, gradient=0 * theta, mean_loss=loss)
+        return at._replace(theta=theta, objective=value, gap=proposal.gap_after)
+
+    def _search(self, proposal: Proposal) -> bool:
+        """Move to a lower point along the proposed step, if there is one."""
+        point, penalty, slope = self.point, self.problem.penalty, -2 * proposal.fall
+        if penalty.has_l1 and proposal.centring is None:  # the model is no parabola, and may fall as slowly as a line
+            kinks = penalty.slope_along(proposal.step, np.where(point.theta == 0, proposal.step, point.theta))
+            slope = min(float(np.vdot(point.gradient, proposal.step)) + kinks, -proposal.fall)
+        longest = min(1.0, 4 * abs(point.value) / max(-slope, 1e-300))  # the objective cannot fall below zero
+        tries = int(min(_TRIALS, self.monitor.remaining))
+        if not (trial := search(partial(self._try, proposal), point.value, slope, tries, longest)):
+            return False
+        self.previous, self.point = point, trial.found
+        self.model.took(trial.length)
+        if self.problem.loss.quadratic and penalty.smooth:
+            self._slide_to_bottom(point)
+        return True
+
+    def _try(self, proposal: Proposal, length: float) -> Trial:
+        start, penalty, direction = self.point.theta, self.problem.penalty, proposal.step
+        theta = start + (direction if length == 1 else length * direction)
+        if not penalty.smooth:
+            unbounded, theta = theta, penalty.clip(theta)
+            if proposal.centring is not None:
+                theta = np.where((theta * start < 0) & (penalty.l1 > 0), 0, theta)
+                theta[:, 0] = unbounded[:, 0] + proposal.centring.uncentred(theta - unbounded)[:, 0]
+            direction = (theta - start) / length
+        point = self._evaluate(theta)
+        with np.errstate(all="ignore"):
+            slope = float(np.vdot(point.gradient, direction))
+            if penalty.has_l1:  # as the point is approached, not as it is left
+                slope += penalty.slope_along(direction, np.where(theta == 0, start, theta))
+        return Trial(length, point.value, slope, point)
+
+    def _slide_to_bottom(self, before: Point) -> None:
+        """Go to the lowest point on the last step's line, which for a quadratic needs no pass.
+
+        With this, L-BFGS takes the same steps as conjugate gradients.
+        """
+        point = self.point
+        step, change = point.theta - before.theta, point.gradient - before.gradient
+        slope, curvature = float(np.vdot(point.gradient, step)), float(np.vdot(change, step))
+        further = -slope / curvature if curvature > 0 else np.inf
+        if abs(further) < _FURTHEST and -further * slope < point.value:
+            theta, value = point.theta + further * step, point.value + further * slope / 2
+            gradient, loss = point.gradient + further * change, value - self.problem.penalty.value(theta)
+            self.point = point._replace(theta=theta, value=value, gradient=gradient, mean_loss=loss)
+
+
+def _unweighted_fall(hessian: Hessian, step: np.ndarray, rows: DesignRows) -> np.ndarray:
+    curvatures = hessian.curvatures(rows) * (rows.multipliers / rows.weights)
+    return np.asarray(np.vdot(curvatures, rows.products(step) ** 2) / 2)
+
+
+def _rounding_floor(problem: Problem) -> float:
+    """An objective too small to be known to six digits, as it is a difference of terms the size of the targets."""
+    loss, targets = problem.loss, problem.design.targets
+    if loss.log_link:
+        power = getattr(loss, "power", 2 - loss.unit_dispersion)  # of the mean in the variance
+        return _LOG_LINK_ROUNDING * float(targets.totals[0] / targets.weight) ** (2 - power)
+    return _SQUARED_ROUNDING * targets.squares / targets.weight if loss.quadratic else 0.0

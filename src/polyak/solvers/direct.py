@@ -3,82 +3,60 @@
 import numpy as np
 from scipy.linalg import lapack
 
-from polyak.engine.gram import expand
-from polyak.engine.rows import frozen
-from polyak.objective.problem import Problem, block_margins
-from polyak.solvers.metric import unshift_step
-from polyak.solvers.monitor import FLOOR, Monitor, Solution
+from polyak.objective.problem import Problem
+from polyak.objective.rows import DesignRows
+from polyak.solvers.driver import Stop
+from polyak.solvers.monitor import Monitor, Solution
 
 _TINY = 2_000_000  # rows × columns²
+_SINGULAR = 1e-13  # a pivot of this share of its column's largest entry is rounding
+_GAP_ROUNDING, _TARGET_ROUNDING = 1e-14, 1e-22  # shares of the objective, and of the targets' mean square
 
 
 def is_tiny(problem: Problem) -> bool:
-    source = problem.source
-    small = (source.size + source.width) * (source.width + 1) ** 2 <= _TINY
-    return bool(small and source.resident and problem.loss.quadratic and problem.penalty.smooth and problem.free.any())
-
-
-def design_matrix(problem: Problem) -> np.ndarray:
-    """The rows as √(weight share)·(1, x − shift)."""
-    block = problem.source.resident
-    assert block is not None
-    matrix = np.empty((block.size, problem.source.width + 1))
-    expand(
-        block.rows, frozen(np.arange(block.size)), frozen(block.full_weights() / problem.weight), problem.shift, matrix
-    )
-    if not np.isfinite(matrix).all():
-        problem.check_finite()
-    return matrix
+    design, penalty = problem.design, problem.penalty
+    small = (design.size + design.width) * (design.width + 1) ** 2 <= _TINY and design.in_memory
+    return bool(small and problem.loss.quadratic and penalty.smooth and not penalty.blocks and problem.free.any())
 
 
 def hessian_triangle(problem: Problem) -> np.ndarray | None:
     """R, where RᵀR is the Hessian of the free parameters with the ridge, in the upper triangle. None if singular."""
-    matrix = _with_ridge(problem)
+    matrix = _with_ridge(problem, problem.design.sample(problem.design.size))
     root = lapack.dgeqrf(matrix)[0][: matrix.shape[1]]
     return None if _is_singular(root, matrix) else root
 
 
-def solve_directly(problem: Problem, monitor: Monitor) -> Solution | None:
-    """None if the solution is not unique."""
-    block, live = problem.source.resident, problem.free[0]
-    assert block is not None
-    y = block.y - block.offsets if len(block.offsets) else block.y
-    centre = y[len(y) // 2] * problem.has_intercept
-    matrix = _with_ridge(problem)
-    shares = np.sqrt(block.full_weights() / problem.weight)
-    goal = np.r_[(y - centre) * shares, np.zeros(live.sum())]
-    packed = lapack.dgeqrf(np.column_stack([matrix, goal]))[0]
-    size = matrix.shape[1]
+def solve_directly(problem: Problem, monitor: Monitor, start: np.ndarray | None = None) -> Solution | None:
+    """Return None if the solution is not unique. A start is of no use to it."""
+    rows, live, theta = problem.design.visit(), problem.free[0], np.zeros(problem.free.shape)
+    y = rows.y - rows.margins(theta)[0]
+    middle, matrix = y[len(y) // 2] * problem.design.has_intercept, _with_ridge(problem, rows)
+    right = np.r_[(y - middle) * np.sqrt(rows.weights / problem.design.weight), np.zeros(live.sum())]
+    packed, size = lapack.dgeqrf(np.column_stack([matrix, right]))[0], matrix.shape[1]
     root = np.asfortranarray(packed[:size, :size])
     if _is_singular(root, matrix):
         return None
+
     solution = lapack.dtrtrs(root, packed[:size, size])[0]
-    residual = goal - matrix @ solution
+    residual = right - matrix @ solution
     whitened = lapack.dtrtrs(root, residual @ matrix, trans=1)[0]
+    theta[0, live] = solution + lapack.dtrtrs(root, whitened)[0]  # a step of refinement
+    theta[0, 0] += middle
 
-    theta = np.zeros(problem.free.shape)
-    theta[0, live] = solution
-    unshift_step(theta, problem.shift)[0, 0] += centre
-    if problem.has_intercept:  # undoing the centring can cost it digits, which a step of refinement gives back
-        misses = np.r_[(block.y - block_margins(block, theta)[:, 0]) * shares, residual[block.size :]]
-        correction = np.zeros(theta.shape)
-        correction[0, live] = lapack.dpotrs(root, misses @ matrix)[0]
-        theta += unshift_step(correction, problem.shift)
-    objective = float(residual @ residual) / 2
-    monitor.floor = monitor.floor or max(FLOOR * float(goal @ goal), 1e-22 * float(y @ y) / len(y))
-    # Half this squared norm is the gap of a quadratic exactly. The rest covers rounding.
-    gap = monitor.relative(float(whitened @ whitened), objective) + 1e-14
-    monitor.spend()
+    objective, goal = float(residual @ residual) / 2, monitor.goal
+    goal.set_floor(float(right @ right), _TARGET_ROUNDING * float(y @ y) / len(y))
+    gap = goal.relative(float(whitened @ whitened), objective) + _GAP_ROUNDING  # twice the exact gap of a quadratic
     monitor.record(objective, gap)
-    close = gap <= monitor.tol
-    reason = "it was solved directly" if close else "rounding error stops any further progress"
-    return Solution(theta, objective, gap, close, close, reason, "QR factorisation")
+    reason = "it was solved directly" if gap <= goal.tol else Stop.STUCK.value
+    return Solution(theta, objective, gap, gap <= goal.tol, gap <= goal.tol, reason, "QR factorisation")
 
 
-def _with_ridge(problem: Problem) -> np.ndarray:
-    live = problem.free[0]
-    return np.vstack([design_matrix(problem)[:, live], np.diag(np.sqrt(problem.penalty.l2[live]))])
+def _with_ridge(problem: Problem, rows: DesignRows) -> np.ndarray:
+    live, matrix = problem.free[0], rows.dense(rows.weights / problem.design.weight)
+    if not np.isfinite(matrix).all():
+        problem.design.check_finite()
+    return np.vstack([matrix[:, live], np.diag(np.sqrt(problem.penalty.l2[live]))])
 
 
 def _is_singular(root: np.ndarray, matrix: np.ndarray) -> bool:
-    return not (np.abs(root.diagonal()) > 1e-13 * np.abs(matrix).max(axis=0)).all()
+    return not (np.abs(root.diagonal()) > _SINGULAR * np.abs(matrix).max(axis=0)).all()

@@ -1,4 +1,4 @@
-"""The one place that counts passes, records the run, shows progress and decides when a gap is small enough."""
+"""The record of a run, with its goal and its budget of passes, and the solution that it ends in."""
 
 import time
 from collections.abc import Callable
@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyak.engine.loss import Loss
-
-DEFAULT_TOL = 1e-6
-
-# A relative gap means nothing once f* is zero to rounding, so f* counts as at least this share of the starting loss.
-FLOOR = 1e-10
+from polyak.io.block import Block
+from polyak.objective.design import Reads
+from polyak.solvers.goal import Goal
 
 
 class Record(NamedTuple):
@@ -26,7 +24,7 @@ class Record(NamedTuple):
 
 @dataclass
 class Solution:
-    theta: np.ndarray
+    theta: np.ndarray  # in the design's coordinates
     objective: float
     gap: float  # (f − f*)/f*
     certified: bool
@@ -36,31 +34,34 @@ class Solution:
     step: np.ndarray | None = None  # where Newton's method would move next
     loss: Loss | None = None  # as smoothed at the end, if it has a kink
     row_slopes: np.ndarray | None = None  # for a kink met exactly: each row's share of a subgradient that balances
+    stderr: np.ndarray | None = None  # of the user's parameters by random scaling, if that was asked for
     details: dict[str, float] = field(default_factory=dict)  # settings that the method chose, and its by-products
+    plan: list[str] = field(default_factory=list)  # each solver that ran, and why
 
 
 @dataclass
 class Monitor:
-    tol: float = DEFAULT_TOL
+    goal: Goal = field(default_factory=Goal)
     budget: float = np.inf  # passes
-    precision: float = np.inf  # also require (f − f*)/dispersion below this: a bound in standard errors
-    good_enough: float = -np.inf  # an objective at which to stop whatever the gap
-    polish: bool = False  # on a tiny problem, go on to the limit of rounding
-    rough: bool = False  # a start or a comparison is all that is wanted, so spend nothing on proofs
+    reads: Reads = field(default_factory=Reads)  # those of the design that the budget is for
     listener: Callable[[Record], None] | None = None
+    onlooker: Callable[[Block, np.ndarray], None] | None = None  # sees each batch of one pass, and the theta after it
     keeper: Callable[[Callable[[], dict[str, Any]]], None] | None = None  # saves a method's state now and then
     resumed: dict[str, Any] | None = None  # the state that an interrupted run saved
-    passes: float = 0.0
-    floor: float = 0.0
     history: list[Record] = field(default_factory=list)
     began: float = field(default_factory=time.perf_counter)
 
     @property
-    def remaining(self) -> float:
-        return self.budget - self.passes + 1e-9
+    def passes(self) -> float:
+        return round(self.reads.count, 9)  # the shares of a pass must add up to a whole one
 
-    def spend(self, passes: float = 1.0) -> None:
-        self.passes += passes
+    @property
+    def remaining(self) -> float:
+        return self.budget - self.passes
+
+    @property
+    def unlimited(self) -> bool:
+        return self.budget == np.inf
 
     def record(self, objective: float, gap: float = np.nan) -> None:
         self.history.append(Record(self.passes, time.perf_counter() - self.began, objective, gap))
@@ -71,19 +72,6 @@ class Monitor:
         if self.keeper:
             self.keeper(state)
 
-    def relative(self, gap: float, objective: float) -> float:
-        """An absolute gap as a share of the optimum that it implies."""
-        if not gap > 0:
-            return 0.0 if gap <= 0 else np.inf
-        return gap / max(objective - gap, self.floor, 1e-300)
-
-    def allowance(self, objective: float, dispersion: float = np.inf) -> float:
-        """The largest absolute gap that counts as converged."""
-        allowed = self.tol * max(objective / (1 + self.tol), self.floor)
-        if objective <= self.floor:  # an exact fit has no standard errors
-            return allowed
-        return min(allowed, max(self.precision * max(dispersion, 1e-300), 1e-7 * allowed))
-
     def aside(self, tol: float) -> "Monitor":
-        """A monitor for a sub-problem, whose reads and records are not this run's."""
-        return Monitor(tol, floor=self.floor, rough=True)
+        """A monitor for a rough answer to a sub-problem, with no budget and a record of its own."""
+        return Monitor(Goal(tol, floor=self.goal.floor, rough=True))

@@ -1,83 +1,77 @@
-"""A rough solution on a sample of the rows, so that the far-off steps are cheap ones."""
+"""Newton's method from a rough solution on a sample of the rows, so that the far-off steps are cheap ones."""
 
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from polyak.engine.gram import expand
 from polyak.engine.loss import CURVATURE
-from polyak.engine.rows import frozen
-from polyak.io.block import Block
-from polyak.objective.hessian import Picked
-from polyak.objective.problem import Problem, column_extents
+from polyak.objective.design import Design
+from polyak.objective.problem import Problem
 from polyak.solvers import costs
 from polyak.solvers.descent import Descent
+from polyak.solvers.driver import drive
 from polyak.solvers.monitor import Monitor
-from polyak.solvers.newton import NewtonGuide
-from polyak.solvers.shapes import newton_guide
+from polyak.solvers.newton import NewtonModel
+from polyak.solvers.smoothing import rounded
+
+# A pilot has this share of the rows, but no fewer than these for each parameter and in all.
+_SHARE, _ROWS_A_PARAMETER, _FEWEST_ROWS = 1 / 16, 6, 1000
+_LARGEST_SHARE, _CHEAP_PASS = 1 / 4, 4 * costs.CALL  # beyond the first or under the second, a pilot saves nothing
+_PATIENCE = 30  # passes over the sample
+_SCALE_ROWS, _DAMPING = 300, 0.1  # for the typical size of each column, and of the curvature
+_NOISIEST = 0.2  # parameters a row, beyond which the pilot's ridge and tolerance stop growing
+_TOLERANCE = 1 / 6  # of the gap that sampling leaves anyway
+_SEPARABLE, _WORSE = 1e-3, 1.2  # shares of the empty model's objective: to stop at, and to reject the pilot at
+# A few rows' worth of ridge keeps a level that the sample barely has from running off to where the rest of its rows
+# would make Newton's step useless. With few rows for each column it takes more, by a power law found by trial.
+_QUADRATIC_ROWS, _LEAST_ROWS, _MORE_ROWS, _POWER = 1e-3, 3, 800, 1.3
 
 
 class Pilot(NamedTuple):
     problem: Problem  # the full problem, with whatever smoothing was reached
     theta: np.ndarray
     expected: float  # an objective that theta ought to beat on all the rows
-    guide: NewtonGuide
+    model: NewtonModel
 
 
-def newton_descent(problem: Problem, monitor: Monitor, theta: np.ndarray | None = None) -> Descent:
-    """With no theta, it starts from a sixteenth of the rows if that saves time, and from the empty model otherwise."""
-    source, guide = problem.source, newton_guide(problem, monitor)
-    if theta is not None:
-        return Descent(guide, theta)
-    size = max(source.size // 16, 6 * problem.free.size, 1000)
-    one_step = problem.loss.quadratic and guide.exact
-    if size > source.size / 4 or costs.one_pass(problem) < 4 * costs.CALL or one_step:
-        return Descent(guide, problem.start())
-    sample = problem.sample(size)
-    monitor.spend(sample.size / source.size if monitor.budget == np.inf else 0)
-    pilot = solve_sample(problem, monitor, sample)
-    guide = newton_guide(pilot.problem, monitor)
-    guide.inherit(pilot.guide)
-    return Descent(guide, pilot.theta, pilot.expected)
+def newton_descent(problem: Problem, monitor: Monitor, start: np.ndarray | None = None) -> Descent:
+    """With no start, it begins from a pilot if that saves time, and from the empty model otherwise."""
+    problem, rows = rounded(problem), problem.design.size
+    model = NewtonModel(problem, monitor.unlimited)
+    if start is not None:
+        return Descent(model, monitor, start)
+    size = max(int(_SHARE * rows), _ROWS_A_PARAMETER * problem.free.size, _FEWEST_ROWS)
+    one_step = problem.loss.quadratic and model.exact
+    if size > _LARGEST_SHARE * rows or model.rebuild.a_pass < _CHEAP_PASS or one_step:
+        return Descent(model, monitor, problem.start())
+    pilot = solve_sample(problem, monitor, size)
+    model = NewtonModel(pilot.problem, monitor.unlimited)
+    model.inherit(pilot.model)
+    return Descent(model, monitor, pilot.theta, pilot.expected)
 
 
-def solve_sample(problem: Problem, monitor: Monitor, sample: Block) -> Pilot:
-    problem = rounded(problem)
-    small, start = problem.on(sample), problem.start()
-    few, noise = small.sample(300), problem.free.size / sample.size  # about the gap that sampling leaves anyway
-    curvature = Picked.whole(few).terms(problem.loss, start, 0.1)[CURVATURE].mean()
-    # A few rows' worth of ridge keeps a level that the sample barely has from running off to where the rest of its
-    # rows would make Newton's step useless. With few rows for each column, it takes more to stop overfitting.
-    rows_worth = 1e-3 if problem.loss.quadratic else 3 + 800 * min(noise, 0.2) ** 1.3
-    ridge = rows_worth * curvature / sample.size * np.r_[0, _entry_squares(problem, sample, few)]
+def solve_sample(problem: Problem, monitor: Monitor, size: int) -> Pilot:
+    small, start = rounded(problem).on_sample(size), problem.start()
+    design, noise = small.design, min(problem.free.size / small.design.size, _NOISIEST)
+    curvature = design.sample(_SCALE_ROWS).terms(small.loss, start, _DAMPING)[CURVATURE].mean()
+    rows_worth = _QUADRATIC_ROWS if problem.loss.quadratic else _LEAST_ROWS + _MORE_ROWS * noise**_POWER
+    ridge = rows_worth * curvature / design.size * np.r_[0, _entry_squares(design)]
     if not np.isfinite(ridge).all():
-        problem.check_finite()
+        design.check_finite()
     small = replace(small, penalty=problem.penalty.with_l2(problem.penalty.l2 + ridge))
-
-    aside = monitor.aside(min(noise, 0.2) / 6)
-    null = small.evaluate(start, gradient=False).value
-    aside.good_enough = 1e-3 * null
+    aside, null = monitor.aside(_TOLERANCE * noise), small.evaluate(start, gradient=False).value
+    aside.goal.good_enough = _SEPARABLE * null
     descent = newton_descent(small, aside)
-    solution = descent.run(30)
-    monitor.floor = monitor.floor or aside.floor
-    assert isinstance(descent.guide, NewtonGuide)
-    return Pilot(replace(problem, loss=descent.problem.loss), solution.theta, 1.2 * null, descent.guide)
+    solution = drive(descent, _PATIENCE)
+    monitor.goal.set_floor(0.0, aside.goal.floor)
+    assert isinstance(descent.model, NewtonModel)
+    return Pilot(replace(problem, loss=descent.problem.loss), solution.theta, _WORSE * null, descent.model)
 
 
-def _entry_squares(problem: Problem, sample: Block, few: Block) -> np.ndarray:
+def _entry_squares(design: Design) -> np.ndarray:
     """The mean square of each column where it is away from its usual value."""
-    table = np.empty((few.size, problem.source.width + 1))
-    expand(few.rows, frozen(np.arange(few.size)), frozen(np.ones(few.size)), problem.shift, table)
+    table = design.sample(_SCALE_ROWS).dense()[:, 1:]
     with np.errstate(over="ignore"):
-        squares = np.einsum("ij,ij->j", table, table)[1:] / np.maximum(np.count_nonzero(table, axis=0)[1:], 1)
-        return squares if squares.all() else np.where(squares, squares, column_extents(sample, problem.shift)[1] ** 2)
-
-
-def rounded(problem: Problem) -> Problem:
-    """The problem with any kink in its loss rounded, over about the spread of the targets, unless it already is."""
-    if not problem.loss.kinked or problem.loss.width:  # type: ignore[attr-defined]
-        return problem
-    y = problem.sample(1000).y
-    spread = float(np.abs(y - np.median(y)).mean()) or float(np.abs(y).max(initial=0)) or 1.0
-    return replace(problem, loss=problem.loss.smoothed(1.0 if problem.loss.classifies else spread))
+        squares = np.einsum("ij,ij->j", table, table) / np.maximum(np.count_nonzero(table, axis=0), 1)
+        return squares if squares.all() else np.where(squares, squares, design.visit().extents()[1] ** 2)

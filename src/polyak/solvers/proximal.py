@@ -4,11 +4,20 @@ import numpy as np
 
 from polyak.engine.coordinates import cycle
 from polyak.engine.rows import frozen
+from polyak.objective.centring import Centring
 from polyak.objective.factor import Factor
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.solvers.barrier import Kinks, central_path, coefficient_kinks
-from polyak.solvers.metric import add_ridge, shift_gradient, unshift_step
+from polyak.solvers.metric import add_penalty
+
+_CONFINEMENT = 1e-9  # the share of an l1 term's own curvature that is added to the Hessian
+_ROUNDING = 1e-13  # the share of a diagonal entry that centring may lose
+_SURPRISE, _FLAT = 100, 1e-4  # BFGS learns from no step that curves so far from the model, or so far under the diagonal
+_ROUNDS, _SWEEPS = 30, 6  # each round is some sweeps of coordinate descent, and then a Newton step on the face
+_COLUMNS_A_SWEEP = 15  # a factorisation costs as much as one sweep for each so many columns
+# Shares of the fall so far that end the work: gained by a first sweep, by a later one, by a round, and left at most.
+_EXACT, _CLOSE, _LITTLE, _SURE = 1e-12, 1e-6, 0.01, 1e-4
 
 
 class ProximalMetric:
@@ -16,23 +25,23 @@ class ProximalMetric:
 
     def __init__(self, problem: Problem, matrix: np.ndarray, objective: float) -> None:
         count, self.shape = problem.outputs, problem.free.shape
-        add_ridge(problem, matrix)
+        add_penalty(problem, matrix)
         # Where the loss has gone flat, the l1 alone moves a coefficient, and must not fling it away.
-        matrix.flat[:: len(matrix) + 1] += 1e-9 * np.tile(problem.penalty.confinement(objective), count)
+        matrix.flat[:: len(matrix) + 1] += _CONFINEMENT * np.tile(problem.penalty.confinement(objective), count)
         self.live = np.flatnonzero(problem.free.ravel() & (matrix.diagonal() > 0))
         matrix = matrix[np.ix_(self.live, self.live)]
         uncentred = matrix.diagonal().copy()
         # Coordinate descent crawls unless each intercept is uncoupled from its columns, so centre them exactly.
-        self.shift = np.tile(problem.shift, (count, 1))
+        centre = np.zeros((count, self.shape[1] - 1))
         output, column = np.divmod(self.live, self.shape[1])
         for place in np.flatnonzero(column == 0):
             own = (output == output[place]) & (column > 0)
             means = own * matrix[place] / matrix[place, place]
             matrix -= np.outer(means, matrix[place])
             matrix -= np.outer(matrix[:, place], means)
-            self.shift[output[place], column[own] - 1] += means[own]
-        matrix.flat[:: len(matrix) + 1] += 1e-13 * uncentred
-        self.matrix, self.l2 = matrix, problem.penalty.l2[column]
+            centre[output[place], column[own] - 1] = means[own]
+        matrix.flat[:: len(matrix) + 1] += _ROUNDING * uncentred
+        self.matrix, self.centring, self.l2 = matrix, Centring(centre), problem.penalty.l2[column]
         self.reweigh(problem.penalty)
 
     def reweigh(self, penalty: Penalty) -> None:
@@ -43,19 +52,16 @@ class ProximalMetric:
             frozen(side[column]) for side in (penalty.l2, penalty.l1, penalty.lower, penalty.upper)
         )
 
-    def times(self, step: np.ndarray) -> np.ndarray:
-        """The change of gradient that the model expects from this step."""
-        change = np.zeros(self.shape)
-        change.flat[self.live] = self.matrix @ self._shifted(step)
-        return shift_gradient(change, -self.shift)
-
     def learn(self, step: np.ndarray, change: np.ndarray) -> None:
-        shifted = self._shifted(step)
-        change = shift_gradient(change, self.shift).ravel()[self.live]
-        expected = self.matrix @ shifted
-        modelled, observed = shifted @ expected, shifted @ change
+        step = self.centring.centred(step).ravel()[self.live]
+        change = self.centring.centred_gradient(change).ravel()[self.live]
+        expected = self.matrix @ step
+        modelled, observed = step @ expected, step @ change
         # Along a nearly flat direction, rounding in the update could leave the matrix indefinite.
-        if 0.01 * modelled < observed < 100 * modelled and modelled > 1e-4 * shifted**2 @ self.matrix.diagonal():
+        if (
+            1 / _SURPRISE < observed / max(modelled, 1e-300) < _SURPRISE
+            and modelled > _FLAT * step**2 @ self.matrix.diagonal()
+        ):
             self.matrix += np.outer(change, change / observed) - np.outer(expected, expected / modelled)
 
     def step(
@@ -67,39 +73,36 @@ class ProximalMetric:
         make sure of it.
         """
         start = theta.ravel()[self.live]
-        slope = shift_gradient(gradient, self.shift).ravel()[self.live]
+        slope = self.centring.centred_gradient(gradient).ravel()[self.live]
         point, residual = start.copy(), slope.copy()
 
         def fall(point: np.ndarray = point, residual: np.ndarray = residual) -> float:
             return float(-(point - start) @ (slope + residual) / 2 - self.l1 @ (np.abs(point) - np.abs(start)))
 
-        def sweep(point: np.ndarray, residual: np.ndarray, enough: float, count: int = 6) -> bool:
+        def sweep(point: np.ndarray, residual: np.ndarray, enough: float, count: int = _SWEEPS) -> bool:
             return cycle(self.matrix, self.l1, self.lower, self.upper, point, residual, count, enough) <= enough
 
-        for _ in range(1 if sure_within else 30):
+        for _ in range(1 if sure_within else _ROUNDS):
             before = fall()
-            if sweep(point, residual, 1e-12 * before):
+            if sweep(point, residual, _EXACT * before):
                 break
-            worth = int(np.count_nonzero(point)) // 15  # sweeps that cost as much as one factorisation
-            if worth > 6 and sweep(point, residual, 1e-6 * fall(), worth):
+            worth = int(np.count_nonzero(point)) // _COLUMNS_A_SWEEP
+            if worth > _SWEEPS and sweep(point, residual, _CLOSE * fall(), worth):
                 break
             # The model is only a model: once a round adds little, the next pass is worth more than another.
-            if not self._solve_face(point, residual) and fall() - before < 0.01 * before:
+            if not self._solve_face(point, residual) and fall() - before < _LITTLE * before:
                 break
-        if sure_within and len((model := _Model(self, start, slope, sure_within)).kink):
+        if sure_within and len((model := _QuadraticKinks(self, start, slope, sure_within)).kink):
             for iterate, *_ in central_path(model, start, sure_within):
                 inner = np.clip(iterate.point, self.lower, self.upper)
-                if iterate.duality < 1e-4 * fall(inner, model.gradient(inner)) + 1e-14 * sure_within:
+                if iterate.duality < _SURE * fall(inner, model.gradient(inner)) + _ROUNDING / 10 * sure_within:
                     break
             sweep(inner, pull := model.gradient(inner), 0.0)  # makes the zeros exact
             if fall(inner, pull) > fall():
                 point[:], residual[:] = inner, pull
         step = np.zeros(self.shape)
         step.flat[self.live] = point - start
-        return unshift_step(step, self.shift), max(fall(), 0.0)
-
-    def _shifted(self, step: np.ndarray) -> np.ndarray:
-        return unshift_step(step.copy(), -self.shift).ravel()[self.live]
+        return self.centring.uncentred(step), max(fall(), 0.0)
 
     def _solve_face(self, point: np.ndarray, residual: np.ndarray) -> bool:
         """Newton's step among coordinates at neither zero nor a bound, shortened until it helps. True if unhindered."""
@@ -121,7 +124,7 @@ class ProximalMetric:
         return bool(first_wall >= 1)
 
 
-class _Model(Kinks):
+class _QuadraticKinks(Kinks):
     """The quadratic model about `start`, with the penalty's kinks."""
 
     def __init__(self, metric: ProximalMetric, start: np.ndarray, slope: np.ndarray, objective: float) -> None:

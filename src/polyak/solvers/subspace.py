@@ -8,81 +8,81 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import qr
 
-from polyak.engine.gram import expand, gram
 from polyak.engine.loss import CURVATURE
-from polyak.engine.rows import Dense, Rows, frozen
-from polyak.engine.select import select_columns
-from polyak.io.block import Block
-from polyak.objective.hessian import Picked
-from polyak.objective.problem import Problem, column_extents
+from polyak.engine.rows import Dense, frozen
+from polyak.objective.problem import Problem
+from polyak.objective.rows import DesignRows
 from polyak.solvers.metric import DiagonalMetric
 
 _MOST_COLUMNS, _COMPONENTS = 300, 32
-_SAMPLE_VALUES = 8_000_000
+_SAMPLE_VALUES = 8_000_000  # the most that the sample of dense rows may hold
+_FEW_ROWS, _COMMON = 20, 0.9  # a sparse column counts as numeric if this share of a few rows store it
+_FEWEST_ROWS, _ROWS_A_COLUMN = 1000, 30  # in the sample for such columns
+_SEEN = 0.3  # the share of a direction's diagonal curvature that the sample must show
+_SINGULAR = 1e-10  # an eigenvalue, at a unit diagonal, that rounding could have made
 
 
 class Subspace(NamedTuple):
-    sample: Picked
+    sample: DesignRows
     columns: np.ndarray | slice  # the parameters that the directions involve
     basis: np.ndarray  # [direction, one of those parameters]
-    rows: Rows  # the sample's coordinates along the directions
-    shift: np.ndarray  # their centres
+    along: DesignRows  # the sample's coordinates along the directions
 
     @classmethod
     def of(cls, problem: Problem, metric: DiagonalMetric) -> "Subspace | None":
-        few, source = problem.sample(20), problem.source
+        design = problem.design
         if not problem.penalty.smooth:
             return None
-        if isinstance(few.rows, Dense):
-            size = min(_SAMPLE_VALUES // source.width, max(source.size // 3, 100))
-            enough = min(size, source.size, source.width) > 2 * _COMPONENTS
-            return cls._of_components(problem.sample(size), metric) if enough else None
-        common = np.flatnonzero(column_extents(few)[0] >= 0.9 * few.size)
+        if isinstance(design.storage, Dense):
+            size = min(_SAMPLE_VALUES // design.width, max(design.size // 3, 100))
+            enough = min(size, design.size, design.width) > 2 * _COMPONENTS
+            return cls._of_components(design.sample(size), metric) if enough else None
+        few = design.sample(_FEW_ROWS)
+        common = np.flatnonzero(few.extents()[0] >= _COMMON * few.size)
         if not 2 <= len(common) <= _MOST_COLUMNS:
             return None
-        sample = problem.sample(max(1000, 30 * len(common)))
-        rows, shift = select_columns(sample.rows, common), frozen(problem.shift[common])
-        return cls(Picked.whole(sample), common + 1, np.eye(len(common)), rows, shift)
+        sample = design.sample(max(_FEWEST_ROWS, _ROWS_A_COLUMN * len(common)))
+        return cls(sample, common + 1, np.eye(len(common)), design.on(sample.block).select(common).visit())
 
     @classmethod
-    def _of_components(cls, sample: Block, metric: DiagonalMetric) -> "Subspace | None":
-        """By two steps of subspace iteration, on centred and scaled columns."""
-        picked, scale = Picked.whole(sample), np.sqrt(metric.inverse[:, 1:].min(axis=0))
-        table = np.empty((sample.size, len(scale) + 1))
-        expand(sample.rows, picked.picks, frozen(np.ones(sample.size)), frozen(metric.shift.mean(axis=0)), table)
-        table = table[:, 1:]
+    def _of_components(cls, sample: DesignRows, metric: DiagonalMetric) -> "Subspace | None":
+        """Find the leading components by two steps of subspace iteration, on centred and scaled columns."""
+        scale, table = np.sqrt(metric.inverse[:, 1:].min(axis=0)), sample.dense()[:, 1:]
+        table -= metric.centring.centre.mean(axis=0)
         along = np.random.default_rng(0).normal(size=(sample.size, _COMPONENTS))
         for _ in range(2):
             basis = qr((along.T @ table * scale).T, mode="economic", check_finite=False)[0].T * scale
             along = table @ basis.T
         if not np.isfinite(along).all():
             return None
-        return cls(picked, slice(1, None), basis, Dense(frozen(along)), frozen(np.zeros(_COMPONENTS)))
+        return cls(
+            sample, slice(1, None), basis, DesignRows.uncentred(sample.block._replace(rows=Dense(frozen(along))))
+        )
 
-    def correct(self, metric: DiagonalMetric, theta: np.ndarray, caution: float) -> None:
+    def correct(self, metric: DiagonalMetric, theta: np.ndarray, damping: float) -> None:
         """Give the metric the true curvature along these directions, in place of its diagonal's."""
         problem, basis = metric.problem, self.basis
-        weights = self.sample.terms(problem.loss, theta, caution)[CURVATURE] * self.sample.weights()
-        ridge = basis * problem.penalty.l2[self.columns] @ basis.T
+        weights = self.sample.terms(problem.loss, theta, damping)[CURVATURE] * self.sample.weights
+        ridge = basis * problem.penalty.diagonal[self.columns] @ basis.T
         for output, own in enumerate(weights / self.sample.block.total_weight):
-            sums = gram(self.rows, self.sample.picks, own, self.shift)
+            sums = self.along.gram(own)
             means = sums[0, 1:] / max(sums[0, 0], 1e-300) * problem.free[output, 0]
             inverse = metric.inverse[output, self.columns]
             assumed = basis * np.divide(1, inverse, out=np.zeros(len(inverse)), where=inverse > 0) @ basis.T
             measured = sums[1:, 1:] - np.outer(means, sums[0, 1:]) + ridge
             # Leave out a direction that cannot move, or whose curvature comes from rows that the sample lacks.
-            kept = (measured.diagonal() > 0.3 * assumed.diagonal()) & ~basis[:, inverse == 0].any(axis=1)
+            kept = (measured.diagonal() > _SEEN * assumed.diagonal()) & ~basis[:, inverse == 0].any(axis=1)
             if kept.sum() > 1 and np.isfinite(measured).all():
                 within = np.ix_(kept, kept)
                 ratios, directions = _eigenpairs(measured[within], assumed[within])
-                gains = max(ratios[0], 1) / np.maximum(ratios, 1e-10) - 1
+                gains = max(ratios[0], 1) / np.maximum(ratios, _SINGULAR) - 1
                 metric.corrections.append((output, self.columns, directions.T @ basis[kept], gains))
 
 
 def _eigenpairs(matrix: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Of matrix·v = ratio·weight·v, with vᵀ·weight·v = 1, over the directions that `weight` does not lose."""
+    """Solve matrix·v = ratio·weight·v, with vᵀ·weight·v = 1, over the directions that `weight` does not lose."""
     scale = 1 / np.sqrt(weight.diagonal())
     sizes, axes = np.linalg.eigh(weight * scale * scale[:, None])
-    whiten = scale[:, None] * axes[:, sizes > 1e-10] / np.sqrt(sizes[sizes > 1e-10])
+    whiten = scale[:, None] * axes[:, sizes > _SINGULAR] / np.sqrt(sizes[sizes > _SINGULAR])
     ratios, turned = np.linalg.eigh(whiten.T @ matrix @ whiten)
     return ratios, whiten @ turned

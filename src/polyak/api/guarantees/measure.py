@@ -68,14 +68,14 @@ def find_optimum(task: Task, progress: Progress) -> tuple[Problem, Model]:
         raise InputError("the theorems need a minimiser, but some classes or zero counts are separable; add an `l2`")
     if not (model.converged or model.gap < 1e-6):
         raise InputError(f"the constants are measured at the optimum, which was not found: {model.reason}")
-    penalty = Penalty.of(task.problem.source.width, model.l2)
+    penalty = Penalty.of(task.problem.design.width, model.l2)
     problem = with_penalty(replace(task.problem, loss=model.loss), penalty)
     problem.free[:, 1 + model.aliased] = False
-    return problem, model
+    return replace(problem, design=problem.design.uncentred()), model
 
 
 def measure(problem: Problem, optimum: Model, radius: float | None) -> DataConstants:
-    theta, ridge, rows = optimum.theta, problem.penalty.l2, problem.source.size
+    theta, ridge, rows = optimum.theta, problem.penalty.l2, problem.design.size
     delta0 = float(np.vdot(theta, theta))
     if radius is not None and delta0 > radius**2:
         raise InputError(
@@ -88,13 +88,13 @@ def measure(problem: Problem, optimum: Model, radius: float | None) -> DataConst
         problem.loss,
         theta,
         ridge * theta,
-        problem.has_intercept,
+        problem.design.has_intercept,
         references,
-        problem.weight / rows,
+        problem.design.weight / rows,
         radius,
         with_matrices,
     )
-    sums = problem.source.reduce(census, Sums.merge)
+    sums = problem.design.source.reduce(census, Sums.merge)
     matrices = sums.matrices[:, moving][:, :, moving] / rows if with_matrices else None
 
     table = {

@@ -79,7 +79,7 @@ def guarantee(
     if quantity in QUANTITIES and is_averaged(quantity) != method.average:
         raise InputError(f"{quantity} needs a method with average={not method.average}")
     with open_task(data, settings) as (task, progress):
-        if not task.problem.source.resident:
+        if not task.problem.design.source.resident:
             raise InputError(
                 "the theorems assume independent draws from all the rows, but data too large for memory is drawn "
                 "a block at a time; polyak.constants can still measure it"
@@ -92,7 +92,7 @@ def guarantee(
             method = replace(method, step=pilot.details["step"])
         model = _fit(task, progress, optimum, method, problem.seed, settings.passes)
         if not np.array_equal(model.aliased, optimum.aliased):  # a short fit has no pass to spare for finding them
-            aliased = np.isin(np.arange(problem.source.width + 1), 1 + optimum.aliased)
+            aliased = np.isin(np.arange(problem.design.width + 1), 1 + optimum.aliased)
             raise InputError(f"the optimum is not unique: add an `l2`, or drop the aliased {listed(task, aliased)}")
 
         n = _checkpoints(method, int(model.details["steps"]))
@@ -101,7 +101,7 @@ def guarantee(
             method.step if callable(method.step) else (float(method.step), method.decay),
             n,
             quantity=quantity,
-            batch=problem.source.size % method.batch or method.batch,  # a pass may end on a smaller, noisier batch
+            batch=problem.design.size % method.batch or method.batch,  # a pass may end on a smaller, noisier batch
             average_from=method.average_from,
         )
         errors = [
@@ -146,7 +146,7 @@ def _checkpoints(method: SGD, steps: int) -> np.ndarray:
 
 def _path(problem: Problem, method: SGD, checkpoints: np.ndarray) -> Iterator[np.ndarray]:
     """The run that `fit` takes with this seed, paused at each checkpoint."""
-    block = problem.source.resident
+    block = problem.design.source.resident
     assert block is not None and not isinstance(method.step, str)
     run, order = Run(problem, method, method.step, np.zeros(problem.free.shape)), np.empty(0, np.int64)
     for checkpoint in checkpoints:

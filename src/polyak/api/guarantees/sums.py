@@ -15,8 +15,7 @@ from polyak.engine.gram import gram
 from polyak.engine.loss import CURVATURE, SLOPE, Loss
 from polyak.engine.rows import frozen
 from polyak.io.block import ABSENT, Block
-from polyak.objective.hessian import Picked
-from polyak.objective.problem import block_margins
+from polyak.objective.rows import DesignRows, block_margins
 
 
 class Sums(NamedTuple):
@@ -43,7 +42,11 @@ class Census:
 
     @np.errstate(all="ignore")
     def __call__(self, block: Block) -> Sums:
-        rows, weights, squares = Picked.whole(block), block.full_weights() / self.mean_weight, self._squares(block)
+        rows, weights, squares = (
+            DesignRows.uncentred(block),
+            block.full_weights() / self.mean_weight,
+            self._squares(block),
+        )
         lengths = np.sqrt(squares)
         shape = (
             shape_everywhere(self.loss)

@@ -14,7 +14,7 @@ from polyak.engine.loss import CURVATURE, SLOPE
 from polyak.features.kernels.functions import Laplacian, Radial
 from polyak.io.block import Block
 from polyak.objective.problem import Problem
-from polyak.solvers.kernel.batch import loss_terms
+from polyak.solvers.kernel.batch import block_terms
 
 BLOCK = 384
 _SCATTERED = 48  # rows of a block that are drawn from anywhere
@@ -34,7 +34,7 @@ class Lengths(NamedTuple):
 def working_response(problem: Problem, block: Block) -> tuple[np.ndarray, np.ndarray]:
     """Targets [row, output] and weights of mean 1 for the least squares problem that approximates the loss."""
     margins = np.tile(problem.start()[:, 0], (block.size, 1))
-    terms = loss_terms(problem.loss, block, margins)
+    terms = block_terms(problem.loss, block, margins)
     # Only under a log link does the curvature say how much a row tells, as with exposures.
     told = terms[CURVATURE, 0] if problem.loss.log_link and problem.loss.unit_dispersion else 1.0
     weights, targets = block.full_weights() * told, (-terms[SLOPE] / told).T

@@ -6,11 +6,11 @@ from numbers import Real
 import numpy as np
 
 from polyak.api.assemble import assemble
-from polyak.api.fit import new_monitor, with_huber_scale
-from polyak.api.kernel.plan import Plan, choose_plan, require_memory
+from polyak.api.kernel.sizes import Sizes, choose_sizes, require_memory
 from polyak.api.kernel.tuning import COMPONENTS, Tuned, choose_l2, tune
 from polyak.api.options import Options, is_auto
 from polyak.api.progress import Progress
+from polyak.api.solving import new_monitor, with_huber_scale
 from polyak.api.task import Task
 from polyak.errors import InputError
 from polyak.features.kernels.basis import nystrom, random_features
@@ -22,12 +22,14 @@ from polyak.model.model import Model
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.solvers.kernel.ascent import ascend
-from polyak.solvers.kernel.goal import SHARE_OF_PENALTY, Goal
 from polyak.solvers.kernel.primal import descend
 from polyak.solvers.kernel.sgd import checked_method, run_sgd
 
 _LINEAR_ONLY = ("l1", "exempt", "lower", "upper", "cluster", "start", "checkpoint", "client")
 _SMALL = 2e7  # kernel values in a pass, below which the full tolerance and float64 cost little
+# At a well-chosen l2 the penalty is about (degrees of freedom)/2n, which is also the loss that sampling noise costs on
+# new rows. A pass over a large kernel matrix is too dear to spend on errors far below that.
+_PENALTY_SHARE = 0.1
 
 
 def fit_kernel(task: Task, progress: Progress) -> Model:
@@ -36,31 +38,33 @@ def fit_kernel(task: Task, progress: Progress) -> Model:
     method = None if is_auto(options.method) else checked_method(options.method)
     _refuse_mismatch(task, kernel)
 
-    def planned(width: int) -> Plan:
-        return choose_plan(
-            kernel, task.problem.source.size, width, task.problem.outputs, method.batch if method else None
+    def sized(width: int) -> Sizes:
+        return choose_sizes(
+            kernel, task.problem.design.size, width, task.problem.outputs, method.batch if method else None
         )
 
-    plan = planned(_narrowest(kernel, encoding.width))
-    _require_memory(kernel, plan)
+    sizes = sized(_narrowest(kernel, encoding.width))
+    _require_memory(kernel, sizes)
     monitor = new_monitor(task, progress)
     problem = with_huber_scale(task.problem, monitor)
+    problem = replace(problem, design=problem.design.uncentred())
     progress.show("choosing the kernel's settings")
-    tuned = tune(kernel, problem, encoding, replace(plan, width=encoding.width))
-    kernel, coordinates, plan = tuned.kernel, tuned.coordinates, planned(tuned.coordinates.width)
-    _require_memory(kernel, plan)
+    tuned = tune(kernel, problem, encoding, replace(sizes, width=encoding.width))
+    kernel, coordinates, sizes = tuned.kernel, tuned.coordinates, sized(tuned.coordinates.width)
+    _require_memory(kernel, sizes)
     l2 = _penalty(options, tuned, problem)
 
-    small = plan.batch == plan.rows or (plan.functions is not None and plan.values <= _SMALL)
-    goal = Goal(monitor, 0.0 if small or options.tol else SHARE_OF_PENALTY)
-    single = not (method or plan.values <= _SMALL) and _tolerates_single(tuned, problem, l2, options.tol)
-    if plan.functions is None:
-        rows = problem.source.resident or Block.join(list(problem.source.blocks()))
+    small = sizes.batch == sizes.rows or (sizes.functions is not None and sizes.values <= _SMALL)
+    monitor.goal.penalty_share, monitor.goal.polish = 0.0 if small or options.tol else _PENALTY_SHARE, False
+    single = not (method or sizes.values <= _SMALL) and _tolerates_single(tuned, problem, l2, options.tol)
+    if sizes.functions is None:
+        rows = problem.design.source.resident or Block.join(list(problem.design.source.blocks()))
+        held = replace(problem, design=problem.design.restated(rows))
         points, products = coordinates.points(rows), Products(kernel, single, device)
         if method:
-            solution = run_sgd(problem, rows, points, products, l2, method, goal)
+            solution = run_sgd(held, points, products, l2, method, monitor)
         else:
-            solution = ascend(problem, rows, points, products, l2, plan.batch, goal)
+            solution = ascend(held, points, products, l2, sizes.batch, monitor)
         used = np.flatnonzero(solution.theta[:, 1:].any(axis=0)) if solution.theta[:, 1:].any() else np.arange(1)
         vectors, solution.theta = points[used], solution.theta[:, np.r_[0, used + 1]]
     else:
@@ -68,15 +72,19 @@ def fit_kernel(task: Task, progress: Progress) -> Model:
         if kernel.features and isinstance(kernel, Radial):
             basis = random_features(kernel, kernel.features, coordinates.width, rng)
         else:
-            centres = coordinates.points(problem.sample(plan.functions))[: plan.functions]
+            centres = coordinates.points(problem.design.sample(sizes.functions).block)[: sizes.functions]
             basis = nystrom(kernel, centres)
         single &= basis.well_conditioned
-        solution = descend(problem, coordinates, basis, Products(basis.kernel, single, device), l2, goal)
+        solution = descend(problem, coordinates, basis, Products(basis.kernel, single, device), l2, monitor)
         vectors = basis.vectors
+    if solution.converged and solution.gap > monitor.goal.tol:
+        solution.reason = f"the gap is under {_PENALTY_SHARE:.0%} of the penalty, the scale of the sampling error"
+    shape = "every row can be a centre" if sizes.functions is None else "the basis is fixed"
+    solution.plan = [f"{solution.method}, because {'it was asked for' if method else shape}."]
 
     dataset = replace(task.dataset, encoding=KernelEncoding(encoding, kernel, coordinates, vectors, single))
     free, none = np.ones(solution.theta.shape, bool), np.zeros(solution.theta.shape, bool)
-    free[:, 0] = problem.has_intercept
+    free[:, 0] = problem.design.has_intercept
     problem = replace(problem, penalty=Penalty.of(len(vectors), l2), free=free)
     if hasattr(kernel, "bandwidth"):
         solution.details["bandwidth"] = kernel.bandwidth
@@ -102,7 +110,7 @@ def _refuse_linear_options(options: Options) -> None:
 def _refuse_mismatch(task: Task, kernel: Kernel) -> None:
     options, loss = task.options, task.problem.loss
     _refuse_linear_options(options)
-    if not task.problem.source.width:
+    if not task.problem.design.width:
         raise InputError("a `kernel` needs at least one column")
     if not is_auto(options.method):
         if kernel.features or not isinstance(kernel.centres, str):
@@ -120,9 +128,9 @@ def _narrowest(kernel: Kernel, width: int) -> int:
     return min(width, int(kernel.components or width))
 
 
-def _require_memory(kernel: Kernel, plan: Plan) -> None:
+def _require_memory(kernel: Kernel, sizes: Sizes) -> None:
     kind = "random features" if kernel.features else "centres"
-    require_memory(kernel, plan.bytes, f"{plan.functions or plan.rows:,} {kind} in {plan.width:,} dimensions")
+    require_memory(kernel, sizes.bytes, f"{sizes.functions or sizes.rows:,} {kind} in {sizes.width:,} dimensions")
 
 
 def _penalty(options: Options, tuned: Tuned, problem: Problem) -> float:
@@ -142,8 +150,8 @@ def _tolerates_single(tuned: Tuned, problem: Problem, l2: float, tol: float | No
     """
     if not isinstance(tuned.kernel, Radial):
         return False
-    points = tuned.coordinates.points(problem.sample(min(2000, 1 + 2_000_000 // tuned.coordinates.width)))
+    points = tuned.coordinates.points(problem.design.sample(min(2000, 1 + 2_000_000 // tuned.coordinates.width)).block)
     squares = np.vecdot(points, points)
-    curvature = problem.loss.max_curvature or problem.targets.totals[0] / problem.weight
-    noise = 1e-7 * (1 + squares.mean()) * max(curvature, 0.25) / (l2 * problem.source.size**0.5)
+    curvature = problem.loss.max_curvature or problem.design.targets.totals[0] / problem.design.weight
+    noise = 1e-7 * (1 + squares.mean()) * max(curvature, 0.25) / (l2 * problem.design.size**0.5)
     return bool(noise < 0.1 * (tol or 1e-2) ** 0.5 and (tol or 1) >= 1e-5 and squares.max() < 1e4)

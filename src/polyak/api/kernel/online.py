@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from polyak.api.kernel.plan import Plan, require_memory
+from polyak.api.kernel.sizes import Sizes, require_memory
 from polyak.api.kernel.tuning import tune
 from polyak.api.online import checks
 from polyak.api.online.learner import Online
@@ -46,7 +46,9 @@ class KernelOnline(Online):
             raise InputError("`l1` is for linear models, and cannot be used with `kernel`")
         super().__init__(loss, **settings)
         self._kernel = replace(kernel, features=kernel.features or _FEATURES)
-        require_memory(kernel, Plan(0, 0, 1, self._kernel.features).bytes, f"{self._kernel.features:,} random features")
+        require_memory(
+            kernel, Sizes(0, 0, 1, self._kernel.features).bytes, f"{self._kernel.features:,} random features"
+        )
         # The linear learner sees only matrices, so the options for tables stay here.
         self._table_options, self._columns = self._columns, checks.column_options((), (), (), None)
         most = MOST_PARAMETERS // outputs(self._loss.part) - 1
@@ -118,14 +120,14 @@ class KernelOnline(Online):
             source = source.map(lambda block: block._replace(y=np.searchsorted(labels, block.y).astype(float)))
             loss = Softmax(len(labels)) if len(labels) > 2 else loss
         problem, count = Problem.of(source, loss, Penalty.of(source.width)), kernel.features or _FEATURES
-        tuned = tune(kernel, problem, dataset.encoding, Plan(source.size, source.width, 1, count))
+        tuned = tune(kernel, problem, dataset.encoding, Sizes(source.size, source.width, 1, count))
         basis = random_features(kernel, count, tuned.coordinates.width, rng)
         self._encoding = KernelEncoding(dataset.encoding, tuned.kernel, tuned.coordinates, basis.vectors)
         if self._chooses_l2:
             self._l2 = min(max(tuned.noise or 0.1, 1e-4), 1.0) / _HORIZON / (10 if self._loss.classifies else 1)
 
         # Too few rows to show every direction are eked out with points scattered around them.
-        points = tuned.coordinates.points(problem.sample(4 * count))
+        points = tuned.coordinates.points(problem.design.sample(4 * count).block)
         spread = points.std(axis=0) if len(points) >= _FEWEST_ROWS else 1.0
         blur = spread * max(0.0, 1 - len(points) / count) / 2
         points = np.resize(points, (4 * count, points.shape[1])) + blur * rng.standard_normal(

@@ -6,7 +6,7 @@ import numpy as np
 
 from polyak.api.folds import Spread
 from polyak.api.kernel.evidence import BLOCK, learn_lengths, working_response
-from polyak.api.kernel.plan import Plan, require_memory
+from polyak.api.kernel.sizes import Sizes, require_memory
 from polyak.api.ridge import choose_ridge
 from polyak.engine.rows import Dense, frozen
 from polyak.features.dataset import Encoding
@@ -15,6 +15,7 @@ from polyak.features.kernels.coordinates import Coordinates, as_matrix, split
 from polyak.features.kernels.functions import Kernel, Polynomial, Radial
 from polyak.features.kernels.products import Products
 from polyak.io.block import Block
+from polyak.io.source import MemorySource
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor
@@ -34,12 +35,12 @@ class Tuned:
     notes: list[str] = field(default_factory=list)
 
 
-def tune(kernel: Kernel, problem: Problem, encoding: Encoding, plan: Plan) -> Tuned:
-    """`plan` is the one that would be followed with no projection."""
-    rng, width = np.random.default_rng(problem.seed), problem.source.width
+def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> Tuned:
+    """`sizes` is the one that would be followed with no projection."""
+    rng, width = np.random.default_rng(problem.seed), problem.design.width
     bandwidth = getattr(kernel, "bandwidth", 1.0)
     learns = isinstance(kernel, Radial) and bandwidth == "auto"
-    centred = replace(problem, free=np.ones_like(problem.free), known={"targets": problem.targets})
+    centred = Problem.of(problem.design.source, problem.loss, problem.penalty, True, problem.design.categories)
     spread = Spread.of(centred)
     standard = Coordinates(spread.means, np.sqrt(spread.units(centred)))
     as_given = Coordinates(spread.means * isinstance(kernel, Radial), np.ones(width))  # distances ignore a shift
@@ -52,19 +53,20 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, plan: Plan) -> Tu
     elif encoding.has_units or groups is not None:
         coordinates = standard
     elif learns:  # the many columns of an image or a text share a unit, and are often best left in it
-        few = problem.sample(BLOCK)
+        few = problem.design.sample(BLOCK).block
         coordinates = min((as_given, standard), key=lambda each: _score(kernel, problem, few, each))
     else:
         coordinates = as_given
     tuned = Tuned(kernel, coordinates)
-    if groups is None or plan.bytes > kernel.memory:
-        _project(tuned, problem, plan, rng)
+    if groups is None or sizes.bytes > kernel.memory:
+        _project(tuned, problem, sizes, rng)
 
     pool_size = min(_POOL_ROWS, max(_POOL_VALUES // max(tuned.coordinates.width, 1), 500))
     if learns:
         assert isinstance(kernel, Radial)
         # A few centres cannot resolve what many rows could.
-        pool = _without_copies(problem, problem.sample(min(pool_size, max(3 * (plan.functions or pool_size), 500))))
+        resolvable = min(pool_size, max(3 * (sizes.functions or pool_size), 500))
+        pool = _without_copies(problem, problem.design.sample(resolvable).block)
         groups = groups if tuned.coordinates.axes is None else None
         found = learn_lengths(kernel, tuned.coordinates.points(pool), *working_response(problem, pool), groups, rng)
         bandwidth, tuned.noise = found.bandwidth, found.noise
@@ -74,7 +76,8 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, plan: Plan) -> Tu
         tuned.notes.append(f"The kernel's {what} chosen by marginal likelihood.")
     elif bandwidth == "auto":
         bandwidth = (
-            float(np.sqrt(np.mean(tuned.coordinates.points(problem.sample(pool_size)) ** 2, axis=0).sum())) or 1.0
+            float(np.sqrt(np.mean(tuned.coordinates.points(problem.design.sample(pool_size).block) ** 2, axis=0).sum()))
+            or 1.0
         )
     if isinstance(kernel, Radial | Polynomial):
         tuned.kernel, tuned.coordinates = replace(kernel, bandwidth=bandwidth), tuned.coordinates.stretched(bandwidth)
@@ -84,22 +87,21 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, plan: Plan) -> Tu
 def choose_l2(tuned: Tuned, problem: Problem) -> tuple[float, str]:
     """The penalty, and how it was chosen. What carries over from a sample is l2·Σv, the prior's precision."""
     if tuned.noise is not None and problem.loss.quadratic:
-        return tuned.noise / problem.source.size, "marginal likelihood"
+        return tuned.noise / problem.design.size, "marginal likelihood"
     count, size = (400, 20_000) if problem.outputs == 1 else (max(50, 2500 // problem.outputs), 6000)
-    basis = nystrom(tuned.kernel, tuned.coordinates.points(problem.sample(count)))
-    products, sample = Products(tuned.kernel), problem.sample(size)
+    basis = nystrom(tuned.kernel, tuned.coordinates.points(problem.design.sample(count).block))
+    products, sample = Products(tuned.kernel), problem.design.sample(size).block
     right = products.right(basis.vectors)
     values = (
         products.matrix(products.left(tuned.coordinates.points(part)), right)
         for part in split(sample, max(count, tuned.coordinates.width))
     )
     features = np.concatenate([basis.whiten(part).astype(np.float32) for part in values])
-    small = problem.on(sample._replace(rows=Dense(frozen(features))))
-    free = np.repeat(problem.free[:, :1], 1 + features.shape[1], axis=1) | (np.arange(1 + features.shape[1]) > 0)
-    small = replace(small, penalty=Penalty.of(features.shape[1]), free=free, categories=(), known={})
+    source = MemorySource(sample._replace(rows=Dense(frozen(features))))
+    small = Problem.of(source, problem.loss, Penalty.of(source.width), problem.design.has_intercept, seed=problem.seed)
     uniform = 1 / Spread.of(small).units(small)  # undoes the linear model's scaling: the kernel's norm has its own
     l2 = float(np.median(choose_ridge(small, uniform, False, Monitor())[1:]))
-    return l2 * sample.size / problem.source.size, "cross-validation"
+    return l2 * sample.size / problem.design.size, "cross-validation"
 
 
 def _groups(encoding: Encoding) -> np.ndarray | None:
@@ -116,12 +118,12 @@ def _score(kernel: Kernel, problem: Problem, few: Block, coordinates: Coordinate
     return learn_lengths(kernel, coordinates.embedded(few), *working_response(problem, few), None, rng).score
 
 
-def _project(tuned: Tuned, problem: Problem, plan: Plan, rng: np.random.Generator) -> None:
-    kernel, source = tuned.kernel, problem.source
-    needed = plan.bytes > kernel.memory or source.width > 20 * max(COMPONENTS, source.stored / source.size)
-    needed &= plan.values * source.width > _WORTH_PROJECTING or plan.bytes > kernel.memory
+def _project(tuned: Tuned, problem: Problem, sizes: Sizes, rng: np.random.Generator) -> None:
+    kernel, source = tuned.kernel, problem.design.source
+    needed = sizes.bytes > kernel.memory or source.width > 20 * max(COMPONENTS, source.stored / source.size)
+    needed &= sizes.values * source.width > _WORTH_PROJECTING or sizes.bytes > kernel.memory
     if kernel.components == "auto":
-        worthwhile = source.width > 2 * COMPONENTS and (needed or plan.values * source.width > _WORTH_PROJECTING)
+        worthwhile = source.width > 2 * COMPONENTS and (needed or sizes.values * source.width > _WORTH_PROJECTING)
         if not (worthwhile and isinstance(kernel, Radial)):
             return
     elif kernel.components is None or int(kernel.components) >= source.width:
@@ -129,7 +131,7 @@ def _project(tuned: Tuned, problem: Problem, plan: Plan, rng: np.random.Generato
     count = COMPONENTS if kernel.components == "auto" else int(kernel.components or 0)
     require_memory(kernel, 8 * 4 * (count + 16) * source.width, f"{count} components of {source.width:,} columns")
     size = max(min(4_000_000 * source.size // max(source.stored, 1), 20_000), 4 * count)
-    coordinates, share = tuned.coordinates.projected(problem.sample(size), count, rng)
+    coordinates, share = tuned.coordinates.projected(problem.design.sample(size).block, count, rng)
     if needed or share >= _ENOUGH_VARIANCE or kernel.components != "auto":
         tuned.coordinates = coordinates
         tuned.notes.append(
@@ -139,6 +141,6 @@ def _project(tuned: Tuned, problem: Problem, plan: Plan, rng: np.random.Generato
 
 def _without_copies(problem: Problem, pool: Block) -> Block:
     """Copies of a row would say that there is no noise. But where equal rows often differ in target, all are kept."""
-    key = as_matrix(pool.rows) @ np.random.default_rng(problem.seed).random(problem.source.width)
+    key = as_matrix(pool.rows) @ np.random.default_rng(problem.seed).random(problem.design.width)
     distinct = np.unique(np.column_stack([key, pool.y]), axis=0, return_index=True)[1]
     return pool.take(np.sort(distinct)) if len(np.unique(key)) > 0.8 * len(distinct) else pool

@@ -5,38 +5,39 @@ The gradient in the kernel's own inner product is r = v·slope + a/C, and Newton
 taken output by output, and conjugate gradients supply what that leaves out of a softmax.
 """
 
+from functools import partial
+
 import numpy as np
 from scipy.linalg import lapack
 
-from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, Loss
-from polyak.engine.rows import frozen
-from polyak.engine.sweep import fill_terms
+from polyak.engine.loss import CURVATURE, SLOPE, VALUE, Loss
 from polyak.errors import InputError
 from polyak.io.block import Block
+from polyak.objective.rows import loss_terms
+from polyak.solvers.line_search import Trial, search
 
-_MOST_STEPS = 60
+_MOST_STEPS, _TRIALS = 60, 40
+_REFACTORISED = 3, 10, 25  # the steps at which softmax, for which it is dear, gets new factors
+_FEWEST_ROWS = 50  # that a class's factor keeps
+_DAMPING = 0.01  # for a regression, whose curvature can vanish far from the targets
 
 
-def loss_terms(loss: Loss, block: Block, margins: np.ndarray, caution: float = 0.0) -> np.ndarray:
-    """The unweighted tile [layer, output, row] for margins [row, output] that do not yet include the offsets."""
-    tile = np.empty((4, *margins.shape[::-1]))
-    tile[MARGIN] = margins.T + block.offsets if len(block.offsets) else margins.T
-    fill_terms(loss.part, frozen(block.y), caution, tile)
-    return tile
+def block_terms(loss: Loss, block: Block, margins: np.ndarray, damping: float = 0.0) -> np.ndarray:
+    """`loss_terms` for margins [row, output] that do not yet include the block's offsets."""
+    return loss_terms(loss, block.y, margins.T + block.offsets if len(block.offsets) else margins.T, damping)
 
 
 def solve_batch(
     loss: Loss, batch: Block, gram: np.ndarray, C: float, held: np.ndarray, margins: np.ndarray, enough: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
-    """From the coefficients `held`: better ones, their margins, and the decrement left, which aims to be `enough`."""
+    """Improve the coefficients `held` until the decrement is `enough`. Return them, their margins and the rest."""
     weights, outputs = batch.full_weights()[:, None], margins.shape[1]
-    caution = 0.0 if loss.classifies else 0.01
     a, z, direction, last = held.copy(), margins.copy(), 0.0, None
     for step in range(_MOST_STEPS + 1):
-        terms = loss_terms(loss, batch, z, caution)
+        terms = block_terms(loss, batch, z, 0.0 if loss.classifies else _DAMPING)
         residual = weights * terms[SLOPE].T + a / C
-        if step == 0 or (not loss.quadratic and (outputs == 1 or step in (3, 10, 25))):
-            factors, last = [_Factor(gram, h, C, outputs > 1) for h in weights.T * terms[CURVATURE]], None
+        if step == 0 or (not loss.quadratic and (outputs == 1 or step in _REFACTORISED)):
+            factors, last = [_BatchInverse(gram, h, C, outputs > 1) for h in weights.T * terms[CURVATURE]], None
         gradient = gram @ residual
         newton = np.column_stack([f.solve(r, g) for f, r, g in zip(factors, residual.T, gradient.T, strict=True)])
         if outputs > 1:  # adding one function to every class changes nothing but the penalty
@@ -47,24 +48,27 @@ def solve_batch(
         memory = 0.0 if last is None else max(0.0, (decrement - np.vdot(newton, last[0])) / last[1])
         direction, last = memory * direction - newton, (gradient, decrement)
         move = gram @ direction
-        length = _line_search(loss, batch, z, move, np.vdot(a, move) / C, np.vdot(direction, move) / C)
-        if not length:
+        penalty = np.array([0, np.vdot(a, move), np.vdot(direction, move)]) / C
+        value, slope = float(weights[:, 0] @ terms[VALUE, 0]), float(np.vdot(residual, move))
+        if not (trial := search(partial(_along, loss, batch, z, move, penalty), value, slope, _TRIALS)):
             break
-        a += length * direction
-        z += length * move
+        a += trial.length * direction
+        z += trial.length * move
     return a, z, abs(decrement) / 2
 
 
-class _Factor:
+class _BatchInverse:
     """(I/C + HK)⁻¹ for one output, through the Cholesky factor of I/C + √H·K·√H."""
 
     def __init__(self, gram: np.ndarray, curvatures: np.ndarray, C: float, may_drop: bool) -> None:
         self.C, self.rows = C, np.arange(len(gram))
-        if may_drop and len(gram) > 100:
+        if may_drop and len(gram) > 2 * _FEWEST_ROWS:
             # Most rows are far from any one class, and together have less curvature there than the penalty has.
             order = np.argsort(curvatures)
             spread = C * (gram.diagonal().mean() - gram[0].mean())
-            self.rows = np.sort(order[min(np.searchsorted(np.cumsum(curvatures[order]) * spread, 2), len(gram) - 50) :])
+            self.rows = np.sort(
+                order[min(np.searchsorted(np.cumsum(curvatures[order]) * spread, 2), len(gram) - _FEWEST_ROWS) :]
+            )
             gram = gram.take(self.rows, axis=0).take(self.rows, axis=1)
         self.roots = np.sqrt(curvatures[self.rows])
         scaled = gram * self.roots
@@ -81,21 +85,8 @@ class _Factor:
         return self.C * out
 
 
-def _line_search(loss: Loss, batch: Block, z: np.ndarray, move: np.ndarray, linear: float, quadratic: float) -> float:
-    """The length along `move` at which the slope has fallen to a tenth. `linear` and `quadratic` are the penalty's."""
-    weighted = move.T * batch.full_weights()
-
-    def slope(length: float) -> float:
-        value = np.vdot(loss_terms(loss, batch, z + length * move)[SLOPE], weighted) + linear + length * quadratic
-        return float(value) if np.isfinite(value) else np.inf
-
-    first = slope(0.0)
-    low, at_low, high, at_high, length = 0.0, first, np.inf, np.inf, 1.0
-    for _ in range(40 if first < 0 else 0):
-        here = slope(length)
-        if abs(here) <= -0.1 * first:
-            return length
-        low, at_low, high, at_high = (length, here, high, at_high) if here < 0 else (low, at_low, length, here)
-        share = min(max(at_low / (at_low - at_high), 0.1), 0.9)
-        length = 2 * low if high == np.inf else low + share * (high - low)
-    return low
+def _along(loss: Loss, batch: Block, z: np.ndarray, move: np.ndarray, penalty: np.ndarray, length: float) -> Trial:
+    """`penalty` holds its own value, slope and curvature at the start of the move."""
+    terms, weights = block_terms(loss, batch, z + length * move), batch.full_weights()
+    value = weights @ terms[VALUE, 0] + penalty @ [1, length, length**2 / 2]
+    return Trial(length, float(value), float(np.vdot(terms[SLOPE], move.T * weights) + penalty @ [0, 1, length]))

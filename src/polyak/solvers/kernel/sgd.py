@@ -5,6 +5,7 @@ so with the linear kernel it takes the very steps of linear SGD. Visits go in ch
 margins at the start of a chunk, and the chunk's own kernel matrix corrects them as it goes.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -16,15 +17,15 @@ from polyak.errors import DivergenceError, InputError
 from polyak.features.kernels.products import Products
 from polyak.io.block import Block
 from polyak.objective.problem import Problem
-from polyak.solvers.kernel.batch import loss_terms
-from polyak.solvers.kernel.goal import Goal
-from polyak.solvers.monitor import FLOOR, Solution
+from polyak.solvers.driver import Iterate, Solver, drive
+from polyak.solvers.kernel.batch import block_terms
+from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.textbook.run import Run
 from polyak.solvers.textbook.settings import SGD, Method
 
-_CHUNK = 256
+_CHUNK = 256  # visits whose kernel matrix stays in the cache
 _PASSES = 20  # unless the user sets them
-_EXPLOSION = 50
+_EXPLOSION = 50  # a run that ends this many times above its start has diverged
 _ADVICE = "Use a smaller step, or method='auto'"
 _SCALE, _SCALE_SUM, _SHARES, _NORM = range(4)
 
@@ -41,45 +42,25 @@ def checked_method(method: str | Method) -> SGD:
 
 
 def run_sgd(
-    problem: Problem, rows: Block, points: np.ndarray, products: Products, l2: float, method: SGD, goal: Goal
+    problem: Problem, points: np.ndarray, products: Products, l2: float, method: SGD, monitor: Monitor
 ) -> Solution:
-    """theta[output] is the intercept and a coefficient for each row."""
-    monitor, loss = goal.monitor, problem.loss
-    shares = rows.full_weights() / problem.weight
-    lengths = products.kernel.diagonal(points) + problem.has_intercept
-    constants = _constants(problem, rows.size * shares, lengths, l2)
+    """theta[output] is the intercept and a coefficient for each row. The rows must be in memory."""
+    rows = problem.design.visit(0).block
+    weights = rows.full_weights() * (rows.size / problem.design.weight)
+    lengths = products.kernel.diagonal(points) + problem.design.has_intercept
     if method.step == "auto":
-        method = replace(method, step=_automatic_step(problem, rows, rows.size * shares * lengths, l2))
-    run = _Run(problem, rows, points, products, l2, method)
-    order = Run(problem, method, 1.0, np.zeros(problem.free.shape))  # so that rows come as they do to a linear fit
-    first = float(shares @ loss_terms(loss, rows, np.zeros((rows.size, problem.outputs)))[VALUE, 0])
-    monitor.floor = FLOOR * first
-    monitor.record(first)
-    limit = monitor.passes + _PASSES if monitor.budget == np.inf else monitor.budget
-    while True:
-        visits, chunk = order.draw(rows)[0], method.batch * max(1, _CHUNK // method.batch)
-        for start in range(0, rows.size, chunk):
-            run.advance(visits[start : start + chunk])
-        monitor.spend()
-        last = monitor.passes > limit - 1 + 1e-9
-        if last or monitor.budget == np.inf:  # measuring costs more than the pass did
-            value, penalty, gap, noise = run.measure()
-            monitor.record(value, monitor.relative(gap, value) if gap < np.inf else np.nan)
-            if not value <= _EXPLOSION * first + 1e-300:
-                raise DivergenceError(f"sgd diverged: the objective rose from {first:.3g} to {value:.3g}. {_ADVICE}")
-            if last or goal.met(gap, value, penalty):
-                break
-    solution = goal.solution(run.result.T[:, np.r_[-1, : rows.size]], min(gap, value), value, penalty, "sgd", False)
-    if gap >= value:
-        solution = replace(solution, gap=np.nan, converged=False, reason="the passes ran out")
-    solution.details |= constants | {"sigma": float(np.sqrt(shares**2 * rows.size @ (lengths * noise)))}
-    solution.details |= {"steps": run.steps} | ({} if callable(method.step) else {"step": float(method.step)})
-    return solution
+        method = replace(method, step=_automatic_step(problem, rows, weights * lengths, l2))
+    run = _KernelSgd(problem, monitor, points, products, l2, method)
+    solution = drive(run, _PASSES if monitor.unlimited else np.inf)
+    details = {"penalty": run.penalty, "sigma": float(np.sqrt(np.mean(weights**2 * lengths * run.noise)))}
+    details |= {"steps": run.steps} | ({} if callable(method.step) else {"step": float(method.step)})
+    gap = solution.gap if solution.gap < np.inf else np.nan
+    return replace(solution, gap=gap, details=details | _constants(problem, weights, lengths, l2))
 
 
 def _constants(problem: Problem, weights: np.ndarray, lengths: np.ndarray, l2: float) -> dict[str, float]:
     """What the theorems need. A row's loss has curvature at most loss''·k(x, x), so the diagonal is enough."""
-    constants = {"R2": float(lengths.max()), "mu": 0.0 if problem.has_intercept else l2}
+    constants = {"R2": float(lengths.max()), "mu": 0.0 if problem.design.has_intercept else l2}
     if problem.loss.max_curvature is not None:
         constants["L"] = problem.loss.max_curvature * float((weights * lengths).max()) + l2
     if problem.loss.name in ("logistic", "hinge") and not l2:
@@ -91,7 +72,7 @@ def _automatic_step(problem: Problem, rows: Block, smoothness: np.ndarray, l2: f
     """1/L, the largest step that cannot overshoot on any one row."""
     curvature = problem.loss.max_curvature
     if curvature is None:
-        terms = loss_terms(problem.loss, rows, np.tile(problem.start()[:, 0], (rows.size, 1)))
+        terms = block_terms(problem.loss, rows, np.tile(problem.start()[:, 0], (rows.size, 1)))
         typical = 1 / (terms[VALUE, 0].mean() or 1.0)
         curvature = typical if problem.loss.kinked else max(terms[CURVATURE].max(), np.abs(terms[SLOPE]).max(), 1.0)
     return float(1 / max(curvature * smoothness.max() + l2, 1e-300))
@@ -109,25 +90,51 @@ class _Chunk(NamedTuple):
     sums: np.ndarray  # the weighted sum of `changes` over the steps
 
 
-class _Run:
+class _KernelSgd(Solver):
     """Coefficients are [row, output], with the intercepts as a last row."""
 
+    name = "sgd"
+
     def __init__(
-        self, problem: Problem, rows: Block, points: np.ndarray, products: Products, l2: float, method: SGD
+        self, problem: Problem, monitor: Monitor, points: np.ndarray, products: Products, l2: float, method: SGD
     ) -> None:
-        self.problem, self.rows, self.points, self.products, self.l2 = problem, rows, points, products, l2
+        super().__init__(problem, monitor)
+        self.rows = rows = problem.design.visit(0).block
+        self.points, self.products, self.l2 = points, products, l2
+        self.penalty, self.noise = 0.0, np.zeros(rows.size)  # when last measured; the noise is each row's squared slope
         self.method, self.steps = method, 0
         self.last, self.total = np.zeros((2, rows.size + 1, problem.outputs))
-        self.scalars, self.weights = np.zeros(4), rows.full_weights() * (rows.size / problem.weight)
+        self.scalars, self.weights = np.zeros(4), rows.full_weights() * (rows.size / problem.design.weight)
         self.right = products.right(points)
 
     @property
     def result(self) -> np.ndarray:
         return self.total / self.scalars[_SHARES] if self.scalars[_SHARES] else self.last
 
+    def iterates(self) -> Iterator[Iterate]:
+        problem, monitor, rows, batch = self.problem, self.monitor, self.rows, self.method.batch
+        order = Run(problem, self.method, 1.0, np.zeros(problem.free.shape))  # so rows come as they do to a linear fit
+        first = float(np.mean(self.weights * block_terms(problem.loss, rows, self.last[:-1])[VALUE, 0]))
+        monitor.goal.set_floor(first)
+        monitor.record(first)
+        while True:
+            visits, chunk = order.draw(rows)[0], batch * max(1, _CHUNK // batch)
+            for start in range(0, rows.size, chunk):
+                self.advance(visits[start : start + chunk])
+            if monitor.remaining < 1 or monitor.unlimited:  # measuring costs more than the pass did
+                value, gap = self.measure()
+                if not value <= _EXPLOSION * first + 1e-300:
+                    symptom = f"the objective rose from {first:.3g} to {value:.3g}"
+                    raise DivergenceError(f"sgd diverged: {symptom}. {_ADVICE}")
+                theta, allowance = (
+                    np.roll(self.result, 1, axis=0).T,
+                    monitor.goal.allowance(value, penalty=self.penalty),
+                )
+                yield Iterate(theta, value, gap if gap < value else np.inf, allowance)
+
     def advance(self, visits: np.ndarray) -> None:
         problem, method, products, scalars = self.problem, self.method, self.products, self.scalars
-        part, left = self.rows.take(visits), products.left(self.points[visits])
+        part, left = problem.design.visit(len(visits)).block.take(visits), products.left(self.points[visits])
         changes, sums = np.zeros((2, len(visits) + 1, problem.outputs))
         changes[-1], scalars[[_SCALE, _SCALE_SUM]] = self.last[-1], (1, 0)
         gram = products.matrix(left, products.right(self.points[visits]))
@@ -136,7 +143,7 @@ class _Run:
         assert not isinstance(method.step, str)
         schedule = method.schedule(method.step, self.steps, -(-len(visits) // method.batch))
         tile = np.empty((5, problem.outputs, min(method.batch, len(visits))))
-        radius, intercept = float(method.radius or np.inf), float(problem.has_intercept)
+        radius, intercept = float(method.radius or np.inf), float(problem.design.has_intercept)
         _take_steps(problem.loss.part, chunk, schedule, self.l2, radius, intercept, scalars, tile)
         if not np.isfinite(scalars[_NORM] + changes.sum()):
             raise DivergenceError(f"sgd diverged: the coefficients overflowed. {_ADVICE}")
@@ -147,18 +154,19 @@ class _Run:
         np.add.at(self.total, np.r_[visits, -1], sums)
         np.add.at(self.last, np.r_[visits, -1], changes)
 
-    def measure(self) -> tuple[float, float, float, np.ndarray]:
-        """The objective, its penalty, a gap from strong convexity, and each row's squared slope."""
+    def measure(self) -> tuple[float, float]:
+        """The objective, and a gap from strong convexity."""
         a, products, shares = self.result, self.products, self.weights / self.rows.size
         left = products.left(self.points)
         f = products.times(left, self.right, a[:-1])
-        terms, gap = loss_terms(self.problem.loss, self.rows, f + a[-1]), np.inf
-        penalty, slopes = self.l2 * float(np.vdot(a[:-1], f)) / 2, (terms[SLOPE] * shares).T
+        terms, gap = block_terms(self.problem.loss, self.rows, f + a[-1]), np.inf
+        self.penalty, slopes = self.l2 * float(np.vdot(a[:-1], f)) / 2, (terms[SLOPE] * shares).T
         if self.l2:
             gradient = slopes + self.l2 * a[:-1]
-            level = self.problem.has_intercept * float(np.sum(slopes.sum(axis=0) ** 2))
+            level = self.problem.design.has_intercept * float(np.sum(slopes.sum(axis=0) ** 2))
             gap = (float(np.vdot(gradient, products.times(left, self.right, gradient))) + level) / (2 * self.l2)
-        return float(shares @ terms[VALUE, 0]) + penalty, penalty, gap, np.sum(terms[SLOPE] ** 2, axis=0)
+        self.noise = np.sum(terms[SLOPE] ** 2, axis=0)
+        return float(shares @ terms[VALUE, 0]) + self.penalty, gap
 
 
 @kernel

@@ -8,20 +8,27 @@ from polyak.engine.filter import MEAN, VARIANCE, filter_rows
 from polyak.errors import InputError
 from polyak.io.ahead import read_ahead
 from polyak.io.block import Block
-from polyak.objective.hessian import Curvature, Picked
+from polyak.objective.centring import Centring
+from polyak.objective.hessian import Hessian
 from polyak.objective.problem import Problem
-from polyak.solvers.metric import unshift_step
 from polyak.solvers.monitor import Monitor, Solution
+from polyak.solvers.newton import prefers_matrix, splits_by_output
+from polyak.solvers.pilot import solve_sample
 from polyak.solvers.stream.surrogate import Surrogate
 
-# The entry of `Problem.known` that is shown each batch, with the theta that has learnt from it.
-ONLOOKER = "onlooker"
 _REASON = "one pass was all there was"
+
+
+def one_pass(problem: Problem, monitor: Monitor) -> Solution:
+    if not prefers_matrix(problem) or splits_by_output(problem):
+        return filtered_pass(problem, monitor)
+    pilot = solve_sample(problem, monitor, pilot_size(problem))
+    return preconditioned_pass(pilot.problem, monitor, pilot.theta)
 
 
 def pilot_size(problem: Problem) -> int:
     """Rows for a start that quadratic models can be taken at. Where events are rare, it is they that must be many."""
-    weight, totals, _, _ = problem.targets
+    weight, totals = problem.design.targets[:2]
     share = totals.min() / weight if problem.loss.unit_dispersion else 1.0
     share = min(share, 1 - share) if problem.loss.classifies else share
     return int(max(4000, 20 * problem.free.size) * min(max(0.25 / max(share, 1e-9), 1), 10))
@@ -33,37 +40,36 @@ def preconditioned_pass(problem: Problem, monitor: Monitor, theta: np.ndarray) -
     That step makes each iterate the minimum of the quadratic models of all batches so far, so the last iterate is
     as efficient as the exact fit, and averaging would only add the early ones' error. Batches grow with the rows seen.
     """
-    pilot = problem.sample(pilot_size(problem))
+    pilot = problem.design.sample(pilot_size(problem)).block
     surrogate = Surrogate(problem, theta, pilot)
     for batch in _growing_batches(problem, pilot.size // 2):
         if not surrogate.learn(batch):
             _overflow(problem)
-        if ONLOOKER in problem.known:
-            problem.known[ONLOOKER].add(batch, surrogate.theta)
-        monitor.spend(batch.size / problem.source.size)
+        if monitor.onlooker:
+            monitor.onlooker(batch, surrogate.theta)
         monitor.record(surrogate.progressive / surrogate.seen + problem.penalty.value(surrogate.theta))
     return _solution(problem, monitor, surrogate.theta, surrogate.progressive / surrogate.seen, "preconditioned SGD")
 
 
 def filtered_pass(problem: Problem, monitor: Monitor) -> Solution:
     """The diagonal filter of `engine.filter`, with the ridge as its prior."""
-    theta, few = problem.start(), problem.sample(2000)
-    moments = Curvature(problem.loss, theta, problem.shift, 1.0, 0.1).moments(Picked.whole(few))
-    beliefs = prior_beliefs(theta, moments / few.size, problem.penalty.l2 * problem.weight, problem.free)
-    shift = problem.shift if problem.shift.any() else problem.shift[:0]
+    theta, few = problem.start(), problem.design.sample(2000).block
+    moments = Hessian(problem.loss, theta, 1.0, 0.1).moments(problem.design.rows(few))
+    beliefs = prior_beliefs(theta, moments / few.size, problem.penalty.l2 * problem.design.weight, problem.free)
+    shift = (
+        problem.design.centring.centre if problem.design.centring.centre.any() else problem.design.centring.centre[:0]
+    )
     tile, seen, progressive = np.empty((5, problem.outputs, 1)), 0.0, 0.0
     for block in _shuffled(problem):
         progressive += filter_rows(*block[:4], problem.loss.part, np.arange(block.size), shift, beliefs, tile)
         if not np.isfinite(progressive):
             _overflow(problem)
         seen += block.total_weight
-        monitor.spend(block.size / problem.source.size)
         monitor.record(progressive / seen)
-    theta, penalty = unshift_step(beliefs[..., MEAN].copy(), problem.shift), problem.penalty
+    theta, penalty = beliefs[..., MEAN].copy(), problem.penalty
     if not penalty.smooth:  # the mode of each belief under the rest of the penalty
-        threshold = penalty.l1 * problem.weight * beliefs[..., VARIANCE]
-        mode = penalty.clip(np.sign(theta) * np.maximum(np.abs(theta) - threshold, 0))
-        theta += unshift_step(mode - theta, problem.shift + moments[:, 0, 1:] / moments[:, 0, :1] * problem.free[:, :1])
+        mode = penalty.proximal(theta, problem.design.weight * beliefs[..., VARIANCE])
+        theta += Centring(moments[:, 0, 1:] / moments[:, 0, :1] * problem.free[:, :1]).uncentred(mode - theta)
     return _solution(problem, monitor, theta, progressive / seen, "SGD with a step for each column")
 
 
@@ -78,7 +84,7 @@ def prior_beliefs(theta: np.ndarray, moments: np.ndarray, ridge: np.ndarray, fre
 
 def _shuffled(problem: Problem) -> Iterator[Block]:
     """Learning takes one row after another, which leaves a core free to do the shuffling."""
-    return read_ahead(problem.source.shuffled(np.random.default_rng(problem.seed)))
+    return read_ahead(problem.design.blocks(np.random.default_rng(problem.seed)))
 
 
 def _growing_batches(problem: Problem, smallest: int) -> Iterator[Block]:
@@ -92,11 +98,10 @@ def _growing_batches(problem: Problem, smallest: int) -> Iterator[Block]:
 
 
 def _overflow(problem: Problem) -> None:
-    problem.check_finite()
+    problem.design.check_finite()
     raise InputError("the loss overflows on some rows; allow more passes, which can backtrack")
 
 
 def _solution(problem: Problem, monitor: Monitor, theta: np.ndarray, progressive: float, method: str) -> Solution:
-    monitor.passes = round(monitor.passes, 9)
     objective = progressive + problem.penalty.value(theta)
     return Solution(theta, objective, np.nan, False, False, _REASON, method, details={"progressive_loss": progressive})

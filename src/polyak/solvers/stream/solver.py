@@ -10,7 +10,7 @@ from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import Huber
 from polyak.engine.rows import Dense
 from polyak.io.block import Block
-from polyak.objective.problem import block_margins
+from polyak.objective.rows import block_margins
 
 WEIGHT, LOSS = range(2)
 SMALL = 4096  # values; for fewer, one NumPy call costs less than the dispatch of a compiled loop

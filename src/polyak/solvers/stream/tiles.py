@@ -6,7 +6,7 @@ import numpy as np
 
 from polyak.engine.jit import inline, kernel
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, outputs, tile_terms
-from polyak.engine.sweep import cautious
+from polyak.engine.sweep import damped_curvature
 
 LONGEST_TILE = 64
 
@@ -116,7 +116,10 @@ def _gather(
             inverse[j] = vectors[FREE, k, j] / (raised[j] + 1e-100)
         for t in range(count):
             row, slope, size = rows[t], tile[SLOPE, k, t], 0.0
-            pull, bend = weights[t] * slope, weights[t] * cautious(tile[VALUE, 0, t], slope, tile[CURVATURE, k, t], 1.0)
+            pull, bend = (
+                weights[t] * slope,
+                weights[t] * damped_curvature(tile[VALUE, 0, t], slope, tile[CURVATURE, k, t], 1.0),
+            )
             for j in range(len(gradient)):
                 square = row[j] * row[j]
                 gradient[j] += pull * row[j]

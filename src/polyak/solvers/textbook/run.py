@@ -11,7 +11,7 @@ from polyak.engine.order import shuffle
 from polyak.engine.rows import frozen
 from polyak.io.block import ABSENT, Block
 from polyak.objective.penalty import Penalty
-from polyak.objective.problem import Problem, column_extents
+from polyak.objective.problem import Problem
 from polyak.solvers.textbook.settings import Method, Schedule
 
 _CHUNK_WORK = 20_000_000  # values touched between chances to hear Ctrl-C
@@ -50,8 +50,8 @@ class Run(Iterates):
         super().__init__(method, theta)
         self.problem, self.step = problem, step
         self.rng = np.random.default_rng(problem.seed)
-        self.table = np.zeros((problem.source.size if rules.remembers(self.rule) else 0, problem.outputs))
-        self.tile = np.empty((5, problem.outputs, min(method.batch, problem.source.size)))
+        self.table = np.zeros((problem.design.size if rules.remembers(self.rule) else 0, problem.outputs))
+        self.tile = np.empty((5, problem.outputs, min(method.batch, problem.design.size)))
         self.iterate = self._layout()
         self._importance: tuple[Block, np.ndarray, np.ndarray] | None = None
 
@@ -80,13 +80,13 @@ class Run(Iterates):
         """Step through these rows. False if the iterate has stopped being finite."""
         problem, batch = self.problem, self.tile.shape[2]
         every_column = isinstance(self.iterate, Eager) and not len(self.iterate.spreads)
-        work = problem.outputs * (20 + batch * block.rows.stored // block.size + every_column * problem.source.width)
-        chunk = batch * max(1, min(_CHUNK_WORK // work, max(32_768, problem.source.width)))
-        mean_weight = problem.weight / problem.source.size
+        work = problem.outputs * (20 + batch * block.rows.stored // block.size + every_column * problem.design.width)
+        chunk = batch * max(1, min(_CHUNK_WORK // work, max(32_768, problem.design.width)))
+        mean_weight = problem.design.weight / problem.design.size
         for start in range(0, len(order), chunk):
             part = order[start : start + chunk]
             schedule = self.method.schedule(self.step, self.steps, -(-len(part) // batch))
-            visits = Visits(part, batch, mean_weight, boosts, self.table, float(problem.has_intercept))
+            visits = Visits(part, batch, mean_weight, boosts, self.table, float(problem.design.has_intercept))
             advance(*block[:4], problem.loss.part, self.rule, self.iterate, visits, schedule, self.tile)
             self.steps += schedule.shape[1]
             with np.errstate(all="ignore"):
@@ -112,16 +112,19 @@ class Run(Iterates):
         uniform = penalty.smooth and len(l2) and l2.min() == l2.max() and free[:, 1:].all() and (free == free[0]).all()
         if uniform and hasattr(self.rule, "recipe"):
             return Lazy(
-                self.vectors, self.scalars, float(l2[0]), self.radius, problem.has_intercept, bool(method.average)
+                self.vectors,
+                self.scalars,
+                float(l2[0]),
+                self.radius,
+                problem.design.has_intercept,
+                bool(method.average),
             )
-        source = problem.source
+        source = problem.design.source
         sparse = 8 * method.batch * source.stored < source.size * source.width and method.radius is None
         still = penalty.is_none and not rules.remembers(self.rule)  # untouched columns stay put anyway
         if not (sparse and method.moves_sparsely and (still or method.step == "auto")):
             return self.eager(penalty, free)
-        if "counts" not in problem.known:
-            problem.known["counts"] = source.reduce(column_extents)[0]
-        touched = 1 - (1 - np.maximum(problem.known["counts"], 1) / source.size) ** method.batch
+        touched = 1 - (1 - np.maximum(problem.design.counts, 1) / source.size) ** method.batch
         return self.eager(penalty, free, frozen(np.r_[1.0, 1 / touched]))
 
 
@@ -129,11 +132,11 @@ def row_smoothness(problem: Problem, block: Block) -> np.ndarray:
     """Each row's weight times its squared length: the Lipschitz constant of its gradient, for unit curvature."""
     lengths = np.empty(block.size)
     squared_lengths(block.rows, lengths)
-    lengths += problem.has_intercept
+    lengths += problem.design.has_intercept
     if len(block.weights):
-        lengths *= block.weights * (problem.source.size / problem.weight)
+        lengths *= block.weights * (problem.design.size / problem.design.weight)
     if problem.loss.log_link:  # the curvature is about the mean response, which is about the target
-        typical = problem.targets.totals[0] / problem.weight
+        typical = problem.design.targets.totals[0] / problem.design.weight
         lengths *= (1 + block.y / typical) / 2
     return lengths
 

@@ -10,8 +10,6 @@ from polyak.solvers.textbook.run import Run
 from polyak.solvers.textbook.scaling import Excursions
 from polyak.solvers.textbook.settings import Method, Schedule
 
-# The entry of `Problem.known` that asks for such a run, and then holds what it saw.
-EXCURSIONS = "excursions"
 _LOOKS = 64
 
 
@@ -26,7 +24,7 @@ class ScaledRun(Run):
     ) -> None:
         """`restore` gives a theta in the data's own units."""
         super().__init__(problem, method, step, theta)
-        self.restore, self.excursions = restore, Excursions(method, problem.source.size // method.batch, _LOOKS)
+        self.restore, self.excursions = restore, Excursions(method, problem.design.size // method.batch, _LOOKS)
 
     def advance(self, block: Block, order: np.ndarray, boosts: np.ndarray) -> bool:
         while len(order):

@@ -12,7 +12,7 @@ _FEWEST_CENTRES = 100
 
 
 @dataclass(frozen=True)
-class Plan:
+class Sizes:
     """The sizes that decide the memory. With `functions` None, every row may be a centre."""
 
     rows: int
@@ -35,23 +35,23 @@ class Plan:
         return float(self.rows) * (self.functions or self.rows)
 
 
-def choose_plan(kernel: Kernel, rows: int, width: int, outputs: int, sgd_batch: int | None = None) -> Plan:
-    """The plan that the settings ask for. If they leave it open, the most accurate that is affordable."""
+def choose_sizes(kernel: Kernel, rows: int, width: int, outputs: int, sgd_batch: int | None = None) -> Sizes:
+    """The sizes that the settings ask for. If they leave it open, the most accurate that is affordable."""
     if kernel.features or not isinstance(kernel.centres, str):
-        return Plan(rows, width, outputs, kernel.features or min(int(kernel.centres), rows))
+        return Sizes(rows, width, outputs, kernel.features or min(int(kernel.centres), rows))
     if sgd_batch:
-        return Plan(rows, width, outputs, None, min(max(sgd_batch, 256), rows))
+        return Sizes(rows, width, outputs, None, min(max(sgd_batch, 256), rows))
     whole, batch = (3000, 1000) if outputs == 1 else (1500, 500)
     for size in (rows if rows <= whole else batch, 250):
-        plan = Plan(rows, width, outputs, None, min(size, rows))
-        if plan.bytes <= kernel.memory:
+        sizes = Sizes(rows, width, outputs, None, min(size, rows))
+        if sizes.bytes <= kernel.memory:
             break
-    if kernel.centres == "all" or (rows <= _MOST_ROWS and plan.bytes <= kernel.memory):
-        return plan
+    if kernel.centres == "all" or (rows <= _MOST_ROWS and sizes.bytes <= kernel.memory):
+        return sizes
     count = min(int(max(_PASS_VALUES / rows, 1000)), int(3000 / outputs**0.25), rows)
-    while count > _FEWEST_CENTRES and Plan(rows, width, outputs, count).bytes > kernel.memory:
+    while count > _FEWEST_CENTRES and Sizes(rows, width, outputs, count).bytes > kernel.memory:
         count = count * 9 // 10
-    return Plan(rows, width, outputs, count)
+    return Sizes(rows, width, outputs, count)
 
 
 def require_memory(kernel: Kernel, needed: float, what: str) -> None:

@@ -1,0 +1,44 @@
+"""How close to the optimum is close enough."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+DEFAULT_TOL = 1e-6
+# A relative gap means nothing once f* is zero to rounding, so f* counts as at least this share of the starting loss.
+_FLOOR = 1e-10
+_ROUNDING = 1e-5  # the share of the floor by which a small loss may be off, being a difference of larger terms
+_FINEST = 1e-7  # the share of the tolerance below which the standard errors may not push it
+
+
+@dataclass
+class Goal:
+    tol: float = DEFAULT_TOL  # on (f − f*)/f*
+    precision: float = np.inf  # a further limit on (f − f*)/dispersion, which bounds the distance in standard errors
+    penalty_share: float = 0.0  # a gap of this share of the penalty is enough, whatever the other two say
+    good_enough: float = -np.inf  # an objective at which to stop whatever the gap, as it shows that there is no optimum
+    polish: bool = False  # whether to go on to the limit of rounding, which a tiny problem can afford
+    rough: bool = False  # whether a start or a comparison is all that is wanted, so that proofs would be wasted
+    floor: float = 0.0  # the least that f* counts as
+
+    @property
+    def rounding(self) -> float:
+        """What a proof must add to its gap."""
+        return _ROUNDING * self.floor
+
+    def set_floor(self, start: float, rounding: float = 0.0) -> None:
+        """Take the floor from the first objective that is seen, or from the rounding in it."""
+        self.floor = self.floor or max(_FLOOR * start, rounding)
+
+    def allowance(self, objective: float, dispersion: float = np.inf, penalty: float = 0.0) -> float:
+        """The largest absolute gap that counts as converged."""
+        allowed = self.tol * max(objective / (1 + self.tol), self.floor)
+        if objective > self.floor:  # an exact fit has no standard errors
+            allowed = min(allowed, max(self.precision * max(dispersion, 1e-300), _FINEST * allowed))
+        return max(allowed, self.penalty_share * penalty)
+
+    def relative(self, gap: float, objective: float) -> float:
+        """An absolute gap as a share of the optimum that it implies."""
+        if not gap > 0:
+            return 0.0 if gap <= 0 else np.inf
+        return gap / max(objective - gap, self.floor, 1e-300)
