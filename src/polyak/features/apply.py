@@ -1,7 +1,7 @@
 """New batches in the columns of a fitted model, for prediction and scoring."""
 
 import warnings
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 import polars as pl
 from msgspec import structs
 
+from polyak.engine.jit import kernel
 from polyak.engine.rows import Dense, Rows, frozen
 from polyak.errors import InputError, UnseenLevelWarning, UnusualValueWarning
 from polyak.features.columns import Column, Schema, refuse_infinite
@@ -24,7 +25,11 @@ from polyak.io.block import Block
 
 Encoded = Iterator[tuple[Block, np.ndarray | None]]
 
-_FAR = 2  # fitted ranges beyond either end. New rows of a long-tailed column seldom get that far, but other units do.
+_WARNINGS = {
+    "unseen": ("levels not seen in the fit have no effect", UnseenLevelWarning),
+    "gaps": ("gaps in columns that had none in the fit are filled with the mean", UnusualValueWarning),
+    "far": ("some values lie far outside the range of the fit", UnusualValueWarning),
+}
 
 
 def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Roles) -> Encoded:
@@ -85,50 +90,51 @@ class _Surprises:
     """Counts the values in new data that are unlike any in the fit."""
 
     def __init__(self, encoding: TableEncoding) -> None:
-        self.encoding, self.flagged = encoding, {gap.column for gap in encoding.gaps}
-        least, most = np.array([term.extent or (-np.inf, np.inf) for term in encoding.numbers]).reshape(-1, 2).T
-        with np.errstate(over="ignore"):
-            self.lower, self.upper = least - _FAR * (most - least), most + _FAR * (most - least)
-        self.rows: dict[str, Counter[str]] = {"unseen": Counter(), "gaps": Counter(), "far": Counter()}
+        self.encoding, self.bounds = encoding, encoding.usual_ranges
+        self.rows: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.examples: dict[tuple[str, str], Any] = {}
 
     def count(
         self, numbers: np.ndarray, positions: list[np.ndarray], series: Mapping[str, pl.Series], batch: Batch
     ) -> bool:
-        """Returns whether the numbers are free of gaps."""
+        """Returns whether the numbers are all usual, and so free of gaps."""
         mains = {term.columns: own for term, own in zip(self.encoding.factors[::-1], positions[::-1], strict=True)}
         for name, column in self.encoding.schema.items():
             if column.kind == "category" and mains[name,].min() == UNSEEN:
                 self._add("unseen", mains[name,] == UNSEEN, batch.frame[name])
-        complete = True
-        for j, term in enumerate(self.encoding.numbers):
-            values = series[term.column].to_numpy()
-            least, most = values.min(), values.max()
-            if not (self.lower[j] < least and most < self.upper[j]):
-                refuse_infinite(series[term.column], batch)
-                complete &= not np.isnan(least)
-                self._add("far", (values < self.lower[j]) | (values > self.upper[j]), batch.frame[term.column])
-                if j not in self.flagged:
-                    self._add("gaps", np.isnan(values), batch.frame[term.column])
-        return complete
+        is_unusual = np.zeros(len(self.bounds), bool)
+        _mark_unusual(numbers, self.bounds, is_unusual)
+        for j in np.flatnonzero(is_unusual):
+            name, values, (lower, upper) = self.encoding.numbers[j].column, numbers[:, j], self.bounds[j]
+            if (outside := (values <= lower) | (values >= upper)).any():
+                refuse_infinite(series[name], batch)
+                self._add("far", outside, batch.frame[name])
+            if all(gap.column != j for gap in self.encoding.gaps):
+                self._add("gaps", np.isnan(values), batch.frame[name])
+        return not is_unusual.any()
 
     def warn(self) -> None:
-        for kind, problem, warning in [
-            ("unseen", "levels not seen in the fit have no effect", UnseenLevelWarning),
-            ("gaps", "gaps in columns that had none in the fit are filled with the mean", UnusualValueWarning),
-            ("far", "some values lie far outside the range of the fit", UnusualValueWarning),
-        ]:
+        for kind, counts in self.rows.items():
+            problem, warning = _WARNINGS[kind]
             cases = [
                 f"{name!r} in {rows:,} of the rows" + f", such as {self.examples[kind, name]!r:.60}" * (kind != "gaps")
-                for name, rows in self.rows[kind].most_common(10)
+                for name, rows in counts.most_common()
             ]
-            if cases:
-                warnings.warn(f"{problem}: {'; '.join(cases)}", warning, 3)
+            warnings.warn(f"{problem}: {'; '.join(cases)}", warning, 3)
 
     def _add(self, kind: str, marked: np.ndarray, values: pl.Series) -> None:
         if marked.any():
             self.rows[kind][values.name] += int(marked.sum())
             self.examples.setdefault((kind, values.name), values[int(marked.argmax())])
+
+
+@kernel
+def _mark_unusual(numbers: np.ndarray, bounds: np.ndarray, marks: np.ndarray) -> None:
+    """Mark each column that has a gap, or a value that is not strictly within its bounds."""
+    for i in range(len(numbers)):
+        for j in range(len(marks)):
+            if not bounds[j, 0] < numbers[i, j] < bounds[j, 1]:
+                marks[j] = True
 
 
 def _reader(role_columns: RoleColumns, columns: list[Column], target: Column | None) -> SchemaReader:

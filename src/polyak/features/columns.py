@@ -1,5 +1,6 @@
 """How one column is read. A model's schema holds one of these for each column that it uses."""
 
+import re
 from collections.abc import Mapping
 from typing import Literal
 
@@ -8,7 +9,7 @@ from msgspec import Struct
 
 from polyak.errors import InputError
 from polyak.features.dates import days_since_1970, parse_dates
-from polyak.features.levels import GAP, as_text, factorise, narrowed, tidy
+from polyak.features.levels import GAP, MAYBE_UNTIDY, as_text, factorise, narrowed, tidy
 from polyak.features.numbers import parse_numbers
 from polyak.io.batch import Batch
 
@@ -17,6 +18,7 @@ Kind = Literal["number", "boolean", "date", "category"]
 _GAP_WORDS = ["", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "#n/a", "<na>", "\\n"]
 # These also mean "no value" among numbers and dates, but may be real levels of a category.
 BLANKS = frozenset([*_GAP_WORDS, "none", "nil", "missing", "-", "--", "–", "—", "."])
+_MAYBE_ODD = f"{MAYBE_UNTIDY}|(?i:^({'|'.join(map(re.escape, _GAP_WORDS))})$)"
 _TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
 
 
@@ -41,25 +43,31 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         if not is_text(values):
             return self._without_sentinels(self._typed_numbers(values, batch)), None
         text = as_text(values)
-        numbers = parse_numbers(text, self.decimal or ".") if self.kind == "number" else self._parse_distinct(text)
         if self.na_values:
             text = text.set(text.str.strip_chars().is_in(self.na_values).fill_null(False), None)
-            numbers = self._without_sentinels(numbers.set(text.is_null(), None))
+        numbers = parse_numbers(text, self.decimal or ".") if self.kind == "number" else self._parse_distinct(text)
         if numbers.null_count() == text.null_count():
-            return numbers, None
+            return self._without_sentinels(numbers), None
         unread = numbers.is_null() & text.is_not_null()
-        rows = unread.arg_true()
-        unread = unread.scatter(rows, ~narrowed(text.gather(rows)).str.to_lowercase().is_in(BLANKS))
-        return numbers, unread if unread.any() else None
+        words = text.filter(unread).unique().to_list()
+        blanks = [word for word in words if tidy(word).lower() in BLANKS]
+        return self._without_sentinels(numbers), unread & ~text.is_in(blanks) if len(blanks) < len(words) else None
+
+    def level(self, key: str) -> str:
+        """Spell a value of a category as a level."""
+        level = key if self.declared else tidy(key)
+        if level in (self.na_values or ()) or (
+            self.na_values is None and not self.typed and level.lower() in _GAP_WORDS
+        ):
+            return GAP
+        return "(empty)" if self.typed and not level else level
 
     def levels(self, keys: pl.Series) -> pl.Series:
-        """Spell some distinct values of a category as levels."""
-        levels = keys if self.declared else tidy(keys)
-        if self.na_values is not None:
-            levels = levels.set(levels.is_in(self.na_values).fill_null(False), None)
-        elif not self.typed:
-            levels = levels.set(levels.str.to_lowercase().is_in(_GAP_WORDS).fill_null(False), None)
-        return (levels.replace(GAP, "(empty)") if self.typed else levels).fill_null(GAP)
+        """Spell many distinct values, of which only the few that could change are looked at one by one."""
+        maybe_odd = keys.str.contains(_MAYBE_ODD)
+        odd = (maybe_odd | keys.is_in(self.na_values) if self.na_values else maybe_odd).arg_true()
+        levels = keys.fill_null(GAP)
+        return levels.clone().scatter(odd, list(map(self.level, keys.gather(odd).to_list()))) if len(odd) else levels
 
     def _typed_numbers(self, values: pl.Series, batch: Batch) -> pl.Series:
         if isinstance(values.dtype, pl.Float64) and self.kind == "number":
@@ -82,7 +90,7 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         if self.kind == "date":
             numbers = parse_dates(narrowed(distinct), bool(self.day_first), self.first_year, self.date_format)
         else:
-            numbers = tidy(distinct).replace_strict(_TRUTH, default=None, return_dtype=pl.Float64)
+            numbers = pl.Series([_TRUTH.get(tidy(value or "")) for value in distinct.to_list()], dtype=pl.Float64)
         return numbers.gather(codes).alias(text.name)
 
     def _without_sentinels(self, numbers: pl.Series) -> pl.Series:

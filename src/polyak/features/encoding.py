@@ -18,6 +18,7 @@ from polyak.features.dataset import Category, Crossing, Encoding, Gap
 from polyak.features.levels import GAP
 from polyak.features.terms import UNSEEN, AnyTerm, Factor, GapFlag, Number, Pair, Product, Term
 
+_FAR = 2  # fitted ranges beyond either end. New rows of a long-tailed column seldom get that far, but other units do.
 _BAND = 8192  # rows that stay in cache while one term after another reads its column of them
 
 
@@ -79,6 +80,13 @@ class TableEncoding(Encoding):
             elif isinstance(term, Product) and term.factor and len(span) == len(mains[term.right.columns]):
                 crossings.append(Crossing(np.array([*span, *mains[term.left.columns]]), np.array([span.start])))
         return crossings
+
+    @cached_property
+    def usual_ranges(self) -> np.ndarray:
+        """Each number has a lower and an upper bound, at which its values are far outside those of the fit."""
+        extents = [term.extent or (-math.inf, math.inf) for term in self.numbers]
+        ranges = np.array([(a - _FAR * (b - a), b + _FAR * (b - a)) for a, b in extents]).reshape(-1, 2)
+        return frozen(np.nextafter(ranges, [-np.inf, np.inf]))
 
     def names(self) -> list[str]:
         names = [name for term in self.terms for name in term.names()]

@@ -4,6 +4,7 @@ Rows only ever meet a hash table. All tidying is done on the distinct values, wh
 """
 
 import re
+import unicodedata
 from collections.abc import Collection
 
 import numpy as np
@@ -15,6 +16,9 @@ GAP = ""  # the level of a missing value
 JOINT = "\x1f"  # stands between the halves of a pair of levels
 _NULL = "\0"  # stands for null where only text will do, since typed data may hold empty text as well
 _OTHER_WIDTHS = "[\u00a0\u2000-\u200a\u202f\u3000\uff01-\uff5e]"  # special spaces and full-width characters
+# A level is tidy unless it matches this, which spares nearly all of them the work.
+MAYBE_UNTIDY = r"[^ -~]|^ | $|\.0+$|(?i:^(true|false)$)"
+_is_wide, _WHOLE = re.compile(_OTHER_WIDTHS).search, re.compile(r"(-?[0-9]+)\.0+")
 _WORD = re.compile(r"\D*[^\W\d_]{3}\D*|no", re.IGNORECASE)
 
 
@@ -22,30 +26,36 @@ class Vocabulary:
     """Numbers text values in order of arrival. Null is 0."""
 
     def __init__(self) -> None:
-        self._categories = pl.Categories.random()
         # Polars forgets the numbering once no series uses it.
-        self._anchor = pl.Series([_NULL], dtype=pl.Categorical(self._categories))
+        self._anchor, self._size = pl.Series([_NULL], dtype=pl.Categorical(pl.Categories.random())), 1
 
     def code(self, text: pl.Series) -> np.ndarray:
         """Return the code of each value. A categorical series may also bring in values that none of its rows has."""
-        distinct = text.dtype.categories if isinstance(text.dtype, pl.Enum) else text
-        if isinstance(text.dtype, pl.Categorical) and not text.dtype.categories.is_global():
-            distinct = text.dtype.categories.to_series()
-        if len(distinct) < len(text):
-            own = np.append(self.code(distinct), np.uint32(0))
-            return own.take(text.to_physical().fill_null(len(distinct)).to_numpy())
-        codes = as_text(text).cast(self._anchor.dtype).to_physical()
-        return (codes.fill_null(0) if codes.has_nulls() else codes).to_numpy()
+        if isinstance(text.dtype, pl.Categorical | pl.Enum) and text.count():
+            given = text.to_physical().cast(pl.UInt32)
+            if (size := int(given.max()) + 1) < len(text):  # type: ignore[arg-type]
+                own = np.append(self.code(_numbered(text, size)), np.uint32(0))
+                return own.take(given.fill_null(size).to_numpy())
+        coded = as_text(text).cast(self._anchor.dtype).to_physical()
+        codes = (coded.fill_null(0) if coded.has_nulls() else coded).to_numpy()
+        self._size = max(self._size, int(codes.max(initial=0)) + 1)
+        return codes
 
     def values(self) -> pl.Series:
         """Return the text of each code."""
-        return self._categories.to_series().scatter(0, None)
+        return _numbered(self._anchor, self._size).scatter(0, None)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Vocabulary, (), self.values()
 
     def __setstate__(self, values: pl.Series) -> None:
         self.code(values)
+
+
+def _numbered(categorical: pl.Series, size: int) -> pl.Series:
+    """Return the text for which a categorical series has the first so many codes."""
+    codes = pl.Series(np.arange(size)).cast(categorical.to_physical().dtype)
+    return codes.cat.to(categorical.dtype, strict=False).cast(pl.String)  # type: ignore[arg-type]
 
 
 def factorise(text: pl.Series) -> tuple[np.ndarray, pl.Series]:
@@ -76,12 +86,12 @@ def narrowed(text: pl.Series) -> pl.Series:
     return text.str.strip_chars()
 
 
-def tidy(values: pl.Series) -> pl.Series:
-    """Spell values so that a file's " 7" and "TRUE" equal a frame's 7.0 and True."""
-    text = narrowed(values.str.normalize("NFC")).str.replace(r"^(-?[0-9]+)\.0+$", "$1")
-    text = text.str.replace_all("\r\n", "\n", literal=True)
-    lower = text.str.to_lowercase()
-    return lower.zip_with(lower.is_in(["true", "false"]), text)
+def tidy(value: str) -> str:
+    """Spell a value so that a file's " 7" and "TRUE" equal a frame's 7.0 and True."""
+    text = unicodedata.normalize("NFKC" if _is_wide(value) else "NFC", value).strip().replace("\r\n", "\n")
+    if whole := _WHOLE.fullmatch(text):
+        return whole[1]
+    return text.lower() if text.lower() in ("true", "false") else text
 
 
 def are_one_word(spellings: Collection[str]) -> bool:

@@ -36,7 +36,9 @@ def parse_numbers(text: pl.Series, mark: str) -> pl.Series:
     numbers = numbers.cast(pl.Float64, strict=False)
     if numbers.null_count() == text.null_count():
         return numbers
-    rows = (numbers.is_null() & text.is_not_null()).arg_true()
+    rows = numbers.is_null().arg_true()
+    if not len(rows := rows.filter(text.gather(rows).str.contains(r"\d"))):
+        return numbers
     signed = _VALUE.str.replace(r"^[(−](.*)|(.*)-$", "-$1$2")  # accountants write (5) and 5-
     bare = signed.str.replace_all(rf"[^0-9eE{mark}-]", "").str.replace(",", ".")
     bare = pl.when(_VALUE.str.ends_with("%")).then(bare + "e-2").otherwise(bare)

@@ -6,7 +6,7 @@ their order cannot matter. If some were read in another way, `settle` asks for t
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ import polars as pl
 from msgspec import structs
 
 from polyak.errors import InputError
-from polyak.features.clues import SAMPLE, Clues, count_kinds
+from polyak.features.clues import MARKS, ORDERS, SAMPLE, Clues, count_kinds
 from polyak.features.columns import Column, Kind, Schema, is_declared, is_text, keys_of, typed_kind
 from polyak.features.dataset import ReadAgain, Roles
 from polyak.features.dates import hundred_years
@@ -26,18 +26,7 @@ from polyak.io.batch import Batch, listing
 T = TypeVar("T")
 
 is_named_id = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$|^ID[a-z]").search  # user_id, PassengerId, IDpol
-_MARKS, _ORDERS = {"point": ".", "comma": ","}, {"day first": True, "month first": False}
 _EXACT_INTEGERS = 2.0**53  # beyond this, a float has lost digits of the code that it was parsed from
-_DOUBTS: dict[str, tuple[Iterable[str], str, str]] = {
-    "number": (_MARKS, "1,234", "the comma may mark decimals or thousands: set `decimal`"),
-    "date": (_ORDERS, "01/02", "either the day or the month may come first: set `date_format`"),
-}
-_SLIPS = {
-    "number": "which is not a number like the rest: list the column under `categorical`, or under `numeric` to read "
-    "such values as missing, or see `decimal` and `na_values`",
-    "date": "which is not a date like the rest: list the column under `categorical`, or see `date_format`",
-    "boolean": "which is neither true nor false like the rest: list the column under `categorical`",
-}
 
 
 class SchemaReader:
@@ -51,8 +40,9 @@ class SchemaReader:
 
     def observe(self, batch: Batch, names: Collection[str]) -> Batch:
         """Gather the clues in these columns. In the batch returned, those whose spelling matters are text."""
-        parsed = [name for name in names if self._observe(batch.frame[name], batch)]
-        shown = self._shown(_MARKS, "1,234") if parsed else ()
+        columns = map(batch.frame.get_column, names)
+        parsed = [values.name for values in columns if self._observe(values, batch)]
+        shown = self._shown(MARKS, "1,234") if parsed else ()
         doubtful = [name for name in parsed if self._needs_spelling(batch.frame[name], shown)]
         if doubtful:
             batch = replace(batch, frame=batch.frame.with_columns(batch.as_written(doubtful)))
@@ -62,16 +52,21 @@ class SchemaReader:
 
     def schema(self) -> dict[str, Column]:
         """Say how to read each column that has had a value, going by the clues so far."""
-        marks, orders = self._shown(_MARKS), self._shown(_ORDERS)
+        if not self.clues:
+            return self.known
+        marks, orders = self._shown(MARKS), self._shown(ORDERS)
         if self.roles.date_format and re.search("%[dem].*%[dem]", self.roles.date_format):
             orders = {bool(re.search("%[de].*%m", self.roles.date_format))}
-        return {name: self._column(name, marks, orders) for name, clues in self.clues.items() if clues.kind}
+        return self.known | {name: self._column(name, marks, orders) for name, c in self.clues.items() if c.kind}
 
     def read(self, batch: Batch, names: Iterable[str], schema: Schema) -> dict[str, pl.Series]:
         """Return float64 for numbers and keys for categories. A column that has had no value yet is left out."""
         series = {}
         for name in filter(schema.__contains__, names):
-            column, clues, values = schema[name], self.clues[name], batch.frame[name]
+            column, clues, values = schema[name], self.clues.get(name), batch.frame.get_column(name)
+            if clues is None:
+                series[name] = keys_of(values) if column.kind == "category" else column.numbers(values, batch)[0]
+                continue
             clues.readings.add(column)
             if column.kind == "category":
                 series[name] = keys_of(values)
@@ -110,13 +105,12 @@ class SchemaReader:
             if clues.rows.total() and not clues.is_final:
                 clues.kind = clues.verdict(clues.rows)
         schema = self.schema()
-        for name, column in schema.items():
-            clues = self.clues[name]
-            for reading in clues.readings - {column}:
-                if option := _misreading(reading, column, clues):
-                    raise self.read_again(name, option)
-        for name, column in schema.items():
-            _refuse_doubts(column, self.clues[name].signs)
+        seen = [(schema[name], clues) for name, clues in self.clues.items() if clues.kind]
+        for column, clues in seen:
+            if remedy := clues.misreading(column):
+                raise self.read_again(column.name, remedy)
+        for column, clues in seen:
+            clues.refuse_doubts(column)
         if self.roles.date_format and not any("formatted" in clues.signs for clues in self.clues.values()):
             raise InputError(f"no column has dates written as `date_format` says, {self.roles.date_format!r}")
         return schema
@@ -125,7 +119,7 @@ class SchemaReader:
         """State each reading that the user might not expect."""
         statements = defaultdict(list)
         for name, column in schema.items():
-            for statement in _statements(column, self.clues[name]):
+            for statement in self.clues[name].statements(column):
                 statements[statement].append(name)
         return [f"{statement}: {listing(names)}." for statement, names in statements.items()]
 
@@ -135,10 +129,13 @@ class SchemaReader:
 
     def _observe(self, values: pl.Series, batch: Batch) -> bool:
         """Returns whether the reader of a text file has already made numbers of the values."""
-        name, clues, date_format = values.name, self.clues[values.name], self.roles.date_format
+        name, date_format, is_written = values.name, self.roles.date_format, is_text(values)
+        if name in self.known and not (is_written or batch.respell):
+            return False  # typed values of a known column leave nothing to work out
+        clues = self.clues[name]
         if clues.kind is None and (kind := self._stated_kind(name)):
             clues.kind, clues.is_final = kind, True
-        if not is_text(values):
+        if not is_written:
             if not clues.is_final:
                 self._observe_typed(values, clues)
             return batch.respell is not None and values.dtype == pl.Float64
@@ -194,7 +191,7 @@ class SchemaReader:
             return not (keys_of(values).dtype.is_integer() and (values.abs() < _EXACT_INTEGERS).all())
         if mark := (known and known.decimal) or self.roles.decimal:
             return mark == ","
-        return "point" not in clues.signs and bool({",", "1,234"} & set(shown))
+        return "point" not in clues.signs and ("," in shown or ("1,234" in shown and "." not in shown))
 
     def _shown(self, conventions: dict[str, T], *others: str) -> set[Any]:
         """Find the conventions, and any of these other signs, that some column of numbers or dates has shown."""
@@ -213,9 +210,9 @@ class SchemaReader:
             marks = orders = set()
         if column.kind == "number" and column.decimal is None:
             usual = "." if "1.234" in signs and not {"1,234", "comma"} & signs.keys() else None
-            return structs.replace(column, decimal=roles.decimal or _followed(signs, _MARKS, marks) or usual)
+            return structs.replace(column, decimal=roles.decimal or _followed(signs, MARKS, marks) or usual)
         if column.kind == "date":
-            day_first = _followed({} if roles.date_format else signs, _ORDERS, orders)
+            day_first = _followed({} if roles.date_format else signs, ORDERS, orders)
             return structs.replace(
                 column,
                 day_first=day_first if column.day_first is None else column.day_first,
@@ -232,48 +229,3 @@ def _followed(signs: Collection[str], conventions: dict[str, T], shown: set[T]) 
     """A column follows the convention that it shows, or failing that the one which all the others show."""
     own = {convention for sign, convention in conventions.items() if sign in signs} or shown
     return next(iter(own)) if len(own) == 1 else None
-
-
-def _misreading(reading: Column, column: Column, clues: Clues) -> str | None:
-    """If some values were read otherwise than they now would be, say how the user could have prevented it."""
-    signs, firsts = clues.signs.keys(), list(filter(None, [reading.first_year, column.first_year]))
-    if reading.kind != column.kind:
-        return "list it under `categorical` or `numeric`"
-    if "spelt" in signs and (reading.typed, reading.declared) != (column.typed, column.declared):
-        return "give it the same type throughout"
-    if (reading.decimal or ".") != (column.decimal or ".") and signs & {"1.234", "1,234", "parsed"}:
-        return "set `decimal`"
-    if bool(reading.day_first) != bool(column.day_first) and "01/02" in signs:
-        return "set `date_format`"
-    if reading.first_year and any(
-        len({first + (y - first) % 100 for first in firsts if first}) > 1 for y in clues.years
-    ):
-        return "write its years with four digits"
-    return None
-
-
-def _statements(column: Column, clues: Clues) -> Iterator[str]:
-    if column.kind == "category" and 2 * clues.rows["number"] > clues.rows.total():
-        yield "Read as categories, though most levels are numbers (see `numeric`)"
-    if column.kind == "number" and clues.unread:
-        yield f"Values read as gaps for not being numbers, {clues.unread:,} in all"
-    if column.decimal == ",":
-        yield "Read with a decimal comma"
-    if column.kind == "date":
-        yield "Dates are counted in days since 1970"
-    if column.day_first is not None and "01/02" in clues.signs:
-        yield f"Read with the {'day' if column.day_first else 'month'} first"
-    if column.first_year:
-        yield f"Years of two digits are read as {column.first_year} to {column.first_year + 99}"
-
-
-def _refuse_doubts(column: Column, signs: dict[str, str]) -> None:
-    start = f"column {column.name!r} has"
-    if {"number": column.decimal, "date": column.day_first}.get(column.kind, "") is None:
-        (one, other), doubtful, doubt = _DOUBTS[column.kind]
-        if one in signs and other in signs:
-            raise InputError(f"{start} {signs[one]} but {signs[other]}: write them alike, or see `categorical`")
-        if doubtful in signs:
-            raise InputError(f"{start} {signs[doubtful]}, where {doubt}")
-    if column.kind != "category" and "unread" in signs and not column.lenient:
-        raise InputError(f"{start} {signs['unread']}, {_SLIPS[column.kind]}")

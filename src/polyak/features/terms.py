@@ -14,9 +14,9 @@ import numpy as np
 import polars as pl
 from msgspec import Meta, Struct
 
-from polyak.features.columns import Schema
+from polyak.features.columns import Column, Schema
 from polyak.features.hashing import MOST_HASH_BITS, buckets, hash_text
-from polyak.features.levels import GAP, JOINT, are_one_word, halves, paired, tidy
+from polyak.features.levels import GAP, JOINT, are_one_word, halves, paired
 
 UNSEEN = -1
 
@@ -129,11 +129,10 @@ class OneHot(Factor):
         column, known = schema[self.column], self.places
         if not known:
             return column.levels(keys)
-        odd = [k for k, key in enumerate(keys.to_list()) if key == GAP or (key not in known and key is not None)]
-        if not odd:
-            return keys.fill_null(GAP)
-        levels = column.levels(keys.gather(odd))
-        return keys.fill_null(GAP).scatter(odd, levels if column.declared else list(map(self.respell, levels)))
+        odd = {k: key for k, key in enumerate(keys.to_list()) if key == GAP or (key not in known and key is not None)}
+        levels = map(column.level, odd.values())
+        spelt = list(levels if column.declared else map(self.respell, levels))
+        return keys.fill_null(GAP).clone().scatter(list(odd), spelt) if odd else keys.fill_null(GAP)
 
     def respell(self, level: str) -> str:
         """Match a tidy level to the one known level that differs from it only by an accident of typing."""
@@ -151,7 +150,8 @@ class OneHot(Factor):
     @cached_property
     def _alike(self) -> defaultdict[str, list[tuple[str, str]]]:
         alike = defaultdict(list)
-        for tidied, level in zip(tidy(pl.Series(self.levels, dtype=pl.String)).to_list(), self.levels, strict=True):
+        plain = Column(self.column, "category", na_values=()).levels(pl.Series(self.levels, dtype=pl.String))
+        for tidied, level in zip(plain.to_list(), self.levels, strict=True):
             alike[tidied.lower()].append((tidied, level))
         return alike
 
