@@ -61,7 +61,9 @@ def test_real_tables_match_statsmodels_from_memory_and_from_files(loss, data, tm
     monkeypatch.setattr(spool, "MEMORY_BUDGET", 0)
     y = pd.factorize(table[target], sort=True)[0] if loss in ("logistic", "softmax") else table[target].to_numpy()
     for kind in ("classical", "hc0", "cluster"):
-        options = {"cluster": "group"} if kind == "cluster" else {"inference": kind, "drop": ["group"]}
+        options = (
+            {"cluster": "group", "inference": "cr1"} if kind == "cluster" else {"inference": kind, "drop": ["group"]}
+        )
         models = [
             polyak.fit(source, target=target, loss=loss, tol=1e-12, **roles, **options)
             for source in (table, tmp_path / "table.parquet")

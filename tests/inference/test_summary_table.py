@@ -91,7 +91,7 @@ def test_error_bars_are_saved_and_checked(model, table, tmp_path):
     assert str(loaded.summary()) == str(model.summary())
     np.testing.assert_array_equal(loaded.predict_interval(table), model.predict_interval(table))
     bars = model.errors
-    for damage in ({"kind": "x"}, {"matrix": bars.matrix[1:]}, {"shift": bars.shift[1:]}, {"causes": bars.causes + 99}):
+    for damage in ({"kind": "x"}, {"root": bars.root[1:]}, {"most_df": "x"}, {"causes": bars.causes + 99}):
         with pytest.raises(polyak.InputError, match="damaged"):
             ErrorBars.from_state(replace(bars, **damage).to_state())
 

@@ -1,28 +1,30 @@
-"""Error bars: what was asked for, whether it can hold, and which route leads to it."""
+"""Choose the route to a fit's error bars, which depends on their kind and on the passes that are left."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from polyak.api.request import is_explicit, kind_of, obstacle, refuse_contradictions
+from polyak.api.request import is_explicit, kind_of, obstacle, refuse_contradictions, single_pass_method
 from polyak.api.task import Task
 from polyak.errors import InputError
-from polyak.inference.passes import Reader
+from polyak.inference.error_bars import ErrorBars, Identified
+from polyak.inference.estimate import FAR_TOGETHER, UNCONVERGED, Estimate
+from polyak.inference.passes import from_passes, from_sample, passes_needed
 from polyak.inference.running import RunningSums
-from polyak.inference.scaled import scaled_error_bars, single_pass_method
-from polyak.model.model import Model
+from polyak.inference.scaled import scaled_error_bars
+from polyak.inference.sums import Scorer
+from polyak.model.fitted import Fitted
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.textbook.stochastic import is_kept
 
-__all__ = ["RunningSums", "add_error_bars", "refuse_invalid_inference"]
+_EXACT_GAP = 1e-11  # within which any table of a practical size is a small part of a standard error from its optimum
+_LEAST_PASSES = 2  # in which a fit can converge
+_CLUSTER_PASSES = "`cluster` needs {} passes once the fit has converged; allow more passes"
 
 
-def refuse_invalid_inference(task: Task, problem: Problem, monitor: Monitor) -> RunningSums | None:
-    """Before any solving, raise InputError if the error bars that were asked for cannot be given.
-
-    Those that must be gathered during the run are arranged here.
-    """
+def prepare_error_bars(task: Task, problem: Problem, monitor: Monitor) -> None:
+    """Refuse error bars that were asked for and cannot be given, and arrange those that ride on the run."""
     options = task.options
     refuse_contradictions(task)
     if reason := obstacle(task, problem):
@@ -31,40 +33,74 @@ def refuse_invalid_inference(task: Task, problem: Problem, monitor: Monitor) -> 
     elif options.inference == "random_scaling":
         task.options = replace(options, method=single_pass_method(options, problem), passes=1)
     elif options.passes is not None and not is_kept(problem):
-        if options.cluster is not None and options.passes < 4:
-            raise InputError("`cluster` needs two passes once the fit has converged; allow more passes")
-        frequencies = options.weight_kind == "frequency"
-        sums = RunningSums(
-            problem.loss, problem.design.centring.centre, kind_of(options), frequencies, task.class_weights
-        )
-        monitor.onlooker = lambda block, theta: sums.add(block, problem.design.centring.uncentred(theta))
-        return sums
-    return None
+        if options.cluster is None:
+            monitor.onlooker = RunningSums(_scorer(task, problem, problem.free * 0.0), problem.design.centring)
+        elif options.passes < _LEAST_PASSES + (needed := passes_needed(kind_of(options), True)):
+            raise InputError(_CLUSTER_PASSES.format(needed))
 
 
 def add_error_bars(
-    model: Model, task: Task, problem: Problem, solution: Solution, monitor: Monitor, running: RunningSums | None
+    model: Fitted, task: Task, problem: Problem, solution: Solution, monitor: Monitor, identified: Identified
 ) -> None:
     """Attach error bars to the model, or the reason why it has none."""
+    model.weighting = _weighting(task)
     if problem.design.weight != model.rows:
         model.details["total_weight"] = float(problem.design.weight)  # for the deviance
-    centring = problem.design.centring
-    step = None if solution.step is None else centring.uncentred(solution.step)
-    solution = replace(solution, theta=centring.uncentred(solution.theta), step=step)
-    aliased, separated = np.zeros((2, *problem.free.shape), bool)
-    aliased[:, model.aliased + 1] = separated[:, model.separated + 1] = True
-    if len(model.separated) and solution.step is not None:  # the model does not record whether the intercept is
-        separated[:, 0] = np.abs(solution.step[:, 0]) > 0.15
-    aliased[0] &= problem.outputs == 1
-    separated &= problem.free
-
     if reason := obstacle(task, problem):
         model.set_errors(reason)
     elif solution.objective <= monitor.goal.good_enough:
         model.set_errors("the classes are separable, so the optimum is infinite")
     elif task.options.inference == "random_scaling":
-        model.set_errors(scaled_error_bars(problem, solution, aliased))
+        model.set_errors(scaled_error_bars(problem, solution, identified))
     else:
         with np.errstate(over="ignore", invalid="ignore"):
-            model.set_errors(Reader(task, problem, solution, monitor, aliased, separated, running).error_bars())
+            model.set_errors(_sandwich(task, problem, solution, monitor, identified))
         model.passes = float(monitor.passes)
+
+
+def _sandwich(
+    task: Task, problem: Problem, solution: Solution, monitor: Monitor, identified: Identified
+) -> ErrorBars | str:
+    design, kind, clusters = problem.design, kind_of(task.options), task.dataset.clusters
+    by_default = task.options.tol is None  # which asks for a small part of a standard error, and no more
+    converged = solution.converged and ((by_default and problem.penalty.is_none) or solution.gap < _EXACT_GAP)
+    converged &= monitor.unlimited or not problem.loss.can_separate  # or it may not have looked for separation
+    rounding = np.finfo(float).eps ** 2 * design.targets.squares if problem.loss.quadratic else 0.0
+    scorer, needed = _scorer(task, problem, solution.theta), passes_needed(kind, clusters is not None)
+    estimate = Estimate(
+        scorer, design.centring, problem.free, problem.penalty.l2, kind, identified, converged, rounding
+    )
+    if monitor.remaining >= needed:
+        return from_passes(estimate, design, clusters, single=by_default and monitor.remaining > needed)
+    if is_kept(problem):  # so few rows are held in memory, where they cost no pass
+        return from_passes(estimate, design.on(design.sample(design.size).block), clusters)
+    if clusters is not None:
+        return _CLUSTER_PASSES.format(needed)
+    running = monitor.onlooker
+    if monitor.remaining >= 1 and design.source.sequential:
+        running = RunningSums(scorer, design.centring)
+        for block in design.blocks():
+            running(block, solution.theta)
+    if isinstance(running, RunningSums) and running.rows == design.size:
+        return running.error_bars(estimate)
+    if not solution.gap < np.inf:
+        return "no pass was left to work them out; allow more passes, or use the automatic method"
+    if isinstance(bars := from_sample(estimate, design), str) or converged:
+        return bars
+    # The gap over the sampling noise is the mean squared distance from the optimum, in standard errors.
+    far = solution.objective * solution.gap / (1 + solution.gap) > FAR_TOGETHER**2 * (bars.noise or 0)
+    return UNCONVERGED if far else bars
+
+
+def _weighting(task: Task) -> str:
+    options, parts = task.options, []
+    if options.weights is not None:
+        kind = "trials" if task.problem.loss.name == "binomial" else options.weight_kind
+        kind = "inverse variances" if kind == "sampling" and options.inference == "classical" else kind
+        parts.append(f"{options.weights} ({kind})" if isinstance(options.weights, str) else kind)
+    return "; ".join(parts + ["by class"] * (task.class_weights is not None))
+
+
+def _scorer(task: Task, problem: Problem, theta: np.ndarray) -> Scorer:
+    frequencies, fisher = task.options.weight_kind == "frequency", kind_of(task.options) == "classical"
+    return Scorer(problem.loss, theta, frequencies, task.class_weights, fisher)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from polyak.api.assemble import assemble, listed
-from polyak.api.error_bars import add_error_bars, refuse_invalid_inference
+from polyak.api.error_bars import add_error_bars, prepare_error_bars
 from polyak.api.identify import aliased_parameters, separable_below, separated_parameters
 from polyak.api.options import Options, is_auto
 from polyak.api.penalties import Columns, stated_penalty, why_ridge
@@ -22,6 +22,7 @@ from polyak.api.task import Task, pose, with_penalty
 from polyak.engine.threads import use_threads
 from polyak.errors import ConvergenceWarning, InputError
 from polyak.features.load import load
+from polyak.inference.error_bars import Cause, Identified
 from polyak.model.model import Model
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
@@ -87,7 +88,7 @@ def fit_task(task: Task, progress: Progress) -> Model:
     else:
         problem = with_penalty(task.problem, penalty)
 
-    running = refuse_invalid_inference(task, problem, monitor)
+    prepare_error_bars(task, problem, monitor)
     aliased = aliased_parameters(problem, monitor)
     solution = _minimise(task, replace(problem, free=problem.free & ~aliased), monitor)
     separable = solution.objective <= monitor.goal.good_enough
@@ -108,7 +109,9 @@ def fit_task(task: Task, progress: Progress) -> Model:
         where = " for some class" if problem.outputs > 1 else ""
         task.notes.append(f"Separated, so the optimum is infinite{where} and only its sign means anything: {names}.")
     model = assemble(task, problem, solution, monitor, hidden, aliased, separated)
-    add_error_bars(model, task, problem, solution, monitor, running)
+    null = 1.0 * (np.flatnonzero(separated)[:, None] == np.arange(separated.size)).reshape(-1, *separated.shape)
+    problem = replace(problem, free=problem.free | (aliased & problem.free.any(axis=1)[:, None]))
+    add_error_bars(model, task, problem, solution, monitor, Identified(null={Cause.SEPARATED: null}))
     return model
 
 

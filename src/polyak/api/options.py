@@ -37,7 +37,7 @@ class Options:
 
     Error bars
 
-    inference: robust, hc0, classical, random_scaling, or None for none. By default robust, where valid and affordable.
+    inference: robust, hc0, cr1, classical, random_scaling, or None. By default robust, where valid and affordable.
     weight_kind: "sampling", or "frequency" if a weight counts identical observations.
     cluster: an array or a column name that groups rows whose errors are related.
 
@@ -122,7 +122,7 @@ class Options:
         if not isinstance(self.method, Method):
             one_of("method", self.method, ["auto", *METHODS])
         if self.inference is not None:
-            one_of("inference", self.inference, ["auto", "robust", "hc0", "classical", "random_scaling"])
+            one_of("inference", self.inference, ["auto", "robust", "hc0", "cr1", "classical", "random_scaling"])
         one_of("weight_kind", self.weight_kind, ["sampling", "frequency"])
         one_of("missing", self.missing, ["auto", "drop", "fill", "error"])
         if self.decimal is not None:

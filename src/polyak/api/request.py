@@ -1,13 +1,18 @@
-"""What stands in the way of error bars before any row is read."""
+"""What stands in the way of error bars before any row is read, and the run that random scaling needs."""
 
 from polyak.api.options import Options
 from polyak.api.task import Task
 from polyak.errors import InputError
 from polyak.objective.problem import Problem
+from polyak.solvers.textbook.scaling import why_unscalable
+from polyak.solvers.textbook.settings import SGD, AdaGrad, Method
 
 MEMORY_BUDGET = 2 << 30  # bytes, for all the parameters × parameters matrices that exist at once
-_MATRICES = 12
+_MATRICES = 12  # the most that do
 _DEFAULT_PARAMETERS, _DEFAULT_PRODUCTS = 2100, 1e12  # beyond these, error bars cost too much to give unasked
+_CHEAP_PARAMETERS = 500  # up to here they cost no more than the fit, however many the rows
+_WIDE_COLUMNS, _WIDE_DENSITY = 1000, 1 / 8  # rows that are too wide and sparse to whiten
+_DECAY, _WARM_UP = 0.55, 0.1  # the slowest safe decay of the steps, and the share of the pass that is not averaged
 
 
 def is_explicit(options: Options) -> bool:
@@ -25,7 +30,9 @@ def kind_of(options: Options) -> str:
 def refuse_contradictions(task: Task) -> None:
     options = task.options
     if options.cluster is not None and options.inference in (None, "classical", "random_scaling"):
-        raise InputError(f"`cluster` needs robust or hc0 error bars, but `inference` is {options.inference}")
+        raise InputError(f"`cluster` needs robust, cr1 or hc0 error bars, but `inference` is {options.inference}")
+    if options.cluster is None and options.inference == "cr1":
+        raise InputError('inference="cr1" needs `cluster`')
     if options.inference == "classical" and options.class_weight is not None:
         raise InputError('class weights break the model that classical error bars assume; use inference="robust"')
     if options.inference == "random_scaling" and options.weight_kind == "frequency":
@@ -33,7 +40,7 @@ def refuse_contradictions(task: Task) -> None:
 
 
 def obstacle(task: Task, problem: Problem) -> str | None:
-    """Why this problem can have no error bars of the kind that was asked for, if it cannot."""
+    """Say why this problem can have no error bars of the kind that was asked for, if it cannot."""
     options, penalty, loss = task.options, problem.penalty, problem.loss
     if options.inference is None:
         return "they were turned off"
@@ -63,6 +70,32 @@ def _too_wide(problem: Problem, explicit: bool) -> str | None:
             f'{MEMORY_BUDGET >> 30} GiB; inference="random_scaling" needs no matrix'
         )
     products = (outputs * source.stored) ** 2 / source.size
-    if not explicit and (size > _DEFAULT_PARAMETERS or (size > 500 and products > _DEFAULT_PRODUCTS)):
+    if not explicit and (size > _DEFAULT_PARAMETERS or (size > _CHEAP_PARAMETERS and products > _DEFAULT_PRODUCTS)):
         return f'{size:,} parameters make them slow; pass inference="robust" to have them anyway'
     return None
+
+
+def single_pass_method(options: Options, problem: Problem) -> Method:
+    """Return the user's method object if random scaling holds for it, or else one of our own."""
+    if options.passes not in (None, 1):
+        raise InputError(f"random scaling holds only if no row is reused, so it cannot take passes={options.passes}")
+    if options.start is not None:
+        raise InputError("random scaling cannot take `start`, which may have seen these rows already")
+    method, rows, width = options.method, problem.design.size, problem.design.width
+    # Wide rows are not whitened, so rare columns keep up only with steps of their own. Whitening, in turn, makes a
+    # rare column's rows so long that they would freeze AdaGrad.
+    wide = width > _WIDE_COLUMNS and problem.design.stored < _WIDE_DENSITY * rows * width
+    suitable, decay = (AdaGrad, 0.0) if wide else (SGD, _DECAY)
+    if not isinstance(method, Method):
+        if method not in ("auto", suitable.name):
+            raise InputError(f'on these rows random scaling takes method="{suitable.name}" or "auto", not "{method}"')
+        method = suitable(
+            decay=decay, average=True, sampling="shuffle", precondition=True, average_from=int(_WARM_UP * rows)
+        )
+    elif wide and not isinstance(method, AdaGrad):
+        raise InputError('on wide sparse rows random scaling needs a step for each column: use AdaGrad or "auto"')
+    if reason := why_unscalable(method, rows // method.batch):
+        raise InputError(f"random scaling does not hold for this run: {reason}")
+    if method.sampling not in ("shuffle", "order"):
+        raise InputError(f'sampling="{method.sampling}" reuses rows, which random scaling cannot; use "shuffle"')
+    return method

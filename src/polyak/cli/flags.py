@@ -61,7 +61,7 @@ OBJECTIVE: Flags = {
     "class_weight": Flag(_MANY, "WEIGHTS", "balanced, or LABEL=NUMBER."),
 }
 ERROR_BARS: Flags = {
-    "inference": Flag(str, "KIND", "robust, hc0, classical, random_scaling or none; robust where it is valid."),
+    "inference": Flag(str, "KIND", "robust, hc0, cr1, classical, random_scaling or none; robust where it is valid."),
     "weight_kind": Flag(str, "KIND", "sampling, or frequency if a weight counts identical rows."),
     "cluster": Flag(str, "COLUMN", "Groups of rows whose errors are related."),
 }

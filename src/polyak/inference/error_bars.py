@@ -1,7 +1,9 @@
 """The sampling error of a model's parameters, as it is kept and saved."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import IntEnum
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,12 @@ from polyak.errors import InputError, check_level
 from polyak.solvers.textbook import scaling
 
 KINDS = ("robust", "hc0", "classical", "cluster", "random_scaling")
+LEAST_DF = 0.01  # fewer mean that part of an estimate rests on one row or cluster, which leaves no residual
+_CANCELLED = 1e-6  # a sum that is this small beside its terms counts as zero
+NORMAL_DF = 1e12  # SciPy's t takes no infinite df
+_no_matrix = partial(np.empty, (0, 0))
+
+Product = Callable[[np.ndarray], np.ndarray]  # of some contrasts with a matrix that has a row for each parameter
 
 
 class Cause(IntEnum):
@@ -29,70 +37,80 @@ class Cause(IntEnum):
     def label(self) -> str:
         return self.name.lower().replace("_", " ")
 
-    @property
-    def explanation(self) -> str:
-        return _EXPLANATIONS[self]
 
+@dataclass(frozen=True)
+class Identified:
+    """How the parameters that were fitted stand to those that are reported. Both are uncentred here."""
 
-_EXPLANATIONS = {
-    Cause.ALIASED: "earlier columns determine it, so it is held at zero",
-    Cause.SEPARATED: "its optimum is infinite",
-    Cause.SHRUNK: "the ridge moves it too far for an interval around it to cover the truth",
-    Cause.UNDETERMINED: "the rows do not tell it apart from the other coefficients",
-    Cause.ONE_ROW: "it rests on one row, whose noise cannot be measured",
-    Cause.ONE_CLUSTER: "it rests on one cluster, whose noise cannot be measured",
-    Cause.RARE: "too few of the rows that were examined bear on it; robust error bars with more passes may serve",
-    Cause.UNCONVERGED: "the fit stopped too far from its optimum; allow more passes or a smaller tol",
-    Cause.DRIFTING: "it had not settled by the end of the pass; it needs more rows or a larger step",
-}
+    basis: np.ndarray | None = None  # reported theta = fitted theta @ basis.T
+    # Directions of the reported theta that the rows do not determine, as [direction, output, 1 + column].
+    null: Mapping[Cause, np.ndarray] = field(default_factory=dict)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class ErrorBars:
-    """`stderr`, `freedom` and `causes` are shaped like theta. Random scaling has no `matrix` or `shift`."""
+    """`stderr`, `df` and `causes` are shaped like theta. The matrices have a row for each entry of theta, or are empty.
+
+    They are square roots, so the variance of a contrast c is the squared length ‖c·root‖². That keeps twice the digits
+    of cᵀ·covariance·c when columns are nearly dependent. Random scaling has none of them.
+    """
 
     kind: str
     description: str  # the covariance by name
     stderr: np.ndarray  # 0 if fixed by construction, NaN if withheld
-    freedom: np.ndarray  # of Student's t; infinite for the normal
+    df: np.ndarray  # of Student's t; infinite for the normal
     causes: np.ndarray  # a `Cause`, or 0
-    # The covariance of the flattened theta for the columns (1, x − shift), in which predictions keep their digits.
-    matrix: np.ndarray = field(default_factory=lambda: np.empty(0))
-    shift: np.ndarray = field(default_factory=lambda: np.empty(0))
+    root: np.ndarray = field(default_factory=_no_matrix)  # of the covariance
+    null: np.ndarray = field(default_factory=_no_matrix)  # its columns are directions that are not determined
+    # A contrast has about ‖c·bread‖²/‖c·scarcity‖² df, but no more than `most_df`. See `leverage.py`.
+    bread: np.ndarray = field(default_factory=_no_matrix)
+    scarcity: np.ndarray = field(default_factory=_no_matrix)
+    most_df: float = NORMAL_DF
     noise: float | None = None  # how far above f* sampling alone puts the objective of the true parameters
 
     def withhold(self, parameters: np.ndarray, cause: Cause) -> None:
-        fresh = parameters & (self.causes == 0)
+        fresh = parameters.reshape(self.causes.shape) & (self.causes == 0)
         self.causes[fresh], self.stderr[fresh] = cause, np.nan
 
-    def critical(self, level: float, freedom: np.ndarray) -> np.ndarray:
+    def contrast_df(self, product: Product, magnitude: Product) -> np.ndarray:
+        """The df of some contrasts, or NaN for those that the data does not support.
+
+        `magnitude` is `product` for the contrasts' absolute values. A contrast may be well supported although its
+        coefficients are not, as is the difference between two common levels when the reference level is rare.
+        """
+        biased = np.isin(self.causes, (Cause.SHRUNK, Cause.RARE, Cause.UNCONVERGED)).reshape(-1, 1)
+        df = np.where(magnitude(1.0 * biased)[..., 0] > 0, np.nan, self.most_df)
+        if self.null.size:
+            df[(np.abs(product(self.null)) > _CANCELLED * magnitude(np.abs(self.null))).any(axis=-1)] = np.nan
+        if self.scarcity.size:
+            whole, scarce = (np.vecdot(part, part) for part in map(product, (self.bread, self.scarcity)))
+            df = np.minimum(df, np.divide(whole, scarce, out=df.copy(), where=scarce * self.most_df > whole))
+        return np.where(df < LEAST_DF, np.nan, np.maximum(df, 1))
+
+    def critical(self, level: float, df: np.ndarray) -> np.ndarray:
         """The half-width of an interval at this level, in standard errors."""
         check_level(level)
         if self.kind == "random_scaling":
-            return np.full(np.shape(freedom), scaling.critical_value(level))
+            return np.full(np.shape(df), scaling.critical_value(level))
         from scipy.special import stdtrit
 
-        return -stdtrit(np.minimum(freedom, 1e12), (1 - level) / 2)
+        return -stdtrit(np.minimum(df, NORMAL_DF), (1 - level) / 2)
 
-    def p_values(self, ratios: np.ndarray, freedom: np.ndarray) -> np.ndarray:
-        """Two-sided, for estimates that lie these numbers of standard errors from zero."""
+    def p_values(self, ratios: np.ndarray, df: np.ndarray) -> np.ndarray:
+        """Two-sided p-values, for estimates that lie these numbers of standard errors from zero."""
         if self.kind == "random_scaling":
             return scaling.tail_chance(ratios)
         from scipy.special import stdtr
 
-        return 2 * stdtr(np.minimum(freedom, 1e12), -np.abs(ratios))
+        return 2 * stdtr(np.minimum(df, NORMAL_DF), -np.abs(ratios))
 
     def covariance(self) -> np.ndarray:
-        """Of the flattened theta, in the data's own units."""
-        matrix = uncentred(uncentred(self.matrix, self.shift).T, self.shift)
-        matrix = (matrix + matrix.T) / 2
-        np.fill_diagonal(matrix, self.stderr.ravel() ** 2)
-        withheld = self.causes.ravel() > 0
-        matrix[withheld] = matrix[:, withheld] = np.nan
-        return matrix
+        """The covariance of the flattened theta, with NaN for the parameters that have no interval."""
+        root = np.where(self.causes.reshape(-1, 1) > 0, np.nan, self.root)
+        return root @ root.T
 
     def to_state(self) -> dict[str, Any]:
-        """JSON values and NumPy arrays only."""
+        """Return the fields as JSON values and NumPy arrays."""
         return {entry.name: getattr(self, entry.name) for entry in fields(self)}
 
     @classmethod
@@ -105,31 +123,18 @@ class ErrorBars:
         return bars
 
     def _is_sound(self) -> bool:
-        numbers = self.stderr, self.freedom, self.matrix, self.shift
-        if not (
-            all(isinstance(text, str) for text in (self.kind, self.description))
-            and self.kind in KINDS
-            and (self.noise is None or (isinstance(self.noise, int | float) and 0 <= self.noise < np.inf))
-            and all(isinstance(array, np.ndarray) for array in (*numbers, self.causes))
-            and all(array.dtype == np.float64 for array in numbers)
+        matrices = self.root, self.null, self.bread, self.scarcity
+        return bool(
+            self.kind in KINDS
+            and isinstance(self.description, str)
+            and all(isinstance(x, int | float) and 0 <= x < np.inf for x in (self.most_df, self.noise or 0))
+            and all(array.dtype == np.float64 and array.ndim == 2 for array in (self.stderr, self.df, *matrices))
             and self.causes.dtype == np.uint8
-        ):
-            return False
-        if not (self.stderr.ndim == 2 and self.stderr.shape == self.freedom.shape == self.causes.shape):
-            return False
-        expected = (self.stderr.size, self.stderr.size), (self.stderr.shape[1] - 1,)
-        return (self.matrix.shape, self.shift.shape) == (
-            ((0,), (0,)) if self.kind == "random_scaling" else expected
-        ) and bool(
-            (self.causes <= max(Cause)).all()
-            and (self.freedom > 0).all()
+            and self.stderr.shape == self.df.shape == self.causes.shape
+            and all(len(matrix) in (0, self.stderr.size) and np.isfinite(matrix).all() for matrix in matrices)
+            and (self.kind == "random_scaling") == (not len(self.root))
+            and len(self.bread) == len(self.scarcity)
+            and (self.causes <= max(Cause)).all()
+            and (self.df > 0).all()
             and ((self.stderr >= 0) == (self.causes == 0)).all()
-            and np.isfinite(self.matrix).all()
         )
-
-
-def uncentred(matrix: np.ndarray, shift: np.ndarray) -> np.ndarray:
-    """Rows that belong to the parameters of (1, x − shift), restated for those of (1, x). Only intercepts change."""
-    parts = matrix.reshape(len(matrix) // (len(shift) + 1), len(shift) + 1, -1).copy()
-    parts[:, 0] -= shift @ parts[:, 1:]
-    return parts.reshape(matrix.shape)

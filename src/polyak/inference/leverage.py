@@ -1,8 +1,9 @@
-"""What rows of high leverage do to the sandwich: their residuals are too small, and few of them carry a coefficient.
+"""What rows of high leverage do to the sandwich: their residuals are too small, and few of them carry an estimate.
 
 A row's squared gradient is divided by 1 − h for its leverage h (MacKinnon & White's HC2). If row i gives the share
 qᵢ of a coefficient's variance, that variance has about 1 / Σ qᵢ²/(1 − hᵢ) degrees of freedom (Satterthwaite's rule).
-For a level of m rows this is m − 1, which makes the interval Student's own.
+For a level of m rows this is m − 1, which makes the interval Student's own. No share exceeds the row's leverage, so
+any other contrast has at least 1 / Σ qᵢhᵢ/(1 − hᵢ). That sum is a quadratic form, whose matrix we call the scarcity.
 
 Leverages sum to the number of parameters, so in a long table few rows have any to speak of. A sketch finds those,
 and the others all get the mean leverage.
@@ -14,100 +15,112 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyak.inference.inverse import Inverse, project
-from polyak.inference.sums import Scorer, Sums, pieces
-from polyak.io.block import Block
+from polyak.inference.bread import SKETCH, Bread, project
+from polyak.inference.error_bars import LEAST_DF
+from polyak.inference.sums import TINY, Scorer, Sums, pieces
 from polyak.io.source import add_up
-from polyak.objective.centring import Centring
 from polyak.objective.rows import DesignRows
 
 NEGLIGIBLE = 0.005  # a leverage that changes no interval by more than 1%
-_TILE_VALUES = 1 << 17
+ORDINARY = 0.03  # a leverage that costs no interval more than a point of coverage
+LEAST_RESIDUAL = 1e-4  # of 1 − h; at that, a row with 1% of a variance takes its df down to LEAST_DF
+KURTOSIS = 3.0  # the rows that are not examined are taken to have normal columns
+_TILE_VALUES, _TILE_ROWS = 1 << 17, 256  # a tile fits in the cache, unless it would then be too short for BLAS
+
+
+class Meat(NamedTuple):
+    kind: str
+    description: str
+    matrix: np.ndarray | float  # or a number, if it is that multiple of the Hessian
+    most_df: float = np.inf  # of any contrast
+    df: np.ndarray | float = np.inf  # of each reported parameter
+    scarcity: np.ndarray | float = 0.0
 
 
 class Influence(NamedTuple):
-    """Sums over the rows that were treated exactly. The vectors have one entry for each parameter."""
+    """Sums over the rows that were examined. A matrix to which they add nothing may be the number 0."""
 
-    products: np.ndarray  # to add to the plain ones; already whitened if the inverse is `from_rows`
-    information: np.ndarray  # these rows' part of the inverse Hessian's diagonal
-    variance: np.ndarray  # Σ q, before scaling to a sum of 1
-    concentration: np.ndarray  # Σ q²/(1 − h), likewise
+    meat: np.ndarray | float  # to add to the plain one
+    scarcity: np.ndarray | float
+    moments: np.ndarray  # for each parameter: these rows' share of the bread, Σ q and Σ q²/(1 − h)
     observations: float
 
 
 @dataclass(frozen=True)
 class Leverage:
+    """The second pass of the sandwich. Sums with no meat have every row examined, as does `everyone`."""
+
     scorer: Scorer
-    inverse: Inverse
-    inflation: float  # the factor for a row of mean leverage; 0 if there are no plain products, and all rows are exact
-    threshold: float
-    dispersion: float
-    importance: float  # of a typical row
-
-    @classmethod
-    def of(cls, scorer: Scorer, sums: Sums, inverse: Inverse) -> "Leverage":
-        mean = min(inverse.rank / scorer.outputs / sums.count, 0.5)
-        inflation = 0.0 if sums.products is None else 1 / (1 - mean)
-        threshold = min(max(3 * mean, NEGLIGIBLE), 0.03)
-        expected = max(sums.expected, 1e-300)
-        return cls(
-            scorer, inverse, inflation, threshold, sums.squares / expected, expected / max(sums.curvature, 1e-300)
-        )
-
-    def influence(self, block: Block) -> Influence:
-        picks = np.flatnonzero(sketched(self.scorer, self.inverse, block) > self.threshold) if self.inflation else None
-        return reduce(add_up, map(self._exactly, pieces(block, self.scorer.shift, picks)))
-
-    def freedom(self, sums: Sums, influence: Influence) -> np.ndarray:
-        """The degrees of freedom of each parameter's variance."""
-        rest = np.maximum(self.inverse.diagonal - influence.information, 0) / self._unit
-        others = sums.count - influence.observations
-        concentration = influence.concentration + (3 * rest**2 / others if others >= 1 else 0)  # as for normal columns
-        with np.errstate(divide="ignore", invalid="ignore"):
-            return np.where(concentration > 0, (influence.variance + rest) ** 2 / concentration, np.inf)
+    bread: Bread
+    sums: Sums
+    kind: str
+    everyone: bool = False
 
     @property
-    def _unit(self) -> np.ndarray:
-        """Keeps fourth powers in range, whatever the columns' units."""
-        return np.maximum(self.inverse.diagonal, 1e-300)
+    def mean(self) -> float:
+        return min(self.bread.rank / self.scorer.outputs / self.sums.observations, 0.5)
 
-    def _exactly(self, rows: DesignRows) -> Influence:
-        scorer, inverse = self.scorer, self.inverse
-        slopes, curvatures, directions, importance, copies, _ = scorer.scores(rows)
-        stiffness, weights = importance * curvatures, np.empty(len(slopes))
-        moments, whitened_products = np.zeros((3, len(inverse.root))), np.zeros((inverse.rank,) * 2 * inverse.from_rows)
-        length = max(256, _TILE_VALUES // len(inverse.root))
-        for start in range(0, len(slopes), length):
-            part = slice(start, start + length)
+    @property
+    def inflation(self) -> float:
+        """The factor for the plain meat."""
+        return 0.0 if self.sums.meat is None else 1 / (1 - self.mean)
+
+    def influence(self, rows: DesignRows) -> Influence:
+        if self.inflation and not self.everyone:
+            rows = rows.take(sketched(self.scorer, self.bread, rows) > np.clip(3 * self.mean, NEGLIGIBLE, ORDINARY))
+        return reduce(add_up, map(self._examine, pieces(rows)))
+
+    def meat(self, influence: Influence) -> Meat:
+        plain, count = 0.0 if self.sums.meat is None else self.sums.meat, self.sums.observations
+        if self.kind == "hc0":
+            return Meat(self.kind, "HC0 (sandwich, uncorrected)", plain, scarcity=influence.scarcity)
+        share, variance, concentration = influence.moments
+        rest, others = np.maximum(1 - share, 0), count - influence.observations
+        concentration = concentration + (KURTOSIS * rest**2 / others if others >= 1 else 0)
+        df = np.clip((variance + rest) ** 2 / np.maximum(concentration, TINY), 1, max(count, 1))
+        matrix = self.inflation * plain + influence.meat
+        return Meat(self.kind, "robust (sandwich, HC2)", matrix, count / KURTOSIS, df, influence.scarcity)
+
+    def _examine(self, rows: DesignRows) -> Influence:
+        scorer, bread, sums = self.scorer, self.bread, self.sums
+        moments = np.zeros((3, len(bread.variances)))
+        if not rows.size:
+            return Influence(0.0, 0.0, moments, 0.0)
+        _, squares, curvatures, importance, copies, directions, _ = scorer.scores(rows)
+        stiffness, leverages = importance * curvatures, np.empty(rows.size)
+        relative = importance * sums.curvature.trace() / max(sums.expected, TINY)  # to a typical row's
+        for part in _tiles(rows.size, len(bread.root)):
             tile = rows.take(part)
-            whitened = project(tile, directions[:, part], scorer.shift, inverse.root)
-            leverage = np.minimum(stiffness[part] * np.vecdot(whitened, whitened), 1 - 1e-10)
-            # A few rows with equal targets leave no residual, yet they are not free of noise: hence the floor.
-            floor = leverage**2 * self.dispersion * curvatures[part]
-            squares = np.maximum(slopes[part] ** 2 / (1 - leverage), floor) - self.inflation * slopes[part] ** 2
-            weights[part] = copies[part] * importance[part] ** 2 * squares
-            if inverse.from_rows:
-                whitened_products += (whitened.T * weights[part]) @ whitened
-                moves = whitened @ inverse.plain_root.T
-            else:
-                moves = project(tile, directions[:, part], scorer.shift, inverse.response)
-            moves *= np.sqrt(self.importance / self._unit)
-            moves *= moves
-            information = stiffness[part] * (scorer.outputs / self.importance)
-            variance = information * (importance[part] / self.importance)
-            moments[:2] += (copies[part] * [information, variance]) @ moves
-            moves *= moves
-            moments[2] += (copies[part] * variance**2 / (1 - leverage)) @ moves
-        products = whitened_products if inverse.from_rows else scorer.products(rows, directions, weights)
-        return Influence(products, moments[0] * self._unit, moments[1], moments[2], float(copies.sum()))
+            whitened = project(tile, bread.root, directions[:, part])
+            leverages[part] = np.minimum(stiffness[part] * np.vecdot(whitened, whitened), 1 - LEAST_RESIDUAL)
+            shares = project(tile, bread.response, directions[:, part])
+            shares *= shares
+            shares *= scorer.outputs * stiffness[part, None]
+            moments[:2] += np.array([copies[part], copies[part] * relative[part]]) @ shares
+            shares *= shares
+            moments[2] += (copies[part] * relative[part] ** 2 / (1 - leverages[part])) @ shares
+
+        # A few rows with equal targets leave no residual, yet they are not free of noise: hence the floor.
+        floor = leverages**2 * curvatures * sums.squares.trace() / max(sums.expected, TINY)
+        extra = np.maximum(squares / (1 - leverages), floor) - self.inflation * squares
+        meat = 0.0 if self.kind == "hc0" else scorer.outer(rows, directions, copies * importance**2 * extra)
+        high = leverages > (1 - LEAST_DF if self.kind == "hc0" else ORDINARY)
+        odds = (copies * stiffness * scorer.outputs * leverages / (1 - leverages))[high]
+        scarcity = scorer.outer(rows.take(high), directions[:, high], odds) if len(odds) else 0.0
+        return Influence(meat, scarcity, moments, float(copies.sum()))
 
 
-def sketched(scorer: Scorer, inverse: Inverse, block: Block) -> np.ndarray:
-    """Each row's leverage, roughly."""
-    out, length = np.empty(block.size), max(256, _TILE_VALUES // max(16, block.rows.stored // max(block.size, 1)))
-    for start in range(0, block.size, length):
-        rows = DesignRows(block.between(start, start + length), Centring(scorer.shift))
-        scores = scorer.scores(rows)
-        thin = project(rows, scores.directions, scorer.shift, inverse.sketch)
-        out[start : start + length] = np.einsum("ij,ij->i", thin, thin) * scores.importance * scores.curvatures
+def sketched(scorer: Scorer, bread: Bread, rows: DesignRows) -> np.ndarray:
+    """Return each row's leverage, roughly."""
+    out = np.empty(rows.size)
+    for part in _tiles(rows.size, max(SKETCH, rows.block.rows.stored // max(rows.block.size, 1))):
+        tile = rows.take(part)
+        scores = scorer.scores(tile)
+        thin = project(tile, bread.sketch, scores.directions)
+        out[part] = np.einsum("ij,ij->i", thin, thin) * scores.importance * scores.curvatures
     return out
+
+
+def _tiles(count: int, width: int) -> list[slice]:
+    length = max(_TILE_ROWS, _TILE_VALUES // width)
+    return [slice(start, start + length) for start in range(0, count, length)]

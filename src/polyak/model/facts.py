@@ -38,6 +38,7 @@ def facts(model: Fitted) -> list[tuple[str, str]]:
     return [
         ("Rows", rows),
         *roles,
+        *[("Weights", model.weighting)] * bool(model.weighting),
         ("Penalty", _penalty(model)),
         _quality(model),
         ("Fit", f"{state}; {passes}; {model.method}"),

@@ -30,6 +30,7 @@ class Fitted:
     aliased: np.ndarray  # encoded columns held at zero because earlier ones determine them
     separated: np.ndarray  # encoded columns whose optimum is infinite
     roles: dict[str, str | None]  # target, offset and exposure, if used: the column's name, or None for an array
+    weighting: str = ""  # the kinds of weights that the rows had, in words
 
     rows: int
     dropped: int  # rows left out for want of a target
@@ -84,7 +85,7 @@ class Fitted:
         """The covariance of the intercept and then `coef`, class by class for softmax. It is NaN where unknown."""
         count, size = self.theta.shape
         listed = (np.arange(count)[:, None] * size + np.r_[0, self.shown + 1]).ravel()
-        if self.errors is None or not self.errors.matrix.size:
+        if self.errors is None or not self.errors.root.size:
             return np.broadcast_to(np.nan, (len(listed), len(listed)))  # a view, as a wide model's would not fit
         return self.errors.covariance()[np.ix_(listed, listed)]
 
@@ -98,7 +99,7 @@ class Fitted:
 
     def theta_intervals(self, level: float) -> np.ndarray:
         check_level(level)
-        reach = self._stderr * (self.errors.critical(level, self.errors.freedom) if self.errors else 1)
+        reach = self._stderr * (self.errors.critical(level, self.errors.df) if self.errors else 1)
         return np.stack([self.theta - reach, self.theta + reach], axis=-1)
 
     def set_errors(self, errors: ErrorBars | str) -> None:
@@ -108,7 +109,7 @@ class Fitted:
     def require_errors(self, purpose: str, covariance: bool = False) -> ErrorBars:
         if self.errors is None:
             raise InputError(f"{purpose} needs error bars, and this model has none: {self.why_no_errors}")
-        if covariance and not self.errors.matrix.size:
+        if covariance and not self.errors.root.size:
             raise InputError(f"{purpose} needs a covariance, and random scaling treats each coefficient alone")
         return self.errors
 

@@ -13,8 +13,19 @@ from polyak.model.fitted import Fitted
 from polyak.model.page import Page, Section
 from polyak.model.text import listing, number_text, p_text
 
-_LARGEST = 40  # lines shown of a table that is over its limit
+_LIMIT, _LARGEST = 200, 40  # the lines that fit a screen or two, and those shown of a table that has more
 _FEW = 30  # degrees of freedom that widen an interval visibly
+_RANKING_LEVEL = 0.999  # far enough out for few df to count against a coefficient, as they do in its p-value
+_EXPLANATIONS = {
+    Cause.ALIASED: "it is part of a dependency among the columns, so the rows do not determine it",
+    Cause.SHRUNK: "the ridge moves it too far for an interval around it to cover the truth",
+    Cause.UNDETERMINED: "the rows do not tell it apart from the other coefficients",
+    Cause.ONE_ROW: "it rests on one row, whose noise cannot be measured",
+    Cause.ONE_CLUSTER: "it rests on one cluster, whose noise cannot be measured",
+    Cause.RARE: "too few of the rows that were examined bear on it; robust error bars with more passes may serve",
+    Cause.UNCONVERGED: "the fit stopped too far from its optimum; allow more passes or a smaller tol",
+    Cause.DRIFTING: "it had not settled by the end of the pass; it needs more rows or a larger step",
+}
 
 
 class Lines(NamedTuple):
@@ -33,7 +44,7 @@ class Lines(NamedTuple):
 
 
 class Summary:
-    def __init__(self, model: Fitted, level: float = 0.95, limit: int | None = 200) -> None:
+    def __init__(self, model: Fitted, level: float = 0.95, limit: int | None = _LIMIT) -> None:
         check_level(level)
         if not (limit is None or (isinstance(limit, Integral) and limit >= 1)):
             raise InputError(f"`limit` must be a whole number of at least 1, or None, not {limit!r}")
@@ -75,7 +86,7 @@ class Summary:
         if self.limit is not None and len(places) > self.limit:
             ranks = -self._ranking[1].ravel()[places]
             ranks[places % self.model.theta.shape[1] == 0] = -np.inf if len(self.model.theta) == 1 else 0
-            count = min(self.limit, _LARGEST) if self.limit <= 200 else self.limit
+            count = min(self.limit, _LARGEST) if self.limit <= _LIMIT else self.limit
             largest = np.argpartition(ranks, count - 1)[:count]
             largest = largest[np.argsort(ranks[largest], kind="stable")]
             places = places[largest][np.argsort(places[largest] // self.model.theta.shape[1], kind="stable")]
@@ -95,7 +106,7 @@ class Summary:
         """What puts a coefficient first, and how much of it each has. Plain size would favour large units."""
         model, sizes = self.model, np.abs(self.model.theta)
         if (bars := model.errors) and (known := bars.stderr > 0).any():
-            reach = bars.stderr * bars.critical(0.999, bars.freedom)  # in the order of p, which itself can underflow
+            reach = bars.stderr * bars.critical(_RANKING_LEVEL, bars.df)  # in the order of p, which can underflow
             return "most significant", np.divide(sizes, reach, out=np.zeros(sizes.shape), where=known)
         # A penalty that we chose follows each column's spread. A column that is exempt is one that the user cares for.
         spreads = model.l1 if np.any(model.l1) else np.sqrt(model.l2)
@@ -129,7 +140,7 @@ class Summary:
         fixed = np.isin(columns - 1, model.references) | ((outputs == 0) & self._has_base_class)
         if bars:
             causes, stderr = bars.causes.ravel()[places], np.where(fixed, np.nan, bars.stderr.ravel()[places])
-            df = np.where(np.isnan(stderr), np.nan, bars.freedom.ravel()[places])
+            df = np.where(np.isnan(stderr), np.nan, bars.df.ravel()[places])
             with np.errstate(divide="ignore", invalid="ignore"):
                 z = estimate / stderr
             p, reach = bars.p_values(z, df), stderr * bars.critical(self.level, df)
@@ -144,7 +155,7 @@ class Summary:
         header = ["", "estimate", ""]
         if model.errors:
             tail = 50 * (1 - self.level)
-            ratio = "t" if model.errors.kind == "random_scaling" or (lines.df < _FEW).any() else "z"
+            ratio = "t" if model.errors.kind == "random_scaling" or np.isfinite(lines.df).any() else "z"
             header[2:2] = ["std. error", ratio, "p", f"{tail:.4g}%", f"{100 - tail:.6g}%"]
         sections = []
         for output in np.unique(lines.output):
@@ -158,12 +169,8 @@ class Summary:
         numbers = [number_text(estimate, stderr)]
         if self.model.errors:
             ratio = f"{z:.2f}" if abs(z) < 1e5 else f"{z:.1e}" if np.isfinite(z) else ""
-            numbers += [
-                number_text(stderr, stderr),
-                ratio,
-                p_text(p),
-                *(number_text(b, stderr) for b in (lower, upper)),
-            ]
+            ends = [number_text(end, stderr) for end in (lower, upper)]
+            numbers += [number_text(stderr, stderr), ratio, p_text(p), *ends]
         return [name, *numbers, note or (f"{df:.3g} df" if df < _FEW else "")]
 
     def _notes(self) -> list[str]:
@@ -172,16 +179,12 @@ class Summary:
         notes = [f"{self.omission} are shown. {for_all}"] if self.omission else []
         if bars is None:
             return notes + model.notes
-        for cause in (Cause(code) for code in np.unique(bars.causes) if code > Cause.SEPARATED):
+        for cause in (Cause(code) for code in np.unique(bars.causes) if code in _EXPLANATIONS):
             names = [self._names[j] for j in np.flatnonzero((bars.causes == cause).any(axis=0))]
-            notes.append(f'No interval for {listing(names)} ("{cause.label}"): {cause.explanation}.')
+            notes.append(f'No interval for {listing(names)} ("{cause.label}"): {_EXPLANATIONS[cause]}.')
         if (self.lines.df < _FEW).any():
-            notes.append(
-                "Where df is given, little data bears on the standard error, so Student's t widens the interval."
-            )
+            notes.append("Where df is given, little data bears on the standard error, which widens the interval.")
         if bars.kind == "random_scaling":
             reach = float(bars.critical(self.level, np.ones(())))
-            notes.append(
-                f"These standard errors are themselves noisy, so an interval reaches {reach:.2f} of them each way."
-            )
+            notes.append(f"These standard errors are noisy, so an interval reaches {reach:.2f} of them each way.")
         return notes + model.notes

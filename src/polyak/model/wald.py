@@ -7,19 +7,22 @@ from typing import Any
 import numpy as np
 
 from polyak.errors import InputError
-from polyak.inference.error_bars import ErrorBars
+from polyak.inference.error_bars import NORMAL_DF, ErrorBars
 from polyak.model.fitted import Fitted
 from polyak.model.text import listing, p_text
 
-_FEWEST = 4  # degrees of freedom below which one level's heavy tails would drown the test of its whole category
+_STEADY_DF = 4  # with fewer, one level's heavy tails would drown the test of its whole category
+_ANCHORS = 10  # levels to try measuring the others from, if the reference level is too rare
+_SINGULAR = 1e-13  # an eigenvalue of the contrasts' correlations that is rounding
+_CONTRADICTION = 1e-5  # a relative miss, in a direction with no variance, that is more than rounding
 
 
 @dataclass(frozen=True, eq=False)
 class WaldTest:
     statistic: float  # chi-squared in a large sample
     df: int  # independent restrictions
-    p: float  # of statistic/df under the F law with df and `freedom` degrees of freedom
-    freedom: float
+    p: float  # of statistic/df under the F law with `df` and `denominator_df`
+    denominator_df: float
     estimate: np.ndarray  # of each contrast
     stderr: np.ndarray
     left_out: tuple[str, ...] = ()  # levels of a category that have too little support to take part
@@ -42,38 +45,46 @@ def wald_test(model: Fitted, hypothesis: Any, value: Any) -> WaldTest:
         raise InputError(f"`value` must be a number, or one for each of the {len(contrasts)} contrasts") from None
     if not (np.isfinite(contrasts).all() and np.isfinite(goal).all()):
         raise InputError("the contrasts and `value` must be finite")
-    used = contrasts.any(axis=0)
-    if (withheld := used & (bars.causes.ravel() > 0)).any():
-        raise InputError(f"the test involves coefficients that have no error bar: {listing(_names(model, withheld))}")
+    df = _df(bars, contrasts)
+    if np.isnan(df).any():
+        names = listing(_names(model, contrasts[np.isnan(df)].any(axis=0) & (bars.causes.ravel() > 0)))
+        raise InputError(f"the data does not support this contrast of coefficients that have no error bar: {names}")
 
-    parts = contrasts.reshape(len(contrasts), *model.theta.shape).copy()
-    parts[..., 1:] -= parts[..., :1] * bars.shift
-    centred = parts.reshape(contrasts.shape)
-    covariance, estimate = centred @ bars.matrix @ centred.T, contrasts @ model.theta.ravel()
-    stderr = np.sqrt(np.maximum(covariance.diagonal(), 0))
+    root, estimate = contrasts @ bars.root, contrasts @ model.theta.ravel()
+    stderr = np.sqrt(np.vecdot(root, root))
     if not (len(stderr) and stderr.all()):
         raise InputError("the hypothesis is empty, or involves only parameters that are fixed or free of noise")
-    sizes, directions = np.linalg.eigh(covariance / stderr / stderr[:, None])
-    kept = sizes > 1e-13 * len(sizes)
-    rank = int(kept.sum())
-    if rank < len(sizes) and rank < np.linalg.matrix_rank(
-        contrasts * np.nan_to_num(bars.stderr.ravel()) / stderr[:, None]
-    ):
+    sizes, directions = np.linalg.eigh(root @ root.T / stderr / stderr[:, None])
+    kept = sizes > _SINGULAR * len(sizes)
+    rank, units = int(kept.sum()), np.linalg.norm(bars.root, axis=1) / stderr[:, None]
+    if rank < len(sizes) and rank < np.linalg.matrix_rank(contrasts * units):
         raise InputError(f"the covariance supports only {rank} of these restrictions at once, as with too few clusters")
     misses = (estimate - goal) / stderr
-    if np.abs(misses @ directions[:, ~kept]).max(initial=0) > 1e-5 * (1 + np.abs(misses).max()):
+    if np.abs(misses @ directions[:, ~kept]).max(initial=0) > _CONTRADICTION * (1 + np.abs(misses).max()):
         raise InputError("the restrictions contradict each other")
     statistic = float(((misses @ directions[:, kept]) ** 2 / sizes[kept]).sum())
-    freedom = _pooled(np.where(contrasts != 0, bars.freedom.ravel(), np.inf).min(axis=1))
-    p = fdtrc(rank, freedom, statistic / rank) if freedom < 1e9 else chdtrc(rank, statistic)
-    return WaldTest(statistic, rank, float(p), freedom, estimate, stderr, tuple(left_out))
+    pooled = _pooled(df)
+    p = fdtrc(rank, pooled, statistic / rank) if pooled < np.inf else chdtrc(rank, statistic)
+    return WaldTest(statistic, rank, float(p), pooled, estimate, stderr, tuple(left_out))
 
 
-def _pooled(freedoms: np.ndarray) -> float:
-    """The F law whose mean is that of the mean of the squared t's (Fai & Cornelius 1996), if they have one."""
-    if freedoms.min() <= 2 or freedoms.min() == np.inf:
-        return float(freedoms.min())
-    return float(2 + 1 / np.mean(1 / (freedoms - 2)))
+def _df(bars: ErrorBars, contrasts: np.ndarray) -> np.ndarray:
+    """Return each contrast's df, or NaN. A lone coefficient has its own, and others the better of two lower bounds."""
+    sizes = np.abs(contrasts)
+    df = bars.contrast_df(contrasts.__matmul__, sizes.__matmul__)
+    # The rows' shares of a variance obey the triangle inequality in the fourth norm.
+    with np.errstate(all="ignore"):
+        fourth = sizes @ (np.linalg.norm(bars.root, axis=1) / bars.df.ravel() ** 0.25)
+        from_parts = np.minimum((np.linalg.norm(contrasts @ bars.root, axis=1) / fourth) ** 4, bars.most_df)
+    touched = sizes > 0
+    df = np.where(np.isnan(df) | (touched @ (bars.causes.ravel() > 0)), df, np.fmax(df, from_parts))
+    df = np.where(df < NORMAL_DF, df, df * np.inf)
+    return np.where(touched.sum(axis=1) == 1, (bars.df + 0 * bars.stderr).ravel()[touched.argmax(axis=1)], df)
+
+
+def _pooled(df: np.ndarray) -> float:
+    """Find the F law whose mean is that of the mean of the squared t's (Fai & Cornelius 1996), if they have one."""
+    return float(df.min() if df.min() <= 2 or df.min() == np.inf else 2 + 1 / np.mean(1 / (df - 2)))
 
 
 def _names(model: Fitted, marked: np.ndarray) -> list[str]:
@@ -104,16 +115,25 @@ class _Contrasts:
         return np.array(rows), _names(self.model, left_out)
 
     def _levels(self, name: str, left_out: np.ndarray) -> list[np.ndarray]:
-        bars, category, levels = self.bars, self.categories[name], np.zeros(self.model.theta.shape, bool)
-        levels[:, category.start + 1 : category.stop + 1] = True
-        levels &= bars.stderr != 0
-        usable = levels & (bars.causes == 0)
-        if (steady := usable & (bars.freedom >= _FEWEST)).any():
-            usable = steady
+        """Compare each level with the reference, or with another level if that gives steadier contrasts."""
+        category, levels = self.categories[name], np.zeros(self.model.theta.shape, bool)
+        levels[self.outputs, category.start + 1 : category.stop + 1] = True
+        places = np.argwhere(levels & (self.bars.stderr != 0))
+        anchors = np.unique(places[:, 1])[: _ANCHORS * (category.reference in self.model.references)]
+        tries = []
+        for anchor in (None, *anchors):
+            rows = np.array([self._row(k, {j: 1.0}) - self._row(k, {anchor: 1.0} if anchor else {}) for k, j in places])
+            df = np.where(places[:, 1] == anchor, np.nan, _df(self.bars, rows)) if len(rows) else np.empty(0)
+            tries.append((rows, df > 0, anchor))
+            if (df >= _STEADY_DF).any():
+                tries = [(rows, df >= _STEADY_DF, anchor)]
+                break
+        rows, usable, anchor = max(tries, key=lambda found: found[1].sum())
         if not usable.any():
             raise InputError(f"no level of {name!r} has an error bar")
-        left_out |= levels & ~usable
-        return [self._row(k, {j: 1.0}) for k, j in np.argwhere(usable)]
+        left_out[tuple(places[~usable & (places[:, 1] != anchor)].T)] = True
+        left_out[:, (category.reference or 0) + 1] |= anchor is not None
+        return list(rows[usable])
 
     def _place(self, name: Any) -> int:
         if name not in self.places:

@@ -19,13 +19,6 @@ def is_tiny(problem: Problem) -> bool:
     return bool(small and problem.loss.quadratic and penalty.smooth and not penalty.blocks and problem.free.any())
 
 
-def hessian_triangle(problem: Problem) -> np.ndarray | None:
-    """R, where RᵀR is the Hessian of the free parameters with the ridge, in the upper triangle. None if singular."""
-    matrix = _with_ridge(problem, problem.design.sample(problem.design.size))
-    root = lapack.dgeqrf(matrix)[0][: matrix.shape[1]]
-    return None if _is_singular(root, matrix) else root
-
-
 def solve_directly(problem: Problem, monitor: Monitor, start: np.ndarray | None = None) -> Solution | None:
     """Return None if the solution is not unique. A start is of no use to it."""
     rows, live, theta = problem.design.visit(), problem.free[0], np.zeros(problem.free.shape)

@@ -1,0 +1,158 @@
+"""From sums over the rows to error bars, leaving out every interval that would not hold. All routes end here."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from polyak.inference.bread import Bread, square_root
+from polyak.inference.error_bars import LEAST_DF, NORMAL_DF, Cause, ErrorBars, Identified
+from polyak.inference.leverage import Leverage, Meat
+from polyak.inference.sums import TINY, Scorer, Sums, estimated
+from polyak.io.block import Block
+from polyak.io.source import add_up
+from polyak.objective.centring import Centring
+from polyak.objective.rows import DesignRows
+
+PRIOR_SHARE = 0.05  # of a variance that a ridge may supply
+RIDGE_BIAS = 0.3  # in standard errors; a 95% interval then covers 94%
+FAR_TOGETHER = 0.5  # the root mean square distance from the optimum, in standard errors, that spoils a table
+UNCONVERGED = "the fit stopped too far from the optimum; allow more passes or a smaller tol"
+_FAR_ALONE = 0.75  # the distance that spoils one interval
+_MEDIAN_NORMAL = 0.6745  # the median size of a standard normal draw
+_FEW_EVENTS = 40  # up to here the sandwich is never let below the model's own variance, and then the floor falls away
+_LOWEST_FLOOR = 0.1  # a lower one is not worth an eigendecomposition
+_CLASSIFIER_COLUMNS, _CLASSIFIER_ROWS = 10, 8  # with more columns and fewer rows for each, estimates are far too large
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A solution, with what is needed to judge it. `free` is shaped like theta, and `l2` like one of its rows."""
+
+    scorer: Scorer
+    centring: Centring
+    free: np.ndarray
+    l2: np.ndarray | float = 0.0
+    kind: str = "robust"
+    identified: Identified = field(default_factory=Identified)
+    converged: bool = False  # whether the solver has shown this, so that the gradient need not
+    rounding: float = 0.0  # a dispersion for rounding error, or a perfect fit would find that significant
+
+    def from_held(self, held: Block, settled: Sums | None = None) -> ErrorBars | str:
+        """Return the error bars, or why there are none, from some rows at hand and the sums over all the others."""
+        rows = DesignRows(held, self.centring)
+        with np.errstate(all="ignore"):
+            sums = self.scorer.sums(rows, meat=self.kind != "classical")
+            sums = sums if settled is None else add_up(sums, settled)
+            if isinstance(bread := self.bread(sums), str):
+                return bread
+            if self.kind == "classical":
+                return self.error_bars(sums, bread, self.classical(sums, bread))
+            leverage = Leverage(self.scorer, bread, sums, self.kind, everyone=True)
+            return self.error_bars(sums, bread, leverage.meat(leverage.influence(rows)))
+
+    def bread(self, sums: Sums) -> Bread | str:
+        """Invert the Hessian, or say why the rows cannot support error bars."""
+        if not np.isfinite(sums.hessian).all():
+            return "the loss overflowed on some rows"
+        bread = Bread(sums, self.centring, estimated(self.free), self._ridge(sums), self.identified.basis)
+        count, columns = sums.observations, bread.rank / self.scorer.outputs
+        scarce = f"{count:,.0f} observations are too few for {bread.rank:,} parameters"
+        overfitted = self.scorer.loss.classifies and _CLASSIFIER_COLUMNS < columns > count / _CLASSIFIER_ROWS
+        if count <= columns or not columns or overfitted:
+            return scarce
+        if self.kind != "classical" and count < 2 * columns:
+            return f'{scarce} without assuming a model of the noise, as inference="classical" does'
+        return bread
+
+    def classical(self, sums: Sums, bread: Bread) -> Meat:
+        if self.scorer.loss.unit_dispersion:
+            return Meat(self.kind, "classical (inverse information)", 1.0)
+        df = sums.observations - bread.rank
+        dispersion = sums.pearson / sums.information * sums.observations / df
+        return Meat(self.kind, f"classical (inverse information, dispersion {dispersion:.5g})", dispersion, df, df)
+
+    def error_bars(self, sums: Sums, bread: Bread, meat: Meat) -> ErrorBars | str:
+        if not np.isfinite(meat.matrix).all():
+            return "the covariance overflows; rescale the data"
+        if isinstance(meat.matrix, np.ndarray):
+            whitened = bread.root.T @ square_root(meat.matrix + self.rounding * sums.hessian)
+            if self.kind == "robust" and self.scorer.loss.can_separate:
+                whitened = _floored(whitened, sums, bread)
+            root, trace = bread.reported_root @ whitened, np.vdot(whitened, whitened)
+        else:
+            root, trace = bread.reported_root * np.sqrt(meat.matrix + self.rounding), meat.matrix * bread.rank
+        stderr = np.sqrt(np.vecdot(root, root))
+        if not np.isfinite(stderr).all():
+            return "the covariance overflows; rescale the data"
+
+        null = {cause: found.reshape(len(found), -1).T for cause, found in self.identified.null.items() if len(found)}
+        if bread.null.size:
+            null[Cause.UNDETERMINED] = self._padded(bread.reported(bread.null, cancel=True))
+        outputs, padded = len(self.free), self._padded(stderr)
+        bars = ErrorBars(
+            kind=meat.kind,
+            description=meat.description,
+            stderr=padded.reshape(outputs, -1),
+            df=self._padded(meat.df * np.ones(len(root)), np.inf).reshape(outputs, -1),
+            causes=np.zeros(len(padded), np.uint8).reshape(outputs, -1),
+            root=self._padded(root),
+            null=np.hstack([np.empty((len(padded), 0)), *null.values()]),
+            most_df=float(min(meat.most_df, NORMAL_DF)),
+            noise=float(trace) / (2 * sums.weight),
+        )
+        for cause, directions in sorted(null.items()):
+            bars.withhold(directions.any(axis=1), cause)
+        return self._judged(bars, sums, bread, meat, stderr / np.sqrt(bread.variances))
+
+    def _judged(self, bars: ErrorBars, sums: Sums, bread: Bread, meat: Meat, stderr: np.ndarray) -> ErrorBars | str:
+        """Withhold what a ridge, a lone row or an early stop would spoil. `stderr` is in the units of the response."""
+        ridge = self._ridge(sums)
+        pull = ridge * estimated(self.scorer.theta)
+        if ridge.any():
+            shrunk = (ridge @ bread.response**2 > PRIOR_SHARE) | (np.abs(pull @ bread.response) > RIDGE_BIAS * stderr)
+            bars.withhold(self._padded(shrunk), Cause.SHRUNK)
+        if isinstance(meat.scarcity, np.ndarray) and meat.scarcity.any():
+            scarcity = bread.response.T @ square_root(meat.scarcity)
+            lone = np.vecdot(scarcity, scarcity) > 1 / LEAST_DF
+            bars.withhold(self._padded(lone), Cause.ONE_CLUSTER if meat.kind == "cluster" else Cause.ONE_ROW)
+            bars.bread = self._padded(bread.reported_root)
+            bars.scarcity = self._padded(scarcity * np.sqrt(bread.variances)[:, None])
+        if self.converged or sums.gradient is None or not (given := bars.stderr.ravel() > 0).any():
+            return bars
+        distances = self._padded(np.abs((sums.gradient + pull) @ bread.response) / np.maximum(stderr, TINY))
+        # The median stands in for the root mean square, so that one stray coefficient does not spoil the table.
+        if np.median(distances[given]) > _MEDIAN_NORMAL * FAR_TOGETHER:
+            return UNCONVERGED
+        bars.withhold(given & (distances > _FAR_ALONE), Cause.UNCONVERGED)
+        return bars
+
+    def _ridge(self, sums: Sums) -> np.ndarray:
+        return estimated(self.l2 * sums.weight * self.free)
+
+    def _padded(self, values: np.ndarray, fill: float = 0) -> np.ndarray:
+        """Return a copy with the rows for softmax's first class put back."""
+        missing = len(values) // self.scorer.outputs * (len(self.free) > 1)
+        return np.concatenate([np.full((missing, *values.shape[1:]), fill, values.dtype), values])
+
+
+def _floored(whitened: np.ndarray, sums: Sums, bread: Bread) -> np.ndarray:
+    """Raise a root of the whitened meat wherever it falls under a floor that the number of events sets.
+
+    With rare events the meat is the scatter of those few rows alone, which is noisy and too small, while the Hessian
+    draws on all rows. So the floor is a multiple of the Hessian. For softmax each pair of classes has its own.
+    """
+    outputs = len(sums.squares)
+    classes = np.vstack([-np.ones(outputs), np.eye(outputs)])
+    squares, curvature = (np.maximum(np.vecdot(classes @ m, classes), TINY) for m in (sums.squares, sums.curvature))
+    dispersion = squares / curvature
+    heights = np.minimum(1, _FEW_EVENTS * dispersion / curvature)  # curvature/dispersion counts events, at any weights
+    if heights.max() < _LOWEST_FLOOR:
+        return whitened
+    pairs = np.maximum.outer(dispersion * heights, dispersion * heights)
+    blocks = sums.hessian.reshape(outputs, -1, outputs, len(sums.hessian) // outputs)
+    floor = blocks * pairs[1:, None, 1:, None]
+    for k in range(outputs):  # a row of blocks sums to the coupling of its class with the first
+        floor[k, :, k] += pairs[0, k + 1] * blocks[k].sum(axis=1) - floor[k].sum(axis=1)
+    shortfall = bread.root.T @ floor.reshape(sums.hessian.shape) @ bread.root - whitened @ whitened.T
+    sizes, axes = np.linalg.eigh(shortfall)
+    return np.hstack([whitened, axes[:, sizes > 0] * np.sqrt(sizes[sizes > 0])])
