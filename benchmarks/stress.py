@@ -1,4 +1,4 @@
-"""Fit seeded hostile problems and check every claim against SciPy's solvers.
+"""Fit seeded hostile problems and check every claim against other solvers.
 
 python benchmarks/stress.py 10000
 """
@@ -13,6 +13,7 @@ from threadpoolctl import threadpool_limits
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from support.hostile import problem, verdict
+from support.reference import JudgeError
 
 
 def hung(*_):
@@ -33,6 +34,8 @@ def main():
         try:
             outcome, model = verdict(seed)
             detail = f"{model.method}, {model.passes:.0f} passes, gap {model.gap:.1g}, {model.reason}"
+        except JudgeError as error:
+            outcome, model, detail = "unjudged", None, str(error)
         except Exception as error:  # a crash is a finding too
             outcome, model, detail = "crash", None, repr(error)
         tally[outcome.split(":")[0]] += 1

@@ -7,7 +7,7 @@ from sklearn.kernel_ridge import KernelRidge
 from sklearn.metrics.pairwise import rbf_kernel
 
 import polyak
-from polyak.api.kernel.sizes import Plan
+from polyak.api.kernel.sizes import Sizes
 from polyak.kernels import RBF, Polynomial
 
 LOSSES = ["squared", "logistic", "softmax", "poisson"]
@@ -16,9 +16,9 @@ LOSSES = ["squared", "logistic", "softmax", "poisson"]
 @pytest.fixture
 def small_batches(monkeypatch):
     def plan(kernel, rows, width, outputs, _):
-        return Plan(rows, width, outputs, None, 120)
+        return Sizes(rows, width, outputs, None, 120)
 
-    monkeypatch.setattr("polyak.api.kernel.fit.choose_plan", plan)
+    monkeypatch.setattr("polyak.api.kernel.fit.choose_sizes", plan)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,13 @@
-"""The objective and its minimum in plain NumPy and SciPy, sharing no code with the library."""
+"""The objective and its minimum by NumPy, SciPy and Clarabel, sharing no code with the library."""
 
+import clarabel
 import numpy as np
 import scipy.sparse as sp
 from scipy import optimize, special
+
+
+class JudgeError(Exception):
+    """The reference could not find the minimum, so it can vouch for nothing."""
 
 
 def terms(loss, y, z):
@@ -60,7 +65,7 @@ def objective(loss, X, y, theta, l2=0.0, l1=0.0, weights=None, offset=0.0):
 
 
 def minimum(loss, X, y, start, l2=0.0, l1=0.0, weights=None, offset=0.0, intercept=True, lower=None):
-    """The least objective that SciPy's solvers find from `start`, on standardised columns."""
+    """The least objective that other solvers find from `start`, on standardised columns."""
     X = X.toarray() if sp.issparse(X) else np.asarray(X, float)
     shares = np.ones(len(y)) / len(y) if weights is None else weights / weights.sum()
     centre = np.median(X, axis=0) * intercept
@@ -75,10 +80,10 @@ def minimum(loss, X, y, start, l2=0.0, l1=0.0, weights=None, offset=0.0, interce
         values, slopes = values_and_slopes(loss, y, Z @ theta.T + np.reshape(offset, (-1, 1)))
         return shares @ values + (ridge * theta**2).sum() / 2, (slopes.T * shares) @ Z + ridge * theta
 
-    if loss.kinked and not ridge.any() and lower is None:
-        return _linear_programme(loss, Z, y, shares, lasso, offset)
+    if loss.kinked:
+        return _kinked_minimum(loss, Z, y, shares, ridge, lasso, offset, start[0], lower)
     best = _split_lbfgs(smooth, start, lasso, lower)
-    if lasso.any() or lower is not None or loss.kinked or loss.name == "softmax":
+    if lasso.any() or lower is not None or loss.name == "softmax":
         return best
     return min(best, _newton(loss, Z, y, shares, ridge, offset, smooth, start))
 
@@ -117,11 +122,50 @@ def _newton(loss, Z, y, shares, ridge, offset, smooth, theta):
     return value
 
 
-def _linear_programme(loss, Z, y, shares, lasso, offset):
-    """The dual: each row's slope is bounded, and the columns' sums of slopes are within the l1 penalty."""
-    low, high = (-y, 1 - y) if loss.name == "hinge" else (-loss.level, 1 - loss.level)
-    kinks = (2 * y - 1 if loss.name == "hinge" else y) - offset
-    size = np.abs(kinks).mean() or 1.0
-    sums = optimize.LinearConstraint(Z.T * shares * len(y), -lasso * len(y), lasso * len(y))
-    found = optimize.milp(shares * len(y) * kinks / size, constraints=sums, bounds=optimize.Bounds(low, high))
-    return -found.fun * size / len(y) if found.success else np.inf
+def _kinked_minimum(loss, Z, y, shares, ridge, lasso, offset, start, lower):
+    """The minimum as a quadratic programme. It raises unless an objective and a lower bound agree.
+
+    Rows that `start` leaves far from their kink are first taken as straight lines, which lie under their loss.
+    """
+    low, high = np.broadcast_arrays(*((-y, 1 - y) if loss.name == "hinge" else (-loss.level, 1 - loss.level)), y)[:2]
+    residuals = Z @ start + offset - (2 * y - 1 if loss.name == "hinge" else y)
+
+    def exact(move):
+        theta, r = start + move, residuals + Z @ move
+        return shares @ np.maximum(low * r, high * r) + ridge @ theta**2 / 2 + lasso @ np.abs(theta)
+
+    best, null = exact(0 * start), exact(-start)
+    unit, order = max(best, 1e-9 * null), np.argsort(np.abs(residuals) / (np.abs(Z).sum(axis=1) + 1e-300))
+    sizes = np.sqrt(shares @ Z**2 + ridge) + lasso
+    per_move = np.divide(unit / (high - low).max(), sizes, out=np.zeros(len(sizes)), where=sizes > 0)
+    for count, stretch in ((3 * len(start) + 200, 1), (12 * len(start) + 800, 1), (len(y), 1), (len(y), 1e-3)):
+        near, slopes = order[:count], np.where(residuals > 0, high, low)
+        slopes[near] = low[near]
+        # The variables are the move, each near row's positive part, and each coefficient's magnitude, in units of 1.
+        p, m, scale = len(start), len(near), per_move * stretch
+        linear = np.r_[
+            ((shares * slopes) @ Z + ridge * start) * scale, (shares * (high - low))[near] * unit, lasso * scale
+        ]
+        constant = shares @ (slopes * residuals) + ridge @ start**2 / 2
+        eye, at = sp.eye_array(p), np.divide(start, scale, out=np.zeros(p), where=scale > 0)
+        blocks = [[sp.csr_array(Z[near] * scale / unit), -sp.eye_array(m), None], [None, -sp.eye_array(m), None]]
+        blocks += [[eye, None, -eye], [-eye, None, -eye]] + [[-eye.tocsr()[1:], None, None]] * (lower is not None)
+        limits = np.r_[-residuals[near] / unit, np.zeros(m), -at, at, at[1:] if lower is not None else []]
+        needed = np.r_[np.ones(2 * m), lasso, lasso, np.ones(len(limits) - 2 * m - 2 * p)] > 0
+        settings = clarabel.DefaultSettings()
+        settings.verbose, settings.tol_gap_abs, settings.tol_gap_rel, settings.tol_feas = False, 1e-10, 1e-10, 1e-10
+        found = clarabel.DefaultSolver(
+            sp.csc_matrix(sp.diags_array(np.r_[ridge * scale**2 / unit, np.zeros(m + p)])),
+            linear / unit,
+            sp.csc_matrix(sp.block_array(blocks, format="csr")[needed]),
+            limits[needed],
+            [clarabel.NonnegativeConeT(int(needed.sum()))],
+            settings,
+        ).solve()
+        move = np.array(found.x[:p]) * scale
+        if lower is not None:
+            move[1:] = np.maximum(move[1:], -start[1:])
+        best = np.fmin(best, exact(move))
+        if "Solved" in str(found.status) and best - max(constant + unit * found.obj_val_dual, 0) <= 1e-7 * unit:
+            return best
+    raise JudgeError(f"the quadratic programme ended as {found.status}")

@@ -5,7 +5,7 @@ The gradient in the kernel's own inner product is r = v·slope + a/C, and Newton
 taken output by output, and conjugate gradients supply what that leaves out of a softmax.
 """
 
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 from scipy.linalg import lapack
@@ -18,6 +18,8 @@ from polyak.solvers.line_search import Trial, search
 
 _MOST_STEPS, _TRIALS = 60, 40
 _REFACTORISED = 3, 10, 25  # the steps at which softmax, for which it is dear, gets new factors
+# Shares of the first slope after a whole step: as good as zero, the most to extrapolate from, and far from linear.
+_FLAT, _MOST_LEFT, _STEEP = 0.1, 0.75, 10
 _FEWEST_ROWS = 50  # that a class's factor keeps
 _DAMPING = 0.01  # for a regression, whose curvature can vanish far from the targets
 
@@ -50,7 +52,11 @@ def solve_batch(
         move = gram @ direction
         penalty = np.array([0, np.vdot(a, move), np.vdot(direction, move)]) / C
         value, slope = float(weights[:, 0] @ terms[VALUE, 0]), float(np.vdot(residual, move))
-        if not (trial := search(partial(_along, loss, batch, z, move, penalty), value, slope, _TRIALS)):
+        along = cache(partial(_along, loss, batch, z, move, penalty))
+        # Conjugate directions need the bottom of each line, which is near where the slope, taken as linear, is zero.
+        left = along(1.0).slope / slope if slope < 0 else 0.0
+        length = 1 / (1 - min(left, _MOST_LEFT)) if _FLAT < abs(left) < _STEEP else 1.0
+        if not (trial := search(along, value, slope, _TRIALS, length)):
             break
         a += trial.length * direction
         z += trial.length * move
