@@ -13,6 +13,7 @@ import pytest
 import statsmodels.formula.api as smf
 
 import polyak
+from polyak.api.combinations import Face
 from polyak.api.options import Options
 from polyak.cli import flags, run
 from polyak.engine.losses import LOSSES
@@ -79,13 +80,13 @@ def test_every_option_and_setting_has_a_flag():
     def settings(kinds):
         return {field.name for kind in kinds for field in dataclasses.fields(kind)}
 
-    sections = flags.COLUMNS, flags.OBJECTIVE, flags.ERROR_BARS, flags.METHOD, flags.KERNEL, flags.RUN
-    assert settings([Options]) - set().union(*sections) == {"threads", "progress", "client"}
+    offered = {name: flag for section in flags.sections_for(Face.FIT).values() for name, flag in section.items()}
+    assert settings([Options]) <= offered.keys()
     assert settings(METHODS.values()) == flags.METHOD_SETTINGS.keys()
     assert settings(KERNELS.values()) == flags.KERNEL_SETTINGS.keys()
     assert settings(LOSSES.values()) - {"classes", "width"} == {n.removeprefix("loss_") for n in flags.LOSS_SETTINGS}
     for name, kinds in (("loss", LOSSES), ("method", METHODS), ("kernel", KERNELS)):
-        assert all(kind in (flags.OBJECTIVE | flags.METHOD | flags.KERNEL)[name][2] for kind in kinds)
+        assert all(kind in offered[name].meaning for kind in kinds)
 
 
 @pytest.mark.parametrize(
@@ -111,7 +112,7 @@ def test_flags_become_options(cli, monkeypatch, line, expected):
     given, model = {}, polyak.fit(TABLE, target="y")
     monkeypatch.setattr(polyak, "fit", lambda files, **options: given.update(options) or model)
     cli(f"{FIT} {line}")
-    assert given == {"target": "y", "threads": None, "progress": None, **expected}
+    assert given == {"target": "y", **expected}
 
 
 @pytest.mark.parametrize(

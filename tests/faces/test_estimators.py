@@ -48,7 +48,13 @@ def test_the_parameters_are_the_options_of_fit():
     parameters = Classifier().get_params()
     assert {name for name in parameters if defaults.get(name, ...) != parameters[name]} == {"warm_start", "progress"}
     of_the_call = {"target", "weights", "cluster", "start"}
-    assert defaults.keys() - parameters.keys() - of_the_call == {"offset", "exposure", "checkpoint", "client"}
+    of_files = {"separator", "encoding", "header"}
+    assert defaults.keys() - parameters.keys() - of_the_call - of_files == {
+        "offset",
+        "exposure",
+        "checkpoint",
+        "client",
+    }
 
 
 SGD = {"alpha": 0.1, "max_iter": 1500, "tol": None, "random_state": 0}

@@ -26,8 +26,6 @@ def checkpointed(problem: Problem, options: Options, monitor: Monitor) -> Iterat
     if options.checkpoint is None:
         yield
         return
-    if options.stochastic is None and options.passes is not None:
-        raise InputError("the default method cannot resume a set number of `passes` exactly; drop them or `checkpoint`")
     path = Path(options.checkpoint).expanduser()
     identity = {"call": _call_digest(problem, options), "penalty": _digest(problem.penalty.l2, problem.penalty.l1)}
     saved = read_state(path) if path.exists() else {}

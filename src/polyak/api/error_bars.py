@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from polyak.api.request import is_explicit, kind_of, obstacle, refuse_contradictions, single_pass_method
+from polyak.api.request import is_explicit, kind_of, obstacle, single_pass_method
 from polyak.api.task import Task
 from polyak.errors import InputError
 from polyak.inference.error_bars import ErrorBars, Identified
@@ -26,7 +26,6 @@ _CLUSTER_PASSES = "`cluster` needs {} passes once the fit has converged; allow m
 def prepare_error_bars(task: Task, problem: Problem, monitor: Monitor) -> None:
     """Refuse error bars that were asked for and cannot be given, and arrange those that ride on the run."""
     options = task.options
-    refuse_contradictions(task)
     if reason := obstacle(task, problem):
         if is_explicit(options):
             raise InputError(f"there can be no error bars: {reason}")

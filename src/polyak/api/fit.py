@@ -1,6 +1,5 @@
 """`polyak.fit`."""
 
-import inspect
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -10,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from polyak.api.assemble import assemble, listed
+from polyak.api.combinations import Face
 from polyak.api.error_bars import add_error_bars, prepare_error_bars
 from polyak.api.identify import aliased_parameters, separable_below, separated_parameters
-from polyak.api.options import Options, is_auto
+from polyak.api.options import Options, is_auto, takes_options
 from polyak.api.penalties import Columns, stated_penalty, why_ridge
 from polyak.api.progress import Progress
 from polyak.api.rays import choose_penalty
@@ -28,6 +28,7 @@ from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
 
 
+@takes_options(Face.FIT)
 def fit(data: Any, y: Any = None, **options: Any) -> Model:
     """Fit a convex linear model. `data` is a NumPy or SciPy matrix, a data frame, files, or a stream of batches."""
     with open_task(data, Options.of(y, options)) as (task, progress):
@@ -40,13 +41,6 @@ def fit(data: Any, y: Any = None, **options: Any) -> Model:
     if not model.converged and task.options.passes is None:
         warnings.warn(f"the fit did not converge: {model.reason}", ConvergenceWarning, stacklevel=2)
     return model
-
-
-fit.__doc__ = f"{fit.__doc__}\n\n    {Options.__doc__}"
-fit.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
-    [*list(inspect.signature(fit).parameters.values())[:2], *inspect.signature(Options).parameters.values()],
-    return_annotation=Model,
-)
 
 
 @contextmanager

@@ -1,166 +1,237 @@
-"""Every option of a fit, with its default and its checks."""
+"""Every option, declared once. The signatures, the help, the flags and the estimators' parameters all follow from here.
+
+The command line's help reads this file, so it imports nothing heavy until a fit needs it.
+"""
+# ruff: noqa: RUF009  (each call among the defaults returns a `field`)
 
 import difflib
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
-from numbers import Integral, Real
+import inspect
+import textwrap
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, fields
+from functools import partial
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
-import numpy as np
-
-from polyak.engine.loss import Loss
-from polyak.engine.losses import LOSSES
+from polyak.api import option_kinds as kinds
+from polyak.api.combinations import ALL_ROWS, STREAMS, Face, conflict
 from polyak.errors import InputError
-from polyak.features.dataset import Roles
-from polyak.solvers.textbook.settings import METHODS, Method, named_method
+
+if TYPE_CHECKING:
+    from polyak.engine.loss import Loss
+    from polyak.features.dataset import Roles
+    from polyak.solvers.textbook.settings import Method
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+SECTIONS = ("Columns", "Text files", "Objective", "Error bars", "Method", "Kernel", "Run")
+MOST_HASH_BITS = 24  # more columns than this would fill the memory with coefficients alone
 
 
 class UnknownOptionError(InputError, TypeError):
     """A keyword that no option has."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    """The objective
+class Option(NamedTuple):
+    section: str
+    default: Any
+    kind: kinds.ValueKind
+    help: str
+    faces: Collection[Face] = ALL_ROWS  # the others refuse it
+    guesses: Collection[str] = ()  # what other tools call it
 
-    loss: squared, logistic, softmax, poisson, gamma, tweedie, huber, quantile, hinge, squared_hinge, or a loss object
-        such as Quantile(0.9). By default, logistic or softmax for labels and squared for measurements.
-    l2, l1: a number, a vector, a mapping from column names, or "auto" to cross-validate. Giving one makes the other
-        0. With neither, a narrow problem is unpenalised, and a wide or separable one gets l2="auto".
-    exempt: columns, by name or position, that no penalty touches.
-    lower, upper: bounds on the coefficients, in the same forms as l2. lower=0 makes them all non-negative.
-    intercept: whether to fit one. It is never penalised.
-    weights, offset, exposure: an array or a column name. Exposure multiplies the mean under a log link.
-    class_weight: a mapping from label to weight, or "balanced".
-    kernel: rbf, laplacian, matern, polynomial, linear, or a kernel object, for a model that is not linear.
 
-    Error bars
+def _declare(*details: Any, **more: Any) -> Any:
+    option = Option(*details, **more)
+    return field(default=option.default, metadata={"option": option})
 
-    inference: robust, hc0, cr1, classical, random_scaling, or None. By default robust, where valid and affordable.
-    weight_kind: "sampling", or "frequency" if a weight counts identical observations.
-    cluster: an array or a column name that groups rows whose errors are related.
 
-    Tables and files
+_column, _file, _objective, _errors, _method, _kernel, _run = (partial(_declare, section) for section in SECTIONS)
+_ALL, _FIT, _FIT_AND_PATH = tuple(Face), (Face.FIT,), (Face.FIT, Face.PATH)
+_ALL_BUT_ONLINE = (*ALL_ROWS, Face.PARTIAL_FIT)
 
-    target: the column to predict.
-    drop, categorical, numeric: columns to leave out, or whose kind to set.
-    interactions: pairs of columns whose products to add.
-    hash_bits: hash each category into at most 2^hash_bits columns.
-    missing: what to do with gaps in numbers: auto, drop, fill or error.
-    separator, decimal, encoding, header, na_values, date_format: how text is read, in place of what would be found.
 
-    The run
+# fmt: off
+@dataclass(kw_only=True, repr=False, eq=False)
+class Parameters:
+    """The options that are not tied to particular rows or files, which the scikit-learn estimators inherit."""
 
-    method: auto, sgd, momentum, gradient_averaging, adagrad, sag, saga, or a method object such as SGD(step=0.1).
-    tol: stop once (f − f*)/f* is at most this. By default 1e-6, and in an unpenalised fit every coefficient is also
-        within 0.05 standard errors of the optimum. A kernel model on many rows stops sooner by default.
-    passes: the most reads of the data.
-    start: a model with the same columns to start from.
-    checkpoint: a file that holds the run's state, from which the same call resumes if it was interrupted.
-    seed: for every random choice.
-    threads: a cap on our threads and BLAS's; all cores by default.
-    progress: whether to show a bar on standard error; by default, if that is a terminal.
-    device: "cpu", or "cuda" for a kernel model.
-    client: a Dask client, whose workers then hold the rows.
-    """
+    drop: Sequence[str] = _column((), kinds.COLUMNS, "Columns to leave out.", _ALL, ["exclude", "ignore"])
+    categorical: Sequence[str] = _column(
+        (), kinds.COLUMNS, "Columns to read as categories, even if they hold numbers.", _ALL, ["cat_features"])
+    numeric: Sequence[str] = _column((), kinds.COLUMNS, "Columns to read as numbers; other text is a gap.", _ALL)
+    interactions: Sequence[tuple[str, str]] = _column((), kinds.PAIRS, "Pairs of columns whose products to add.")
+    hash_bits: int | None = _column(
+        None, kinds.whole(1, MOST_HASH_BITS), "Hash each category into at most 2 to this power columns.", _ALL)
+    missing: str = _column(
+        "auto", kinds.choice("auto", "drop", "fill", "error"), "What to do with gaps in numbers.",
+        guesses=["na_action", "dropna", "impute"])
+    decimal: str | None = _column(None, kinds.MARK, "The decimal mark of numbers in text; by default it is found.")
+    na_values: Sequence[str] | None = _column(None, kinds.WORDS, "The words that mean a gap.", guesses=["null_values"])
+    date_format: str | None = _column(
+        None, kinds.TEXT, "How dates in text are written, such as %d/%m/%Y.", guesses=["dayfirst", "parse_dates"])
 
-    loss: str | Loss | None = None
-    l2: Any = None
-    l1: Any = None
-    exempt: Sequence[str | int] = ()
-    lower: Any = None
-    upper: Any = None
-    intercept: bool = True
-    weights: Any = None
-    offset: Any = None
-    exposure: Any = None
-    class_weight: Mapping[Any, float] | str | None = None
-    kernel: Any = None
+    loss: "str | Loss | None" = _objective(
+        None, kinds.LOSS, "What to minimise; by default logistic or softmax for labels, and squared for numbers.",
+        _ALL, ["family", "objective", "distribution", "link", "quantile", "tau"])
+    l2: Any = _objective(
+        None, kinds.PENALTY, "The ridge, which adds l2/2 times the squared coefficients to the mean loss. With no "
+        "penalty given, it is 0 for a narrow problem and cross-validated for a wide one.",
+        _ALL, ["alpha", "C", "lambda", "lambda_", "penalty", "regularization", "reg_lambda", "ridge", "l1_ratio"])
+    l1: Any = _objective(
+        None, kinds.PENALTY, "The lasso, which adds l1 times the absolute coefficients. Giving one penalty makes the "
+        "other 0.", _ALL, ["alpha", "lambda", "lambda_", "penalty", "reg_alpha", "lasso", "l1_ratio"])
+    exempt: Sequence[str | int] = _objective((), kinds.COLUMNS_OR_POSITIONS, "Columns that no penalty touches.")
+    lower: Any = _objective(None, kinds.BOUND, "The least value of the coefficients.", _FIT_AND_PATH, ["positive"])
+    upper: Any = _objective(None, kinds.BOUND, "The greatest value of the coefficients.", _FIT_AND_PATH)
+    intercept: bool = _objective(True, kinds.SWITCH, "Fit an intercept, which is never penalised.", _ALL, ["bias"])
 
-    inference: str | None = "auto"
-    weight_kind: str = "sampling"
-    cluster: Any = None
+    inference: str | None = _errors(
+        "auto", kinds.choice("auto", "robust", "hc0", "cr1", "classical", "random_scaling"),
+        "The kind of error bars, or none. By default they are robust, where valid and affordable.",
+        (Face.FIT, Face.PARTIAL_FIT), ["cov_type", "vcov", "se", "robust"])
+    weight_kind: str = _errors(
+        "sampling", kinds.choice("sampling", "frequency"), "A frequency counts identical rows.", _FIT, ["freq_weights"])
 
-    target: Any = None
-    drop: Sequence[str] = ()
-    categorical: Sequence[str] = ()
-    numeric: Sequence[str] = ()
-    interactions: Sequence[tuple[str, str]] = ()
-    hash_bits: int | None = None
-    missing: str = "auto"
-    separator: str | None = None
-    decimal: str | None = None
-    encoding: str | None = None
-    header: bool | None = None
-    na_values: Sequence[str] | None = None
-    date_format: str | None = None
+    method: "str | Method" = _method(
+        "auto", kinds.METHOD, "The optimiser. The default needs no learning rate.",
+        (Face.FIT, Face.GUARANTEE, *STREAMS), ["solver", "optimizer", "learning_rate", "lr", "eta0", "step"])
+    passes: int | None = _method(
+        None, kinds.whole(1), "The most reads of the data.", (Face.FIT, Face.GUARANTEE),
+        ["max_iter", "maxiter", "n_iter", "epochs", "iterations"])
 
-    method: str | Method = "auto"
-    tol: float | None = None
-    passes: int | None = None
-    start: Any = None
-    checkpoint: str | PathLike[str] | None = None
-    seed: int = 0
-    threads: int | None = None
-    progress: bool | None = None
-    device: str = "cpu"
-    client: Any = None
+    kernel: Any = _kernel(None, kinds.KERNEL, "This makes a model that is not linear.", (Face.FIT, Face.STREAM))
+    device: str = _kernel("cpu", kinds.choice("cpu", "cuda"), "Where a kernel model is fitted.", _FIT, ["gpu"])
+
+    tol: float | None = _run(
+        None, kinds.POSITIVE, "Stop once (f - f*)/f* is at most this. By default it is 1e-6, and an unpenalised fit "
+        "also comes within 0.05 standard errors of the optimum. A kernel model on many rows stops sooner.",
+        _FIT_AND_PATH, ["tolerance"])
+    seed: int = _run(0, kinds.whole(0), "The seed of every random choice.", _ALL_BUT_ONLINE, ["random_state"])
+    threads: int | None = _run(
+        None, kinds.whole(1), "The most threads to use; by default OMP_NUM_THREADS, or every core.", _ALL_BUT_ONLINE,
+        ["n_jobs", "nthread", "workers"])
+    progress: bool | None = _run(
+        None, kinds.SWITCH, "Show a bar on standard error; by default, if that is a terminal.", guesses=["verbose"])
+
+
+@dataclass(kw_only=True, eq=False)
+class Options(Parameters):
+    """All the options of a call. `Options.of` checks them."""
+
+    target: Any = _column(None, kinds.PER_ROW, "What to predict.", guesses=["label", "response", "outcome"])
+    weights: Any = _column(None, kinds.PER_ROW, "A weight for each row.", guesses=["sample_weight", "freq_weights"])
+    offset: Any = _column(None, kinds.PER_ROW_OR_NUMBER, "This is added to each row's margin.")
+    exposure: Any = _column(None, kinds.PER_ROW_OR_NUMBER, "This multiplies each row's mean, under a log link.")
+    separator: str | None = _file(
+        None, kinds.TEXT, "The character between fields; by default it is found.", guesses=["sep", "delimiter"])
+    encoding: str | None = _file(None, kinds.TEXT, "The encoding, such as latin-1; UTF-8 by default.")
+    header: bool | None = _file(None, kinds.SWITCH, "The first line names the columns; by default this is found.")
+    class_weight: Mapping[Any, float] | str | None = _objective(
+        None, kinds.CLASS_WEIGHTS, "A weight for each class.", _ALL_BUT_ONLINE, ["scale_pos_weight"])
+    cluster: Any = _errors(None, kinds.PER_ROW, "Groups of rows whose errors are related.", _FIT, ["groups"])
+    start: Any = _method(None, kinds.MODEL, "A model to start from.", _FIT, ["warm_start", "init", "start_params"])
+    checkpoint: str | PathLike[str] | None = _method(
+        None, kinds.FILE, "Keep the run's state here, so that the same call resumes if it was stopped.", _FIT)
+    client: Any = _run(None, kinds.CLIENT, "A Dask cluster, whose workers then read and hold the rows.")
+    # fmt: on
 
     @classmethod
-    def of(cls, y: Any, given: dict[str, Any]) -> "Options":
-        known = [field.name for field in fields(cls)]
-        for name in given.keys() - known:
-            raise UnknownOptionError(f"there is no option `{name}`{suggestion(name, known)}")
+    def of(cls, y: Any, given: Mapping[str, Any], face: Face = Face.FIT) -> "Options":
+        """Check each option's name and value, and that this face can honour them together."""
+        refuse_unknown(given, OPTIONS)
         if y is not None and given.get("target") is not None:
             raise InputError("give the target once: either y or `target`")
-        return cls(**{**given, "target": given.get("target") if y is None else y})
-
-    def __post_init__(self) -> None:
-        if not isinstance(self.loss, Loss | None):
-            one_of("loss", self.loss, LOSSES)
-        if not isinstance(self.method, Method):
-            one_of("method", self.method, ["auto", *METHODS])
-        if self.inference is not None:
-            one_of("inference", self.inference, ["auto", "robust", "hc0", "cr1", "classical", "random_scaling"])
-        one_of("weight_kind", self.weight_kind, ["sampling", "frequency"])
-        one_of("missing", self.missing, ["auto", "drop", "fill", "error"])
-        if self.decimal is not None:
-            one_of("decimal", self.decimal, [".", ","])
-        if isinstance(self.na_values, str):
-            object.__setattr__(self, "na_values", [self.na_values])
-        if self.separator is not None and not (isinstance(self.separator, str) and len(self.separator.encode()) == 1):
-            raise InputError(f"`separator` must be one ASCII character, not {self.separator!r}")
-        one_of("device", self.device, ["cpu", "cuda"])
-        if self.device != "cpu" and self.kernel is None:
-            raise InputError("only kernel models run on a GPU; a linear fit is bound by reading the rows")
-        if self.tol is not None and not (isinstance(self.tol, Real) and 0 < self.tol < np.inf):
-            raise InputError(f"`tol` must be a positive number, not {self.tol!r}")
-        for name, least in (("passes", 1), ("threads", 1), ("seed", 0)):
-            value = getattr(self, name)
-            if not ((isinstance(value, Integral) and int(value) >= least) or (value is None and least)):
-                raise InputError(f"`{name}` must be a whole number of at least {least}, not {value!r}")
-        for name, allowed in (
-            ("intercept", (True, False)),
-            ("progress", (True, False, None)),
-            ("header", (True, False, None)),
-        ):
-            if not isinstance(getattr(self, name), bool | np.bool_ | None) or getattr(self, name) not in allowed:
-                raise InputError(f"`{name}` must be True or False, not {getattr(self, name)!r}")
-        if is_auto(self.l1) and is_auto(self.l2):
-            raise InputError('only one of `l1` and `l2` can be "auto"; give the other a number')
+        chosen = {name: _checked(name, value) for name, value in changed(given).items()}
+        if reason := refusal(chosen, face):
+            raise InputError(reason)
+        options = cls(**chosen | ({} if y is None else {"target": y}))
+        lists = [set(options.drop), set(options.categorical), set(options.numeric)]
+        if twice := sorted(lists[0] & lists[1] | lists[0] & lists[2] | lists[1] & lists[2]):
+            raise InputError(f"{twice[0]!r} is listed under more than one of `drop`, `categorical` and `numeric`")
+        return options
 
     @property
-    def roles(self) -> Roles:
-        shared = {field.name for field in fields(Roles)} & {field.name for field in fields(self)}
-        return Roles(**{name: getattr(self, name) for name in shared if getattr(self, name) is not None})
+    def roles(self) -> "Roles":
+        from polyak.features.dataset import Roles
+
+        return Roles(**{role.name: getattr(self, role.name) for role in fields(Roles) if role.name in OPTIONS})
 
     @property
-    def stochastic(self) -> Method | None:
+    def stochastic(self) -> "Method | None":
         """The textbook method to run, or None for the automatic choice."""
-        if isinstance(self.method, Method):
+        from polyak.solvers.textbook.settings import named_method
+
+        if not isinstance(self.method, str):
             return self.method
         return None if self.method == "auto" else named_method(self.method)
+
+
+OPTIONS: dict[str, Option] = {entry.name: entry.metadata["option"] for entry in fields(Options)}
+
+
+def taken_by(face: Face) -> dict[str, Option]:
+    """Return the options that a face takes, section by section."""
+    taken = ((name, option) for name, option in OPTIONS.items() if face in option.faces)
+    return dict(sorted(taken, key=lambda entry: (SECTIONS.index(entry[1].section), entry[0] != "target")))
+
+
+def changed(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Leave out the options that only repeat their defaults. None or an empty list is no list of columns."""
+
+    def is_default(value: Any, default: Any) -> bool:
+        if default == ():
+            return value is None or (isinstance(value, Sized) and not len(value))
+        return type(value) is type(default) and value == default
+
+    return {name: value for name, value in given.items() if not is_default(value, OPTIONS[name].default)}
+
+
+def refusal(chosen: Mapping[str, Any], face: Face) -> str | None:
+    """Say why a face cannot honour these options, which differ from their defaults. Return None if it can."""
+    if reason := conflict(chosen, face):
+        return reason
+    for name, value in chosen.items():
+        turned_off = value is None or (name == "progress" and not value)
+        if not (face in OPTIONS[name].faces or turned_off):
+            return f"`{name}` does not apply to {face}, only to {' or '.join(OPTIONS[name].faces)}"
+    return None
+
+
+def _checked(name: str, value: Any) -> Any:
+    kind = OPTIONS[name].kind
+    if not (kind.accepts(value) or (name == "inference" and value is None)):
+        raise InputError(f"`{name}` must be {kind.expected}, not {value!r:.80}")
+    return kind.tidy(value)
+
+
+def meant_by(guess: str, known: Iterable[str]) -> list[str]:
+    """Return the options that other tools know by this name."""
+    return [name for name in known if name in OPTIONS and guess in OPTIONS[name].guesses]
+
+
+def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            hint = "".join(f"\n  did you mean `{option}`? {OPTIONS[option].help}" for option in meant_by(name, known))
+            raise UnknownOptionError(f"there is no option `{name}`{hint or suggestion(name, list(known))}")
+
+
+def takes_options(face: Face) -> Callable[[F], F]:
+    """Spell out a function's `**options` in its signature and its docstring, for `help` and for completion."""
+
+    def document(function: F) -> F:
+        signature, lines = inspect.signature(function), []
+        parameters = {name: own for name, own in signature.parameters.items() if own.kind != own.VAR_KEYWORD}
+        for name, option in taken_by(face).items():
+            parameters.setdefault(name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default))
+            lines += [] if option.section in lines else ["", option.section]
+            lines += textwrap.wrap(f"{name} ({option.kind.expected}): {option.help}", 112, subsequent_indent="    ")
+        function.__signature__ = signature.replace(parameters=[*parameters.values()])  # type: ignore[attr-defined]
+        function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), *lines])
+        return function
+
+    return document
 
 
 def is_auto(value: Any) -> bool:

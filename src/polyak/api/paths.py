@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from polyak.api.assemble import assemble
+from polyak.api.combinations import Face
 from polyak.api.fit import open_task
 from polyak.api.folds import Splits
-from polyak.api.options import Options, is_auto, one_of
+from polyak.api.options import Options, one_of, takes_options
 from polyak.api.penalties import Columns, stated_penalty
 from polyak.api.rays import scaled_ray, standardises
 from polyak.api.solving import new_monitor, with_huber_scale
@@ -61,6 +62,7 @@ class Path:
         return f"<polyak.Path: {text}{', and still falling: lower `ratio`' if self.still_falling else ''}>"
 
 
+@takes_options(Face.PATH)
 def path(
     data: Any,
     y: Any = None,
@@ -72,7 +74,7 @@ def path(
     standardize: bool | None = None,
     **options: Any,
 ) -> Path:
-    """Fit a model at each strength of one penalty, each from the last. Other options are those of `fit`.
+    """Fit a model at each strength of one penalty, each from the last.
 
     penalty: "l1" or "l2", the one that varies. The other may be given, for an elastic net.
     strengths: the values themselves, or how many to space evenly in logarithm from the strongest that matters.
@@ -81,7 +83,7 @@ def path(
     standardize: multiply each numeric column's l1 by its standard deviation, or its l2 by its variance. By default
         this is done for tables and narrow matrices, unless the strengths are given.
     """
-    settings, counted = Options.of(y, options), isinstance(strengths, Integral)
+    settings, counted = Options.of(y, options, Face.PATH), isinstance(strengths, Integral)
     _check(settings, penalty, strengths, ratio, folds)
     with open_task(data, settings) as (task, progress):
         monitor, columns = new_monitor(task, progress), Columns(task.dataset.encoding)
@@ -114,15 +116,8 @@ def path(
 
 def _check(settings: Options, penalty: str, strengths: Any, ratio: float | None, folds: int | None) -> None:
     one_of("penalty", penalty, ("l1", "l2"))
-    if getattr(settings, penalty) is not None or is_auto(settings.l1) or is_auto(settings.l2):
-        raise InputError(
-            f"the path varies {penalty}: give its values as `strengths`, and the other penalty as a number"
-        )
-    if settings.method != "auto" or settings.passes is not None:
-        raise InputError("a path is always solved to the tolerance by the automatic method; drop `method` and `passes`")
-    for name in ("kernel", "start", "checkpoint", "cluster", "inference", "weight_kind"):
-        if getattr(settings, name) is not None and not np.array_equal(getattr(settings, name), getattr(Options, name)):
-            raise InputError(f"`{name}` does not apply to a path")
+    if getattr(settings, penalty) is not None:
+        raise InputError(f"the path varies {penalty}: give its values as `strengths`")
     values = np.asarray(strengths, float)
     if not (
         values.size

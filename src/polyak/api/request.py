@@ -27,18 +27,6 @@ def kind_of(options: Options) -> str:
     return "robust" if options.inference in ("auto", None) else str(options.inference)
 
 
-def refuse_contradictions(task: Task) -> None:
-    options = task.options
-    if options.cluster is not None and options.inference in (None, "classical", "random_scaling"):
-        raise InputError(f"`cluster` needs robust, cr1 or hc0 error bars, but `inference` is {options.inference}")
-    if options.cluster is None and options.inference == "cr1":
-        raise InputError('inference="cr1" needs `cluster`')
-    if options.inference == "classical" and options.class_weight is not None:
-        raise InputError('class weights break the model that classical error bars assume; use inference="robust"')
-    if options.inference == "random_scaling" and options.weight_kind == "frequency":
-        raise InputError('random scaling sees each row as one draw, so it cannot take weight_kind="frequency"')
-
-
 def obstacle(task: Task, problem: Problem) -> str | None:
     """Say why this problem can have no error bars of the kind that was asked for, if it cannot."""
     options, penalty, loss = task.options, problem.penalty, problem.loss
@@ -77,10 +65,6 @@ def _too_wide(problem: Problem, explicit: bool) -> str | None:
 
 def single_pass_method(options: Options, problem: Problem) -> Method:
     """Return the user's method object if random scaling holds for it, or else one of our own."""
-    if options.passes not in (None, 1):
-        raise InputError(f"random scaling holds only if no row is reused, so it cannot take passes={options.passes}")
-    if options.start is not None:
-        raise InputError("random scaling cannot take `start`, which may have seen these rows already")
     method, rows, width = options.method, problem.design.size, problem.design.width
     # Wide rows are not whitened, so rare columns keep up only with steps of their own. Whitening, in turn, makes a
     # rare column's rows so long that they would freeze AdaGrad.

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 import click
 
+from polyak.api.options import meant_by
 from polyak.cli import INTERRUPTED
 
 
@@ -40,6 +41,14 @@ class Command(click.Command):
             for name, flag in flags.items()
         ]
         super().__init__(function.__name__, params=parameters, help=function.__doc__)
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        try:
+            return super().parse_args(ctx, args)
+        except click.NoSuchOption as error:
+            guess, flags = error.option_name.lstrip("-").replace("-", "_"), [str(flag.name) for flag in self.params]
+            error.possibilities = list(map(spelt, meant_by(guess, flags))) or error.possibilities
+            raise
 
     def invoke(self, ctx: click.Context) -> None:
         absent = click.core.ParameterSource.DEFAULT

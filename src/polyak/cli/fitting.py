@@ -4,8 +4,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polyak
-from polyak.cli import flags as shared
+from polyak.api.combinations import Face
 from polyak.cli.command import Flag, Flags, command
+from polyak.cli.flags import AS_JSON, FILES, OUTPUT, sections_for
 from polyak.cli.guards import check_outputs, prepare_to_read
 from polyak.cli.output import show_json, show_table, tell
 from polyak.cli.reporting import figure_format, report, save_figure
@@ -14,53 +15,36 @@ from polyak.errors import InputError
 if TYPE_CHECKING:
     from polyak.api.paths import Path as PenaltyPath
 
-_PROBLEM = {"Arguments": shared.FILES, "Columns": shared.COLUMNS, "Objective": shared.OBJECTIVE}
-_FIT: Flags = {"output": Flag(Path, "MODEL", "Save the model here.", shared.OUTPUT)}
+_FIT: Flags = {"output": Flag(Path, "MODEL", "Save the model here.", OUTPUT)}
 _PATH: Flags = {
     "penalty": Flag(str, "NAME", "The penalty that varies: l1 or l2."),
     "strengths": Flag(str, "N|LIST", "How many strengths to try, or the values with commas between."),
     "ratio": Flag(float, "NUMBER", "The weakest strength over the strongest."),
     "folds": Flag(int, "N", "For cross-validation; 0 for none."),
     "standardize": Flag(bool, "", "Scale each column's penalty by its spread."),
-    "output": Flag(Path, "MODEL", "Save the model with the least held-out loss.", shared.OUTPUT),
+    "output": Flag(Path, "MODEL", "Save the model with the least held-out loss.", OUTPUT),
     "plot": Flag(Path, "IMAGE", "Draw the path to a PNG, SVG or PDF file."),
 }
 
 
-@command(
-    {
-        **_PROBLEM,
-        "Error bars": shared.ERROR_BARS,
-        "Method": shared.METHOD,
-        "Kernel": shared.KERNEL,
-        "Run": shared.RUN,
-        "Options": {**_FIT, **shared.AS_JSON, **shared.WHILE_READING},
-    }
-)
-def fit(
-    files: list[str],
-    output: Path | None = None,
-    as_json: bool = False,
-    threads: int | None = None,
-    progress: bool | None = None,
-    **flags: Any,
-) -> None:
+@command({"Arguments": FILES, **sections_for(Face.FIT), "Options": {**_FIT, **AS_JSON}})
+def fit(files: list[str], output: Path | None = None, as_json: bool = False, **flags: Any) -> None:
     """Fit a model to one or more files.
 
     For most tables, --target is all that is needed.
     """
-    prepare_to_read(threads)
+    prepare_to_read(flags.get("threads"))
     check_outputs(files, output=output, checkpoint=flags.get("checkpoint"))
     from polyak.cli.translate import fit_options
 
     with fit_options(flags) as options:
-        model = polyak.fit(files, threads=threads, progress=progress, **options)
+        model = polyak.fit(files, **options)
     if output:
         model.save(output)
     report(model, as_json)
 
 
-@command({**_PROBLEM, "Run": shared.RUN, "Options": {**_PATH, **shared.AS_JSON, **shared.WHILE_READING}})
+@command({"Arguments": FILES, **sections_for(Face.PATH), "Options": {**_PATH, **AS_JSON}})
 def path(
     files: list[str],
     penalty: str = "l1",
@@ -71,12 +55,10 @@ def path(
     output: Path | None = None,
     plot: Path | None = None,
     as_json: bool = False,
-    threads: int | None = None,
-    progress: bool | None = None,
     **flags: Any,
 ) -> None:
     """Fit a range of penalties and cross-validate them."""
-    prepare_to_read(threads)
+    prepare_to_read(flags.get("threads"))
     if output and not folds:
         raise InputError("--output saves the model that cross-validation picks, so it needs --folds")
     check_outputs(files, output=output, plot=plot)
@@ -86,9 +68,7 @@ def path(
 
     grid: dict[str, Any] = {"penalty": penalty, "strengths": _strengths(strengths), "ratio": ratio}
     with fit_options(flags) as options:
-        result = polyak.path(
-            files, folds=folds or None, standardize=standardize, threads=threads, progress=progress, **grid, **options
-        )
+        result = polyak.path(files, folds=folds or None, standardize=standardize, **grid, **options)
     if output:
         result.best.save(output)
     if plot:

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from polyak.api.combinations import Face
 from polyak.cli.command import Flag, Flags, command, spelt
-from polyak.cli.flags import AS_JSON, COLUMNS, OBJECTIVE
+from polyak.cli.flags import AS_JSON, sections_for
 from polyak.cli.output import show, tell
 from polyak.errors import InputError
 
@@ -29,8 +30,9 @@ _CONDITIONS: Flags = {
     "mean_square_smooth": Flag(bool, "", "L holds in mean square, not for every sample.", ("--mean-square-smooth",)),
     "projected": Flag(bool, "", "Iterates are projected on a ball that holds the optimum.", ("--projected",)),
 }
+_DATA = sections_for(Face.CONSTANTS)
 _OBJECTIVE: Flags = {
-    **{name: flag for name, flag in OBJECTIVE.items() if name not in ("l1", "lower", "upper")},
+    **_DATA["Objective"],
     "epsilon": Flag(float, "NUMBER", "For the logistic loss: add epsilon·z²/2, which makes it strongly convex."),
     "radius": Flag(float, "NUMBER", "Iterates are projected on the ball of this radius."),
 }
@@ -38,7 +40,7 @@ _FILES = Flag(list[str], "[FILE...]", "Data on which to measure the constants th
 _PROBLEM = {
     "Arguments": {"files": _FILES},
     "Constants": {**_CONSTANTS, **_CONDITIONS},
-    "Columns of the files": COLUMNS,
+    "Columns of the files": {**_DATA["Columns"], **_DATA["Text files"]},
     "Objective on the files": _OBJECTIVE,
 }
 _SETTING: Flags = {

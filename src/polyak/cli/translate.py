@@ -6,7 +6,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from polyak.api.options import one_of
+import polyak
+from polyak.api.options import OPTIONS, one_of
 from polyak.cli.command import Flags, spelt
 from polyak.cli.flags import KERNEL_SETTINGS, LOSS_SETTINGS, METHOD_SETTINGS
 from polyak.engine.losses import LOSSES
@@ -19,19 +20,7 @@ _CONNECT_SECONDS = 10
 @contextmanager
 def fit_options(flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     """The options, with a Dask client among them for as long as the block lasts."""
-    options = dict(flags)
-    for name in options.keys() & {"drop", "categorical", "numeric", "exempt", "na_values"}:
-        options[name] = items(options[name])
-    for name in options.keys() & {"l2", "l1", "lower", "upper", "class_weight"}:
-        options[name] = _one_or_by_name(name, items(options[name]))
-    if "interactions" in options:
-        options["interactions"] = [_pair(text) for text in items(options["interactions"])]
-    if "inference" in options:
-        options["inference"] = number_or_word(options["inference"])
-    if "start" in options:
-        from polyak.model.model import load
-
-        options["start"] = load(options["start"])
+    options = {name: _value(name, given) if name in OPTIONS else given for name, given in flags.items()}
     _configure(options, "loss", LOSSES, LOSS_SETTINGS)
     _keep_recipe(options)
     _configure(options, "method", METHODS, METHOD_SETTINGS)
@@ -39,11 +28,32 @@ def fit_options(flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         from polyak.kernels import KERNELS
 
         _configure(options, "kernel", KERNELS, KERNEL_SETTINGS)
-    if "scheduler" not in options:
+    if "client" not in options:
         yield options
         return
-    with _connect(options.pop("scheduler")) as client:
+    with _connect(options.pop("client")) as client:
         yield options | {"client": client}
+
+
+def _value(name: str, given: Any) -> Any:
+    match OPTIONS[name].kind.word:
+        case "COLUMNS" | "WORDS":
+            return items(given)
+        case "PENALTY" | "BOUND" | "WEIGHTS":
+            return _one_or_by_name(name, items(given))
+        case "A:B":
+            return [_pair(text) for text in items(given)]
+        case "COLUMN|NUMBER":
+            return _number_or_text(given)
+        case "MODEL":
+            return polyak.load(given)
+    return number_or_word(given) if name == "inference" else given
+
+
+def _number_or_text(text: str) -> Any:
+    """Here "none" stays text, because None would ask for the default, which may be something else."""
+    value = number_or_word(text)
+    return value if isinstance(value, int | float) else text
 
 
 def items(values: list[str]) -> list[str]:
@@ -74,8 +84,7 @@ def by_name(option: str, given: list[str]) -> dict[str, float]:
 
 def _one_or_by_name(option: str, given: list[str]) -> Any:
     if len(given) == 1 and "=" not in given[0]:
-        value = number_or_word(given[0])
-        return given[0] if value is None else value  # None would ask for the default, which may not be "none"
+        return _number_or_text(given[0])
     return by_name(option, given)
 
 

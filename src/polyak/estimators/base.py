@@ -1,74 +1,41 @@
 """What the two estimators share: their parameters, their checks and their fitted attributes."""
 
-from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from numbers import Real
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 from sklearn.base import BaseEstimator
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
+from polyak.api.combinations import Face
 from polyak.api.fit import fit
 from polyak.api.online import Online
+from polyak.api.options import OPTIONS, Parameters, changed, refusal, refuse_unknown
 from polyak.engine.loss import Loss
 from polyak.engine.losses import LOSSES
 from polyak.engine.threads import use_threads
 from polyak.errors import InputError
 from polyak.model.model import Model
-from polyak.solvers.textbook.settings import Method
-
-_STREAM_OPTIONS = ("l2", "l1", "intercept", "drop", "categorical", "numeric", "hash_bits", "method")
 
 
 def can_stream(estimator: Any) -> bool:
     """`partial_fit` exists only if every parameter can take effect on rows that are seen once."""
-    is_textbook = isinstance(estimator.method, Method)
-    allowed = {name: getattr(estimator, name) is None for name in ("kernel", "lower", "upper", "tol", "passes")} | {
-        "exempt": not np.size(estimator.exempt),
-        "interactions": not np.size(estimator.interactions),
-        "l2": isinstance(estimator.l2, Real | None),
-        "l1": isinstance(estimator.l1, Real | None) and (is_textbook or not estimator.l1),
-        "method": is_textbook or estimator.method == "auto",
-        "inference": estimator.inference in ("auto", "robust", None),
-        "weight_kind": estimator.weight_kind == "sampling",
-        "device": estimator.device == "cpu",
-        "progress": not estimator.progress,
-        "class_weight": not isinstance(getattr(estimator, "class_weight", None), str),
-    }
-    for name in (name for name in allowed if not allowed[name]):
-        raise AttributeError(f"partial_fit cannot honour {name}={getattr(estimator, name)!r}")
+    if reason := refusal(changed(estimator._options()), Face.PARTIAL_FIT):
+        raise AttributeError(reason)
     return True
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class Estimator(BaseEstimator):
+class Estimator(Parameters, BaseEstimator):
     """The parameters are the options of `polyak.fit`, and `warm_start`."""
 
-    loss: str | Loss | None = None
-    l2: Any = None
-    l1: Any = None
-    exempt: Sequence[str | int] = ()
-    lower: Any = None
-    upper: Any = None
-    intercept: bool = True
-    kernel: Any = None
-    inference: str | None = "auto"
-    weight_kind: str = "sampling"
-    drop: Sequence[str] = ()
-    categorical: Sequence[str] = ()
-    numeric: Sequence[str] = ()
-    interactions: Sequence[tuple[str, str]] = ()
-    hash_bits: int | None = None
-    method: str | Method = "auto"
-    tol: float | None = None
-    passes: int | None = None
-    warm_start: bool = False
-    seed: int = 0
-    threads: int | None = None
     progress: bool | None = False
-    device: str = "cpu"
+    warm_start: bool = False
+
+    def __new__(cls, *_: Any, **given: Any) -> Self:
+        refuse_unknown(given, cls._get_param_names() if given else ())  # Python's own error would suggest nothing
+        return super().__new__(cls)
 
     @property
     def coef_(self) -> np.ndarray:
@@ -101,16 +68,19 @@ class Estimator(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
+    def _options(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self) if field.name in OPTIONS}
+
     def _fit(self, X: Any, y: np.ndarray, **settled: Any) -> Model:
-        options = self.get_params(deep=False) | settled
-        start = getattr(self, "model_", None) if options.pop("warm_start") else None
-        model = fit(X, y, start=start, **options)
+        start = getattr(self, "model_", None) if self.warm_start else None
+        model = fit(X, y, start=start, **self._options() | settled)
         if hasattr(self, "learner_"):
             del self.learner_
         return model
 
     def _update(self, X: Any, y: np.ndarray, weights: np.ndarray | None, **settled: Any) -> Model:
-        settings = {name: getattr(self, name) for name in _STREAM_OPTIONS} | settled
+        settings = {name: value for name, value in self._options().items() if Face.STREAM in OPTIONS[name].faces}
+        settings |= settled
         learner = getattr(self, "learner_", None) or Online(**settings)
         if hasattr(self, "learner_") and repr(settings) != getattr(self, "_stream_settings", None):
             raise InputError("the parameters have changed since the stream began: clone the estimator and start again")

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from polyak.api.combinations import Face
 from polyak.api.fit import fit_task, open_task
 from polyak.api.guarantees.report import Constant, DataConstants, Status
 from polyak.api.guarantees.sums import Census, Sums
-from polyak.api.options import Options
+from polyak.api.options import Options, takes_options
 from polyak.api.progress import Progress
 from polyak.api.task import Task, with_penalty
 from polyak.bounds.checks import positive
@@ -22,39 +23,18 @@ _MATRIX_LIMIT = 2000  # parameters
 _SMOOTH_TOL, _KINKED_TOL = 1e-12, 1e-8
 _SINGULAR = 1e-10  # an eigenvalue, of a matrix with unit diagonal, that rounding could have made
 
-_NOT_COVERED = {
-    "kernel": "the bounds are for linear models",
-    "start": "the bounds here are for a run that starts at zero",
-    "checkpoint": "nothing is resumed",
-    "cluster": "it affects only error bars",
-    "inference": "no error bars are computed",
-    "weight_kind": "it affects only error bars",
-    "tol": "a run that stops when it has converged takes a random number of steps",
-}
 
-
+@takes_options(Face.CONSTANTS)
 def constants(data: Any, y: Any = None, *, radius: float | None = None, **options: Any) -> DataConstants:
     """Measure the constants that `polyak.bounds` needs, for SGD from zero on rows drawn with replacement.
 
     The options are those of `polyak.fit` that describe the data and the objective. With `radius`, the constants
     are for iterates projected on that ball. The work is one accurate fit and one more pass.
     """
-    settings = covered_options(y, options)
-    if given := {"method", "passes"} & options.keys():
-        raise InputError(f"the constants do not depend on `{min(given)}`; polyak.guarantee bounds a particular run")
+    settings = replace(Options.of(y, options, Face.CONSTANTS), inference=None)
     radius = None if radius is None else positive("radius", radius)
     with open_task(data, settings) as (task, progress):
         return measure(*find_optimum(task, progress), radius)
-
-
-def covered_options(y: Any, given: dict[str, Any]) -> Options:
-    options = Options.of(y, given)
-    for name, reason in _NOT_COVERED.items():
-        if given.get(name) is not None:
-            raise InputError(f"`{name}` cannot be used here: {reason}")
-    if options.lower is not None or options.upper is not None:
-        raise InputError("the theorems assume plain gradient steps, so they do not cover `lower` and `upper`")
-    return replace(options, inference=None)
 
 
 def find_optimum(task: Task, progress: Progress) -> tuple[Problem, Model]:
@@ -62,8 +42,6 @@ def find_optimum(task: Task, progress: Progress) -> tuple[Problem, Model]:
     tol = _KINKED_TOL if task.problem.loss.kinked else _SMOOTH_TOL
     options = replace(task.options, method="auto", passes=None, tol=tol)
     model = fit_task(replace(task, options=options, notes=list(task.notes)), progress)
-    if np.any(model.l1):
-        raise InputError("the theorems assume plain gradient steps, so they do not cover an `l1` penalty")
     if len(model.separated):
         raise InputError("the theorems need a minimiser, but some classes or zero counts are separable; add an `l2`")
     if not (model.converged or model.gap < 1e-6):

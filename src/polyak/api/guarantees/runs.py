@@ -8,10 +8,11 @@ import numpy as np
 
 from polyak import bounds
 from polyak.api.assemble import listed
+from polyak.api.combinations import Face
 from polyak.api.fit import fit_task, open_task
-from polyak.api.guarantees.measure import covered_options, find_optimum, measure
+from polyak.api.guarantees.measure import find_optimum, measure
 from polyak.api.guarantees.report import DataConstants
-from polyak.api.options import Options
+from polyak.api.options import Options, takes_options
 from polyak.api.progress import Progress
 from polyak.api.task import Task
 from polyak.bounds.checks import count
@@ -61,6 +62,7 @@ class Guarantee:
         return f"{self.bound}; observed {self.observed[-1]:.3g} (mean of {len(self.errors)})"
 
 
+@takes_options(Face.GUARANTEE)
 def guarantee(
     data: Any, y: Any = None, *, quantity: str | None = None, replications: int = 10, **options: Any
 ) -> Guarantee:
@@ -73,7 +75,8 @@ def guarantee(
     Raises:
         InputError: naming the assumption, if the fit does not meet those of any theorem.
     """
-    settings, replications = covered_options(y, options), count("replications", replications)
+    settings = replace(Options.of(y, options, Face.GUARANTEE), inference=None)
+    replications = count("replications", replications)
     method = _covered_method(settings)
     quantity = quantity or ("gap_avg" if method.average else "gap_last")
     if quantity in QUANTITIES and is_averaged(quantity) != method.average:

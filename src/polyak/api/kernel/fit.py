@@ -1,7 +1,6 @@
 """`polyak.fit` with a kernel: minimise Σ vᵢ loss(yᵢ, f(xᵢ) + b + offsetᵢ)/Σ vᵢ + ½·l2·‖f‖² over the kernel's space."""
 
 from dataclasses import replace
-from numbers import Real
 
 import numpy as np
 
@@ -25,7 +24,6 @@ from polyak.solvers.kernel.ascent import ascend
 from polyak.solvers.kernel.primal import descend
 from polyak.solvers.kernel.sgd import checked_method, run_sgd
 
-_LINEAR_ONLY = ("l1", "exempt", "lower", "upper", "cluster", "start", "checkpoint", "client")
 _SMALL = 2e7  # kernel values in a pass, below which the full tolerance and float64 cost little
 # At a well-chosen l2 the penalty is about (degrees of freedom)/2n, which is also the loss that sampling noise costs on
 # new rows. A pass over a large kernel matrix is too dear to spend on errors far below that.
@@ -94,22 +92,8 @@ def fit_kernel(task: Task, progress: Progress) -> Model:
     return model
 
 
-def _refuse_linear_options(options: Options) -> None:
-    for name in _LINEAR_ONLY:
-        value = getattr(options, name)
-        if not (value is None or (name == "exempt" and not len(value)) or (name == "l1" and np.array_equal(value, 0))):
-            raise InputError(f"`{name}` is for linear models, and cannot be used with `kernel`")
-    if options.inference not in ("auto", None) or options.weight_kind != Options.weight_kind:
-        name = "weight_kind" if options.inference in ("auto", None) else "inference"
-        raise InputError(f"`{name}` is for error bars, which a model with a `kernel` does not have")
-    l2 = options.l2
-    if not (l2 is None or is_auto(l2) or (isinstance(l2, Real) and 0 <= float(l2) < np.inf)):
-        raise InputError(f'with a `kernel`, `l2` must be "auto" or one number that is not negative, not {l2!r}')
-
-
 def _refuse_mismatch(task: Task, kernel: Kernel) -> None:
     options, loss = task.options, task.problem.loss
-    _refuse_linear_options(options)
     if not task.problem.design.width:
         raise InputError("a `kernel` needs at least one column")
     if not is_auto(options.method):
@@ -117,8 +101,6 @@ def _refuse_mismatch(task: Task, kernel: Kernel) -> None:
             raise InputError("exact kernel SGD makes every row a centre, so it takes neither `centres` nor `features`")
     elif loss.kinked:
         raise InputError(f"with a `kernel`, the {loss.name} loss has a kink and so needs method='sgd'")
-    elif options.l2 == 0:
-        raise InputError("with a `kernel`, `l2` must be positive unless the method is sgd")
 
 
 def _narrowest(kernel: Kernel, width: int) -> int:

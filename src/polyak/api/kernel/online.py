@@ -7,7 +7,6 @@ import numpy as np
 
 from polyak.api.kernel.sizes import Sizes, require_memory
 from polyak.api.kernel.tuning import tune
-from polyak.api.online import checks
 from polyak.api.online.learner import Online
 from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import Softmax, Squared
@@ -42,15 +41,13 @@ class KernelOnline(Online):
         kernel = as_kernel(kernel)
         if kernel.centres != "auto" or not isinstance(kernel, Radial):
             raise InputError("on a stream, a `kernel` must be rbf, laplacian or matern, with `features`, not `centres`")
-        if settings.get("l1"):
-            raise InputError("`l1` is for linear models, and cannot be used with `kernel`")
-        super().__init__(loss, **settings)
+        super().__init__(loss, kernel=kernel, **settings)
         self._kernel = replace(kernel, features=kernel.features or _FEATURES)
         require_memory(
             kernel, Sizes(0, 0, 1, self._kernel.features).bytes, f"{self._kernel.features:,} random features"
         )
         # The linear learner sees only matrices, so the options for tables stay here.
-        self._table_options, self._columns = self._columns, checks.column_options((), (), (), None)
+        self._table_options, self._columns = self._columns, Roles()
         most = MOST_PARAMETERS // outputs(self._loss.part) - 1
         self._kept = most if not kernel.features and self._method == "auto" and most >= _FEWEST_AXES else None
         self._chooses_l2 = settings.get("l2") is None

@@ -1,7 +1,6 @@
 """Everything that could make an update fail, tested before any of it is learnt."""
 
 from collections.abc import Mapping
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -19,24 +18,6 @@ from polyak.solvers.stream.solver import SMALL
 
 _LARGEST = 1e60  # fourth powers of values are summed
 _LARGEST_LOG = 300
-
-
-def strength(name: str, given: Any) -> float:
-    if given is not None and not (isinstance(given, Real) and 0 <= float(given) < np.inf):
-        raise InputError(f"on a stream, `{name}` must be one number that is not negative, not {given!r:.60}")
-    return float(given or 0)
-
-
-def column_options(drop: Any, categorical: Any, numeric: Any, hash_bits: Any) -> Roles:
-    lists = [[names] if isinstance(names, str) else list(map(str, names)) for names in (drop, categorical, numeric)]
-    if len(set().union(*lists)) < sum(len(set(names)) for names in lists):
-        raise InputError("a column is listed under more than one of `drop`, `categorical` and `numeric`")
-    if hash_bits is not None:
-        from polyak.features.hashing import MOST_HASH_BITS
-
-        if isinstance(hash_bits, bool) or hash_bits not in range(1, MOST_HASH_BITS + 1):
-            raise InputError(f"`hash_bits` must be a whole number from 1 to {MOST_HASH_BITS}, not {hash_bits!r}")
-    return Roles(drop=lists[0], categorical=lists[1], numeric=lists[2], hash_bits=hash_bits and int(hash_bits))
 
 
 def rows_of(matrix: Any) -> Rows:

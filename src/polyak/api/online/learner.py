@@ -1,16 +1,16 @@
 """`polyak.Online`."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from os import PathLike
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from polyak.api.combinations import Face
 from polyak.api.online import checks
 from polyak.api.online.labels import Labels
 from polyak.api.online.snapshot import FEW_ROWS, Sandwich, Snapshot
-from polyak.api.options import one_of
+from polyak.api.options import Options, takes_options
 from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import LOSSES, Huber, Softmax
 from polyak.engine.rows import Dense, frozen
@@ -53,41 +53,22 @@ class Online:
 
         return super().__new__(KernelOnline)
 
-    def __init__(
-        self,
-        loss: str | Loss,
-        *,
-        l2: float | None = None,
-        l1: float | None = None,
-        classes: Any = None,
-        intercept: bool = True,
-        drop: Sequence[str] = (),
-        categorical: Sequence[str] = (),
-        numeric: Sequence[str] = (),
-        hash_bits: int | None = None,
-        method: str | Method = "auto",
-        kernel: Any = None,
-    ) -> None:
-        if not isinstance(loss, Loss):
-            one_of("loss", loss, LOSSES)
-            loss = LOSSES[loss]()
+    @takes_options(Face.STREAM)
+    def __init__(self, loss: str | Loss, *, classes: Any = None, **options: Any) -> None:
+        settings = Options.of(None, options | {"loss": loss}, Face.STREAM)
+        if loss is None:
+            raise InputError("a stream cannot choose its `loss`, so name one")
+        loss, method = LOSSES[loss]() if isinstance(loss, str) else loss, settings.method
         if isinstance(method, Method):
             refuse_unless_streaming(method)
             if loss == Huber():
                 raise InputError("a method object needs the Huber loss's delta, as in Huber(1.0)")
-        elif method not in ("auto", "diagonal"):
-            raise InputError(f"`method` must be auto, diagonal or an object such as SGD(step=0.1), not {method!r}")
-        elif l1:
-            raise InputError("on a stream, `l1` needs a method object such as SGD(step=0.1)")
         if classes is not None and not loss.classifies:
             raise InputError(f"`classes` needs a loss for classes, but the loss is {loss.name}")
-        if not isinstance(intercept, bool | np.bool_):
-            raise InputError(f"`intercept` must be True or False, not {intercept!r}")
         self._labels = Labels.of(loss, classes) if loss.classifies else None
         self._loss = Softmax(len(self._labels.known)) if self._labels and isinstance(loss, Softmax) else loss
-        self._l2, self._l1 = checks.strength("l2", l2), checks.strength("l1", l1)
-        self._intercept, self._method = bool(intercept), method
-        self._columns = checks.column_options(drop, categorical, numeric, hash_bits)
+        self._l2, self._l1 = float(settings.l2 or 0), float(settings.l1 or 0)
+        self._intercept, self._method, self._columns = settings.intercept, method, settings.roles
         self._roles: dict[str, str | None] = {}
         self._table: GrowingEncoder | None = None
         self._solver: Solver | None = None
@@ -243,7 +224,7 @@ class Online:
             from polyak.features.growing import GrowingEncoder
 
             return GrowingEncoder.of(X, self._columns, roles, self._intercept)
-        if self._columns != checks.column_options((), (), (), None):
+        if self._columns.drop or self._columns.categorical or self._columns.numeric or self._columns.hash_bits:
             raise InputError("`drop`, `categorical`, `numeric` and `hash_bits` need named columns: pass data frames")
         return None
 

@@ -1,0 +1,102 @@
+"""The one table of what combines with what. Every face consults it, so all refuse the same things in the same words.
+
+A call is described by its *traits*, such as "`kernel`", 'l2="auto"' or "a stream", which are also the words of the
+refusal. What depends on the data, such as an exposure under the loss that was chosen, is refused once it is read.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from enum import StrEnum
+from numbers import Real
+from typing import Any, NamedTuple
+
+
+class Face(StrEnum):
+    """A way in to the library. The command line and the estimators' `fit` go through these."""
+
+    FIT = "a fit"
+    PATH = "a path"
+    STREAM = "a stream"
+    PARTIAL_FIT = "partial_fit"
+    CONSTANTS = "the theorems' constants"
+    GUARANTEE = "a guarantee"
+
+
+class Conflict(NamedTuple):
+    """None of `these` may be used with any of `those`, unless the call also has the trait `unless`."""
+
+    these: Sequence[str]
+    those: Sequence[str]
+    reason: str
+    unless: str = ""
+
+
+STREAMS = (Face.STREAM, Face.PARTIAL_FIT)
+THEOREMS = (Face.CONSTANTS, Face.GUARANTEE)
+ALL_ROWS = (Face.FIT, Face.PATH, *THEOREMS)  # the faces that can read the rows again
+
+_AUTO = ('l1="auto"', 'l2="auto"')
+_LASSO, _OBJECT, _KERNEL, _LINEAR = "an `l1` penalty", "a `method` object", ["`kernel`"], ["a linear model"]
+_SCALING = ['inference="random_scaling"']
+
+CONFLICTS = (
+    Conflict(_AUTO[:1], _AUTO[1:], "only one penalty is cross-validated, so give the other a number"),
+    Conflict(["`checkpoint`"], ["`passes`"], "the default method cannot resume a set number exactly", "`method`"),
+    Conflict(['device="cuda"'], _LINEAR, "only kernel models run on a GPU, as reading the rows bounds a linear fit"),
+    # Error bars
+    Conflict(["inference=None", 'inference="classical"', *_SCALING], ["`cluster`"], "clusters need robust error bars"),
+    Conflict(['inference="cr1"'], ["independent rows"], "it needs `cluster`"),
+    Conflict(["`class_weight`"], ['inference="classical"'], 'they break the model it assumes; use inference="robust"'),
+    Conflict(['weight_kind="frequency"'], _SCALING, "random scaling sees each row as one draw"),
+    Conflict(["`start`", "`passes` above 1"], _SCALING, "random scaling holds only if no row is reused"),
+    # Kernels
+    Conflict([_LASSO, "`exempt`", "`lower`", "`upper`"], _KERNEL, "only linear models have a coefficient a column"),
+    Conflict(["`start`", "`checkpoint`", "`client`"], _KERNEL, "it is for linear models"),
+    Conflict(["`inference`", "`weight_kind`", "`cluster`"], _KERNEL, "a kernel model has no error bars"),
+    Conflict(["`l2` by column"], _KERNEL, "its ridge is one number"),
+    Conflict(["l2=0"], _KERNEL, "the ridge must be positive unless the method is sgd", "a stream or a `method`"),
+    # Faces
+    Conflict(_AUTO, [Face.PATH], "it varies one penalty, and the other must be a number"),
+    Conflict([_LASSO, "`lower`", "`upper`"], THEOREMS, "the theorems assume plain gradient steps"),
+    Conflict(_KERNEL, THEOREMS, "the bounds are for linear models"),
+    Conflict(["`start`"], THEOREMS, "the bounds are for a run that starts at zero"),
+    Conflict(["`tol`"], THEOREMS, "a run that stops when it has converged takes a random number of steps"),
+    Conflict(['method="diagonal"'], ALL_ROWS, "it is for streams"),
+    Conflict([*_AUTO, "`l1` by column", "`l2` by column"], STREAMS, "a penalty must be one number there"),
+    Conflict(["a textbook `method` by name"], STREAMS, "give auto, diagonal or an object such as SGD(step=0.1)"),
+    Conflict([_LASSO], STREAMS, "it needs a method object such as SGD(step=0.1)", _OBJECT),
+    Conflict(['class_weight="balanced"'], STREAMS, "the classes' shares are not known in advance"),
+    Conflict(['inference="hc0"', 'inference="classical"', *_SCALING], STREAMS, "its error bars are the robust ones"),
+)
+
+
+def conflict(given: Mapping[str, Any], face: Face) -> str | None:
+    """Say why these options, which differ from their defaults, cannot be used together. Return None if they can."""
+    traits = set(_traits(given, face))
+    for these, those, reason, unless in CONFLICTS:
+        ours, theirs = ([trait for trait in side if trait in traits] for side in (these, those))
+        if ours and theirs and unless not in traits:
+            return f"{ours[0]} cannot be used with {theirs[0]}: {reason}"
+    return None
+
+
+def _traits(given: Mapping[str, Any], face: Face) -> Iterator[str]:
+    yield face
+    for name, value in given.items():
+        yield f"{name}=None" if value is None else f"`{name}`"
+        if isinstance(value, str):
+            yield f'{name}="{value}"'
+        elif isinstance(value, Real):
+            yield f"{name}={float(value):g}"
+        elif value is not None and name in ("l1", "l2"):
+            yield f"`{name}` by column"
+    l1, method, passes = given.get("l1", 0), given.get("method", "auto"), given.get("passes")
+    derived = {
+        _LINEAR[0]: "kernel" not in given,
+        "independent rows": "cluster" not in given,
+        _LASSO: not (isinstance(l1, Real) and l1 == 0),
+        _OBJECT: not isinstance(method, str),
+        "a textbook `method` by name": isinstance(method, str) and method not in ("auto", "diagonal"),
+        "a stream or a `method`": face in STREAMS or "method" in given,
+        "`passes` above 1": isinstance(passes, Real) and float(passes) > 1,
+    }
+    yield from (trait for trait, holds in derived.items() if holds)

@@ -1,0 +1,87 @@
+"""The kinds of value that options take. The command line's help reads this file, so it imports nothing heavy."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Integral, Real
+from os import PathLike
+from typing import Any, NamedTuple
+
+
+class ValueKind(NamedTuple):
+    word: str  # what the command line calls such a value, which also decides how it reads one
+    expected: str  # this completes "`option` must be"
+    accepts: Callable[[Any], bool] = lambda value: True  # what only the data can show is checked when it is read
+    tidy: Callable[[Any], Any] = lambda value: value
+
+
+def choice(*words: str) -> ValueKind:
+    return ValueKind("NAME", f"one of {', '.join(words)}", lambda value: isinstance(value, str) and value in words)
+
+
+def whole(least: int, most: float = math.inf) -> ValueKind:
+    def accepts(value: Any) -> bool:
+        return isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most
+
+    span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
+    return ValueKind("N", f"a whole number {span}", accepts, int)
+
+
+def _is_loss(value: Any) -> bool:
+    from polyak.engine.losses import LOSSES, Loss
+
+    return value in LOSSES if isinstance(value, str) else isinstance(value, Loss)
+
+
+def _is_method(value: Any) -> bool:
+    from polyak.solvers.textbook.settings import METHODS, Method
+
+    return value in ("auto", "diagonal", *METHODS) if isinstance(value, str) else isinstance(value, Method)
+
+
+def _is_penalty(value: Any) -> bool:
+    if isinstance(value, Real):
+        return 0 <= float(value) < math.inf
+    return value == "auto" if isinstance(value, str) else True
+
+
+def _is_switch(value: Any) -> bool:
+    import numpy as np
+
+    return isinstance(value, bool | np.bool_)
+
+
+def _is_name_or_list(value: Any) -> bool:
+    return isinstance(value, Iterable) and not isinstance(value, bytes | Mapping)
+
+
+def _as_names(value: Any) -> list[str]:
+    return [value] if isinstance(value, str) else list(map(str, value))
+
+
+_LOSSES = (
+    "squared, logistic, binomial, softmax, poisson, gamma, tweedie, huber, quantile, hinge, squared_hinge, "
+    "ridged_logistic"
+)
+_METHODS = "auto, sgd, momentum, gradient_averaging, adagrad, sag, saga"
+
+LOSS = ValueKind("NAME", f"one of {_LOSSES}, or an object such as Quantile(0.9)", _is_loss)
+METHOD = ValueKind("NAME", f"one of {_METHODS}, or an object such as SGD(step=0.1)", _is_method)
+KERNEL = ValueKind("NAME", "one of rbf, laplacian, matern, polynomial, linear, or an object such as RBF(1.0)")
+PENALTY = ValueKind("PENALTY", 'a number that is not negative, a vector, a mapping by column, or "auto"', _is_penalty)
+BOUND = ValueKind("BOUND", "a number, a vector, or a mapping by column")
+CLASS_WEIGHTS = ValueKind("WEIGHTS", 'a mapping by label, or "balanced"')
+PER_ROW = ValueKind("COLUMN", "an array or a column's name")
+PER_ROW_OR_NUMBER = ValueKind("COLUMN|NUMBER", "an array, a column's name or a number")
+COLUMNS = ValueKind("COLUMNS", "a list of columns' names", _is_name_or_list, _as_names)
+COLUMNS_OR_POSITIONS = ValueKind("COLUMNS", "a list of columns' names or positions")
+PAIRS = ValueKind("A:B", "a list of pairs of columns' names", _is_name_or_list)
+WORDS = ValueKind("WORDS", "a list of words", _is_name_or_list, _as_names)
+TEXT = ValueKind("TEXT", "text", lambda value: isinstance(value, str))
+MARK = ValueKind("MARK", '"." or ","', choice(".", ",").accepts)
+SWITCH = ValueKind("", "True or False", _is_switch, bool)
+POSITIVE = ValueKind(
+    "NUMBER", "a positive number", lambda value: isinstance(value, Real) and 0 < float(value) < math.inf
+)
+FILE = ValueKind("FILE", "a path", lambda value: isinstance(value, str | PathLike))
+MODEL = ValueKind("MODEL", "a fitted model")
+CLIENT = ValueKind("ADDRESS", "a Dask client")
