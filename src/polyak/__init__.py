@@ -6,6 +6,8 @@ Names are imported on first use, so that the command line starts at once and nob
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from polyak.io import fork as _fork  # noqa: F401  (it must be watching before any fork)
+
 if TYPE_CHECKING:
     from polyak import bounds as bounds
     from polyak import estimators as estimators

@@ -13,11 +13,12 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     """A binary file that takes the place of `path` once the block ends without an error.
 
     The bytes go to a hidden neighbour, which is synced and then renamed, so a crash or a full disk leaves any earlier
-    file as it was. A link is followed, and permissions are kept. A device or a pipe is written directly.
+    file as it was. A link is followed, and permissions are kept. A device, a pipe or an open stream such as
+    /dev/stdout is written directly.
     """
     given = Path(path).expanduser()
-    if given.exists() and not given.is_file():
-        with given.open("wb") as stream:
+    if given.exists() and ((descriptor := _descriptor(given)) is not None or not given.is_file()):
+        with given.open("wb") if descriptor is None else os.fdopen(os.dup(descriptor), "wb") as stream:
             yield stream
         return
     target = given.resolve()
@@ -39,3 +40,10 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             draft.unlink()
+
+
+def _descriptor(path: Path) -> int | None:
+    """The open stream that a name such as /dev/stdout stands for. The file behind it may be a log that must be kept."""
+    if path.name.isdigit() and path.parent.resolve() == Path("/dev/fd").resolve():
+        return int(path.name)
+    return _descriptor(path.parent / path.readlink()) if path.is_symlink() else None

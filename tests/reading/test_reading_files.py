@@ -19,7 +19,7 @@ from data_support import SHARED, assert_same, columns, encoded, read, sparse, ta
 from polyak.errors import InputError
 from polyak.features.dataset import Roles
 from polyak.features.load import load, restore_encoding
-from polyak.io.files import paths
+from polyak.io.files import content as file_content
 from polyak.io.read import read_batches
 
 FRAME = table(4000)
@@ -29,7 +29,7 @@ CSV = FRAME.write_csv()
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
     """Writes a file, which is then read in many chunks."""
-    monkeypatch.setattr(paths, "CHUNK_BYTES", 30_000)
+    monkeypatch.setattr(file_content, "CHUNK_BYTES", 30_000)
 
     def save(content, name="data"):
         (tmp_path / name).write_bytes(content.encode() if isinstance(content, str) else content)
@@ -68,6 +68,9 @@ SPELLINGS = {
     "spaces before quotes": FRAME.write_csv(quote_style="non_numeric").replace(",", ", "),
     "spaces": CSV.replace(",", " , "),
     "Windows": "\ufeff" + CSV.replace("\n", "\r\n"),
+    "old Mac": CSV.replace("\n", "\r"),
+    "blank columns": CSV.replace("\n", "," * 9 + "\n"),
+    "JSON lines": FRAME.write_ndjson(),
     "blank rows": CSV.replace("yes\n", "yes\n\n") + "\n\n",
     "empty cells for rows": CSV.replace("yes\n", "yes\n,,,,,,\n"),
     "titles": "Sales, by city\n\nExported today,,,,,,\n" + CSV,
@@ -137,10 +140,9 @@ ROWS = "a,b,y\n" + "1,u,0\n" * 20_000
         ("a,a,y\n1,2,3\n", "two columns named 'a'"),
         ("c,y\nZürich,1\n".encode("latin-1"), "not UTF-8"),
         (ROWS.encode() + "1,ü,0\n".encode("latin-1"), "not UTF-8"),
-        ("a,y\r1,2\r", "carriage return"),
         (",".join(f"c{k}" for k in range(50_001)), "limit is 50,000"),
         ("a,y\n" + "1" * (9 << 20), "longer than the limit"),
-        ('{"a": 1, "y": 2}\n', "JSON"),
+        ('[{"a": 1, "y": 2}]\n', "JSON document"),
         ("", "is empty"),
         ("a,y\n", "no rows"),
     ],
@@ -305,7 +307,7 @@ def test_spaces_and_letters_of_other_widths_spell_the_same_level():
 def test_a_total_that_only_ends_a_chunk_is_an_ordinary_row(saved, monkeypatch):
     rows = "".join(f"firm{k % 7},{k % 5},{k % 3}\n" for k in range(10_000))
     start = f"firm,x,y\n{rows}Total,,1\n"
-    monkeypatch.setattr(paths, "CHUNK_BYTES", len(start) - 2)
+    monkeypatch.setattr(file_content, "CHUNK_BYTES", len(start) + 2)
     file = saved(start + rows)
     assert next(read_batches(file)).frame.height == 10_001
     assert read(file).source.size == 20_001

@@ -50,5 +50,7 @@ def _identities(inputs: Iterable[str | Path]) -> list[os.stat_result]:
     found = []
     for name in inputs:
         with suppress(OSError, InputError):  # the reader will say so, unless the file is on a cluster
-            found += [os.fstat(sys.stdin.fileno()) if file == STDIN else Path(file).stat() for file in expand([name])]
+            found += [
+                os.fstat(sys.stdin.fileno()) if file == STDIN else Path(file).stat() for file in expand([name])[0]
+            ]
     return found

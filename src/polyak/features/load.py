@@ -86,7 +86,7 @@ def restore_encoding(state: Any) -> Encoding:
 
 
 def _encode_for_matrix(encoding: Encoding, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None]]:
-    with closing(read_batches(data, Reading(_layout(roles)))) as stream:
+    with closing(read_batches(data, Reading(_layout(roles), named=_named(roles)))) as stream:
         first, batches = peek(stream)
         if isinstance(first, MatrixBatch):
             yield from encode_matrices(encoding, batches, roles)
@@ -128,7 +128,8 @@ def with_lists(roles: Roles) -> Roles:
 def reading_for(roles: Roles) -> Reading:
     """How the data of a fit is read."""
     text = [*roles.categorical, *([roles.cluster] if isinstance(roles.cluster, str) else [])]
-    return Reading(_layout(roles), text, drop=set(roles.drop) - set(_named(roles)))
+    named = [*_named(roles), *roles.numeric, *(name for pair in roles.interactions for name in pair)]
+    return Reading(_layout(roles), text, set(roles.drop) - set(_named(roles)), named=named)
 
 
 def split_roles(roles: Roles) -> tuple[Roles, dict[str, Any]]:

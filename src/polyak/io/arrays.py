@@ -1,6 +1,6 @@
 """NumPy and SciPy input: checked, and wrapped without a copy wherever its layout allows."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
@@ -14,6 +14,7 @@ from polyak.engine.rows import Dense, Rows, Sparse, entry, frozen, span
 from polyak.engine.threads import in_parallel
 from polyak.errors import InputError
 from polyak.io.block import Block
+from polyak.io.reading import Layout
 from polyak.io.source import MemorySource
 
 
@@ -23,6 +24,8 @@ class MatrixBatch:
     target: Any = None
     origin: str = ""  # a LIBSVM file, if the rows come from one; their columns are then its indices
     done: float | None = None
+    layout: Layout | None = None
+    notes: tuple[str, ...] = ()
 
 
 def matrix_batches(items: Iterable[Any]) -> Iterator[MatrixBatch]:
@@ -85,7 +88,7 @@ def row_vector(values: Any, name: str, size: int) -> np.ndarray:
 def code_target(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     """The target as float64, and for text or booleans the sorted labels that it indexes."""
     if values.dtype.kind == "O":
-        missing = np.array([value is None or value != value for value in values.tolist()], bool)
+        missing = np.equal(values, np.array(None)) | (values != values)
         refuse_rows(missing, values, "y must not have missing values")
         values = np.array(values.tolist())
     if values.dtype.kind == "b":
@@ -110,7 +113,9 @@ def _numbers(values: Any, name: str) -> np.ndarray:
         array = np.asarray(values)
         if array.dtype.kind in "OUST":
             array = array.astype(np.float64)
-    except ValueError as error:
+    except (ValueError, TypeError) as error:
+        if isinstance(error, TypeError) and not any(map(is_gap, array.flat)):
+            raise  # as scikit-learn expects of objects that are neither numbers nor text
         hint = "; for text columns pass a data frame" if name == "X" else ""
         raise InputError(f"{name} must be an array of numbers ({error}){hint}") from None
     if array.dtype.kind not in "biuf":
@@ -119,12 +124,35 @@ def _numbers(values: Any, name: str) -> np.ndarray:
 
 
 def one_per_row(values: Any, name: str, size: int) -> np.ndarray:
+    """The values as a vector, with NaN or None for any that is masked or missing."""
     if isinstance(values, str):
         raise InputError(f"{name} names the column {values!r}, but X is a matrix and has no named columns")
     array = np.asarray(values)
     if array.shape not in ((size,), (size, 1)):
         raise InputError(f"{name} must have one value for each of the {size} rows, but its shape is {array.shape}")
+    if array.dtype.kind == "O" or np.ma.is_masked(values):
+        gaps = np.ma.getmaskarray(values).ravel() if np.ma.is_masked(values) else list(map(is_gap, array.ravel()))
+        return np.where(gaps, np.nan if array.dtype.kind in "iuf" else np.array(None), array.ravel())
     return array.reshape(size)
+
+
+def is_gap(value: Any) -> bool:
+    """Whether this is None, NaN, NaT, or pandas' NA, which has no truth value and cannot be compared."""
+    if value is None or type(value).__name__ in ("NAType", "MaskedConstant"):
+        return True
+    return not isinstance(value, np.ndarray) and bool(value != value)
+
+
+def require_same_order(given: Mapping[str, Any]) -> None:
+    """Refuse pandas objects that have the same index labels in different orders, which could be matched either way."""
+    indexed = [(name, value.index) for name, value in given.items() if hasattr(value, "iloc") and hasattr(value, "iat")]
+    for name, own in indexed[1:]:
+        leader, index = indexed[0]
+        if len(own) == len(index) and not own.equals(index) and set(own) == set(index):
+            raise InputError(
+                f"{name} has the index labels of {leader} in another order: to match rows by label pass "
+                f"{name}.loc[{leader}.index], and to match them by position pass {name}.to_numpy()"
+            )
 
 
 def refuse_rows(bad: np.ndarray, values: np.ndarray, rule: str, first: int = 0) -> None:

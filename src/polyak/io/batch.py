@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.io.reading import folded
+from polyak.io.reading import Layout, folded, listing
 
 BATCH_CELLS = 2_000_000  # enough to hide the cost of a call, yet a few tens of megabytes
 MOST_COLUMNS = 50_000
@@ -27,17 +28,20 @@ class Batch:
     from_folders: Collection[str] = ()  # columns that the file's path supplied, perhaps by accident
     notes: tuple[str, ...] = ()
     kept: np.ndarray | None = None  # where the rows stood before some were left out
-    respell: Callable[[list[str]], pl.DataFrame] | None = None  # parses some columns again, as text
+    layout: Layout | None = None  # the options that took effect, if this is from a text file or a workbook
+    ragged: bool = False  # from JSON lines, where a column that is absent is only a run of gaps
+    respell: Callable[[list[str]], Any] | None = None  # parses the same rows again, all as text
     former_names: Mapping[str, str] = field(default_factory=dict)  # of the columns that `answering` renamed
 
     def as_written(self, names: Iterable[str]) -> pl.DataFrame:
         """These columns as text, spelt as in the file even where the reader has already made numbers of them."""
         frame = self.frame[list(names)]
-        parsed = [name for name, dtype in frame.schema.items() if dtype == pl.Float64]
+        parsed = [v for v in frame if v.dtype == pl.Float64 and v.name not in self.from_folders]
         if self.respell is not None and parsed:
-            written = self.respell([self.former_names.get(name, name) for name in parsed])
-            written = written if self.kept is None else written[self.kept]
-            frame = frame.with_columns(values.alias(name) for values, name in zip(written, parsed, strict=True))
+            own = [self.former_names.get(values.name, values.name) for values in parsed]
+            text = self.respell(own) if self.kept is None else self.respell(own)[self.kept]
+            spelt = {v.name: text[name].set(v.is_null(), None) for v, name in zip(parsed, own, strict=True)}
+            frame = frame.with_columns(**spelt)
         return frame.cast(pl.String)
 
     def keep(self, wanted: np.ndarray) -> "Batch":
@@ -78,11 +82,6 @@ class Batch:
                 close = get_close_matches(folded(name), spelt, 1)
                 hint = f"did you mean {spelt[close[0]]!r}?" if close else f"it has {listing(columns, 20) or 'none'}"
                 raise InputError(f"{self.origin or 'the table'} has no column {name!r} ({purpose}); {hint}")
-
-
-def listing(names: Iterable[str], most: int = 5) -> str:
-    quoted = [f"{name!r:.60}" for name in names]
-    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")
 
 
 def check_names(names: list[str], origin: str) -> None:

@@ -11,6 +11,7 @@ import numpy as np
 from polyak.errors import InputError
 from polyak.io.arrays import matrix_batches
 from polyak.io.files.paths import expand
+from polyak.io.fork import require_polars_threads
 from polyak.io.reading import EVERYTHING, Reading
 
 _QUERIES = ("to_delayed", "collect_batches", "to_batches")  # of Dask, of a lazy Polars frame and of an Arrow dataset
@@ -21,6 +22,7 @@ def read_batches(data: Any, reading: Reading = EVERYTHING) -> Any:
     if names := paths_in(data):
         from polyak.io.files.read import file_batches
 
+        require_polars_threads()
         yield from file_batches(names, reading)
     elif is_frame(data):
         from polyak.io.batch import Batch
@@ -28,7 +30,7 @@ def read_batches(data: Any, reading: Reading = EVERYTHING) -> Any:
 
         yield Batch(to_frame(data, reading))
     else:
-        first, items = peek(_items(data))
+        first, items = peek(_items(data, reading))
         if isinstance(first, tuple) and len(first) != 2:
             raise InputError(f"a batch must be a frame, a matrix or a pair (X, y), not a tuple of {len(first)}")
         features = first[0] if isinstance(first, tuple) else first
@@ -45,7 +47,7 @@ def read_batches(data: Any, reading: Reading = EVERYTHING) -> Any:
 def can_reread(data: Any) -> bool:
     """Whether `read_batches` can be called again for the same rows, which a pipe or an iterator gives only once."""
     if names := paths_in(data):
-        return all(Path(file).is_file() for file in expand(names))
+        return all(Path(file).is_file() for file in expand(names)[0])
     return is_frame(data) or isinstance(data, list | tuple) or any(hasattr(data, way) for way in _QUERIES)
 
 
@@ -55,7 +57,7 @@ def paths_in(data: Any) -> Sequence[Any]:
     return names if all(map(is_path, names)) else []
 
 
-def _items(data: Any) -> Iterator[Any]:
+def _items(data: Any, reading: Reading) -> Iterator[Any]:
     """The batches of a stream, in whatever form it gives them."""
     if hasattr(data, "to_delayed"):  # a Dask array or frame, one partition at a time
         whole_rows = data.rechunk({1: -1}) if hasattr(type(data), "chunks") and data.ndim == 2 else data
@@ -63,7 +65,7 @@ def _items(data: Any) -> Iterator[Any]:
     if _library(data) == "polars" and hasattr(data, "collect_batches"):
         from polyak.io.frames import lazy_frames
 
-        return lazy_frames(data)
+        return lazy_frames(data, reading)
     if hasattr(data, "__arrow_c_stream__"):
         import pyarrow as pa
 

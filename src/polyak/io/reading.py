@@ -1,7 +1,9 @@
 """What a caller asks of a reader: how text files are laid out, and which columns are wanted."""
 
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+from polyak.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -11,21 +13,40 @@ class Layout:
     separator: str | None = None
     encoding: str | None = None
     header: bool | None = None
+    # A fit on files with no header records these two, since the places of the columns are then all that names them.
+    width: int | None = None
+    target: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.separator == r"\t":  # a tab is hard to type in a shell
+            object.__setattr__(self, "separator", "\t")
+        if (mark := self.separator) is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n'):
+            raise InputError(f"`separator` must be one ASCII character, such as ';' or '\\t', not {mark!r}")
+        try:
+            "".encode("utf-8" if self.encoding is None else self.encoding)
+        except (LookupError, ValueError):
+            raise InputError(f"`encoding` must name a text encoding, such as 'cp1252', not {self.encoding!r}") from None
 
 
 @dataclass(frozen=True)
 class Reading:
-    layout: Layout = Layout()
+    """The columns that a caller wants, and what it knows of the files."""
+
+    layout: Layout = Layout()  # as the user states it
     text: Collection[str] = ()  # columns that keep their spelling, even if it is all digits
     drop: Collection[str] = ()  # columns that are not read
     only: Collection[str] | None = None  # if given, no other column is read
+    named: Collection[str] = ()  # any other columns that the caller expects
+    fitted: Layout = Layout()  # that of the files on which the model was fitted
+    levels: Mapping[str, Collection[str]] = field(default_factory=dict)  # of the model's categories
 
-    def unread(self, columns: Iterable[str]) -> set[str]:
-        """The columns that are not wanted. They arrive empty, so that messages can still list them."""
-        columns = set(columns)
-        if self.only is not None:
-            return columns - answering(self.only, columns)
-        return answering(self.drop, columns)
+    def expected(self, columns: Collection[str]) -> set[str]:
+        """Those of these columns that the caller has named in any way."""
+        return answering([*self.text, *self.drop, *(self.only or ()), *self.named], columns)
+
+    def unread(self, columns: Collection[str]) -> set[str]:
+        """Those of these columns that are not wanted. They arrive empty, so that messages can still list them."""
+        return answering(self.drop, columns) if self.only is None else set(columns) - answering(self.only, columns)
 
 
 EVERYTHING = Reading()
@@ -40,3 +61,8 @@ def answering(names: Iterable[str], columns: Collection[str]) -> set[str]:
 
 def folded(name: object) -> str:
     return str(name).strip().casefold()
+
+
+def listing(names: Iterable[str], most: int = 5) -> str:
+    quoted = [f"{name!r:.60}" for name in names]
+    return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")

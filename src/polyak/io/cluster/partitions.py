@@ -39,7 +39,7 @@ def _files(data: Any, vectors: dict[str, Any]) -> list[str]:
         )
     for role in vectors:
         raise InputError(f"the workers read the files, so `{role}` must be the name of a column in them")
-    if STDIN in (files := expand(names)):
+    if STDIN in (files := expand(names)[0]):
         raise InputError("the workers of a cluster cannot read this process's standard input")
     return [str(Path(file).absolute()) for file in files]  # a worker has a working folder of its own
 

@@ -1,69 +1,105 @@
-"""Parquet and Arrow files, as batches."""
+"""Parquet and Arrow files and Delta tables, as batches."""
 
-import shutil
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import IO, Any
+
+import polars as pl
 
 from polyak.engine.threads import thread_count
-from polyak.errors import InputError
+from polyak.errors import InputError, require
 from polyak.io.batch import Batch, batch_rows
-from polyak.io.files.paths import Content
-from polyak.io.frames import frame_batches, to_frame
+from polyak.io.files.content import Content
+from polyak.io.frames import frame_batches, stored_index, to_frame
+from polyak.io.reading import Reading, listing
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
 
 
-def columnar_batches(content: Content) -> Iterator[Batch]:
+def columnar_batches(content: Content, reading: Reading) -> Iterator[Batch]:
     import pyarrow as pa
 
     kind, read = ("Parquet", _parquet) if content.start.startswith(PARQUET) else ("Arrow", _arrow)
-    with ExitStack() as stack:
-        file: Any = content.stream
-        if not content.is_plain_file:  # these formats keep their index at the end
-            file = stack.enter_context(tempfile.TemporaryFile(prefix="polyak-"))
-            file.write(content.start)
-            shutil.copyfileobj(content.stream, file)
-        file.seek(0)
-        try:
-            yield from read(file, content)
-        except pa.ArrowException as error:
-            raise InputError(f"{content.name} is a damaged or truncated {kind} file: {error}") from None
+    try:
+        yield from read(content.seekable(), content, reading)
+    except pa.ArrowException as error:
+        raise InputError(f"{content.name} is a damaged or truncated {kind} file: {error}") from None
 
 
-def _parquet(file: Any, content: Content) -> Iterator[Batch]:
+def delta_batches(folder: str, reading: Reading) -> Iterator[Batch]:
+    """The rows of the table's latest version, with its partitions as columns."""
+    deltalake = require("deltalake", "delta")
+    import pyarrow as pa
+
+    try:
+        table = deltalake.DeltaTable(folder)
+        names = [field.name for field in table.schema().fields]
+        in_order = {"datafusion.execution.target_partitions": "1"}  # several would interleave their rows by chance
+        scan = table.scan(columns=_wanted(names, reading), session_config=in_order)
+        for batch in frame_batches(pa.RecordBatchReader.from_stream(scan), reading):
+            yield replace(batch, frame=_padded(batch.frame, names), origin=folder)
+    except (deltalake.exceptions.DeltaError, pa.ArrowException, OSError, pl.exceptions.PanicException) as error:
+        raise InputError(f"the Delta table {folder} cannot be read: {str(error).splitlines()[0]}") from None
+
+
+def _parquet(file: IO[bytes], content: Content, reading: Reading) -> Iterator[Batch]:
     """Arrow's reader holds a page of each column at a time, where Polars' holds many row groups."""
     import pyarrow as pa
     from pyarrow.parquet import ParquetFile
 
     plain = ParquetFile(file)
+    schema = plain.schema_arrow
+    index = stored_index(schema, reading)
+    names = [name for name in schema.names if name not in index]
+    wanted = _wanted(names, reading)
     # Text is usually stored as a dictionary. Leaving it so saves spelling out, and then hashing, every value.
-    text = [
-        field.name for field in plain.schema_arrow if field.type in (pa.string(), pa.large_string(), pa.string_view())
-    ]
-    reader = ParquetFile(file, metadata=plain.metadata, read_dictionary=text, buffer_size=1 << 16, pre_buffer=False)
-    first, size = 0, batch_rows(len(reader.schema_arrow))
+    text = [field.name for field in schema if field.type in (pa.string(), pa.large_string(), pa.string_view())]
+    options = {"buffer_size": 1 << 16, "pre_buffer": False}
+    # Spark's timestamps would be read as nanoseconds, which wrap round in the year 2262.
+    reader = ParquetFile(
+        file, metadata=plain.metadata, read_dictionary=text, coerce_int96_timestamp_unit="us", **options
+    )
+    first, size, notes = 0, batch_rows(len(wanted)), _index_notes(index)
     for group in range(reader.num_row_groups):  # a reader of several keeps all that it has read
         rows = reader.metadata.row_group(group).num_rows
         even = rows // max(1, round(rows / size)) + 1  # a short remainder would leave a thread idle in every pass
-        for record in reader.iter_batches(even, [group], use_threads=thread_count() > 1):
-            done = (first + record.num_rows) / reader.metadata.num_rows
-            yield Batch(to_frame(record), content.name, first, done, packed=text)
-            first += record.num_rows
+        for record in reader.iter_batches(even, [group], wanted, use_threads=thread_count() > 1):
+            frame = _padded(to_frame(record.replace_schema_metadata(schema.metadata), reading, text), names)
+            done = (first + frame.height) / reader.metadata.num_rows
+            yield Batch(frame, content.name, first, done, packed=text, notes=() if first else notes)
+            first += frame.height
 
 
-def _arrow(file: Any, content: Content) -> Iterator[Batch]:
+def _arrow(file: IO[bytes], content: Content, reading: Reading) -> Iterator[Batch]:
     import pyarrow as pa
 
     if content.start.startswith(ARROW_FILE):
         reader = pa.ipc.open_file(file)
         records = map(reader.get_batch, range(reader.num_record_batches))
     else:
-        records = pa.ipc.open_stream(file)
-    for batch in frame_batches(map(_validated, records)):
-        yield replace(batch, origin=content.name, done=content.done())
+        records = reader = pa.ipc.open_stream(file)
+    notes = _index_notes(stored_index(reader.schema, reading))
+    for batch in frame_batches(map(_validated, records), reading):
+        yield replace(batch, origin=content.name, done=content.done(), notes=() if batch.first else notes)
+
+
+def _wanted(names: list[str], reading: Reading) -> list[str]:
+    """The columns to fetch. There is always one, by which the rows can be counted."""
+    unread = reading.unread(names)
+    return [name for name in names if name not in unread] or names[:1]
+
+
+def _padded(frame: pl.DataFrame, names: list[str]) -> pl.DataFrame:
+    """The frame with an empty column in the place of each that was not fetched."""
+    fetched, empty = frame.to_dict(), pl.repeat(None, frame.height, eager=True)
+    return frame if frame.columns == names else pl.DataFrame({name: fetched.get(name, empty) for name in names})
+
+
+def _index_notes(index: list[str]) -> tuple[str, ...]:
+    named = [name for name in index if not name.startswith("__")]
+    return (f"Left out as pandas' index, unless listed under `categorical` or `numeric`: {listing(named)}.",) * bool(
+        named
+    )
 
 
 def _validated(record: Any) -> Any:

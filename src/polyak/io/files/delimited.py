@@ -8,7 +8,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial, reduce
 from itertools import chain
 
 import numpy as np
@@ -17,66 +17,50 @@ import polars as pl
 from polyak.errors import InputError
 from polyak.io.ahead import read_ahead
 from polyak.io.batch import Batch
+from polyak.io.files.content import LONGEST_LINE, Content
 from polyak.io.files.dialect import Dialect, records, sniff
-from polyak.io.files.paths import LONGEST_LINE, Content
-from polyak.io.reading import folded
+from polyak.io.files.sheet import table_within
+from polyak.io.reading import Reading, answering
 
-_QUOTE = ord('"')
-_TOTALS = ("total", "totals", "grand total", "sum")
+_BAND = 1 << 17  # bytes scanned at once, so that the temporary arrays stay in cache
+_STRAY_QUOTE = re.compile(rb'"(?<![^\t\n]")(?!(?:[^"\t\n]++|"")*+" *+(?:[\t\r\n]|\Z))[^\t\r\n]*+')
+_PYTHON_CELLS = 100_000  # held at once as Python's strings, which take many times the room of Polars'
 
 
-def delimited_batches(content: Content, text: set[str]) -> Iterator[Batch]:
-    """Columns in `text` are not parsed as numbers. It grows, so that later files read a column as earlier ones did."""
-    chunks = content.whole_lines()
-    start = next(chunks, b"")
-    dialect = sniff(start, content.name)
-    alike = set(map(folded, text))
-    text |= {
-        name for name in dialect.names if name not in dialect.plain or (name not in text and folded(name) in alike)
-    }
-    notes = [f"Rows skipped above the header of {content.name}: {dialect.title_rows}."] * bool(dialect.title_rows)
-    body = _whole_records(chain([start[dialect.header_end :]], chunks), dialect.separator)
-    del start
-    parts = read_ahead((chunk, quotes, content.done()) for chunk, quotes in body)
-    first, peeked = 0, None
-    while part := peeked or next(parts, None):
-        (chunk, quotes, done), peeked = part, None
-        frame = None if quotes is None else _parse_quickly(chunk, quotes, dialect, text)
+def delimited_batches(chunks: Iterator[bytes], content: Content, reading: Reading) -> Iterator[Batch]:
+    start = next(chunks)
+    dialect = sniff(start, content.name, reading)
+    body = _whole_records(chain(iter([start[dialect.data_start :]]), chunks), dialect)
+    names = dialect.header.names
+    numeric = dialect.plain - answering(reading.text, names) - reading.unread(names)
+    return table_within(_parsed(body, dialect, numeric, content), dialect.header, reading)
+
+
+def _parsed(
+    body: Iterator[tuple[bytes, np.ndarray | None]], dialect: Dialect, numeric: set[str], content: Content
+) -> Iterator[Batch]:
+    """Columns in `numeric` are parsed as numbers, which is quickest, until they show something else."""
+    first = 0
+    for chunk, quotes, done in read_ahead((chunk, quotes, content.done()) for chunk, quotes in body):
+        if len(dialect.header.names) > 1 and chunk.endswith((b"\n\n", b"\n\r\n")):
+            chunk = chunk.rstrip(b"\r\n")
+        frame = None if quotes is None else _parse_quickly(chunk, quotes, dialect, numeric)
         if frame is None:
             frame = _parse_carefully(chunk, dialect, content.name, first)
-            _note_text(frame, text)
-        # Look past a chunk only when it matters: on a pipe, that holds back rows that are ready.
-        labelled = frame.height and str(frame[-1, 0]).strip(" :").lower() in _TOTALS
-        if labelled and not (peeked := next(parts, None)):
-            fate = "looks like a total, but was read as data"
-            if _ends_in_sums(frame):  # blanked and not removed, so that predictions still match the rows
-                frame, fate = pl.concat([frame[:-1], frame.clear(1)], rechunk=True), "is a total, and was left out"
-            notes.append(f"Row {first + frame.height} of {content.name} {fate}.")
-        respell = partial(_as_written, chunk, dialect, content.name, first)
-        yield Batch(frame, content.name, first, done, untyped=True, notes=tuple(notes), respell=respell)
-        first, notes = first + frame.height, []
+            numeric -= _not_numbers(frame, numeric)
+        yield Batch(frame, content.name, first, done, respell=partial(_as_text, chunk, dialect, numeric))
+        first += frame.height
 
 
-def _as_written(chunk: bytes, dialect: Dialect, name: str, first: int, columns: list[str]) -> pl.DataFrame:
-    schema = dict.fromkeys(dialect.names, pl.String)
-    return pl.read_csv(chunk.rstrip(b"\r\n"), has_header=False, separator=dialect.separator, schema=schema)[columns]
-
-
-def _ends_in_sums(frame: pl.DataFrame) -> bool:
-    """Whether the last row has a label of its own, and an empty cell or a number as large as all above it together."""
-    if (frame.to_series()[:-1] == frame[-1, 0]).any():
-        return False
-    numbers = frame.cast(pl.Float64, strict=False)
-    pairs = zip(numbers.row(-1), numbers[:-1].sum().row(0), strict=True)
-    return bool({None, ""} & set(frame.row(-1))) or any(last and last >= 0.999 * above > 0 for last, above in pairs)
-
-
-def _whole_records(chunks: Iterator[bytes], separator: str) -> Iterator[tuple[bytes, np.ndarray | None]]:
+def _whole_records(chunks: Iterator[bytes], dialect: Dialect) -> Iterator[tuple[bytes, np.ndarray | None]]:
     """Chunks that do not end inside a quoted value, each with the places of its quotes if they are all regular."""
-    rest = b""
+    rest, separator = b"", dialect.separator
     for chunk in chunks:
         chunk = rest + chunk
         quotes = _regular_quotes(chunk, separator)
+        if separator == "\t" and _has_stray_quotes(chunk, quotes, len(dialect.header.names)):
+            chunk = _STRAY_QUOTE.sub(lambda field: b'"' + field[0].replace(b'"', b'""') + b'"', chunk)
+            quotes = _regular_quotes(chunk, separator)
         end = len(chunk)
         if quotes is None:
             end = _end_of_records(chunk, separator)
@@ -92,12 +76,23 @@ def _whole_records(chunks: Iterator[bytes], separator: str) -> Iterator[tuple[by
         yield rest, None
 
 
+def _has_stray_quotes(chunk: bytes, quotes: np.ndarray | None, width: int) -> bool:
+    """Many writers of TSV quote nothing. Where each line is a whole row, a quote left open is an ordinary character."""
+    if quotes is not None and (not len(quotes) or not (np.searchsorted(quotes, _places(chunk, "\t\n")) % 2).any()):
+        return False
+    return width > 1 and all(line.count(b"\t") == width - 1 for line in chunk.splitlines() if line)
+
+
+def _places(chunk: bytes, characters: str) -> np.ndarray:
+    content = np.frombuffer(chunk, np.uint8)
+    return np.flatnonzero(reduce(np.logical_or, (content == ord(character) for character in characters)))
+
+
 def _regular_quotes(chunk: bytes, separator: str) -> np.ndarray | None:
     """Where the quotes are, or None unless each one opens a field, closes a field or is doubled."""
     if b'"' not in chunk:
         return np.empty(0, np.intp)
-    content = np.frombuffer(chunk, np.uint8)
-    quotes = np.flatnonzero(content == _QUOTE)
+    content, quotes = np.frombuffer(chunk, np.uint8), _places(chunk, '"')
     is_edge = np.zeros(256, bool)
     is_edge[list(f'{separator}\r\n"'.encode())] = True
     neighbours = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
@@ -115,36 +110,57 @@ def _end_of_records(chunk: bytes, separator: str) -> int:
     return complete.end() if complete else 0
 
 
-def _parse_quickly(chunk: bytes, quotes: np.ndarray, dialect: Dialect, text: set[str]) -> pl.DataFrame | None:
-    if chunk.endswith((b"\n\n", b"\n\r\n")):
-        chunk = chunk.rstrip(b"\r\n")
+def _parse(chunk: bytes, dialect: Dialect, numeric: set[str]) -> pl.DataFrame | None:
+    schema = {name: pl.Float64 if name in numeric else pl.String for name in dialect.header.names}
+    try:
+        return pl.read_csv(chunk, has_header=False, separator=dialect.separator, schema=schema)
+    except (pl.exceptions.PolarsError, OSError):  # the second when a row starts like an archive
+        return None
 
-    def parse(numeric: set[str]) -> pl.DataFrame | None:
-        schema = {name: pl.Float64 if name in numeric else pl.String for name in dialect.names}
-        try:
-            return pl.read_csv(chunk, has_header=False, separator=dialect.separator, schema=schema)
-        except (pl.exceptions.PolarsError, OSError):  # the second when a row starts like an archive
-            return None
 
-    frame = parse(dialect.plain - text)
-    if frame is None and (frame := parse(set())) is not None:
-        _note_text(frame, text)
+def _as_text(chunk: bytes, dialect: Dialect, numeric: set[str], names: list[str]) -> pl.DataFrame | None:
+    """The chunk as it is written. Later ones keep the spelling of these columns, which spares parsing them twice."""
+    numeric.difference_update(names)
+    return _parse(chunk, dialect, set())
+
+
+def _parse_quickly(chunk: bytes, quotes: np.ndarray, dialect: Dialect, numeric: set[str]) -> pl.DataFrame | None:
+    """None unless every row is whole. Columns that prove not to be plain numbers are taken out of `numeric`."""
+
+    @cache
+    def separators() -> np.ndarray:
+        places = _places(chunk, dialect.separator)
+        return places[np.searchsorted(quotes, places) % 2 == 0] if len(quotes) else places
+
+    names = dialect.header.names
+    if numeric & dialect.whole and len(padded := _leading_zeros(chunk, dialect.separator)):
+        # Each row has one separator fewer than it has fields, so its first field and its last are counted alike.
+        columns = set(np.unique(np.searchsorted(separators(), padded) % max(1, len(names) - 1)).tolist())
+        numeric -= {names[j] for j in columns | ({-1} if 0 in columns else set())}
+    frame = _parse(chunk, dialect, numeric)
+    if frame is None and (frame := _parse(chunk, dialect, set())) is not None:
+        numeric -= _not_numbers(frame, numeric)
     if frame is None or not frame.to_series(-1).has_nulls():  # a short or blank row leaves a null there
         return frame
-    is_separator = np.frombuffer(chunk, np.uint8) == ord(dialect.separator)
-    if len(quotes):
-        count = np.count_nonzero(np.searchsorted(quotes, np.flatnonzero(is_separator)) % 2 == 0)
-    else:
-        count = np.count_nonzero(is_separator)
-    return frame if count == frame.height * (frame.width - 1) and count else None
+    return frame if len(separators()) == frame.height * (frame.width - 1) else None
+
+
+def _leading_zeros(chunk: bytes, separator: str) -> np.ndarray:
+    """Where fields start like the code 007, which would lose its zeros as a number."""
+    found = [np.zeros(1 if re.match(rb"0\d", chunk) else 0, np.intp)]
+    for start in range(0, len(chunk), _BAND):
+        band = np.frombuffer(chunk, np.uint8)[start : start + _BAND + 2]
+        opens_field = (band[:-2] == ord(separator)) | (band[:-2] <= ord('"'))  # which includes spaces and line ends
+        found.append(np.flatnonzero(opens_field & (band[1:-1] == ord("0")) & (band[2:] - ord("0") < 10)) + start + 1)
+    return np.concatenate(found)
 
 
 def _parse_carefully(chunk: bytes, dialect: Dialect, name: str, first: int) -> pl.DataFrame:
-    width = len(dialect.names)
+    width = len(dialect.header.names)
     unfinished = _end_of_records(chunk, dialect.separator) < len(chunk)
     frames, rows = [], []
     try:
-        for row in records(io.StringIO(chunk.decode(), ""), dialect.separator):
+        for row in records(io.StringIO(chunk.decode(), ""), dialect.separator, width):
             if unfinished:
                 raise InputError(f"row {first + 1} of {name} opens a quote that is not closed")
             if len(row) != width and not any(row):
@@ -156,7 +172,7 @@ def _parse_carefully(chunk: bytes, dialect: Dialect, name: str, first: int) -> p
                     f"{dialect.separator.join(row)!r:.80}"
                 )
             rows.append(row[:width])
-            if len(rows) * width > 100_000:  # Python's strings take many times the room of Polars'
+            if len(rows) * width > _PYTHON_CELLS:
                 frames.append(_text_frame(rows, dialect))
                 rows = []
     except csv.Error as error:
@@ -165,13 +181,10 @@ def _parse_carefully(chunk: bytes, dialect: Dialect, name: str, first: int) -> p
 
 
 def _text_frame(rows: list[list[str]], dialect: Dialect) -> pl.DataFrame:
-    return pl.DataFrame(rows, dict.fromkeys(dialect.names, pl.String), orient="row")
+    return pl.DataFrame(rows, dict.fromkeys(dialect.header.names, pl.String), orient="row")
 
 
-def _note_text(frame: pl.DataFrame, text: set[str]) -> None:
-    """Stop expecting plain numbers of the columns that have shown something else."""
-    for values in frame:
-        if values.name not in text:
-            stripped = values.str.strip_chars_start()
-            if (stripped.cast(pl.Float64, strict=False).is_null() & (stripped != "")).any():
-                text.add(values.name)
+def _not_numbers(text: pl.DataFrame, names: set[str]) -> set[str]:
+    """Those of these columns that hold anything but plain numbers."""
+    stripped = (text[name].str.strip_chars_start() for name in names.copy())
+    return {v.name for v in stripped if (v.cast(pl.Float64, strict=False).is_null() & (v != "")).any()}

@@ -2,89 +2,82 @@
 
 import csv
 import io
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
 from polyak.errors import InputError
-from polyak.io.batch import check_names
-from polyak.io.files.paths import LONGEST_LINE
+from polyak.io.files.content import LONGEST_LINE
+from polyak.io.files.sheet import SAMPLE_ROWS, Header, Row, find_header
+from polyak.io.reading import Reading
 
 _SEPARATORS = "\t;|,"  # ties go to the one least likely to occur within values
-_SAMPLE_BYTES, _SAMPLE_ROWS = 1 << 17, 300
+_NO_SEPARATOR = "\x1f"  # stands in for the separator of a single column
+_SAMPLE_BYTES, _FEWEST_LINES = 1 << 17, 12  # the sample holds several lines however long they are
 
 
 @dataclass(frozen=True)
 class Dialect:
     separator: str
-    names: list[str]
-    header_end: int  # in bytes
-    title_rows: int
+    header: Header
+    data_start: int  # in bytes
     plain: set[str]  # columns that start with nothing but numbers as a program writes them
+    whole: set[str]  # those of them that start with nothing but digits
 
 
-def records(lines: io.StringIO, separator: str) -> Iterator[list[str]]:
-    """Rows of fields, without blank lines."""
+def records(lines: io.StringIO, separator: str, width: int = 0) -> Iterator[list[str]]:
+    """Rows of fields. A blank line is no row, except in a single column, where it is a gap."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_LINE))
     rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    return (row for row in rows if len(row) > 1 or (row and row[0].strip()))
+    return (row or [""] for row in rows if width == 1 or len(row) > 1 or (row and row[0].strip()))
 
 
-def sniff(chunk: bytes, name: str) -> Dialect:
-    """Choose the separator under which most rows have the same width. `csv.Sniffer` is misled by title rows."""
-    end = max(chunk.find(b"\n", _SAMPLE_BYTES), *_line_ends(chunk, 12)) + 1
-    text = (chunk[:end] if len(chunk) > end > _SAMPLE_BYTES else chunk).decode()
+def sniff(chunk: bytes, name: str, reading: Reading) -> Dialect:
+    """Choose the separator that shows an expected name, or else under which most rows have the same width.
+
+    `csv.Sniffer` is misled by title rows.
+    """
+    lines = re.match(rb"(?:.*+\n){%d}" % _FEWEST_LINES, chunk)
+    end = max(chunk.find(b"\n", _SAMPLE_BYTES) + 1 or len(chunk), lines.end() if lines else len(chunk))
+    text = chunk[:end].decode()
     if "\0" in text:
-        raise InputError(f"{name} is not UTF-8 text, Parquet or Arrow")
-    if text.lstrip().startswith(("{", "[{", "<?xml", "<!")):
-        raise InputError(f"{name} looks like JSON or markup: save the table as CSV or Parquet")
-    readings = {s: list(islice(records(io.StringIO(text, ""), s), _SAMPLE_ROWS)) for s in _SEPARATORS if s in text}
-    separator = max(readings, key=lambda s: _usual_width(readings[s])[1], default=",")
-    width, agreeing = _usual_width(readings.get(separator, []))
-    lines = io.StringIO(text, "")
-    rows = records(lines, separator)
-    if 2 * agreeing < len(readings.get(separator, [])) and agreeing < 2:
-        width = 1
-    titles: list[list[str]] = []
-    for header in rows:
-        if _is_header(header, width):
-            break
-        titles.append(header)
-    else:
-        raise InputError(f"{name} has no header row" if titles else f"{name} is empty")
-    if titles and len(titles[-1]) > max(1, width / 2) and all(titles[-1]) and any(_are_plain((f,)) for f in header):
-        raise InputError(f"the header of {name} has {len(titles[-1])} fields, but its rows have {width}")
-    names = [field.strip() or f"column_{k}" for k, field in enumerate(header, 1)]
-    check_names(names, name)
-    header_end = len(text[: lines.tell()].encode())
-    sample = [row for row in islice(rows, _SAMPLE_ROWS) if len(row) == len(names)]
-    columns = dict(zip(names, zip(*sample, strict=True), strict=False))
+        raise InputError(f"{name} is not UTF-8 text, Parquet, Arrow or a workbook: if it is text, name its `encoding`")
+    if re.match(r"\s*(?:\[\s*[{\[]|<\?xml|<!|<html)", text):
+        raise InputError(f"{name} looks like a JSON document or markup: save the table as CSV, JSON lines or Parquet")
+    usual = [mark for mark in (reading.fitted.separator or "") + _SEPARATORS if mark in text]
+    samples = {
+        mark: list(islice(records(io.StringIO(text, ""), mark), SAMPLE_ROWS))
+        for mark in reading.layout.separator or [*usual, _NO_SEPARATOR]
+    }
+
+    def merit(mark: str) -> tuple[bool, int]:
+        width, agreeing = _usual_width(samples[mark])
+        top = {field.strip() for row in samples[mark][:_FEWEST_LINES] if len(row) == width for field in row}
+        return bool(reading.expected(top)), agreeing
+
+    separator = max(samples, key=merit)
+    width, stream = _usual_width(samples[separator])[0], io.StringIO(text, "")
+    rows, ends = [], [0]
+    for row in islice(records(stream, separator, width), SAMPLE_ROWS):
+        rows.append(row)
+        ends.append(stream.tell())
+    header = find_header([*rows], width, name, reading)
+    sample = [row for row in rows[header.start :] if len(row) == width]
+    columns = dict(zip(header.names, zip(*sample, strict=True), strict=False))
     plain = {column for column, values in columns.items() if _are_plain(values)}
-    return Dialect(separator, names, header_end, sum(map(any, titles)), plain)
-
-
-def _line_ends(chunk: bytes, count: int) -> Iterator[int]:
-    """Where the first lines end, so that a sample holds several however long they are."""
-    end = -1
-    for _ in range(count):
-        end = chunk.find(b"\n", end + 1)
-        yield end if end >= 0 else len(chunk)
+    whole = {column for column in plain if "".join(columns[column]).isdigit()}
+    return Dialect(separator, header, len(text[: ends[header.start]].encode()), plain, whole)
 
 
 def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
-    """The commonest number of fields above one, and how many rows have it."""
-    widths = Counter(len(row) for row in rows if len(row) > 1)
-    return widths.most_common(1)[0] if widths else (1, 0)
+    """The commonest number of fields above one, and how many rows have it. One odd row does not make columns."""
+    width, agreeing = next(iter(Counter(len(row) for row in rows if len(row) > 1).most_common(1)), (1, 0))
+    return (1, 0) if agreeing == 1 and len(rows) > 2 else (width, agreeing)
 
 
-def _is_header(row: list[str], width: int) -> bool:
-    """Spreadsheets pad a title with empty cells to the width of the table."""
-    is_padded = not row[-1].strip() and sum(map(bool, row)) <= max(1, width / 2)
-    return len(row) == width and not is_padded
-
-
-def _are_plain(values: tuple[str, ...]) -> bool:
+def _are_plain(values: Row) -> bool:
     try:
         return bool([float(value) for value in values if value])
     except ValueError:

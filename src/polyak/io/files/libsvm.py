@@ -8,23 +8,24 @@ import polars as pl
 from polyak.engine.rows import Sparse, frozen
 from polyak.errors import InputError
 from polyak.io.arrays import MatrixBatch
-from polyak.io.files.paths import Content
+from polyak.io.files.content import Content
+from polyak.io.reading import Layout, Reading
 
 LARGEST_INDEX = 100_000_000
 _SPACES = bytes.maketrans(b"\t\r", b"  ")
 
 
-def libsvm_batches(content: Content) -> Iterator[MatrixBatch]:
+def libsvm_batches(chunks: Iterator[bytes], content: Content, reading: Reading) -> Iterator[MatrixBatch]:
     """Rows whose columns are the file's own indices, whether those start at 0 or at 1."""
     first = 1
-    for chunk in content.whole_lines():
+    for chunk in chunks:
         lines = pl.Series([chunk.translate(_SPACES).decode().removesuffix("\n")]).str.split("\n").explode()
         if b"#" in chunk:
             lines = lines.str.replace("#.*", "")
         rows, labels = _parse(lines, first, content.name)
         first += len(lines)
         if len(labels):
-            yield MatrixBatch(rows, labels, content.name, content.done())
+            yield MatrixBatch(rows, labels, content.name, content.done(), Layout(encoding=reading.layout.encoding))
 
 
 def _parse(lines: pl.Series, first: int, name: str) -> tuple[Sparse, np.ndarray]:

@@ -1,127 +1,103 @@
-"""Which files a name stands for, and their bytes."""
+"""Which files a name stands for. A folder means what it means to Spark, Hive and Dask."""
 
 import glob
-import io
 import os
-import sys
-import zlib
+import re
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from fnmatch import fnmatch
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from polyak.errors import InputError
+from polyak.io.reading import listing
 
 STDIN = "-"
-CHUNK_BYTES = 8 << 20
-LONGEST_LINE = 8 << 20
 
-_FORMATS = {".csv", ".tsv", ".tab", ".parquet", ".pq", ".arrow", ".arrows", ".feather", ".ipc", ".svm", ".libsvm"}
-_ARCHIVES = {".gz", ".zst", ".zstd", ".bz2", ".xz", ".zip"}
+_HIDDEN = re.compile(r"\.|_(?!.*=)|~\$|.*(\._COPYING_|_\$folder\$)$")  # markers, locks and unfinished work
+_DOCUMENT = re.compile(r"(?i)readme|licen[cs]e|notice|changelog")
+# A file is surely data if it is named as engines name their parts, or has a table's extension or none.
+_DATA = re.compile(
+    r"(?i)(part[-.]\d.*|[^.]*|.*\.(part|csv|tsv|tab|jsonl|ndjson|parquet|parq|pq|arrows?|feather|ipc|(lib)?svm))"
+    r"(\.(gz|zstd?|bz2|xz|zip))?"
+)
 
 
-def expand(names: Iterable[Any]) -> list[str]:
-    """The files behind paths, patterns and folders. Each pattern and folder gives its files in sorted order."""
-    files = []
+def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
+    """The files and Delta tables behind paths, patterns and folders, and notes on the files that were passed over."""
+    files, notes = [], []
     for name in map(os.fspath, names):
-        if name == STDIN:
-            files.append(name)
-            continue
         if "://" in name:
             raise InputError(f"{name} is not a local file: download it, or pass a lazy Polars frame that scans it")
-        path = Path(name).expanduser()
-        found = [str(path)] if path.exists() else sorted(glob.glob(str(path), recursive=True))  # noqa: PTH207
+        path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's own raises for a file called ~draft)
+        try:
+            if name == STDIN or (path.exists() and not path.is_dir()):
+                files.append(name if name == STDIN else str(path))
+                continue
+            found, skipped = _sorted_out(path)
+        except OSError as error:
+            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+        if not found and (skipped or path.exists()):
+            raise InputError(f"{name} has no data files" + f", only {listing(skipped)}" * bool(skipped))
         if not found:
             raise InputError(f"no file matches {name}" if glob.has_magic(name) else f"there is no file {name}")
-        inside = (file for match in found for file in (_within(Path(match)) if Path(match).is_dir() else [match]))
-        files += dict.fromkeys(inside)
-    return files
+        files += found
+        notes += [f"Skipped in {name} as not data, or as repeats: {listing(skipped)}."] * bool(skipped)
+    return files, notes
 
 
-class Content:
-    """The decompressed bytes of an open file."""
-
-    def __init__(self, name: str, raw: IO[bytes], stream: IO[bytes], size: int) -> None:
-        self.name, self.stream = name, stream
-        self.is_plain_file = size > 0 and stream is raw
-        self._raw, self._size = raw, size
-        self.start = stream.read(1 << 16)  # enough to tell the format
-
-    def done(self) -> float | None:
-        return min(1.0, self._raw.tell() / self._size) if self._size else None
-
-    def whole_lines(self) -> Iterator[bytes]:
-        """All the bytes, in chunks that end where a line does."""
-        start = self.start.removeprefix(b"\xef\xbb\xbf")
-        if b"\n" not in start and b"\r" in start.rstrip() and b"\0" not in start:
-            raise InputError(f"{self.name} ends lines with a bare carriage return: save it with Unix or Windows ends")
-        while (body := self.stream.read(max(1, CHUNK_BYTES - len(start)))) or start:
-            end = self.stream.readline(LONGEST_LINE)
-            if len(end) == LONGEST_LINE:
-                raise InputError(f"{self.name} has a line longer than the limit of {LONGEST_LINE >> 20} MB")
-            yield b"".join([start, body, end])
-            start = b""
-
-
-@contextmanager
-def opened(path: str) -> Iterator[Content]:
-    """Open a file or standard input. Failures to read it, now or inside the block, are reported under its name."""
-    name = "standard input" if path == STDIN else path
-    with ExitStack() as stack:
-        try:
-            raw: Any = sys.stdin.buffer if path == STDIN else stack.enter_context(Path(path).open("rb"))
-            size = Path(path).stat().st_size if path != STDIN and Path(path).is_file() else 0
-            yield Content(name, raw, _decompressed(raw, name, stack), size)
-        except EOFError:
-            raise InputError(f"{name} is truncated: the archive ends before its data does") from None
-        except UnicodeDecodeError:
-            raise InputError(f"{name} is not UTF-8 text: save it with that encoding") from None
-        except Exception as error:
-            archive_fault = type(error).__name__ in ("LZMAError", "BadZipFile")  # from modules imported on demand
-            if not archive_fault and not isinstance(error, OSError | zlib.error):
-                raise
-            reason = getattr(error, "strerror", None) or f"it is damaged or truncated ({error})"
-            raise InputError(f"cannot read {name}: {reason}") from None
+def _sorted_out(pattern: Path) -> tuple[list[str], list[str]]:
+    """The data files of a folder or a pattern in sorted order, and the names of the others, hidden ones last."""
+    found: list[Path] = []
+    seen: list[Path] = []
+    checked: set[Path] = set()
+    spelt_out = [part for part in pattern.parts if _HIDDEN.match(part)]
+    matches = [pattern] if pattern.exists() else sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
+    for match in matches:
+        hidden = filter(_HIDDEN.match, match.parts)
+        if not all(part in spelt_out or any(fnmatch(part, given) for given in spelt_out) for part in hidden):
+            seen.append(match)
+            continue
+        for folder in set(match.absolute().parents) - checked:
+            _refuse_managed(folder)
+            checked.add(folder)
+        inside = list(_walk(match, {match.resolve()})) if match.is_dir() else [(match, True)]
+        visible = [path for path, wanted in inside if wanted and (path.is_dir() or path.stat().st_size)]
+        possible = [path for path in visible if not _DOCUMENT.fullmatch(path.stem)]
+        found += [path for path in possible if _DATA.fullmatch(path.name) or path.is_dir()] or possible
+        seen += [path for path, _ in inside]
+    # A link such as `latest` repeats rows, unless a folder named like year=2024 gives them another value.
+    distinct = {(path.resolve(), *(part for part in path.parts if "=" in part)): path for path in reversed(found)}
+    skipped = {path.name for path in set(seen).difference(distinct.values())}
+    return [str(path) for path in sorted(distinct.values())], sorted(
+        skipped, key=lambda name: (bool(_HIDDEN.match(name)), name)
+    )
 
 
-def _decompressed(raw: Any, name: str, stack: ExitStack) -> Any:
-    magic = raw.peek(10)
-    if magic.startswith(b"\x1f\x8b"):
-        import gzip
-
-        return stack.enter_context(gzip.open(raw))
-    if magic.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow as pa
-
-        return io.BufferedReader(pa.CompressedInputStream(raw, "zstd"))
-    if magic.startswith(b"BZh") and magic[4:10] == b"1AY&SY":
-        import bz2
-
-        return stack.enter_context(bz2.open(raw))
-    if magic.startswith(b"\xfd7zXZ"):
-        import lzma
-
-        return stack.enter_context(lzma.open(raw))
-    if magic.startswith(b"PK\x03\x04"):
-        import zipfile
-
-        archive = stack.enter_context(zipfile.ZipFile(raw))
-        members = [m for m in archive.namelist() if not m.endswith("/") and not m.startswith("__MACOSX")]
-        if len(members) != 1:
-            raise InputError(f"{name} is a workbook or an archive of {len(members)} files: save the table as CSV")
-        return stack.enter_context(archive.open(members[0]))
-    return raw
+def _walk(folder: Path, above: set[Path]) -> Iterator[tuple[Path, bool]]:
+    """Every file at any depth, with whether it may be data. A Delta table counts as one file."""
+    if _is_delta(folder):
+        yield folder, True
+        return
+    _refuse_managed(folder)
+    for path in sorted(folder.iterdir()):
+        if _HIDDEN.match(path.name):
+            yield path, False
+        elif path.is_dir() and path.resolve() not in above:
+            yield from _walk(path, above | {path.resolve()})
+        else:
+            yield path, not path.is_dir()  # a link back to a folder above would never end
 
 
-def _within(folder: Path) -> list[str]:
-    """Data files at any depth, without hidden ones and markers such as _SUCCESS."""
-    files = [
-        str(path)
-        for path in sorted(folder.rglob("*"))
-        if path.is_file()
-        and not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts)
-        and (path.with_suffix("") if path.suffix.lower() in _ARCHIVES else path).suffix.lower() in _FORMATS
-    ]
-    if not files:
-        raise InputError(f"the folder {folder} has no file ending in {', '.join(sorted(_FORMATS))}")
-    return files
+def _refuse_managed(folder: Path) -> None:
+    """These tables keep the files of deleted rows, and only their logs say which count."""
+    if _is_delta(folder):
+        raise InputError(f"only the log of the Delta table {folder} says which rows count: pass that folder itself")
+    for kind, sign in ("an Iceberg", "metadata/*.metadata.json"), ("a Hudi", ".hoodie/hoodie.properties"):
+        if any(folder.glob(sign)):
+            raise InputError(
+                f"{folder} is {kind} table, which cannot be read as files: pass a lazy frame that scans it"
+            )
+
+
+def _is_delta(folder: Path) -> bool:
+    return (folder / "_delta_log").is_dir()

@@ -3,45 +3,84 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
+from urllib.parse import unquote
+
+import polars as pl
 
 from polyak.errors import InputError
 from polyak.io.ahead import read_ahead
 from polyak.io.arrays import MatrixBatch
 from polyak.io.batch import Batch
-from polyak.io.files.columnar import ARROW_FILE, ARROW_STREAM, PARQUET, columnar_batches
+from polyak.io.files.columnar import ARROW_FILE, ARROW_STREAM, PARQUET, columnar_batches, delta_batches
+from polyak.io.files.content import opened, size_of
 from polyak.io.files.delimited import delimited_batches
-from polyak.io.files.folders import with_folder_columns
+from polyak.io.files.excel import WORKBOOKS, excel_batches
+from polyak.io.files.json_lines import json_batches
 from polyak.io.files.libsvm import libsvm_batches
-from polyak.io.files.paths import STDIN, Content, expand, opened
-from polyak.io.reading import Reading
+from polyak.io.files.paths import STDIN, expand
+from polyak.io.reading import Reading, answering
 
 # After any comments and lines that have only a label, a label followed by a pair.
-_LIBSVM = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s|#.*+|[-+.\d]++[ \t\r]*+\n)*+[-+.,\deE]++[ \t]++(?:qid|\d+):[-+.\d]")
+_LIBSVM = re.compile(rb"(?:\s|#.*+|[-+.\d]++[ \t\r]*+\n)*+[-+.,\deE]++[ \t]++(?:qid|\d+):[-+.\d]")
+_JSON = re.compile(rb'\s*+\{\s*+["}]')
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 def file_batches(names: Iterable[object], reading: Reading) -> Iterator[Batch | MatrixBatch]:
-    return read_ahead(_all_batches(expand(names), {*reading.text, *reading.drop}))
+    return read_ahead(_all_batches(*expand(names), reading))
 
 
-def _all_batches(paths: list[str], text: set[str]) -> Iterator[Batch | MatrixBatch]:
-    sizes = [Path(path).stat().st_size if path != STDIN and Path(path).is_file() else 0 for path in paths]
+def _all_batches(paths: list[str], notes: list[str], reading: Reading) -> Iterator[Batch | MatrixBatch]:
+    sizes = list(map(size_of, paths))
     before, total = 0, sum(sizes) if all(sizes) else 0
     kinds = set()
     for path, size in zip(paths, sizes, strict=True):
-        with opened(path) as content:
-            for batch in _batches(content, text):
-                kinds.add(type(batch))
-                if len(kinds) > 1:
-                    raise InputError(f"{content.name} cannot join the files before it: LIBSVM and tables do not mix")
-                whole = with_folder_columns(batch, path, text) if isinstance(batch, Batch) else batch
-                yield replace(whole, done=(before + size * (batch.done or 0)) / total if total else None)
+        for batch in _batches(path, reading):
+            kinds.add(type(batch))
+            if len(kinds) > 1:
+                raise InputError(f"{batch.origin} cannot join the files before it: LIBSVM and tables do not mix")
+            whole = _with_folder_columns(batch, path, reading) if isinstance(batch, Batch) else batch
+            done = (before + size * (batch.done or 0)) / total if total else None
+            yield replace(whole, done=done, notes=(*notes, *batch.notes))
+            notes = []
         before += size
 
 
-def _batches(content: Content, text: set[str]) -> Iterator[Batch | MatrixBatch]:
-    if content.start.startswith((PARQUET + b"\x15", ARROW_FILE + b"\0", ARROW_STREAM)):
-        return columnar_batches(content)
-    if _LIBSVM.match(content.start) or {".svm", ".libsvm"} & set(Path(content.name.lower()).suffixes[-2:]):
-        return libsvm_batches(content)
-    return delimited_batches(content, text)
+def _batches(path: str, reading: Reading) -> Iterator[Batch | MatrixBatch]:
+    if path != STDIN and Path(path).is_dir():
+        yield from delta_batches(path, reading)
+        return
+    with opened(path) as content:
+        if content.start.startswith((PARQUET + b"\x15", ARROW_FILE + b"\0", ARROW_STREAM)):
+            yield from columnar_batches(content, reading)
+        elif content.start.startswith(WORKBOOKS):
+            yield from excel_batches(content, reading)
+        else:
+            lines = content.whole_lines(reading.layout.encoding or reading.fitted.encoding)
+            start = next(lines, b"")
+            is_libsvm = _LIBSVM.match(start) or {".svm", ".libsvm"} & set(Path(path.lower()).suffixes[-2:])
+            read = libsvm_batches if is_libsvm else json_batches if _JSON.match(start) else delimited_batches
+            chunks = chain(iter([start]), lines)
+            del start
+            yield from (delimited_batches if reading.layout.separator else read)(chunks, content, reading)
+
+
+def _with_folder_columns(batch: Batch, path: str, reading: Reading) -> Batch:
+    """Add the columns that folders such as year=2024 stand for, unless the file has its own of that name."""
+    pairs = [folder.partition("=") for folder in Path(path).parent.parts if "=" in folder[1:]]
+    found = {unquote(key): unquote(value) for key, _, value in pairs}
+    found = {name: value for name, value in found.items() if not answering([name], batch.frame.columns)}
+    if not found:
+        return batch
+    text = answering(reading.text, found)
+    columns = {name: _literal(value, name in text) for name, value in found.items()}
+    return replace(batch, frame=batch.frame.with_columns(**columns), from_folders=tuple(found))
+
+
+def _literal(value: str, is_text: bool) -> pl.Expr:
+    for dtype in () if is_text else (pl.Int64, pl.Float64):
+        if (number := pl.Series([value]).cast(dtype, strict=False).item()) is not None:
+            return pl.lit(number, dtype)
+    return pl.lit(None if value == _NO_VALUE else value, pl.String)

@@ -1,0 +1,127 @@
+"""The bytes of a file or of standard input, decompressed."""
+
+import codecs
+import io
+import shutil
+import sys
+import tempfile
+import zlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from polyak.errors import InputError
+from polyak.io.files.paths import STDIN
+
+CHUNK_BYTES = 8 << 20  # enough to keep all of Polars' threads busy
+LONGEST_LINE = 8 << 20
+ZIP = b"PK\x03\x04"
+_START_BYTES = 1 << 16  # enough to tell the format
+
+
+class Content:
+    """An open file. Whatever it needs in order to be read is closed with `stack`."""
+
+    def __init__(self, name: str, raw: Any, size: int, stack: ExitStack) -> None:
+        self.name, self._raw, self._size, self._stack = name, raw, size, stack
+        self._stream, self.start = raw, b""
+        self._stream = self._decompressed()
+        self.start = self._stream.read(_START_BYTES)
+
+    def done(self) -> float | None:
+        """The share that has been read, unless this is a pipe."""
+        return min(1.0, self._raw.tell() / self._size) if self._size else None
+
+    def seekable(self) -> IO[bytes]:
+        """All the bytes as a file, for the formats that keep their index at the end."""
+        file = self._stream
+        if not self._size or file is not self._raw:
+            file = self._stack.enter_context(tempfile.TemporaryFile(prefix="polyak-"))  # noqa: SIM115
+            file.write(self.start)
+            shutil.copyfileobj(self._stream, file)
+        file.seek(0)
+        return file
+
+    def whole_lines(self, encoding: str | None) -> Iterator[bytes]:
+        """All the text as UTF-8, in chunks that end where a line does. Bare carriage returns become line feeds."""
+        decoder = None  # most files need none, and it would copy them three times
+        if encoding is not None or self.start.count(b"\r") > 2 * self.start.count(b"\n"):
+            decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding or "utf-8")(), translate=True)
+        block, rest, is_first = self.start + self._stream.read(max(0, CHUNK_BYTES - len(self.start))), b"", True
+        while True:
+            is_last = len(block) < CHUNK_BYTES
+            block = decoder.decode(block, is_last).encode() if decoder else block
+            block = block.removeprefix(codecs.BOM_UTF8) if is_first else block
+            if len(rest) + block.find(b"\n") % (len(block) + 1) > LONGEST_LINE:
+                raise InputError(f"{self.name} has a line longer than the limit of {LONGEST_LINE >> 20} MB")
+            end = len(block) if is_last else block.rfind(b"\n") + 1
+            if end or (is_last and rest):
+                yield b"".join([rest, memoryview(block)[:end]])
+                rest = b""
+            if is_last:
+                return
+            rest += block[end:]
+            block, is_first = self._stream.read(CHUNK_BYTES), False
+
+    def _decompressed(self) -> Any:
+        raw, magic = self._raw, self._raw.peek(10)
+        if magic.startswith(b"\x1f\x8b"):
+            import gzip
+
+            return self._stack.enter_context(gzip.open(raw))
+        if magic.startswith(b"\x28\xb5\x2f\xfd"):
+            import pyarrow as pa
+
+            return io.BufferedReader(pa.CompressedInputStream(raw, "zstd"))
+        if magic.startswith(b"BZh") and magic[4:10] == b"1AY&SY":
+            import bz2
+
+            return self._stack.enter_context(bz2.open(raw))
+        if magic.startswith(b"\xfd7zXZ"):
+            import lzma
+
+            return self._stack.enter_context(lzma.open(raw))
+        return self._unzipped(self.seekable()) if magic.startswith(ZIP) else raw
+
+    def _unzipped(self, file: IO[bytes]) -> IO[bytes]:
+        """The one file in an archive. A workbook is an archive too, and is left as it is."""
+        import zipfile
+
+        try:
+            archive = self._stack.enter_context(zipfile.ZipFile(file))
+            members = [m for m in archive.infolist() if not m.is_dir() and not m.filename.startswith("__MACOSX")]
+            if {"[Content_Types].xml", "mimetype"} & set(archive.namelist()):
+                file.seek(0)
+                return file
+            if len(members) != 1:
+                raise InputError(f"{self.name} is an archive of {len(members)} files: unpack it, and pass the folder")
+            return self._stack.enter_context(archive.open(members[0].filename))
+        except RuntimeError as error:  # it is encrypted, or packed by a method that Python lacks
+            raise InputError(f"{self.name} must be unpacked first: {error}") from None
+
+
+@contextmanager
+def opened(path: str) -> Iterator[Content]:
+    """Open a file or standard input. Failures to read it, now or inside the block, are reported under its name."""
+    name = "standard input" if path == STDIN else path
+    with ExitStack() as stack:
+        try:
+            raw: Any = sys.stdin.buffer if path == STDIN else stack.enter_context(Path(path).open("rb"))
+            yield Content(name, raw, size_of(path), stack)
+        except EOFError:
+            raise InputError(f"{name} is truncated: the archive ends before its data does") from None
+        except UnicodeError as error:
+            tried = "UTF-8 text" if getattr(error, "encoding", "") == "utf-8" else "text in that encoding"
+            raise InputError(f"{name} is not {tried}: name its `encoding`, such as 'cp1252' or 'utf-16'") from None
+        except Exception as error:
+            archive_fault = type(error).__name__ in ("LZMAError", "BadZipFile")  # from modules imported on demand
+            if not archive_fault and not isinstance(error, OSError | zlib.error):
+                raise
+            reason = getattr(error, "strerror", None) or f"it is damaged or truncated ({error})"
+            raise InputError(f"cannot read {name}: {reason}") from None
+
+
+def size_of(path: str) -> int:
+    """The size of an ordinary file, and 0 for anything else."""
+    return Path(path).stat().st_size if path != STDIN and Path(path).is_file() else 0

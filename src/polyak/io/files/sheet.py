@@ -1,0 +1,131 @@
+"""What people put around a table, in a workbook or a text file: titles, a header or none, blank columns, a total."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import polars as pl
+
+from polyak.errors import InputError
+from polyak.io.batch import Batch, check_names
+from polyak.io.reading import Reading, answering, listing
+
+SAMPLE_ROWS = 300  # enough to get past any titles and see what each column holds
+_TOTALS = ("total", "totals", "grand total", "sum")
+_ROUNDING = 1e-3  # how far a printed total may be from the sum of the printed values
+_is_number = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*").fullmatch
+_is_gap = re.compile(r"(?i)\s*(?:\?|n/?a|nan|null|\\n)?\s*").fullmatch
+
+Row = Sequence[str]
+
+
+@dataclass(frozen=True)
+class Header:
+    names: list[str]
+    start: int  # how many rows come before the data
+    is_written: bool = True
+    spare: Sequence[str] = ()  # columns with no name that start empty, which are only the margin of a sheet
+    notes: Sequence[str] = ()
+
+
+def find_header(rows: list[Row], width: int, name: str, reading: Reading) -> Header:
+    """The names of a table of this width, from its first rows."""
+    if not any(map(any, rows)):
+        raise InputError(f"{name} is empty")
+    if reading.layout.header is False or (reading.fitted.width and not _is_named(rows, reading)):
+        return Header(_numbered(width, name, reading), 0, is_written=False)
+    whole = {k: row for k, row in enumerate(rows) if len(row) == width}
+    filled = [j for j, column in enumerate(zip(*whole.values(), strict=True)) if any(map(str.strip, column))]
+    at = next((k for k, row in whole.items() if filled and not _is_title([row[j] for j in filled])), None)
+    if at is None:
+        raise InputError(f"{name} has no header row: if its first row is data, set `header` to False")
+    header, below = rows[at], [row for k, row in whole.items() if k > at]
+    if at and len(above := rows[at - 1]) > max(1, width / 2) and all(above) and any(map(_is_number, header)):
+        raise InputError(f"the header of {name} has {len(above)} fields, but its rows have {width}")
+    if not _is_named([header], reading) and _is_data(header, below, name):
+        start = next(k for k, row in whole.items() if any(map(_is_number, row)))
+        notes = [f"The first row of {name} is data, so its columns are called column_1 and so on (see `header`)."]
+        return Header(_numbered(width, name, reading), start, False, notes=notes + _titles(rows[:start], name))
+    names = [field.strip() or f"column_{k}" for k, field in enumerate(header, 1)]
+    check_names(names, name)
+    spare = [names[j] for j in set(range(width)).difference(filled)]
+    return Header(names, at + 1, spare=spare, notes=_titles(rows[:at], name))
+
+
+def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> Iterator[Batch]:
+    """The batches of one sheet without its margin, and with a closing total made blank."""
+    unread = [pl.lit(None).alias(name) for name in reading.unread(header.names)]
+    layout = replace(reading.layout, header=None, width=None if header.is_written else len(header.names))
+    notes, peeked = list(header.notes), None
+    while batch := peeked or next(batches, None):
+        frame, peeked = batch.frame.drop(header.spare), None
+        if written_in := [name for name in header.spare if (batch.frame[name].cast(pl.String) != "").any()]:
+            notes.append(f"Left out of {batch.origin} for having no name: {listing(sorted(written_in))}.")
+        # Look past a batch only when it matters: on a pipe, that holds back rows that are ready.
+        if _ends_in_label(frame, reading) and not (peeked := next(batches, None)):
+            fate = "looks like a total, but was read as data"
+            if _ends_in_sums(frame, is_whole=not batch.first):  # blanked, so that predictions still match the rows
+                frame, fate = pl.concat([frame[:-1], frame.clear(1)], rechunk=True), "is a total, and was left out"
+            notes.append(f"Row {batch.first + frame.height} of {batch.origin} {fate}.")
+        frame = frame.with_columns(unread).drop(header.spare, strict=False) if unread else frame
+        yield replace(batch, frame=frame, untyped=True, notes=(*batch.notes, *notes), layout=layout)
+        notes = []
+
+
+def _is_named(rows: list[Row], reading: Reading) -> bool:
+    """Whether the user says that there is a header, or one of these rows has a name that the caller expects."""
+    return bool(reading.layout.header or reading.expected({field.strip() for row in rows for field in row}))
+
+
+def _is_title(row: Row) -> bool:
+    """Spreadsheets pad a title with empty cells to the width of the table."""
+    return not row[-1].strip() and sum(map(bool, row)) <= max(1, len(row) / 2)
+
+
+def _titles(rows: list[Row], name: str) -> list[str]:
+    return [f"Rows skipped above the table in {name}: {count}."] if (count := sum(map(any, rows))) else []
+
+
+def _is_data(row: Row, below: list[Row], name: str) -> bool:
+    """Whether a first row has numbers, and has no word above a column of numbers."""
+    numeric = [j for j in range(len(row)) if any(_is_number(other[j]) for other in below)]
+    if not any(map(_is_number, row)) or not all(_is_number(row[j]) or _is_gap(row[j]) for j in numeric):
+        return False
+    # Rising whole numbers over fractions are names, such as years or the 0, 1, 2 that pandas writes.
+    names = [int(row[j]) if row[j].isdecimal() else -1 for j in numeric if row[j]]
+    if names and names == sorted(set(names) - {-1}):
+        if len(names) > 1 and all(any(re.search("[.,]", other[j]) for other in below) for j in numeric if row[j]):
+            return False
+        if names == list(range(len(row))):
+            raise InputError(f"the first row of {name} may be names or data: say which with `header`")
+    return True
+
+
+def _numbered(width: int, name: str, reading: Reading) -> list[str]:
+    """Names for columns that have none. New rows have the columns of the fit, with or without its target."""
+    names = [f"column_{k}" for k in range(1, (reading.fitted.width or width) + 1)]
+    names = [column for column in names if width == len(names) or column != reading.fitted.target]
+    if len(names) != width:
+        raise InputError(f"{name} has {width} columns and no header, but the fit's files had {reading.fitted.width}")
+    check_names(names, name)
+    return names
+
+
+def _ends_in_label(frame: pl.DataFrame, reading: Reading) -> bool:
+    """Whether the last row is labelled as a total, by a word that is not one of the model's levels."""
+    label = str(frame[-1, 0]).strip() if frame.height else ""
+    if label.strip(" :").lower() not in _TOTALS:
+        return False
+    return not any(answering([label], reading.levels[name]) for name in answering(frame.columns[:1], reading.levels))
+
+
+def _ends_in_sums(frame: pl.DataFrame, is_whole: bool) -> bool:
+    """Whether the last row has a label of its own, and either a column's sum or a column's only empty cell."""
+    if (frame.to_series()[:-1] == frame[-1, 0]).any() or (is_whole and frame.height < 3):
+        return False
+    numbers = frame.cast(pl.Float64, strict=False)
+    for last, above in zip(numbers.row(-1), numbers[:-1].sum().row(0), strict=True):
+        if last and (math.isclose(last, above, rel_tol=_ROUNDING) or (not is_whole and last > above > 0)):
+            return True
+    return any(values[-1] in (None, "") and not values[:-1].has_nulls() for values in frame)
