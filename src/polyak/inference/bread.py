@@ -30,21 +30,24 @@ class Bread:
         matrix = sums.hessian + np.diag(ridge)
         sizes = np.sqrt(np.maximum(matrix.diagonal(), 0))
         triangle, order = _pivoted_cholesky(matrix, sizes * free, _SINGULAR)
-        self.rank = triangle.shape[1]
+        self.rank, self._least_pivot = triangle.shape[1], triangle.diagonal().min(initial=1)
         live, self.root = order[: self.rank], np.zeros((len(free), self.rank))
         if self.rank:
             self.root[live] = lapack.dtrtri(triangle[: self.rank], lower=True)[0].T / sizes[live, None]
 
         # Each redundant parameter, less the combination of the others that mimics it, is a null direction.
         redundant = order[self.rank :][free[order[self.rank :]]]
-        self.null = -self.root @ (self.root.T @ matrix[:, redundant])
-        self.null[np.abs(self.null) * sizes[:, None] < _DUST * sizes[redundant]] = 0
-        self.null[redundant, np.arange(len(redundant))] = 1
-        self._null_sizes = sizes[redundant]
+        self.null, self._null_sizes = matrix[:, redundant], sizes[redundant]
+        if len(redundant):
+            self.null = -self.root @ (self.root.T @ self.null)
+            self.null[np.abs(self.null) * sizes[:, None] < _DUST * self._null_sizes] = 0
+            self.null[redundant, np.arange(len(redundant))] = 1
 
-        seen = np.r_[sizes[live] ** 2, [] if sums.meat is None else sums.meat.diagonal()[live]]
-        in_range = ((seen > _SINGLE_RANGE[0]) & (seen < _SINGLE_RANGE[1])).all() and not len(redundant)
-        self.suits_float32 = bool(in_range and triangle.diagonal().min(initial=1) ** 2 > _SINGLE_PIVOT)
+    def suits_float32(self, sums: Sums) -> bool:
+        """Say whether sums like these would be accurate enough, and in range, in single precision."""
+        seen = np.array([m.diagonal()[self.root.any(axis=1)] for m in (sums.hessian, sums.meat) if m is not None])
+        in_range = ((seen > _SINGLE_RANGE[0]) & (seen < _SINGLE_RANGE[1])).all()
+        return bool(in_range and not self.null.size and self._least_pivot**2 > _SINGLE_PIVOT)
 
     def reported(self, steps: np.ndarray, cancel: bool = False) -> np.ndarray:
         """Restate the columns of `steps` for the reported parameters. `cancel` makes a sum that nearly cancels zero."""
@@ -122,7 +125,7 @@ def _pivoted_cholesky(matrix: np.ndarray, sizes: np.ndarray, least: float) -> tu
     """Factorise at a unit diagonal, as far as the rank goes, and return the rows' order too. A size of 0 drops one."""
     scale = np.divide(1, sizes, out=np.zeros(len(sizes)), where=sizes > 0)
     packed, order, rank, _ = lapack.dpstrf((matrix * scale * scale[:, None]).T, least, lower=True, overwrite_a=True)
-    return np.tril(packed[:, :rank]), order - 1
+    return packed[:, :rank] * (np.arange(len(matrix))[:, None] >= np.arange(rank)), order - 1
 
 
 @cache

@@ -53,7 +53,7 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
         matrix += table.reshape(len(table), -1).T @ table.reshape(len(table), -1)
         spread += used.sum(axis=0)
         for g in np.flatnonzero((leverages[own] > high) & (kind == "robust")):
-            gradient = table[g][:, np.r_[True, stored[g]]]
+            gradient = table[g][:, np.append(True, stored[g])]
             candidates.append(Cluster(first + g, leverages[first + g], np.flatnonzero(stored[g]), gradient))
 
     # A column that occurs in one cluster is an effect nested in it, whose noise no residual shows.
@@ -122,10 +122,14 @@ def _tabulate(
     width = len(rows.centring.centre)
     table, marks = np.zeros((count, scorer.outputs, width + 1)), np.zeros((2, count, width), bool)
     leverages = np.zeros(count)
-    for piece in pieces(rows.take((groups >= 0) & (groups < count))):
-        scores, own = scorer.scores(piece), frozen(groups[piece.picks], np.int64)
+    wanted = (groups >= 0) & (groups < count)
+    for piece in pieces(rows if wanted.all() else rows.take(wanted)):
+        scores, own = (
+            scorer.scores(piece),
+            frozen(groups[piece.block.first - rows.block.first :][piece.picks], np.int64),
+        )
         factors = frozen(scores.copies * scores.importance * scores.slopes * scores.directions)
-        _add_by_group(rows.block.rows, piece.picks, factors, own, rows.centring.centre, table, marks)
+        _add_by_group(piece.block.rows, piece.picks, factors, own, rows.centring.centre, table, marks)
         np.add.at(leverages, own, scores.copies * (sketched(scorer, screen, piece) if screen else 1))
     return table, marks, leverages
 
@@ -156,10 +160,12 @@ def _hessians(
     scorer: Scorer, labels: np.ndarray, clusters: list[Cluster], rows: DesignRows
 ) -> tuple[np.ndarray | float, ...]:
     """Return each cluster's Hessian over its own columns, or 0 if it has no rows here."""
-    groups, wanted = labels[rows.block.first :][: rows.size], np.array([cluster.label for cluster in clusters])
-    picks = np.flatnonzero(np.isin(groups, wanted))
-    rows = rows.take(picks[np.argsort(groups[picks], kind="stable")])
-    scores, spans = scorer.scores(rows), np.searchsorted(groups[rows.picks], [wanted, wanted + 1])
+    places = np.full(max(cluster.label for cluster in clusters) + 2, len(clusters), np.min_scalar_type(len(clusters)))
+    places[[cluster.label for cluster in clusters]] = np.arange(len(clusters))
+    groups = places.take(labels[rows.block.first :][: rows.size], mode="clip")  # the last place is for all the others
+    cuts = np.append(0, np.bincount(groups, minlength=len(clusters)).cumsum())[: len(clusters) + 1]
+    rows = rows.take(np.argsort(groups, kind="stable")[: cuts[-1]])
+    scores = scorer.for_curvature().scores(rows)
 
     def hessian(columns: np.ndarray, span: slice) -> np.ndarray:
         own = rows.take(span)
@@ -169,4 +175,6 @@ def _hessians(
             own = DesignRows(block._replace(rows=select_columns(block.rows, columns)), centring)
         return scorer.hessian(own, scores.take(span))
 
-    return tuple(hessian(c.columns, slice(a, b)) if a < b else 0.0 for c, a, b in zip(clusters, *spans, strict=True))
+    return tuple(
+        hessian(c.columns, slice(a, b)) if a < b else 0.0 for c, a, b in zip(clusters, cuts[:-1], cuts[1:], strict=True)
+    )

@@ -72,20 +72,23 @@ class ErrorBars:
         fresh = parameters.reshape(self.causes.shape) & (self.causes == 0)
         self.causes[fresh], self.stderr[fresh] = cause, np.nan
 
-    def contrast_df(self, product: Product, magnitude: Product) -> np.ndarray:
-        """The df of some contrasts, or NaN for those that the data does not support.
+    def of_contrasts(self, product: Product, magnitude: Product) -> tuple[np.ndarray, np.ndarray]:
+        """Return the standard errors and df of some contrasts. The df are NaN for those that the data does not support.
 
         `magnitude` is `product` for the contrasts' absolute values. A contrast may be well supported although its
         coefficients are not, as is the difference between two common levels when the reference level is rare.
         """
         biased = np.isin(self.causes, (Cause.SHRUNK, Cause.RARE, Cause.UNCONVERGED)).reshape(-1, 1)
-        df = np.where(magnitude(1.0 * biased)[..., 0] > 0, np.nan, self.most_df)
+        spread = product(self.root)
+        df = np.full(spread.shape[:-1], self.most_df, float)
+        if biased.any():
+            df[magnitude(1.0 * biased)[..., 0] > 0] = np.nan
         if self.null.size:
             df[(np.abs(product(self.null)) > _CANCELLED * magnitude(np.abs(self.null))).any(axis=-1)] = np.nan
         if self.scarcity.size:
             whole, scarce = (np.vecdot(part, part) for part in map(product, (self.bread, self.scarcity)))
             df = np.minimum(df, np.divide(whole, scarce, out=df.copy(), where=scarce * self.most_df > whole))
-        return np.where(df < LEAST_DF, np.nan, np.maximum(df, 1))
+        return np.sqrt(np.vecdot(spread, spread)), np.where(df < LEAST_DF, np.nan, np.maximum(df, 1))
 
     def critical(self, level: float, df: np.ndarray) -> np.ndarray:
         """The half-width of an interval at this level, in standard errors."""
@@ -94,7 +97,8 @@ class ErrorBars:
             return np.full(np.shape(df), scaling.critical_value(level))
         from scipy.special import stdtrit
 
-        return -stdtrit(np.minimum(df, NORMAL_DF), (1 - level) / 2)
+        distinct, places = np.unique(np.minimum(df, NORMAL_DF), return_inverse=True)  # the quantile is slow
+        return -stdtrit(distinct, (1 - level) / 2)[places]
 
     def p_values(self, ratios: np.ndarray, df: np.ndarray) -> np.ndarray:
         """Two-sided p-values, for estimates that lie these numbers of standard errors from zero."""

@@ -89,7 +89,8 @@ class Leverage:
         _, squares, curvatures, importance, copies, directions, _ = scorer.scores(rows)
         stiffness, leverages = importance * curvatures, np.empty(rows.size)
         relative = importance * sums.curvature.trace() / max(sums.expected, TINY)  # to a typical row's
-        for part in _tiles(rows.size, len(bread.root)):
+        length = max(_TILE_ROWS, _TILE_VALUES // len(bread.root))
+        for part in (slice(start, start + length) for start in range(0, rows.size, length)):
             tile = rows.take(part)
             whitened = project(tile, bread.root, directions[:, part])
             leverages[part] = np.minimum(stiffness[part] * np.vecdot(whitened, whitened), 1 - LEAST_RESIDUAL)
@@ -112,15 +113,9 @@ class Leverage:
 
 def sketched(scorer: Scorer, bread: Bread, rows: DesignRows) -> np.ndarray:
     """Return each row's leverage, roughly."""
-    out = np.empty(rows.size)
-    for part in _tiles(rows.size, max(SKETCH, rows.block.rows.stored // max(rows.block.size, 1))):
-        tile = rows.take(part)
+    scorer, width, found = scorer.for_curvature(), max(SKETCH, rows.block.rows.stored // max(rows.block.size, 1)), []
+    for tile in pieces(rows, max(_TILE_ROWS, _TILE_VALUES // width)):
         scores = scorer.scores(tile)
         thin = project(tile, bread.sketch, scores.directions)
-        out[part] = np.einsum("ij,ij->i", thin, thin) * scores.importance * scores.curvatures
-    return out
-
-
-def _tiles(count: int, width: int) -> list[slice]:
-    length = max(_TILE_ROWS, _TILE_VALUES // width)
-    return [slice(start, start + length) for start in range(0, count, length)]
+        found.append(np.einsum("ij,ij->i", thin, thin) * scores.importance * scores.curvatures)
+    return np.concatenate(found)

@@ -35,13 +35,11 @@ def from_passes(
     searched = design.size * estimate.free.size >= _ALL_EXACT and design.size >= _MOSTLY_HIGH * design.width
     with_meat = clusters is None and (kind == "hc0" or (kind == "robust" and searched))
     costly = design.stored**2 / design.size > _SINGLE_PRODUCTS and design.width > _SINGLE_COLUMNS
-    for rough in [True, False] if single and costly and multiplies_densely(design.storage) else [False]:
-        sums = design.reduce(
-            partial(replace(scorer, single=rough).sums, meat=with_meat, gradient=not estimate.converged)
-        )
-        bread = estimate.bread(sums)
-        if not isinstance(bread, str) and bread.suits_float32:
-            break
+    wanted = {"meat": with_meat, "gradient": not estimate.converged}
+    single = single and costly and multiplies_densely(design.storage)
+    bread = estimate.bread(sums := design.reduce(partial(replace(scorer, single=single).sums, **wanted)))
+    if single and (isinstance(bread, str) or not bread.suits_float32(sums)):
+        bread = estimate.bread(sums := design.reduce(partial(scorer.sums, **wanted)))
     if isinstance(bread, str):
         return bread
     if kind == "classical":

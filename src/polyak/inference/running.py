@@ -52,7 +52,7 @@ class RunningSums:
                 return
             size = len(sums.hessian)
             self._screen = Bread(sums, self._centring, np.ones(size, bool), np.zeros(size))
-            self._scorer = replace(self._scorer, single=self._screen.suits_float32 and size > _SINGLE_PARAMETERS)
+            self._scorer = replace(self._scorer, single=size > _SINGLE_PARAMETERS and self._screen.suits_float32(sums))
             leverages = self._leverages(held)
             self._held = [self._sift(held, leverages > np.sort(np.r_[leverages, np.full(room, NEGLIGIBLE)])[-room])]
 

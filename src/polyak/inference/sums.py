@@ -4,7 +4,7 @@ They add across blocks, whether those come from memory, files, workers or a stre
 coordinates, and leave out softmax's first class, which is fixed.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
 
@@ -75,6 +75,10 @@ class Scorer:
     def outputs(self) -> int:
         return max(1, len(self.theta) - 1)
 
+    def for_curvature(self) -> "Scorer":
+        """Return a scorer with the same curvatures, which spares the margins if it can."""
+        return replace(self, theta=0 * self.theta) if self.loss.quadratic else self
+
     def scores(self, rows: DesignRows) -> Scores:
         terms, ones = rows.terms(self.loss, self.theta), np.ones((1, rows.size))
         weights, importance = rows.weights, ones[0]
@@ -135,12 +139,17 @@ class Scorer:
         )
 
 
-def pieces(rows: DesignRows) -> list[DesignRows]:
-    """Cut rows into at least one piece, each long enough to repay the matrices that it fills."""
-    stored = rows.block.rows
-    values = max(_CACHED_VALUES, _ROW_OVERHEAD * (stored.shape[1] + 1) ** 2)
-    count = rows.size * (_ROW_OVERHEAD + stored.stored // max(rows.block.size, 1)) // values
-    return rows.split(count + 1) if count else [rows]
+def pieces(rows: DesignRows, length: int = 0) -> list[DesignRows]:
+    """Cut rows into at least one piece. By default each is long enough to repay the matrices that it fills."""
+    block = rows.block
+    values = max(_CACHED_VALUES, _ROW_OVERHEAD * (block.rows.shape[1] + 1) ** 2)
+    length = length or values // (_ROW_OVERHEAD + block.rows.stored // max(block.size, 1))
+    if rows.size <= length:
+        return [rows]
+    if rows.subset is not None or isinstance(rows.multipliers, np.ndarray):
+        return rows.split(1 + rows.size // length)
+    # Consecutive rows are quicker to multiply than picked ones.
+    return [replace(rows, block=block.between(start, start + length)) for start in range(0, rows.size, length)]
 
 
 def estimated(array: np.ndarray) -> np.ndarray:

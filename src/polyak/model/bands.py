@@ -36,10 +36,8 @@ class Bands:
             own = np.eye(z.shape[1], dtype=bool)[:, None]
             rest = np.where(own, -np.inf, z)
             centres, slopes = z.T - np.logaddexp.reduce(rest, axis=2), own - loss.mean(rest)
-        absolute = block._replace(rows=type(block.rows)(frozen(np.abs(block.rows[0])), *block.rows[1:]))
-        product = partial(_product, block, slopes)
-        spread, df = product(bars.root), bars.contrast_df(product, partial(_product, absolute, np.abs(slopes)))
-        reach = np.sqrt(np.vecdot(spread, spread)) * bars.critical(self.level, df)
+        stderr, df = bars.of_contrasts(partial(_product, block, slopes), partial(_magnitude, block, slopes))
+        reach = stderr * bars.critical(self.level, df)
         reach[:, self.model.encoding.lacks_level(block.rows)] = np.nan
         bounds = np.stack([centres - reach, centres + reach], axis=-1)
         return Logistic().mean(bounds.swapaxes(0, 1)) if z.ndim > 1 else loss.mean(bounds[0])
@@ -49,3 +47,8 @@ def _product(block: Block, slopes: np.ndarray, matrix: np.ndarray) -> np.ndarray
     """Multiply the contrasts slopes[k, row] ⊗ (1, x) by a matrix, as [k, row, column]."""
     parts = [project(DesignRows.uncentred(block), part) for part in np.split(matrix, len(slopes))]
     return parts[0][None] if len(parts) == 1 else (slopes.swapaxes(0, 1) @ np.stack(parts, axis=1)).swapaxes(0, 1)
+
+
+def _magnitude(block: Block, slopes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
+    values, *places = block.rows  # every storage has its values first
+    return _product(block._replace(rows=block.rows._make([frozen(np.abs(values)), *places])), np.abs(slopes), matrix)

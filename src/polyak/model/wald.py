@@ -71,11 +71,11 @@ def wald_test(model: Fitted, hypothesis: Any, value: Any) -> WaldTest:
 def _df(bars: ErrorBars, contrasts: np.ndarray) -> np.ndarray:
     """Return each contrast's df, or NaN. A lone coefficient has its own, and others the better of two lower bounds."""
     sizes = np.abs(contrasts)
-    df = bars.contrast_df(contrasts.__matmul__, sizes.__matmul__)
+    stderr, df = bars.of_contrasts(contrasts.__matmul__, sizes.__matmul__)
     # The rows' shares of a variance obey the triangle inequality in the fourth norm.
     with np.errstate(all="ignore"):
         fourth = sizes @ (np.linalg.norm(bars.root, axis=1) / bars.df.ravel() ** 0.25)
-        from_parts = np.minimum((np.linalg.norm(contrasts @ bars.root, axis=1) / fourth) ** 4, bars.most_df)
+        from_parts = np.minimum((stderr / fourth) ** 4, bars.most_df)
     touched = sizes > 0
     df = np.where(np.isnan(df) | (touched @ (bars.causes.ravel() > 0)), df, np.fmax(df, from_parts))
     df = np.where(df < NORMAL_DF, df, df * np.inf)
