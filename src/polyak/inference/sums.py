@@ -81,12 +81,12 @@ class Scorer:
 
     def scores(self, rows: DesignRows) -> Scores:
         terms, ones = rows.terms(self.loss, self.theta), np.ones((1, rows.size))
-        weights, importance = rows.weights, ones[0]
-        if not self.frequencies:
-            importance = weights / rows.multipliers
-        elif self.class_weights is not None:
-            importance = self.class_weights[rows.y.astype(int)]
-        counts = importance, weights / importance
+        counts = ones[0], ones[0]
+        if self.frequencies:
+            own = ones[0] if self.class_weights is None else self.class_weights[rows.y.astype(int)]
+            counts = own, rows.weights / own
+        elif len(rows.block.weights) or isinstance(rows.multipliers, np.ndarray) or rows.multipliers != 1:
+            counts = rows.weights / rows.multipliers, rows.multipliers * ones[0]
         if len(self.theta) > 1:  # along its own gradient, a row is a logistic one: its class against all the others
             shares, own = self.loss.mean(terms[MARGIN].T).T, rows.y == np.arange(len(self.theta))[:, None]
             miss = np.maximum((shares * ~own).sum(axis=0), TINY)
@@ -133,7 +133,7 @@ class Scorer:
             rows.transposed(weights * slopes * directions).ravel() if with_gradient else None,
             count,
             float(weights.sum()),
-            (directions * factors) @ directions.T,
+            (directions * factors) @ directions.T if len(directions) > 1 else factors.sum().reshape(1, 1),
             float((weights * importance) @ own),
             *pearson,
         )
