@@ -202,7 +202,7 @@ def test_too_few_rows_or_too_many_parameters(monkeypatch):
     [
         ({"l1": 0.01, "inference": "robust"}, "l1 penalty"),
         ({"loss": "quantile", "inference": "hc0"}, "no curvature"),
-        ({"cluster": np.arange(600) // 3, "inference": "classical"}, "`cluster` needs"),
+        ({"cluster": np.arange(600) // 3, "inference": "classical"}, "clusters need robust"),
         ({"inference": "random_scaling", "passes": 5}, "no row is reused"),
         ({"inference": "random_scaling", "method": polyak.SGD()}, "reuses rows"),
         ({"inference": "random_scaling", "method": polyak.SAGA()}, "reuses earlier gradients"),
