@@ -28,14 +28,12 @@ def design(frame, names):
     """The named columns, built by pandas."""
     text = frame.select_dtypes(exclude="number").astype(object).fillna("(missing)").astype(str)
     numbers = frame.select_dtypes("number")
-    parts = [numbers.fillna(numbers.mean()), numbers.isna().add_suffix("=(missing)")]
-    return pd.concat([*parts, pd.get_dummies(text, prefix_sep="=")] if text.size else parts, axis=1)[names].astype(
-        float
-    )
+    return numbers.join(pd.get_dummies(text, prefix_sep="=") if text.size else [])[names].astype(float)
 
 
 def assert_agrees_with_statsmodels(frame, column, exposure=None, **options):
     model = polyak.fit(frame, target=column, exposure=exposure, **options)
+    frame = frame.dropna(subset=frame.select_dtypes("number").columns)
     assert model.converged
     assert model.l2 == model.l1 == 0
     y = frame[column] if model.classes is None else frame[column] == model.classes[1]

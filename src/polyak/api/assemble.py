@@ -10,16 +10,11 @@ from polyak.solvers.monitor import Monitor, Solution
 
 
 def assemble(
-    task: Task,
-    problem: Problem,
-    solution: Solution,
-    monitor: Monitor,
-    hidden: np.ndarray,
-    aliased: np.ndarray,
-    separated: np.ndarray,
+    task: Task, problem: Problem, solution: Solution, monitor: Monitor, theta: np.ndarray | None = None
 ) -> Model:
-    """`hidden` marks the reference levels, which an unpenalised model does not list."""
-    options, theta = task.options, problem.design.centring.uncentred(solution.theta)
+    """Make a model with no error bars. `theta` is the solution in the user's columns, if the design has others."""
+    options, none = task.options, np.zeros(0, np.intp)
+    theta = problem.design.centring.uncentred(solution.theta) if theta is None else theta
     if problem.outputs > 1 and problem.free[:, 0].all():  # only differences between the intercepts matter
         theta = theta.copy()
         theta[:, 0] -= theta[:, 0].mean()
@@ -32,9 +27,9 @@ def assemble(
         l2=_compact(problem.penalty.l2),
         l1=_compact(problem.penalty.l1),
         has_intercept=problem.design.has_intercept,
-        references=np.flatnonzero(hidden[1:] & problem.penalty.exempt.all()),
-        aliased=np.flatnonzero(aliased[1:]),
-        separated=np.flatnonzero(separated[:, 1:].any(axis=0)),
+        references=none,
+        aliased=none,
+        separated=none,
         roles={name: value if isinstance(value, str) else None for name, value in roles.items() if value is not None},
         rows=problem.design.size,
         dropped=task.dataset.dropped,

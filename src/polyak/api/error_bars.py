@@ -47,6 +47,8 @@ def add_error_bars(
         model.details["total_weight"] = float(problem.design.weight)  # for the deviance
     if reason := obstacle(task, problem):
         model.set_errors(reason)
+    elif task.is_filled:
+        model.set_errors('filled gaps can bias every coefficient; missing="drop" gives those of the complete rows')
     elif solution.objective <= monitor.goal.good_enough:
         model.set_errors("the classes are separable, so the optimum is infinite")
     elif task.options.inference == "random_scaling":

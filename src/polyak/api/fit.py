@@ -1,4 +1,4 @@
-"""`polyak.fit`."""
+"""`polyak.fit`: read the data, pose the problem, solve it, and say what the data does and does not determine."""
 
 import warnings
 from collections.abc import Iterator
@@ -8,22 +8,24 @@ from typing import Any
 
 import numpy as np
 
-from polyak.api.assemble import assemble, listed
 from polyak.api.combinations import Face
 from polyak.api.error_bars import add_error_bars, prepare_error_bars
-from polyak.api.identify import aliased_parameters, separable_below, separated_parameters
+from polyak.api.gaps import for_rows_with_gaps, on_complete_rows, pose_usable_rows
+from polyak.api.identify import identified_model, null_spaces
 from polyak.api.options import Options, is_auto, takes_options
 from polyak.api.penalties import Columns, stated_penalty, why_ridge
 from polyak.api.progress import Progress
+from polyak.api.rank import Rank, find_rank
 from polyak.api.rays import choose_penalty
 from polyak.api.request import needs_covariance
+from polyak.api.separation import find_separation, separable_below
 from polyak.api.solving import minimise, new_monitor, with_huber_scale
-from polyak.api.task import Task, pose, with_penalty
+from polyak.api.task import Task, with_penalty
 from polyak.engine.threads import use_threads
 from polyak.errors import ConvergenceWarning, InputError
 from polyak.features.load import load
-from polyak.inference.error_bars import Cause, Identified
 from polyak.model.model import Model
+from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
 
@@ -32,12 +34,12 @@ from polyak.solvers.monitor import Monitor, Solution
 def fit(data: Any, y: Any = None, **options: Any) -> Model:
     """Fit a convex linear model. `data` is a NumPy or SciPy matrix, a data frame, files, or a stream of batches."""
     with open_task(data, Options.of(y, options)) as (task, progress):
-        if task.options.kernel is None:
-            model = fit_task(task, progress)
-        else:
+        if task.options.kernel is not None:
             from polyak.api.kernel.fit import fit_kernel
 
             model = fit_kernel(task, progress)
+        else:
+            model = _fit_with_gaps(task, progress) if task.is_filled else fit_task(task, progress)
     if not model.converged and task.options.passes is None:
         warnings.warn(f"the fit did not converge: {model.reason}", ConvergenceWarning, stacklevel=2)
     return model
@@ -55,63 +57,68 @@ def open_task(data: Any, options: Options) -> Iterator[tuple[Task, Progress]]:
             dataset = load_on_cluster(data, options.roles, options.client)
         with closing(dataset.source):
             try:
-                yield pose(dataset, options), progress
+                yield pose_usable_rows(dataset, options), progress
             except FloatingPointError:
                 raise InputError("some values are too large to square; rescale the data to below 1e150") from None
 
 
 def fit_task(task: Task, progress: Progress) -> Model:
-    options = task.options
-    monitor = new_monitor(task, progress)
-    columns = Columns(task.dataset.encoding)
-    penalty, by_default = stated_penalty(options, columns), options.l1 is None and options.l2 is None
-    task.problem = with_huber_scale(replace(task.problem, penalty=penalty), monitor)
-    reason = why_ridge(task, needs_covariance(options)) if by_default else None
+    """Fit the task's rows as they are: set the penalty, find the rank, minimise, and judge the solution."""
+    options, monitor = task.options, new_monitor(task, progress)
+    task.problem = replace(task.problem, penalty=stated_penalty(options, Columns(task.dataset.encoding)))
+    by_default = options.l1 is None and options.l2 is None
+    because = why_ridge(task, needs_covariance(options)) if by_default else None
 
-    def chosen_ridge(because: str | None) -> Problem:
-        progress.show("choosing the penalty")
-        task.notes.append("The ridge was chosen by cross-validation" + (f", because {because}." if because else "."))
-        return with_penalty(task.problem, choose_penalty(task, "l2", monitor))
+    rank = _ranked(task, _penalty(task, because, monitor, progress), monitor)
+    prepare_error_bars(task, rank.problem, monitor)
+    solution = _minimise(task, rank, monitor)
+    if by_default and solution.objective <= monitor.goal.good_enough and monitor.remaining >= 1:
+        rank = _ranked(task, _penalty(task, "the classes are separable", monitor, progress), monitor)
+        solution = _minimise(task, rank, monitor)
 
-    if reason or is_auto(options.l2):
-        problem = chosen_ridge(reason)
-    elif is_auto(options.l1):
-        progress.show("choosing the penalty")
-        problem = with_penalty(task.problem, choose_penalty(task, "l1", monitor))
-        task.notes.append("The l1 penalty was chosen by cross-validation.")
-    else:
-        problem = with_penalty(task.problem, penalty)
-
-    prepare_error_bars(task, problem, monitor)
-    aliased = aliased_parameters(problem, monitor)
-    solution = _minimise(task, replace(problem, free=problem.free & ~aliased), monitor)
-    separable = solution.objective <= monitor.goal.good_enough
-    parted = "classes" if problem.loss.classifies else "zeros"
-    if separable and by_default and monitor.remaining >= 1:
-        problem, aliased = chosen_ridge(f"the {parted} are separable"), np.zeros_like(aliased)
-        solution, separable = _minimise(task, problem, monitor), False
-    elif separable:
-        task.notes.append(f"The {parted} are separable, so the unpenalised coefficients have no finite optimum.")
-
-    hidden = ~problem.movable
-    problem = replace(problem, free=problem.free & ~aliased)
-    separated = problem.free.copy() if separable else separated_parameters(problem, solution, monitor)
-    if aliased.any():
-        task.notes.append(f"Aliased, so held at zero (a combination of earlier columns): {listed(task, aliased)}.")
-    if separated.any() and not separable:
-        names = listed(task, np.asarray(separated.any(axis=0)))
-        where = " for some class" if problem.outputs > 1 else ""
-        task.notes.append(f"Separated, so the optimum is infinite{where} and only its sign means anything: {names}.")
-    model = assemble(task, problem, solution, monitor, hidden, aliased, separated)
-    null = 1.0 * (np.flatnonzero(separated)[:, None] == np.arange(separated.size)).reshape(-1, *separated.shape)
-    problem = replace(problem, free=problem.free | (aliased & problem.free.any(axis=1)[:, None]))
-    add_error_bars(model, task, problem, solution, monitor, Identified(null={Cause.SEPARATED: null}))
+    separation = find_separation(rank.problem, solution, monitor, task.observations)
+    model = identified_model(task, rank, solution, separation, monitor)
+    # Error bars belong to the maximum of the likelihood, at which the separated rows have no say.
+    problem = replace(rank.problem, free=rank.problem.free & ~separation.pivots) if separation else rank.problem
+    add_error_bars(model, task, problem, solution, monitor, null_spaces(task, rank, separation))
     return model
 
 
-def _minimise(task: Task, problem: Problem, monitor: Monitor) -> Solution:
-    monitor.goal.good_enough = separable_below(problem)
-    return minimise(task, problem, monitor, None if task.options.start is None else _starting_point(task, problem))
+def _fit_with_gaps(task: Task, progress: Progress) -> Model:
+    if (complete := on_complete_rows(task)) is None:
+        return fit_task(task, progress)
+    model = fit_task(complete, progress)
+    second = fit_task(for_rows_with_gaps(task, model), progress)
+    model.gap_theta, model.gap_columns = second.theta, np.array(complete.unused)
+    model.passes += second.passes if task.options.passes is None else 0
+    return model
+
+
+def _penalty(task: Task, ridge_because: str | None, monitor: Monitor, progress: Progress) -> Penalty:
+    """The penalty as stated, unless the options or the default ask for one to be chosen."""
+    ridge = bool(ridge_because) or is_auto(task.options.l2)
+    if not (ridge or is_auto(task.options.l1)):
+        return task.problem.penalty
+    progress.show("choosing the penalty")
+    because = f", because {ridge_because}" if ridge_because else ""
+    task.notes.append(f"The {'ridge' if ridge else 'l1 penalty'} was chosen by cross-validation{because}.")
+    task.problem = with_huber_scale(task.problem, monitor)
+    return choose_penalty(task, "l2" if ridge else "l1", monitor)
+
+
+def _ranked(task: Task, penalty: Penalty, monitor: Monitor) -> Rank:
+    """The problem to solve, in which whatever is redundant is held at zero."""
+    options, problem = task.options, with_penalty(task.problem, penalty)
+    problem.free[:, np.array(task.unused, int) + 1] = False
+    as_given = options.stochastic is not None or options.inference == "random_scaling"  # their steps are the point
+    rank = find_rank(problem, monitor.remaining, may_replace=not as_given)
+    return replace(rank, problem=with_huber_scale(rank.problem, monitor))
+
+
+def _minimise(task: Task, rank: Rank, monitor: Monitor) -> Solution:
+    monitor.goal.good_enough = separable_below(rank.problem)
+    start = None if task.options.start is None else rank.from_user(_starting_point(task, rank.problem))
+    return minimise(task, rank.problem, monitor, start)
 
 
 def _starting_point(task: Task, problem: Problem) -> np.ndarray:
@@ -124,4 +131,4 @@ def _starting_point(task: Task, problem: Problem) -> np.ndarray:
         raise InputError("`start` has other columns or classes than this fit")
     theta = start.theta - (start.theta[0] if problem.outputs > 1 and not problem.free[0].any() else 0)
     theta -= theta.mean(axis=0) * problem.symmetric
-    return problem.design.centring.centred(problem.penalty.clip(theta * problem.free))
+    return problem.penalty.clip(theta * problem.free)

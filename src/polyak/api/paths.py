@@ -95,10 +95,10 @@ def path(
         given = np.asarray(strengths, float)
         grid = ray.grid(task.problem, int(given), ratio, monitor) if counted else -np.sort(-given)
 
-        models, nothing = [], np.zeros(task.problem.free.shape, bool)
+        models = []
         for strength, solution in zip(grid, ray.solutions(task.problem, grid, monitor), strict=True):
             problem = with_penalty(task.problem, ray.at(strength))
-            models.append(assemble(task, problem, solution, monitor, nothing[0], nothing[0], nothing))
+            models.append(assemble(task, problem, solution, monitor))
             monitor.history.clear()
             progress.show("fitting the path", len(models) / len(grid))
         if not (splits and folds):

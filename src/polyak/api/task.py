@@ -32,6 +32,12 @@ class Task:
     classes: np.ndarray | None
     class_weights: np.ndarray | None  # already multiplied into the rows' weights
     notes: list[str] = field(default_factory=list)
+    unused: list[int] = field(default_factory=list)  # columns that only rows with gaps had, once those are left out
+
+    @property
+    def is_filled(self) -> bool:
+        """Whether some of the rows have a gap in a number, which the encoder has filled."""
+        return bool(self.dataset.encoding.gaps) and not self.unused
 
     @property
     def copies(self) -> Callable[[Block], np.ndarray]:

@@ -27,10 +27,13 @@ class Fitted:
     l1: float | np.ndarray
     has_intercept: bool
     references: np.ndarray  # encoded columns that are reference levels, and so not listed in `names` or `coef`
-    aliased: np.ndarray  # encoded columns held at zero because earlier ones determine them
-    separated: np.ndarray  # encoded columns whose optimum is infinite
+    aliased: np.ndarray  # encoded columns held at zero because others determine them
+    separated: np.ndarray  # encoded columns whose optimum is infinite, and which a weak prior keeps finite
     roles: dict[str, str | None]  # target, offset and exposure, if used: the column's name, or None for an array
     weighting: str = ""  # the kinds of weights that the rows had, in words
+    # If theta is that of the complete rows, these coefficients predict each row that has one of these columns.
+    gap_theta: np.ndarray | None = None
+    gap_columns: np.ndarray = field(default_factory=lambda: np.zeros(0, np.intp))
 
     rows: int
     dropped: int  # rows left out for want of a target

@@ -17,7 +17,7 @@ from polyak.io.arrays import check_finite, is_by_columns
 from polyak.io.block import Block
 from polyak.io.source import MemorySource
 from polyak.model.fitted import Fitted
-from polyak.objective.rows import block_margins
+from polyak.objective.rows import block_margins, has_any
 
 _CACHED_VALUES = 50_000  # margins that fit in a core's cache beside the temporaries of a link function
 
@@ -39,6 +39,9 @@ def batches(
     inner, margins = (encoding.inner, encoding.margins) if isinstance(encoding, Expansion) else (encoding, _margins)
     for block, target in encode(inner, data, roles):
         z = margins(block, model.theta)
+        if model.gap_theta is not None:
+            gaps = np.flatnonzero(has_any(model.gap_columns, block))
+            z[gaps] = margins(block.take(gaps), model.gap_theta)
         if not np.isfinite(z).all():
             check_finite(block)
         yield block, target, z if len(model.theta) > 1 else z[:, 0]

@@ -101,16 +101,17 @@ def _check_types(model: Fitted) -> None:
 def _check_shapes(model: Fitted) -> None:
     """Compiled loops trust these sizes, so a file that lied about one would read other memory."""
     width, count = model.encoding.width, outputs(model.loss.part)
-    if model.theta.shape != (count, width + 1) or model.theta.dtype != np.float64:
-        raise ValueError(f"its coefficients have shape {model.theta.shape}, but it needs {(count, width + 1)} floats")
-    if not np.isfinite(model.theta).all():
-        raise ValueError("some coefficients are not finite")
+    for theta in [model.theta] if model.gap_theta is None else [model.theta, model.gap_theta]:
+        if theta.shape != (count, width + 1) or theta.dtype != np.float64:
+            raise ValueError(f"its coefficients have shape {theta.shape}, but it needs {(count, width + 1)} floats")
+        if not np.isfinite(theta).all():
+            raise ValueError("some coefficients are not finite")
     expected = (max(2, count),) if model.loss.classifies else None
     if (None if model.classes is None else model.classes.shape) != expected or (
         count < 2 and model.loss.name == "softmax"
     ):
         raise ValueError("its classes do not agree with its loss")
-    for name in ("references", "aliased", "separated"):
+    for name in ("references", "aliased", "separated", "gap_columns"):
         columns = getattr(model, name)
         if columns.ndim != 1 or columns.dtype.kind not in "iu" or ((columns < 0) | (columns >= width)).any():
             raise ValueError(f"`{name}` lists columns that the model does not have")

@@ -165,6 +165,14 @@ class Design:
         other._hold(self.source.map(change))
         return other if centred else other._in_new_columns()
 
+    def where(self, keep: Callable[[DesignRows], np.ndarray]) -> "Design":
+        """A copy of the rows that `keep` marks. Reading them counts in proportion to their number."""
+        other = copy(self)
+        self.reads.add(1.0)
+        other._hold(self.source.where(partial(_on_rows, keep, self.centring)))
+        other.reads = Reads(parent=self.reads, share=other.size / self.size)
+        return other
+
     def uncentred(self) -> "Design":
         """The same rows in the user's own coordinates."""
         other = copy(self)

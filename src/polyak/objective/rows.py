@@ -1,6 +1,6 @@
 """Rows of a design that are at hand, and their products with vectors and matrices."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations_with_replacement, pairwise
@@ -133,3 +133,10 @@ def block_margins(block: Block, theta: np.ndarray) -> np.ndarray:
     out = np.empty((block.size, len(theta)))
     margins(block.rows, block.offsets, frozen(theta), new_tile(len(theta), block.rows), out)
     return out
+
+
+def has_any(columns: Sequence[int] | np.ndarray, block: Block) -> np.ndarray:
+    """Mark the rows that have a 1 in any of these columns of indicators."""
+    chosen = np.zeros((1, block.rows.shape[1] + 1))
+    chosen[0, 1:][columns] = 1
+    return block_margins(block._replace(offsets=ABSENT), chosen)[:, 0] > 0

@@ -81,13 +81,13 @@ def fit_kernel(task: Task, progress: Progress) -> Model:
     solution.plan = [f"{solution.method}, because {'it was asked for' if method else shape}."]
 
     dataset = replace(task.dataset, encoding=KernelEncoding(encoding, kernel, coordinates, vectors, single))
-    free, none = np.ones(solution.theta.shape, bool), np.zeros(solution.theta.shape, bool)
+    free = np.ones(solution.theta.shape, bool)
     free[:, 0] = problem.design.has_intercept
     problem = replace(problem, penalty=Penalty.of(len(vectors), l2), free=free)
     if hasattr(kernel, "bandwidth"):
         solution.details["bandwidth"] = kernel.bandwidth
     task = replace(task, dataset=dataset, notes=task.notes + tuned.notes)
-    model = assemble(task, problem, solution, monitor, none[0], none[0], none)
+    model = assemble(task, problem, solution, monitor)
     model.set_errors("the model has a kernel")
     return model
 

@@ -1,0 +1,112 @@
+"""Decide which rows a fit uses when some have gaps. The encoder has already filled and flagged them.
+
+A filled value biases the coefficient of every column that is correlated with it, so an unpenalised fit takes its
+coefficients from the complete rows where there are enough. A second fit, to all rows, then predicts those with gaps.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from polyak.api.options import Options, is_auto
+from polyak.api.penalties import Columns, stated_penalty, why_ridge
+from polyak.api.request import needs_covariance
+from polyak.api.task import Task, pose
+from polyak.errors import InputError
+from polyak.features.dataset import Dataset
+from polyak.io.block import Block
+from polyak.model.model import Model
+from polyak.objective.rows import DesignRows, block_margins, has_any
+
+_LEAST_COMPLETE = 0.5  # the share of the observations under which the complete rows alone would predict poorly
+_SAMPLE_ROWS = 250_000  # for the second fit, if the passes are limited
+
+
+def pose_usable_rows(dataset: Dataset, options: Options) -> Task:
+    """Pose the task, once `missing` has refused or dropped the rows with gaps if it is to."""
+    encoding = dataset.encoding
+    marks = [*(gap.flag for gap in encoding.gaps), *encoding.gap_levels]
+    if options.missing == "error" and marks:
+        names = dict.fromkeys(name for column in marks for name in encoding.sources()[column])
+        raise InputError(f'there are gaps in {", ".join(names)}, and `missing` is "error"')
+    if options.missing != "drop" or (encoding.has_units and not marks):
+        return pose(dataset, options)
+    is_complete = partial(_is_complete, marks)
+    if not dataset.source.reduce(partial(_count, is_complete)):
+        raise InputError('there is no complete row, so missing="drop" leaves nothing to fit')
+    task = _pose_complete(dataset, options, marks)
+    left_out = dataset.source.size - task.dataset.source.size
+    task.notes += [f"Rows left out for having a gap: {left_out:,} of {dataset.source.size:,}."] if left_out else []
+    return task
+
+
+def on_complete_rows(task: Task) -> Task | None:
+    """The task on the rows with no gap in a number, or None if they are not to give the coefficients."""
+    options, flags = task.options, [gap.flag for gap in task.dataset.encoding.gaps]
+    if options.missing != "auto" or not _is_unpenalised(task):
+        return None
+    complete = task.problem.design.source.reduce(partial(_count, partial(_is_complete, flags), copies=task.copies))
+    if complete < _LEAST_COMPLETE * task.observations:
+        return None
+    try:
+        subset = _pose_complete(task.dataset, replace(options, loss=task.problem.loss), flags)
+    except InputError:  # the complete rows lack a class that the loss or the class weights need
+        return None
+    if subset.problem.outputs != task.problem.outputs or not _is_unpenalised(subset):
+        return None
+    subset.notes.append(
+        f"The coefficients are those of the {subset.dataset.source.size:,} complete rows. Rows with gaps are predicted "
+        f"by a second fit to all {task.dataset.source.size:,}, with the gaps filled and flagged."
+    )
+    return subset
+
+
+def for_rows_with_gaps(task: Task, first: Model) -> Task:
+    """The second fit. It serves only to predict, and the run that the user described is the first."""
+    problem = task.problem if task.options.passes is None else task.problem.on_sample(_SAMPLE_ROWS)
+    plain = replace(
+        task.options, inference=None, cluster=None, method="auto", passes=None, start=first, checkpoint=None
+    )
+    return replace(task, options=plain, problem=problem, notes=[])
+
+
+def _is_unpenalised(task: Task) -> bool:
+    options = task.options
+    if is_auto(options.l1) or is_auto(options.l2):
+        return False
+    if options.l1 is None and options.l2 is None and why_ridge(task, needs_covariance(options)):
+        return False
+    return stated_penalty(options, Columns(task.dataset.encoding)).is_none
+
+
+def _pose_complete(dataset: Dataset, options: Options, marks: list[int]) -> Task:
+    """Pose the task on the rows that have none of these columns. Levels that they lack are left out, as in R."""
+    is_complete, clusters = partial(_is_complete, marks), dataset.clusters
+    if clusters is not None:
+        clusters = clusters[np.concatenate(dataset.source.reduce(lambda block: [is_complete(block)]))]
+    task = pose(replace(dataset, source=dataset.source.where(is_complete), clusters=clusters), options)
+    design, unused = task.problem.design, set(marks)
+    counts = design.source.reduce(lambda block: DesignRows.uncentred(block).extents()[0]) if design.categories else ()
+    categories = []
+    for category in design.categories:
+        levels = np.arange(category.start, category.stop)
+        unused.update(levels[counts[levels] == 0].tolist())
+        first = int(levels[counts[levels].astype(bool).argmax()])
+        categories.append(replace(category, reference=first) if category.reference in unused else category)
+    design.categories, task.unused = categories, sorted(unused)
+    return task
+
+
+def _is_complete(marks: list[int], block: Block) -> np.ndarray:
+    """A table marks its gaps by these columns, and a matrix by NaN."""
+    if marks:
+        return ~has_any(marks, block)
+    return ~np.isnan(block_margins(block, np.ones((1, block.rows.shape[1] + 1)))[:, 0])
+
+
+def _count(
+    keep: Callable[[Block], np.ndarray], block: Block, copies: Callable[[Block], np.ndarray] | None = None
+) -> float:
+    return float(keep(block) @ (copies(block) if copies else np.ones(block.size)))

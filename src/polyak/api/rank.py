@@ -1,0 +1,207 @@
+"""Find the columns that others determine, and restate those that others nearly determine.
+
+A Gram matrix squares the condition number, so it is used only to say which columns are in doubt. Their residuals on
+the other columns are then worked out from the rows, and a QR factorisation of those residuals gives the verdict.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+from scipy.linalg import cho_factor, cho_solve, lapack
+
+from polyak.engine.rows import Coded, Dense, Sparse, frozen
+from polyak.engine.select import select_columns
+from polyak.io.block import Block
+from polyak.objective.centring import Centring
+from polyak.objective.design import Design
+from polyak.objective.problem import Problem
+from polyak.objective.rows import DesignRows
+from polyak.solvers.direct import is_tiny
+from polyak.solvers.newton import MATRIX_LIMIT
+
+_JITTER = 1e-10  # above the rounding in a Gram matrix with a unit diagonal, so that it can always be factorised
+_DOUBT = 1e8  # a condition number of the Gram matrix, beyond which a Hessian keeps under half its digits
+_TINY_DOUBT = 1e4  # the same for tiny least squares, which is expected to keep nearly all
+_QR_ROUNDING = 2e-13  # the share of its terms that rounding can leave of an exact dependency
+_SUM_ROUNDING = 1e-15  # the same for working out one residual, whose error is passed on to those found from it
+_DUST = 1e-8  # the share of a dependency under which a column is taken to play no part in it
+_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 4  # enough to clear most designs of doubt
+_PASSES = 7  # four to settle the rank, and three left for the fit
+_TILE_VALUES = 1 << 18  # of rows made dense at once
+
+
+@dataclass(frozen=True)
+class Rank:
+    """A problem restated on independent, well-conditioned columns, and the way back to the user's columns."""
+
+    problem: Problem
+    aliased: np.ndarray  # marks the parameters held at zero, one for each dependency
+    null: np.ndarray  # [dependency, 1 + column]: changes of the user's coefficients that change no margin
+    basis: np.ndarray | None = None  # the user's coefficients are basis·theta, if some column was replaced
+
+    def to_user(self, theta: np.ndarray) -> np.ndarray:
+        return self.restated(self.problem.design.centring.uncentred(theta))
+
+    def restated(self, theta: np.ndarray) -> np.ndarray:
+        """Uncentred coefficients of the problem's columns, as those of the user's."""
+        return theta if self.basis is None else theta @ self.basis.T
+
+    def from_user(self, theta: np.ndarray) -> np.ndarray:
+        theta = theta if self.basis is None else np.linalg.solve(self.basis, theta.T).T
+        return self.problem.design.centring.centred(theta)
+
+
+def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
+    """Examine the unpenalised columns, within this many passes. Of columns that are dependent, the last is aliased."""
+    design, size = problem.design, problem.design.width + 1
+    candidates = np.flatnonzero(problem.penalty.exempt & problem.movable)
+    rank = Rank(problem, np.zeros(size, bool), np.zeros((0, size)))
+    if not candidates.any() or size > MATRIX_LIMIT or problem.penalty.has_bounds:
+        return rank
+    examined = design.on(design.sample(max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * size)).block)
+    doubtful = in_doubt(gram := design_gram(examined), candidates, _TINY_DOUBT if is_tiny(problem) else _DOUBT)
+    if len(doubtful) and examined.size < design.size and passes >= _PASSES:  # other rows may tell the columns apart
+        examined = design
+        doubtful = in_doubt(gram := design_gram(design), candidates, _DOUBT)
+    if not len(doubtful):
+        return rank
+
+    vectors, exact, dust = _settle(examined, gram, np.setdiff1d(candidates, doubtful), doubtful)
+    if examined.size == design.size:
+        aliased = np.isin(np.arange(size), doubtful[exact])
+        null = without_dust(vectors[exact], gram, design.centring, dust[exact, None])
+        rank = Rank(replace(problem, free=problem.free & ~aliased), aliased, null)
+    if exact.all() or not may_replace:
+        return rank
+    return _with_residuals(rank, doubtful[~exact], vectors[~exact])
+
+
+def design_gram(design: Design) -> np.ndarray:
+    """The weighted mean of the centred rows' outer products. One pass."""
+    gram = design.reduce(_gram) / design.weight
+    if not np.isfinite(gram).all():
+        design.check_finite()
+        raise FloatingPointError
+    return gram
+
+
+def in_doubt(gram: np.ndarray, columns: np.ndarray, limit: float) -> np.ndarray:
+    """Those of these columns that the ones before them determine, as far as a Gram matrix can tell."""
+    sizes = np.sqrt(gram.diagonal()[columns])
+    scale = np.divide(1, sizes, out=np.zeros(len(sizes)), where=sizes > 0)
+    scaled = gram[np.ix_(columns, columns)] * scale * scale[:, None]
+    scaled.flat[:: len(columns) + 1] += _JITTER
+    root = np.linalg.cholesky(scaled)
+    if lapack.dpocon(root, 1.0, "L")[0] * limit > 1:
+        return columns[:0]
+    # Each row of the inverse holds a column's regression on those before it, divided by the size of the residual.
+    inverse = lapack.dtrtri(root, lower=True)[0]
+    return columns[np.vecdot(inverse, inverse) > limit]
+
+
+def residual_vectors(gram: np.ndarray, sound: np.ndarray, dependent: np.ndarray) -> np.ndarray:
+    """For each dependent column, the coefficients that give its residual on the sound columns."""
+    vectors = np.zeros((len(dependent), len(gram)))
+    vectors[np.arange(len(dependent)), dependent] = 1
+    return vectors - _regression(gram, sound, gram[dependent])
+
+
+def without_dust(vectors: np.ndarray, gram: np.ndarray, centring: Centring, share: np.ndarray | float) -> np.ndarray:
+    """Uncentre null vectors, and set to zero each entry that is under this share of its vector."""
+    sizes = np.sqrt(gram.diagonal())
+    terms = np.abs(vectors) * sizes
+    least = share * terms.sum(axis=tuple(range(1, terms.ndim)), keepdims=True)
+    vectors = centring.uncentred(np.where((terms > least) | (sizes == 0), vectors, 0))
+    cancelled = share * (np.abs(vectors[..., 1:]) @ (sizes[1:] + np.abs(centring.centre)))[..., None]
+    vectors[..., :1] *= np.abs(vectors[..., :1]) > cancelled
+    return vectors
+
+
+def _settle(
+    design: Design, gram: np.ndarray, sound: np.ndarray, doubtful: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return each doubtful column's residual vector, whether that residual is mere rounding, and its share of dust."""
+    sizes, eps = np.sqrt(gram.diagonal()), np.finfo(design.storage[0].dtype).eps
+    # The stored values were themselves rounded, in proportion to their distance from zero.
+    rounding = _QR_ROUNDING * sizes + eps * (sizes + np.abs(np.r_[0, design.centring.centre]))
+    vectors, exact = residual_vectors(gram, sound, doubtful), np.ones(len(doubtful), bool)
+
+    # Most dependencies are exact, and one random mixture of them all is enough to show it.
+    noise = np.abs(vectors) @ rounding
+    mixture = np.random.default_rng(0).uniform(1, 2, len(noise)) / np.where(sizes[doubtful] > 0, noise, np.inf)
+    if mixture.any() and design.reduce(partial(_sum_of_squares, mixture @ vectors)) > design.weight:
+        vectors -= _regression(gram, sound, design.reduce(partial(_cross_products, vectors)) / design.weight)
+        triangle = design.reduce(partial(_triangle, vectors), _stacked_triangle) / np.sqrt(design.weight)
+        summed = _SUM_ROUNDING * np.abs(vectors) @ sizes
+        for j, residual in enumerate(triangle.T):  # Gram-Schmidt, which passes over the columns that add nothing
+            for k in np.flatnonzero(~exact):
+                length = np.linalg.norm(triangle[:, k])
+                if abs(along := triangle[:, k] @ residual / length) > noise[j]:
+                    residual -= along / length * triangle[:, k]
+                    vectors[j] -= along / length * vectors[k]
+                    summed[j] += abs(along) / length * summed[k]
+                    noise[j] = np.abs(vectors[j]) @ rounding + summed[j]
+            exact[j] = np.linalg.norm(residual) <= noise[j]
+    return vectors, exact, np.maximum(_DUST, noise / np.maximum(np.abs(vectors) @ sizes, 1e-300))
+
+
+def _regression(gram: np.ndarray, columns: np.ndarray, products: np.ndarray) -> np.ndarray:
+    coefficients = np.zeros(products.shape)
+    if len(columns):
+        coefficients[:, columns] = cho_solve(cho_factor(gram[np.ix_(columns, columns)]), products[:, columns].T).T
+    return coefficients
+
+
+def _with_residuals(rank: Rank, parameters: np.ndarray, vectors: np.ndarray) -> Rank:
+    """Replace these columns by their residuals, which span the same margins and are already centred."""
+    design, columns = rank.problem.design, parameters - 1
+    basis, centre = np.eye(design.width + 1), design.centring.centre.copy()
+    basis[:, parameters], centre[columns] = design.centring.uncentred(vectors).T, 0
+    restated = design.map(partial(_replace_columns, design.centring, columns, vectors))
+    restated.centring = Centring(frozen(centre))
+    restated.categories = [c for c in design.categories if not ((c.start <= columns) & (columns < c.stop)).any()]
+    return replace(rank, problem=replace(rank.problem, design=restated), basis=basis)
+
+
+def _replace_columns(centring: Centring, columns: np.ndarray, vectors: np.ndarray, block: Block) -> Block:
+    rows, values = block.rows, _residuals(vectors, DesignRows(block, centring))
+    if isinstance(rows, Dense | Coded) and columns.max() < rows[0].shape[1]:
+        numbers = rows[0].copy()
+        numbers[:, columns] = values
+        return block._replace(rows=rows._make((frozen(numbers), *rows[1:])))
+    others = np.delete(np.arange(rows.shape[1]), columns)
+    rest = select_columns(rows, others)
+    assert isinstance(rest, Sparse)
+    ends = rest.starts[1:].astype(np.intp).repeat(len(columns))
+    places = frozen(np.insert(others[rest.columns], ends, np.tile(columns, block.size)), np.uint32)
+    starts = frozen(rest.starts + len(columns) * np.arange(block.size + 1, dtype=np.uint64))
+    return block._replace(
+        rows=Sparse(frozen(np.insert(rest.values, ends, values.ravel())), places, starts, rows.shape[1])
+    )
+
+
+def _residuals(vectors: np.ndarray, rows: DesignRows) -> np.ndarray:
+    """The products as [row, vector]. The rows are centred first, as these sums cancel to few digits."""
+    tiles = rows.split(1 + rows.size * vectors.shape[1] // _TILE_VALUES)
+    return np.concatenate([tile.dense() @ vectors.T for tile in tiles])
+
+
+def _gram(rows: DesignRows) -> np.ndarray:
+    return rows.gram(rows.weights)
+
+
+def _sum_of_squares(vector: np.ndarray, rows: DesignRows) -> float:
+    return float(rows.products(vector[None])[0] ** 2 @ rows.weights)
+
+
+def _cross_products(vectors: np.ndarray, rows: DesignRows) -> np.ndarray:
+    return rows.transposed(_residuals(vectors, rows).T * rows.weights)
+
+
+def _triangle(vectors: np.ndarray, rows: DesignRows) -> np.ndarray:
+    return _stacked_triangle(_residuals(vectors, rows) * np.sqrt(rows.weights)[:, None])
+
+
+def _stacked_triangle(*matrices: np.ndarray) -> np.ndarray:
+    return np.linalg.qr(np.vstack(matrices), mode="r")

@@ -1,0 +1,174 @@
+"""Find the coefficients whose optimum is infinite, and give them finite values from a weak prior.
+
+The likelihood settles the margins of the rows in which the outcomes overlap. It leaves open every direction that moves
+only the other rows, which it predicts perfectly. The prior acts along those directions alone, so whatever the data
+determines stays at its maximum likelihood.
+"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import numpy as np
+
+from polyak.api.rank import design_gram, in_doubt, residual_vectors, without_dust
+from polyak.engine.jit import kernel
+from polyak.engine.loss import CURVATURE, SLOPE, Loss
+from polyak.engine.losses import RidgedLogistic
+from polyak.engine.rows import Rows, entry, frozen, span
+from polyak.objective.hessian import Hessian, softmax_hessian
+from polyak.objective.problem import Problem
+from polyak.objective.rows import DesignRows
+from polyak.solvers.monitor import Monitor, Solution
+from polyak.solvers.newton import MATRIX_LIMIT
+
+PRIOR_DEVIATION = 2.5  # of a level's effect on the margin
+_SETTLED = 0.05  # a gap in the log-likelihood within which only separated rows still move far
+_FAR_MOVE = 0.1  # of a margin. Newton's step moves one down an exponential tail by about 1, and others by about 0.
+_CERTAIN = 1e-7  # a share of the typical loss, under which Newton's step may no longer see a row
+_NULL = 1e9  # a condition number that only an exact dependency reaches, once the rank has been found
+_DUST = 1e-6  # what rounding leaves in a null vector of a Gram matrix, and in the margins that it does not move
+_PASSES = 5  # four to find the directions and their rows, and one for the prior
+_NEWTON_STEPS, _CLOSE = 100, 1e-12  # some ten steps bring the log-posterior this close to its mode
+
+
+@dataclass(frozen=True)
+class Separation:
+    theta: np.ndarray  # finite, and for the centred rows
+    objective: float  # at theta, and so a little above the infimum
+    null: np.ndarray  # [direction, output, 1 + column], uncentred: what the likelihood leaves open
+    pivots: np.ndarray  # marks one parameter for each direction; with those held, the rest are determined
+
+
+def separable_below(problem: Problem) -> float:
+    """An objective under which every row is on the right side of an unpenalised classifier, so that none is best."""
+    loss, design = problem.loss, problem.design
+    if isinstance(loss, RidgedLogistic) or not (problem.penalty.is_none and loss.classifies):
+        return -np.inf
+    return float(np.log(2) * design.targets.lightest / design.weight)
+
+
+def find_separation(problem: Problem, solution: Solution, monitor: Monitor, observations: float) -> Separation | None:
+    """Return None if the optimum is finite, or if the solution is too far from it to tell."""
+    design, loss, step = problem.design, problem.loss, solution.step
+    candidates, dispersion = problem.free & problem.penalty.exempt, loss.dispersion(solution.objective)
+    candidates[0] &= problem.outputs == 1  # only the differences from the first class matter
+    if step is None or not (loss.can_separate and candidates[:, 1:].any()):
+        return None
+    settled = solution.gap * solution.objective * design.size < _SETTLED * dispersion
+    if not settled or solution.objective <= monitor.goal.good_enough or problem.penalty.has_bounds:
+        return None
+    if monitor.remaining < _PASSES or step.size > MATRIX_LIMIT:
+        return None
+    if design.reduce(partial(_largest_move, step), max) < _FAR_MOVE:
+        return None
+    certain = max(_CERTAIN * dispersion, monitor.goal.floor)
+    overlap = design.reduce(partial(_overlap_gram, loss, solution.theta, step, certain))
+    pivots = in_doubt(overlap, np.flatnonzero(candidates), _NULL)
+    if not len(pivots):
+        return None
+    vectors = residual_vectors(overlap, np.setdiff1d(np.flatnonzero(candidates), pivots), pivots)
+    directions, gram = vectors.reshape(-1, *step.shape), design_gram(design)
+    # The prior weighs against observations, and not against the scale of their weights or of a loss with units.
+    observation = design.weight / observations * (1.0 if loss.unit_dispersion else dispersion)
+    theta, rise = _posterior_mode(problem, solution.theta, directions, _Prior.of(problem, gram), observation, monitor)
+    held = np.isin(np.arange(step.size), pivots).reshape(step.shape)
+    return Separation(theta, solution.objective + rise, without_dust(directions, gram, design.centring, _DUST), held)
+
+
+@dataclass(frozen=True)
+class _Prior:
+    """Independent normals on the scaled coefficients of every level and class, the references included.
+
+    Of all the coefficients that give the same margins, the likeliest count. So which are held at zero does not matter.
+    """
+
+    scale: np.ndarray
+    redundant: np.ndarray  # an orthonormal basis of the scaled changes that move no margin
+
+    @classmethod
+    def of(cls, problem: Problem, gram: np.ndarray) -> "_Prior":
+        design, exempt = problem.design, problem.penalty.exempt
+        variances = gram.diagonal()[1:] - gram[0, 1:] ** 2
+        deviations = design.reduce(partial(_deviations, frozen(gram[0, 1:] + design.centring.centre))) / design.weight
+        # This unit is the step of any column with two values, and 2.5 standard deviations of a normal one.
+        units = np.divide(2 * variances, deviations, out=np.zeros(design.width), where=deviations > 0)
+        scale = np.r_[0, units] * exempt / PRIOR_DEVIATION
+        held = np.flatnonzero(~problem.movable & (scale > 0))
+        changes = residual_vectors(gram, np.flatnonzero(problem.movable & exempt), held) * scale
+        return cls(scale, np.linalg.qr(changes.T)[0])
+
+    def whiten(self, theta: np.ndarray) -> np.ndarray:
+        """Map [..., output, 1 + column] to flat vectors whose squared length is −2 log prior."""
+        scaled = theta * self.scale
+        if theta.shape[-2] > 1:  # the factor gives the difference of two classes the prior of a logistic coefficient
+            scaled = np.sqrt(2) * (scaled - scaled.mean(axis=-2, keepdims=True))
+        return (scaled - scaled @ self.redundant @ self.redundant.T).reshape(*theta.shape[:-2], -1)
+
+
+def _posterior_mode(
+    problem: Problem, theta: np.ndarray, directions: np.ndarray, prior: _Prior, observation: float, monitor: Monitor
+) -> tuple[np.ndarray, float]:
+    """Newton's method along the directions, on the rows that they move. Also return the rise in the objective."""
+    whitened = prior.whiten(directions)
+    lengths = np.linalg.norm(whitened, axis=1, keepdims=True)
+    lengths[lengths == 0] = 1  # the intercept has no prior
+    whitened, flat = whitened / lengths, directions.reshape(len(directions), -1) / lengths
+    mixture = (np.random.default_rng(0).uniform(1, 2, len(flat)) @ flat).reshape(theta.shape)
+    moved = replace(problem, design=problem.design.where(partial(_is_moved, mixture)))
+    count = moved.design.weight / observation
+
+    def posterior(theta: np.ndarray) -> tuple[float, np.ndarray, float]:
+        point, pull = moved.evaluate(theta), prior.whiten(theta)
+        gradient = count * flat @ point.gradient.ravel() + whitened @ pull
+        return count * point.mean_loss + pull @ pull / 2, gradient, point.mean_loss
+
+    value, gradient, least_loss = posterior(theta)
+    mean_loss, length = least_loss, 1.0
+    for _ in range(_NEWTON_STEPS):
+        if length == 1:
+            hessian = flat @ moved.design.reduce(Hessian(problem.loss, theta, observation).whole) @ flat.T
+            step = np.linalg.lstsq(hessian + whitened @ whitened.T, -gradient)[0]
+        if -length * step @ gradient < _CLOSE * (1 + value) or monitor.remaining < 2:
+            break
+        trial = theta + length * (step @ flat).reshape(theta.shape)
+        if (found := posterior(trial))[0] < value:
+            theta, (value, gradient, mean_loss), length = trial, found, 1.0
+        else:
+            length /= 2
+    return theta, (mean_loss - least_loss) * moved.design.weight / problem.design.weight
+
+
+def _largest_move(step: np.ndarray, rows: DesignRows) -> float:
+    return float(np.abs(rows.products(step)).max(initial=0))
+
+
+def _is_moved(step: np.ndarray, rows: DesignRows) -> np.ndarray:
+    return np.abs(rows.products(step)).max(axis=0) > _DUST
+
+
+def _overlap_gram(loss: Loss, theta: np.ndarray, step: np.ndarray, certain: float, rows: DesignRows) -> np.ndarray:
+    """The Gram matrix of the rows that are not predicted perfectly; for softmax, of the classes not ruled out."""
+    terms, moves = rows.terms(loss, theta), rows.products(step)
+    own = rows.y == np.arange(len(theta))[:, None] if len(theta) > 1 else np.zeros(moves.shape, bool)
+    gains = ((moves * own).sum(axis=0) - moves) * np.sign(terms[SLOPE])
+    overlaps = own | ((gains < _FAR_MOVE) & (np.abs(terms[SLOPE]) + terms[CURVATURE] > certain))
+    if len(theta) == 1:
+        return rows.gram(rows.weights * overlaps[0])
+    return softmax_hessian(rows, overlaps.astype(float), rows.weights)
+
+
+def _deviations(means: np.ndarray, rows: DesignRows) -> np.ndarray:
+    """Σ weight·|x − mean| for each column."""
+    totals = rows.weights.sum() * np.abs(means)
+    _add_deviations(rows.block.rows, frozen(rows.weights), means, totals)
+    return totals
+
+
+@kernel
+def _add_deviations(rows: Rows, weights: np.ndarray, means: np.ndarray, totals: np.ndarray) -> None:
+    """The totals start as if every value were zero, so each stored value corrects them."""
+    for i in range(len(weights)):
+        start, stop = span(rows, i)
+        for k in range(start, stop):
+            j, x = entry(rows, i, k)
+            totals[j] += weights[i] * (abs(x - means[j]) - abs(means[j]))

@@ -1,0 +1,114 @@
+"""A coefficient whose optimum is infinite takes a finite value from a weak prior, and the others are untouched."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse as sp
+import statsmodels.api as sm
+from scipy.optimize import minimize_scalar
+
+import polyak
+
+LOSSES = ["logistic", "poisson", "tweedie", "softmax"]
+
+
+def shops(loss, n=600, seed=0):
+    """A table in which nothing is ever sold in the shop "m"."""
+    rng = np.random.default_rng(seed)
+    table = pd.DataFrame({"x": rng.normal(size=n), "shop": rng.choice(list("cmrt"), n, p=[0.3, 0.02, 0.4, 0.28])})
+    table["day"] = rng.choice(["mon", "tue"], n)
+    counts = rng.poisson(np.exp(0.5 * table.x)) * (table.shop != "m")
+    return table, np.minimum(counts, {"logistic": 1, "softmax": 2}.get(loss, np.inf)).to_numpy()
+
+
+@pytest.mark.parametrize(("loss", "family"), [("logistic", sm.families.Binomial()), ("poisson", sm.families.Poisson())])
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array], ids=["dense", "sparse"])
+def test_the_prior_sets_the_separated_coefficient_and_no_other(loss, family, form):
+    table, y = shops(loss)
+    rare, X = (table.shop == "m").to_numpy(), sm.add_constant(table.x.to_numpy())
+    model = polyak.fit(form(np.c_[table.x, rare]), y, loss=loss, inference="classical")
+    exact = sm.GLM(y[~rare], X[~rare], family).fit()
+    assert model.separated.tolist() == [1]
+    assert [model.intercept, model.coef[0]] == pytest.approx(exact.params, abs=1e-4)
+    assert model.stderr == pytest.approx([exact.bse[1], np.nan], rel=5e-3, nan_ok=True)
+
+    def log_posterior(effect):
+        return family.loglike(y[rare], family.fitted(X[rare] @ exact.params + effect)) - (effect / 2.5) ** 2 / 2
+
+    assert model.coef[1] == pytest.approx(minimize_scalar(lambda effect: -log_posterior(effect)).x, abs=1e-3)
+    assert model.objective == pytest.approx(model.score(np.c_[table.x, rare], y)["loss"], rel=1e-9)
+
+
+@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("interactions", [[], [("shop", "day")]], ids=["plain", "crossed"])
+def test_spelling_units_and_copies_do_not_matter(loss, interactions):
+    table, y = shops(loss)
+    options = {"loss": loss, "interactions": interactions}
+    expected = polyak.fit(table, y, **options).predict(table)
+    assert expected.min() > 1e-4
+    renamed = table.assign(shop=table.shop.replace("m", "a"), day=table.day.replace("mon", "z"), x=1e3 * table.x + 5e4)
+    np.testing.assert_allclose(polyak.fit(renamed, y, **options).predict(renamed), expected, rtol=2e-3)
+    reordered = y.max() - y if loss in ("logistic", "softmax") else y
+    found = polyak.fit(table, reordered, weights=np.full(len(y), 0.01), **options).predict(table)
+    np.testing.assert_allclose(
+        {"logistic": 1 - found, "softmax": found[..., ::-1]}.get(loss, found), expected, rtol=2e-3
+    )
+    copies = np.arange(len(y)) % 30 + 1
+    np.testing.assert_allclose(
+        polyak.fit(table, y, weights=copies, weight_kind="frequency", **options).predict(table),
+        polyak.fit(table.loc[table.index.repeat(copies)], y.repeat(copies), **options).predict(table),
+        rtol=5e-3,
+    )
+
+
+def test_a_separated_reference_level_leaves_the_contrasts_of_the_others():
+    table, y = shops("logistic")
+    table["shop"] = table.shop.replace("m", "a")
+    others = table.shop != "a"
+    model, expected = polyak.fit(table, y), polyak.fit(table[others], y[others])
+    assert model.wald({"shop=r": 1, "shop=c": -1}).p == pytest.approx(expected.wald("shop=r").p, rel=0.01)
+    bands = model.predict_interval(table)
+    np.testing.assert_allclose(bands[others], expected.predict_interval(table[others]), rtol=0.01)
+    assert np.isnan(bands[~others]).all()
+
+
+@pytest.mark.parametrize("n", [500, 60_000])
+def test_a_combination_of_columns_can_be_separated(n, tmp_path, monkeypatch):
+    rng = np.random.default_rng(1)
+    paid, x = rng.normal(size=(2, n))
+    late = np.arange(n) < 6
+    table = pd.DataFrame({"paid": paid, "due": paid + late * rng.uniform(1, 2, n), "x": x})
+    table["y"] = (x + paid > rng.logistic(size=n)) | late
+    table.to_parquet(tmp_path / "bills.parquet")
+    monkeypatch.setattr("polyak.io.spool.MEMORY_BUDGET", 0)
+    model = polyak.fit(tmp_path / "bills.parquet", target="y")
+    assert model.separated.tolist() == [0, 1]
+    assert model.predict(table[late]).max() < 0.9999
+    expected = polyak.fit(table[~late].drop(columns="due"), target="y")
+    np.testing.assert_allclose(model.predict(table[~late]), expected.predict(table[~late]), atol=1e-3)
+
+
+def test_rare_events_are_not_taken_for_separation():
+    rng = np.random.default_rng(2)
+    X = rng.normal(size=(20_000, 6))
+    X[0, 0] = -1e4
+    model = polyak.fit(X, np.isin(np.arange(20_000), np.argsort(X[:, 0])[[-40, -300, -900, -2000]]))
+    assert not len(model.separated)
+
+
+def test_a_zero_cell_in_a_saturated_table_leaves_the_other_cells_exact():
+    cells = pd.DataFrame({"a": list("xxyy"), "b": list("uvuv")})
+    counts = np.array([12.0, 30, 7, 0])
+    model = polyak.fit(cells, counts, loss="poisson", l2=0, interactions=[("a", "b")])
+    assert model.converged
+    assert model.predict(cells)[:3] == pytest.approx(counts[:3], rel=0.01)
+    assert 0.05 < model.predict(cells)[3] < 2
+
+
+def test_proportions_separate_at_both_ends():
+    dose = pd.DataFrame({"dose": list("aabbccdd")})
+    shares = np.array([0, 0, 0.3, 0.4, 0.6, 0.5, 1, 1])
+    found = polyak.fit(dose, shares, loss="logistic", weights=np.full(8, 10)).predict(dose)
+    assert found[2:6] == pytest.approx([0.35, 0.35, 0.55, 0.55], abs=1e-4)
+    assert 0.005 < found[0] < 0.05
+    assert 0.95 < found[-1] < 0.995
