@@ -15,6 +15,7 @@ from polyak.engine.rules import move, recipe, uses_u
 
 W, U, SUM, PENDING_G, PENDING_H = range(5)
 WW, WU, UW, UU, SUM_W, SUM_U, NORM_WW, NORM_WU, NORM_UU, SHARES = range(10)
+_DRIFT = 1e5  # inverting the basis loses as many digits as its determinant is far from 1, and five can be spared
 
 
 class Step(NamedTuple):
@@ -24,7 +25,7 @@ class Step(NamedTuple):
 
 
 class Lazy(NamedTuple):
-    """For a linear rule and one ridge for all columns.
+    """This layout serves a linear rule with one ridge for all columns.
 
     Every untouched coordinate's (w, u) then undergoes the same 2×2 map, so the maps are multiplied up in `scalars`
     and the vectors hold (w, u) in that moving basis. Projection rescales the basis. Intercepts are held as they are.
@@ -52,9 +53,8 @@ class Lazy(NamedTuple):
             s[WU], s[UU] = ww * s[WU] + wu * s[UU], uw * s[WU] + uu * s[UU]
         else:
             s[WW] *= ww
-        # Inverting the basis loses as many digits as its determinant is far from 1.
         determinant = s[WW] * s[UU] - s[WU] * s[UW]
-        if not 1e-5 * max(1.0, abs(s[WW] * s[UU])) < abs(determinant) < 1e5:
+        if not max(1.0, abs(s[WW] * s[UU])) / _DRIFT < abs(determinant) < _DRIFT:
             flush(self, rule)
 
     def kick(self, rule: Any, step: Step, rows: Rows, i: int, k: int, g: float, h: float) -> None:
@@ -121,7 +121,7 @@ class Lazy(NamedTuple):
 
 
 class Eager(NamedTuple):
-    """For any rule and any penalty: gradients gather in a buffer, then each coordinate moves by itself.
+    """This layout serves any rule and penalty: gradients gather in a buffer, then each coordinate moves by itself.
 
     With `spreads`, only the batch's own columns move. Each then takes its penalty, and its share of a remembered
     mean, scaled up by how seldom it is touched, which leaves the step unbiased (Leblond et al. 2017).
@@ -188,11 +188,11 @@ def move_all(iterate: Eager, rule: Any, step: Step) -> None:
         for j in range(np.uint64(v.shape[2])):
             norm += _move_one(iterate, rule, step, k, j, iterate.l2[j], 1.0) ** 2
     if norm > iterate.radius**2:
-        loss = 1 - iterate.radius / np.sqrt(norm)
+        excess = 1 - iterate.radius / np.sqrt(norm)
         for k in range(v.shape[1]):
             for j in range(v.shape[2]):
-                v[SUM, k, j] += iterate.scalars[SUM_W] * loss * v[W, k, j]
-                v[W, k, j] -= loss * v[W, k, j]
+                v[SUM, k, j] += iterate.scalars[SUM_W] * excess * v[W, k, j]
+                v[W, k, j] -= excess * v[W, k, j]
 
 
 @inline

@@ -54,7 +54,7 @@ class SummedGradients(NamedTuple):
 
 
 class TableMean(NamedTuple):
-    """SAG. u is the mean of every row's last gradient: u ← u + h, then w ← w − γ(u + λw)."""
+    """In SAG, u is the mean of every row's last gradient: u ← u + h, then w ← w − γ(u + λw)."""
 
     def recipe(self, step: float, ridge: float, extra: float) -> Recipe:
         return 1 - step * ridge, -step, 0.0, 1.0, 0.0, -step, 1.0
@@ -64,7 +64,7 @@ class TableMean(NamedTuple):
 
 
 class TableCorrected(NamedTuple):
-    """SAGA. With g the change in the batch's gradients: w ← w − γ(g + u + λw), then u ← u + h."""
+    """In SAGA, g is the change in the batch's gradients: w ← w − γ(g + u + λw), then u ← u + h."""
 
     def recipe(self, step: float, ridge: float, extra: float) -> Recipe:
         return 1 - step * ridge, -step, 0.0, 1.0, -step, 0.0, 1.0
@@ -74,7 +74,7 @@ class TableCorrected(NamedTuple):
 
 
 class RootSumSquares(NamedTuple):
-    """AdaGrad. u ← u + (g + λw)², then w ← w − γ(g + λw)/(ε + √u), where `extra` is ε."""
+    """In AdaGrad, u ← u + (g + λw)², then w ← w − γ(g + λw)/(ε + √u), where `extra` is ε."""
 
     def move(
         self, w: float, u: float, g: float, h: float, step: float, ridge: float, extra: float, spread: float
@@ -94,7 +94,7 @@ def recipe(rule: Any, step: float, ridge: float, extra: float) -> Recipe:
 def move(
     rule: Any, w: float, u: float, g: float, h: float, step: float, ridge: float, extra: float, spread: float
 ) -> tuple[float, float, float]:
-    """The new w and u, and the step that a proximal map should use. `spread` multiplies u's pull on w."""
+    """Return the new w and u, and the step that a proximal map should use. `spread` multiplies u's pull on w."""
     ww, wu, uw, uu, wg, wh, uh = recipe(rule, step, ridge, extra)
     return ww * w + wu * spread * u + wg * g + wh * h, uw * w + uu * u + uh * h, step
 
@@ -106,11 +106,11 @@ def uses_u(rule: Any) -> bool:
 
 @generic
 def remembers(rule: Any) -> bool:
-    """Whether g and h are changes since each row's last visit, which takes a table of slopes."""
+    """Say whether g and h are changes since each row's last visit, which takes a table of slopes."""
     return False
 
 
 @generic
 def looks_ahead(rule: Any) -> bool:
-    """Whether slopes are implicit."""
+    """Say whether slopes are implicit."""
     return False
