@@ -147,6 +147,20 @@ def test_the_lasso_has_exact_zeros_under_any_method(method):
     assert np.flatnonzero(polyak.fit(X, y, l1=0.04, method=method, passes=20).coef).tolist() == [0, 1, 2]
 
 
+@pytest.mark.parametrize("loss", EVERY_LOSS, ids=name_of)
+@pytest.mark.parametrize(("rows", "width", "l2"), [(25, 3, 0.1), (400, 8, 1e-6), (60, 900, 1e-3)])
+def test_a_gap_is_of_the_right_size_or_absent(loss, rows, width, l2):
+    X = np.random.default_rng(width).normal(size=(rows, width)) / np.sqrt(width)
+    options = {"y": target(loss, X), "loss": loss, "l2": l2, "inference": None}
+    best, given = polyak.fit(X, **options, tol=1e-10).objective, 0
+    for step, passes in [(1e-4, 1), (0.05, 1), (0.1, 30)]:
+        model = polyak.fit(X, **options, method=polyak.SGD(step, 0.5), passes=passes)
+        true = model.objective / best - 1
+        assert np.isnan(model.gap) or true / 2 < model.gap < 25 * true
+        given += not np.isnan(model.gap)
+    assert given == 3 or loss.kinked or width > rows
+
+
 def test_a_huge_step_raises_unless_it_is_implicit():
     X = table()[0]
     y = X[:, 0] * 3.3

@@ -155,17 +155,6 @@ class NewtonModel(CurvatureModel):
                 step[:, 1:] *= np.where(hidden[:, 1:] > allowance / hidden.size, _TAIL_STRIDE, 1)
         return Proposal(step, fall, gap, centring)
 
-    def measure(self, point: Point) -> float:
-        """The estimated gap at a point that some other method reached."""
-        before = None if self.moments is None else self.moments[:, 1]
-        self.sample = point.collected or self.sample
-        self._rebuild(point)
-        self.stale = True
-        gap = _SAFETY * self._step(point)[1] * (1 if self.exact else 1.5) * (10 if self.by_output else 1)
-        if self.problem.loss.quadratic or gap > 1e-2 * point.value:
-            return gap
-        return gap + float(self.hidden_gap(point, before, self._diagonal(point)).sum())
-
     def took(self, length: float) -> None:
         super().took(length)
         if length < _BLOCKED and not self.exact:

@@ -22,6 +22,10 @@ from polyak.solvers.textbook.settings import METHODS, SGD, Method, Schedule
 Oracle = Callable[[np.ndarray, np.random.Generator], Any]
 _CHUNK = 20_000  # steps between chances to hear Ctrl-C
 _LOOKS = 32  # at the running average, for its error bars
+_CHECKPOINTS = 41  # ten a decade for the default number of steps
+_OVERFLOW = 1e150  # beyond which an iterate cannot be squared
+_PROBE = 0.1  # the distance over which curvature is measured, as a share of the start's length
+_ROUNDS, _DRAWS = 6, 16  # of power iteration, and of gradients in each; a step size needs only one digit
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class Minimum:
     why_no_errors: str  # empty if it holds for the method
 
     def intervals(self, level: float = 0.95) -> np.ndarray:
-        """Confidence intervals for the minimum, with a last axis of (lower, upper)."""
+        """Return confidence intervals for the minimum, with a last axis of (lower, upper)."""
         check_level(level)
         if self.why_no_errors:
             raise InputError(f"random scaling gives no intervals for this run: {self.why_no_errors}")
@@ -70,7 +74,9 @@ def minimize(
     for name, count in (("steps", steps), ("replications", 1 if replications is None else replications)):
         if not (isinstance(count, Integral) and count >= 1):
             raise InputError(f"`{name}` must be a whole number of at least 1, not {count!r}")
-    marks = np.unique(np.rint(np.geomspace(1, steps, 41)) if checkpoints is None else checkpoints).astype(np.int64)
+    marks = np.unique(np.rint(np.geomspace(1, steps, _CHECKPOINTS)) if checkpoints is None else checkpoints).astype(
+        np.int64
+    )
     if len(marks) and not 1 <= marks[0] <= marks[-1] <= steps:
         raise InputError("`checkpoints` must lie between 1 and `steps`")
 
@@ -98,9 +104,7 @@ def _checked(method: Method | str) -> Method:
     if isinstance(method, str) and method in METHODS:
         method = METHODS[method]()
     if not isinstance(method, Method):
-        raise InputError(
-            f"`method` must be sgd, momentum, gradient_averaging, adagrad or such an object, not {method!r}"
-        )
+        raise InputError(f"`method` must be sgd, momentum, gradient_averaging, adagrad or its object, not {method!r}")
     rule = method.update_rule()
     if rules.remembers(rule) or rules.looks_ahead(rule):
         raise InputError(f"this form of {method.name} needs rows of data and not just a gradient; use polyak.fit")
@@ -116,7 +120,7 @@ def _follow(
     marks: np.ndarray,
     excursions: Excursions,
 ) -> np.ndarray:
-    """[averaged or last, replication, mark, coordinate]."""
+    """Advance all the runs, and return their paths as [averaged or last, replication, mark, coordinate]."""
     first = runs[0][0]
     method, size = first.method, first.vectors.shape[2]
     held = [(state.eager(Penalty.of(size - 1), np.ones((1, size), bool)), rng) for state, rng in runs]
@@ -130,7 +134,7 @@ def _follow(
             schedule = method.schedule(step, done, min(_CHUNK, int(mark - done)))
             list(in_parallel(partial(take, schedule), held))
             done += schedule.shape[1]
-            if not all(np.abs(state.vectors[W]).max() < 1e150 for state, _ in runs):
+            if not all(np.abs(state.vectors[W]).max() < _OVERFLOW for state, _ in runs):
                 raise DivergenceError(f"{method.name} diverged within {done} steps. Use a smaller step, or a radius")
         results = np.array([state.result[0] for state, _ in runs])
         if mark in excursions.stops:
@@ -141,7 +145,7 @@ def _follow(
 
 
 def _loop(gradient: Any, update: Any, rule: Any, iterate: Eager, rng: Any, batch: int, schedule: np.ndarray) -> None:
-    """Runs as it stands around a Python gradient, and is compiled around a compiled one."""
+    """This runs as it stands around a Python gradient, and is compiled around a compiled one."""
     x, pending = iterate.vectors[W, 0], iterate.vectors[PENDING_G, 0]
     seen = np.empty_like(x)  # a copy, in case the gradient writes to its argument
     for s in range(schedule.shape[1]):
@@ -172,22 +176,21 @@ _update_kernel = kernel(_take_step)
 
 
 def _automatic_step(gradient: Oracle, start: np.ndarray, method: Method, seed: int) -> float:
-    """1/L, with L found by power iteration on differences of gradients that share their noise."""
-    size = 0.1 * (float(np.linalg.norm(start)) or 1.0)
+    """Return 1/L, with L found by power iteration on differences of gradients that share their noise."""
+    size = _PROBE * (float(np.linalg.norm(start)) or 1.0)
     if isinstance(method.update_rule(), rules.RootSumSquares):
-        return max(1.0, 10 * size)  # AdaGrad's step is a distance
+        return max(1.0, size / _PROBE)  # AdaGrad's step is a distance
 
     def change(direction: np.ndarray, draw: int) -> np.ndarray:
         far, near = (gradient(start + k * size * direction, np.random.default_rng([seed, draw])) for k in (1, 0))
         return np.atleast_1d(far - near) / size
 
     direction, curvature = np.random.default_rng(seed).normal(size=len(start)), 0.0
-    for _ in range(6):
-        changes = np.array([change(direction / np.linalg.norm(direction), draw) for draw in range(16)])
+    for _ in range(_ROUNDS):
+        changes = np.array([change(direction / np.linalg.norm(direction), draw) for draw in range(_DRAWS)])
         direction = changes.mean(axis=0)
         if not np.linalg.norm(direction) > 0:
             raise InputError("the gradient does not change near x0, so no step can be chosen; give the method one")
         curvature = float((changes**2).sum(axis=1).mean() / np.linalg.norm(direction))  # noisy curvature counts more
-    return float(
-        (1 - np.mean(method.extras(np.ones(1))) if isinstance(method.update_rule(), rules.HeavyBall) else 1) / curvature
-    )
+    momentum = np.mean(method.extras(np.ones(1))) if isinstance(method.update_rule(), rules.HeavyBall) else 0
+    return float((1 - momentum) / curvature)

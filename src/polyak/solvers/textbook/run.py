@@ -1,6 +1,8 @@
 """The state of a stochastic method, advanced block by block."""
 
-from typing import Any
+from bisect import bisect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,10 +17,20 @@ from polyak.objective.problem import Problem
 from polyak.solvers.textbook.settings import Method, Schedule
 
 _CHUNK_WORK = 20_000_000  # values touched between chances to hear Ctrl-C
+_STEP_WORK = 20  # what a step costs besides its values
+_CHUNK_STEPS = 32_768  # keeps the schedule in the processor's cache, unless the model is wider anyway
+_SPARSITY = 8  # moving only a batch's own columns pays if they are at most one in this many
+
+
+class Watcher(NamedTuple):
+    """A run pauses to call `see` after each of these steps, which are in order."""
+
+    stops: Any
+    see: Callable[["Run"], None]
 
 
 class Iterates:
-    """The current iterate and the running average, as the compiled loops hold them."""
+    """This holds the current iterate and the running average, as the compiled loops hold them."""
 
     def __init__(self, method: Method, theta: np.ndarray) -> None:
         self.method, self.rule, self.steps = method, method.update_rule(), 0
@@ -34,7 +46,7 @@ class Iterates:
 
     @property
     def result(self) -> np.ndarray:
-        """The average if one has begun, else the last iterate."""
+        """This is the average if one has begun, else the last iterate."""
         return self.vectors[SUM] / self.scalars[SHARES] if self.scalars[SHARES] else self.last
 
     def eager(self, penalty: Penalty, free: np.ndarray, spreads: np.ndarray = ABSENT) -> Eager:
@@ -44,11 +56,18 @@ class Iterates:
 
 
 class Run(Iterates):
-    """A method on a problem's rows."""
+    """A run is a method at work on a problem's rows."""
 
-    def __init__(self, problem: Problem, method: Method, step: float | Schedule, theta: np.ndarray) -> None:
+    def __init__(
+        self,
+        problem: Problem,
+        method: Method,
+        step: float | Schedule,
+        theta: np.ndarray,
+        watchers: Sequence[Watcher] = (),
+    ) -> None:
         super().__init__(method, theta)
-        self.problem, self.step = problem, step
+        self.problem, self.step, self.watchers = problem, step, watchers
         self.rng = np.random.default_rng(problem.seed)
         self.table = np.zeros((problem.design.size if rules.remembers(self.rule) else 0, problem.outputs))
         self.tile = np.empty((5, problem.outputs, min(method.batch, problem.design.size)))
@@ -56,7 +75,7 @@ class Run(Iterates):
         self._importance: tuple[Block, np.ndarray, np.ndarray] | None = None
 
     def draw(self, block: Block) -> tuple[np.ndarray, np.ndarray]:
-        """One pass's worth of rows from the block, and each row's boost."""
+        """Draw a pass's worth of rows from the block. Also return the weights that undo any unequal chances."""
         sampling = self.method.sampling
         if sampling == "replacement":
             return self.rng.integers(block.size, size=block.size), ABSENT
@@ -77,14 +96,15 @@ class Run(Iterates):
         return order, boosts
 
     def advance(self, block: Block, order: np.ndarray, boosts: np.ndarray) -> bool:
-        """Step through these rows. False if the iterate has stopped being finite."""
+        """Step through these rows. Return False if the iterate has stopped being finite."""
         problem, batch = self.problem, self.tile.shape[2]
         every_column = isinstance(self.iterate, Eager) and not len(self.iterate.spreads)
-        work = problem.outputs * (20 + batch * block.rows.stored // block.size + every_column * problem.design.width)
-        chunk = batch * max(1, min(_CHUNK_WORK // work, max(32_768, problem.design.width)))
+        work = _STEP_WORK + batch * block.rows.stored // block.size + every_column * problem.design.width
+        chunk = max(1, min(_CHUNK_WORK // (problem.outputs * work), max(_CHUNK_STEPS, problem.design.width)))
         mean_weight = problem.design.weight / problem.design.size
-        for start in range(0, len(order), chunk):
-            part = order[start : start + chunk]
+        while len(order):
+            ahead = (stop - self.steps for stops, _ in self.watchers for stop in stops[bisect(stops, self.steps) :][:1])
+            part, order = np.split(order, [batch * min([chunk, *ahead])])
             schedule = self.method.schedule(self.step, self.steps, -(-len(part) // batch))
             visits = Visits(part, batch, mean_weight, boosts, self.table, float(problem.design.has_intercept))
             advance(*block[:4], problem.loss.part, self.rule, self.iterate, visits, schedule, self.tile)
@@ -92,10 +112,13 @@ class Run(Iterates):
             with np.errstate(all="ignore"):
                 if not np.isfinite(np.vdot(self.vectors[W], self.vectors[W])):
                     return False
+            for stops, see in self.watchers:
+                if self.steps in stops:
+                    see(self)
         return True
 
     def state(self) -> dict[str, Any]:
-        """All that changes between passes."""
+        """Return all that changes between passes."""
         arrays = {name: getattr(self, name) for name in ("vectors", "scalars", "table")}
         step = None if callable(self.step) else float(self.step)
         return arrays | {"steps": self.steps, "step": step, "rng": self.rng.bit_generator.state}
@@ -106,30 +129,22 @@ class Run(Iterates):
         self.steps, self.step, self.rng.bit_generator.state = state["steps"], state["step"] or self.step, state["rng"]
 
     def _layout(self) -> Any:
-        """The cheapest way to hold the iterate that takes the method's steps exactly, if the user set them."""
-        problem, method, penalty = self.problem, self.method, self.problem.penalty
-        l2, free = penalty.l2[1:], problem.free
+        """Choose the cheapest way to hold the iterate that takes the method's steps exactly, if the user set them."""
+        design, method, penalty, free = self.problem.design, self.method, self.problem.penalty, self.problem.free
+        l2, averaging = penalty.l2[1:], bool(method.average)
         uniform = penalty.smooth and len(l2) and l2.min() == l2.max() and free[:, 1:].all() and (free == free[0]).all()
         if uniform and hasattr(self.rule, "recipe"):
-            return Lazy(
-                self.vectors,
-                self.scalars,
-                float(l2[0]),
-                self.radius,
-                problem.design.has_intercept,
-                bool(method.average),
-            )
-        source = problem.design.source
-        sparse = 8 * method.batch * source.stored < source.size * source.width and method.radius is None
+            return Lazy(self.vectors, self.scalars, float(l2[0]), self.radius, design.has_intercept, averaging)
+        sparse = _SPARSITY * method.batch * design.stored < design.size * design.width and method.radius is None
         still = penalty.is_none and not rules.remembers(self.rule)  # untouched columns stay put anyway
         if not (sparse and method.moves_sparsely and (still or method.step == "auto")):
             return self.eager(penalty, free)
-        touched = 1 - (1 - np.maximum(problem.design.counts, 1) / source.size) ** method.batch
+        touched = 1 - (1 - np.maximum(design.counts, 1) / design.size) ** method.batch
         return self.eager(penalty, free, frozen(np.r_[1.0, 1 / touched]))
 
 
 def row_smoothness(problem: Problem, block: Block) -> np.ndarray:
-    """Each row's weight times its squared length: the Lipschitz constant of its gradient, for unit curvature."""
+    """Return the Lipschitz constant of each row's gradient for unit curvature: its weight times its squared length."""
     lengths = np.empty(block.size)
     squared_lengths(block.rows, lengths)
     lengths += problem.design.has_intercept
@@ -142,5 +157,5 @@ def row_smoothness(problem: Problem, block: Block) -> np.ndarray:
 
 
 def importance(smoothness: np.ndarray) -> np.ndarray:
-    """Chances of being drawn, with mean 1: half in proportion to smoothness, half equal."""
+    """Return chances of being drawn, with mean 1: half in proportion to smoothness, half equal."""
     return (1 + smoothness / max(smoothness.mean(), 1e-300)) / 2 if smoothness.any() else np.ones(len(smoothness))

@@ -13,13 +13,17 @@ from polyak.objective.centring import Centring
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.objective.rows import DesignRows
+from polyak.solvers.textbook.settings import Method
 
-_ROTATION_LIMIT = 1000  # columns
-_DENSE_VALUES = 200_000_000
+_ROTATION_LIMIT, _DENSE_VALUES = 1000, 200_000_000  # columns and values, beyond which a dense copy costs too much
+_SAMPLE_ROWS = 50_000  # 50 for each column at that limit, which gives a covariance to within about a third
+_NULL = 1e-13  # an eigenvalue, as a share of the largest, that rounding could have made
+_LEAST_CURVATURE = 1e-12  # keeps the ridge's share finite where the loss is flat at the start
+_TILE_ROWS = 4096  # rotated at a time, so that no second copy of the block is made
 
 
 class Change(NamedTuple):
-    """New columns (x − centre)·basis from the design's own. A basis that is a vector stands for a diagonal matrix."""
+    """The new columns are (x − centre)·basis, for the design's own x. A vector stands for a diagonal basis."""
 
     centre: np.ndarray
     basis: np.ndarray
@@ -37,21 +41,35 @@ class Change(NamedTuple):
         return np.column_stack([theta[:, 0] + inside @ self.basis.T @ self.centre, inside])
 
 
-def whiten(problem: Problem, rows: DesignRows) -> tuple[Problem, Change]:
-    """The problem on a transformed copy of its rows.
+def coordinates_for(problem: Problem, method: Method) -> tuple[Problem, np.ndarray, Change]:
+    """Return the problem on the rows that the method steps on, its start there, and the change that leads there.
+
+    The textbooks start at zero, in the data's own units. A preconditioned run starts at the model with no columns.
+    """
+    design = problem.design
+    if method.precondition:
+        working, change = _whiten(problem, design.sample(_SAMPLE_ROWS))
+        return working, working.start(), change
+    working, zero = replace(problem, design=design.uncentred()), problem.penalty.clip(np.zeros(problem.free.shape))
+    return working, zero, Change(-design.centring.centre, np.ones(design.width))
+
+
+def _whiten(problem: Problem, rows: DesignRows) -> tuple[Problem, Change]:
+    """Pose the problem on a transformed copy of its rows.
 
     Narrow rows are centred and decorrelated, in a basis in which the ridge is still diagonal. Under an l1 penalty
     or bounds they are only centred and scaled, and wide rows only scaled, which keeps their zeros.
     """
-    source, penalty = problem.design.source, problem.penalty
-    start, sample = problem.start(), rows.block
-    terms = rows.terms(problem.loss, start, 1.0)
-    curvature = max(float(np.mean(terms[CURVATURE])), 1e-12) if not problem.loss.kinked else 1.0
+    source, penalty, sample = problem.design.source, problem.penalty, rows.block
+    curvatures = 1.0 if problem.loss.kinked else rows.terms(problem.loss, problem.start(), 1.0)[CURVATURE]
+    curvature = max(float(np.mean(curvatures)), _LEAST_CURVATURE)
     shares = rows.weights / sample.total_weight
     ridge, active = penalty.l2[1:] / curvature, problem.movable[1:]
     narrow = source.width <= _ROTATION_LIMIT and source.size * source.width <= max(_DENSE_VALUES, source.stored)
 
     moments = rows.moments(shares[None])[0]
+    if not np.isfinite(moments).all():
+        problem.design.check_finite()
     means = moments[0, 1:] * (problem.design.has_intercept and (narrow or isinstance(sample.rows, Dense)))
     variances = np.maximum(moments[1, 1:] - means**2, 0)
     if not (narrow or isinstance(sample.rows, Dense)):
@@ -65,7 +83,7 @@ def whiten(problem: Problem, rows: DesignRows) -> tuple[Problem, Change]:
         covariance = rows.gram(shares)[1:, 1:] - np.outer(means, means) + np.diag(ridge)
         covariance[np.diag_indices_from(covariance)] += variances + ridge == 0
         sizes, directions = np.linalg.eigh(covariance * scale * scale[:, None])
-        kept = sizes > 1e-13 * sizes.max(initial=0)
+        kept = sizes > _NULL * sizes.max(initial=0)
         basis = scale[:, None] * directions[:, kept] / np.sqrt(sizes[kept])
         l2, turn = np.linalg.eigh(basis.T @ (penalty.l2[1:, None] * basis))
         basis = basis @ turn
@@ -87,9 +105,10 @@ def whiten(problem: Problem, rows: DesignRows) -> tuple[Problem, Change]:
 
 def _rotate(centring: Centring, means: np.ndarray, basis: np.ndarray, block: Block) -> Block:
     out = np.empty((block.size, basis.shape[-1]))
-    for start in range(0, block.size, 4096):
-        centred = DesignRows(block.between(start, min(start + 4096, block.size)), centring).dense()[:, 1:] - means
-        out[start : start + 4096] = centred @ basis if basis.ndim == 2 else centred * basis
+    for start in range(0, block.size, _TILE_ROWS):
+        stop = min(start + _TILE_ROWS, block.size)
+        centred = DesignRows(block.between(start, stop), centring).dense()[:, 1:] - means
+        out[start:stop] = centred @ basis if basis.ndim == 2 else centred * basis
     return block._replace(rows=Dense(frozen(out)))
 
 

@@ -1,0 +1,50 @@
+"""The automatic step: theory's for SAG and SAGA, and otherwise the best in a trial, after Bach and Moulines."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from polyak.engine import rules
+from polyak.engine.loss import CURVATURE
+from polyak.objective.problem import Problem
+from polyak.solvers.textbook.run import Run, importance, row_smoothness
+from polyak.solvers.textbook.settings import Method
+
+_TRIAL_SHARE, _TRIAL_STEPS, _TRIAL_ROWS = 0.1, 1000, 10_000  # the paper's tenth of the rows, kept between these counts
+_POWERS = range(-9, 13, 3)  # of 2, by which the step for a typical row is multiplied
+_FURTHER_POWERS = 20  # the best may lie off that grid, as when AdaGrad meets a target in large units
+_CURVATURE_MARGIN = 2  # for a loss whose curvature has no limit, over the mean at the start
+
+
+def automatic_step(problem: Problem, method: Method, theta: np.ndarray) -> float:
+    design, ridge = problem.design, problem.penalty.l2.max()
+    sample = design.sample(int(np.clip(design.size * _TRIAL_SHARE, _TRIAL_STEPS, _TRIAL_ROWS)))
+    smoothness = row_smoothness(problem, design.visit(0).block if method.safe_step else sample.block)
+    if not np.isfinite(smoothness.sum()):
+        design.check_finite()
+    curvature = problem.loss.max_curvature
+    if curvature is None:
+        curvature = _CURVATURE_MARGIN * float(sample.terms(problem.loss, problem.start(), 1.0)[CURVATURE].mean())
+    typical = max(curvature * smoothness.mean() + ridge, 1e-300)
+    if method.safe_step:
+        chances = importance(smoothness) if method.sampling == "importance" else 1
+        worst = curvature * (smoothness / chances).max() + ridge
+        # A mini-batch is smoother than its worst row, but no smoother than the mean.
+        return method.safe_step / max(typical + (worst - typical) / method.batch, 1e-300)
+
+    small, block = problem.on(sample.block), sample.block
+    trial_method = replace(method, average_from=min(method.average_from, block.size // (2 * method.batch)))
+    base = 1.0 if isinstance(method.update_rule(), rules.RootSumSquares) else 1 / typical
+
+    @cache
+    @np.errstate(all="ignore")
+    def score(power: int) -> float:
+        run = Run(small, trial_method, base * 2.0**power, theta)
+        finite = all(run.advance(block, *run.draw(block)) for _ in range(-(-_TRIAL_STEPS // block.size)))
+        return float(np.fmin(small.evaluate(run.result, gradient=False).value, np.inf)) if finite else np.inf
+
+    best = min(_POWERS, key=score)
+    for _ in range(_FURTHER_POWERS):
+        best = min((best, best - _POWERS.step, best + _POWERS.step), key=score)
+    return base * 2.0 ** min((best, best - 1, best + 1), key=score)
