@@ -77,7 +77,7 @@ def plan(
         raise InputError("delta0 = 0 says that the start is the optimum, so there is no step size to choose")
     given = PowerLaw(1.0 if C is None else C, 0.0 if alpha is None else alpha)
     alphas = ALPHAS if alpha is None else np.array([given.alpha])
-    goal = _Goal(c, quantity, None if target is None else positive("target", target))
+    goal = _Request(c, quantity, None if target is None else positive("target", target))
     budget = LARGEST_COUNT if n is None else count("n", n)
 
     drafts = [_search(goal, each, budget, alphas, None if C is None else given.C) for each in theorems]
@@ -103,7 +103,7 @@ class _Draft(NamedTuple):
     values: Floats
 
 
-class _Goal(NamedTuple):
+class _Request(NamedTuple):
     c: Constants
     quantity: str
     target: float | None
@@ -124,7 +124,7 @@ class _Goal(NamedTuple):
         return rung, table[:, rung]
 
 
-def _search(goal: _Goal, theorem: Theorem, n: int, alphas: Floats, fixed_C: float | None) -> _Draft:
+def _search(goal: _Request, theorem: Theorem, n: int, alphas: Floats, fixed_C: float | None) -> _Draft:
     """Zoom in on the best C for every alpha at once and, given a target, on the least n."""
     centre, half_width = _window(goal.c, alphas, n)
     each = np.arange(alphas.size)
@@ -153,7 +153,7 @@ def _window(c: Constants, alphas: Floats, n: int) -> tuple[Floats, Floats]:
     return (high + low) / 2, (high - low) / 2
 
 
-def _settle(goal: _Goal, draft: _Draft) -> _Draft:
+def _settle(goal: _Request, draft: _Draft) -> _Draft:
     """Bound the draft's schedules with fine strides and, given a target, narrow n down."""
 
     def within(low: int, high: int) -> tuple[_Draft, int]:

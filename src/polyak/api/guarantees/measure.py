@@ -8,8 +8,8 @@ import numpy as np
 
 from polyak.api.combinations import Face
 from polyak.api.fit import fit_task, open_task
+from polyak.api.guarantees.census import Census, CensusTotals
 from polyak.api.guarantees.report import Constant, DataConstants, Status
-from polyak.api.guarantees.sums import Census, Sums
 from polyak.api.options import Options, takes_options
 from polyak.api.progress import Progress
 from polyak.api.task import Task, with_penalty
@@ -18,9 +18,10 @@ from polyak.errors import InputError
 from polyak.model.model import Model
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
+from polyak.solvers.goal import DEFAULT_TOL
 
-_MATRIX_LIMIT = 2000  # parameters
-_SMOOTH_TOL, _KINKED_TOL = 1e-12, 1e-8
+_MATRIX_LIMIT = 2000  # parameters, beyond which the eigenvalues would cost more than the fit
+_SMOOTH_TOL, _KINKED_TOL = 1e-12, 1e-8  # for the optimum: about as close as each kind of loss can come
 _SINGULAR = 1e-10  # an eigenvalue, of a matrix with unit diagonal, that rounding could have made
 
 
@@ -38,13 +39,13 @@ def constants(data: Any, y: Any = None, *, radius: float | None = None, **option
 
 
 def find_optimum(task: Task, progress: Progress) -> tuple[Problem, Model]:
-    """The problem as `fit` settles it, with its choice of penalty and of columns to hold at zero, and its solution."""
+    """Pose the problem as `fit` does, with its choice of penalty and of columns to hold at zero, and solve it."""
     tol = _KINKED_TOL if task.problem.loss.kinked else _SMOOTH_TOL
     options = replace(task.options, method="auto", passes=None, tol=tol)
     model = fit_task(replace(task, options=options, notes=list(task.notes)), progress)
     if len(model.separated):
         raise InputError("the theorems need a minimiser, but some classes or zero counts are separable; add an `l2`")
-    if not (model.converged or model.gap < 1e-6):
+    if not (model.converged or model.gap < DEFAULT_TOL):
         raise InputError(f"the constants are measured at the optimum, which was not found: {model.reason}")
     penalty = Penalty.of(task.problem.design.width, model.l2)
     problem = with_penalty(replace(task.problem, loss=model.loss), penalty)
@@ -56,23 +57,13 @@ def measure(problem: Problem, optimum: Model, radius: float | None) -> DataConst
     theta, ridge, rows = optimum.theta, problem.penalty.l2, problem.design.size
     delta0 = float(np.vdot(theta, theta))
     if radius is not None and delta0 > radius**2:
-        raise InputError(
-            f"the ball must hold the optimum, whose norm is {delta0**0.5:.4g}, but its radius is {radius:g}"
-        )
-    moving = problem.free.max(axis=0)
-    references = np.setdiff1d(np.flatnonzero(~moving[1:]), optimum.aliased)
+        raise InputError(f"the ball must hold the optimum, whose norm is {delta0**0.5:.4g}; `radius` is {radius:g}")
+    moving = problem.movable
+    fixed = ~moving & ~np.isin(np.arange(len(moving)), 1 + optimum.aliased)
     with_matrices = problem.outputs == 1 and len(moving) <= _MATRIX_LIMIT and not problem.loss.kinked
-    census = Census(
-        problem.loss,
-        theta,
-        ridge * theta,
-        problem.design.has_intercept,
-        references,
-        problem.design.weight / rows,
-        radius,
-        with_matrices,
-    )
-    sums = problem.design.source.reduce(census, Sums.merge)
+    mean_weight = problem.design.weight / rows
+    census = Census(problem.loss, theta, ridge * theta, 1.0 * fixed[None], mean_weight, radius, with_matrices)
+    sums = problem.design.reduce(census, CensusTotals.merge)
     matrices = sums.matrices[:, moving][:, :, moving] / rows if with_matrices else None
 
     table = {
@@ -95,9 +86,8 @@ def _row_limits(problem: Problem, peaks: np.ndarray, radius: float | None, whole
         L, B = L + ridge, B + ridge * (radius or math.inf)
 
     def limit(value: float, exact: bool, how: str, why_not: str) -> Constant:
-        return (
-            Constant(value, "exact" if exact else "bounded", how) if math.isfinite(value) else Constant.unknown(why_not)
-        )
+        status: Status = "exact" if exact else "bounded"
+        return Constant(value, status, how) if math.isfinite(value) else Constant.unknown(why_not)
 
     needs_ball = "none is known" if radius else "none is known without a radius"
     return {
@@ -133,9 +123,8 @@ def _at_optimum(matrices: np.ndarray | None, ridge: np.ndarray, pull: np.ndarray
     inverse = None if matrices is None else _inverse(matrices[1] + np.diag(ridge))
     if matrices is None or inverse is None:
         why = f"it needs a smooth loss, one output and at most {_MATRIX_LIMIT:,} parameters"
-        return dict.fromkeys(
-            ("trace", "local_mu"), Constant.unknown(why if matrices is None else "the Hessian is singular")
-        )
+        unknown = Constant.unknown(why if matrices is None else "the Hessian is singular")
+        return {"trace": unknown, "local_mu": unknown}
     covariance = matrices[2] - np.outer(pull, pull)  # at the optimum, the loss's mean gradient is −pull
     trace = max(float(np.sum(inverse @ covariance * inverse)), 0.0)
     return {
@@ -145,7 +134,7 @@ def _at_optimum(matrices: np.ndarray | None, ridge: np.ndarray, pull: np.ndarray
 
 
 def _inverse(matrix: np.ndarray) -> np.ndarray | None:
-    """None if singular. Scaling first keeps the digits of a small eigenvalue when columns differ in their units."""
+    """Return None if it is singular. Scaling first keeps a small eigenvalue's digits when columns differ in units."""
     if not (np.isfinite(matrix).all() and matrix.diagonal().min() > 0):
         return None
     scale = matrix.diagonal() ** -0.5

@@ -14,7 +14,7 @@ _ASSUMED = ("mu", "L", "sigma", "B", "M", "tau", "trace")
 
 
 class Constant(NamedTuple):
-    """`status`: exact up to rounding, bounded on the safe side, estimated at a computed optimum, or unknown."""
+    """`status` is exact up to rounding, bounded on the safe side, estimated at a computed optimum, or unknown."""
 
     value: float | None
     status: Status
@@ -27,7 +27,7 @@ class Constant(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class DataConstants(Mapping[str, Constant]):
-    """R, mu, local_mu, L, B, M, sigma, tau, trace and delta0, by name."""
+    """This maps the name of each constant, such as mu, L or sigma, to its value and status."""
 
     table: dict[str, Constant]
     optimum: Model
@@ -35,7 +35,7 @@ class DataConstants(Mapping[str, Constant]):
 
     @property
     def assumptions(self) -> Assumptions:
-        """For `polyak.bounds`. It leaves out `local_mu`, which guarantees nothing."""
+        """These are for `polyak.bounds`. They leave out `local_mu`, which guarantees nothing."""
         known = {name: self[name].value for name in _ASSUMED}
         return Assumptions(delta0=self["delta0"].value, projected=self.radius is not None, **known)  # type: ignore[arg-type]
 

@@ -1,6 +1,5 @@
 """`polyak.guarantee`: a fit by SGD, the bound on its error, and the error observed."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,15 +20,15 @@ from polyak.errors import InputError
 from polyak.model.model import Model
 from polyak.model.plots import new_figure
 from polyak.objective.problem import Problem
-from polyak.solvers.textbook.run import Run
+from polyak.solvers.textbook.run import Run, Watcher
 from polyak.solvers.textbook.settings import SGD
 
-_CHECKPOINTS = 25
+_CHECKPOINTS = 25  # enough for a smooth curve, and each costs every replication a pass
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Guarantee:
-    """A fit, with a bound on the expected error of fits like it."""
+    """This is a fit, with a bound on the expected error of fits like it."""
 
     model: Model
     constants: DataConstants
@@ -42,11 +41,11 @@ class Guarantee:
 
     @property
     def observed(self) -> np.ndarray:
-        """The mean error at each of `curve.n`."""
+        """This is the mean error at each of `curve.n`."""
         return self.errors.mean(axis=0)
 
     def plot(self) -> Any:
-        """The bound over the observed errors, as a figure."""
+        """Draw the bound over the observed errors, and return the figure."""
         figure, axes = new_figure()
         n, theorems = self.curve.n, " or ".join(map(str, np.unique(self.curve.theorems)))
         axes.loglog(n, self.curve.values, color="#CC3311", label=f"bound (Theorem {theorems})")
@@ -66,7 +65,7 @@ class Guarantee:
 def guarantee(
     data: Any, y: Any = None, *, quantity: str | None = None, replications: int = 10, **options: Any
 ) -> Guarantee:
-    """`polyak.fit` with `method=polyak.SGD(...)` and `passes`, together with a bound on its expected error.
+    """Fit with `method=polyak.SGD(...)` and `passes`, and bound the expected error.
 
     Args:
         quantity: as for `polyak.bounds.bound`. By default the gap in the objective, at what the method returns.
@@ -82,7 +81,7 @@ def guarantee(
     if quantity in QUANTITIES and is_averaged(quantity) != method.average:
         raise InputError(f"{quantity} needs a method with average={not method.average}")
     with open_task(data, settings) as (task, progress):
-        if not task.problem.design.source.resident:
+        if not task.problem.design.in_memory:
             raise InputError(
                 "the theorems assume independent draws from all the rows, but data too large for memory is drawn "
                 "a block at a time; polyak.constants can still measure it"
@@ -107,10 +106,8 @@ def guarantee(
             batch=problem.design.size % method.batch or method.batch,  # a pass may end on a smaller, noisier batch
             average_from=method.average_from,
         )
-        errors = [
-            [_error(problem, optimum, quantity, theta) for theta in _path(replace(problem, seed=seed), method, n)]
-            for seed in range(problem.seed, problem.seed + replications)
-        ]
+        seeds = range(problem.seed, problem.seed + replications)
+        errors = [_errors(replace(problem, seed=seed), optimum, method, n, quantity) for seed in seeds]
     return Guarantee(model, known, curve, np.array(errors))
 
 
@@ -120,8 +117,7 @@ def _covered_method(options: Options) -> SGD:
         name = "auto" if method is None else method.name
         raise InputError(f"the theorems cover plain SGD, not the method {name}: pass method=polyak.SGD(...)")
     broken = {
-        f'independent, uniform draws (sampling="replacement", not "{method.sampling}")': method.sampling
-        != "replacement",
+        'independent, uniform draws (sampling="replacement")': method.sampling != "replacement",
         "steps in the data's own coordinates (precondition=False)": method.precondition,
         "explicit steps (implicit=False)": method.implicit,
         "an average with equal weights (average_power=0)": method.average_power,
@@ -133,7 +129,7 @@ def _covered_method(options: Options) -> SGD:
 
 
 def _fit(task: Task, progress: Progress, optimum: Model, method: SGD, seed: int, passes: int | None) -> Model:
-    """On the objective that `optimum` minimises, with a tolerance too small to end the run early."""
+    """Fit the objective that `optimum` minimises, with a tolerance too small to end the run early."""
     options = replace(task.options, method=method, passes=passes, l2=optimum.l2, l1=0.0, tol=1e-300, seed=seed)
     problem = replace(task.problem, loss=optimum.loss, seed=seed)
     return fit_task(replace(task, options=options, problem=problem, notes=list(task.notes)), progress)
@@ -142,29 +138,24 @@ def _fit(task: Task, progress: Progress, optimum: Model, method: SGD, seed: int,
 def _checkpoints(method: SGD, steps: int) -> np.ndarray:
     if steps <= method.average_from:
         raise InputError(f"the run has {steps:,} steps, so `average_from` = {method.average_from:,} leaves no average")
-    return method.average_from + np.unique(np.geomspace(1, steps - method.average_from, _CHECKPOINTS).round()).astype(
-        int
-    )
-
-
-def _path(problem: Problem, method: SGD, checkpoints: np.ndarray) -> Iterator[np.ndarray]:
-    """The run that `fit` takes with this seed, paused at each checkpoint."""
-    block = problem.design.source.resident
-    assert block is not None and not isinstance(method.step, str)
-    run, order = Run(problem, method, method.step, np.zeros(problem.free.shape)), np.empty(0, np.int64)
-    for checkpoint in checkpoints:
-        while run.steps < checkpoint:
-            if not len(order):
-                order, boosts = run.draw(block)
-            now, order = np.split(order, [(checkpoint - run.steps) * method.batch])
-            run.advance(block, now, boosts)
-        yield run.result
+    counts = np.geomspace(1, steps - method.average_from, _CHECKPOINTS).round()
+    return method.average_from + np.unique(counts).astype(int)
 
 
 @np.errstate(all="ignore")
-def _error(problem: Problem, optimum: Model, quantity: str, theta: np.ndarray) -> float:
-    if is_gap(quantity):
-        error = max(problem.evaluate(theta, gradient=False).value - optimum.objective, 0.0)
-    else:
-        error = float(np.sum((theta - optimum.theta) ** 2))
-    return np.inf if np.isnan(error) else error
+def _errors(problem: Problem, optimum: Model, method: SGD, n: np.ndarray, quantity: str) -> np.ndarray:
+    """Take the run that `fit` takes with this seed, and measure it after each n steps. An overflow is infinite."""
+    block, errors = problem.design.visit(0).block, np.full(len(n), np.inf)
+
+    def measure_error(run: Run) -> None:
+        if is_gap(quantity):
+            error = max(problem.evaluate(run.result, gradient=False).value - optimum.objective, 0.0)
+        else:
+            error = float(np.sum((run.result - optimum.theta) ** 2))
+        errors[n == run.steps] = np.fmin(error, np.inf)
+
+    assert not isinstance(method.step, str)
+    run = Run(problem, method, method.step, np.zeros(problem.free.shape), [Watcher(n, measure_error)])
+    while run.steps < n[-1] and run.advance(block, *run.draw(block)):
+        pass
+    return errors

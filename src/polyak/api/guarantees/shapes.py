@@ -5,29 +5,18 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, Loss
-from polyak.engine.losses import (
-    Gamma,
-    Hinge,
-    Huber,
-    Logistic,
-    Poisson,
-    Quantile,
-    RidgedLogistic,
-    Softmax,
-    SquaredHinge,
-    Tweedie,
-)
-from polyak.engine.rows import frozen
-from polyak.engine.sweep import fill_terms
+from polyak.engine import losses
+from polyak.engine.loss import CURVATURE, SLOPE, Loss
 from polyak.io.block import Block
+from polyak.objective.rows import loss_terms
 
 Limit = float | np.ndarray
 _LOGISTIC_TWIST = 1 / (6 * math.sqrt(3))
 
 # Over an interval of margins, these losses curve least, or most, at one of its ends.
-_FLATTEST_AT_AN_END = (Logistic, RidgedLogistic, Huber, SquaredHinge, Poisson, Gamma)
-_SHARPEST_AT_AN_END = (Poisson, Gamma, Tweedie)
+_EXPONENTIAL = (losses.Poisson, losses.Gamma)
+_FLATTEST_AT_AN_END = (losses.Logistic, losses.RidgedLogistic, losses.Huber, losses.SquaredHinge, *_EXPONENTIAL)
+_SHARPEST_AT_AN_END = (*_EXPONENTIAL, losses.Tweedie)
 
 
 class Shape(NamedTuple):
@@ -47,30 +36,28 @@ def shape_everywhere(loss: Loss) -> Shape:
     if not type(loss).__module__.startswith("polyak."):
         return stated
     match loss:
-        case RidgedLogistic():
+        case losses.RidgedLogistic():
             return stated._replace(least_curvature=loss.epsilon, twist=_LOGISTIC_TWIST)
-        case Logistic():
+        case losses.Logistic():
             return stated._replace(slope=1.0, twist=_LOGISTIC_TWIST)
-        case Softmax():
+        case losses.Softmax():
             return stated._replace(slope=math.sqrt(2))
-        case Huber():
+        case losses.Huber():
             return stated._replace(slope=loss.delta)
-        case Quantile():
+        case losses.Quantile():
             return stated._replace(slope=max(loss.level, 1 - loss.level))
-        case Hinge():
+        case losses.Hinge():
             return stated._replace(slope=1.0)
     return stated
 
 
 def shape_within(loss: Loss, block: Block, reach: np.ndarray) -> Shape:
-    """For margins within `reach` of each row's offset."""
+    """Return the limits for margins within `reach` of each row's offset."""
     shape = shape_everywhere(loss)
-    if isinstance(loss, Softmax):
+    if isinstance(loss, losses.Softmax):
         return shape
-    ends = np.empty((2, 4, 1, block.size))
-    for tile, side in zip(ends, (-reach, reach), strict=True):
-        tile[MARGIN] = side + block.offsets if len(block.offsets) else side
-        fill_terms(loss.part, frozen(block.y), 0.0, tile)
+    offsets = block.offsets if len(block.offsets) else 0.0
+    ends = np.array([loss_terms(loss, block.y, (offsets + side)[None]) for side in (-reach, reach)])
     slopes, curvatures = ends[:, SLOPE, 0], ends[:, CURVATURE, 0]
     if not loss.kinked:  # a convex function is steepest at an end
         shape = shape._replace(slope=np.abs(slopes).max(axis=0))

@@ -19,7 +19,7 @@ _WIDEST_RATIO = 40.0  # the chance of an error beyond this is below the spacing 
 _NODES = 48  # of the quadrature, whose integrand is smooth
 
 
-class _Spread:
+class _Welford:
     """This keeps a weighted mean and the sum of squares about it, by Welford's method."""
 
     def __init__(self) -> None:
@@ -39,7 +39,7 @@ class Excursions:
     def __init__(self, method: Method, steps: int, looks: int) -> None:
         self.first = method.average_from
         self.stops = np.unique(self.first + np.arange(1, looks + 1) * (steps - self.first) // max(looks, 1))
-        self.averages, self.stretches = _Spread(), _Spread()  # a stretch is the mean iterate between two looks
+        self.averages, self.stretches = _Welford(), _Welford()  # a stretch is the mean iterate between two looks
         self.looks = self.count = 0
         self.average = self.stretch = self.jumps = np.zeros(())
 
