@@ -147,7 +147,7 @@ def count_kinds(text: pl.Series, roles: Roles, counts: np.ndarray | None = None)
     kinds: Counter[Kind] = Counter()
     dates: dict[str, int] = {}
     for written, count in sample.items():
-        value = tidy(written or "")
+        value = tidy(written) if written and not written.isascii() else (written or "").strip()
         if value.lower() in BLANKS or value in (roles.na_values or ()):
             continue
         if roles.date_format or looks_like_date(value):

@@ -20,6 +20,7 @@ _OTHER_WIDTHS = "[\u00a0\u2000-\u200a\u202f\u3000\uff01-\uff5e]"  # special spac
 MAYBE_UNTIDY = r"[^ -~]|^ | $|\.0+$|(?i:^(true|false)$)"
 _is_wide, _WHOLE = re.compile(_OTHER_WIDTHS).search, re.compile(r"(-?[0-9]+)\.0+")
 _WORD = re.compile(r"\D*[^\W\d_]{3}\D*|no", re.IGNORECASE)
+_NO_VALUES = pl.Series([None], dtype=pl.String)
 
 
 class Vocabulary:
@@ -28,6 +29,7 @@ class Vocabulary:
     def __init__(self) -> None:
         # Polars forgets the numbering once no series uses it.
         self._anchor, self._size = pl.Series([_NULL], dtype=pl.Categorical(pl.Categories.random())), 1
+        self._values = _NO_VALUES
 
     def code(self, text: pl.Series) -> np.ndarray:
         """Return the code of each value. A categorical series may also bring in values that none of its rows has."""
@@ -43,7 +45,9 @@ class Vocabulary:
 
     def values(self) -> pl.Series:
         """Return the text of each code."""
-        return _numbered(self._anchor, self._size).scatter(0, None)
+        if len(self._values) < self._size:
+            self._values = _numbered(self._anchor, self._size).scatter(0, None)
+        return self._values
 
     def __reduce__(self) -> tuple[object, ...]:
         return Vocabulary, (), self.values()

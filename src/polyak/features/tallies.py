@@ -120,11 +120,12 @@ class LevelTally:
     def identifies(self, column: Column, is_named: bool) -> bool:
         """Say whether nearly every value is distinct. Under the name of an identifier, a few are enough to show it."""
         distinct, present = self.distinct(), self.present
-        if distinct < present and len(common := np.flatnonzero(self.counts[1:] > 1) + 1):
+        fewest = 2 if is_named else _FEWEST_IDENTIFIERS
+        if fewest <= distinct < present and len(common := np.flatnonzero(self.counts[1:] > 1) + 1):
             keys = self.keys().gather(common)  # a word for gaps may be among these, and is no value
             gaps = (keys if isinstance(self.term, Hashed) else column.levels(keys)) == GAP
             present = min(present, int(self.counts[1:].sum() - self.counts[common[gaps.to_numpy()]].sum()))
-        return is_identifier(distinct, present, 2 if is_named else _FEWEST_IDENTIFIERS)
+        return is_identifier(distinct, present, fewest)
 
     def positions(self, term: Factor, schema: Schema) -> np.ndarray:
         """Find each code's position among the levels of the finished term."""
