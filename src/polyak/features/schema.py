@@ -36,7 +36,8 @@ class SchemaReader:
         self.roles, self.known = roles, dict(known or {})
         self.clues: defaultdict[str, Clues] = defaultdict(Clues)
         for name, clues in (roles.hindsight or {}).items():
-            self.clues[name] = Clues(clues.kind, True, signs=dict(clues.signs), years=set(clues.years))
+            signs = {sign: place for sign, place in clues.signs.items() if sign not in ("parsed", "unread")}
+            self.clues[name] = Clues(clues.kind, True, signs=signs, years=set(clues.years))
 
     def observe(self, batch: Batch, names: Collection[str]) -> Batch:
         """Gather the clues in these columns. In the batch returned, those whose spelling matters are text."""
@@ -109,6 +110,9 @@ class SchemaReader:
         for column, clues in seen:
             if remedy := clues.misreading(column):
                 raise self.read_again(column.name, remedy)
+            is_open = column.kind == "number" and column.decimal is None and "1,234" in clues.signs
+            if is_open and any("parsed" in other.signs for _, other in seen):  # as text, those may settle it
+                raise self.read_again(column.name, "set `decimal`")
         for column, clues in seen:
             clues.refuse_doubts(column)
         if self.roles.date_format and not any("formatted" in clues.signs for clues in self.clues.values()):
