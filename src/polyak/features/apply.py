@@ -13,7 +13,8 @@ from msgspec import structs
 from polyak.engine.jit import kernel
 from polyak.engine.rows import Dense, Rows, frozen
 from polyak.errors import InputError, UnseenLevelWarning, UnusualValueWarning
-from polyak.features.columns import Column, Schema, refuse_infinite
+from polyak.features.clues import count_kinds
+from polyak.features.columns import Column, Schema, is_text, refuse_infinite
 from polyak.features.dataset import Roles
 from polyak.features.encoding import TableEncoding, number_matrix
 from polyak.features.levels import factorise
@@ -63,7 +64,9 @@ def encode_by_position(width: int, batches: Iterable[Batch], roles: Roles) -> En
             if len(names) != width:
                 fitted = f"the model was fitted on a matrix of {width} columns"
                 raise InputError(f"{fitted}, but the table has {len(names)}: {listing(names)}")
-            reader = _reader(role_columns, [Column(name, "number") for name in names], None)
+            words = {v.name for v in batch.frame[names] if is_text(v) and count_kinds(v, roles)["boolean"]}
+            columns = [Column(name, "boolean" if name in words else "number") for name in names]
+            reader = _reader(role_columns, columns, None)
         batch.require(names, "which earlier rows have")
         if not batch.frame.height:
             continue

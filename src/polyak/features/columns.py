@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 import polars as pl
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from polyak.errors import InputError
 from polyak.features.dates import days_since_1970, parse_dates
@@ -69,6 +69,10 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         levels = keys.fill_null(GAP)
         return levels.clone().scatter(odd, list(map(self.level, keys.gather(odd).to_list()))) if len(odd) else levels
 
+    def for_all_sources(self) -> "Column":
+        """Keep "NA" a level in text files too, where there is no list of known levels to vouch for it."""
+        return structs.replace(self, na_values=()) if self.typed and self.na_values is None else self
+
     def _typed_numbers(self, values: pl.Series, batch: Batch) -> pl.Series:
         if isinstance(values.dtype, pl.Float64) and self.kind == "number":
             return values
@@ -106,11 +110,6 @@ Schema = Mapping[str, Column]
 
 def is_text(values: pl.Series) -> bool:
     return isinstance(values.dtype, pl.String | pl.Categorical | pl.Enum)
-
-
-def is_declared(values: pl.Series, batch: Batch) -> bool:
-    """Say whether the user, and not just the reader of a file, gave the column a categorical type."""
-    return isinstance(values.dtype, pl.Categorical | pl.Enum) and values.name not in batch.packed
 
 
 def typed_kind(values: pl.Series) -> Kind:

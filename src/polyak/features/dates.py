@@ -23,14 +23,6 @@ _USUAL_FIRST_YEAR = 1970  # of the hundred years in which most software puts a y
 
 looks_like_date = re.compile(_PATTERN).match
 
-_A, _B = (pl.first().str.extract(r"^([0-9]{1,2})[-/]([0-9]{1,2})[-/]", k).cast(pl.Int8) for k in (1, 2))
-# What one value can show of how its column is written.
-DATE_SIGNS = {
-    "day first": _A.is_between(13, 31) & (_B <= 12),
-    "month first": _B.is_between(13, 31) & (_A <= 12),
-    "01/02": (_A <= 12) & (_B <= 12) & (_A != _B),
-}
-
 
 def parse_dates(text: pl.Series, day_first: bool, first_year: int | None, date_format: str | None) -> pl.Series:
     """Return the days, or null for what is no date. A year of two digits falls in the hundred from `first_year`."""

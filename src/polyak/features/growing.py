@@ -14,9 +14,8 @@ from polyak.features.dataset import Roles
 from polyak.features.encoding import TableEncoding, number_matrix
 from polyak.features.hashing import DistinctCount
 from polyak.features.levels import factorise
-from polyak.features.proposal import is_named_index, may_count_rows
 from polyak.features.schema import SchemaReader
-from polyak.features.tallies import MOST_LEVELS, is_identifier
+from polyak.features.tallies import MOST_LEVELS, is_identifier, is_named_index, may_count_rows
 from polyak.features.terms import UNSEEN, GapFlag, Hashed, Number, OneHot
 from polyak.io.batch import Batch
 from polyak.io.frames import to_frame
@@ -218,7 +217,7 @@ class GrowingEncoder:
             (column, present, hashes), distinct = self.suspects.pop(name), DistinctCount()
             distinct.smallest, present = hashes, present + keys.count()
             distinct.add(keys)
-            if is_identifier(distinct.count(), present, 0):
+            if is_identifier(distinct.count(), present):
                 self.suspects[name] = (column, present, distinct.smallest)
                 continue
             terms.append(_category(name, self.hash_bits))

@@ -14,20 +14,9 @@ def _number_pattern(mark: str, grouping: str) -> str:
     return rf"^(?:[+−-]?{amount}|{amount}-|\({amount}\))$"
 
 
-_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-looks_like_number = re.compile("|".join(_PATTERNS.values())).match
-
+NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
+looks_like_number = re.compile("|".join(NUMBER_PATTERNS.values())).match
 _VALUE = pl.first()
-_POINT, _COMMA = (_VALUE.str.contains(pattern) for pattern in _PATTERNS.values())
-# What one value can show of how its column is written.
-NUMBER_SIGNS = {
-    "padded": _VALUE.str.contains("^0[0-9]+$"),
-    "amount": (_POINT | _COMMA) & ~_VALUE.str.contains("^[+-]?[0-9]+$"),  # no code is written like this
-    "point": _POINT & ~_COMMA,
-    "comma": _COMMA & ~_POINT,
-    "1.234": _POINT & _COMMA & _VALUE.str.contains(".", literal=True),
-    "1,234": _POINT & _COMMA & _VALUE.str.contains(",", literal=True),
-}
 
 
 def parse_numbers(text: pl.Series, mark: str) -> pl.Series:
@@ -42,5 +31,5 @@ def parse_numbers(text: pl.Series, mark: str) -> pl.Series:
     signed = _VALUE.str.replace(r"^[(−](.*)|(.*)-$", "-$1$2")  # accountants write (5) and 5-
     bare = signed.str.replace_all(rf"[^0-9eE{mark}-]", "").str.replace(",", ".")
     bare = pl.when(_VALUE.str.ends_with("%")).then(bare + "e-2").otherwise(bare)
-    dressed = pl.when(_VALUE.str.contains(_PATTERNS[mark])).then(bare).cast(pl.Float64, strict=False)
+    dressed = pl.when(_VALUE.str.contains(NUMBER_PATTERNS[mark])).then(bare).cast(pl.Float64, strict=False)
     return numbers.scatter(rows, narrowed(text.gather(rows)).to_frame().select(dressed).to_series())

@@ -14,15 +14,16 @@ from msgspec import structs
 
 from polyak.engine.rows import frozen
 from polyak.errors import InputError
+from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema, keys_of, refuse_infinite
 from polyak.features.dataset import Roles
 from polyak.features.encoding import TableEncoding, number_matrix
 from polyak.features.levels import GAP, Vocabulary, factorise
-from polyak.features.proposal import FeatureTallies, Key, found_levels
+from polyak.features.proposal import found_levels, propose
 from polyak.features.roles import counted, numeric_roles, read_offsets, read_weights
 from polyak.features.schema import SchemaReader
-from polyak.features.tallies import MOST_LEVELS, LevelTally
-from polyak.features.terms import OneHot
+from polyak.features.tallies import MOST_LEVELS, FeatureTallies, Key, LevelTally
+from polyak.features.terms import Hashed, OneHot
 from polyak.io.batch import Batch, listing
 from polyak.io.block import Block
 from polyak.io.spool import Finisher
@@ -66,7 +67,9 @@ class Survey:
         series = self.reader.read(batch, names, schema)
         if roles.cluster is not None:
             groups = keys_of(batch.frame[roles.cluster])
-            missing = _gap_levels(groups, Column(groups.name, "category", typed=not batch.untyped))
+            missing = _gap_levels(
+                groups, Column(groups.name, "category", na_values=self.reader.na_values, typed=not batch.untyped)
+            )
             batch.refuse(missing, groups, "but every row needs a cluster")
             self.clusters.append(self.groups.code(groups))
         weights = read_weights(roles, batch, schema)
@@ -100,6 +103,8 @@ class Survey:
         for tally in (self.labels, *self.features.levels.values()):
             if isinstance(tally.term, OneHot) and tally.counts.any():
                 self.reader.count_levels(tally.term.column, tally.keys(), tally.counts)
+            elif isinstance(tally.term, Hashed):
+                self.reader.clues[tally.term.columns[0]].note(Sign.SPELT)
         schema = self.reader.settle()
         target, labels = schema.get(roles.target), None
         if target and target.kind == "boolean":
@@ -107,12 +112,11 @@ class Survey:
         elif target and target.kind == "category":
             if self.labels.is_abandoned:
                 raise InputError(f"the target {target.name!r} is text with over {MOST_LEVELS:,} different labels")
-            order = self.reader.clues[target.name].declared_order()
-            labels = np.array(found_levels(self.labels, target, notes, order, pl.Series.sort))
-            if target.typed and target.na_values is None:  # its labels stay labels in a text file
-                plain = structs.replace(target, typed=False).levels(pl.Series(labels))
-                target = structs.replace(target, na_values=()) if (plain == GAP).any() else target
-        encoding = self.features.propose(schema, self.reader, notes)
+            order = self.reader.clues[target.name].order
+            labels = np.array(found_levels(self.labels, target, order, pl.Series.sort, notes))
+            if (structs.replace(target, typed=False).levels(pl.Series(labels)) == GAP).any():
+                target = target.for_all_sources()
+        encoding = propose(self.features, schema, self.reader, notes)
         encoding = replace(encoding, roles=tuple(schema[name] for name in numeric_roles(roles)), target=target)
         clusters = None
         if self.clusters:
@@ -159,7 +163,7 @@ class Survey:
             gaps = gaps if unread is None or column.lenient else gaps & ~unread.to_numpy()
         if gaps.any():
             self.dropped += int(gaps.sum())
-            self.reader.clues[target.name].signs["spelt"] = ""
+            self.reader.clues[target.name].note(Sign.SPELT)
             batch, target = batch.keep(~gaps), target.filter(~gaps)
         wanted = counted(self.roles, batch, schema, target)
         return batch if wanted.all() else batch.keep(wanted)

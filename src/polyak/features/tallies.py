@@ -1,15 +1,21 @@
 """What is remembered of one column as its batches go by. Tallies of separate parts of a table can be merged."""
 
 import math
+import re
 import zlib
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import polars as pl
 
+from polyak.errors import InputError
+from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema, refuse_infinite
+from polyak.features.dataset import Roles
 from polyak.features.hashing import DistinctCount
 from polyak.features.levels import GAP, Vocabulary, factorise
-from polyak.features.terms import Factor, Hashed
+from polyak.features.terms import Factor, Hashed, OneHot, Pair
 from polyak.io.batch import Batch
 
 MOST_LEVELS = 1_000_000
@@ -17,18 +23,26 @@ MOST_LEVELS = 1_000_000
 # second its values are no longer kept, so that they do not fill the memory.
 _FEWEST_IDENTIFIERS, _ENOUGH_IDENTIFIERS, _IDENTIFIER_SHARE = 20, 250_000, 0.9
 
+# The names that pandas, readr and Arrow give to a saved index, and those that may as well belong to real data.
+_INDEX = r"(?i)unnamed: [0-9.]+|\.\.\.1|__index_level_0__|"
+is_named_index = re.compile(_INDEX).fullmatch
+may_count_rows = re.compile(_INDEX + "|index|idx|level_0|_c0|column_1|row_?(id|names?|num|number)?").fullmatch
 
-def is_identifier(distinct: int, present: int, fewest: int = _FEWEST_IDENTIFIERS) -> bool:
-    return distinct >= max(fewest, _IDENTIFIER_SHARE * present)
+Key = tuple[str, ...]  # one category, or a pair
+
+
+def is_identifier(distinct: int, present: int, is_named: bool = False) -> bool:
+    """Under the name of an identifier, two rows are enough to show that it is one."""
+    return distinct >= max(2 if is_named else _FEWEST_IDENTIFIERS, _IDENTIFIER_SHARE * present)
 
 
 class NumberTally:
-    def __init__(self, may_count_rows: bool = False) -> None:
+    def __init__(self, is_suspect: bool) -> None:
         self.present = 0
         self.weight = self.total = 0.0
         self.least, self.most = math.inf, -math.inf
         # Kept only while the column could be a row number: a measurement is often distinct in every row too.
-        self.distinct = DistinctCount() if may_count_rows else None
+        self.distinct = DistinctCount() if is_suspect else None
 
     def add(self, numbers: pl.Series, weights: np.ndarray, batch: Batch) -> None:
         values = numbers.to_numpy()
@@ -117,25 +131,90 @@ class LevelTally:
         is_kept = not (self.is_abandoned or isinstance(self.term, Hashed))
         return int(np.count_nonzero(self.counts[1:])) if is_kept else self.unkept.count()
 
-    def identifies(self, column: Column, is_named: bool) -> bool:
-        """Say whether nearly every value is distinct. Under the name of an identifier, a few are enough to show it."""
-        distinct, present = self.distinct(), self.present
-        fewest = 2 if is_named else _FEWEST_IDENTIFIERS
-        if fewest <= distinct < present and len(common := np.flatnonzero(self.counts[1:] > 1) + 1):
-            keys = self.keys().gather(common)  # a word for gaps may be among these, and is no value
-            gaps = (keys if isinstance(self.term, Hashed) else column.levels(keys)) == GAP
-            present = min(present, int(self.counts[1:].sum() - self.counts[common[gaps.to_numpy()]].sum()))
-        return is_identifier(distinct, present, fewest)
+    def count_values(self, column: Column) -> int:
+        """Count the rows that have no gap, however it is spelt."""
+        if self.is_abandoned:
+            return self.present
+        levels = self.keys().fill_null(GAP) if isinstance(self.term, Hashed) else column.levels(self.keys())
+        return int(self.counts[(levels != GAP).to_numpy()].sum())
+
+    @property
+    def gave_up_early(self) -> bool:
+        """This is true if the keys were abandoned as identifiers, though they would have fitted in memory."""
+        fits = isinstance(self.term, Hashed) or self.distinct() <= MOST_LEVELS
+        return self.is_abandoned and self.may_identify and fits
+
+    def levels(self, term: Factor, schema: Schema) -> pl.Series:
+        """Spell the key of each code as a level of the finished term."""
+        return self.keys().fill_null(GAP) if isinstance(term, Hashed) else term.spell(self.keys(), schema)
 
     def positions(self, term: Factor, schema: Schema) -> np.ndarray:
-        """Find each code's position among the levels of the finished term."""
-        levels = self.keys().fill_null(GAP) if isinstance(term, Hashed) else term.spell(self.keys(), schema)
-        return term.positions(levels.to_list())
+        return term.positions(self.levels(term, schema).to_list())
 
     def _limit(self) -> None:
         distinct, is_hashed = self.distinct(), isinstance(self.term, Hashed)
-        identifies = self.may_identify and is_identifier(distinct, self.present, _ENOUGH_IDENTIFIERS)
+        identifies = self.may_identify and distinct >= _ENOUGH_IDENTIFIERS and is_identifier(distinct, self.present)
         if self.is_abandoned or identifies or (distinct > MOST_LEVELS and not is_hashed):
             if not is_hashed:
                 self.unkept.add(self.keys().filter(self.counts > 0))
             self.vocabulary, self.counts, self.is_abandoned = Vocabulary(), np.zeros(1, np.int64), True
+
+
+class FeatureTallies:
+    """Holds a tally for each column that may be a feature, and for each pair of categories to be crossed."""
+
+    def __init__(self, names: Sequence[str], roles: Roles) -> None:
+        self.names, self.interactions = list(names), [(a, b) for a, b in roles.interactions]
+        self.hash_bits = None if roles.hash_bits is None else int(roles.hash_bits)
+        self.wanted = {*roles.categorical, *roles.numeric}.union(*self.interactions)  # kept whatever they look like
+        self.wanted |= {name for name, clues in (roles.hindsight or {}).items() if clues.has(Sign.REPEATS)}
+        self.rows = 0
+        self.numbers: dict[str, NumberTally] = {}
+        self.levels: dict[Key, LevelTally] = {}
+        self.incidental: set[str] = set()  # named by a folder, and no feature unless it varies
+
+    def add(
+        self, series: Mapping[str, pl.Series], schema: Schema, weights: np.ndarray, batch: Batch
+    ) -> tuple[list[pl.Series], dict[Key, np.ndarray]]:
+        """Tally columns that have been read. Returns the numbers, and the codes of each category and pair."""
+        self.rows += batch.frame.height
+        self.incidental |= set(batch.from_folders) - self.wanted
+        names = [name for name in self.names if name in series]
+        numbers = [series[name] for name in names if schema[name].kind != "category"]
+        for values in numbers:
+            self._number_tally(values.name).add(values, weights, batch)
+        keys: list[Key] = [(name,) for name in names if name not in self.numbers]
+        # A column with no values yet may prove a category, so its pairs are counted with gaps in its place.
+        keys += [pair for pair in self.interactions if not self.numbers.keys() & set(pair)]
+        table = defaultdict(lambda: pl.repeat(None, batch.frame.height, dtype=pl.String, eager=True), series)
+        schema = {name: Column(name, "category") for pair in self.interactions for name in pair} | dict(schema)
+        codes = {key: (tally := self._level_tally(key)).add(tally.term.keys(table), schema) for key in keys}
+        return numbers, {key: own for key, own in codes.items() if own is not None}
+
+    def merge(self, other: "FeatureTallies") -> None:
+        for name, numbers in other.numbers.items():
+            self._number_tally(name).merge(numbers)
+        for key, levels in other.levels.items():
+            self._level_tally(key).merge(levels)
+        self.rows += other.rows
+        self.incidental |= other.incidental
+
+    def finished(self, key: Key) -> LevelTally:
+        """Return a tally of all the rows. Those that came before the column had any value are gaps."""
+        if (tally := self.levels[key]).is_abandoned:
+            problem = f"column {':'.join(key)!r} has more than {MOST_LEVELS:,} levels, which is the limit"
+            raise InputError(f"{problem}: set `hash_bits`, or list it under `drop`")
+        tally.counts[0] += self.rows - tally.counts.sum()
+        return tally
+
+    def _number_tally(self, name: str) -> NumberTally:
+        if name not in self.numbers:
+            self.numbers[name] = NumberTally(bool(may_count_rows(name)) and name not in self.wanted)
+        return self.numbers[name]
+
+    def _level_tally(self, key: Key) -> LevelTally:
+        if key not in self.levels:
+            plain = OneHot(key[0]) if len(key) == 1 else Pair(OneHot(key[0]), OneHot(key[1]))
+            term = plain if self.hash_bits is None else Hashed(plain, self.hash_bits)
+            self.levels[key] = LevelTally(term, may_identify=key[0] not in self.wanted)
+        return self.levels[key]

@@ -16,7 +16,7 @@ from msgspec import Meta, Struct
 
 from polyak.features.columns import Column, Schema
 from polyak.features.hashing import MOST_HASH_BITS, buckets, hash_text
-from polyak.features.levels import GAP, JOINT, are_one_word, halves, paired
+from polyak.features.levels import GAP, JOINT, are_one_word, halves, in_order, paired
 
 UNSEEN = -1
 
@@ -96,6 +96,10 @@ class Factor(Term, kw_only=True):
 
     def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
         raise NotImplementedError
+
+    def sort(self, levels: pl.Series) -> list[str]:
+        """Put distinct levels in the order of their columns."""
+        return in_order(levels.filter(levels != GAP)).to_list() + [GAP] * (GAP in levels)
 
     def positions(self, levels: list[str]) -> np.ndarray:
         """Say where each of these stands among the levels, with `UNSEEN` for one that is not there."""
@@ -179,6 +183,10 @@ class Pair(Factor):
         left, right = halves(keys)
         levels = paired(self.left.spell(left, schema), self.right.spell(right, schema))
         return levels.set(self.hold_reference(levels), GAP) if self.pooled else levels
+
+    def sort(self, levels: pl.Series) -> list[str]:
+        left, right = (half.to_list() for half in halves(levels))
+        return levels.gather(np.lexsort([self.right.positions(right), self.left.positions(left)])).to_list()
 
     def hold_reference(self, levels: pl.Series) -> pl.Series:
         left, right = halves(levels)
