@@ -178,6 +178,7 @@ def test_whole_numbers_under_the_name_of_an_identifier(files):
     frame = pl.DataFrame({"storeID": rows % 3, "order_id": rows, "id_score": rows / 7, "index": rows % 5, "y": rows})
     for data in (frame, files(",".join(frame.columns), frame.write_csv(include_header=False).splitlines())):
         assert read(data).encoding.names() == ["id_score", "index", "storeID=0", "storeID=1", "storeID=2"]
+    assert read(files("shop_id,y", ["7,1", "NA,1", "7,1"])).encoding.names() == ["shop_id=7", "shop_id=(missing)"]
 
 
 @pytest.mark.parametrize("name", ["Unnamed: 0", "...1", "_c0", ""])

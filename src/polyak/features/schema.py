@@ -123,14 +123,16 @@ class SchemaReader:
         clues = self.clues[values.name]
         if clues.kind is None and (kind := known.kind if known else self._stated_kind(values.name)):
             clues.kind, clues.is_final = kind, True
+        if not clues.is_final and is_named_id(values.name) and values.name != self.roles.target:
+            clues.note(Sign.CODE)
         if is_written:
             self._observe_text(values, clues, batch)
         elif not clues.is_final:
             self._observe_typed(values, clues)
 
     def _observe_typed(self, values: pl.Series, clues: Clues) -> None:
-        if is_named_id(values.name) and values.name != self.roles.target and values.dtype.is_numeric():
-            clues.note(Sign.CODE if keys_of(values).dtype.is_integer() else Sign.AMOUNT)
+        if clues.has(Sign.CODE) and values.dtype.is_numeric() and not keys_of(values).dtype.is_integer():
+            clues.note(Sign.AMOUNT)
         if clues.kind or not values.count() or (values.dtype.is_float() and np.isnan(values.to_numpy()).all()):
             return
         rows = Counter([typed_kind(values)])
