@@ -2,6 +2,7 @@
 
 import datetime as dt
 import io
+import json
 import sys
 import warnings
 from itertools import permutations
@@ -13,6 +14,7 @@ import pytest
 from data_support import columns, encoded, read
 
 import polyak
+from polyak.cli import run
 from polyak.errors import InputError
 from polyak.features import tallies
 from polyak.features.dataset import Roles
@@ -232,3 +234,19 @@ def test_prediction_warns_of_values_unlike_those_of_the_fit():
 def test_an_infinite_date_is_refused():
     with pytest.raises(InputError, match=r"'t' .* row 1, which is an infinite date"):
         read(pl.DataFrame({"t": pl.Series([0, 2**31 - 1], dtype=pl.Int32).cast(pl.Date), "y": [1, 2]}))
+
+
+def test_the_columns_command_shows_what_a_fit_would_do(files, capsys):
+    lines = [f"k{k};{k},5;{'NS'[k % 2]};{13 + k % 2}.01.2024;{'ab'[k % 2]}" for k in range(30)]
+    [path] = map(str, files("key;x;side;day;y", lines))
+    assert run(["columns", path, "--target", "y"]) == 0
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[1:6]] == [
+        ["y", "target", "category", "2", "levels"],
+        ["key", "left", "out"],
+        ["x", "feature", "number", "0.5", "to", "29.5"],
+        ["side", "feature", "category", "2", "levels"],
+        ["day", "feature", "date", "2024-01-13", "to", "2024-01-14"],
+    ]
+    assert run(["columns", path, "--json", "--drop", "key"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["rows"], report["columns"][0]["decimal"], len(report["columns"])) == (30, ",", 4)

@@ -101,7 +101,7 @@ class TableEncoding(Encoding):
         return [columns for term in self.terms for columns in [term.columns] * term.width]
 
     def input_order(self) -> np.ndarray:
-        places = {(name,): j for j, name in enumerate(self.schema)}
+        places: dict[tuple[str, ...], int] = {(name,): j for j, name in enumerate(self.schema)}
         return np.argsort([places.get(columns, len(places)) for columns in self.sources()], kind="stable")
 
     def with_fills(self, fills: Mapping[str, float]) -> "TableEncoding":

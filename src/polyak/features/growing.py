@@ -127,29 +127,21 @@ class GrowingEncoder:
 
     def grow(self, parsed: Parsed) -> np.ndarray:
         """Give columns to what is new in these rows. Returns the row in which each new column first appears."""
-        before, gaps = self.encoding, np.isnan(parsed.numbers)
-        widths, columns = np.diff(before.starts), self._tally(parsed, gaps)
-        count = len(before.terms) - len(before.factors)
+        before, starts, gaps = self.encoding, self.encoding.starts, np.isnan(parsed.numbers)
+        columns, count = self._tally(parsed, gaps), len(before.terms) - len(before.factors)
         dense, keyed = list(self.encoding.terms[:count]), [*before.terms[count:], *self._admit(parsed, columns)]
-        # Each arrival is its first row, a rank among those of that row, and its place before the encoding's column.
-        arrivals: list[tuple[int, int, int]] = []
-        flagged = {gap.column for gap in before.gaps}
-        for j in (j for j in np.flatnonzero(gaps.any(axis=0)) if j not in flagged):
+        arrivals = []  # for each: its first row, its rank within that row, and the place in `order` that it takes
+        for j in sorted(set(np.flatnonzero(gaps.any(axis=0)).tolist()) - {gap.column for gap in before.gaps}):
             arrivals.append((int(gaps[:, j].argmax()), len(keyed) + j, count))
             dense.append(GapFlag(before.numbers[j].column))
-        ends = [*np.cumsum(widths)[count:], *[self.width] * len(keyed)]
-        for k, (term, (codes, levels)) in enumerate(zip(keyed, parsed.factors, strict=True)):
-            factor, (used, rows, counts) = term.factor, np.unique(codes, return_index=True, return_counts=True)
-            for row, code in sorted(zip(rows.tolist(), used.tolist(), strict=True)):
-                if levels[code] not in factor.places:
-                    width, levels[code] = factor.width, factor.grow(levels[code], parsed.schema)
-                    arrivals += [(row, k, ends[k])] * (factor.width - width)
-            self.reference_rows[k] += counts[[levels[code] == factor.levels[0] for code in used.tolist()]].sum()
+        for k, term in enumerate(keyed):
+            end = starts[min(count + k + 1, len(before.terms))]
+            arrivals += [(row, k, end) for row in self._grow_factor(k, term.factor, parsed)]
         if arrivals or columns != list(before.columns):
-            ranks = np.argsort(sorted(range(len(arrivals)), key=arrivals.__getitem__)).astype(np.intp)
-            self.order = np.insert(self.order, np.array([place for *_, place in arrivals], np.intp), self.width + ranks)
+            rows, ranks, places = np.array(arrivals, np.intp).reshape(-1, 3).T
+            self.order = np.insert(self.order, places, self.width + np.lexsort([ranks, rows]).argsort())
             self.encoding, self._frozen = replace(before, columns=tuple(columns), terms=(*dense, *keyed)), None
-        return np.sort(np.array([row for row, *_ in arrivals], int))
+        return np.sort(np.array([row for row, _, _ in arrivals], int))
 
     def rows(self, parsed: Parsed) -> Sparse:
         """A level that has no column yet has no effect, and a gap that has no flag yet is filled with the mean."""
@@ -189,7 +181,8 @@ class GrowingEncoder:
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "GrowingEncoder":
         suspects = {name: (convert(column, Column), *counts) for name, (column, *counts) in state["suspects"].items()}
-        own = cls(**state | {"encoding": TableEncoding.from_state(state["encoding"]), "suspects": suspects})
+        state = state | {"encoding": TableEncoding.from_state(state["encoding"]), "suspects": suspects}
+        own = cls(**state)
         count, shapes = len(own.encoding.numbers), (own.origin.shape, own.tallies.shape, own.reference_rows.shape)
         if shapes != ((count,), (4, count), (len(own.encoding.factors),)) or own.order.dtype.kind != "i":
             raise ValueError("the table's sizes disagree")
@@ -209,6 +202,17 @@ class GrowingEncoder:
             fills = {self.encoding.numbers[j].column: float(self.origin[j]) for j in new}
             self.encoding, self._frozen = self.encoding.with_fills(fills), None
         return [column if column.kind == "category" else parsed.schema[column.name] for column in self.encoding.columns]
+
+    def _grow_factor(self, k: int, factor: Any, parsed: Parsed) -> list[int]:
+        """Add its new levels in order of arrival, and return the first row of each."""
+        (codes, levels), firsts = parsed.factors[k], []
+        used, rows, counts = np.unique(codes, return_index=True, return_counts=True)
+        for row, code in sorted(zip(rows.tolist(), used.tolist(), strict=True)):
+            if levels[code] not in factor.places:  # it may yet prove another spelling of one that has just come
+                width, levels[code] = factor.width, factor.grow(levels[code], parsed.schema)
+                firsts += [row] * (factor.width - width)
+        self.reference_rows[k] += counts[[levels[code] == factor.levels[0] for code in used.tolist()]].sum()
+        return firsts
 
     def _admit(self, parsed: Parsed, columns: list[Column]) -> list[Any]:
         """Make a category of each suspect whose values now repeat, and add it to `parsed` and to `columns`."""

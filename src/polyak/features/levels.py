@@ -59,7 +59,7 @@ class Vocabulary:
 def _numbered(categorical: pl.Series, size: int) -> pl.Series:
     """Return the text for which a categorical series has the first so many codes."""
     codes = pl.Series(np.arange(size)).cast(categorical.to_physical().dtype)
-    return codes.cat.to(categorical.dtype, strict=False).cast(pl.String)  # type: ignore[arg-type]
+    return codes.cat.to(categorical.dtype, strict=False).cast(pl.String)
 
 
 def factorise(text: pl.Series) -> tuple[np.ndarray, pl.Series]:

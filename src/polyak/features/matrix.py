@@ -60,7 +60,16 @@ class LibsvmEncoding(MatrixEncoding):
 
 def load_matrix(data: Any, roles: Roles) -> Dataset:
     """A dataset over the caller's own memory. Only rows of no weight or exposure, which are left out, force a copy."""
-    for option in ("drop", "categorical", "numeric", "interactions", "hash_bits"):
+    for option in (
+        "drop",
+        "categorical",
+        "numeric",
+        "interactions",
+        "hash_bits",
+        "decimal",
+        "na_values",
+        "date_format",
+    ):
         if getattr(roles, option) not in (None, (), []):
             raise InputError(f"`{option}` needs named columns, but X is a matrix: pass a data frame or a file")
     if roles.target is None:
@@ -98,7 +107,16 @@ def attach(rows: Rows, roles: Roles) -> tuple[Block, np.ndarray | None]:
 
 
 def load_matrices(batches: Iterable[MatrixBatch], roles: Roles, spool: Spool) -> Dataset:
-    for option in ("drop", "categorical", "numeric", "interactions", "hash_bits"):
+    for option in (
+        "drop",
+        "categorical",
+        "numeric",
+        "interactions",
+        "hash_bits",
+        "decimal",
+        "na_values",
+        "date_format",
+    ):
         if getattr(roles, option) not in (None, (), []):
             raise InputError(f"`{option}` needs named columns, which matrices and LIBSVM files lack")
     labels: dict[Any, int] = {}  # in order of arrival

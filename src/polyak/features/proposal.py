@@ -14,7 +14,7 @@ from polyak.features.encoding import TableEncoding
 from polyak.features.levels import GAP, in_order, one_spelling
 from polyak.features.schema import SchemaReader, is_named_id
 from polyak.features.tallies import FeatureTallies, LevelTally, is_identifier, is_named_index
-from polyak.features.terms import Factor, GapFlag, Hashed, Number, OneHot, Pair, Product, Term
+from polyak.features.terms import Factor, GapFlag, Hashed, Number, OneHot, Pair, Product
 from polyak.io.batch import listing
 
 _SHOWN_MERGERS = 3  # examples that are enough to see what kind of spellings were merged
@@ -22,9 +22,10 @@ _SHOWN_MERGERS = 3  # examples that are enough to see what kind of spellings wer
 
 def propose(tallies: FeatureTallies, schema: Schema, reader: SchemaReader, notes: list[str]) -> TableEncoding:
     """Choose the terms, and add to the notes whatever they do to the data."""
-    left_out, kept = defaultdict(list), []
+    left_out: defaultdict[str | None, list[str]] = defaultdict(list)
     for name in tallies.names:
-        (left_out[reason] if (reason := _why_left_out(tallies, name, schema)) else kept).append(name)
+        left_out[_why_left_out(tallies, name, schema)].append(name)
+    kept = left_out.pop(None, [])
     if repeating := [name for name in kept if (name,) in tallies.levels and tallies.levels[name,].gave_up_early]:
         for name in repeating:
             reader.clues[name].note(Sign.REPEATS)
@@ -78,9 +79,9 @@ def _why_left_out(tallies: FeatureTallies, name: str, schema: Schema) -> str | N
         is_constant = numbers.least == numbers.most and numbers.present == tallies.rows
         distinct = numbers.distinct
         identifies = distinct and (is_named_index(name) or is_identifier(distinct.count(), numbers.present))
-    elif levels and (present := levels.count_values(schema[name])):
+    elif levels and all(counts := levels.count_values(schema[name])):
         is_constant = levels.counts.max() == tallies.rows
-        identifies = levels.may_identify and is_identifier(levels.distinct(), present, bool(is_named_id(name)))
+        identifies = levels.may_identify and is_identifier(*counts, bool(is_named_id(name)))
     else:
         return "for having no values"
     if identifies:
@@ -98,7 +99,7 @@ def _main_term(tallies: FeatureTallies, column: Column, declared: Sequence[str],
     return _with_levels(tally.term, tally, {}, notes)
 
 
-def _cross(tallies: FeatureTallies, left: Any, right: Any, schema: Schema, notes: list[str]) -> Term:
+def _cross(tallies: FeatureTallies, left: Any, right: Any, schema: Schema, notes: list[str]) -> Any:
     if isinstance(left, Number) or isinstance(right, Number):
         return Product(left, right) if isinstance(left, Number) else Product(right, left)
     tally = tallies.finished(left.columns + right.columns)

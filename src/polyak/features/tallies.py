@@ -131,12 +131,15 @@ class LevelTally:
         is_kept = not (self.is_abandoned or isinstance(self.term, Hashed))
         return int(np.count_nonzero(self.counts[1:])) if is_kept else self.unkept.count()
 
-    def count_values(self, column: Column) -> int:
-        """Count the rows that have no gap, however it is spelt."""
+    def count_values(self, column: Column) -> tuple[int, int]:
+        """Count the distinct values and the rows that have one, leaving out gaps however they are spelt."""
         if self.is_abandoned:
-            return self.present
-        levels = self.keys().fill_null(GAP) if isinstance(self.term, Hashed) else column.levels(self.keys())
-        return int(self.counts[(levels != GAP).to_numpy()].sum())
+            return self.distinct(), self.present
+        is_hashed = isinstance(self.term, Hashed)
+        counts = self.counts[
+            ((self.keys() if is_hashed else column.levels(self.keys())).fill_null(GAP) != GAP).to_numpy()
+        ]
+        return self.distinct() if is_hashed else int(np.count_nonzero(counts)), int(counts.sum())
 
     @property
     def gave_up_early(self) -> bool:

@@ -140,7 +140,7 @@ class OneHot(Factor):
 
     def respell(self, level: str) -> str:
         """Match a tidy level to the one known level that differs from it only by an accident of typing."""
-        if level in self.places or len(alike := self._alike.get(level.lower(), ())) != 1:
+        if level in self.places or len(alike := self._alike.get(level.lower(), [])) != 1:
             return level
         [(tidied, known)] = alike
         return known if tidied == level or are_one_word([tidied, level]) else level
