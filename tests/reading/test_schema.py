@@ -250,3 +250,19 @@ def test_the_columns_command_shows_what_a_fit_would_do(files, capsys):
     assert run(["columns", path, "--json", "--drop", "key"]) == 0
     report = json.loads(capsys.readouterr().out)
     assert (report["rows"], report["columns"][0]["decimal"], len(report["columns"])) == (30, ",", 4)
+
+
+def test_a_key_that_json_lines_leave_out_is_a_gap(tmp_path):
+    paths = [tmp_path / "a.jsonl", tmp_path / "b.jsonl"]
+    paths[0].write_text('{"x": 1, "y": 1}\n{"x": 3, "y": 2}\n')
+    paths[1].write_text('{"c": "u", "y": 3}\n')
+    dataset = read(paths)
+    assert columns(dataset) == {"x": [1, 3, 2], "x=(missing)": [0, 0, 1], "c=u": [0, 0, 1], "c=(missing)": [1, 1, 0]}
+    assert encoded(dataset.encoding, paths[1]).tolist() == [[2, 1, 1, 0]]
+    with pytest.raises(InputError, match="no row has a column 'z'"):
+        read(paths, categorical=["z"])
+
+
+def test_roles_given_as_arrays_are_not_read_with_the_mark_of_the_file(files):
+    dataset = read(files("x;n", ["1,5;2", "2,5;3"]), [0.125, 1.5], weights=[1.25, 2.0])
+    assert [vector.tolist() for vector in dataset.source.resident[1:3]] == [[0.125, 1.5], [1.25, 2]]

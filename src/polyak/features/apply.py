@@ -18,7 +18,15 @@ from polyak.features.columns import Column, Schema, is_text, refuse_infinite
 from polyak.features.dataset import Roles
 from polyak.features.encoding import TableEncoding, number_matrix
 from polyak.features.levels import factorise
-from polyak.features.roles import RoleColumns, given_target, numeric_roles, read_offsets, read_weights
+from polyak.features.roles import (
+    ATTACHED,
+    RoleColumns,
+    given_target,
+    numeric_roles,
+    read_offsets,
+    read_weights,
+    with_columns,
+)
 from polyak.features.schema import SchemaReader
 from polyak.features.terms import UNSEEN
 from polyak.io.batch import Batch, listing
@@ -36,7 +44,7 @@ _WARNINGS = {
 def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Roles) -> Encoded:
     role_columns, surprises, reader = RoleColumns(roles), _Surprises(encoding), None
     for batch in batches:
-        batch = role_columns.attach(batch.answering([*encoding.schema, *role_columns.names.values()]))
+        batch = role_columns.attach(with_columns(batch, [*encoding.schema, *{*role_columns.names.values()} - ATTACHED]))
         batch.require(encoding.schema, "which the model uses")
         if not batch.frame.height:
             continue

@@ -11,7 +11,7 @@ import numpy as np
 from polyak.errors import InputError
 from polyak.features.dataset import Dataset, Roles
 from polyak.features.hashing import MOST_HASH_BITS
-from polyak.features.roles import RoleColumns
+from polyak.features.roles import ATTACHED, RoleColumns, with_columns
 from polyak.features.survey import Survey
 from polyak.io.batch import Batch, listing
 from polyak.io.spool import Spool
@@ -37,23 +37,26 @@ class TableLoader:
         self.role_columns = RoleColumns(roles)
         self.survey: Survey | None = None
         self._header: set[str] = set()
+        self._unmet: set[str] = set()  # named by an option, and in no batch so far
 
     def add(self, batch: Batch) -> list[np.ndarray] | None:
         """Return the batch's draft, unless it has no usable rows."""
-        roles = self.roles
-        named = [*self.role_columns.names.values(), *roles.drop, *roles.categorical, *roles.numeric]
-        batch = self.role_columns.attach(batch.answering([*named, *chain(*roles.interactions), *self._header]))
-        self.survey = self.survey or self._first_survey(batch)
-        batch.require(self.survey.features.names, "which earlier rows have")
-        if extra := set(batch.frame.columns) - self._header:
-            where = batch.origin or "a batch"
-            raise InputError(f"{where} has columns that earlier rows lack: {listing(sorted(extra))}; see `drop`")
-        return self.survey.add(batch)
+        roles, own = self.roles, set(self.role_columns.names.values()) - ATTACHED
+        named = [*own, *roles.drop, *roles.categorical, *roles.numeric, *chain(*roles.interactions)]
+        self._unmet = set(named if self.survey is None else self._unmet) - {*batch.answering(named).frame.columns}
+        batch = self.role_columns.attach(with_columns(batch, [*named, *self._header]))
+        survey = self.survey = self.survey or self._first_survey(batch)
+        batch.require(survey.features.names, "which earlier rows have")
+        survey.admit([name for name in batch.frame.columns if name not in self._header], batch)
+        self._header.update(batch.frame.columns)
+        return survey.add(batch)
 
     def finish(self) -> Survey:
         self.role_columns.finish()
         if self.survey is None:
             raise InputError("the table has no rows")
+        if self._unmet:
+            raise InputError(f"no row has a column {min(self._unmet)!r}")
         return self.survey
 
     def _first_survey(self, batch: Batch) -> Survey:

@@ -1,5 +1,6 @@
 """The columns that are not features: the target, weights, offset, exposure and cluster."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,7 @@ from polyak.io.block import ABSENT
 from polyak.io.frames import to_series
 
 _ROLES = ("target", "weights", "offset", "exposure", "cluster")
+ATTACHED = frozenset(f"({role})" for role in _ROLES)  # the columns that hold roles given as arrays
 
 
 class RoleColumns:
@@ -49,6 +51,14 @@ class RoleColumns:
             if len(array) < self.rows or (finished and len(array) > self.rows):
                 rows = f"{self.rows}" if finished else f"at least {self.rows}"
                 raise InputError(f"{array.name[1:-1]} has {len(array)} values, but the table has {rows} rows")
+
+
+def with_columns(batch: Batch, names: Collection[str]) -> Batch:
+    """Match columns to these names. In JSON lines, a key that no row of a batch has is only a run of gaps."""
+    batch = batch.answering(names)
+    if batch.ragged and (absent := [name for name in dict.fromkeys(names) if name not in batch.frame]):
+        return replace(batch, frame=batch.frame.with_columns(pl.lit(None).alias(name) for name in absent))
+    return batch
 
 
 # In what follows, `roles` gives every role as the name of a column.

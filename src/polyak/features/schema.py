@@ -20,6 +20,7 @@ from polyak.features.columns import Column, Kind, Schema, is_text, keys_of, type
 from polyak.features.dataset import ReadAgain, Roles
 from polyak.features.dates import hundred_years
 from polyak.features.levels import GAP, as_text
+from polyak.features.roles import ATTACHED
 from polyak.io.batch import Batch, listing
 
 is_named_id = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$|^ID[a-z]").search  # user_id, PassengerId, IDpol
@@ -45,7 +46,7 @@ class SchemaReader:
         if batch.respell is None:
             return batch
         shown = self._shown()
-        if doubtful := [v.name for v in columns if v.dtype == pl.Float64 and self._needs_spelling(v, shown)]:
+        if doubtful := [v.name for v in columns if _is_parsed(v, batch) and self._needs_spelling(v, shown)]:
             batch = replace(batch, frame=batch.frame.with_columns(batch.as_written(dict.fromkeys(doubtful))))
         for name in doubtful:
             self._observe(batch.frame[name], batch)
@@ -68,7 +69,7 @@ class SchemaReader:
                 clues.readings.add(column)
             if clues and column.kind != "category":
                 clues.rows[column.kind] += series[name].count()
-                if batch.respell and not is_text(values):
+                if _is_parsed(values, batch):
                     clues.note(Sign.PARSED)
                 if unread is not None:
                     clues.count_unread(as_text(values), unread.arg_true(), batch, self.roles)
@@ -118,7 +119,7 @@ class SchemaReader:
 
     def _observe(self, values: pl.Series, batch: Batch) -> None:
         known, is_written = self.known.get(values.name), is_text(values)
-        if known and known.kind != "category" and not (is_written or batch.respell):
+        if known and known.kind != "category" and not (is_written or _is_parsed(values, batch)):
             return  # typed numbers leave nothing to work out
         clues = self.clues[values.name]
         if clues.kind is None and (kind := known.kind if known else self._stated_kind(values.name)):
@@ -128,10 +129,11 @@ class SchemaReader:
         if is_written:
             self._observe_text(values, clues, batch)
         elif not clues.is_final:
-            self._observe_typed(values, clues)
+            self._observe_typed(values, clues, batch)
 
-    def _observe_typed(self, values: pl.Series, clues: Clues) -> None:
-        if clues.has(Sign.CODE) and values.dtype.is_numeric() and not keys_of(values).dtype.is_integer():
+    def _observe_typed(self, values: pl.Series, clues: Clues, batch: Batch) -> None:
+        may_be_code = (batch.untyped or clues.has(Sign.CODE)) and not clues.has(Sign.AMOUNT)
+        if may_be_code and values.dtype.is_float() and (np.floor(numbers := values.to_numpy()) < numbers).any():
             clues.note(Sign.AMOUNT)
         if clues.kind or not values.count() or (values.dtype.is_float() and np.isnan(values.to_numpy()).all()):
             return
@@ -204,6 +206,11 @@ class SchemaReader:
             first_year=column.first_year or (hundred_years(clues.years) if clues.years else None),
             date_format=column.date_format or roles.date_format,
         )
+
+
+def _is_parsed(values: pl.Series, batch: Batch) -> bool:
+    """Say whether these numbers were text in a file, which its reader has already parsed."""
+    return bool(batch.respell) and values.dtype == pl.Float64 and values.name not in (*ATTACHED, *batch.from_folders)
 
 
 def _followed(conventions: dict[Sign, Any], own: Collection[Sign], others: Collection[Sign]) -> Any:

@@ -50,9 +50,18 @@ class Survey:
         self.groups = Vocabulary()
         self.clusters: list[np.ndarray] = []
         self.offered = self.dropped = 0
+        self.is_ragged = False  # whether rows may lack some columns, as in JSON lines
         self.notes: list[str] = []
         self._layouts: list[tuple[list[str], list[Key]]] = []  # the numbers and the codes in each draft
         self._with_roles = [name for name in [roles.target] if name is not None] + numeric_roles(roles)
+
+    def admit(self, names: list[str], batch: Batch) -> None:
+        """Take up the columns of a batch that earlier rows lack, if the source allows that."""
+        self.is_ragged |= batch.ragged
+        if names and not self.is_ragged:
+            where = batch.origin or "a batch"
+            raise InputError(f"{where} has columns that earlier rows lack: {listing(sorted(names))}; see `drop`")
+        self.features.names += names
 
     def add(self, batch: Batch) -> list[np.ndarray] | None:
         """Return the draft: numbers with NaN for gaps, the tallies' codes, the target, weights and offsets."""
@@ -81,8 +90,10 @@ class Survey:
 
     def merge(self, other: "Survey") -> None:
         """Take over what a survey of the rows that follow has learnt. This one's drafts stay valid."""
-        if odd := set(self.features.names) ^ set(other.features.names):
+        self.is_ragged |= other.is_ragged
+        if (odd := set(self.features.names) ^ set(other.features.names)) and not self.is_ragged:
             raise InputError(f"some partitions have columns that others lack: {listing(sorted(odd))}; see `drop`")
+        self.features.names += [name for name in other.features.names if name in odd]
         self.reader.merge(other.reader)
         self.features.merge(other.features)
         self.labels.merge(other.labels)
