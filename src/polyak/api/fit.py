@@ -16,8 +16,8 @@ from polyak.api.options import Options, is_auto, takes_options
 from polyak.api.penalties import Columns, stated_penalty, why_ridge
 from polyak.api.progress import Progress
 from polyak.api.rank import Rank, find_rank
-from polyak.api.rays import choose_penalty
 from polyak.api.request import needs_covariance
+from polyak.api.search import choose_penalty
 from polyak.api.separation import find_separation, separable_below
 from polyak.api.solving import minimise, new_monitor, with_huber_scale
 from polyak.api.task import Task, with_penalty

@@ -1,112 +1,116 @@
-"""Cross-validation folds that depend on what the rows hold, and not on their order, storage or units."""
+"""Cross-validation folds that no order of rows or columns, spelling of levels, unit or storage can change.
 
-from dataclasses import dataclass
-from functools import partial
-from typing import NamedTuple
+The distinct rows are put in an order that their contents decide, and are then dealt into folds at random.
+"""
+
+from collections.abc import Iterator
 
 import numpy as np
 
-from polyak.io.block import ABSENT, Block
-from polyak.objective.centring import Centring
+from polyak.api.sample import Copies, Spread, distinct_rows
+from polyak.engine.losses import Binomial
+from polyak.engine.rows import frozen
+from polyak.io.block import Block
+from polyak.objective.design import Design
 from polyak.objective.problem import Problem
-from polyak.objective.rows import DesignRows, block_margins
-from polyak.solvers.monitor import Monitor
+from polyak.solvers.outliers import winsorised
 
-_MOST_ROWS, _MOST_VALUES = 200_000, 12_000_000  # a penalty is chosen on a sample of at most this size
-
-
-class Fold(NamedTuple):
-    training: Problem
-    validation: Problem
-    scale: float  # multiplies a ridge meant for all rows, so that it stands for the same prior on the training rows
+_MOST_ROWS, _MOST_VALUES, _LEAST_ROWS = 200_000, 12_000_000, 5000  # of the sample on which a penalty is chosen
+_PASSES_TO_SAMPLE = 12  # with fewer left, those that a sample by contents takes are better spent on the fit
+_ROUNDS = 3  # of telling rows apart by the company that their columns keep
+_TIED = 1e-9  # keys, whose spread is about 1, that are closer than this differ by rounding alone
+_MIXED = 0.1  # the share of unusual targets that must recur with other targets, for a design to count as discrete
+_FEW_INDICATORS = 5  # in a row, up to which equal rows are to be expected whatever the target
 
 
-@dataclass(frozen=True)
-class Spread:
-    """The weighted mean and variance of each column."""
+class Folds:
+    """A bounded sample of a problem's rows, which can be split `count` ways."""
 
-    means: np.ndarray
-    variances: np.ndarray
+    def __init__(self, problem: Problem, copies: Copies, passes: float, count: int = 5) -> None:
+        design, self.count = problem.design, count
+        limit = min(_MOST_ROWS, max(_MOST_VALUES * design.size // max(design.stored, 1), _LEAST_ROWS))
+        read = problem.on_sample(limit) if passes < _PASSES_TO_SAMPLE else problem
+        self.spread = Spread.of(read.design)
+        block, counts, *_ = distinct_rows(read, self.spread, copies, limit)
+        if isinstance(problem.loss, Binomial):
+            block, counts = _as_outcomes(block, counts)
+        elif counts.max() == 1 and not (block.weights % 1).any():  # whole weights with no repeats: a table of counts
+            counts = block.weights
+        self.sample = winsorised(problem.on(block))  # or the size of an outlier would swamp the held-out loss
+        targets = _target_ranks(block, problem.loss.classifies)
+        groups = _rank_by_columns(self.sample.design, self.spread, targets)
+        cells = _ranks(groups * block.size + targets)
+        self.order = np.argsort(cells * block.size + _ranks(block.offsets) if len(block.offsets) else cells)
+        repeats = _may_repeat(targets, cells.max() - groups.max(), self.spread)
+        self.draws = np.where(repeats, np.maximum(np.rint(counts), 1), 1).astype(np.int64)[self.order]
+        self.observations = float(self.draws.sum() * problem.design.weight / block.total_weight)  # in all the rows
 
-    @classmethod
-    def of(cls, problem: Problem) -> "Spread":
-        sums, squares = (
-            problem.design.source.reduce(partial(_moments, problem.design.centring))[0, :, 1:] / problem.design.weight
-        )
-        if not np.isfinite(squares).all():
-            problem.design.check_finite()
-        variances = squares - sums**2 * problem.design.has_intercept
-        return cls(problem.design.centring.centre + sums, np.where(variances > 1e-12 * squares, variances, 0))
+    def splits(self, sample: Problem, enough: float = np.inf) -> Iterator[tuple[Problem, Problem]]:
+        """Yield training and held-out rows until `enough` observations were held out. `sample` may have new columns."""
+        block, rng = sample.design.visit().block, np.random.default_rng(sample.seed)
+        each, left = block.weights[self.order] / self.draws, self.draws
 
-    def units(self, problem: Problem) -> np.ndarray:
-        """Each numeric column's variance, and 1 for each level. A ridge in this proportion ignores units."""
-        units = np.where(self.variances > 0, self.variances, np.where(self.means != 0, self.means**2, 1))
-        for category in problem.design.categories:
-            units[category.start : category.stop] = 1
-        return units
+        def part(draws: np.ndarray) -> Problem:
+            kept = np.flatnonzero(draws)
+            return sample.on(block.take(self.order[kept])._replace(weights=frozen((each * draws)[kept])))
 
-
-class Splits:
-    """A bounded sample of the rows, in an order and with fold numbers that their contents decide."""
-
-    def __init__(self, problem: Problem, monitor: Monitor, count: int = 5) -> None:
-        self.problem, self.count = problem, count
-        source = problem.design.source
-        limit = min(_MOST_ROWS, max(_MOST_VALUES * source.size // max(source.stored, 1), 5000))
-        read = problem
-        if source.size > limit and monitor.budget < 10:  # too few passes to spend two on being independent of order
-            read = problem.on(problem.design.sample(limit).block)
-        self.spread = Spread.of(read)
-
-        # A random projection of the standardised columns is a hash that rounding and units cannot change.
-        direction = np.random.default_rng(problem.seed).normal(size=source.width + 1)
-        deviations = np.sqrt(self.spread.variances)
-        w = np.divide(direction[1:], deviations, out=np.zeros(source.width), where=deviations > 0)
-        theta = np.r_[-w @ self.spread.means * problem.design.has_intercept, w][None]
-        weight, totals, squares = read.design.targets[:3]
-        on_y = direction[0] / np.sqrt(
-            max(squares / weight - (totals[0] / weight) ** 2 * (problem.outputs == 1), 1e-300)
-        )
-        keyed = partial(_keyed, theta, on_y, limit / read.design.size)
-        resident = read.design.source.resident if read.design.size <= limit else None
-        blocks, x_keys, keys = zip(*(keyed(resident) if resident else read.design.source.reduce(keyed)), strict=True)
-        self.block = Block.join(blocks)
-        x_key, key = np.concatenate(x_keys), np.concatenate(keys)
-        self.order = np.argsort(key)
-        self.distinct = _count_distinct(key[self.order])
-        # Copies of a row share a fold. But where rows with the same columns differ in their targets, copies are
-        # separate draws, and keeping them together would set every fold against the others.
-        by_rank = _count_distinct(np.sort(x_key)) < 0.8 * self.distinct
-        shares = np.random.default_rng(problem.seed).random(len(key)) if by_rank else key[self.order] * 7919 % 1
-        self.labels = (shares * count).astype(int)
-
-    def folds(self, enough: float = np.inf, restated: Problem | None = None) -> list[Fold]:
-        """As many folds as it takes to hold out `enough` distinct rows. `restated` has the sample in other columns."""
-        whole, folds = restated or self.problem.on(self.block), []
-        rows = whole.design.source.resident
-        assert rows is not None
-        for k in range(self.count):
-            held = self.labels == k
-            if held.any() and not held.all():
-                training, validation = (whole.on(rows.take(self.order[side])) for side in (~held, held))
-                folds.append(Fold(training, validation, self.problem.design.weight / training.design.weight))
-            if len(folds) * self.distinct >= 0.9 * enough * self.count:
-                break
-        return folds
+        for remaining in range(self.count, 0, -1):
+            held = rng.binomial(left, 1 / remaining)
+            left = left - held
+            if 0 < held.sum() < self.draws.sum():
+                yield part(self.draws - held), part(held)
+            if (self.draws - left).sum() >= enough:
+                return
 
 
-def _moments(centring: Centring, block: Block) -> np.ndarray:
-    return DesignRows(block, centring).moments(block.full_weights()[None])
+def _as_outcomes(block: Block, counts: np.ndarray) -> tuple[Block, np.ndarray]:
+    """Turn each proportion of several trials into a row of successes and a row of failures."""
+    several = block.weights > 1
+    y = np.r_[np.where(several, 1, block.y), np.zeros(block.size)]
+    weights = np.tile(block.weights, 2) * np.r_[np.where(several, block.y, 1), several * (1 - block.y)]
+    kept = np.flatnonzero(weights)
+    return block.take(kept % block.size)._replace(y=frozen(y[kept]), weights=frozen(weights[kept])), weights[kept]
 
 
-def _keyed(theta: np.ndarray, on_y: float, share: float, block: Block) -> list[tuple[Block, np.ndarray, np.ndarray]]:
-    x_key = block_margins(block._replace(offsets=ABSENT), theta)[:, 0]
-    key = x_key + on_y * block.y + (block.offsets if len(block.offsets) else 0)
-    if share >= 1:
-        return [(block, x_key, key)]
-    kept = np.flatnonzero(key * 1009 % 1 < share)
-    return [(block.take(kept), x_key[kept], key[kept])]
+def _target_ranks(block: Block, are_classes: bool) -> np.ndarray:
+    """Rank the targets, which leaves no trace of their unit or outliers. Classes go by weight, not by name."""
+    ranks = _ranks(block.y)
+    return np.bincount(ranks, block.weights).argsort(kind="stable").argsort()[ranks] if are_classes else ranks
 
 
-def _count_distinct(ordered: np.ndarray) -> int:
-    return 1 + int(np.count_nonzero(np.diff(ordered) > 1e-11))
+def _rank_by_columns(design: Design, spread: Spread, targets: np.ndarray) -> np.ndarray:
+    """Rank the rows so that only those with equal columns tie.
+
+    Two levels with the same targets get the same key. So each round scores the rows by their keys so far, which tells
+    such levels apart by the rest of their rows. Levels that are still alike can change places with no effect.
+    """
+    rows = design.visit()
+    scores = base = targets / (targets.max() or 1)
+    keys = np.zeros(design.size)
+    for _ in range(_ROUNDS):
+        deviations = rows.weights * (scores - np.average(scores, weights=rows.weights))
+        invariant, random = rows.products(spread.projections(design, rows.transposed(deviations[None])[0, 1:]))
+        keys += invariant
+        ranks, groups = _ranks(keys, _TIED), _ranks(random)
+        if ranks.max() >= groups.max():
+            break
+        scores = np.sin(2 * keys / (keys.std() or 1) + base)  # any mix that is not linear will do
+    return _ranks(ranks * design.size + groups)
+
+
+def _ranks(values: np.ndarray, tolerance: float = 0.0) -> np.ndarray:
+    order, ranks = np.argsort(values), np.empty(len(values), np.int64)
+    ranks[order] = np.cumsum(np.diff(values[order], prepend=values[order[0]]) > tolerance)
+    return ranks
+
+
+def _may_repeat(targets: np.ndarray, further_targets: int, spread: Spread) -> np.ndarray:
+    """Mark the rows whose copies are separate draws, and so must be dealt separately.
+
+    In a discrete design they are: to hold out all the failures of a level, and train on its successes, would set every
+    fold against the others. But copies of a document or a measurement are one draw, which would leak between folds.
+    """
+    shared = np.bincount(targets)
+    mixed = further_targets > _MIXED * (len(targets) - shared.max())
+    indicators = np.allclose(spread.variances, spread.means * (1 - spread.means))
+    return (shared[targets] > 1) & (mixed or (indicators and spread.means.sum() < _FEW_INDICATORS + 0.5))

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import tee
 from numbers import Integral
 from typing import Any
 
@@ -10,14 +11,19 @@ import numpy as np
 from polyak.api.assemble import assemble
 from polyak.api.combinations import Face
 from polyak.api.fit import open_task
-from polyak.api.folds import Splits
+from polyak.api.folds import Folds
 from polyak.api.options import Options, one_of, takes_options
 from polyak.api.penalties import Columns, stated_penalty
-from polyak.api.rays import scaled_ray, standardises
+from polyak.api.sample import Spread
+from polyak.api.search import CrossValidation, Family, has_mixed_units
 from polyak.api.solving import new_monitor, with_huber_scale
-from polyak.api.task import with_penalty
 from polyak.errors import InputError
 from polyak.model.model import Model
+from polyak.solvers.sequence import solve_sequence
+
+_RATIOS = {"l1": (1e-4, 1e-2), "l2": (3e-8, 1e-5)}  # by default; with more columns than rows, weaker ones only overfit
+_LOOSEST_FOLD = 1e-4  # a tolerance, beyond which the held-out losses of neighbouring strengths would be confused
+_FALLING = 1e-4  # the share of the held-out loss that the last strength must save, to show that more would help
 
 
 @dataclass(frozen=True, repr=False)
@@ -89,29 +95,33 @@ def path(
         monitor, columns = new_monitor(task, progress), Columns(task.dataset.encoding)
         monitor.goal.polish, monitor.listener = False, None
         task.problem = with_huber_scale(replace(task.problem, penalty=stated_penalty(settings, columns)), monitor)
-        standardize = counted and standardises(task) if standardize is None else standardize
-        splits = Splits(task.problem, monitor, folds or 2) if folds or standardize else None
-        ray = scaled_ray(task, splits if standardize else None, penalty, columns.penalised(settings.exempt))
-        given = np.asarray(strengths, float)
-        grid = ray.grid(task.problem, int(given), ratio, monitor) if counted else -np.sort(-given)
+        design = task.problem.design
+        standardize = counted and has_mixed_units(task) if standardize is None else standardize
+        units = Spread.of(design).units(design) if standardize else np.ones(design.width)
+        family = Family.of(penalty, columns.penalised(settings.exempt), units)
+        grid = -np.sort(-np.atleast_1d(np.asarray(strengths, float)))
+        if counted:
+            ratio = ratio or _RATIOS[penalty][design.width > design.size]
+            grid = family.strongest(task.problem) * np.geomspace(1, ratio, int(grid[0]))
 
         models = []
-        for strength, solution in zip(grid, ray.solutions(task.problem, grid, monitor), strict=True):
-            problem = with_penalty(task.problem, ray.at(strength))
+        posed, solved = tee(family.at(task.problem, strength) for strength in grid)
+        for problem, solution in zip(posed, solve_sequence(solved, monitor), strict=True):
             models.append(assemble(task, problem, solution, monitor))
             monitor.history.clear()
             progress.show("fitting the path", len(models) / len(grid))
-        if not (splits and folds):
+        if not folds:
             return Path(penalty, grid, models)
         progress.show("cross-validating")
-        parts = splits.folds()
-        if len(parts) < 2:
+        tol = min(10 * monitor.goal.tol, _LOOSEST_FOLD)
+        validation = CrossValidation(task.problem, Folds(task.problem, task.copies, np.inf, folds), family, tol)
+        if len(validation.held_out) < 2:
             raise InputError("there are too few distinct rows to cross-validate; pass folds=None")
-        losses = np.array(list(ray.held_out(parts, grid, monitor)))
-    mean = np.average(losses, axis=1, weights=[fold.validation.design.weight for fold in parts])
-    if falling := bool(counted and len(mean) > 1 and mean[-1] < (1 - 1e-4) * mean[:-1].min()):
+        losses = np.array([validation.losses(strength) for strength in grid])
+    mean = np.average(losses, axis=1, weights=validation.weights)
+    if falling := bool(counted and len(mean) > 1 and mean[-1] < (1 - _FALLING) * mean[:-1].min()):
         models[-1].notes.append("The held-out loss was still falling at this, the weakest penalty; lower `ratio`.")
-    return Path(penalty, grid, models, mean, losses.std(axis=1, ddof=1) / np.sqrt(len(parts)), falling)
+    return Path(penalty, grid, models, mean, losses.std(axis=1, ddof=1) / np.sqrt(losses.shape[1]), falling)
 
 
 def _check(settings: Options, penalty: str, strengths: Any, ratio: float | None, folds: int | None) -> None:

@@ -7,13 +7,15 @@ from typing import Any
 import numpy as np
 
 from polyak.api.options import Options, is_auto, suggestion
+from polyak.api.sample import has_distinct_rows
 from polyak.api.task import Task
 from polyak.errors import InputError
 from polyak.features.dataset import Encoding
 from polyak.objective.penalty import Penalty
 
-_NARROW = 2000  # parameters
-_MANY_LEVELS = 1000
+_NARROW, _MANY_LEVELS = 2000, 1000  # parameters and levels, beyond which a model is for predicting, not for reading
+_FEW_COLUMNS, _FEW_LEVELS = 20, 50  # up to which a model is one that its user wrote out, and is fitted as written
+_THIN = 10  # observations of a level, under which its own estimate is mostly noise
 
 
 class Columns:
@@ -89,18 +91,16 @@ def why_ridge(task: Task, for_error_bars: bool = False) -> str | None:
 
     Shrinking many thin levels predicts better but voids their intervals, so not if error bars were asked for.
     """
-    problem = task.problem
-    rows, hidden = task.observations, sum(category.reference is not None for category in problem.design.categories)
-    columns = problem.design.width - hidden + problem.design.has_intercept
-    for category in () if for_error_bars else problem.design.categories:
+    design, outputs, observations = task.problem.design, task.problem.outputs, task.observations
+    columns = design.width - sum(group.reference is not None for group in design.categories) + design.has_intercept
+    for category in () if for_error_bars else design.categories:
         levels = category.stop - category.start
-        if levels > _MANY_LEVELS or (levels > 50 and rows < 10 * levels):
+        if levels > _MANY_LEVELS or (levels > _FEW_LEVELS and observations < _THIN * levels):
             return f"{category.name} has {levels:,} levels"
     if (
-        columns * max(1, problem.outputs - 1) > _NARROW
-        or columns > problem.design.size
-        or (columns > 20 and 2 * columns > rows)
+        columns * max(1, outputs - 1) > _NARROW
+        or columns > observations
+        or (columns > _FEW_COLUMNS and (2 * columns > observations or not has_distinct_rows(design, columns)))
     ):
-        classes = f" for each of {problem.outputs:,} classes" if problem.outputs > 2 else ""
-        return f"there are {problem.design.width:,} columns{classes}"
+        return f"there are {design.width:,} columns" + (f" for each of {outputs:,} classes" if outputs > 2 else "")
     return None

@@ -4,10 +4,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from polyak.api.folds import Spread
+from polyak.api.folds import Folds
 from polyak.api.kernel.evidence import BLOCK, learn_lengths, working_response
 from polyak.api.kernel.sizes import Sizes, require_memory
-from polyak.api.ridge import choose_ridge
+from polyak.api.sample import Spread
+from polyak.api.search import Family, search
 from polyak.engine.rows import Dense, frozen
 from polyak.features.dataset import Encoding
 from polyak.features.kernels.basis import nystrom
@@ -18,7 +19,6 @@ from polyak.io.block import Block
 from polyak.io.source import MemorySource
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
-from polyak.solvers.monitor import Monitor
 
 COMPONENTS = 128
 _ENOUGH_VARIANCE = 0.9
@@ -41,8 +41,8 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
     bandwidth = getattr(kernel, "bandwidth", 1.0)
     learns = isinstance(kernel, Radial) and bandwidth == "auto"
     centred = Problem.of(problem.design.source, problem.loss, problem.penalty, True, problem.design.categories)
-    spread = Spread.of(centred)
-    standard = Coordinates(spread.means, np.sqrt(spread.units(centred)))
+    spread = Spread.of(centred.design)
+    standard = Coordinates(spread.means, np.sqrt(spread.units(centred.design)))
     as_given = Coordinates(spread.means * isinstance(kernel, Radial), np.ones(width))  # distances ignore a shift
     groups = (
         _groups(encoding) if learns and kernel.scaling == "auto" and not isinstance(kernel.components, int) else None
@@ -99,8 +99,8 @@ def choose_l2(tuned: Tuned, problem: Problem) -> tuple[float, str]:
     features = np.concatenate([basis.whiten(part).astype(np.float32) for part in values])
     source = MemorySource(sample._replace(rows=Dense(frozen(features))))
     small = Problem.of(source, problem.loss, Penalty.of(source.width), problem.design.has_intercept, seed=problem.seed)
-    uniform = 1 / Spread.of(small).units(small)  # undoes the linear model's scaling: the kernel's norm has its own
-    l2 = float(np.median(choose_ridge(small, uniform, False, Monitor())[1:]))
+    uniform = Family.of("l2", 1.0, np.ones(source.width))  # the kernel's norm has its own scaling
+    l2 = search(small, Folds(small, lambda block: np.ones(block.size), np.inf), uniform)[0]
     return l2 * sample.size / problem.design.size, "cross-validation"
 
 

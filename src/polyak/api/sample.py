@@ -1,0 +1,140 @@
+"""A bounded sample of distinct rows, picked by what they hold and not by where they are or how they are stored."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from polyak.engine.rows import frozen
+from polyak.io.block import Block
+from polyak.objective.design import Design
+from polyak.objective.problem import Problem
+from polyak.objective.rows import DesignRows
+
+Copies = Callable[[Block], np.ndarray]  # how many observations each row of a block stands for
+
+_ROUNDING = 1e-12  # of a sum of squares; a variance below it is that of a constant
+_WITH_TARGET = 2  # a hash is of either projection of a row, or of the first with the target added
+_WRAPS = 10_007  # turns of a hash in one standard deviation: enough to scatter rows, too few to be moved by rounding
+_RUNG = 0.8  # from one ceiling to the next
+_MOST_ALIKE = 3  # distinct rows to a hash, beyond which it samples whole kinds of rows
+_HEAVY = 50  # times the usual copies of a row, beyond which its luck would shape the sample
+_MISSED = 0.2  # of what a sample should weigh, beyond which it has lost such a row
+
+
+@dataclass(frozen=True)
+class Spread:
+    """The weighted mean and variance of each column."""
+
+    means: np.ndarray
+    variances: np.ndarray
+
+    @classmethod
+    def of(cls, design: Design) -> "Spread":
+        sums, squares = design.reduce(_moments)[0, :, 1:] / design.weight
+        if not np.isfinite(squares).all():
+            design.check_finite()
+        variances = squares - sums**2 * design.has_intercept
+        return cls(design.centring.centre + sums, np.where(variances > _ROUNDING * squares, variances, 0))
+
+    def units(self, design: Design) -> np.ndarray:
+        """Return each numeric column's variance, and 1 for each level. A ridge in this proportion ignores units."""
+        units = np.where(self.variances > 0, self.variances, np.where(self.means != 0, self.means**2, 1))
+        for category in design.categories:
+            units[category.start : category.stop] = 1
+        return units
+
+    def projections(self, design: Design, covariances: np.ndarray | float) -> np.ndarray:
+        """Return a theta that gives each row two keys, which no change of units alters.
+
+        The first weighs each standardised column by its covariance with some score, so it also ignores the columns'
+        order and names. The second weighs them at random, so it tells apart any rows that differ.
+        """
+        scale = np.divide(1, np.sqrt(self.variances), out=np.zeros(design.width), where=self.variances > 0)
+        factors = np.array([covariances * scale, np.random.default_rng(design.seed).normal(size=design.width)])
+        w = scale * factors / (np.linalg.norm(factors, axis=1, keepdims=True) + 1e-300)
+        return np.column_stack([w @ (design.centring.centre - self.means), w])
+
+
+class Tally(NamedTuple):
+    """The distinct rows whose hash is under a ceiling. Each has the summed weight of its copies."""
+
+    block: Block
+    copies: np.ndarray
+    hashes: np.ndarray
+    keys: np.ndarray  # only equal rows share one
+    ceiling: float
+
+
+def distinct_rows(problem: Problem, spread: Spread, copies: Copies, limit: int) -> Tally:
+    """Return all the distinct rows, or at most `limit` with the least hashes.
+
+    A hash keeps or drops all copies of a row together. Classes and counts repeat by chance, so they stay out of it if
+    they can, or a level would lose its failures and keep its successes. If no hash gives a fair sample, chance does.
+    """
+    design, (weight, totals, squares, *_) = problem.design, problem.design.targets
+    mean = totals[0] / weight * (problem.outputs == 1)
+    deviation = np.sqrt(max(squares / weight - mean**2, 0)) or 1.0
+    theta = spread.projections(design, design.reduce(partial(_covariances, mean)) if design.size > limit else 0.0)
+    for kind in range(0 if problem.loss.classifies or problem.loss.can_separate else _WITH_TARGET, _WITH_TARGET + 1):
+        task = partial(_tally, theta, mean, deviation, kind, copies, limit)
+        parts = design.reduce(task, partial(_gathered, limit))
+        found = _merged(limit, parts) if len(parts) > 1 else parts[0]
+        if found.ceiling == 1 or _is_fair(found, weight, kind):
+            return found
+    return task(design.sample(limit))[0]
+
+
+def has_distinct_rows(design: Design, count: int) -> bool:
+    """Whether at least `count` rows differ from each other, which a few of them will nearly always show."""
+    theta = np.random.default_rng(0).random((2, design.width + 1))  # a lone product's rounding would vary by row
+    samples = map(design.sample, (2 * count, design.size))
+    return any(len(np.unique(rows.products(theta)[0] + rows.y)) >= count for rows in samples)
+
+
+def _is_fair(found: Tally, weight: float, kind: int) -> bool:
+    if len(found.hashes) >= _MOST_ALIKE * len(np.unique(found.hashes)):
+        return False
+    missed = abs(found.block.total_weight / (found.ceiling * weight) - 1)
+    return bool(kind < _WITH_TARGET or (missed < _MISSED and found.copies.max() < _HEAVY * np.median(found.copies)))
+
+
+def _moments(rows: DesignRows) -> np.ndarray:
+    return rows.moments(rows.weights[None])
+
+
+def _covariances(mean: float, rows: DesignRows) -> np.ndarray:
+    return rows.transposed((rows.weights * (rows.y - mean))[None])[0, 1:]
+
+
+def _tally(
+    theta: np.ndarray, mean: float, deviation: float, kind: int, copies: Copies, limit: int, rows: DesignRows
+) -> list[Tally]:
+    block, projections = rows.block._replace(weights=frozen(rows.weights)), rows.products(theta)
+    target = (block.y - mean) / deviation + (block.offsets if len(block.offsets) else 0)
+    turns = _WRAPS * (projections[0] + target if kind == _WITH_TARGET else projections[kind])
+    return [_merged(limit, [Tally(block, copies(block), turns - np.floor(turns), projections[1] + target, 1.0)])]
+
+
+def _gathered(limit: int, a: list[Tally], b: list[Tally]) -> list[Tally]:
+    return [_merged(limit, a + b)] if sum(part.block.size for part in a + b) > 2 * limit else a + b
+
+
+def _merged(limit: int, parts: list[Tally]) -> Tally:
+    """Merge equal rows, and lower the ceiling until at most `limit` are left. The parts' order does not matter."""
+    blocks, *vectors, ceilings = zip(*parts, strict=True)
+    block, (copies, hashes, keys), ceiling = Block.join(blocks), map(np.concatenate, vectors), min(ceilings)
+    order = np.argsort(keys)
+    # Beside a huge outlier, standardised targets that differ can round to one key.
+    starts = np.flatnonzero(np.diff(keys[order], prepend=np.nan) + np.abs(np.diff(block.y[order], prepend=0)))
+    firsts = order[starts]
+    distinct = hashes[firsts]
+    while np.count_nonzero(kept := distinct < ceiling) > limit:
+        ceiling *= _RUNG
+    if kept.sum() == block.size:
+        return Tally(block, copies, hashes, keys, ceiling)
+    weights, copies = (np.add.reduceat(vector[order], starts)[kept] for vector in (block.weights, copies))
+    firsts = firsts[kept]
+    return Tally(block.take(firsts)._replace(weights=frozen(weights)), copies, hashes[firsts], keys[firsts], ceiling)

@@ -1,0 +1,155 @@
+"""Penalties that differ only in strength, their held-out loss, and the search for the least."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from polyak.api.folds import Folds
+from polyak.api.penalties import Columns, why_ridge
+from polyak.api.task import Task, with_penalty
+from polyak.engine.loss import CURVATURE
+from polyak.errors import InputError
+from polyak.objective.penalty import Penalty
+from polyak.objective.problem import Problem
+from polyak.objective.rows import loss_terms
+from polyak.solvers.monitor import Monitor
+from polyak.solvers.plan import solve
+from polyak.solvers.row_space import in_row_space, shrinks_in_row_space
+from polyak.solvers.sequence import solve_sequence
+
+_ENOUGH_HELD_OUT = 4500  # observations
+_GRIDS = {"l2": (4.0, -7, 8), "l1": (2**0.5, -27, 0)}  # a step, and the least and greatest power of it to try
+_CLEARLY_WORSE = 2.0  # in units of log-likelihood, over all the held-out rows
+_FLAT = 0.1  # of that, under which a step has changed nothing
+_FOLD_TOL, _THIN = {"l2": 1e-3, "l1": 1e-4}, 10  # with up to so many rows a penalised column; with more, it is less
+_EXACT_TOL, _SMALL = 1e-7, 20_000  # where there are so few values, an exact answer costs nothing
+_NULL_TOL = 1e-9  # for the fit whose gradient must be good to the margin by which the strongest l1 exceeds it
+_FAR_BEHIND = 4  # further steps, as good as its last, within which a scaling must be able to catch its rival
+
+
+@dataclass(frozen=True)
+class Family:
+    """The problem's own penalty, with its l1 or l2 replaced by a strength times `shape`."""
+
+    kind: str
+    shape: np.ndarray  # the intercept's 0 comes first
+
+    @classmethod
+    def of(cls, kind: str, mask: float | np.ndarray, units: np.ndarray) -> "Family":
+        """Scale each column's penalty by its unit, which is a variance."""
+        return cls(kind, np.r_[0, mask * (np.sqrt(units) if kind == "l1" else units)])
+
+    def at(self, problem: Problem, strength: float) -> Problem:
+        return with_penalty(problem, replace(problem.penalty, **{self.kind: strength * self.shape}))
+
+    def strongest(self, problem: Problem) -> float:
+        """Return the l1 that just zeroes every coefficient, or the l2 that lets the objective fall by a hundredth."""
+        held, null = self.shape > 0, self.at(problem, 1.0)
+        if not held.any():
+            raise InputError("every column is exempt, so there is no penalty to vary")
+        point = problem.evaluate(solve(replace(null, free=null.free & ~held), Monitor().aside(_NULL_TOL)).theta)
+        pull = np.abs(point.gradient[:, held])
+        if self.kind == "l1":
+            return float((pull / self.shape[held]).max()) * (1 + 1e-6) or 1.0
+        return 50 * float((pull**2 / self.shape[held]).sum()) / max(point.value, 1e-300) or 1.0
+
+
+class CrossValidation:
+    """The held-out loss of a family at any strength. Each fold's fit starts from its last."""
+
+    def __init__(self, problem: Problem, folds: Folds, family: Family, tol: float, enough: float = np.inf) -> None:
+        sample = folds.sample
+        if family.kind == "l2" and shrinks_in_row_space(ridged := family.at(sample, 1.0)):
+            sample = in_row_space(ridged)[0]  # one product of the rows then serves every fold and strength
+            family = Family("l2", sample.penalty.l2)
+        splits = list(folds.splits(sample, enough))
+        self.held_out = [held for _, held in splits]
+        self.weights = np.array([held.design.weight for held in self.held_out])
+        self._fits = [solve_sequence(self._posed(problem, family, rows), Monitor().aside(tol)) for rows, _ in splits]
+
+    def losses(self, strength: float) -> np.ndarray:
+        """Return the mean held-out loss of each fold."""
+        self._strength = strength
+        pairs = zip(self.held_out, self._fits, strict=True)
+        return np.array([held.evaluate(next(fits).theta, gradient=False).mean_loss for held, fits in pairs])
+
+    def _posed(self, whole: Problem, family: Family, training: Problem) -> Iterator[Problem]:
+        # A ridge stands for a prior, which counts for more among fewer rows. The lasso's threshold follows the noise.
+        scale = (whole.design.weight / training.design.weight) ** (1 if family.kind == "l2" else 0.5)
+        while True:
+            yield family.at(training, self._strength * scale)
+
+
+def choose_penalty(task: Task, kind: str, monitor: Monitor) -> Penalty:
+    """Return the task's penalty with the l1 or l2 that has the least held-out loss."""
+    problem, mask = task.problem, Columns(task.dataset.encoding).penalised(task.options.exempt)
+    folds = Folds(problem, task.copies, monitor.remaining)
+    standard, as_given = folds.spread.units(problem.design), np.ones(problem.design.width)
+    scalings = [standard] if has_mixed_units(task) else [as_given, standard] if kind == "l2" else [as_given]
+    best, least = None, np.inf
+    for units in scalings:
+        family = Family.of(kind, mask, units)
+        strength, loss = search(problem, folds, family, least)
+        if best is None or loss < least:
+            best, least = family.at(problem, strength).penalty, loss
+    assert best is not None
+    return best
+
+
+def has_mixed_units(task: Task) -> bool:
+    """Tables and narrow matrices mix units. The columns of a wide matrix, such as words or pixels, often share one."""
+    return task.dataset.encoding.has_units or why_ridge(task) is None
+
+
+def search(problem: Problem, folds: Folds, family: Family, rival: float = np.inf) -> tuple[float, float]:
+    """Return the best strength and its held-out loss, or give up on a family that cannot beat the `rival` loss.
+
+    The search steps outwards until the loss is clearly worse at both ends, so a flat stretch cannot stall it.
+    """
+    design, (step, weakest, strongest) = folds.sample.design, _GRIDS[family.kind]
+    origin = family.strongest(folds.sample) if family.kind == "l1" else _one_rows_worth(folds, family)
+    # Fits must be close on the scale of what the penalised columns can gain, which may be a sliver of the objective.
+    share = min(_THIN * np.count_nonzero(family.shape) / folds.draws.sum(), 1)
+    tol = _FOLD_TOL[family.kind] * share * (design.stored > _SMALL)
+    validation = CrossValidation(problem, folds, family, max(tol, _EXACT_TOL), _ENOUGH_HELD_OUT)
+    if not validation.held_out:  # a row or two, which cannot be split
+        return origin, np.inf
+    held_out = folds.draws.sum() * validation.weights.sum() / design.weight
+    losses: dict[int, float] = {}
+    power = 0
+    while True:
+        losses[power] = float(np.average(validation.losses(origin * step**power), weights=validation.weights))
+        best = min(losses, key=losses.__getitem__)
+        margin = _CLEARLY_WORSE * problem.loss.dispersion(losses[best]) / held_out
+        if family.kind == "l2" and power < 0 and abs(losses[power] - losses[power + 1]) < _FLAT * margin:
+            weakest = power  # the ridge has ceased to matter
+        ends = [
+            end + side for end, side in ((min(losses), -1), (max(losses), 1)) if losses[end] <= losses[best] + margin
+        ]
+        unexplored = [end for end in ends if weakest <= end <= strongest]
+        gain = max(losses.get(best + side, -np.inf) for side in (-1, 1)) - losses[best]
+        if not unexplored or (gain >= 0 and losses[best] - _FAR_BEHIND * gain > rival):
+            break
+        power = unexplored[0]
+    return origin * step ** (best + _vertex(*(losses.get(best + side, np.nan) for side in (-1, 0, 1)))), losses[best]
+
+
+def _vertex(left: float, middle: float, right: float) -> float:
+    """Return where the parabola through three losses is least, to a quarter of a step, which rounding cannot move."""
+    bend = left - 2 * middle + right
+    return round(2 * (left - right) / bend) / 4 if bend > 0 else 0.0
+
+
+def _one_rows_worth(folds: Folds, family: Family) -> float:
+    """Return the ridge that curves as much as one typical row does along itself, in any units of columns or target."""
+    loss, shape, rows = folds.sample.loss, family.shape[1:], folds.sample.design.visit()
+    length = np.divide(folds.spread.variances, shape, out=np.zeros(len(shape)), where=shape > 0).sum() or 1.0
+    curvature = loss.max_curvature or 1.0
+    if loss.log_link:  # at the mean
+        mean = np.average(rows.y, weights=rows.weights, keepdims=True)
+        curvature = loss_terms(loss, mean, np.log(mean)[None])[CURVATURE].item()
+    elif loss.kinked and not loss.classifies:
+        quartiles = np.quantile(rows.y, [0.25, 0.75], weights=rows.weights, method="inverted_cdf")
+        curvature = 1 / (np.ptp(quartiles) or np.ptp(rows.y) or 1.0)
+    return float(length * curvature / folds.observations)
