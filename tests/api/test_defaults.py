@@ -194,5 +194,5 @@ def test_the_row_space_leads_to_the_same_ridge_as_the_columns(loss, monkeypatch)
     X = rng.normal(size=(80, 5)) @ rng.normal(size=(5, 900)) + rng.normal(size=(80, 900)) + 50
     y = target(loss, X)
     quick = polyak.fit(X, y, loss=loss)
-    monkeypatch.setattr("polyak.api.ridge.shrinks_in_row_space", lambda _: False)
+    monkeypatch.setattr("polyak.api.search.shrinks_in_row_space", lambda _: False)
     np.testing.assert_allclose(quick.l2, polyak.fit(X, y, loss=loss).l2)

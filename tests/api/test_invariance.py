@@ -31,18 +31,19 @@ class Setting:
     lowered: dict = field(default_factory=dict)
 
 
+MANY_LEVELS = {"api.penalties._MANY_LEVELS": 100}
 SETTINGS = {
     "tiny matrix": Setting(300, 4, losses=tuple(LOSSES)),
     "small table": Setting(1500, 2, (3, 6), losses=tuple(LOSSES)),
     "long matrix": Setting(60_000, 6, losses=(*MAIN, *ROBUST)),
     "long table": Setting(60_000, 2, (3, 12), losses=(*MAIN, "softmax")),
-    "thin levels": Setting(1200, 1, (3, 200), losses=(*MAIN, "softmax", *ROBUST)),
-    "only levels": Setting(3000, 0, (2, 400)),
+    "thin levels": Setting(1200, 1, (3, 200), losses=(*MAIN, "softmax", *ROBUST), lowered=MANY_LEVELS),
+    "only levels": Setting(3000, 0, (2, 400), lowered=MANY_LEVELS),
     "wide sparse": Setting(300, 500, density=0.1),
     "wide dense": Setting(60, 400),
     "lasso": Setting(400, 12, (8,), options={"l1": "auto"}),
-    "sampled ridge": Setting(3000, 1, (3, 400), lowered={"api.folds._MOST_ROWS": 1000}),
-    "sampled levels": Setting(5000, 0, (30, 700), lowered={"api.folds._MOST_ROWS": 1500}),
+    "sampled ridge": Setting(3000, 1, (3, 400), lowered=MANY_LEVELS | {"api.folds._MOST_ROWS": 1000}),
+    "sampled levels": Setting(5000, 0, (30, 700), lowered=MANY_LEVELS | {"api.folds._MOST_ROWS": 1500}),
 }
 
 
@@ -122,7 +123,7 @@ def case(name, loss, monkeypatch):
     return case_for(name, loss)
 
 
-@over()
+@over(lambda _, loss: loss != "binomial")  # whose weights are trials
 def test_frequency_weights_equal_copies(case):
     copies = np.random.default_rng(1).integers(1, 4, len(case.y))
     repeated = case.taking(np.repeat(np.arange(len(copies)), copies))

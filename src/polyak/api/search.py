@@ -124,10 +124,8 @@ def search(problem: Problem, folds: Folds, family: Family, rival: float = np.inf
         margin = _CLEARLY_WORSE * problem.loss.dispersion(losses[best]) / held_out
         if family.kind == "l2" and power < 0 and abs(losses[power] - losses[power + 1]) < _FLAT * margin:
             weakest = power  # the ridge has ceased to matter
-        ends = [
-            end + side for end, side in ((min(losses), -1), (max(losses), 1)) if losses[end] <= losses[best] + margin
-        ]
-        unexplored = [end for end in ends if weakest <= end <= strongest]
+        beyond = ((min(losses), min(losses) - 1), (max(losses), max(losses) + 1))
+        unexplored = [k for end, k in beyond if losses[end] <= losses[best] + margin and weakest <= k <= strongest]
         gain = max(losses.get(best + side, -np.inf) for side in (-1, 1)) - losses[best]
         if not unexplored or (gain >= 0 and losses[best] - _FAR_BEHIND * gain > rival):
             break
