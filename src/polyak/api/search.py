@@ -23,7 +23,7 @@ _GRIDS = {"l2": (4.0, -7, 8), "l1": (2**0.5, -27, 0)}  # a step, and the least a
 _CLEARLY_WORSE = 2.0  # in units of log-likelihood, over all the held-out rows
 _FLAT = 0.1  # of that, under which a step has changed nothing
 _FOLD_TOL, _THIN = {"l2": 1e-3, "l1": 1e-4}, 10  # with up to so many rows a penalised column; with more, it is less
-_EXACT_TOL, _SMALL = 1e-7, 20_000  # where there are so few values, an exact answer costs nothing
+_FEW_ROWS, _LEAST_TOL = 2000, 1e-7  # among fewer rows the held-out loss is flatter, and closer fits cost little
 _NULL_TOL = 1e-9  # for the fit whose gradient must be good to the margin by which the strongest l1 exceeds it
 _FAR_BEHIND = 4  # further steps, as good as its last, within which a scaling must be able to catch its rival
 
@@ -111,8 +111,8 @@ def search(problem: Problem, folds: Folds, family: Family, rival: float = np.inf
     origin = family.strongest(folds.sample) if family.kind == "l1" else _one_rows_worth(folds, family)
     # Fits must be close on the scale of what the penalised columns can gain, which may be a sliver of the objective.
     share = min(_THIN * np.count_nonzero(family.shape) / folds.draws.sum(), 1)
-    tol = _FOLD_TOL[family.kind] * share * (design.stored > _SMALL)
-    validation = CrossValidation(problem, folds, family, max(tol, _EXACT_TOL), _ENOUGH_HELD_OUT)
+    tol = _FOLD_TOL[family.kind] * share * min(design.size / _FEW_ROWS, 1) ** 2
+    validation = CrossValidation(problem, folds, family, max(tol, _LEAST_TOL), _ENOUGH_HELD_OUT)
     if not validation.held_out:  # a row or two, which cannot be split
         return origin, np.inf
     held_out = folds.draws.sum() * validation.weights.sum() / design.weight
