@@ -15,6 +15,7 @@ from sklearn import linear_model as lm
 from sklearn import svm
 from sklearn.base import clone
 from sklearn.calibration import CalibratedClassifierCV
+from sklearn.feature_selection import SelectFromModel
 from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -101,8 +102,33 @@ def test_weights_and_awkward_labels(y, class_weight):
 def test_frames_with_text_and_gaps():
     fitted, model = Classifier().fit(FRAME, TWO), polyak.fit(FRAME, TWO)
     assert fitted.feature_names_in_.tolist() == ["town", "age"]
-    assert fitted.coef_names_ == ["age", "age=(missing)", "town=b", "town=c"]
+    assert fitted.coef_names_ == ["town=b", "town=c", "age", "age=(missing)"]
+    assert dict(zip(fitted.coef_names_, fitted.coef_[0], strict=True)) == dict(
+        zip(model.names, model.coef, strict=True)
+    )
     np.testing.assert_allclose(fitted.predict_proba(FRAME)[:, 1], model.predict(FRAME))
+
+
+@pytest.mark.parametrize("names", [list("abcd"), [7, 5, 3, 1]])
+@pytest.mark.parametrize(("estimator", "y"), [(Regressor, NUMBERS), (Classifier, TWO), (Classifier, THREE)])
+def test_coefficients_line_up_with_the_columns_of_a_frame(estimator, y, names):
+    columns = np.where(X[:, 2] > 0, "no", "yes"), WEIGHTS, X[:, 1], X[:, 0]
+    frame = pd.DataFrame(dict(zip(names, columns, strict=True)))
+    selector = SelectFromModel(estimator(drop=[names[1]]), max_features=1).fit(frame, y)
+    assert selector.get_support().tolist() == [False, False, False, True]
+    fitted, plain = selector.estimator_, estimator().fit(np.column_stack([X[:, 2] <= 0, X[:, 1], X[:, 0]]), y)
+    np.testing.assert_allclose(fitted.coef_, np.insert(plain.coef_, 1, 0, axis=-1), atol=1e-4)
+    np.testing.assert_allclose(fitted.stderr_, np.insert(plain.stderr_, 1, np.nan, axis=-1), atol=1e-3)
+    np.testing.assert_allclose(fitted.feature_importances_, np.insert(plain.feature_importances_, 1, 0), atol=1e-4)
+
+
+def test_a_category_is_selected_as_a_whole():
+    frame, y = FRAME.assign(noise=X[:, 2])[["noise", "town", "age"]], NUMBERS + 3 * (FRAME.town == "c")
+    selector = SelectFromModel(Regressor(), max_features=1, importance_getter="feature_importances_").fit(frame, y)
+    assert selector.get_feature_names_out().tolist() == ["town"]
+    # Were the dropped column not listed, two levels would make up the count, and a wrong column would be kept.
+    with pytest.raises((IndexError, ValueError)):
+        SelectFromModel(Regressor(drop="noise"), max_features=1).fit(frame.fillna(0), y).get_feature_names_out()
 
 
 def test_error_bars():

@@ -18,12 +18,11 @@ def choice(*words: str) -> ValueKind:
     return ValueKind("NAME", f"one of {', '.join(words)}", lambda value: isinstance(value, str) and value in words)
 
 
-def whole(least: int, most: float = math.inf) -> ValueKind:
+def whole(least: int) -> ValueKind:
     def accepts(value: Any) -> bool:
-        return isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most
+        return isinstance(value, Integral) and not isinstance(value, bool) and int(value) >= least
 
-    span = f"of at least {least}" if most == math.inf else f"from {least} to {most}"
-    return ValueKind("N", f"a whole number {span}", accepts, int)
+    return ValueKind("N", f"a whole number of at least {least}", accepts, int)
 
 
 def _is_loss(value: Any) -> bool:

@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 SECTIONS = ("Columns", "Text files", "Objective", "Error bars", "Method", "Kernel", "Run")
-MOST_HASH_BITS = 24  # more columns than this would fill the memory with coefficients alone
 
 
 class UnknownOptionError(InputError, TypeError):
@@ -61,8 +60,7 @@ class Parameters:
         (), kinds.COLUMNS, "Columns to read as categories, even if they hold numbers.", _ALL, ["cat_features"])
     numeric: Sequence[str] = _column((), kinds.COLUMNS, "Columns to read as numbers; other text is a gap.", _ALL)
     interactions: Sequence[tuple[str, str]] = _column((), kinds.PAIRS, "Pairs of columns whose products to add.")
-    hash_bits: int | None = _column(
-        None, kinds.whole(1, MOST_HASH_BITS), "Hash each category into at most 2 to this power columns.", _ALL)
+    hash_bits: int | None = _column(None, kinds.whole(1), "Hash each category to a number of this many bits.", _ALL)
     missing: str = _column(
         "auto", kinds.choice("auto", "drop", "fill", "error"), "What to do with gaps in numbers.",
         guesses=["na_action", "dropna", "impute"])
@@ -145,11 +143,7 @@ class Options(Parameters):
         chosen = {name: _checked(name, value) for name, value in changed(given).items()}
         if reason := refusal(chosen, face):
             raise InputError(reason)
-        options = cls(**chosen | ({} if y is None else {"target": y}))
-        lists = [set(options.drop), set(options.categorical), set(options.numeric)]
-        if twice := sorted(lists[0] & lists[1] | lists[0] & lists[2] | lists[1] & lists[2]):
-            raise InputError(f"{twice[0]!r} is listed under more than one of `drop`, `categorical` and `numeric`")
-        return options
+        return cls(**chosen | ({} if y is None else {"target": y}))
 
     @property
     def roles(self) -> "Roles":

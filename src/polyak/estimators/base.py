@@ -16,6 +16,7 @@ from polyak.engine.loss import Loss
 from polyak.engine.losses import LOSSES
 from polyak.engine.threads import use_threads
 from polyak.errors import InputError
+from polyak.estimators.coefficients import Coefficients
 from polyak.model.model import Model
 
 
@@ -27,7 +28,7 @@ def can_stream(estimator: Any) -> bool:
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
-class Estimator(Parameters, BaseEstimator):
+class Estimator(Parameters, Coefficients, BaseEstimator):
     """The parameters are the options of `polyak.fit`, and `warm_start`."""
 
     progress: bool | None = False
@@ -36,29 +37,6 @@ class Estimator(Parameters, BaseEstimator):
     def __new__(cls, *_: Any, **given: Any) -> Self:
         refuse_unknown(given, cls._get_param_names() if given else ())  # Python's own error would suggest nothing
         return super().__new__(cls)
-
-    @property
-    def coef_(self) -> np.ndarray:
-        """One value for each of `coef_names_`; for a classifier, a row of them for each output."""
-        return self._shaped(self._linear.coef, 2)
-
-    @property
-    def intercept_(self) -> Any:
-        return self._shaped(self._linear.intercept, 1)
-
-    @property
-    def coef_names_(self) -> list[str]:
-        """The encoded columns. A category has one for each level, so a frame may have fewer columns than this."""
-        return self._linear.names
-
-    @property
-    def stderr_(self) -> np.ndarray:
-        """The standard errors of `coef_`: NaN where there is none, for the reason that `model_.summary()` gives."""
-        return self._shaped(self._linear.stderr, 2)
-
-    @property
-    def intercept_stderr_(self) -> Any:
-        return self._shaped(self._linear.intercept_stderr, 1)
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "model_")
@@ -92,27 +70,18 @@ class Estimator(Parameters, BaseEstimator):
         return learner.model if self._earlier is None else _pooled(self._earlier, learner.model)
 
     def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool = False) -> Any:
-        """X with its shape and names checked. Its values are left unread: the first pass finds NaN at no cost."""
+        """Check the shape and names of X. Its values are left unread: the first pass finds NaN at no cost."""
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         as_given = hasattr(X, "columns") or np.ma.is_masked(X)  # conversion would lose the text, or the mask
-        return validate_data(
-            self, X, reset=reset, skip_check_array=as_given, accept_sparse=True, ensure_all_finite=False
-        )
+        X = validate_data(self, X, reset=reset, skip_check_array=as_given, accept_sparse=True, ensure_all_finite=False)
+        if reset:
+            self._inputs = list(map(str, getattr(self, "feature_names_in_", getattr(X, "columns", ()))))
+        return X
 
     def _margins(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         return self.model_.margins(self._checked(X))
-
-    @property
-    def _linear(self) -> Model:
-        check_is_fitted(self)
-        if self.kernel is not None:
-            raise AttributeError("a kernel model has no coefficient for each column")
-        return self.model_
-
-    def _shaped(self, values: Any, dimensions: int) -> Any:
-        return values
 
 
 def _pooled(fitted: Model, streamed: Model) -> Model:
@@ -128,7 +97,7 @@ def _pooled(fitted: Model, streamed: Model) -> Model:
 
 
 def loss_class(loss: Any) -> type[Loss] | None:
-    """The class of a loss, or None for what the core will refuse or choose."""
+    """Return the class of a loss, or None for what the core will refuse or choose."""
     return LOSSES.get(loss) if isinstance(loss, str) else type(loss) if isinstance(loss, Loss) else None
 
 
@@ -137,7 +106,7 @@ def as_vector(values: Any) -> np.ndarray | None:
 
 
 def as_target(y: Any) -> np.ndarray:
-    """Refuses gaps, for which the core would leave rows of a frame out."""
+    """Refuse gaps, for which the core would leave rows of a frame out."""
     y = column_or_1d(y, warn=True)
     if y.dtype.kind == "f" and not np.isfinite(y).all():
         raise InputError("y must not hold NaN or infinity")

@@ -58,7 +58,7 @@ class Classifier(ClassifierMixin, Estimator):
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """For two classes, a score that is positive for `classes_[1]`; for more, a score for each class."""
+        """Return a score for each class, or for two classes one that is positive for `classes_[1]`."""
         margins = self._margins(X)
         return margins[:, 1] - margins[:, 0] if margins.shape[1:] == (2,) else margins
 
@@ -77,7 +77,7 @@ class Classifier(ClassifierMixin, Estimator):
         return tags
 
     def _settled(self, classes: np.ndarray) -> dict[str, Any]:
-        """The loss and the class weights, for a target that is numbered by these classes."""
+        """Return the loss and the class weights, for a target that is numbered by these classes."""
         if not getattr(loss_class(self.loss), "classifies", True):
             raise InputError(f"the loss {self.loss!r} is for numbers: use Regressor")
         if len(classes) < 2:
@@ -102,7 +102,7 @@ class Classifier(ClassifierMixin, Estimator):
 
 
 def _classes(y: np.ndarray) -> np.ndarray:
-    """The sorted labels. Two numbers, the usual case, are found without sorting."""
+    """Return the sorted labels. Two numbers, the usual case, are found without sorting."""
     if not len(y):
         raise InputError("there are no rows, or all their weights are zero")
     if y.dtype.kind in "biuf":

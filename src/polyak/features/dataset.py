@@ -90,10 +90,6 @@ class Encoding(ABC):
         """Name the input columns behind each encoded column."""
         return [(name,) for name in self.names()]
 
-    def input_order(self) -> np.ndarray:
-        """Return the permutation that puts the encoded columns in the order of the input's, with crosses last."""
-        return np.arange(self.width)
-
     def positions_in(self, other: "Encoding") -> np.ndarray:
         """Find each column in another encoding, by its term and level. One that is absent gets -1."""
         places = {name: j for j, name in enumerate(other.names())}

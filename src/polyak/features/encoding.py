@@ -100,10 +100,6 @@ class TableEncoding(Encoding):
     def sources(self) -> list[tuple[str, ...]]:
         return [columns for term in self.terms for columns in [term.columns] * term.width]
 
-    def input_order(self) -> np.ndarray:
-        places: dict[tuple[str, ...], int] = {(name,): j for j, name in enumerate(self.schema)}
-        return np.argsort([places.get(columns, len(places)) for columns in self.sources()], kind="stable")
-
     def with_fills(self, fills: Mapping[str, float]) -> "TableEncoding":
         """Fill the gaps of these columns with other values. Products keep the fills that they had."""
         moved = [Number(t.column, fills.get(t.column, t.fill), t.extent) for t in self.numbers]
