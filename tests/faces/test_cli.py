@@ -151,6 +151,18 @@ def test_bad_input_exits_with_2_and_touches_nothing(cli, line, message):
     assert pd.read_csv("t.csv").shape == TABLE.shape
 
 
+def test_new_files_may_be_laid_out_differently_and_an_exposure_may_be_a_number(cli):
+    cli(f"{FIT} --loss poisson --exposure 2 -o m")
+    model = polyak.load("m")
+    TABLE.assign(note="café").to_csv("new.csv", sep=":", encoding="cp1252", index=False)
+    expected = 3 * model.predict(TABLE, exposure=1)
+    np.testing.assert_allclose(expected, 1.5 * polyak.fit(TABLE, target="y", loss="poisson").predict(TABLE), rtol=1e-4)
+    printed = cli("predict m new.csv --separator : --encoding cp1252 --exposure 3")
+    np.testing.assert_allclose(csv(printed).prediction, expected)
+    np.testing.assert_allclose(model.predict("new.csv", exposure=3, separator=":", encoding="cp1252"), expected)
+    assert cli("score m new.csv --separator : --encoding cp1252 --exposure 2 --json")["rows"] == len(TABLE)
+
+
 def test_a_failed_prediction_keeps_the_old_output(cli):
     cli(f"{FIT} -o m")
     Path("out.csv").write_text("old")

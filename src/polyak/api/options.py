@@ -199,9 +199,9 @@ def _checked(name: str, value: Any) -> Any:
     return kind.tidy(value)
 
 
-def meant_by(guess: str, known: Iterable[str]) -> list[str]:
+def meant_by(guess: str, known: Collection[str]) -> list[str]:
     """Return the options that other tools know by this name."""
-    return [name for name in known if name in OPTIONS and guess in OPTIONS[name].guesses]
+    return [name for name, option in OPTIONS.items() if name in known and guess in option.guesses]
 
 
 def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
@@ -212,10 +212,11 @@ def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
 
 
 def takes_options(face: Face) -> Callable[[F], F]:
-    """Spell out a function's `**options` in its signature and its docstring, for `help` and for completion."""
+    """Spell out the `**options` of a function or class in its signature and docstring, for `help` and completion."""
 
     def document(function: F) -> F:
-        signature, lines = inspect.signature(function), []
+        call = partial(function.__init__, None) if inspect.isclass(function) else function
+        signature, lines = inspect.signature(call), []
         parameters = {name: own for name, own in signature.parameters.items() if own.kind != own.VAR_KEYWORD}
         for name, option in taken_by(face).items():
             parameters.setdefault(name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default))

@@ -16,7 +16,7 @@ FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main() -> NoReturn:
-    """The entry point: `run`, and the settings that only the owner of a process may change."""
+    """Run the process's command, under the settings that only the owner of a process may change."""
     gc.set_threshold(200_000)  # importing Numba makes many objects and no garbage
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes temporary files
     for stream in (sys.stdout, sys.stderr):

@@ -31,9 +31,7 @@ _ADJUSTED: dict[str, dict[str, Any]] = {
     "threads": {"kind": IntRange(min=1)},  # it is used before the library checks it
 }
 
-FILES: Flags = {
-    "files": Flag(_MANY, "FILE...", "CSV, TSV, Parquet, Arrow or LIBSVM: files, patterns, folders, or - for a pipe.")
-}
+FILES: Flags = {"files": Flag(_MANY, "FILE...", "Tables or LIBSVM data: files, patterns, folders, or - for a pipe.")}
 MODEL_FILE: Flags = {"model_file": Flag(Path, "MODEL", "A file from `polyak fit --output`.")}
 AS_JSON: Flags = {"as_json": Flag(bool, "", "Print one JSON object.", ("--json",))}
 

@@ -13,12 +13,12 @@ _FORMULA = re.compile(r"(?![-+]\d+\.?\d*$)\s*[-+=@]")
 
 
 def spreadsheet_text(text: str) -> str:
-    """A cell that no spreadsheet takes for a formula."""
+    """Make a cell that no spreadsheet takes for a formula."""
     return ("'" if _FORMULA.match(text) else "") + printable(text)
 
 
 def show(text: object) -> None:
-    """A result, on standard output. Flushing here lets a closed pipe be noticed while the command still runs."""
+    """Print a result on standard output. Flushing lets a closed pipe be noticed while the command still runs."""
     if hasattr(text, "__rich__") and sys.stdout.isatty():
         from rich.console import Console
 
@@ -28,7 +28,7 @@ def show(text: object) -> None:
 
 
 def tell(message: str) -> None:
-    """Anything that is not a result, on standard error."""
+    """Print anything that is not a result on standard error."""
     print("\n".join(map(printable, message.split("\n"))), file=sys.stderr)
 
 
@@ -37,7 +37,7 @@ def show_json(record: dict[str, Any]) -> None:
 
 
 def show_table(rows: Iterable[Sequence[Any]]) -> None:
-    """Aligned columns: the first to the left, the rest to the right."""
+    """Print aligned columns: the first to the left, the rest to the right."""
     cells = [[_cell(value) for value in row] for row in rows]
     first, *rest = (max(map(len, column)) for column in zip(*cells, strict=True))
     show("\n".join("  ".join([row[0].ljust(first), *map(str.rjust, row[1:], rest)]).rstrip() for row in cells))

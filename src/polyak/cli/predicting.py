@@ -2,22 +2,29 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polyak
+from polyak.api.options import Options
+from polyak.atomic import atomic_write
 from polyak.cli.command import Flag, Flags, command
-from polyak.cli.flags import AS_JSON, FILES, MODEL_FILE, OUTPUT, WHILE_READING
+from polyak.cli.flags import AS_JSON, FILES, MODEL_FILE, OUTPUT, WHILE_READING, flags_for
 from polyak.cli.guards import check_outputs, prepare_to_read
 from polyak.cli.output import show_json, show_table, spreadsheet_text
 
 if TYPE_CHECKING:
+    from polyak.api.progress import Progress
+    from polyak.features.dataset import Roles
     from polyak.model.model import Model
 
-_OFFSETS: Flags = {
-    "offset": Flag(str, "COLUMN", "The offset's column, if not the one in the fit."),
-    "exposure": Flag(str, "COLUMN", "The exposure's column, if not the one in the fit."),
+_NEW_DATA: Flags = {
+    "offset": Flag(str, "COLUMN|NUMBER", "The offset, if not the fit's column."),
+    "exposure": Flag(str, "COLUMN|NUMBER", "The exposure, if not the fit's column."),
+    **flags_for("separator", "encoding", "header"),
+    **WHILE_READING,
 }
 _PREDICT: Flags = {
     "output": Flag(Path, "CSV", "Write here, not to the screen.", OUTPUT),
@@ -29,59 +36,32 @@ _SCORE: Flags = {
 }
 
 
-@command({"Arguments": {**MODEL_FILE, **FILES}, "Options": {**_PREDICT, **_OFFSETS, **WHILE_READING}})
+@command({"Arguments": {**MODEL_FILE, **FILES}, "Options": {**_PREDICT, **_NEW_DATA}})
 def predict(
-    model_file: Path,
-    files: list[str],
-    output: Path | None = None,
-    interval: float | None = None,
-    offset: str | None = None,
-    exposure: str | None = None,
-    threads: int | None = None,
-    progress: bool | None = None,
+    model_file: Path, files: list[str], output: Path | None = None, interval: float | None = None, **flags: Any
 ) -> None:
     """Write a CSV row of predictions for each row of the files."""
-    prepare_to_read(threads)
+    prepare_to_read(flags.get("threads"))
     check_outputs([model_file, *files], output=output)
-    from polyak.api.progress import Progress
-    from polyak.atomic import atomic_write
-    from polyak.engine.threads import use_threads
-    from polyak.features.dataset import Roles
-
-    model, rows = polyak.load(model_file), 0
-    if progress is None and not output and sys.stdout.isatty():
-        progress = False  # the bar would be drawn among the rows
-    destination = atomic_write(output) if output else nullcontext(sys.stdout.buffer)
-    with use_threads(threads), closing(Progress(progress)) as bar, destination as file:
-        for table in _tables(model, files, Roles(offset=offset, exposure=exposure), interval):
+    if not output and sys.stdout.isatty():
+        flags.setdefault("progress", False)  # the bar would be drawn among the rows
+    destination, rows = atomic_write(output) if output else nullcontext(sys.stdout.buffer), 0
+    with _reading(model_file, flags) as (model, roles, bar), destination as file:
+        for table in _tables(model, files, roles, interval):
             file.write(table.write_csv(include_header=not rows).encode())
             file.flush()
             rows += table.height
             bar.reading(rows, None)
 
 
-@command({"Arguments": {**MODEL_FILE, **FILES}, "Options": {**_SCORE, **_OFFSETS, **AS_JSON, **WHILE_READING}})
-def score(
-    model_file: Path,
-    files: list[str],
-    target: str | None = None,
-    weights: str | None = None,
-    offset: str | None = None,
-    exposure: str | None = None,
-    as_json: bool = False,
-    threads: int | None = None,
-    progress: bool | None = None,
-) -> None:
+@command({"Arguments": {**MODEL_FILE, **FILES}, "Options": {**_SCORE, **AS_JSON, **_NEW_DATA}})
+def score(model_file: Path, files: list[str], as_json: bool = False, **flags: Any) -> None:
     """Measure a model against the true values."""
-    prepare_to_read(threads)
-    from polyak.api.progress import Progress
-    from polyak.engine.threads import use_threads
-    from polyak.features.dataset import Roles
+    prepare_to_read(flags.get("threads"))
     from polyak.model.metrics import score as measure
 
-    model = polyak.load(model_file)
-    roles = Roles(target or model.roles.get("target"), weights, offset, exposure)
-    with use_threads(threads), closing(Progress(progress)) as bar:
+    with _reading(model_file, flags) as (model, roles, bar):
+        roles = replace(roles, target=roles.target or model.roles.get("target"))
         metrics = measure(model, files, roles, lambda rows: bar.reading(rows, None))
     if as_json:
         show_json(metrics)
@@ -89,16 +69,26 @@ def score(
         show_table(metrics.items())
 
 
-def _tables(model: "Model", files: list[str], roles: Any, level: float | None) -> Iterator[Any]:
+@contextmanager
+def _reading(model_file: Path, flags: dict[str, Any]) -> Iterator[tuple["Model", "Roles", "Progress"]]:
+    """Load the model, and hold the threads and the progress bar while new data is read."""
+    from polyak.api.progress import Progress
+    from polyak.cli.translate import fit_options
+    from polyak.engine.threads import use_threads
+
+    with fit_options(flags) as given:
+        model, options = polyak.load(model_file), Options.of(None, given)
+    with use_threads(options.threads), closing(Progress(options.progress)) as bar:
+        yield model, options.roles, bar
+
+
+def _tables(model: "Model", files: list[str], roles: "Roles", level: float | None) -> Iterator[Any]:
     import polars as pl
 
+    from polyak.model.bands import Bands
     from polyak.model.prediction import batches, class_codes
 
-    bands = None
-    if level is not None:
-        from polyak.model.bands import Bands
-
-        bands = Bands(model, level)
+    bands = None if level is None else Bands(model, level)
     labels = pl.Series([] if model.classes is None else [_label(value) for value in model.classes.tolist()])
     for block, _, margins in batches(model, files, roles):
         results = {"prediction": model.loss.mean(margins)}

@@ -86,7 +86,7 @@ def report(model: "Model", as_json: bool) -> None:
 
 
 def figure_format(path: Path) -> str:
-    """The image format that the name asks for, once Matplotlib is known to be there to draw it."""
+    """Return the image format that the name asks for, once Matplotlib is known to be there to draw it."""
     if (kind := path.suffix.lower().removeprefix(".")) not in _IMAGES:
         raise InputError(f"the name of the image, {path}, must end in one of .{', .'.join(_IMAGES)}")
     os.environ.setdefault("MPLBACKEND", "Agg")  # no window is opened, so none of the toolkits need be loaded

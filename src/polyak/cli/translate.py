@@ -19,7 +19,7 @@ _CONNECT_SECONDS = 10
 
 @contextmanager
 def fit_options(flags: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """The options, with a Dask client among them for as long as the block lasts."""
+    """Yield the options, with a Dask client among them for as long as the block lasts."""
     options = {name: _value(name, given) if name in OPTIONS else given for name, given in flags.items()}
     _configure(options, "loss", LOSSES, LOSS_SETTINGS)
     _keep_recipe(options)
@@ -75,7 +75,7 @@ def number_or_word(text: Any) -> Any:
 
 
 def by_name(option: str, given: list[str]) -> dict[str, float]:
-    """NAME=NUMBER pairs. A level's name, as in region=north=0.5, has an equals sign of its own."""
+    """Read NAME=NUMBER pairs. A level's name, as in region=north=0.5, has an equals sign of its own."""
     named = {name: number_or_word(value) for name, _, value in (item.rpartition("=") for item in given)}
     if "" in named or not named or not all(isinstance(value, int | float) for value in named.values()):
         raise InputError(f"{spelt(option)} cannot read {','.join(given)!r} as pairs such as NAME=0.5")

@@ -19,34 +19,42 @@ from polyak.model.wald import WaldTest, wald_test
 
 
 class Model(Fitted):
-    """A fitted model. It predicts, tests, tabulates, draws and saves itself."""
+    """A fitted model. It predicts, tests, tabulates, draws and saves itself.
 
-    def predict(self, data: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
+    Whatever reads new data also takes `separator`, `encoding` and `header`, for files laid out unlike the fit's.
+    """
+
+    def predict(self, data: Any, offset: Any = None, exposure: Any = None, **layout: Any) -> np.ndarray:
         """Return the mean response: P(classes[1]) for logistic, each class's for softmax, and the margin for hinges."""
-        return to_means(self.loss, self.margins(data, offset, exposure))
+        return to_means(self.loss, self.margins(data, offset, exposure, **layout))
 
-    def classify(self, data: Any, offset: Any = None) -> np.ndarray:
+    def classify(self, data: Any, offset: Any = None, **layout: Any) -> np.ndarray:
         """Return the most likely label of each row."""
         if self.classes is None:
             raise InputError(f"a model with the {self.loss.name} loss has no classes; use predict")
-        return self.classes[class_codes(self.margins(data, offset))]
+        return self.classes[class_codes(self.margins(data, offset, **layout))]
 
-    def margins(self, data: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
+    def margins(self, data: Any, offset: Any = None, exposure: Any = None, **layout: Any) -> np.ndarray:
         """Return x·w + b + offset."""
-        parts = [z for _, _, z in batches(self, data, Roles(offset=offset, exposure=exposure), with_rows=False)]
+        parts = [
+            z for _, _, z in batches(self, data, _roles(layout, offset=offset, exposure=exposure), with_rows=False)
+        ]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
-    def predict_interval(self, data: Any, level: float = 0.95, offset: Any = None, exposure: Any = None) -> np.ndarray:
+    def predict_interval(
+        self, data: Any, level: float = 0.95, offset: Any = None, exposure: Any = None, **layout: Any
+    ) -> np.ndarray:
         """Return confidence intervals for the mean that `predict` gives, with a last axis of (lower, upper)."""
         bands = Bands(self, level)
-        parts = batches(self, data, Roles(offset=offset, exposure=exposure))
+        parts = batches(self, data, _roles(layout, offset=offset, exposure=exposure))
         return np.concatenate([bands.around(block, z) for block, _, z in parts])
 
     def score(
-        self, data: Any, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None
+        self, data: Any, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None, **layout: Any
     ) -> dict[str, float]:
         """Return named metrics on new data. A table's target column is found by the name it had in the fit."""
-        return score(self, data, Roles(self.roles.get("target") if y is None else y, weights, offset, exposure))
+        target = self.roles.get("target") if y is None else y
+        return score(self, data, _roles(layout, target=target, weights=weights, offset=offset, exposure=exposure))
 
     def wald(self, hypothesis: Any, value: Any = 0.0) -> WaldTest:
         """Test that some coefficients, or linear combinations of them, equal `value`.
@@ -75,6 +83,12 @@ class Model(Fitted):
     def __repr__(self) -> str:
         state = "converged" if self.converged else f"stopped: {self.reason}"
         return f"<polyak.Model: {self.loss.name}, {self.rows:,} rows, {len(self.shown):,} columns, {state}>"
+
+
+def _roles(layout: dict[str, Any], **columns: Any) -> Roles:
+    if unknown := layout.keys() - {"separator", "encoding", "header"}:
+        raise TypeError(f"there is no option `{min(unknown)}` for new data")
+    return Roles(**columns, **layout)
 
 
 def load(path: str | PathLike[str]) -> Model:

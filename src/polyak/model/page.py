@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 from polyak.model.text import cells, printable
 
-_LONGEST_NAME, _NARROWEST = 60, 80
+_LONGEST_NAME = 60  # characters; a longer name would push the numbers off a terminal
+_NARROWEST = 80  # the width to which notes are wrapped, unless the table is wider
 
 
 class Section(NamedTuple):

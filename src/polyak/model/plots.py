@@ -10,6 +10,9 @@ from polyak.model.fitted import Fitted
 from polyak.model.summary import Summary
 from polyak.model.text import printable
 
+_MARKED_POINTS = 30  # more markers than this would run together
+_DRAWN_CURVES, _NAMED_CURVES = 50, 8  # of a path: more would hide each other, and outnumber the legend's colours
+
 
 def new_figure(columns: int = 1, size: tuple[float, float] = (6.4, 4.2)) -> tuple[Any, Any]:
     figure, axes = require("matplotlib.pyplot", "plots").subplots(1, columns, figsize=size, layout="constrained")
@@ -34,7 +37,9 @@ def plot_histories(models: Sequence[Fitted], labels: Sequence[str] | None) -> An
         passes, values = model.history.passes, model.history.objective
         heights = (values - best) / best if best > 0 else values
         kept = (passes > 0) & (heights > 0)
-        axes.loglog(passes[kept], heights[kept], marker="." if kept.sum() < 30 else None, label=literal(label))
+        axes.loglog(
+            passes[kept], heights[kept], marker="." if kept.sum() < _MARKED_POINTS else None, label=literal(label)
+        )
     axes.set(xlabel="passes over the data", ylabel="(f − f*)/f*" if best > 0 else "objective")
     axes.legend(frameon=False)
     return figure
@@ -65,8 +70,8 @@ def plot_path(path: Any) -> Any:
     figure, axes = new_figure(1 if path.cv_loss is None else 2, (6.4 if path.cv_loss is None else 10, 4.2))
     panels, names = np.ravel(axes), path.models[0].names
     coefs = path.coefs.reshape(len(path.strengths), -1)
-    for rank, j in enumerate(np.argsort(-np.abs(coefs).max(axis=0))[:50]):
-        named = {"label": literal(names[j % len(names)])} if rank < 8 else {"color": "0.75", "zorder": 1}
+    for rank, j in enumerate(np.argsort(-np.abs(coefs).max(axis=0))[:_DRAWN_CURVES]):
+        named = {"label": literal(names[j % len(names)])} if rank < _NAMED_CURVES else {"color": "0.75", "zorder": 1}
         panels[0].plot(path.strengths, coefs[:, j], linewidth=1.2, **named)
     panels[0].set_ylabel("coefficient")
     panels[0].legend(frameon=False, fontsize="small")

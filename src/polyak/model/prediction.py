@@ -1,6 +1,7 @@
 """From new data to margins, means and classes."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,7 @@ def batches(
     Without `with_rows`, a block may have no columns.
     """
     completed = {name: _as_fitted(model, name, getattr(roles, name)) for name in ("offset", "exposure")}
-    roles = Roles(roles.target, roles.weights, **completed)
+    roles = replace(roles, **completed)
     if not with_rows and (z := _by_columns(model, data)) is not None:
         block, target = attach(Dense(np.empty((len(z), 0))), roles)
         yield block, target, z + block.offsets if len(block.offsets) else z
@@ -58,7 +59,7 @@ def _by_columns(model: Fitted, data: Any) -> np.ndarray | None:
 
 
 def _as_fitted(model: Fitted, role: str, given: Any) -> Any:
-    """An offset or exposure is needed for new data exactly when the fit had one."""
+    """Return the offset or exposure of new data, which needs one whenever the fit had one."""
     if given is None and role in model.roles:
         if model.roles[role] is None:
             raise InputError(f"the model was fitted with an {role}, so pass `{role}` for the new rows too")

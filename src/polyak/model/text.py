@@ -4,14 +4,16 @@ import math
 import unicodedata
 from collections.abc import Sequence
 
+_MOST_DECIMALS, _MOST_DIGITS = 7, 9  # after and before the point; beyond these an exponent is easier to read
+
 
 def printable(text: str) -> str:
-    """The text with escape codes, line breaks and the like spelt out."""
+    """Spell out escape codes, line breaks and the like."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def cells(text: str) -> int:
-    """The width of the text in a terminal."""
+    """Measure the width of the text in a terminal."""
     if text.isascii():
         return len(text)
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
@@ -22,14 +24,14 @@ def listing(names: Sequence[str], most: int = 6) -> str:
 
 
 def number_text(value: float, error: float = math.nan) -> str:
-    """Down to the third digit of its error, or to five digits of its own if it has none."""
+    """Write a number down to the third digit of its error, or to five digits of its own if it has none."""
     if not math.isfinite(value):
         return ""
     if value == 0 and not error > 0:
         return "0"
     size = _exponent(value) if value else _exponent(error)
     last = max(_exponent(error) - 2, size - 9) if 0 < error < math.inf else size - 4
-    if last < -7 or max(size, last) > 8:
+    if last < -_MOST_DECIMALS or max(size, last) >= _MOST_DIGITS:
         return f"{value:.{max(size - last, 1)}e}"
     return f"{value:.{max(-last, 0)}f}"
 

@@ -33,17 +33,13 @@ _NO_COLUMNS, _NO_HISTORY = frozen(np.empty(0, np.intp)), history_of([])
 _NO_ERROR_BARS = f"a stream gives them only with the automatic method and up to {MOST_PARAMETERS} parameters"
 
 
+@takes_options(Face.STREAM)
 class Online:
     """A model that learns from rows as they come, each once, with no learning rate and in bounded memory.
 
-    loss: a name or a loss object, as for `fit`.
-    l2: the ridge of the mean loss, as for `fit`, but one number.
-    classes: every label that the stream may have. Softmax needs it; two labels can be learnt as they come.
-    intercept, drop, categorical, numeric, hash_bits: as for `fit`. The first frame settles each column's kind.
-    method: "auto" follows the whole Hessian for up to 256 parameters and its diagonal beyond; "diagonal" always does
-        the latter. An object such as SGD(step=0.1) takes the textbook steps.
-    l1: the lasso, for a method object only.
-    kernel: rbf, laplacian, matern or a kernel object, to learn on its random features.
+    `classes` lists every label that the stream may have. Softmax needs it; two labels can be learnt as they come.
+    The other options are those of `fit`, but a penalty is one number, a kernel is learnt on its random features, and
+    `method` is "auto", "diagonal" (to follow only the Hessian's diagonal) or an object such as SGD(step=0.1).
     """
 
     def __new__(cls, *_: Any, kernel: Any = None, **__: Any) -> Any:
@@ -53,7 +49,6 @@ class Online:
 
         return super().__new__(KernelOnline)
 
-    @takes_options(Face.STREAM)
     def __init__(self, loss: str | Loss, *, classes: Any = None, **options: Any) -> None:
         settings = Options.of(None, options | {"loss": loss}, Face.STREAM)
         if loss is None:
