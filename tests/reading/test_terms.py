@@ -37,8 +37,7 @@ def test_what_an_encoding_tells_of_its_columns():
     frame = {"g": ["b", None, "c"], "x": [1.0, None, 3.0], "h": ["u", "v", "v"], "y": [1, 2, 3]}
     encoding = read(frame, interactions=[("x", "x")]).encoding
     names = np.array(encoding.names())
-    in_order = ["g=b", "g=c", "g=(missing)", "x", "x=(missing)", "h=u", "h=v", "x:x"]
-    assert names[encoding.input_order()].tolist() == in_order
+    assert encoding.sources() == [tuple(name.split("=")[0].split(":")) for name in names]
     assert [(names[column], names[flag], fill) for column, flag, fill in encoding.gaps] == [("x", "x=(missing)", 2)]
     assert names[encoding.gap_levels].tolist() == ["g=(missing)"]
     later = read({"g": ["a", "c"], "x": [1, 2], "y": [1, 2]}).encoding
