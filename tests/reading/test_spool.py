@@ -13,8 +13,7 @@ import scipy.sparse as sp
 from data_support import assert_same, read, table, whole
 
 from polyak.errors import InputError, PolyakError
-from polyak.features import matrix as matrices
-from polyak.features import tallies
+from polyak.features import matrix_survey, tallies
 from polyak.io import batch, spool
 from polyak.io.block import Block
 from polyak.io.spool import CachedSource
@@ -28,7 +27,7 @@ def small_limits(monkeypatch, tmp_path):
     monkeypatch.setattr(spool, "_STRETCH", 500)
     monkeypatch.setattr(spool, "_BUFFER", 40_000)
     monkeypatch.setattr(batch, "BATCH_CELLS", 4000)
-    monkeypatch.setattr(matrices, "_PIECE_VALUES", 1000)
+    monkeypatch.setattr(matrix_survey, "_PIECE_VALUES", 1000)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
 
 
@@ -127,7 +126,7 @@ def test_the_file_goes_on_an_error(tmp_path):
 
 @needs_proc
 def test_a_pass_hands_its_pages_back(monkeypatch, tmp_path):
-    monkeypatch.setattr(matrices, "_PIECE_VALUES", 100_000)
+    monkeypatch.setattr(matrix_survey, "_PIECE_VALUES", 100_000)
     monkeypatch.setattr(spool, "_RESIDENT", 4 << 20)
     source = read(((np.ones((10_000, 10)), np.ones(10_000)) for _ in range(50)), None).source
 

@@ -104,6 +104,17 @@ class Encoding(ABC):
         return np.diff(levels_before[rows.starts]) < len(self.categories)
 
 
+class Findings(NamedTuple):
+    """What a survey concludes: a dataset without its source, and how many rows that will have."""
+
+    encoding: Any
+    labels: np.ndarray | None
+    clusters: np.ndarray | None
+    dropped: int
+    notes: list[str]
+    rows: int
+
+
 @dataclass
 class Dataset:
     source: Source

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -17,6 +17,7 @@ from polyak.features.columns import Column, Schema
 from polyak.features.dataset import Category, Crossing, Encoding, Gap
 from polyak.features.levels import GAP
 from polyak.features.terms import UNSEEN, AnyTerm, Factor, GapFlag, Number, Pair, Product, Term
+from polyak.io.reading import Layout
 
 _FAR = 2  # fitted ranges beyond either end. New rows of a long-tailed column seldom get that far, but other units do.
 _BAND = 8192  # rows that stay in cache while one term after another reads its column of them
@@ -30,6 +31,7 @@ class TableEncoding(Encoding):
     terms: tuple[AnyTerm, ...]
     roles: tuple[Column, ...] = ()  # how the weights, the offset and the exposure were read
     target: Column | None = None
+    layout: Layout = field(default_factory=Layout)  # of the fit's text files, which holds for new ones too
     has_units = True
 
     @cached_property

@@ -1,6 +1,6 @@
 """From the batches of a table to a dataset."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from itertools import chain
 from numbers import Integral
@@ -9,23 +9,20 @@ from typing import Any
 import numpy as np
 
 from polyak.errors import InputError
-from polyak.features.dataset import Dataset, Roles
+from polyak.features.dataset import Roles
 from polyak.features.hashing import MOST_HASH_BITS
 from polyak.features.roles import ATTACHED, RoleColumns, with_columns
 from polyak.features.survey import Survey
 from polyak.io.batch import Batch, listing
-from polyak.io.spool import Spool
 
 
-def load_table(batches: Iterable[Batch], roles: Roles, spool: Spool) -> Dataset:
+def survey_table(batches: Iterable[Batch], roles: Roles, keep: Callable[[list[np.ndarray]], None]) -> Survey:
+    """Pass each batch's draft to `keep`."""
     loader = TableLoader(roles)
     for batch in batches:
         if (draft := loader.add(batch)) is not None:
-            spool.add(draft)
-    survey = loader.finish()
-    found = survey.conclude()
-    source = spool.finish(survey.finisher(found))
-    return Dataset(source, found.encoding, found.labels, found.clusters, found.dropped, found.notes)
+            keep(draft)
+    return loader.finish()
 
 
 class TableLoader:

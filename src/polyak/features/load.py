@@ -1,22 +1,27 @@
 """The way in for every kind of data. Polars and Arrow are imported only once the data is seen to need them."""
 
-from collections.abc import Callable, Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from copy import deepcopy
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
+from itertools import chain
 from typing import Any, TypeVar
 
 import numpy as np
 
 from polyak.errors import InputError
-from polyak.features.dataset import Dataset, Encoding, ReadAgain, Roles
-from polyak.features.matrix import VECTORS, LibsvmEncoding, MatrixEncoding, encode_matrices, load_matrices, load_matrix
-from polyak.io.arrays import MatrixBatch, is_constant
+from polyak.features.dataset import Dataset, Encoding, Findings, ReadAgain, Roles
+from polyak.features.matrix import VECTORS, LibsvmEncoding, MatrixEncoding, encode_matrices, load_matrix
+from polyak.features.matrix_survey import MatrixSurvey
+from polyak.io.arrays import MatrixBatch, is_constant, require_same_order
 from polyak.io.block import Block
-from polyak.io.read import can_reread, is_frame, is_matrix, peek, read_batches
+from polyak.io.read import can_reread, is_dask, is_frame, is_matrix, peek, read_batches
 from polyak.io.reading import Layout, Reading
 from polyak.io.spool import Spool
 
+Encoded = Iterator[tuple[Block, np.ndarray | None]]
 Progress = Callable[[int, float | None], None]
 T = TypeVar("T")
 
@@ -25,9 +30,10 @@ _MOST_READINGS = 4  # each can bring one surprise: in a column's kind, in its de
 
 def load(data: Any, roles: Roles, *, on_progress: Progress | None = None) -> Dataset:
     """Parse `data`. Files and streams call `on_progress(rows read, share done if known)` after each batch."""
+    roles = checked(roles, data)
     if is_matrix(data):
         return load_matrix(data, roles)
-    return until_settled(partial(_load_batches, data, on_progress), with_lists(roles), data)
+    return until_settled(partial(_load, data, None if is_frame(data) else on_progress), roles, data)
 
 
 def until_settled(read: Callable[[Roles], T], roles: Roles, data: Any) -> T:
@@ -42,29 +48,70 @@ def until_settled(read: Callable[[Roles], T], roles: Roles, data: Any) -> T:
     return read(roles)
 
 
-def _load_batches(data: Any, on_progress: Progress | None, roles: Roles) -> Dataset:
-    in_memory = is_frame(data)
-    with closing(read_batches(data, reading_for(roles))) as stream, closing(Spool(in_memory=in_memory)) as spool:
-        first, batches = peek(stream if in_memory or on_progress is None else _reported(stream, on_progress))
+def _load(data: Any, on_progress: Progress | None, roles: Roles) -> Dataset:
+    """Do what a cluster does, with one spool for the workers' memory and nearly always with one partition."""
+    surveys: list[Any] = []
+    owners: list[int] = []  # the partition of each draft
+
+    def keep(draft: Sequence[np.ndarray]) -> None:
+        owners.append(len(surveys))
+        spool.add(draft)
+
+    with closing(Spool(in_memory=is_frame(data))) as spool:
+        for part, own in _partitions(data, roles):
+            surveys.append(surveyed(part, own, keep, on_progress if part is data else None))
+        found = concluded(reduce(merged, surveys if len(surveys) == 1 else map(deepcopy, surveys), None), roles)
+        finishers = {k: surveys[k].finisher(found) for k in set(owners)}
+        source = spool.finish(lambda k, draft: finishers[owners[k]](k - bisect_left(owners, owners[k]), draft))
+    return Dataset(source, found.encoding, found.labels, found.clusters, found.dropped, found.notes)
+
+
+def surveyed(
+    part: Any, roles: Roles, keep: Callable[[Sequence[np.ndarray]], None], on_progress: Progress | None = None
+) -> Any:
+    """Read one partition and pass its drafts to `keep`. Return its survey, or None if it has no batches."""
+    require_same_order({"X": part, **split_roles(roles)[1]})
+    with closing(read_batches(part, reading_for(roles))) as stream:
+        if (first := next(stream, None)) is None:
+            return None
+        batches = _reported(chain([first], stream), on_progress)
         if isinstance(first, MatrixBatch):
-            return load_matrices(batches, roles, spool)
-        from polyak.features.learn import load_table
+            return MatrixSurvey(batches, roles, keep)
+        from polyak.features.learn import survey_table
 
-        return load_table(batches, roles, spool)
+        return survey_table(batches, roles, keep)
 
 
-def encode(encoding: Encoding, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None]]:
+def merged(survey: Any, later: Any) -> Any:
+    """The first survey, once it has taken over what the other has learnt."""
+    if survey is None or later is None:
+        return survey or later
+    if type(survey) is not type(later):
+        raise InputError("some files are LIBSVM and some are tables, and the two do not mix")
+    survey.merge(later)
+    return survey
+
+
+def concluded(survey: Any, roles: Roles) -> Findings:
+    if survey is None:
+        raise InputError("the data has no rows")
+    _require_effect(roles, survey.layout)
+    return survey.conclude()
+
+
+def encode(encoding: Encoding, data: Any, roles: Roles) -> Encoded:
     """Every row of `data` in the model's columns, in order, with its target as given.
 
     A gap in the target is NaN among numbers and None among labels. LIBSVM files and (X, y) pairs bring their own
     target, which is returned whatever `roles` says.
     """
-    if isinstance(encoding, MatrixEncoding) and is_matrix(data):
-        yield from encoding.encode(data, roles)
-    elif isinstance(encoding, MatrixEncoding):
-        yield from _encode_for_matrix(encoding, data, roles)
-    else:
-        yield from _encode_for_table(encoding, data, roles)
+    for part, own in _partitions(data, checked(roles, data)):
+        if isinstance(encoding, MatrixEncoding) and is_matrix(part):
+            yield from encoding.encode(part, own)
+        else:
+            yield from (_encode_for_matrix if isinstance(encoding, MatrixEncoding) else _encode_for_table)(
+                encoding, part, own
+            )
 
 
 def restore_encoding(state: Any) -> Encoding:
@@ -85,7 +132,7 @@ def restore_encoding(state: Any) -> Encoding:
         raise InputError(f"the description of the model's columns is damaged: {reason}") from None
 
 
-def _encode_for_matrix(encoding: Encoding, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None]]:
+def _encode_for_matrix(encoding: Any, data: Any, roles: Roles) -> Encoded:
     with closing(read_batches(data, Reading(_layout(roles), named=_named(roles)))) as stream:
         first, batches = peek(stream)
         if isinstance(first, MatrixBatch):
@@ -96,33 +143,63 @@ def _encode_for_matrix(encoding: Encoding, data: Any, roles: Roles) -> Iterator[
             yield from encode_by_position(encoding.width, batches, roles)
 
 
-def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray | None]]:
+def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Encoded:
     from polyak.features.apply import encode_by_name, name_columns
 
     if is_matrix(data):
+        data = data.astype(float).filled(np.nan) if np.ma.is_masked(data) else data
         data = name_columns(encoding, data.toarray() if hasattr(data, "tocsr") else np.asarray(data))
     columns = [*encoding.columns, *encoding.roles, *filter(None, [encoding.target])]
     text = [column.name for column in columns if column.kind == "category" or column.decimal == ","]
-    with closing(read_batches(data, Reading(_layout(roles), text, only=[*encoding.schema, *_named(roles)]))) as stream:
+    levels = {term.columns[0]: term.levels for term in encoding.factors if len(term.columns) == 1}
+    reading = Reading(
+        _layout(roles), text, only=[*encoding.schema, *_named(roles)], fitted=encoding.layout, levels=levels
+    )
+    with closing(read_batches(data, reading)) as stream:
         first, batches = peek(stream)
         if isinstance(first, MatrixBatch):
             raise InputError("the model was fitted on a table, so files and batches must have named columns")
         yield from encode_by_name(encoding, batches, roles)
 
 
-def _reported(batches: Iterator[Any], on_progress: Progress) -> Iterator[Any]:
+def checked(roles: Roles, data: Any) -> Roles:
+    """Refuse roles that do not suit the data. In the result, one column's name has become a list of one."""
+    require_same_order({"X": data, **split_roles(roles)[1]})
+    if is_frame(data) or is_matrix(data) or is_dask(data):
+        _require_effect(roles, Layout())
+    changes: dict[str, Any] = {}
+    for option in ("drop", "categorical", "numeric"):
+        if names := getattr(roles, option):
+            changes[option] = list(map(str, [names] if isinstance(names, str) else names))
+    return replace(roles, **changes) if changes else roles
+
+
+def _partitions(data: Any, roles: Roles) -> Iterator[tuple[Any, Roles]]:
+    """Dask columns must be computed along with their rows, as a shuffle gives another order each time it runs."""
+    shared, vectors = split_roles(roles)
+    if not (is_dask(data) and any(map(is_dask, vectors.values()))):
+        yield data, roles
+        return
+    from polyak.io.cluster.partitions import one_by_one
+
+    for part, *own in one_by_one(data, vectors):
+        if part.shape[0]:
+            yield part, replace(shared, **dict(zip(vectors, own, strict=True)))
+
+
+def _reported(batches: Iterator[Any], on_progress: Progress | None) -> Iterator[Any]:
     rows = 0
     for batch in batches:
         yield batch
         rows += (batch.rows if isinstance(batch, MatrixBatch) else batch.frame).shape[0]
-        on_progress(rows, batch.done)
+        if on_progress is not None:
+            on_progress(rows, batch.done)
 
 
-def with_lists(roles: Roles) -> Roles:
-    """One name may stand for a list of one."""
-    options = {option: getattr(roles, option) for option in ("drop", "categorical", "numeric")}
-    lists: dict[str, Any] = {k: [v] if isinstance(v, str) else list(map(str, v)) for k, v in options.items()}
-    return replace(roles, **lists)
+def _require_effect(roles: Roles, applied: Layout) -> None:
+    for option in ("separator", "encoding", "header"):
+        if getattr(roles, option) is not None and getattr(applied, option) is None:
+            raise InputError(f"`{option}` describes how a text file is written, and has no effect on this data")
 
 
 def reading_for(roles: Roles) -> Reading:
@@ -137,7 +214,7 @@ def split_roles(roles: Roles) -> tuple[Roles, dict[str, Any]]:
     given = {role: value for role in VECTORS if not isinstance(value := getattr(roles, role), str | None)}
     vectors = {role: value for role, value in given.items() if not is_constant(role, value)}
     blanks: dict[str, Any] = dict.fromkeys(vectors)
-    return replace(roles, **blanks), vectors
+    return replace(roles, **blanks) if vectors else roles, vectors
 
 
 def _named(roles: Roles) -> list[str]:

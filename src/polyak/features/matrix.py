@@ -1,12 +1,12 @@
 """Columns known only by position: a matrix in memory, LIBSVM files, or an iterator of (X, y) pairs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from polyak.engine.rows import Dense, Rows, Sparse, frozen
+from polyak.engine.rows import Rows, Sparse, frozen
 from polyak.errors import InputError
 from polyak.features.dataset import Dataset, Encoding, Roles
 from polyak.io.arrays import (
@@ -15,6 +15,7 @@ from polyak.io.arrays import (
     code_target,
     counted_rows,
     for_each_row,
+    gaps_in,
     is_constant,
     matrix_rows,
     one_per_row,
@@ -23,10 +24,9 @@ from polyak.io.arrays import (
 )
 from polyak.io.block import ABSENT, Block
 from polyak.io.source import MemorySource
-from polyak.io.spool import Spool
 
-_PIECE_VALUES = 1_000_000
 VECTORS = ("target", "weights", "offset", "exposure", "cluster")
+_FOR_TABLES = ("drop", "categorical", "numeric", "interactions", "hash_bits", "decimal", "na_values", "date_format")
 
 
 @dataclass(frozen=True)
@@ -60,18 +60,7 @@ class LibsvmEncoding(MatrixEncoding):
 
 def load_matrix(data: Any, roles: Roles) -> Dataset:
     """A dataset over the caller's own memory. Only rows of no weight or exposure, which are left out, force a copy."""
-    for option in (
-        "drop",
-        "categorical",
-        "numeric",
-        "interactions",
-        "hash_bits",
-        "decimal",
-        "na_values",
-        "date_format",
-    ):
-        if getattr(roles, option) not in (None, (), []):
-            raise InputError(f"`{option}` needs named columns, but X is a matrix: pass a data frame or a file")
+    refuse_named_options(roles)
     if roles.target is None:
         raise InputError("there is no target: pass y")
     block, target = attach(matrix_rows(data), roles)
@@ -84,8 +73,20 @@ def load_matrix(data: Any, roles: Roles) -> Dataset:
         check_finite(block)
         block, target, groups = block.take(kept), target[kept], None if groups is None else groups[kept]
     y, labels = code_target(target)
-    clusters = None if groups is None else np.unique(groups, return_inverse=True)[1]
+    clusters = None if groups is None else number_groups(groups)
     return Dataset(MemorySource(block._replace(y=y)), MatrixEncoding(block.rows.shape[1]), labels, clusters)
+
+
+def refuse_named_options(roles: Roles) -> None:
+    for option in _FOR_TABLES:
+        if getattr(roles, option) not in (None, (), []):
+            raise InputError(f"`{option}` needs named columns, which a matrix or a LIBSVM file lacks: pass a table")
+
+
+def number_groups(groups: np.ndarray) -> np.ndarray:
+    """Number the clusters from 0."""
+    refuse_rows(gaps_in(groups), groups, "every row needs a cluster")
+    return np.unique(groups.astype(str) if groups.dtype == object else groups, return_inverse=True)[1]
 
 
 def attach(rows: Rows, roles: Roles) -> tuple[Block, np.ndarray | None]:
@@ -106,75 +107,15 @@ def attach(rows: Rows, roles: Roles) -> tuple[Block, np.ndarray | None]:
     return Block(rows, frozen(np.zeros(size)), weights, offsets), target
 
 
-def load_matrices(batches: Iterable[MatrixBatch], roles: Roles, spool: Spool) -> Dataset:
-    for option in (
-        "drop",
-        "categorical",
-        "numeric",
-        "interactions",
-        "hash_bits",
-        "decimal",
-        "na_values",
-        "date_format",
-    ):
-        if getattr(roles, option) not in (None, (), []):
-            raise InputError(f"`{option}` needs named columns, which matrices and LIBSVM files lack")
-    labels: dict[Any, int] = {}  # in order of arrival
-    shape: tuple[type, int, bool] | None = None
-    held: list[Block] = []
-    kept, width, first_index, values, from_file = [], 0, 1, 0, False
-    for batch, block, target in _attached(batches, roles):
-        if target is None:
-            raise InputError("there is no target: make each batch a pair (X, y)")
-        from_file = bool(batch.origin)
-        wanted = counted_rows(block, target)
-        if roles.cluster is not None:
-            kept.append(wanted)
-        if isinstance(block.rows, Sparse) and from_file and not block.rows.columns.all():
-            first_index = 0
-        width = max(width, block.rows.shape[1])
-        if not wanted.any():
-            continue
-        block = block.take(np.flatnonzero(wanted))  # always a copy, as an iterator may reuse its arrays
-        y, names = code_target(target[wanted])
-        if names is not None:
-            y = np.array([labels.setdefault(name, len(labels)) for name in names.tolist()], float)[y.astype(np.intp)]
-        own = (type(block.rows), 0 if from_file else block.rows.shape[1], names is None)
-        if own != (shape := shape or own):
-            raise InputError("every batch must match the first in its width, its storage and the type of its y")
-        held.append(block._replace(y=np.array(y)))
-        if (values := values + block.rows.stored + block.size) >= _PIECE_VALUES:
-            _spool_blocks(held, spool)
-            values = 0
-    if shape is None:
-        raise InputError("there are no rows, or none with a positive weight")
-    _spool_blocks(held, spool)
-    recode, names = code_target(np.array(list(labels))) if labels else (None, None)
-    shift = first_index if from_file else 0
-
-    def finished(index: int, arrays: Sequence[np.ndarray]) -> Block:
-        *stored, y, weights, offsets = arrays
-        rows: Rows = Dense(stored[0])
-        if len(stored) > 1:
-            rows = Sparse(stored[0], frozen(stored[1] - shift) if shift else stored[1], stored[2], width - shift)
-        return Block(rows, y if recode is None else frozen(recode[y.astype(np.intp)]), weights, offsets)
-
-    clusters = np.unique(np.ravel(roles.cluster)[np.concatenate(kept)], return_inverse=True)[1] if kept else None
-    encoding = LibsvmEncoding(width - shift, first_index=first_index) if from_file else MatrixEncoding(width)
-    notes = ["The indices start at 0."] if first_index == 0 else []
-    return Dataset(spool.finish(finished), encoding, names, clusters, notes=notes)
-
-
 def encode_matrices(
     encoding: Encoding, batches: Iterable[MatrixBatch], roles: Roles
 ) -> Iterator[tuple[Block, np.ndarray | None]]:
     first_index = getattr(encoding, "first_index", None)
-    for batch, block, target in _attached(batches, roles):
+    for batch, block, target in attached(batches, roles):
         rows = block.rows
         if batch.origin and isinstance(rows, Sparse):
-            lowest = int(rows.columns.min(initial=1))
-            first_index = lowest if first_index is None else first_index
-            if lowest < first_index:
+            first_index = _shown_base(rows, batch.origin, encoding.width) if first_index is None else first_index
+            if rows.columns.min(initial=1) < first_index:
                 raise InputError(f"{batch.origin} has the index 0, but the indices of earlier rows started at 1")
             rows = _cropped(rows, first_index, encoding.width)
         elif rows.shape[1] != encoding.width:
@@ -182,7 +123,7 @@ def encode_matrices(
         yield block._replace(rows=rows), target
 
 
-def _attached(batches: Iterable[MatrixBatch], roles: Roles) -> Iterator[tuple[MatrixBatch, Block, np.ndarray | None]]:
+def attached(batches: Iterable[MatrixBatch], roles: Roles) -> Iterator[tuple[MatrixBatch, Block, np.ndarray | None]]:
     """Each batch with its share of the arrays in `roles`."""
     given = {role: getattr(roles, role) for role in VECTORS if getattr(roles, role) is not None}
     for role, value in given.items():
@@ -206,11 +147,14 @@ def _attached(batches: Iterable[MatrixBatch], roles: Roles) -> Iterator[tuple[Ma
             )
 
 
-def _spool_blocks(held: list[Block], spool: Spool) -> None:
-    if held:
-        block = Block.join(held)
-        spool.add([*block.rows[:3], block.y, block.weights, block.offsets])
-        held.clear()
+def _shown_base(rows: Sparse, origin: str, width: int) -> int:
+    """A fit on a matrix settles no first index, so the file must prove its own."""
+    if rows.columns.all() and rows.columns.max(initial=0) != width:
+        raise InputError(
+            f"the indices of {origin} may start at 0 or at 1, and the model was not fitted on a LIBSVM file: "
+            "pass a matrix, such as scikit-learn's load_svmlight_file gives with `zero_based` and `n_features`"
+        )
+    return int(rows.columns.all())
 
 
 def _cropped(rows: Sparse, first_index: int, width: int) -> Sparse:

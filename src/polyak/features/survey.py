@@ -6,18 +6,17 @@ that needs no more parsing, `conclude` gives the encoding, and `finisher` turns 
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 from msgspec import structs
 
-from polyak.engine.rows import frozen
+from polyak.engine.rows import Rows, frozen
 from polyak.errors import InputError
 from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema, keys_of, refuse_infinite
-from polyak.features.dataset import Roles
-from polyak.features.encoding import TableEncoding, number_matrix
+from polyak.features.dataset import Findings, Roles
+from polyak.features.encoding import number_matrix
 from polyak.features.levels import GAP, Vocabulary, factorise
 from polyak.features.proposal import found_levels, propose
 from polyak.features.roles import counted, numeric_roles, read_offsets, read_weights
@@ -26,16 +25,8 @@ from polyak.features.tallies import MOST_LEVELS, FeatureTallies, Key, LevelTally
 from polyak.features.terms import Hashed, OneHot
 from polyak.io.batch import Batch, listing
 from polyak.io.block import Block
+from polyak.io.reading import Layout
 from polyak.io.spool import Finisher
-
-
-class Findings(NamedTuple):
-    encoding: TableEncoding
-    labels: np.ndarray | None
-    clusters: np.ndarray | None
-    dropped: int
-    notes: list[str]
-    rows: int
 
 
 class Survey:
@@ -52,6 +43,7 @@ class Survey:
         self.offered = self.dropped = 0
         self.is_ragged = False  # whether rows may lack some columns, as in JSON lines
         self.notes: list[str] = []
+        self.layout = Layout()
         self._layouts: list[tuple[list[str], list[Key]]] = []  # the numbers and the codes in each draft
         self._with_roles = [name for name in [roles.target] if name is not None] + numeric_roles(roles)
 
@@ -68,6 +60,7 @@ class Survey:
         roles, names = self.roles, [*self.features.names, *self._with_roles]
         self.offered += batch.frame.height
         self.notes += batch.notes
+        self.layout = self.layout.filled_from(batch.layout)
         batch = batch if roles.target is None else self._usable_rows(batch)
         if not (size := batch.frame.height):
             return None
@@ -102,6 +95,7 @@ class Survey:
         self.offered += other.offered
         self.dropped += other.dropped
         self.notes += other.notes
+        self.layout = self.layout.filled_from(other.layout)
 
     def conclude(self) -> Findings:
         """Raises ReadAgain if the drafts are of no use."""
@@ -129,6 +123,7 @@ class Survey:
                 target = target.for_all_sources()
         encoding = propose(self.features, schema, self.reader, notes)
         encoding = replace(encoding, roles=tuple(schema[name] for name in numeric_roles(roles)), target=target)
+        encoding = replace(encoding, layout=replace(self.layout, target=roles.target if self.layout.width else None))
         clusters = None
         if self.clusters:
             groups = Column(roles.cluster, "category", typed=True).levels(self.groups.values())
@@ -159,6 +154,15 @@ class Survey:
             return Block(rows, y if recode is None else frozen(recode[y.astype(np.intp)], np.float64), weights, offsets)
 
         return finished
+
+    def storage(self, found: Findings) -> tuple[int, Rows]:
+        """Count the values that the rows keep, and make a blank row that is stored as they are."""
+        numbers, positions = (
+            np.zeros((1, len(found.encoding.numbers))),
+            [np.zeros(1, np.int32)] * len(found.encoding.factors),
+        )
+        blank = found.encoding.rows(numbers, positions, complete=True)
+        return blank.stored * found.rows, blank
 
     def _usable_rows(self, batch: Batch) -> Batch:
         """Keep the rows that have a target, weight and exposure. The others must leave no trace, not even a level."""

@@ -1,7 +1,7 @@
 """NumPy and SciPy input: checked, and wrapped without a copy wherever its layout allows."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from numbers import Real
 from typing import Any
@@ -24,7 +24,7 @@ class MatrixBatch:
     target: Any = None
     origin: str = ""  # a LIBSVM file, if the rows come from one; their columns are then its indices
     done: float | None = None
-    layout: Layout | None = None
+    layout: Layout = field(default_factory=Layout)
     notes: tuple[str, ...] = ()
 
 
@@ -32,7 +32,10 @@ def matrix_batches(items: Iterable[Any]) -> Iterator[MatrixBatch]:
     for item in items:
         matrix, target = item if isinstance(item, tuple) else (item, None)
         if np.shape(matrix)[:1] != (0,):
-            yield MatrixBatch(matrix_rows(matrix), target)
+            rows = matrix_rows(matrix)
+            yield MatrixBatch(
+                rows.take(np.arange(rows.shape[0])), target
+            )  # a copy, as an iterator may reuse its arrays
 
 
 def matrix_rows(data: Any) -> Rows:
@@ -88,8 +91,7 @@ def row_vector(values: Any, name: str, size: int) -> np.ndarray:
 def code_target(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
     """The target as float64, and for text or booleans the sorted labels that it indexes."""
     if values.dtype.kind == "O":
-        missing = np.equal(values, np.array(None)) | (values != values)
-        refuse_rows(missing, values, "y must not have missing values")
+        refuse_rows(gaps_in(values), values, "y must not have missing values")
         values = np.array(values.tolist())
     if values.dtype.kind == "b":
         return frozen(values, np.float64), np.array([False, True])
@@ -134,6 +136,11 @@ def one_per_row(values: Any, name: str, size: int) -> np.ndarray:
         gaps = np.ma.getmaskarray(values).ravel() if np.ma.is_masked(values) else list(map(is_gap, array.ravel()))
         return np.where(gaps, np.nan if array.dtype.kind in "iuf" else np.array(None), array.ravel())
     return array.reshape(size)
+
+
+def gaps_in(values: np.ndarray) -> np.ndarray:
+    """Mark the gaps in what `one_per_row` has returned."""
+    return np.equal(values, np.array(None)) if values.dtype == object else values != values
 
 
 def is_gap(value: Any) -> bool:

@@ -28,7 +28,7 @@ class Batch:
     from_folders: Collection[str] = ()  # columns that the file's path supplied, perhaps by accident
     notes: tuple[str, ...] = ()
     kept: np.ndarray | None = None  # where the rows stood before some were left out
-    layout: Layout | None = None  # the options that took effect, if this is from a text file or a workbook
+    layout: Layout = field(default_factory=Layout)  # those of the reader's options that took effect
     ragged: bool = False  # from JSON lines, where a column that is absent is only a run of gaps
     respell: Callable[[list[str]], Any] | None = None  # parses the same rows again, all as text
     former_names: Mapping[str, str] = field(default_factory=dict)  # of the columns that `answering` renamed

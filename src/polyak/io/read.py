@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from polyak.errors import InputError
-from polyak.io.arrays import matrix_batches
+from polyak.io.arrays import MatrixBatch, matrix_batches, matrix_rows
 from polyak.io.files.paths import expand
 from polyak.io.fork import require_polars_threads
 from polyak.io.reading import EVERYTHING, Reading
@@ -29,6 +29,9 @@ def read_batches(data: Any, reading: Reading = EVERYTHING) -> Any:
         from polyak.io.frames import to_frame
 
         yield Batch(to_frame(data, reading))
+    elif is_matrix(data):  # a chunk of a Dask array, which may be from the `sparse` package
+        if data.shape[0]:
+            yield MatrixBatch(matrix_rows(data.to_scipy_sparse() if hasattr(data, "to_scipy_sparse") else data))
     else:
         first, items = peek(_items(data, reading))
         if isinstance(first, tuple) and len(first) != 2:
@@ -59,9 +62,10 @@ def paths_in(data: Any) -> Sequence[Any]:
 
 def _items(data: Any, reading: Reading) -> Iterator[Any]:
     """The batches of a stream, in whatever form it gives them."""
-    if hasattr(data, "to_delayed"):  # a Dask array or frame, one partition at a time
-        whole_rows = data.rechunk({1: -1}) if hasattr(type(data), "chunks") and data.ndim == 2 else data
-        return (part.compute() for part in np.ravel(whole_rows.to_delayed()))
+    if is_dask(data):
+        from polyak.io.cluster.partitions import one_by_one
+
+        return (part for (part,) in one_by_one(data, {}))
     if _library(data) == "polars" and hasattr(data, "collect_batches"):
         from polyak.io.frames import lazy_frames
 
@@ -85,7 +89,7 @@ def is_matrix(data: Any) -> bool:
         if isinstance(first, tuple) and first and not is_path(first[0]):
             first = first[0]
         return not (is_path(first) or is_frame(first) or len(getattr(first, "shape", ())) > 1)
-    if is_frame(data) or is_path(data) or hasattr(data, "collect_batches") or hasattr(data, "to_delayed"):
+    if is_frame(data) or is_path(data) or hasattr(data, "collect_batches") or is_dask(data):
         return False
     is_stream = hasattr(data, "__arrow_c_stream__") and not hasattr(data, "dtype")
     return hasattr(data, "tocsr") or (hasattr(data, "__array__") and not is_stream)
@@ -98,6 +102,10 @@ def is_frame(data: Any) -> bool:
     if _library(data):
         return hasattr(type(data), "columns") and isinstance(data, Sized)
     return isinstance(data, Mapping) and not hasattr(data, "tocsr")
+
+
+def is_dask(data: Any) -> bool:
+    return hasattr(type(data), "to_delayed")
 
 
 def is_path(data: Any) -> bool:

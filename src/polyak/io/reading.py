@@ -1,7 +1,7 @@
 """What a caller asks of a reader: how text files are laid out, and which columns are wanted."""
 
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from polyak.errors import InputError
 
@@ -26,6 +26,9 @@ class Layout:
             "".encode("utf-8" if self.encoding is None else self.encoding)
         except (LookupError, ValueError):
             raise InputError(f"`encoding` must name a text encoding, such as 'cp1252', not {self.encoding!r}") from None
+
+    def filled_from(self, other: "Layout") -> "Layout":
+        return replace(other, **{part: value for part, value in vars(self).items() if value is not None})
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,1 @@
-"""Rows that stay on the workers of a Dask cluster."""
-
-from polyak.errors import require
-
-require("distributed", "dask")
+"""Dask collections, and rows that stay on the workers of a cluster."""

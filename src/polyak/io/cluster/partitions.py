@@ -1,47 +1,60 @@
 """From what the user passed to partitions, each with its share of the targets, weights and so on."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from dask import is_dask_collection
-from distributed import Client
+from dask import compute, is_dask_collection
 
 from polyak.errors import InputError
 from polyak.io.files.paths import STDIN, expand
-from polyak.io.read import is_path
 
 
-def partitions(data: Any, vectors: dict[str, Any], client: Client) -> list[Sequence[Any]]:
-    """A list of the partitions of `data`, then a matching one for each vector. They hold paths or futures."""
+def on_workers(data: Any, vectors: dict[str, Any], client: Any) -> tuple[list[Sequence[Any]], list[str]]:
+    """A list of paths or futures for `data` and a matching one for each vector, with notes on skipped files."""
     if not is_dask_collection(data):
-        return [_files(data, vectors)]
+        files, notes = _files(data, vectors)
+        return [files], notes
+    lists = _delayed(data, vectors)
+    futures, count = (
+        client.compute([piece for pieces in lists for piece in pieces], optimize_graph=False),
+        len(lists[0]),
+    )
+    return [futures[start : start + count] for start in range(0, len(futures), count)], []
+
+
+def one_by_one(data: Any, vectors: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
+    """Each partition of a Dask collection, followed by its share of each vector, computed in this process."""
+    return (compute(*pieces, optimize_graph=not vectors) for pieces in zip(*_delayed(data, vectors), strict=True))
+
+
+def _delayed(data: Any, vectors: dict[str, Any]) -> list[list[Any]]:
     if hasattr(data, "chunks"):
         if data.ndim != 2:
             raise InputError(f"X must have two dimensions, rows by columns, but its shape is {data.shape}")
         data = data.rechunk({1: -1})
     elif not hasattr(type(data), "columns"):
-        raise InputError(f"a cluster reads Dask arrays, Dask frames and files, not a {type(data).__name__}")
+        raise InputError(f"data from Dask must be an array or a frame, not a {type(data).__name__}")
     collections = [data, *(_aligned(role, vector, data) for role, vector in vectors.items())]
     # Optimised apart, X and y would each rerun what they share. After a shuffle their rows might then not match.
-    pieces = [piece for whole in collections for piece in np.ravel(whole.to_delayed(optimize_graph=not vectors))]
-    futures, count = client.compute(pieces, optimize_graph=False), data.npartitions
-    return [futures[start : start + count] for start in range(0, len(futures), count)]
+    return [list(np.ravel(whole.to_delayed(optimize_graph=not vectors))) for whole in collections]
 
 
-def _files(data: Any, vectors: dict[str, Any]) -> list[str]:
-    names = [data] if is_path(data) else data
-    if not (isinstance(names, list | tuple) and names and all(map(is_path, names))):
+def _files(data: Any, vectors: dict[str, Any]) -> tuple[list[str], list[str]]:
+    names = data if isinstance(data, list | tuple) and data else [data]
+    if not all(isinstance(name, str | os.PathLike) for name in names):
         raise InputError(
             f"with `client`, the data must be a Dask array, a Dask frame or files, not a {type(data).__name__}: "
             "rows that are already in this process are fitted sooner without a cluster"
         )
     for role in vectors:
         raise InputError(f"the workers read the files, so `{role}` must be the name of a column in them")
-    if STDIN in (files := expand(names)[0]):
+    files, notes = expand(names)
+    if STDIN in files:
         raise InputError("the workers of a cluster cannot read this process's standard input")
-    return [str(Path(file).absolute()) for file in files]  # a worker has a working folder of its own
+    return [str(Path(file).absolute()) for file in files], notes  # a worker has a working folder of its own
 
 
 def _aligned(role: str, vector: Any, data: Any) -> Any:

@@ -20,7 +20,7 @@ from polyak.io.batch import Batch
 from polyak.io.files.content import LONGEST_LINE, Content
 from polyak.io.files.dialect import Dialect, records, sniff
 from polyak.io.files.sheet import table_within
-from polyak.io.reading import Reading, answering
+from polyak.io.reading import Layout, Reading, answering
 
 _BAND = 1 << 17  # bytes scanned at once, so that the temporary arrays stay in cache
 _STRAY_QUOTE = re.compile(rb'"(?<![^\t\n]")(?!(?:[^"\t\n]++|"")*+" *+(?:[\t\r\n]|\Z))[^\t\r\n]*+')
@@ -33,11 +33,15 @@ def delimited_batches(chunks: Iterator[bytes], content: Content, reading: Readin
     body = _whole_records(chain(iter([start[dialect.data_start :]]), chunks), dialect)
     names = dialect.header.names
     numeric = dialect.plain - answering(reading.text, names) - reading.unread(names)
-    return table_within(_parsed(body, dialect, numeric, content), dialect.header, reading)
+    return table_within(_parsed(body, dialect, numeric, content, reading.layout), dialect.header, reading)
 
 
 def _parsed(
-    body: Iterator[tuple[bytes, np.ndarray | None]], dialect: Dialect, numeric: set[str], content: Content
+    body: Iterator[tuple[bytes, np.ndarray | None]],
+    dialect: Dialect,
+    numeric: set[str],
+    content: Content,
+    layout: Layout,
 ) -> Iterator[Batch]:
     """Columns in `numeric` are parsed as numbers, which is quickest, until they show something else."""
     first = 0
@@ -48,7 +52,7 @@ def _parsed(
         if frame is None:
             frame = _parse_carefully(chunk, dialect, content.name, first)
             numeric -= _not_numbers(frame, numeric)
-        yield Batch(frame, content.name, first, done, respell=partial(_as_text, chunk, dialect, numeric))
+        yield Batch(frame, content.name, first, done, layout=layout, respell=partial(_as_text, chunk, dialect, numeric))
         first += frame.height
 
 

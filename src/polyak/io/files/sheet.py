@@ -56,7 +56,7 @@ def find_header(rows: list[Row], width: int, name: str, reading: Reading) -> Hea
 def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> Iterator[Batch]:
     """The batches of one sheet without its margin, and with a closing total made blank."""
     unread = [pl.lit(None).alias(name) for name in reading.unread(header.names)]
-    layout = replace(reading.layout, header=None, width=None if header.is_written else len(header.names))
+    width = None if header.is_written else len(header.names)
     notes, peeked = list(header.notes), None
     while batch := peeked or next(batches, None):
         frame, peeked = batch.frame.drop(header.spare), None
@@ -69,6 +69,7 @@ def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> 
                 frame, fate = pl.concat([frame[:-1], frame.clear(1)], rechunk=True), "is a total, and was left out"
             notes.append(f"Row {batch.first + frame.height} of {batch.origin} {fate}.")
         frame = frame.with_columns(unread).drop(header.spare, strict=False) if unread else frame
+        layout = replace(batch.layout, header=reading.layout.header, width=width)
         yield replace(batch, frame=frame, untyped=True, notes=(*batch.notes, *notes), layout=layout)
         notes = []
 
