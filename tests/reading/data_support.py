@@ -41,7 +41,7 @@ def columns(dataset):
     return dict(zip(dataset.encoding.names(), sparse(whole(dataset).rows).toarray().T.tolist(), strict=True))
 
 
-def encoded(encoding, data, **roles):
+def encoded(encoding, data, /, **roles):
     return sp.vstack([sparse(block.rows) for block, _ in encode(encoding, data, Roles(**roles))]).toarray()
 
 

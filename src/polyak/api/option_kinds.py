@@ -53,6 +53,15 @@ def _is_name_or_list(value: Any) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, bytes | Mapping)
 
 
+def _as_name(value: Any) -> Any:
+    """pandas lets whole numbers name columns, which are known here by their text."""
+    return str(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
+
+
+def _as_pairs(value: Any) -> Any:
+    return [tuple(map(_as_name, pair)) if isinstance(pair, list | tuple) else pair for pair in value] or ()
+
+
 def _as_names(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else list(map(str, value))
 
@@ -69,11 +78,11 @@ KERNEL = ValueKind("NAME", "one of rbf, laplacian, matern, polynomial, linear, o
 PENALTY = ValueKind("PENALTY", 'a number that is not negative, a vector, a mapping by column, or "auto"', _is_penalty)
 BOUND = ValueKind("BOUND", "a number, a vector, or a mapping by column")
 CLASS_WEIGHTS = ValueKind("WEIGHTS", 'a mapping by label, or "balanced"')
-PER_ROW = ValueKind("COLUMN", "an array or a column's name")
+PER_ROW = ValueKind("COLUMN", "an array or a column's name", tidy=_as_name)
 PER_ROW_OR_NUMBER = ValueKind("COLUMN|NUMBER", "an array, a column's name or a number")
 COLUMNS = ValueKind("COLUMNS", "a list of columns' names", _is_name_or_list, _as_names)
 COLUMNS_OR_POSITIONS = ValueKind("COLUMNS", "a list of columns' names or positions")
-PAIRS = ValueKind("A:B", "a list of pairs of columns' names", _is_name_or_list)
+PAIRS = ValueKind("A:B", "a list of pairs of columns' names", _is_name_or_list, _as_pairs)
 WORDS = ValueKind("WORDS", "a list of words", _is_name_or_list, _as_names)
 TEXT = ValueKind("TEXT", "text", lambda value: isinstance(value, str))
 MARK = ValueKind("MARK", '"." or ","', choice(".", ",").accepts)

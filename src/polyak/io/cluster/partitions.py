@@ -39,7 +39,21 @@ def _delayed(data: Any, vectors: dict[str, Any]) -> list[list[Any]]:
         raise InputError(f"data from Dask must be an array or a frame, not a {type(data).__name__}")
     collections = [data, *(_aligned(role, vector, data) for role, vector in vectors.items())]
     # Optimised apart, X and y would each rerun what they share. After a shuffle their rows might then not match.
-    return [list(np.ravel(whole.to_delayed(optimize_graph=not vectors))) for whole in collections]
+    lists = [list(np.ravel(whole.to_delayed(optimize_graph=not vectors))) for whole in collections]
+    for role, pieces in zip(vectors, lists[1:], strict=True):
+        ours, theirs = _shuffles(lists[0][0]), _shuffles(pieces[0])
+        if ours - theirs and theirs - ours:
+            raise InputError(
+                f"Dask would shuffle the rows of X and of the {role} apart, and they would not match: "
+                "pass the frame and name its columns, or call persist() on it before taking arrays from it"
+            )
+    return lists
+
+
+def _shuffles(piece: Any) -> set[str]:
+    """The steps behind a partition that give its rows in another order each time they run."""
+    names = (str(key[0]) for key in piece.__dask_graph__() if isinstance(key, tuple))
+    return {name for name in names if name.startswith(("diskshuffle", "p2pshuffle", "hashjoinp2p"))}
 
 
 def _files(data: Any, vectors: dict[str, Any]) -> tuple[list[str], list[str]]:

@@ -59,6 +59,7 @@ def sniff(chunk: bytes, name: str, reading: Reading) -> Dialect:
 
     separator = max(samples, key=merit)
     width, stream = _usual_width(samples[separator])[0], io.StringIO(text, "")
+    separator = separator if width > 1 or reading.layout.separator else _NO_SEPARATOR
     rows, ends = [], [0]
     for row in islice(records(stream, separator, width), SAMPLE_ROWS):
         rows.append(row)

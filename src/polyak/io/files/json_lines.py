@@ -9,7 +9,7 @@ from polyak.errors import InputError
 from polyak.io.batch import Batch, check_names
 from polyak.io.files.content import Content
 from polyak.io.frames import to_frame
-from polyak.io.reading import Layout, Reading, answering
+from polyak.io.reading import Layout, Reading
 
 
 def json_batches(chunks: Iterator[bytes], content: Content, reading: Reading) -> Iterator[Batch]:
@@ -21,10 +21,6 @@ def json_batches(chunks: Iterator[bytes], content: Content, reading: Reading) ->
         except pl.exceptions.PolarsError:
             frame = _parse_carefully(chunk, content.name, first, reading)
         check_names(frame.columns, content.name)
-        empty = reading.unread(frame.columns)
-        if reading.only is not None and (len(empty) < frame.width or not frame.width or first):
-            empty |= set(reading.only) - answering(frame.columns, reading.only)
-        frame = frame.with_columns(pl.lit(None).alias(name) for name in sorted(empty))
         layout = Layout(encoding=reading.layout.encoding)
         yield Batch(frame, content.name, first, content.done(), layout=layout, ragged=True)
         first += frame.height
