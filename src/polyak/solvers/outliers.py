@@ -84,8 +84,8 @@ class _Window:
     def applied_to(self, problem: Problem) -> Problem:
         return replace(problem, design=problem.design.map(self))
 
-    def moves(self, block: Block) -> int:
-        return int(np.count_nonzero(self(block).y != block.y))
+    def distance_moved(self, block: Block) -> float:
+        return float(block.full_weights() @ np.abs(self(block).y - block.y))
 
     def check(self, loss: Loss, theta: np.ndarray, rows: DesignRows) -> tuple[int, float]:
         """How many moved targets theta comes close to, and the summed loss that moving them took away."""
@@ -98,15 +98,17 @@ class _Window:
 
 
 def _first_window(problem: Problem) -> _Window | None:
-    """A window around the constant that fits a sample best, or None if it would move no target."""
+    """A window around the constant that fits a sample best, or None if the targets beyond it are of little account."""
     design, theta = problem.design, np.zeros(problem.free.shape)
     few = design.sample(_SAMPLE_ROWS)
     residuals = few.y - few.margins(theta)[0]
     if not few.size:
         return None
     theta[0, 0] = _quantile(residuals, getattr(problem.loss, "level", 0.5), few.weights)
-    window = _Window(theta, design.centring, _reach(problem.loss, residuals - theta[0, 0], few.weights, 0.0))
-    return window if window.reach and design.scan(window.moves) else None
+    residuals -= theta[0, 0]
+    window = _Window(theta, design.centring, _reach(problem.loss, residuals, few.weights, 0.0))
+    within = np.average(np.minimum(np.abs(residuals), window.reach), weights=few.weights)
+    return window if design.scan(window.distance_moved) > (_INFLATED - 1) * within * design.weight > 0 else None
 
 
 def _tighter_window(problem: Problem, theta: np.ndarray, objective: float, allowance: float) -> _Window | None:
