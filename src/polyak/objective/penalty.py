@@ -99,7 +99,7 @@ class Penalty:
         size = len(self.l2)
         for first in range(0, len(hessian), size):
             own = hessian[first : first + size, first : first + size]
-            np.einsum("ii->i", own)[:] += self.l2
+            own.flat[:: size + 1] += self.l2
             for parameters, matrix in self.blocks:
                 own[parameters, parameters] += matrix
 

@@ -15,7 +15,7 @@ from polyak.io.block import ABSENT, Block
 from polyak.objective.centring import Centring
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class DesignRows:
     """The rows u = (1, x − centre) of a block, or a subset of them. The centred values are never stored.
 
@@ -66,7 +66,7 @@ class DesignRows:
 
     def margins(self, theta: np.ndarray) -> np.ndarray:
         """u·theta + offset, as [output, row]."""
-        products = self.products(theta) if theta.any() else np.zeros((len(theta), self.size))
+        products = self.products(theta) if np.count_nonzero(theta) else np.zeros((len(theta), self.size))
         return products + self._picked(self.block.offsets) if len(self.block.offsets) else products
 
     def terms(self, loss: Loss, theta: np.ndarray, damping: float = 0.0) -> np.ndarray:
@@ -87,10 +87,9 @@ class DesignRows:
 
     def gram(self, factors: np.ndarray, single: bool = False) -> np.ndarray:
         """Σ factor·uuᵀ. `single` allows float32 products, which are twice as fast."""
-        negative = factors < 0
-        if not negative.any():
+        if not factors.min(initial=0) < 0:
             return gram(self.block.rows, self.picks, factors, self.centring.centre, single)
-        positive = factors > 0
+        positive, negative = factors > 0, factors < 0
         total = self.take(positive).gram(factors[positive], single)
         total -= self.take(negative).gram(-factors[negative], single)
         return total

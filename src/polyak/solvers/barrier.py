@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyak.objective.factor import Factor
+from polyak.objective.cholesky import Cholesky
 
 _MOST_STEPS = 100
 _TO_THE_BOUNDARY = 0.99  # the share of the way to it that a step may go
@@ -34,7 +34,7 @@ class Kinks(ABC):
         """The gradient of the quadratic."""
 
     @abstractmethod
-    def factor(self, stiffness: np.ndarray) -> Factor:
+    def factor(self, stiffness: np.ndarray) -> Cholesky:
         """The factor of the quadratic's Hessian plus Σ stiffness·aaᵀ."""
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from polyak.objective.certificate import Plane, can_certify
-from polyak.objective.factor import Factor
+from polyak.objective.cholesky import Cholesky
 from polyak.objective.problem import Problem
 from polyak.solvers.barrier import Kinks, PrimalDual, central_path, coefficient_kinks
 from polyak.solvers.driver import Iterate, Solver, drive
@@ -64,11 +64,11 @@ class _ProblemKinks(Kinks):
     def gradient(self, point: np.ndarray) -> np.ndarray:
         return self.penalty.gradient(point[None])[0]
 
-    def factor(self, stiffness: np.ndarray) -> Factor:
+    def factor(self, stiffness: np.ndarray) -> Cholesky:
         matrix = self.design.visit().gram(stiffness[: self.rows.size])
         matrix.flat[:: len(matrix) + 1] += self._by_column(stiffness)
         self.penalty.add_curvature(matrix)
-        return Factor(matrix, self.free)
+        return Cholesky(matrix, self.free)
 
     def _by_column(self, values: np.ndarray) -> np.ndarray:
         return np.bincount(self.columns, values[self.rows.size :], len(self.extents))

@@ -6,13 +6,14 @@ from typing import Protocol
 import numpy as np
 
 from polyak.objective.centring import Centring
-from polyak.objective.factor import Factor
+from polyak.objective.cholesky import Cholesky
 from polyak.objective.problem import Problem
 
 _ROUNDING = 1e-12  # the share of a sum over rows that may be rounding
 _CONFINEMENT = 1e-2  # the share of an l1 term's own curvature that keeps a flat coordinate from being flung away
 _STIFF = 30  # curvature over ridge, at which a column's slow directions could pass for converged
 _ALIKE = 10  # the spread of that ratio, within which one step in proportion to 1/l2 suits all columns
+_NO_CENTRING = Centring(np.zeros(1))
 
 
 class Metric(Protocol):
@@ -26,9 +27,8 @@ class Metric(Protocol):
 
 def add_penalty(problem: Problem, matrix: np.ndarray) -> None:
     """Turn the loss's Hessian, for one output or all, into the objective's."""
-    diagonal = np.einsum("ii->i", matrix)
-    if not diagonal.all():
-        diagonal += _constant_floor(problem, diagonal.reshape(-1, problem.free.shape[1])).ravel()
+    if not (diagonal := matrix.diagonal()).all():
+        matrix.flat[:: len(matrix) + 1] += _constant_floor(problem, diagonal.reshape(-1, problem.free.shape[1])).ravel()
     problem.penalty.add_curvature(matrix)
 
 
@@ -43,20 +43,22 @@ class MatrixMetric:
 
     def __init__(self, problem: Problem, blocks: list[np.ndarray]) -> None:
         self.symmetric, (count, size) = problem.symmetric, problem.free.shape
-        self.centring, self.factors = Centring(np.zeros(size - 1)), []
+        self.centring, self.factors = _NO_CENTRING, []
         for free in problem.free.reshape(len(blocks), -1):
             add_penalty(problem, block := blocks.pop(0))
             if self.symmetric and len(block) > size:
                 # No gradient ever points along the direction common to all classes, so any curvature there will do.
                 pairs = block.reshape(count, size, count, size)
                 pairs += np.einsum("kikj->ij", pairs)[:, None] / count**2
-            self.factors.append(Factor(block, free))
+            self.factors.append(Cholesky(block, free))
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
         step = self.solve_centred(gradient)
         return step - step.mean(axis=0) if self.symmetric else step
 
     def solve_centred(self, gradient: np.ndarray) -> np.ndarray:
+        if len(self.factors) == 1:
+            return self.factors[0].solve(gradient.ravel()).reshape(gradient.shape)
         parts = zip(self.factors, gradient.reshape(len(self.factors), -1), strict=True)
         return np.concatenate([factor.solve(part) for factor, part in parts]).reshape(gradient.shape)
 

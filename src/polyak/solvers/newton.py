@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from polyak.objective.cholesky import Cholesky
 from polyak.objective.design import Collector
-from polyak.objective.factor import Factor
 from polyak.objective.hessian import Hessian, LeverageSampler, over_sample
 from polyak.objective.problem import Point, Problem
 from polyak.objective.rows import DesignRows
@@ -84,7 +84,7 @@ class NewtonModel(CurvatureModel):
         self.sample: list[DesignRows] = []
         self.metric: MatrixMetric | ProximalMetric | None = None
         self.age = 0  # points since the last rebuild
-        self.factor: Factor | None = None  # of the Hessian summed over outputs, for drawing the next sample
+        self.factor: Cholesky | None = None  # of the Hessian summed over outputs, for drawing the next sample
 
     @property
     def name(self) -> str:
@@ -208,7 +208,7 @@ class NewtonModel(CurvatureModel):
             blocks = own = self.total(hessian.blocks, self.rebuild.per_row)
         else:
             blocks = self.total(hessian.whole, self.rebuild.per_row)[None]
-            own = np.einsum("kikj->kij", blocks.reshape(count, size, count, size))
+            own = blocks if count == 1 else np.einsum("kikj->kij", blocks.reshape(count, size, count, size))
         shares_factor = count == 1 and self.problem.penalty.smooth
         self._remember(own, not shares_factor and (self.single or not self.exact))
         if not self._factorise(blocks, point.value):
@@ -219,11 +219,11 @@ class NewtonModel(CurvatureModel):
         self.built_value, self.age, self.stale = point.value, 0, False
 
     def _remember(self, own: np.ndarray, factorise: bool) -> None:
-        self.moments = np.stack([own[:, 0], own.diagonal(axis1=1, axis2=2)], axis=1)
+        self.moments = np.array([own[:, 0], own.diagonal(axis1=1, axis2=2)]).swapaxes(0, 1)
         if factorise and np.isfinite(self.moments).all():
             total = own.sum(axis=0)
             total.flat[:: len(total) + 1] += self.problem.penalty.diagonal * len(own)
-            self.factor = Factor(total, self.problem.movable)
+            self.factor = Cholesky(total, self.problem.movable)
 
     def _factorise(self, blocks: np.ndarray, objective: float) -> bool:
         """Return False if float32 was too coarse, in range or in precision, for this matrix."""

@@ -5,7 +5,7 @@ import numpy as np
 from polyak.engine.coordinates import cycle
 from polyak.engine.rows import frozen
 from polyak.objective.centring import Centring
-from polyak.objective.factor import Factor
+from polyak.objective.cholesky import Cholesky
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.solvers.barrier import Kinks, central_path, coefficient_kinks
@@ -109,7 +109,7 @@ class ProximalMetric:
         face = np.flatnonzero(((point != 0) | (self.l1 == 0)) & (self.lower < point) & (point < self.upper))
         at, l1, rows = point[face], self.l1[face], self.matrix[face]
         pull = residual[face] + l1 * np.sign(at)
-        newton = -Factor(rows[:, face], np.ones(len(face), bool)).solve(pull)
+        newton = -Cholesky(rows[:, face], np.ones(len(face), bool)).solve(pull)
         low = np.where((at > 0) & (l1 > 0), np.maximum(self.lower[face], 0), self.lower[face])
         high = np.where((at < 0) & (l1 > 0), np.minimum(self.upper[face], 0), self.upper[face])
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -141,5 +141,5 @@ class _QuadraticKinks(Kinks):
     def gradient(self, point: np.ndarray) -> np.ndarray:
         return self.slope + self.matrix @ (point - self.start)
 
-    def factor(self, stiffness: np.ndarray) -> Factor:
-        return Factor(self.matrix + np.diag(self.transposed(stiffness)), np.ones(len(self.start), bool))
+    def factor(self, stiffness: np.ndarray) -> Cholesky:
+        return Cholesky(self.matrix + np.diag(self.transposed(stiffness)), np.ones(len(self.start), bool))

@@ -7,7 +7,7 @@ _LEAST_PIVOT = 1e-7  # its square is about the rounding in a matrix with a unit 
 _FIRST_JITTER = 1e-13  # added to the diagonal, and then a hundred times more until the pivots are sound
 
 
-class Factor:
+class Cholesky:
     """The Cholesky factor of a matrix scaled to a unit diagonal, over those parameters that can move."""
 
     def __init__(self, matrix: np.ndarray, free: np.ndarray) -> None:
