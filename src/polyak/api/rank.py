@@ -39,6 +39,7 @@ class Rank:
     aliased: np.ndarray  # marks the parameters held at zero, one for each dependency
     null: np.ndarray  # [dependency, 1 + column]: changes of the user's coefficients that change no margin
     basis: np.ndarray | None = None  # the user's coefficients are basis·theta, if some column was replaced
+    gram: np.ndarray | None = None  # of the problem's design, if all its rows were examined
 
     def to_user(self, theta: np.ndarray) -> np.ndarray:
         return self.restated(self.problem.design.centring.uncentred(theta))
@@ -64,6 +65,7 @@ def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
     if len(doubtful) and examined.size < design.size and passes >= _PASSES:  # other rows may tell the columns apart
         examined = design
         doubtful = in_doubt(gram := design_gram(design), candidates, _DOUBT)
+    rank = replace(rank, gram=gram if examined.size == design.size else None)
     if not len(doubtful):
         return rank
 
@@ -71,7 +73,7 @@ def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
     if examined.size == design.size:
         aliased = np.isin(np.arange(size), doubtful[exact])
         null = without_dust(vectors[exact], gram, design.centring, dust[exact, None])
-        rank = Rank(replace(problem, free=problem.free & ~aliased), aliased, null)
+        rank = Rank(replace(problem, free=problem.free & ~aliased), aliased, null, gram=gram)
     if exact.all() or not may_replace:
         return rank
     return _with_residuals(rank, doubtful[~exact], vectors[~exact])
@@ -92,11 +94,8 @@ def in_doubt(gram: np.ndarray, columns: np.ndarray, limit: float) -> np.ndarray:
     scale = np.divide(1, sizes, out=np.zeros(len(sizes)), where=sizes > 0)
     scaled = gram[np.ix_(columns, columns)] * scale * scale[:, None]
     scaled.flat[:: len(columns) + 1] += _JITTER
-    root = np.linalg.cholesky(scaled)
-    if lapack.dpocon(root, 1.0, "L")[0] * limit > 1:
-        return columns[:0]
     # Each row of the inverse holds a column's regression on those before it, divided by the size of the residual.
-    inverse = lapack.dtrtri(root, lower=True)[0]
+    inverse = lapack.dtrtri(np.linalg.cholesky(scaled), lower=True)[0]
     return columns[np.vecdot(inverse, inverse) > limit]
 
 
@@ -161,7 +160,7 @@ def _with_residuals(rank: Rank, parameters: np.ndarray, vectors: np.ndarray) -> 
     restated = design.map(partial(_replace_columns, design.centring, columns, vectors))
     restated.centring = Centring(frozen(centre))
     restated.categories = [c for c in design.categories if not ((c.start <= columns) & (columns < c.stop)).any()]
-    return replace(rank, problem=replace(rank.problem, design=restated), basis=basis)
+    return replace(rank, problem=replace(rank.problem, design=restated), basis=basis, gram=None)
 
 
 def _replace_columns(centring: Centring, columns: np.ndarray, vectors: np.ndarray, block: Block) -> Block:

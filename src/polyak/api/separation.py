@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from polyak.api.rank import design_gram, in_doubt, residual_vectors, without_dust
+from polyak.api.rank import Rank, design_gram, in_doubt, residual_vectors, without_dust
 from polyak.engine.jit import kernel
 from polyak.engine.loss import CURVATURE, SLOPE, Loss
 from polyak.engine.losses import RidgedLogistic
@@ -21,14 +21,15 @@ from polyak.objective.rows import DesignRows
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import MATRIX_LIMIT
 
-PRIOR_DEVIATION = 2.5  # of a level's effect on the margin
+_DEVIATION = 2.5  # of the prior on a level's effect on the margin
+_MEAN_DEVIATION = 10  # of that on the mean margin, about the margin of a model with no columns
 _SETTLED = 0.05  # a gap in the log-likelihood within which only separated rows still move far
 _FAR_MOVE = 0.1  # of a margin. Newton's step moves one down an exponential tail by about 1, and others by about 0.
 _CERTAIN = 1e-7  # a share of the typical loss, under which Newton's step may no longer see a row
 _NULL = 1e9  # a condition number that only an exact dependency reaches, once the rank has been found
 _DUST = 1e-6  # what rounding leaves in a null vector of a Gram matrix, and in the margins that it does not move
 _PASSES = 5  # four to find the directions and their rows, and one for the prior
-_NEWTON_STEPS, _CLOSE = 100, 1e-12  # some ten steps bring the log-posterior this close to its mode
+_NEWTON_STEPS, _CLOSE = 200, 1e-12  # some ten steps bring the log-posterior this close to its mode
 
 
 @dataclass(frozen=True)
@@ -47,9 +48,10 @@ def separable_below(problem: Problem) -> float:
     return float(np.log(2) * design.targets.lightest / design.weight)
 
 
-def find_separation(problem: Problem, solution: Solution, monitor: Monitor, observations: float) -> Separation | None:
+def find_separation(rank: Rank, solution: Solution, monitor: Monitor, observations: float) -> Separation | None:
     """Return None if the optimum is finite, or if the solution is too far from it to tell."""
-    design, loss, step = problem.design, problem.loss, solution.step
+    problem, step = rank.problem, solution.step
+    design, loss = problem.design, problem.loss
     candidates, dispersion = problem.free & problem.penalty.exempt, loss.dispersion(solution.objective)
     candidates[0] &= problem.outputs == 1  # only the differences from the first class matter
     if step is None or not (loss.can_separate and candidates[:, 1:].any()):
@@ -67,7 +69,7 @@ def find_separation(problem: Problem, solution: Solution, monitor: Monitor, obse
     if not len(pivots):
         return None
     vectors = residual_vectors(overlap, np.setdiff1d(np.flatnonzero(candidates), pivots), pivots)
-    directions, gram = vectors.reshape(-1, *step.shape), design_gram(design)
+    directions, gram = vectors.reshape(-1, *step.shape), design_gram(design) if rank.gram is None else rank.gram
     # The prior weighs against observations, and not against the scale of their weights or of a loss with units.
     observation = design.weight / observations * (1.0 if loss.unit_dispersion else dispersion)
     theta, rise = _posterior_mode(problem, solution.theta, directions, _Prior.of(problem, gram), observation, monitor)
@@ -82,7 +84,9 @@ class _Prior:
     Of all the coefficients that give the same margins, the likeliest count. So which are held at zero does not matter.
     """
 
+    mode: np.ndarray
     scale: np.ndarray
+    means: np.ndarray  # of the centred rows, which give the mean margin
     redundant: np.ndarray  # an orthonormal basis of the scaled changes that move no margin
 
     @classmethod
@@ -92,14 +96,15 @@ class _Prior:
         deviations = design.reduce(partial(_deviations, frozen(gram[0, 1:] + design.centring.centre))) / design.weight
         # This unit is the step of any column with two values, and 2.5 standard deviations of a normal one.
         units = np.divide(2 * variances, deviations, out=np.zeros(design.width), where=deviations > 0)
-        scale = np.r_[0, units] * exempt / PRIOR_DEVIATION
+        scale = np.r_[0, units] * exempt / _DEVIATION
         held = np.flatnonzero(~problem.movable & (scale > 0))
         changes = residual_vectors(gram, np.flatnonzero(problem.movable & exempt), held) * scale
-        return cls(scale, np.linalg.qr(changes.T)[0])
+        return cls(problem.start(), scale, gram[0], np.linalg.qr(changes.T)[0])
 
     def whiten(self, theta: np.ndarray) -> np.ndarray:
-        """Map [..., output, 1 + column] to flat vectors whose squared length is −2 log prior."""
+        """Map departures from the mode, as [..., output, 1 + column], to flat vectors of standard normals."""
         scaled = theta * self.scale
+        scaled[..., 0] = theta @ self.means / _MEAN_DEVIATION
         if theta.shape[-2] > 1:  # the factor gives the difference of two classes the prior of a logistic coefficient
             scaled = np.sqrt(2) * (scaled - scaled.mean(axis=-2, keepdims=True))
         return (scaled - scaled @ self.redundant @ self.redundant.T).reshape(*theta.shape[:-2], -1)
@@ -111,14 +116,13 @@ def _posterior_mode(
     """Newton's method along the directions, on the rows that they move. Also return the rise in the objective."""
     whitened = prior.whiten(directions)
     lengths = np.linalg.norm(whitened, axis=1, keepdims=True)
-    lengths[lengths == 0] = 1  # the intercept has no prior
     whitened, flat = whitened / lengths, directions.reshape(len(directions), -1) / lengths
     mixture = (np.random.default_rng(0).uniform(1, 2, len(flat)) @ flat).reshape(theta.shape)
     moved = replace(problem, design=problem.design.where(partial(_is_moved, mixture)))
     count = moved.design.weight / observation
 
     def posterior(theta: np.ndarray) -> tuple[float, np.ndarray, float]:
-        point, pull = moved.evaluate(theta), prior.whiten(theta)
+        point, pull = moved.evaluate(theta), prior.whiten(theta - prior.mode)
         gradient = count * flat @ point.gradient.ravel() + whitened @ pull
         return count * point.mean_loss + pull @ pull / 2, gradient, point.mean_loss
 
@@ -127,7 +131,7 @@ def _posterior_mode(
     for _ in range(_NEWTON_STEPS):
         if length == 1:
             hessian = flat @ moved.design.reduce(Hessian(problem.loss, theta, observation).whole) @ flat.T
-            step = np.linalg.lstsq(hessian + whitened @ whitened.T, -gradient)[0]
+            step = np.linalg.solve(hessian + whitened @ whitened.T, -gradient)
         if -length * step @ gradient < _CLOSE * (1 + value) or monitor.remaining < 2:
             break
         trial = theta + length * (step @ flat).reshape(theta.shape)
