@@ -47,8 +47,8 @@ class Command(click.Command):
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             guess, flags = error.option_name.lstrip("-").replace("-", "_"), [str(flag.name) for flag in self.params]
-            error.possibilities = list(map(spelt, meant_by(guess, flags))) or error.possibilities
-            raise
+            meant = list(map(spelt, meant_by(guess, flags))) or error.possibilities
+            raise click.NoSuchOption(error.option_name, possibilities=meant, ctx=ctx) from None
 
     def invoke(self, ctx: click.Context) -> None:
         absent = click.core.ParameterSource.DEFAULT

@@ -130,4 +130,4 @@ class Fitted:
 
 def history_of(records: Any) -> np.recarray:
     """Turn rows of (passes, seconds, objective, gap) into a table with those fields."""
-    return np.array(records, np.float64).reshape(-1, len(HISTORY)).view(HISTORY)[:, 0].view(np.recarray)
+    return np.array(records, np.float64).reshape(-1, len(HISTORY.descr)).view(HISTORY)[:, 0].view(np.recarray)
