@@ -138,6 +138,9 @@ def test_error_bars():
     groups = np.arange(N) % 40
     theirs = sm.OLS(NUMBERS, sm.add_constant(X)).fit(cov_type="cluster", cov_kwds={"groups": groups})
     np.testing.assert_allclose(Regressor().fit(X, NUMBERS, cluster=groups).stderr_, theirs.bse[1:], rtol=1e-5)
+    relabelled = pd.Series(groups, index=np.arange(N)[::-1])  # matched by position, as in all of scikit-learn
+    by_position = Regressor().fit(pd.DataFrame(X), NUMBERS, cluster=relabelled)
+    np.testing.assert_allclose(by_position.stderr_, Regressor().fit(X, NUMBERS, cluster=groups).stderr_, rtol=1e-6)
     assert np.isnan(Regressor(l1=0.1).fit(X, NUMBERS).stderr_).all()
 
 

@@ -50,7 +50,7 @@ def _is_switch(value: Any) -> bool:
 
 
 def _is_name_or_list(value: Any) -> bool:
-    return isinstance(value, Iterable) and not isinstance(value, bytes | Mapping)
+    return isinstance(value, Iterable | Real) and not isinstance(value, bytes | Mapping)
 
 
 def _as_name(value: Any) -> Any:
@@ -63,7 +63,7 @@ def _as_pairs(value: Any) -> Any:
 
 
 def _as_names(value: Any) -> list[str]:
-    return [value] if isinstance(value, str) else list(map(str, value))
+    return [str(value)] if isinstance(value, str | Real) else list(map(str, value))
 
 
 _LOSSES = (

@@ -175,7 +175,7 @@ def changed(given: Mapping[str, Any]) -> dict[str, Any]:
 
     def is_default(value: Any, default: Any) -> bool:
         if default == ():
-            return value is None or (isinstance(value, Sized) and not len(value))
+            return value is None or (isinstance(value, Sized) and not isinstance(value, str) and not len(value))
         return type(value) is type(default) and value == default
 
     return {name: value for name, value in given.items() if not is_default(value, OPTIONS[name].default)}

@@ -47,8 +47,9 @@ class Command(click.Command):
             return super().parse_args(ctx, args)
         except click.NoSuchOption as error:
             guess, flags = error.option_name.lstrip("-").replace("-", "_"), [str(flag.name) for flag in self.params]
-            meant = list(map(spelt, meant_by(guess, flags))) or error.possibilities
-            raise click.NoSuchOption(error.option_name, possibilities=meant, ctx=ctx) from None
+            if meant := " or ".join(map(spelt, meant_by(guess, flags))):
+                ctx.fail(f"No such option {error.option_name}. Did you mean {meant}?")
+            raise
 
     def invoke(self, ctx: click.Context) -> None:
         absent = click.core.ParameterSource.DEFAULT

@@ -105,6 +105,11 @@ def as_vector(values: Any) -> np.ndarray | None:
     return None if values is None else np.asarray(values)
 
 
+def as_groups(cluster: Any) -> Any:
+    """Match groups to rows by position, as scikit-learn does, whatever their index. A name stays a name."""
+    return cluster if isinstance(cluster, str) else as_vector(cluster)
+
+
 def as_target(y: Any) -> np.ndarray:
     """Refuse gaps, for which the core would leave rows of a frame out."""
     y = column_or_1d(y, warn=True)

@@ -10,7 +10,7 @@ from sklearn.utils.metaestimators import available_if
 
 from polyak.engine.losses import Logistic, Softmax
 from polyak.errors import InputError
-from polyak.estimators.base import Estimator, as_target, as_vector, can_stream, loss_class
+from polyak.estimators.base import Estimator, as_groups, as_target, as_vector, can_stream, loss_class
 from polyak.io.arrays import row_vector
 from polyak.model.model import Model
 from polyak.model.prediction import class_codes, to_means
@@ -34,7 +34,7 @@ class Classifier(ClassifierMixin, Estimator):
         X, y, weights = self._checked(X, y, reset=True), as_target(y), as_vector(sample_weight)
         unweighted = weights is None or weights.shape != y.shape or weights.all()
         classes = _classes(y if unweighted else y[weights != 0])
-        model = self._fit(X, _codes(y, classes), weights=weights, cluster=cluster, **self._settled(classes))
+        model = self._fit(X, _codes(y, classes), weights=weights, cluster=as_groups(cluster), **self._settled(classes))
         self.model_, self.classes_ = _labelled(model, classes), classes
         return self
 

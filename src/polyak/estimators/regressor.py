@@ -9,7 +9,7 @@ from sklearn.utils.metaestimators import available_if
 
 from polyak.engine.loss import Loss
 from polyak.errors import InputError
-from polyak.estimators.base import Estimator, as_target, as_vector, can_stream, loss_class
+from polyak.estimators.base import Estimator, as_groups, as_target, as_vector, can_stream, loss_class
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -20,8 +20,8 @@ class Regressor(RegressorMixin, Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, cluster: Any = None) -> Self:
         """`cluster` groups rows whose errors are related, for the error bars."""
-        X, y = self._checked(X, y, reset=True), as_target(y)
-        self.model_ = self._fit(X, y, loss=self._settled_loss(), weights=as_vector(sample_weight), cluster=cluster)
+        X, y, weights = self._checked(X, y, reset=True), as_target(y), as_vector(sample_weight)
+        self.model_ = self._fit(X, y, loss=self._settled_loss(), weights=weights, cluster=as_groups(cluster))
         return self
 
     @available_if(can_stream)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numba
 import numpy as np
+from numba.extending import is_jitted
 
 from polyak.engine import rules
 from polyak.engine.iterates import PENDING_G, PENDING_H, Eager, Step, W, begin_step, flush, move_all
@@ -80,7 +81,7 @@ def minimize(
     if len(marks) and not 1 <= marks[0] <= marks[-1] <= steps:
         raise InputError("`checkpoints` must lie between 1 and `steps`")
 
-    compiled = isinstance(gradient, numba.core.dispatcher.Dispatcher)
+    compiled = is_jitted(gradient)
     shape = np.shape(gradient(start.copy(), np.random.default_rng(seed)))
     if shape != start.shape and not (shape == () and len(start) == 1):
         raise InputError(f"the gradient has shape {shape}, but x0 has {start.shape}")
