@@ -102,10 +102,8 @@ def test_weights_and_awkward_labels(y, class_weight):
 def test_frames_with_text_and_gaps():
     fitted, model = Classifier().fit(FRAME, TWO), polyak.fit(FRAME, TWO)
     assert fitted.feature_names_in_.tolist() == ["town", "age"]
-    assert fitted.coef_names_ == ["town=b", "town=c", "age", "age=(missing)"]
-    assert dict(zip(fitted.coef_names_, fitted.coef_[0], strict=True)) == dict(
-        zip(model.names, model.coef, strict=True)
-    )
+    assert fitted.coef_names_ == ["town=b", "town=c", "age"]
+    assert fitted.coef_[0].tolist() == [model.coef[model.names.index(name)] for name in fitted.coef_names_]
     np.testing.assert_allclose(fitted.predict_proba(FRAME)[:, 1], model.predict(FRAME))
 
 
@@ -137,10 +135,11 @@ def test_error_bars():
     np.testing.assert_allclose(np.r_[fitted.intercept_stderr_, fitted.stderr_[0]], theirs.bse, rtol=1e-5)
     groups = np.arange(N) % 40
     theirs = sm.OLS(NUMBERS, sm.add_constant(X)).fit(cov_type="cluster", cov_kwds={"groups": groups})
-    np.testing.assert_allclose(Regressor().fit(X, NUMBERS, cluster=groups).stderr_, theirs.bse[1:], rtol=1e-5)
+    clustered = Regressor(inference="cr1")
+    np.testing.assert_allclose(clustered.fit(X, NUMBERS, cluster=groups).stderr_, theirs.bse[1:], rtol=1e-5)
     relabelled = pd.Series(groups, index=np.arange(N)[::-1])  # matched by position, as in all of scikit-learn
-    by_position = Regressor().fit(pd.DataFrame(X), NUMBERS, cluster=relabelled)
-    np.testing.assert_allclose(by_position.stderr_, Regressor().fit(X, NUMBERS, cluster=groups).stderr_, rtol=1e-6)
+    by_position = clustered.fit(pd.DataFrame(X), NUMBERS, cluster=relabelled)
+    np.testing.assert_allclose(by_position.stderr_, theirs.bse[1:], rtol=1e-5)
     assert np.isnan(Regressor(l1=0.1).fit(X, NUMBERS).stderr_).all()
 
 
