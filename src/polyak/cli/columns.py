@@ -22,10 +22,10 @@ _READING = ("drop", "categorical", "numeric", "separator", "encoding", "header",
 def columns(files: list[str], as_json: bool = False, **flags: Any) -> None:
     """Show how each column would be read, without fitting."""
     from polyak.cli.translate import fit_options
-    from polyak.features.load import until_settled, with_lists
+    from polyak.features.load import until_settled
 
     with fit_options(flags) as options:
-        report = until_settled(partial(_describe, files), with_lists(Options.of(None, options).roles), files)
+        report = until_settled(partial(_describe, files), Options.of(None, options).roles, files)
     if as_json:
         show_json(report)
         return
