@@ -266,3 +266,8 @@ def test_a_key_that_json_lines_leave_out_is_a_gap(tmp_path):
 def test_roles_given_as_arrays_are_not_read_with_the_mark_of_the_file(files):
     dataset = read(files("x;n", ["1,5;2", "2,5;3"]), [0.125, 1.5], weights=[1.25, 2.0])
     assert [vector.tolist() for vector in dataset.source.resident[1:3]] == [[0.125, 1.5], [1.25, 2]]
+
+
+def test_the_dress_of_a_number_is_read():
+    written = {"(5%)": -0.05, "4.1 %": 0.041, "$-1,200": -1200, "7-": -7, "−1e-3": -0.001, "+1'000.5 €": 1000.5}
+    assert columns(read({"x": list(written), "y": [1] * 6}))["x"] == list(written.values())

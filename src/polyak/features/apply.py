@@ -53,7 +53,7 @@ def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Rol
         positions = []
         for term in encoding.factors:
             codes, keys = factorise(term.keys(series))
-            positions.append(term.positions(term.spell(keys, schema).to_list()).take(codes))
+            positions.append(term.locate(keys, schema).take(codes))
         numbers = number_matrix([series[term.column] for term in encoding.numbers], batch.frame.height)
         complete = surprises.count(numbers, positions, series, batch)
         rows = encoding.rows(numbers, positions, complete=complete)

@@ -38,7 +38,7 @@ class Sign(Enum):
 
 
 MARKS, ORDERS = {Sign.POINT: ".", Sign.COMMA: ","}, {Sign.DAY_FIRST: True, Sign.MONTH_FIRST: False}
-SAMPLE, _KEYS = 200, 1000  # values that are enough for a first guess at a column's kind, and for the last word on it
+SAMPLE, _KEYS = 200, 500  # values that are enough for a first guess at a column's kind, and for the last word on it
 # The share of its values that make a column one of a kind. The rest are then more likely slips than levels.
 _SHARES = {"number": 0.9, "date": 0.9, "boolean": 1.0, "category": 0.0}
 
@@ -46,7 +46,7 @@ _TEXT = pl.first().str
 _WITH_POINT, _WITH_COMMA = map(_TEXT.contains, NUMBER_PATTERNS.values())
 _NUMBER_SIGNS = {
     Sign.CODE: _TEXT.contains("^0[0-9]+$"),
-    Sign.AMOUNT: (_WITH_POINT | _WITH_COMMA) & ~_TEXT.contains("^[+-]?[0-9]+$"),
+    Sign.AMOUNT: (_WITH_POINT | _WITH_COMMA) & ~_TEXT.contains("^[+-]?[0-9]+([eE][0-9]+)?$"),
     Sign.POINT: _WITH_POINT & ~_WITH_COMMA,
     Sign.COMMA: _WITH_COMMA & ~_WITH_POINT,
     Sign.DOUBTFUL_POINT: _WITH_POINT & _WITH_COMMA & _TEXT.contains(".", literal=True),
@@ -59,7 +59,7 @@ _DATE_SIGNS = {
     Sign.DOUBTFUL_DATE: (_FIRST <= 12) & (_SECOND <= 12) & (_FIRST != _SECOND),
 }
 # Once a sign has been seen, numbers like these can show nothing new. One pattern then spares most rows the others.
-_PLAIN, _GROUPED = r"^([1-9][0-9]*|0|\D*)$", "^[$€£¥-]*[1-9][0-9]?[0-9]?[{}][0-9][0-9][0-9]$".format
+_PLAIN, _GROUPED = r"^([1-9][0-9]*|0|[A-Za-z]*)$", "^[$€£¥-]*[1-9][0-9]?[0-9]?[{}][0-9][0-9][0-9]$".format
 _DULL = {Sign.AMOUNT: "^[^.,．，]*$", Sign.DOUBTFUL_POINT: _GROUPED("."), Sign.DOUBTFUL_COMMA: _GROUPED(",")}
 
 _DOUBTS = {

@@ -16,20 +16,25 @@ def _number_pattern(mark: str, grouping: str) -> str:
 
 NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 looks_like_number = re.compile("|".join(NUMBER_PATTERNS.values())).match
-_VALUE = pl.first()
+_DRESSING = "$€£¥() \t\u00a0\u202f'’+−,."
 
 
 def parse_numbers(text: pl.Series, mark: str) -> pl.Series:
     """Return the numbers, with null where there is none."""
-    numbers = text if mark == "." else text.str.replace(".", "?", literal=True).str.replace(",", ".", literal=True)
+    numbers = text if mark == "." else text.str.replace(",", ".", literal=True)
     numbers = numbers.cast(pl.Float64, strict=False)
+    if mark == ",":
+        numbers = numbers.set(text.str.contains(".", literal=True), None)
     if numbers.null_count() == text.null_count():
         return numbers
     rows = numbers.is_null().arg_true()
-    if not len(rows := rows.filter(text.gather(rows).str.contains(r"\d"))):
+    dressed = text.gather(rows)
+    if not (fits := dressed.str.contains(NUMBER_PATTERNS[mark])).all():
+        fits = (dressed := narrowed(dressed)).str.contains(NUMBER_PATTERNS[mark])
+    rows, dressed = rows.filter(fits), dressed.filter(fits)
+    if not len(rows):
         return numbers
-    signed = _VALUE.str.replace(r"^[(−](.*)|(.*)-$", "-$1$2")  # accountants write (5) and 5-
-    bare = signed.str.replace_all(rf"[^0-9eE{mark}-]", "").str.replace(",", ".")
-    bare = pl.when(_VALUE.str.ends_with("%")).then(bare + "e-2").otherwise(bare)
-    dressed = pl.when(_VALUE.str.contains(NUMBER_PATTERNS[mark])).then(bare).cast(pl.Float64, strict=False)
-    return numbers.scatter(rows, narrowed(text.gather(rows)).to_frame().select(dressed).to_series())
+    changes = dict.fromkeys(_DRESSING, "") | {mark: ".", "%": "e-2"}
+    sizes = dressed.str.strip_chars("-").str.replace_many(changes).cast(pl.Float64, strict=False).abs()
+    is_negative = dressed.str.contains(r"^[(−-]|[^eE]-|-$")  # accountants write (5) and 5-
+    return numbers.scatter(rows, (-sizes).zip_with(is_negative, sizes))

@@ -43,10 +43,13 @@ class SchemaReader:
         columns = list(map(batch.frame.get_column, names))
         for values in columns:
             self._observe(values, batch)
-        if batch.respell is None:
+        if not (parsed := [values for values in columns if _is_parsed(values, batch)]):
             return batch
+        for values in parsed if Sign.DOUBTFUL_COMMA in self._shown() else ():
+            if values.head(SAMPLE).abs().is_between(0, 1, "none").any():  # no grouping of thousands starts with "0."
+                self.clues[values.name].signs.setdefault(Sign.POINT, "numbers with a decimal point")
         shown = self._shown()
-        if doubtful := [v.name for v in columns if _is_parsed(v, batch) and self._needs_spelling(v, shown)]:
+        if doubtful := [values.name for values in parsed if self._needs_spelling(values, shown)]:
             batch = replace(batch, frame=batch.frame.with_columns(batch.as_written(dict.fromkeys(doubtful))))
         for name in doubtful:
             self._observe(batch.frame[name], batch)
@@ -151,7 +154,8 @@ class SchemaReader:
             clues.declare(tuple(values.dtype.categories.to_list()) if isinstance(values.dtype, pl.Enum) else ())
             clues.kind = clues.kind or "category"
         rows = Counter[Kind]() if clues.kind else self._first_counts(values, batch)
-        if (kind := rows.most_common(1)[0][0] if rows else clues.kind) in ("number", "date"):
+        kind, known = rows.most_common(1)[0][0] if rows else clues.kind, self.known.get(values.name)
+        if kind in ("number", "date") and not (known and known.decimal):
             clues.look(kind, as_text(values), batch, self.roles.date_format)
         if rows:
             clues.kind = clues.verdict(rows)

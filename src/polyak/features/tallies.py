@@ -152,7 +152,8 @@ class LevelTally:
         return self.keys().fill_null(GAP) if isinstance(term, Hashed) else term.spell(self.keys(), schema)
 
     def positions(self, term: Factor, schema: Schema) -> np.ndarray:
-        return term.positions(self.levels(term, schema).to_list())
+        is_hashed = isinstance(term, Hashed)
+        return term.positions(self.levels(term, schema).to_list()) if is_hashed else term.locate(self.keys(), schema)
 
     def _limit(self) -> None:
         distinct, is_hashed = self.distinct(), isinstance(self.term, Hashed)

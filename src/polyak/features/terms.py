@@ -8,6 +8,7 @@ growing, merging and saving are the same for all.
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import cached_property
+from itertools import repeat
 from typing import Annotated
 
 import numpy as np
@@ -103,7 +104,11 @@ class Factor(Term, kw_only=True):
 
     def positions(self, levels: list[str]) -> np.ndarray:
         """Say where each of these stands among the levels, with `UNSEEN` for one that is not there."""
-        return np.array([self.places.get(level, UNSEEN) for level in levels], np.int32)
+        return np.fromiter(map(self.places.get, levels, repeat(UNSEEN)), np.int32, len(levels))
+
+    def locate(self, keys: pl.Series, schema: Schema) -> np.ndarray:
+        """Find the position of the level that each of these distinct keys spells."""
+        return self.positions(self.spell(keys, schema).to_list())
 
     def grow(self, level: str, schema: Schema) -> str:
         """Add a level at the end, unless it is there by now. Returns the spelling under which it is."""
@@ -137,6 +142,15 @@ class OneHot(Factor):
         levels = map(column.level, odd.values())
         spelt = list(levels if column.declared else map(self.respell, levels))
         return keys.fill_null(GAP).clone().scatter(list(odd), spelt) if odd else keys.fill_null(GAP)
+
+    def locate(self, keys: pl.Series, schema: Schema) -> np.ndarray:
+        """Nearly all keys are levels as they stand, so only the others are spelt."""
+        found = self.positions(keys.fill_null(GAP).to_list())
+        if len(
+            odd := np.flatnonzero((found == UNSEEN) & keys.is_not_null().to_numpy() | keys.eq_missing(GAP).to_numpy())
+        ):
+            found[odd] = super().locate(keys.gather(odd), schema)
+        return found
 
     def respell(self, level: str) -> str:
         """Match a tidy level to the one known level that differs from it only by an accident of typing."""
