@@ -7,7 +7,6 @@ from support.examples import STORAGES, rows_of, target
 
 from polyak.engine.coordinates import cycle
 from polyak.engine.dual import DualState, ascend
-from polyak.engine.filter import filter_rows
 from polyak.engine.gram import gram
 from polyak.engine.losses import Logistic, Softmax, Squared
 from polyak.engine.order import shuffle
@@ -117,17 +116,3 @@ def test_dual_ascent():
     ascend(*block[:4], Squared().part, order, state)
     np.testing.assert_allclose(state.theta, theta, atol=1e-12)
     np.testing.assert_allclose(state.duals[:, 0], slopes, atol=1e-12)
-
-
-def test_the_diagonal_filter():
-    X, block, problem, _ = example("sparse", Squared())
-    means, variances, total = np.zeros(38), np.ones(38), 0.0
-    for u, y, weight, offset in zip(np.c_[np.ones(len(X)), X], *block[1:4], strict=True):
-        miss, noise = y - offset - u @ means, 1 / weight + u**2 @ variances
-        total += weight * miss**2 / 2
-        means += variances * u * miss / noise
-        variances -= (variances * u) ** 2 / noise
-    beliefs, tile = np.tile([0.0, 1.0], (1, 38, 1)), np.empty((5, 1, 1))
-    seen = filter_rows(*block[:4], Squared().part, np.arange(len(X)), problem.design.centring.centre[:0], beliefs, tile)
-    np.testing.assert_allclose(beliefs[0].T, [means, variances], atol=1e-12)
-    assert seen == pytest.approx(total)

@@ -8,7 +8,7 @@ import pytest
 import scipy.sparse as sp
 import statsmodels.api as sm
 from scipy.optimize import minimize
-from sklearn.linear_model import HuberRegressor, LogisticRegression, Ridge, SGDClassifier
+from sklearn.linear_model import HuberRegressor, Lasso, LogisticRegression, Ridge, SGDClassifier
 from sklearn.metrics import log_loss
 from sklearn.svm import LinearSVC
 
@@ -196,3 +196,53 @@ def test_a_method_object_takes_the_textbook_steps():
     learner = polyak.Online("logistic", l2=0.1, method=polyak.SGD(step=0.5, decay=0.6))
     model = learner.update(Z[:77], y[:77]).update(Z[77:], y[77:]).model
     assert np.r_[model.intercept, model.coef] == pytest.approx(total / 200, abs=1e-9)
+
+
+@pytest.mark.parametrize("loss", ["squared", "logistic", "poisson"])
+@pytest.mark.parametrize("order", ["rising target", "falling target", "drift"])
+def test_intervals_are_withheld_when_the_order_breaks_them(loss, order):
+    Z, _, y = problem(loss, 30_000)
+    if order == "drift":
+        Z[15_000:, 0] *= -1
+    rows = np.arange(len(y)) if order == "drift" else np.argsort(y if order == "rising target" else -y, kind="stable")
+    model = polyak.Online(loss).update(Z[rows], y[rows]).model
+    assert np.isnan(model.stderr).all() and "random order" in model.why_no_errors
+
+
+def test_rows_in_order_of_a_column_keep_their_intervals():
+    Z, _, y = problem("logistic", 30_000)
+    rows = np.argsort(Z[:, 0])
+    model, exact = polyak.Online("logistic").update(Z[rows], y[rows]).model, sm.Logit(y, sm.add_constant(Z)).fit(disp=0)
+    assert model.stderr == pytest.approx(exact.bse[1:], rel=0.06)
+    assert (np.abs(model.coef - exact.params[1:]) < 0.4 * exact.bse[1:]).all()
+
+
+@pytest.mark.parametrize("method", ["auto", "diagonal", polyak.AdaGrad(step=0.1)], ids=str)
+def test_a_lasso_has_the_exact_fit_s_zeros(method):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(12_000, 20))
+    y = X[:, :3] @ [1, -1, 0.5] + rng.normal(size=len(X))
+    learner, exact = polyak.Online("squared", l1=0.1, method=method).update(X, y), Lasso(0.1).fit(X, y).coef_
+    assert np.array_equal(learner.model.coef == 0, exact == 0)
+    assert learner.model.coef == pytest.approx(exact, abs=0.003 if method == "auto" else 0.04)
+    assert learner.predict(X) == pytest.approx(learner.model.predict(X))
+
+
+def test_a_gap_is_filled_with_a_mean_even_under_a_ridge():
+    rng = np.random.default_rng(0)
+    x = np.r_[-6, rng.normal(size=3000)]
+    frame = pd.DataFrame({"x": np.where(np.arange(len(x)) % 200 == 199, np.nan, x)})
+    learner = polyak.Online("squared", l2=0.1).update(frame, x + rng.normal(size=len(x)))
+    assert abs(learner.predict(frame[199:200])[0]) < 0.2
+
+
+@pytest.mark.parametrize(
+    "options", [{"l1": 0.01}, {"lower": 0.0}, {"l2": [0, 0.5, 0.1, 0]}, {"loss": "huber"}], ids=str
+)
+def test_one_pass_takes_what_a_fit_takes(options):
+    Z, _, y = problem("squared", 30_000)
+    rng = np.random.default_rng(1)
+    options = options | {"weights": rng.uniform(0.5, 2, len(y)), "offset": rng.normal(size=len(y)), "inference": None}
+    exact, once = polyak.fit(Z, y, **options), polyak.fit(Z, y, passes=1, **options)
+    assert once.passes == 1 and np.array_equal(once.coef == 0, exact.coef == 0)
+    assert once.coef == pytest.approx(exact.coef, abs=0.003)  # the standard errors are about 0.02

@@ -42,7 +42,7 @@ def learnt(learner, data, y, cuts):
 
 @pytest.fixture(params=STREAMS)
 def stream(request, monkeypatch):
-    monkeypatch.setattr("polyak.api.online.learner.MOST_PARAMETERS", 40)
+    monkeypatch.setattr("polyak.api.online.choice.MOST_PARAMETERS", 40)
     options, data, y = STREAMS[request.param]
     return lambda: polyak.Online("logistic", **options), data, y
 
@@ -206,7 +206,6 @@ def test_two_labels_are_learnt_in_either_order(pair, first):
         ("logistic", {"classes": [1, 2, 3]}, "use softmax"),
         ("squared", {"classes": [0, 1]}, "loss is squared"),
         ("squared", {"l2": "auto"}, "one number"),
-        ("squared", {"l1": 0.1}, "method object"),
         ("squared", {"method": polyak.SGD()}, "give `step`"),
         ("squared", {"method": polyak.SAGA(step=0.1)}, "every row"),
     ],
@@ -226,7 +225,7 @@ def test_prediction_needs_rows_and_the_exposure():
     assert learner.predict(X, exposure=Y + 1) == pytest.approx(learner.model.predict(X, exposure=Y + 1))
 
 
-@pytest.mark.parametrize("change", [{"length": 1000}, {"held": np.zeros((2, 4))}, {"folded": -5}, {"rows": 10**6}])
+@pytest.mark.parametrize("change", [{"solved": 1000}, {"buffer": np.zeros((2, 3))}, {"folded": -5}, {"rows": 10**6}])
 def test_a_saved_solver_with_false_sizes_is_refused(change, tmp_path):
     polyak.Online("logistic").update(X[:99], Y[:99]).save(path := tmp_path / "stream.polyak")
     state = read_state(path)

@@ -63,7 +63,6 @@ CONFLICTS = (
     Conflict(['method="diagonal"'], ALL_ROWS, "it is for streams"),
     Conflict([*_AUTO, "`l1` by column", "`l2` by column"], STREAMS, "a penalty must be one number there"),
     Conflict(["a textbook `method` by name"], STREAMS, "give auto, diagonal or an object such as SGD(step=0.1)"),
-    Conflict([_LASSO], STREAMS, "it needs a method object such as SGD(step=0.1)", _OBJECT),
     Conflict(['class_weight="balanced"'], STREAMS, "the classes' shares are not known in advance"),
     Conflict(['inference="hc0"', 'inference="classical"', *_SCALING], STREAMS, "its error bars are the robust ones"),
 )

@@ -20,13 +20,13 @@ from polyak.api.request import needs_covariance
 from polyak.api.search import choose_penalty
 from polyak.api.separation import find_separation, separable_below
 from polyak.api.solving import minimise, new_monitor, with_huber_scale
+from polyak.api.start import measure_curvature, starting_point
 from polyak.api.task import Task, with_penalty
 from polyak.engine.threads import use_threads
 from polyak.errors import ConvergenceWarning, InputError
 from polyak.features.load import load
 from polyak.model.model import Model
 from polyak.objective.penalty import Penalty
-from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
 
 
@@ -40,6 +40,7 @@ def fit(data: Any, y: Any = None, **options: Any) -> Model:
             model = fit_kernel(task, progress)
         else:
             model = _fit_with_gaps(task, progress) if task.is_filled else fit_task(task, progress)
+            measure_curvature(model, task.problem.design)
     if not model.converged and task.options.passes is None:
         warnings.warn(f"the fit did not converge: {model.reason}", ConvergenceWarning, stacklevel=2)
     return model
@@ -117,18 +118,6 @@ def _ranked(task: Task, penalty: Penalty, monitor: Monitor) -> Rank:
 
 def _minimise(task: Task, rank: Rank, monitor: Monitor) -> Solution:
     monitor.goal.good_enough = separable_below(rank.problem)
-    start = None if task.options.start is None else rank.from_user(_starting_point(task, rank.problem))
+    if (start := task.options.start) is not None:
+        start = rank.from_user(starting_point(start, task.dataset.encoding, task.classes, rank.problem))
     return minimise(task, rank.problem, monitor, start)
-
-
-def _starting_point(task: Task, problem: Problem) -> np.ndarray:
-    start = task.options.start
-    if not isinstance(start, Model):
-        raise InputError(f"`start` must be a fitted model, not a {type(start).__name__}")
-    if start.theta.shape != problem.free.shape or (
-        start.encoding.has_units and start.encoding.names() != task.dataset.encoding.names()
-    ):
-        raise InputError("`start` has other columns or classes than this fit")
-    theta = start.theta - (start.theta[0] if problem.outputs > 1 and not problem.free[0].any() else 0)
-    theta -= theta.mean(axis=0) * problem.symmetric
-    return problem.penalty.clip(theta * problem.free)

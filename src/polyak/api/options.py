@@ -64,10 +64,11 @@ class Parameters:
     missing: str = _column(
         "auto", kinds.choice("auto", "drop", "fill", "error"), "What to do with gaps in numbers.",
         guesses=["na_action", "dropna", "impute"])
-    decimal: str | None = _column(None, kinds.MARK, "The decimal mark of numbers in text; by default it is found.")
-    na_values: Sequence[str] | None = _column(None, kinds.WORDS, "The words that mean a gap.", guesses=["null_values"])
+    decimal: str | None = _column(
+        None, kinds.MARK, "The decimal mark of numbers in text; by default it is found.", _ALL)
+    na_values: Sequence[str] | None = _column(None, kinds.WORDS, "The words that mean a gap.", _ALL, ["null_values"])
     date_format: str | None = _column(
-        None, kinds.TEXT, "How dates in text are written, such as %d/%m/%Y.", guesses=["dayfirst", "parse_dates"])
+        None, kinds.TEXT, "How dates in text are written, such as %d/%m/%Y.", _ALL, ["dayfirst", "parse_dates"])
 
     loss: "str | Loss | None" = _objective(
         None, kinds.LOSS, "What to minimise; by default logistic or softmax for labels, and squared for numbers.",
@@ -128,7 +129,9 @@ class Options(Parameters):
     class_weight: Mapping[Any, float] | str | None = _objective(
         None, kinds.CLASS_WEIGHTS, "A weight for each class.", _ALL_BUT_ONLINE, ["scale_pos_weight"])
     cluster: Any = _errors(None, kinds.PER_ROW, "Groups of rows whose errors are related.", _FIT, ["groups"])
-    start: Any = _method(None, kinds.MODEL, "A model to start from.", _FIT, ["warm_start", "init", "start_params"])
+    start: Any = _method(
+        None, kinds.MODEL, "A model to start from, matched by the names of its terms and levels.",
+        (Face.FIT, Face.STREAM), ["warm_start", "init", "start_params"])
     checkpoint: str | PathLike[str] | None = _method(
         None, kinds.FILE, "Keep the run's state here, so that the same call resumes if it was stopped.", _FIT)
     client: Any = _run(None, kinds.CLIENT, "A Dask cluster, whose workers then read and hold the rows.")

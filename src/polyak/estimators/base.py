@@ -17,6 +17,7 @@ from polyak.engine.losses import LOSSES
 from polyak.engine.threads import use_threads
 from polyak.errors import InputError
 from polyak.estimators.coefficients import Coefficients
+from polyak.features.dataset import Roles
 from polyak.model.model import Model
 
 
@@ -56,44 +57,42 @@ class Estimator(Parameters, Coefficients, BaseEstimator):
             del self.learner_
         return model
 
-    def _update(self, X: Any, y: np.ndarray, weights: np.ndarray | None, **settled: Any) -> Model:
+    def _update(self, X: Any, y: np.ndarray, weights: np.ndarray | None, **settled: Any) -> Model | None:
+        """Return the model after these rows, or None if none of them counted."""
         settings = {name: value for name, value in self._options().items() if Face.STREAM in OPTIONS[name].faces}
         settings |= settled
-        learner = getattr(self, "learner_", None) or Online(**settings)
         if hasattr(self, "learner_") and repr(settings) != getattr(self, "_stream_settings", None):
             raise InputError("the parameters have changed since the stream began: clone the estimator and start again")
-        if not hasattr(self, "learner_"):
-            self._earlier: Model | None = getattr(self, "model_", None)
+        learner = getattr(self, "learner_", None) or self._new_learner(settings)
+        before = learner.rows
         with use_threads(self.threads) if self.threads else nullcontext():
             learner.update(X, y, weights=weights)
+        if learner.rows == before:
+            return None
         self.learner_, self._stream_settings = learner, repr(settings)
-        return learner.model if self._earlier is None else _pooled(self._earlier, learner.model)
+        return learner.model
 
-    def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool = False) -> Any:
+    def _checked(self, X: Any, y: Any = "no_validation", *, reset: bool = False, least: int = 1) -> Any:
         """Check the shape and names of X. Its values are left unread: the first pass finds NaN at no cost."""
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         as_given = hasattr(X, "columns") or np.ma.is_masked(X)  # conversion would lose the text, or the mask
-        X = validate_data(self, X, reset=reset, skip_check_array=as_given, accept_sparse=True, ensure_all_finite=False)
+        checks = {"accept_sparse": True, "ensure_all_finite": False, "ensure_min_samples": least}
+        X = validate_data(self, X, reset=reset, skip_check_array=as_given, **checks)
         if reset:
             self._inputs = list(map(str, getattr(self, "feature_names_in_", getattr(X, "columns", ()))))
         return X
 
+    def _new_learner(self, settings: dict[str, Any]) -> Online:
+        """After `fit`, the stream goes on from that model, whose columns are settled and whose classes are numbered."""
+        if not hasattr(self, "model_"):
+            return Online(**settings)
+        start = replace(self.model_, classes=np.array(settings["classes"]) if "classes" in settings else None)
+        return Online(start=start, **{name: value for name, value in settings.items() if not hasattr(Roles(), name)})
+
     def _margins(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
         return self.model_.margins(self._checked(X))
-
-
-def _pooled(fitted: Model, streamed: Model) -> Model:
-    """The rows of a fit are gone, so its model stands for them: the two are averaged by their rows' weights."""
-    if fitted.theta.shape != streamed.theta.shape or fitted.names != streamed.names:
-        raise InputError("partial_fit can go on from fit only with the same columns, levels and classes")
-    before, since = (model.details.get("total_weight", model.rows) for model in (fitted, streamed))
-    theta = (before * fitted.theta + since * streamed.theta) / (before + since)
-    model = replace(fitted, theta=theta, rows=fitted.rows + streamed.rows, details={"total_weight": before + since})
-    model.converged, model.certified, model.gap, model.reason = False, False, np.nan, streamed.reason
-    model.set_errors("the model is an average of a fit and a stream")
-    return model
 
 
 def loss_class(loss: Any) -> type[Loss] | None:

@@ -41,20 +41,22 @@ class Classifier(ClassifierMixin, Estimator):
     @available_if(can_stream)
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """Learn from one more batch of a stream. The first call needs `classes`, every label that it may have."""
-        X, y, weights = self._checked(X, y, reset=not hasattr(self, "model_")), as_target(y), as_vector(sample_weight)
+        X = self._checked(X, y, reset=not hasattr(self, "model_"), least=0)
+        y, weights = as_target(y), as_vector(sample_weight)
         if classes is None and not hasattr(self, "classes_"):
             raise InputError("the first call to partial_fit needs `classes`")
         classes = self.classes_ if classes is None else _classes(as_target(classes))
-        if hasattr(self, "learner_") and not np.array_equal(classes, self.classes_):
-            raise InputError(f"`classes` was {self.classes_.tolist()} when the stream began")
+        if hasattr(self, "model_") and not np.array_equal(classes, self.classes_):
+            raise InputError(f"`classes` was {self.classes_.tolist()} when learning began")
         if unknown := set(y.tolist()) - set(classes.tolist()):
             raise InputError(f"y has the label {unknown.pop()!r}, but the classes are {classes.tolist()}")
         codes, settled = _codes(y, classes), self._settled(classes)
         if by_class := settled.pop("class_weight"):
             factors = np.array([by_class.get(k, 1.0) for k in range(len(classes))])[codes]
             weights = factors if weights is None else factors * row_vector(weights, "sample_weight", len(y))
-        model = self._update(X, codes, weights, classes=list(range(len(classes))), **settled)
-        self.model_, self.classes_ = _labelled(model, classes), classes
+        if model := self._update(X, codes, weights, classes=list(range(len(classes))), **settled):
+            self.model_ = _labelled(model, classes)
+        self.classes_ = classes
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:

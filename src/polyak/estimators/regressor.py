@@ -27,8 +27,9 @@ class Regressor(RegressorMixin, Estimator):
     @available_if(can_stream)
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn from one more batch of a stream."""
-        X, y = self._checked(X, y, reset=not hasattr(self, "model_")), as_target(y)
-        self.model_ = self._update(X, y, as_vector(sample_weight), loss=self._settled_loss())
+        X, y = self._checked(X, y, reset=not hasattr(self, "model_"), least=0), as_target(y)
+        if model := self._update(X, y, as_vector(sample_weight), loss=self._settled_loss()):
+            self.model_ = model
         return self
 
     def predict(self, X: Any) -> np.ndarray:

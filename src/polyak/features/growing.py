@@ -128,11 +128,14 @@ class GrowingEncoder:
     def grow(self, parsed: Parsed) -> np.ndarray:
         """Give columns to what is new in these rows. Returns the row in which each new column first appears."""
         before, starts, gaps = self.encoding, self.encoding.starts, np.isnan(parsed.numbers)
+        (counts, totals), fills = self.tallies[:2].copy(), {}
         columns, count = self._tally(parsed, gaps), len(before.terms) - len(before.factors)
         dense, keyed = list(self.encoding.terms[:count]), [*before.terms[count:], *self._admit(parsed, columns)]
         arrivals = []  # for each: its first row, its rank within that row, and the place in `order` that it takes
         for j in sorted(set(np.flatnonzero(gaps.any(axis=0)).tolist()) - {gap.column for gap in before.gaps}):
-            arrivals.append((int(gaps[:, j].argmax()), len(keyed) + j, count))
+            arrivals.append((row := int(gaps[:, j].argmax()), len(keyed) + j, count))
+            if seen := counts[j] + row:  # the fill stays at the mean of the values before the first gap
+                fills[before.numbers[j].column] = float((totals[j] + parsed.numbers[:row, j].sum()) / seen)
             dense.append(GapFlag(before.numbers[j].column))
         for k, term in enumerate(keyed):
             end = starts[min(count + k + 1, len(before.terms))]
@@ -141,6 +144,7 @@ class GrowingEncoder:
             rows, ranks, places = np.array(arrivals, np.intp).reshape(-1, 3).T
             self.order = np.insert(self.order, places, self.width + np.lexsort([ranks, rows]).argsort())
             self.encoding, self._frozen = replace(before, columns=tuple(columns), terms=(*dense, *keyed)), None
+            self.encoding = self.encoding.with_fills(fills) if fills else self.encoding
         return np.sort(np.array([row for row, _, _ in arrivals], int))
 
     def rows(self, parsed: Parsed) -> Sparse:

@@ -48,6 +48,9 @@ class Fitted:
     plan: list[str] = field(default_factory=list)  # each solver that ran, and why
     details: dict[str, float] = field(default_factory=dict)  # such as the chosen step or the progressive loss
     notes: list[str] = field(default_factory=list)
+    # Of the summed loss, for the columns less `centre`: what a stream needs in order to go on. See `api/start.py`.
+    curvature: np.ndarray | None = None
+    centre: np.ndarray | None = None
     errors: ErrorBars | None = None
     why_no_errors: str = "they were not computed"  # empty if there are some
 

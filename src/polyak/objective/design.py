@@ -79,11 +79,12 @@ class Design:
         categories: Sequence[Category] = (),
         outputs: int = 1,
         seed: int = 0,
+        centring: Centring | None = None,
     ) -> None:
         self.has_intercept, self.categories, self.outputs, self.seed = intercept, categories, outputs, seed
         self.reads, self._origin = Reads(), source
         self._hold(source)
-        self.centring = Centring(frozen(self._typical_values() if intercept else np.zeros(self.width)))
+        self.centring = centring or Centring(frozen(self._typical_values() if intercept else np.zeros(self.width)))
 
     @property
     def in_memory(self) -> bool:

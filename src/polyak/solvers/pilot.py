@@ -56,7 +56,7 @@ def solve_sample(problem: Problem, monitor: Monitor, size: int) -> Pilot:
     design, noise = small.design, min(problem.free.size / small.design.size, _NOISIEST)
     curvature = design.sample(_SCALE_ROWS).terms(small.loss, start, _DAMPING)[CURVATURE].mean()
     rows_worth = _QUADRATIC_ROWS if problem.loss.quadratic else _LEAST_ROWS + _MORE_ROWS * noise**_POWER
-    ridge = rows_worth * curvature / design.size * np.r_[0, _entry_squares(design)]
+    ridge = rows_worth * curvature / design.size * np.r_[0, entry_squares(design)]
     if not np.isfinite(ridge).all():
         design.check_finite()
     small = replace(small, penalty=problem.penalty.with_l2(problem.penalty.l2 + ridge))
@@ -69,7 +69,7 @@ def solve_sample(problem: Problem, monitor: Monitor, size: int) -> Pilot:
     return Pilot(replace(problem, loss=descent.problem.loss), solution.theta, _WORSE * null, descent.model)
 
 
-def _entry_squares(design: Design) -> np.ndarray:
+def entry_squares(design: Design) -> np.ndarray:
     """The mean square of each column where it is away from its usual value."""
     table = design.sample(_SCALE_ROWS).dense()[:, 1:]
     with np.errstate(over="ignore"):

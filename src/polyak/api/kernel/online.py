@@ -1,135 +1,100 @@
 """`polyak.Online(kernel=...)`: the linear learner on random Fourier features, which cost the same at every row."""
 
-from dataclasses import replace
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from polyak.api.kernel.sizes import Sizes, require_memory
 from polyak.api.kernel.tuning import tune
-from polyak.api.online.learner import Online
 from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import Softmax, Squared
+from polyak.engine.rows import Dense, frozen
 from polyak.engine.threads import use_threads
 from polyak.errors import InputError
-from polyak.features.dataset import Roles
+from polyak.features.dataset import Encoding, Roles
 from polyak.features.kernels.basis import random_features
-from polyak.features.kernels.encoding import KernelEncoding, restore_kernel
+from polyak.features.kernels.encoding import KernelEncoding
 from polyak.features.kernels.functions import Radial, as_kernel
 from polyak.features.load import encode, load
 from polyak.io.arrays import check_finite
 from polyak.io.block import Block
-from polyak.model.model import Model
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
-from polyak.solvers.stream.narrow import MOST_PARAMETERS
+from polyak.solvers.stream.full import MOST_PARAMETERS
 
 _FEATURES, _FEWEST_AXES = 512, 50
 _FEWEST_ROWS = 20  # from which to choose a bandwidth
-_HORIZON = 10_000  # the default ridge is the best for a stream of about this many rows
+_POINTS_A_FEATURE = 4  # from which to find the principal axes
+# The default ridge is the noise's share of the variance, within these limits, over the rows of a typical stream.
+_USUAL_NOISE, _LEAST_NOISE, _HORIZON = 0.1, 1e-4, 10_000
+_FLATTER = 10  # a classifier's loss curves this much less than least squares, and needs that much less ridge
 
 
-class KernelOnline(Online):
-    """The first update settles the columns, their scaling, the bandwidth and the features.
+@dataclass(eq=False)
+class KernelColumns:
+    """Random features, turned to their principal axes, which leaves the ridge and SGD's steps as they were.
 
-    The features are turned to their principal axes, which leaves the ridge and SGD's steps as they were. By default
-    only as many are kept as let the learner follow its whole Hessian. Otherwise it follows the diagonal, and on these
-    axes that is most of it.
+    By default only as many axes are kept as let the learner follow its whole Hessian. Otherwise it follows the
+    diagonal, and on these axes that is most of it.
     """
 
-    def __init__(self, loss: str | Loss, *, kernel: Any, **settings: Any) -> None:
-        kernel = as_kernel(kernel)
-        if kernel.centres != "auto" or not isinstance(kernel, Radial):
-            raise InputError("on a stream, a `kernel` must be rbf, laplacian or matern, with `features`, not `centres`")
-        super().__init__(loss, kernel=kernel, **settings)
-        self._kernel = replace(kernel, features=kernel.features or _FEATURES)
-        require_memory(
-            kernel, Sizes(0, 0, 1, self._kernel.features).bytes, f"{self._kernel.features:,} random features"
-        )
-        # The linear learner sees only matrices, so the options for tables stay here.
-        self._table_options, self._columns = self._columns, Roles()
-        most = MOST_PARAMETERS // outputs(self._loss.part) - 1
-        self._kept = most if not kernel.features and self._method == "auto" and most >= _FEWEST_AXES else None
-        self._chooses_l2 = settings.get("l2") is None
-        self._encoding: KernelEncoding | None = None
-        self._axes = np.empty((0, 0))
-
-    def update(self, X: Any, y: Any, *, weights: Any = None, offset: Any = None, exposure: Any = None) -> Self:
-        if y is None:
-            raise InputError("there is no target: pass y")
-        if exposure is not None and not self._loss.log_link:
-            raise InputError(f"`exposure` needs a log link, but the loss is {self._loss.name}")
-        if not (X.shape[0] if hasattr(X, "shape") else len(X)):
-            return self
-        roles, used = Roles(y, weights, offset, exposure), dict(self._roles)
-        with use_threads(None):
-            if self._solver is None:
-                self._settle(X, roles)
-            assert self._encoding
-            blocks, targets = zip(*encode(self._encoding.inner, X, roles), strict=True)
-            block = Block.join(blocks)
-            check_finite(block)
-            features = self._encoding.features(block) @ self._axes
-        vectors = {"weights": block.weights, "offset": block.offsets}
-        super().update(features, np.concatenate(targets), **{name: v for name, v in vectors.items() if len(v)})
-        given = {role: getattr(roles, role) for role in ("target", "offset", "exposure")}
-        self._roles = used | {role: v if isinstance(v, str) else None for role, v in given.items() if v is not None}
-        return self
-
-    def margins(self, X: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
-        return self.model.margins(X, offset, exposure)
+    encoding: KernelEncoding
+    axes: np.ndarray  # [feature, axis]
 
     @property
-    def model(self) -> Model:
-        linear = super().model
-        assert self._encoding
-        theta = np.column_stack([linear.theta[:, 0], linear.theta[:, 1:] @ self._axes.T])
-        return replace(
-            linear, encoding=self._encoding, theta=theta, errors=None, why_no_errors="the model has a kernel"
+    def width(self) -> int:
+        return self.axes.shape[1]
+
+    def read(self, X: Any, given: dict[str, Any]) -> tuple[Block, None]:
+        with use_threads(None):
+            blocks, targets = zip(*encode(self.encoding.inner, X, Roles(*given.values())), strict=True)
+            check_finite(block := Block.join(blocks))
+            rows = Dense(frozen(self.encoding.features(block) @ self.axes))
+        return block._replace(rows=rows, y=block.y if targets[0] is None else np.concatenate(targets)), None
+
+    def restate(self, theta: np.ndarray) -> tuple[Encoding, np.ndarray]:
+        return self.encoding, np.column_stack([theta[:, 0], theta[:, 1:] @ self.axes.T])
+
+
+def stream_kernel(given: Any) -> Radial:
+    kernel = as_kernel(given)
+    if kernel.centres != "auto" or not isinstance(kernel, Radial):
+        raise InputError("on a stream, a `kernel` must be rbf, laplacian or matern, with `features`, not `centres`")
+    count = kernel.features or _FEATURES
+    require_memory(kernel, Sizes(0, 0, 1, count).bytes, f"{count:,} random features")
+    return kernel
+
+
+def settle_kernel(kernel: Radial, X: Any, roles: Roles, loss: Loss, whole: bool) -> tuple[KernelColumns, float]:
+    """Choose the scaling, the bandwidth, the features and a default ridge from the first rows.
+
+    `whole` says that the learner would follow its whole Hessian if the axes were few enough.
+    """
+    dataset, count, rng = load(X, roles), kernel.features or _FEATURES, np.random.default_rng(0)
+    source, most = dataset.source, MOST_PARAMETERS // outputs(loss.part) - 1
+    kept = most if whole and not kernel.features and most >= _FEWEST_AXES else None
+    scales = kernel.scaling == "standard" or (kernel.scaling == "auto" and dataset.encoding.has_units)
+    if source.size < _FEWEST_ROWS and (scales or kernel.bandwidth == "auto"):
+        raise InputError(
+            f"the first update must have at least {_FEWEST_ROWS} rows to choose the kernel's scales from, "
+            'unless the kernel has a `bandwidth` and scaling="none"'
         )
+    stand_in: Loss = Squared()
+    if loss.classifies:
+        labels = np.unique(source.sample(source.size, 0).y)
+        source = source.map(lambda block: block._replace(y=np.searchsorted(labels, block.y).astype(float)))
+        stand_in = Softmax(len(labels)) if len(labels) > 2 else stand_in
+    problem, kernel = Problem.of(source, stand_in, Penalty.of(source.width)), replace(kernel, features=count)
+    tuned = tune(kernel, problem, dataset.encoding, Sizes(source.size, source.width, 1, count))
+    basis = random_features(kernel, count, tuned.coordinates.width, rng)
+    l2 = min(max(tuned.noise or _USUAL_NOISE, _LEAST_NOISE), 1.0) / _HORIZON / (_FLATTER if loss.classifies else 1)
 
-    def _state(self) -> dict[str, Any]:
-        return super()._state() | {"axes": self._axes}
-
-    @classmethod
-    def around(cls, linear: Online, encoding: Any, axes: np.ndarray) -> "KernelOnline":
-        """The learner that a file describes, from its linear part."""
-        learner = cls.__new__(cls)
-        vars(learner).update(vars(linear), _encoding=restore_kernel(encoding), _axes=axes)
-        assert learner._encoding
-        if axes.shape != (learner._encoding.width, linear._started().width) or not np.isfinite(axes).all():
-            raise ValueError("its features are not those of its solver")
-        return learner
-
-    def _settle(self, X: Any, roles: Roles) -> None:
-        given = {name: getattr(roles, name) for name in ("target", "weights", "offset", "exposure")}
-        dataset = load(X, replace(self._table_options, **given))
-        source, kernel, rng = dataset.source, self._kernel, np.random.default_rng(0)
-        scales = kernel.scaling == "standard" or (kernel.scaling == "auto" and dataset.encoding.has_units)
-        if source.size < _FEWEST_ROWS and (scales or kernel.bandwidth == "auto"):
-            raise InputError(
-                f"the first update must have at least {_FEWEST_ROWS} rows to choose the kernel's scales from, "
-                'unless the kernel has a `bandwidth` and scaling="none"'
-            )
-        loss: Loss = Squared()
-        if self._loss.classifies:
-            labels = np.unique(source.sample(source.size, 0).y)
-            source = source.map(lambda block: block._replace(y=np.searchsorted(labels, block.y).astype(float)))
-            loss = Softmax(len(labels)) if len(labels) > 2 else loss
-        problem, count = Problem.of(source, loss, Penalty.of(source.width)), kernel.features or _FEATURES
-        tuned = tune(kernel, problem, dataset.encoding, Sizes(source.size, source.width, 1, count))
-        basis = random_features(kernel, count, tuned.coordinates.width, rng)
-        self._encoding = KernelEncoding(dataset.encoding, tuned.kernel, tuned.coordinates, basis.vectors)
-        if self._chooses_l2:
-            self._l2 = min(max(tuned.noise or 0.1, 1e-4), 1.0) / _HORIZON / (10 if self._loss.classifies else 1)
-
-        # Too few rows to show every direction are eked out with points scattered around them.
-        points = tuned.coordinates.points(problem.design.sample(4 * count).block)
-        spread = points.std(axis=0) if len(points) >= _FEWEST_ROWS else 1.0
-        blur = spread * max(0.0, 1 - len(points) / count) / 2
-        points = np.resize(points, (4 * count, points.shape[1])) + blur * rng.standard_normal(
-            (4 * count, points.shape[1])
-        )
-        values = basis.kernel.matrix(points, basis.vectors)
-        values -= values.mean(axis=0)
-        self._axes = np.ascontiguousarray(np.linalg.eigh(values.T @ values)[1][:, ::-1][:, : self._kept])
+    # Too few rows to show every direction are eked out with points scattered around them.
+    points = tuned.coordinates.points(problem.design.sample(_POINTS_A_FEATURE * count).block)
+    blur = (points.std(axis=0) if len(points) >= _FEWEST_ROWS else 1.0) * max(0.0, 1 - len(points) / count) / 2
+    shape = _POINTS_A_FEATURE * count, points.shape[1]
+    values = basis.kernel.matrix(np.resize(points, shape) + blur * rng.standard_normal(shape), basis.vectors)
+    values -= values.mean(axis=0)
+    axes = np.ascontiguousarray(np.linalg.eigh(values.T @ values)[1][:, ::-1][:, :kept])
+    return KernelColumns(KernelEncoding(dataset.encoding, tuned.kernel, tuned.coordinates, basis.vectors), axes), l2

@@ -1,6 +1,6 @@
 """The classes of a stream, which may be stated or, if there are two, learnt as they come."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,7 @@ from polyak.api.task import MAX_CLASSES
 from polyak.engine.loss import Loss
 from polyak.engine.losses import Softmax
 from polyak.errors import InputError
+from polyak.model.fitted import Fitted
 
 UNSEEN = "(unseen)"  # stands for the second of two text labels until it turns up
 
@@ -16,9 +17,18 @@ UNSEEN = "(unseen)"  # stands for the second of two text labels until it turns u
 @dataclass(frozen=True)
 class Labels:
     known: list[Any]  # the label that the solver calls 0, 1, …; None for one still to come
+    backwards: bool = False  # whether the second to arrive sorted before the first, so that margins need negating
 
     @classmethod
-    def of(cls, loss: Loss, classes: Any) -> "Labels":
+    def of(cls, loss: Loss, classes: Any, start: Fitted | None) -> "Labels | None":
+        if not loss.classifies:
+            if classes is not None:
+                raise InputError(f"`classes` needs a loss for classes, but the loss is {loss.name}")
+            return None
+        if start is not None and start.classes is not None:
+            if classes is not None and set(np.asarray(classes, object).flat) != set(start.classes.tolist()):
+                raise InputError(f"`classes` must be those of `start`, which are {start.classes.tolist()[:10]}")
+            return cls(list(map(_label, start.classes.tolist())))
         if classes is None and isinstance(loss, Softmax):
             raise InputError("the softmax loss needs `classes`, the list of all labels that the stream may have")
         if classes is None:
@@ -30,19 +40,16 @@ class Labels:
         return cls(_in_order([_label(label) for label in set(given)]))
 
     @classmethod
-    def restored(cls, known: list[Any]) -> "Labels":
-        _in_order([_label(label) for label in known if label is not None])
-        return cls(list(known))
-
-    @property
-    def backwards(self) -> bool:
-        """Whether the second label to arrive sorted before the first, so that the solver's margins need negating."""
-        return len(self.known) == 2 and None not in self.known and self.known[0] > self.known[1]
+    def restored(cls, state: dict[str, Any], outputs: int) -> "Labels":
+        _in_order([_label(label) for label in state["known"] if label is not None])
+        if len(state["known"]) != max(2, outputs):
+            raise ValueError("its classes are not those of its solver")
+        return cls(**state)
 
     @property
     def classes(self) -> np.ndarray:
         if None not in self.known:
-            return np.array(sorted(self.known))
+            return np.array(self.known[::-1] if self.backwards else self.known)
         low, high = self.known
         if low is None:
             return np.array([type(high)(0), high])
@@ -66,7 +73,8 @@ class Labels:
             # The usual pairs, 0 and 1, −1 and 1, or False and True, come out in order whichever arrives first.
             known[1 if label == 1 and known[1] is None else known.index(None)] = label
         places = {label: float(k) for k, label in enumerate(known)}
-        return np.fromiter(map(places.__getitem__, values), np.float64, len(values)), replace(self, known=known)
+        labels = Labels(known, None not in known and known[0] > known[1]) if None in self.known else self
+        return np.fromiter(map(places.__getitem__, values), np.float64, len(values)), labels
 
 
 def _label(value: Any) -> Any:

@@ -1,76 +1,62 @@
-"""A learner as plain data, for the model file, and the way back."""
+"""A stream's columns and solver as plain data, for the model file, and the way back."""
 
 from dataclasses import asdict, fields
-from os import PathLike
 from typing import Any
 
-from polyak.api.online.labels import Labels
-from polyak.api.online.learner import Online
-from polyak.engine.losses import Huber
-from polyak.errors import InputError
-from polyak.features.dataset import Roles
-from polyak.model.statefile import damaged, read_state
+import numpy as np
+
+from polyak.api.online.columns import Columns, FrameColumns, MatrixColumns
 from polyak.model.store import check_field_types, loss_state, restore_loss
-from polyak.solvers.stream.narrow import StagedNewton
-from polyak.solvers.stream.solver import Solver
-from polyak.solvers.stream.textbook import Textbook, refuse_unless_streaming
-from polyak.solvers.stream.wide import DiagonalFilter
+from polyak.objective.penalty import Penalty
+from polyak.solvers.stream.diagonal import DiagonalCurvature
+from polyak.solvers.stream.running import RunningFullCurvature
+from polyak.solvers.stream.solver import StreamSolver
+from polyak.solvers.stream.textbook import TextbookSteps
 from polyak.solvers.textbook.settings import METHODS
 
-_KINDS: dict[str, type[Solver]] = {"full": StagedNewton, "diagonal": DiagonalFilter, "textbook": Textbook}
+_KINDS = {"full": RunningFullCurvature, "diagonal": DiagonalCurvature, "textbook": TextbookSteps}
 
 
-def solver_state(solver: Solver) -> dict[str, Any]:
-    state = {field.name: getattr(solver, field.name) for field in fields(solver)}
-    if isinstance(solver, Textbook):
+def columns_state(columns: Columns) -> dict[str, Any]:
+    if isinstance(columns, FrameColumns):
+        return {"table": columns.encoder.to_state()}
+    return {} if isinstance(columns, MatrixColumns) else {"axes": columns.axes}
+
+
+def restore_columns(state: dict[str, Any], encoding: dict[str, Any], width: int) -> Columns:
+    """The width is the solver's, which may have spare columns for a frame's levels to come."""
+    if "axes" in state:
+        from polyak.api.kernel.online import KernelColumns
+        from polyak.features.kernels.encoding import restore_kernel
+
+        kernel = KernelColumns(restore_kernel(encoding), state["axes"])
+        if kernel.axes.shape != (kernel.encoding.width, width) or not np.isfinite(kernel.axes).all():
+            raise ValueError("its features are not those of its solver")
+        return kernel
+    if not state.get("table"):
+        return MatrixColumns(width)
+    from polyak.features.growing import GrowingEncoder
+
+    check_field_types(encoder := GrowingEncoder.from_state(state["table"]))
+    if encoder.width > width:
+        raise ValueError("its columns are not those of its solver")
+    return FrameColumns(encoder)
+
+
+def solver_state(solver: StreamSolver) -> dict[str, Any]:
+    """The penalty is left out, as the model has it."""
+    state = {field.name: getattr(solver, field.name) for field in fields(solver) if field.name != "penalty"}
+    if isinstance(solver, TextbookSteps):
         state["method"] = {"name": solver.method.name, "settings": asdict(solver.method)}
     kind = next(name for name, kind in _KINDS.items() if isinstance(solver, kind))
     return state | {"kind": kind, "loss": loss_state(solver.loss)}
 
 
-def load_learner(path: str | PathLike[str]) -> Online:
-    content = read_state(path)
-    if "solver" not in content:
-        raise InputError(f"{path} holds no solver state: it was not written by Online.save")
-    try:
-        state, model = content["solver"], content["model"]
-        learner = _restore_learner(state, model)
-        if "axes" in state:
-            from polyak.api.kernel.online import KernelOnline
-
-            return KernelOnline.around(learner, model["encoding"], state["axes"])
-    except (KeyError, TypeError, ValueError, AttributeError, IndexError) as error:
-        raise damaged(path, error) from None
-    return learner
-
-
-def _restore_learner(state: dict[str, Any], model: dict[str, Any]) -> Online:
-    solver, labels = _restore_solver(state["core"]), state["labels"]
-    settings = {"l1": model["l1"], "intercept": model["has_intercept"], "method": getattr(solver, "method", "auto")}
-    learner = Online(solver.loss, l2=solver.l2, classes=labels if len(solver.free) > 1 else None, **settings)
-    learner._solver, learner._roles, learner._columns = solver, model["roles"], Roles(**state["columns"])
-    if solver.loss.classifies:
-        learner._labels = Labels.restored(labels)
-        if len(labels) != max(2, len(solver.free)):
-            raise ValueError("its classes are not those of its solver")
-    if state["table"] is not None:
-        from polyak.features.growing import GrowingEncoder
-
-        learner._table = GrowingEncoder.from_state(state["table"])
-        check_field_types(learner._table)
-        if learner._table.width > solver.width:
-            raise ValueError("its columns are not those of its solver")
-    return learner
-
-
-def _restore_solver(saved: dict[str, Any]) -> Solver:
-    state: dict[str, Any] = saved | {"loss": restore_loss(saved["loss"])}
+def restore_solver(saved: dict[str, Any], l2: float, l1: float) -> StreamSolver:
+    state = saved | {"loss": restore_loss(saved["loss"]), "penalty": Penalty.of(len(saved["centre"]), l2, l1)}
     if "method" in state:
         state["method"] = METHODS[state["method"]["name"]](**state["method"]["settings"])
-        refuse_unless_streaming(state["method"])
-    solver = _KINDS[state.pop("kind")](**state)
+    solver: StreamSolver = _KINDS[state.pop("kind")](**state)
     check_field_types(solver)
     solver.check()
-    if solver.learns_delta and not isinstance(solver.loss, Huber):
-        raise ValueError("its loss has no delta to learn")
     return solver

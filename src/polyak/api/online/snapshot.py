@@ -1,25 +1,37 @@
 """A stream's model at one moment. Its error bars cost far more than an update, so they wait until asked for."""
 
 from collections.abc import Callable
-from copy import copy
-from dataclasses import dataclass, fields
-from functools import cached_property
+from dataclasses import fields
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from polyak.engine.rows import Dense, frozen
+from polyak.api.online.choice import SolverChoice
+from polyak.api.online.columns import Columns, FrameColumns, MatrixColumns
+from polyak.api.online.labels import Labels
+from polyak.engine.rows import frozen
 from polyak.engine.threads import use_threads
-from polyak.inference.error_bars import ErrorBars
+from polyak.inference.error_bars import Cause, ErrorBars, Identified
 from polyak.inference.estimate import Estimate
 from polyak.inference.sums import Scorer, Sums, estimated
-from polyak.io.block import Block
+from polyak.model.fitted import history_of
 from polyak.model.model import Model
-from polyak.objective.centring import Centring
-from polyak.solvers.stream.narrow import StagedNewton
-from polyak.solvers.stream.tiles import LEVERAGE
+from polyak.solvers.stream.full import MOST_PARAMETERS
+from polyak.solvers.stream.running import RunningFullCurvature
+from polyak.solvers.stream.solver import WEIGHT, StreamSolver
 
 FEW_ROWS = 30  # below this, a level's interval needs a correction for leverage, and so rows that are no longer held
+# In random order, the estimate's travel from where rows were folded is about one variance for each parameter and each
+# e-fold of the rows. This allows for several times that, and for chance when there are few parameters.
+_TRAVEL_A_PARAMETER, _SPARE_TRAVEL = 3, 40
+_LONGEST_MOVE = 1.0  # of a typical row's margin, beyond which its quadratic says little about a curved loss
+_NO_COLUMNS, _NO_HISTORY = frozen(np.empty(0, np.intp)), history_of([])
+_NO_ERROR_BARS = f"a stream gives them only with the automatic method, no kernel and up to {MOST_PARAMETERS} parameters"
+_OUT_OF_ORDER = (
+    "the rows are not in random order or the truth drifts, so the stream's summary of earlier rows does not hold at "
+    "this estimate; shuffle the rows, or use polyak.fit"
+)
 
 
 class Snapshot(Model):
@@ -43,35 +55,70 @@ class Snapshot(Model):
         return object.__new__, (Model,), {field.name: getattr(self, field.name) for field in fields(self)}
 
 
-@dataclass
-class Sandwich:
-    """The robust covariance from a solver's sums and the rows that it holds, in the model's own columns and signs."""
+def take_snapshot(
+    solver: StreamSolver, columns: Columns, choice: SolverChoice, labels: Labels | None, roles: dict[str, str | None]
+) -> Model:
+    sign, loss = -1.0 if labels and labels.backwards else 1.0, solver.progressive_loss
+    encoding, theta = columns.restate(sign * solver.centring.uncentred(solver.theta) + 0.0)
+    references, scarce, notes = _NO_COLUMNS, np.zeros(theta.shape[1], bool), []
+    if isinstance(columns, FrameColumns):
+        encoder = columns.encoder
+        references = np.flatnonzero(~solver.free[-1, encoder.order + 1])
+        for category, rows in zip(encoding.categories, encoder.reference_rows, strict=True):
+            if rows < FEW_ROWS:  # its levels and the intercept are measured from a rare one
+                scarce[0] = scarce[category.start + 1 : category.stop + 1] = True
+        notes = [f"Column {name!r} is left out while its values look like identifiers." for name in encoder.suspects]
+        encoding = encoding.with_text_target() if labels and labels.classes.dtype.kind == "U" else encoding
+    weight = float(solver.weight_and_loss[WEIGHT]) or float(solver.rows)
+    model = Snapshot(
+        loss=solver.loss, encoding=encoding, theta=theta, classes=labels.classes if labels else None,
+        l2=choice.l2, l1=choice.l1, has_intercept=choice.intercept, roles=dict(roles), notes=notes,
+        references=references, aliased=_NO_COLUMNS, separated=_NO_COLUMNS, rows=solver.rows, dropped=0,
+        objective=loss + (0.0 if solver.penalty.is_none else solver.penalty.value(solver.theta)),
+        converged=False, gap=np.nan, certified=False, passes=1.0, history=_NO_HISTORY,
+        reason="a stream gives each row once", method=solver.name, weighting="sampling" * (weight != solver.rows),
+        details={"progressive_loss": loss, "total_weight": weight}, why_no_errors=_NO_ERROR_BARS,
+    )  # fmt: skip
+    if isinstance(solver, RunningFullCurvature) and isinstance(columns, MatrixColumns | FrameColumns):
+        basis = sign * columns.restate(np.eye(solver.width + 1))[1].T
+        model.defer_errors(partial(_error_bars, solver.moment(), basis, scarce))
+    return model
 
-    solver: StagedNewton
-    theta: np.ndarray
-    order: np.ndarray  # the solver's column for each of the model's
-    origin: np.ndarray  # subtracted from those before the solver saw them
-    backwards: bool
-    scarce: list[slice]  # categories whose reference level has few rows
 
-    def __post_init__(self) -> None:
-        # A shallow copy will do: the solver appends to the rows that it holds, and replaces its sums.
-        self.solver, self.centred = copy(self.solver), self.solver.centred.copy()
+def _error_bars(solver: RunningFullCurvature, basis: np.ndarray, scarce: np.ndarray) -> ErrorBars | str:
+    """The basis takes the solver's parameters to the model's, of which `scarce` marks those with a rare reference."""
+    theta, penalty, held = solver.theta, solver.penalty, solver.held()
+    if solver.inherited:
+        return "the stream began from a model, whose rows are gone"
+    if solver.loss.kinked or penalty.has_l1 or (len(theta) > 1 and not penalty.is_none):
+        return "a stream gives none for a loss with a kink, a lasso or a penalised softmax"
+    scorer, settled = Scorer(solver.loss, theta), None
+    if solver.folded:
+        flat = estimated(np.arange(theta.size).reshape(theta.shape))
+        hessian, meat = (sums.reshape(theta.size, -1)[np.ix_(flat, flat)] for sums in (solver.hessian, solver.meat))
+        gradient, weight = estimated(solver.past.at(theta)[1]), solver.totals[WEIGHT] - held.total_weight
+        settled = Sums.of(hessian, meat, gradient, solver.folded, weight, scorer.outputs)
+    with use_threads(1):
+        estimate = Estimate(scorer, solver.centring, solver.free, penalty.l2, identified=Identified(basis))
+        bars = estimate.from_held(held, settled)
+    if solver.folded and _is_out_of_order(solver, bars):
+        return _OUT_OF_ORDER
+    if solver.folded and isinstance(bars, ErrorBars):
+        # A flag's curvature over the intercept's is the share of the rows that have it.
+        folded = np.einsum("kpkp->p", solver.hessian)
+        rare = (folded > 0) & (folded * solver.folded < FEW_ROWS * folded[0] * np.r_[0, solver.units])
+        bars.withhold((bars.stderr > 0) & (scarce | (np.abs(basis) @ rare > 0)), Cause.RARE)
+    return bars
 
-    def __call__(self) -> ErrorBars | str:
-        solver, places = self.solver, np.r_[0, self.order + 1]
-        if solver.loss.kinked or (len(self.theta) > 1 and solver.l2):
-            return "a stream gives none for a loss with a kink, or for a penalised softmax"
-        count, shift = solver.rows - solver.folded, frozen(solver.shift[self.order] + self.origin)
-        y, weights, offsets = solver.notes[:LEVERAGE, :count]
-        rows = Dense(frozen(solver.held[:count, places[1:]] + shift))
-        block = Block(rows, frozen(1 - y if self.backwards else y), frozen(weights), frozen(offsets))
-        free, l2 = solver.free[:, places], np.r_[0.0, np.full(len(shift), solver.l2)]
-        centring, flat = Centring(shift), estimated(np.arange(free.size).reshape(free.shape)[:, places])
-        hessian, meat = (matrix.reshape(free.size, -1) for matrix in (solver.hessian, solver.scores))
-        gradient = (solver.pull.ravel() + hessian @ (self.centred - solver.anchor).ravel())[flat]
-        scorer, square = Scorer(solver.loss, centring.centred(self.theta)), np.ix_(flat, flat)
-        gradient, weight = -gradient if self.backwards else gradient, float(solver.spreads[0, 0])
-        settled = Sums.of(hessian[square], meat[square], gradient, solver.folded, weight, scorer.outputs)
-        with use_threads(1):
-            return Estimate(scorer, centring, free, l2).from_held(block, settled if solver.folded else None)
+
+def _is_out_of_order(solver: RunningFullCurvature, bars: ErrorBars | str) -> bool:
+    """Whether the estimate is further from where rows were folded than rows in random order would leave it."""
+    travel, loss = solver.travel_to(solver.theta)[0], solver.loss
+    if (loss.classifies or loss.log_link) and travel > _LONGEST_MOVE**2 * np.einsum("kk->", solver.hessian[:, 0, :, 0]):
+        return True
+    if isinstance(bars, str) or bars.noise is None:
+        return False
+    parameters = np.count_nonzero(solver.free)
+    variance = 2 * bars.noise * solver.totals[WEIGHT] / parameters
+    allowed = (_TRAVEL_A_PARAMETER * parameters + _SPARE_TRAVEL) * max(1.0, np.log(solver.rows / solver.pilot_end))
+    return bool(travel > allowed * variance)

@@ -2,6 +2,47 @@
 
 from typing import Any
 
+import numpy as np
 
-def from_version_1(content: dict[str, Any]) -> None:
-    pass
+State = dict[str, Any]
+
+_PILOT = 4096  # rows before any were folded
+
+
+def from_version_1(content: State) -> None:
+    if (state := content.get("solver")) is None:
+        return
+    core, known = state["core"], state["labels"]
+    core["centre"], l2 = core.pop("shift"), core.pop("l2")
+    if core["kind"] == "full":
+        _full(core, l2)
+    elif core["kind"] == "diagonal":
+        core["centred"], core["head"] = core.pop("centring"), core["head"][: core["rows"]]
+    else:
+        del core["l1"]
+        core |= {"anchor": core["vectors"][0], "pulls": np.zeros(core["free"].shape), "stage_end": 2 * core["rows"]}
+    if known:
+        state["labels"] = {"known": known, "backwards": len(known) == 2 and None not in known and known[0] > known[1]}
+
+
+def _full(core: State, l2: float) -> None:
+    """The rows held were centred and began with a 1, and the sums covered the pilot while it was still held."""
+    theta, settled, diagonal, free = core["vectors"][:4]
+    zeros, ridge = np.zeros(theta.shape), np.full(theta.shape, float(l2))
+    ridge[:, 0] = 0
+    sizes, squares, _ = core.pop("spreads")[:, 1:]
+    has_folded = bool(core["folded"])
+    core |= {
+        "vectors": np.array([theta, settled, diagonal, free, ridge, *[zeros] * 4]),
+        "buffer": core.pop("held")[:, 1:] + core["centre"],
+        "notes": core["notes"][:3],
+        "gradient": core.pop("pull") * has_folded,
+        "hessian": core["hessian"] * has_folded,
+        "meat": core.pop("scores") * has_folded,
+        "diagonal": diagonal,
+        "units": (squares / np.maximum(sizes, 1e-300)) ** 2,
+        "lag": zeros,
+        "pilot_end": _PILOT,
+        "learns_delta": core["learns_delta"] and not has_folded,
+    }
+    del core["length"]

@@ -1,107 +1,62 @@
-"""The best that one read of the rows allows."""
-
-from collections.abc import Iterator
+"""The best that one read of the rows allows: the stream solver, on shuffled blocks."""
 
 import numpy as np
 
-from polyak.engine.filter import MEAN, VARIANCE, filter_rows
 from polyak.errors import InputError
 from polyak.io.ahead import read_ahead
-from polyak.io.block import Block
-from polyak.objective.centring import Centring
 from polyak.objective.hessian import Hessian
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import prefers_matrix, splits_by_output
-from polyak.solvers.pilot import solve_sample
-from polyak.solvers.stream.surrogate import Surrogate
+from polyak.solvers.stream.diagonal import DiagonalCurvature
+from polyak.solvers.stream.full import PILOT, FullCurvature
+from polyak.solvers.stream.solver import ENDLESS, StreamSolver
 
-_REASON = "one pass was all there was"
+_PILOT_ROWS_A_PARAMETER = 20
+_MOST_PILOTS = 10  # how many times longer the pilot may be for the sake of rare events
+_MOMENT_ROWS, _MOMENT_DAMPING = 2000, 0.1
 
 
 def one_pass(problem: Problem, monitor: Monitor) -> Solution:
-    if not prefers_matrix(problem) or splits_by_output(problem):
-        return filtered_pass(problem, monitor)
-    pilot = solve_sample(problem, monitor, pilot_size(problem))
-    return preconditioned_pass(pilot.problem, monitor, pilot.theta)
-
-
-def pilot_size(problem: Problem) -> int:
-    """Rows for a start that quadratic models can be taken at. Where events are rare, it is they that must be many."""
-    weight, totals = problem.design.targets[:2]
-    share = totals.min() / weight if problem.loss.unit_dispersion else 1.0
-    share = min(share, 1 - share) if problem.loss.classifies else share
-    return int(max(4000, 20 * problem.free.size) * min(max(0.25 / max(share, 1e-9), 1), 10))
-
-
-def preconditioned_pass(problem: Problem, monitor: Monitor, theta: np.ndarray) -> Solution:
-    """Mini-batch SGD from a pilot's solution, with step (batch / rows seen) × (mean Hessian so far)⁻¹.
-
-    That step makes each iterate the minimum of the quadratic models of all batches so far, so the last iterate is
-    as efficient as the exact fit, and averaging would only add the early ones' error. Batches grow with the rows seen.
-    """
-    pilot = problem.design.sample(pilot_size(problem)).block
-    surrogate = Surrogate(problem, theta, pilot)
-    for batch in _growing_batches(problem, pilot.size // 2):
-        if not surrogate.learn(batch):
-            _overflow(problem)
-        if monitor.onlooker:
-            monitor.onlooker(batch, surrogate.theta)
-        monitor.record(surrogate.progressive / surrogate.seen + problem.penalty.value(surrogate.theta))
-    return _solution(problem, monitor, surrogate.theta, surrogate.progressive / surrogate.seen, "preconditioned SGD")
-
-
-def filtered_pass(problem: Problem, monitor: Monitor) -> Solution:
-    """The diagonal filter of `engine.filter`, with the ridge as its prior."""
-    theta, few = problem.start(), problem.design.sample(2000).block
-    moments = Hessian(problem.loss, theta, 1.0, 0.1).moments(problem.design.rows(few))
-    beliefs = prior_beliefs(theta, moments / few.size, problem.penalty.l2 * problem.design.weight, problem.free)
-    shift = (
-        problem.design.centring.centre if problem.design.centring.centre.any() else problem.design.centring.centre[:0]
-    )
-    tile, seen, progressive = np.empty((5, problem.outputs, 1)), 0.0, 0.0
-    for block in _shuffled(problem):
-        progressive += filter_rows(*block[:4], problem.loss.part, np.arange(block.size), shift, beliefs, tile)
+    """The objective reported is that of the progressive loss, as the exact one would need another pass."""
+    design, penalty = problem.design, problem.penalty
+    narrow = prefers_matrix(problem) and not splits_by_output(problem)
+    solver = _with_full_curvature(problem) if narrow else _with_diagonal_curvature(problem)
+    # Learning takes one row after another, which leaves a core free to do the shuffling.
+    for block in read_ahead(design.blocks(np.random.default_rng(problem.seed))):
+        solver.learn(block)
+        if isinstance(solver, FullCurvature) and solver.solved < solver.rows >= min(solver.pilot_end, design.size):
+            solver.end_stage()  # so that the block need not be copied to join the next
+        progressive = solver.progressive_loss
         if not np.isfinite(progressive):
-            _overflow(problem)
-        seen += block.total_weight
-        monitor.record(progressive / seen)
-    theta, penalty = beliefs[..., MEAN].copy(), problem.penalty
-    if not penalty.smooth:  # the mode of each belief under the rest of the penalty
-        mode = penalty.proximal(theta, problem.design.weight * beliefs[..., VARIANCE])
-        theta += Centring(moments[:, 0, 1:] / moments[:, 0, :1] * problem.free[:, :1]).uncentred(mode - theta)
-    return _solution(problem, monitor, theta, progressive / seen, "SGD with a step for each column")
+            design.check_finite()
+            raise InputError("the loss overflows on some rows; allow more passes, which can backtrack")
+        if monitor.onlooker and narrow:
+            monitor.onlooker(block, solver.theta)
+        monitor.record(progressive + (penalty.value(solver.theta) if narrow else 0.0))
+    theta, details = solver.theta.copy(), {"progressive_loss": progressive}
+    objective = progressive + penalty.value(theta)
+    return Solution(theta, objective, np.nan, False, False, "one pass was all there was", solver.name, details=details)
 
 
-def prior_beliefs(theta: np.ndarray, moments: np.ndarray, ridge: np.ndarray, free: np.ndarray) -> np.ndarray:
-    """Beliefs at theta with the ridge's precision, or one row's where that is more. `moments` are means over rows."""
-    beliefs = np.zeros((*theta.shape, 2))
-    precision = np.maximum(ridge, moments[:, 1])
-    precision = np.where(ridge > 0, precision, np.maximum(precision, moments[:, 1, :1]))
-    beliefs[..., MEAN], beliefs[..., VARIANCE] = theta, free / np.maximum(precision, 1e-300)
-    return beliefs
+def _with_full_curvature(problem: Problem) -> StreamSolver:
+    """The pilot gives a start that quadratics can be taken at. Where events are rare, it is they that must be many."""
+    targets, loss = problem.design.targets, problem.loss
+    share = targets.totals.min() / targets.weight if loss.unit_dispersion else 1.0
+    share = min(share, 1 - share) if loss.classifies else share
+    pilot = max(PILOT, _PILOT_ROWS_A_PARAMETER * problem.free.size) * np.clip(1 / (4 * share + 1e-9), 1, _MOST_PILOTS)
+    fields = {"centre": problem.design.centring.centre, "anchor": problem.start(), "pilot_end": int(pilot)}
+    return FullCurvature.new(loss, problem.penalty, problem.free, stage_end=int(pilot) // 4, **fields)
 
 
-def _shuffled(problem: Problem) -> Iterator[Block]:
-    """Learning takes one row after another, which leaves a core free to do the shuffling."""
-    return read_ahead(problem.design.blocks(np.random.default_rng(problem.seed)))
-
-
-def _growing_batches(problem: Problem, smallest: int) -> Iterator[Block]:
-    seen = 0
-    for block in _shuffled(problem):
-        start = 0
-        while start < block.size:
-            stop = min(start + max(smallest, seen // 4), block.size)
-            yield block.between(start, stop)
-            seen, start = seen + stop - start, stop
-
-
-def _overflow(problem: Problem) -> None:
-    problem.design.check_finite()
-    raise InputError("the loss overflows on some rows; allow more passes, which can backtrack")
-
-
-def _solution(problem: Problem, monitor: Monitor, theta: np.ndarray, progressive: float, method: str) -> Solution:
-    objective = progressive + problem.penalty.value(theta)
-    return Solution(theta, objective, np.nan, False, False, _REASON, method, details={"progressive_loss": progressive})
+def _with_diagonal_curvature(problem: Problem) -> StreamSolver:
+    """The count of rows is known, so the prior is the whole ridge from the start, or one row's worth if more."""
+    design, theta, few = problem.design, problem.start(), problem.design.sample(_MOMENT_ROWS)
+    sums, squares = Hessian(problem.loss, theta, few.size, _MOMENT_DAMPING).moments(few).swapaxes(0, 1)
+    ridge, centre = problem.penalty.diagonal * design.weight, design.centring.centre
+    precision = np.maximum(squares, np.where(ridge > 0, ridge, squares[:, :1]))
+    beliefs = np.stack([theta, problem.free / np.maximum(precision, 1e-300)], axis=-1)
+    means = centre + sums[:, 1:].sum(axis=0) / sums[:, 0].sum()
+    fields = {"beliefs": beliefs, "sums": means * design.size, "extents": np.empty(0), "stage_end": ENDLESS}
+    centring = {"centre": centre, "centred": design.width * design.centring.moves}
+    return DiagonalCurvature.new(problem.loss, problem.penalty, problem.free, **fields, **centring)

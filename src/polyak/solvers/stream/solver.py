@@ -1,130 +1,159 @@
-"""What the ways of learning from a stream share: stages whose ends depend on nothing but the count of rows."""
+"""The interface of the stream solver's forms. Each works in stages, whose ends depend only on the count of rows."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import Huber
-from polyak.engine.rows import Dense
+from polyak.engine.rows import Dense, frozen
 from polyak.io.block import Block
+from polyak.objective.centring import Centring
+from polyak.objective.penalty import Penalty
 from polyak.objective.rows import block_margins
 
 WEIGHT, LOSS = range(2)
-SMALL = 4096  # values; for fewer, one NumPy call costs less than the dispatch of a compiled loop
+FEW_VALUES = 4096  # for fewer, one NumPy call costs less than the dispatch of a compiled loop
+ENDLESS = 2**62  # the length of a stage that never ends
+_HUBER_DELTA = 1.345 / 0.6745  # in median residuals, which is 95% efficient for normal noise
+
+
+class Knowledge(NamedTuple):
+    """What is left of some rows: the minimum of their objective, and the curvature of their summed loss there."""
+
+    theta: np.ndarray  # for the rows (1, x − centre)
+    centre: np.ndarray
+    curvature: np.ndarray  # [output, parameter, output, parameter], or only its diagonal
+    rows: int
+    weight: float
 
 
 @dataclass(kw_only=True, eq=False)
-class Solver(ABC):
-    """Its fields are its whole state, and all are plain data but for the loss."""
+class StreamSolver(ABC):
+    """Its fields are its whole state, and all are plain data but for the loss and the penalty."""
+
+    # Each array's axes: k runs over outputs, p over an output's parameters, c over columns, and * is of any length.
+    AXES: ClassVar[dict[str, str]] = {"centre": "c", "totals": "2"}
+    name: ClassVar[str]
 
     loss: Loss
-    l2: float
-    learns_delta: bool  # a Huber loss whose delta the first rows set
+    penalty: Penalty  # of the mean loss
     free: np.ndarray  # [output, parameter]: which may move
-    shift: np.ndarray  # subtracted from each column, so that one such as a timestamp keeps its digits
-    totals: np.ndarray  # WEIGHT, and the weighted LOSS of each row before it was learnt
+    centre: np.ndarray  # subtracted from each column, so that one such as a timestamp keeps its digits
+    totals: np.ndarray  # the WEIGHT of the rows, and the weighted LOSS of each before it was learnt
+    learns_delta: bool = False  # whether it has a Huber loss whose delta the first rows set
+    inherited: float = 0.0  # the weight of rows that came as `Knowledge`, whose loss was not measured
     rows: int = 0
     stage_end: int = 1
 
-    @staticmethod
-    def first_fields(loss: Loss, l2: float, free: np.ndarray) -> dict[str, Any]:
-        learns_delta = loss == Huber()
-        fields = {"loss": Huber(1.0) if learns_delta else loss, "l2": l2, "learns_delta": learns_delta}
-        return fields | {"free": free, "shift": np.zeros(free.shape[1] - 1), "totals": np.zeros(2)}
-
-    @property
-    @abstractmethod
-    def name(self) -> str: ...
+    @classmethod
+    def new(cls, loss: Loss, penalty: Penalty, free: np.ndarray, **fields: Any) -> Self:
+        """Return a solver that has seen no rows."""
+        arrays = {name: np.zeros(_shape(axes, free, 0)) for name, axes in cls.AXES.items()}
+        settings = {"loss": Huber(1.0), "learns_delta": True} if loss == Huber() else {"loss": loss}
+        return cls(penalty=penalty, free=free, **settings | arrays | fields)
 
     @property
     def width(self) -> int:
-        return len(self.shift)
+        return len(self.centre)
+
+    @property
+    def centring(self) -> Centring:
+        return Centring(frozen(self.centre))
 
     @property
     @abstractmethod
-    def centred(self) -> np.ndarray:
-        """The parameters for rows (1, x − shift). They reflect every row so far."""
-
-    @property
     def theta(self) -> np.ndarray:
-        theta = self.centred.copy()
-        theta[:, 0] -= theta[:, 1:] @ self.shift
-        return theta
+        """The parameters for the rows (1, x − centre). They may be a view of the solver's state."""
 
     @property
     def weight_and_loss(self) -> np.ndarray:
         return self.totals
 
+    @property
+    def progressive_loss(self) -> float:
+        weight, loss = self.weight_and_loss.tolist()
+        return loss / (weight - self.inherited) if weight > self.inherited else np.nan
+
+    def begin(self, first: Block) -> None:  # noqa: B027  (a textbook method starts at zero)
+        """Choose a start from the stream's first row, which is still to be learnt."""
+
+    def inherit(self, known: Knowledge) -> None:
+        """Start from what other rows have shown, and count them as seen."""
+        self.rows, self.stage_end = known.rows, known.rows + 1
+        self.totals[WEIGHT] = self.inherited = known.weight
+        self.learns_delta = False
+
     def learn(self, block: Block) -> None:
-        """Take checked rows of the present width."""
+        """Take finite rows of the present width."""
         start, size = 0, len(block.y)
-        if not self.rows:
-            self.begin(block)
         while start < size:
             count = min(size - start, self.stage_end - self.rows)
-            self.absorb(block if count == size else block.between(start, start + count))
+            self._absorb(block if count == size else block.between(start, start + count))
             self.rows, start = self.rows + count, start + count
             if self.rows == self.stage_end:
-                self.stage_end += self.end_stage()
+                self.end_stage()
+
+    def end_stage(self) -> None:
+        """Do the work that is too dear to do for every row, and set the end of the next stage."""
+        self.stage_end = ENDLESS
 
     def margins(self, block: Block) -> np.ndarray:
-        """[row, output], with no offsets."""
-        if isinstance(block.rows, Dense) and block.rows.matrix.size < SMALL:
-            with np.errstate(all="ignore"):
-                return (block.rows.matrix - self.shift) @ self.centred[:, 1:].T + self.centred[:, 0]
-        return block_margins(block, self.theta)
+        """Return x·w + b as [row, output], for a block with no offsets."""
+        theta = self.theta
+        if isinstance(block.rows, Dense) and block.rows.matrix.size < FEW_VALUES:
+            with np.errstate(all="ignore"):  # the caller checks the result
+                return (block.rows.matrix - self.centre) @ theta[:, 1:].T + theta[:, 0]
+        return block_margins(block, self.centring.uncentred(theta))
 
-    def begin(self, block: Block) -> None:  # noqa: B027
-        """Look at the first row of the stream."""
-
-    @abstractmethod
-    def absorb(self, block: Block) -> None:
-        """Learn rows that lie within one stage."""
-
-    def end_stage(self) -> int:
-        """Do the work that is too dear to do for every row. Returns the length of the next stage."""
-        return self.rows
-
-    def widen(self, count: int) -> None:
-        """Append columns that were zero in all rows so far."""
+    def widen(self, penalty: Penalty) -> None:
+        """Append the columns that this penalty has beyond the solver's. They were zero in all rows so far."""
+        count = len(penalty.l2) - self.free.shape[1]
         moves = np.ones(len(self.free), bool)
         moves[0] = len(moves) == 1 or self.free[0].any()  # softmax may be holding its first class at zero
-        self.free, self.shift = np.hstack([self.free, np.tile(moves[:, None], count)]), padded(self.shift, count, 0)
+        self.penalty, self.free = penalty, np.hstack([self.free, np.tile(moves[:, None], count)])
+        for name, axes in self.AXES.items():
+            setattr(self, name, np.pad(getattr(self, name), [(0, count * (axis in "pc")) for axis in axes]))
 
     def check(self) -> None:
         """Raise ValueError unless the arrays have the sizes that compiled loops take on trust."""
-        count, size = outputs(self.loss.part), self.width + 1
-        if self.free.shape != (count, size) or self.free.dtype != bool or not 0 <= self.rows < self.stage_end:
+        expected = outputs(self.loss.part), len(self.penalty.l2)
+        if self.free.shape != expected or self.free.dtype != bool or not 0 < self.rows < self.stage_end:
             raise ValueError("the solver's sizes disagree")
-        for name, shape in ({"shift": (size - 1,), "totals": (2,)} | self.shapes(count, size)).items():
-            if getattr(self, name).shape != shape or getattr(self, name).dtype != np.float64:
-                raise ValueError(f"the solver's `{name}` is not an array of {shape} floats")
+        if self.learns_delta and not isinstance(self.loss, Huber):
+            raise ValueError("the solver's loss has no delta to learn")
+        for name, axes in self.AXES.items():
+            array = getattr(self, name)
+            if array.shape != _shape(axes, self.free, array.shape[axes.find("*")]) or array.dtype != np.float64:
+                raise ValueError(f"the solver's `{name}` has the wrong shape or type")
 
     @abstractmethod
-    def shapes(self, count: int, size: int) -> dict[str, tuple[int, ...]]:
-        """The shape of each array, for this many outputs and parameters."""
+    def _absorb(self, block: Block) -> None:
+        """Learn rows that lie within one stage."""
 
-    def _first_intercept(self, block: Block) -> float:
+    def _first_intercept(self, first: Block) -> float:
         """A regression starts at its first target, since nothing else says what its scale might be."""
-        y = float(block.y[0])
-        if self.loss.classifies or not self.free[0, 0] or (self.loss.log_link and not y):
+        y, loss = float(first.y[0]), self.loss
+        if loss.classifies or not self.free[0, 0] or (loss.can_separate and y in (0, 1)):
             return 0.0
-        return self.loss.link(y) - (float(block.offsets[0]) if len(block.offsets) else 0.0)
+        return loss.link(y) - float(first.offsets.sum())
 
-    def _set_delta(self, residuals: np.ndarray) -> None:
+    def _measure_noise(self, residuals: np.ndarray) -> float:
+        """Return the scale that a kinked loss's curvature is inverse to, and set Huber's delta if it is unstated."""
+        typical = typical_size(residuals)
         if self.learns_delta:
-            self.loss = replace(self.loss, delta=1.345 / 0.6745 * typical_size(residuals))  # type: ignore[call-arg]
+            self.loss = replace(self.loss, delta=_HUBER_DELTA * typical)  # type: ignore[call-arg]
+        return typical if self.loss.kinked and not self.loss.classifies else 1.0
 
 
 def typical_size(values: np.ndarray) -> float:
-    """The median magnitude, or the next best thing if that is zero."""
+    """Return the median magnitude, or the next best thing if that is zero."""
     sizes = np.abs(values)
     return float(np.median(sizes) or sizes.mean() or 1.0)
 
 
-def padded(array: np.ndarray, count: int, *axes: int) -> np.ndarray:
-    """The array with `count` zeros appended along these axes."""
-    return np.pad(array, [(0, count * (axis in axes)) for axis in range(array.ndim)])
+def _shape(axes: str, free: np.ndarray, length: int) -> tuple[int, ...]:
+    sizes = {"k": len(free), "p": free.shape[1], "c": free.shape[1] - 1, "*": length}
+    return tuple(sizes[axis] if axis in sizes else int(axis) for axis in axes)

@@ -1,132 +1,131 @@
-"""The problem solved at the end of a stage: the exact loss of the rows held, plus a quadratic for all else."""
+"""The problem solved at the end of a stage: the exact loss of the rows held, plus a quadratic for all earlier ones."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, Loss
-from polyak.engine.rows import frozen
-from polyak.engine.sweep import fill_terms
+from polyak.engine.loss import SLOPE
+from polyak.engine.sweep import RowCurvatures
+from polyak.objective.cholesky import Cholesky
+from polyak.objective.design import Collector, sweep_rows
+from polyak.objective.hessian import Hessian, LeverageSampler
+from polyak.objective.problem import Point, Problem
+from polyak.objective.rows import DesignRows
+from polyak.solvers.line_search import Trial, search
+from polyak.solvers.metric import add_penalty
+from polyak.solvers.proximal import ProximalMetric
 
-_CAUTION = 0.02
-_MOST_STEPS = 25
+DAMPING = 0.01  # leaves some curvature in rows whose loss is nearly straight
+_MOST_STEPS, _MOST_TRIALS = 25, 30
+_MOST_RARE = 1000  # rows that may be held for their rarity
+_MOST_HALVINGS = 1000  # enough to bring any float down to 1
 _OVERFLOW = 1e170  # the engine's exponential levels off near the largest float, and derivatives need room
 
 
 class Quadratic(NamedTuple):
-    """pull·(θ − anchor) + ½(θ − anchor)ᵀ·hessian·(θ − anchor), over flattened parameters."""
+    """gradient·(θ − anchor) + ½(θ − anchor)ᵀ·hessian·(θ − anchor), with a Hessian over the flattened parameters."""
 
     anchor: np.ndarray
-    pull: np.ndarray
+    gradient: np.ndarray
     hessian: np.ndarray
 
-    def slope(self, theta: np.ndarray) -> np.ndarray:
-        return self.pull + self.hessian @ (theta - self.anchor)
+    def at(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return the value and the gradient."""
+        move = theta - self.anchor
+        gradient = self.gradient + (self.hessian @ move.ravel()).reshape(move.shape)
+        return float(np.vdot(self.gradient + gradient, move)) / 2, gradient
 
-    def value(self, theta: np.ndarray) -> float:
-        return float((self.pull + self.slope(theta)) @ (theta - self.anchor)) / 2
+
+class StageResult(NamedTuple):
+    past: Quadratic  # of all rows that are no longer held, anchored at the solution
+    hessian: np.ndarray  # of the summed loss of all rows, held or not
+    kept: DesignRows  # the rows that are still to be held
+    sample: DesignRows | None = None  # stands for the rows that this stage folded
 
 
-class Point(NamedTuple):
-    theta: np.ndarray  # flattened
-    tile: np.ndarray  # margins and terms of every row held
-    loss: float  # their weighted sum
-    objective: float
+@dataclass(frozen=True)
+class RaritySampler(LeverageSampler):
+    """Sets the rarest rows aside, and draws from the others. A row is rare if it is long in these precisions."""
+
+    bar: float = np.inf
+
+    def digest(self, rows: DesignRows, found: RowCurvatures) -> Any:
+        rare = found.sizes > self.bar
+        if np.count_nonzero(rare) > _MOST_RARE:
+            rare[np.argpartition(found.sizes, -_MOST_RARE)[:-_MOST_RARE]] = False
+        (sample,) = super().digest(rows, found)
+        return rows.take(np.flatnonzero(rare)), sample.take(~rare[sample.picks])
 
 
 @dataclass
-class Stage:
-    loss: Loss
-    rows: np.ndarray  # (1, x − shift)
-    y: np.ndarray
-    weights: np.ndarray
-    offsets: np.ndarray
-    picks: np.ndarray | slice  # the rows that estimate the Hessian
-    boosts: np.ndarray | float  # 1 / each one's chance of being picked
-    past: Quadratic  # the loss of earlier rows
-    ridge: np.ndarray  # a precision about zero for each parameter, flattened
-    moving: np.ndarray  # positions of the parameters to solve for
+class StageProblem:
+    """Values and gradients are means over all rows so far, but a point's `mean_loss` is over those held."""
 
-    def __post_init__(self) -> None:
-        self.sample, self.sample_weights = self.rows[self.picks], self.weights[self.picks] * self.boosts
+    problem: Problem  # on the rows held, with the penalty of the whole stream
+    past: Quadratic  # the summed loss of earlier rows
+    weight: float  # of all rows
 
-    def at(self, theta: np.ndarray) -> Point:
-        matrix = theta.reshape(-1, self.rows.shape[1])
-        tile = np.empty((4, len(matrix), len(self.y)))
-        np.matmul(matrix, self.rows.T, out=tile[MARGIN])
-        tile[MARGIN] += self.offsets
-        fill_terms(self.loss.part, frozen(self.y), _CAUTION if len(matrix) == 1 else 0.0, tile)
-        loss = float(self.weights @ tile[VALUE, 0])
-        objective = loss + self.past.value(theta) + float(self.ridge @ theta**2) / 2
-        return Point(theta, tile, loss, objective if abs(objective) < _OVERFLOW else np.inf)
+    def evaluate(self, theta: np.ndarray, collector: Collector | None = None) -> Point:
+        problem, own = self.problem, self.problem.design.weight
+        (loss, excess, _), gradient, collected = sweep_rows(
+            problem.loss, theta, True, collector, problem.design.visit()
+        )
+        (past_loss, past_gradient), pull = self.past.at(theta), problem.penalty.gradient(theta)
+        value = np.inf if loss > _OVERFLOW else (loss + past_loss) / self.weight + problem.penalty.value(theta, pull)
+        gradient = (gradient + past_gradient) / self.weight + pull
+        return Point(theta, value, gradient, loss / own, excess / own, 0.0, collected)
 
-    def solve(self, start: np.ndarray, enough: float) -> tuple[Point, Quadratic]:
-        """Damped Newton steps, until a whole one gains at most `enough` in units of the noise's variance.
+    def solve(self, point: Point, enough: float) -> StageResult:
+        """Take Newton steps until a whole one gains at most `enough` in units of the noise's variance.
 
-        Returns the solution, and the quadratic that stands for these rows and the earlier ones from now on.
+        If a `RaritySampler` went with the first point, all but the rare rows are then folded into the quadratic.
         """
-        point = self.at(start)
-        if self.loss.log_link:  # from far up an exponential, Newton's method comes down only one unit a step
-            point = self._retreat(point)
-        for _ in range(_MOST_STEPS):
-            data = self._expansion(point)
-            gradient = (data.pull + self.ridge * point.theta)[self.moving]
-            correlations, scale = standardised(data.hessian, self.ridge, self.moving)
-            step = np.zeros(len(start))
-            step[self.moving] = -scale * np.linalg.solve(correlations, scale * gradient)
-            decrement, share = -float(gradient @ step[self.moving]), 1.0
-            if not np.isfinite(decrement):  # better to learn nothing from these rows than to lose all others
-                return point, self.past
-            while (trial := self.at(point.theta + share * step)).objective > point.objective - share * decrement / 100:
-                share /= 4
-                if share < 1e-12 or decrement <= 1e-13 * point.loss:
-                    return point, data
-            point = trial
-            noise = self.loss.dispersion(point.loss / self.weights.sum()) * self.weights.mean()
-            if share == 1 and (decrement <= enough * noise or self.loss.quadratic):
+        problem, loss, design = self.problem, self.problem.loss, self.problem.design
+        kept, sample = point.collected or (design.visit(), None)
+        for steps in range(_MOST_STEPS):
+            if loss.log_link and (steps or point.value == np.inf):
+                point = self._retreat(point)
+            hessian_of = Hessian(loss, point.theta, damping=DAMPING).whole
+            folded = self.past.hessian + hessian_of(sample) if sample else self.past.hessian
+            hessian = folded + hessian_of(kept) if kept.size else folded
+            if not np.isfinite(point.value + hessian.sum()):  # better to lose these rows than all the others
+                return StageResult(self.past, self.past.hessian, kept.take(slice(0)))
+            step, fall = self._newton_step(point, hessian / self.weight)
+            noise = loss.dispersion(point.mean_loss) * design.weight / design.size
+            if not (trial := search(partial(self._try, point.theta, step), point.value, -2 * fall, _MOST_TRIALS)):
                 break
-        return point, Quadratic(point.theta, data.slope(point.theta), data.hessian)
+            point = trial.found
+            if trial.length == 1 and (2 * fall * self.weight <= enough * noise or loss.quadratic):
+                break
+
+        if sample is None:
+            return StageResult(Quadratic(point.theta, self.past.at(point.theta)[1], folded), hessian, kept)
+        gradient = (point.gradient - problem.penalty.gradient(point.theta)) * self.weight
+        gradient -= kept.transposed(kept.terms(loss, point.theta)[SLOPE] * kept.weights) if kept.size else 0.0
+        return StageResult(Quadratic(point.theta, gradient, folded), hessian, kept, sample)
+
+    def _try(self, theta: np.ndarray, step: np.ndarray, length: float) -> Trial:
+        penalty = self.problem.penalty
+        point = self.evaluate(penalty.clip(theta + length * step))
+        slope = float(np.vdot(point.gradient, step)) + penalty.slope_along(step, point.theta)
+        return Trial(length, point.value, slope, point)
+
+    def _newton_step(self, point: Point, hessian: np.ndarray) -> tuple[np.ndarray, float]:
+        problem = self.problem
+        if not problem.penalty.smooth:
+            return ProximalMetric(problem, hessian, np.inf).step(point.theta, point.gradient * problem.free)
+        add_penalty(problem, hessian)
+        step = -Cholesky(hessian, problem.free.ravel()).solve(point.gradient.ravel()).reshape(point.theta.shape)
+        return step, -float(np.vdot(step, point.gradient)) / 2
 
     def _retreat(self, point: Point) -> Point:
-        """Halve the coefficients, but not the intercept, for as long as that helps."""
-        factors = np.r_[1.0, np.full(len(point.theta) - 1, 0.5)]
-        for _ in range(1000):
-            trial = self.at(point.theta * factors)
-            if trial.objective >= point.objective and point.objective < np.inf:
+        """Halve the coefficients while that helps. Newton's method comes down an exponential only one unit a step."""
+        factors = np.r_[1.0, np.full(self.problem.design.width, 0.5)]
+        for _ in range(_MOST_HALVINGS):
+            trial = self.evaluate(self.problem.penalty.clip(point.theta * factors))
+            if not (trial.value < point.value or point.value == np.inf):
                 break
             point = trial
         return point
-
-    def _expansion(self, point: Point) -> Quadratic:
-        """The loss of all rows so far, to second order about this point."""
-        slopes, sample = point.tile[SLOPE], self.sample
-        pull = self.past.slope(point.theta) + ((slopes * self.weights) @ self.rows).ravel()
-        count, size = len(slopes), sample.shape[1]
-        hessian = np.zeros((count * size, count * size))
-        if count > 1:  # softmax: the class probabilities p give blocks −pₖpₗ off the diagonal
-            shares = slopes[:, self.picks] + (np.arange(count)[:, None] == self.y[self.picks])
-            hessian -= gram(per_output(shares * np.sqrt(self.sample_weights), sample))
-        for k in range(count):
-            own = slice(k * size, (k + 1) * size)
-            hessian[own, own] = gram(
-                sample * np.sqrt(point.tile[CURVATURE, k, self.picks] * self.sample_weights)[:, None]
-            )
-        return Quadratic(point.theta, pull, hessian + self.past.hessian)
-
-
-def gram(matrix: np.ndarray) -> np.ndarray:
-    return matrix.T @ matrix
-
-
-def per_output(factors: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Each row times each of its factors[output, row], side by side."""
-    return (factors.T[:, :, None] * rows[:, None, :]).reshape(len(rows), len(factors) * rows.shape[1])
-
-
-def standardised(hessian: np.ndarray, ridge: np.ndarray, moving: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The penalised Hessian of the moving parameters with a unit diagonal, and the scale that made it so."""
-    scale = 1 / np.sqrt(np.maximum((hessian.diagonal() + ridge)[moving], 1e-300))
-    correlations = hessian[moving][:, moving] * scale * scale[:, None]
-    np.fill_diagonal(correlations, 1 + 1e-11)  # duplicate columns must not make it singular
-    return correlations, scale

@@ -1,4 +1,4 @@
-"""The running steps of `StagedNewton`: one preconditioned, line-searched step for each tile of a few rows."""
+"""The compiled steps between the ends of stages: one preconditioned step for each tile of a few rows."""
 
 from typing import Any
 
@@ -9,11 +9,12 @@ from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, outputs, tile_te
 from polyak.engine.sweep import damped_curvature
 
 LONGEST_TILE = 64
+_HALVINGS = 40
 
 # Layers of vectors[layer, output, parameter]. A tile that is not yet full moves THETA but not SETTLED, and is stepped
 # through again when more rows come. That is why the size of a chunk never matters.
-THETA, SETTLED, DIAGONAL, FREE, GRADIENT, RAISED, SCALE, STEP = VECTORS = range(8)
-TARGET, ROW_WEIGHT, OFFSET, LEVERAGE = NOTES = range(4)  # layers of notes[layer, row]
+THETA, SETTLED, DIAGONAL, MOVES, RIDGE, LASSO, GRADIENT, RAISED, STEP = range(9)
+TARGET, ROW_WEIGHT, OFFSET = range(3)  # layers of notes[layer, row]
 BEFORE, CHANGE = CURVATURE + 1, CURVATURE + 2  # spare layers of the tile: margins, and what a whole step adds to them
 
 
@@ -22,62 +23,56 @@ def step_tiles(
     loss: Any,
     held: np.ndarray,
     notes: np.ndarray,
-    first: int,
-    stop: int,
-    length: int,
-    l2: float,
+    centre: np.ndarray,
+    places: tuple[int, int, int],
     vectors: np.ndarray,
     coupling: np.ndarray,
+    rows: np.ndarray,
     tile: np.ndarray,
     totals: np.ndarray,
 ) -> tuple[float, float]:
-    """Step through held[first:stop], whose rows are (1, x − shift).
+    """Step through the tiles of held rows that start at range(*places). `rows` and `tile` are scratch space.
 
     The preconditioner is D^−½ · coupling · D^−½, where the Hessian's diagonal D is kept up to date and the inverse
     `coupling` of its correlations is from the last stage. Full tiles add their weight and loss to `totals`; those of
     a last, partial tile are returned.
     """
+    first, stop, length = places
     for start in range(first, stop, length):
-        count = min(length, stop - start)
-        rows, y, weights = held[start:], notes[TARGET, start:], notes[ROW_WEIGHT, start:]
+        count, weight = min(length, stop - start), 0.0
+        y, weights = notes[TARGET, start:], notes[ROW_WEIGHT, start : start + count]
+        for t in range(count):
+            row, values = rows[t, 1:], held[start + t]
+            for j in range(len(row)):
+                row[j] = values[j] - centre[j]
+            weight += weights[t]
+            for k in range(outputs(loss)):
+                tile[MARGIN, k, t] = tile[BEFORE, k, t] = _dot(rows[t], vectors[SETTLED, k]) + notes[OFFSET, start + t]
+        tile_terms(loss, y, count, tile)
+        before = _dot(weights, tile[VALUE, 0])
+        inertia, drag = _find_step(rows, weights, weight, vectors, coupling, tile)
+        bend = 0.0
         for k in range(outputs(loss)):
             for t in range(count):
-                tile[BEFORE, k, t] = _dot(rows[t], vectors[SETTLED, k]) + notes[OFFSET, start + t]
-                tile[CHANGE, k, t] = 0.0
-        weight = 0.0
-        for t in range(count):
-            weight += weights[t]
+                tile[CHANGE, k, t] = _dot(rows[t], vectors[STEP, k])
+                bend += weights[t] * tile[CURVATURE, k, t] * tile[CHANGE, k, t] ** 2
 
-        # Round 0 measures the loss and finds the step. Later rounds halve it until the tile's objective falls.
-        share = before = inertia = drag = 0.0
-        for attempt in range(40):
+        # A share that is zero or NaN means nothing to learn, or a loss that overflows, which the stage's end sees to.
+        share, falls = inertia / (inertia + bend) if inertia > 0 else 0.0, False
+        for _ in range(_HALVINGS if share > 0 else 0):
             for k in range(outputs(loss)):
                 for t in range(count):
                     tile[MARGIN, k, t] = tile[BEFORE, k, t] + share * tile[CHANGE, k, t]
             tile_terms(loss, y, count, tile)
-            value = _dot(weights[:count], tile[VALUE, 0])
-            if attempt and value + share * (drag + share * inertia / 2) <= before:
+            falls = _dot(weights, tile[VALUE, 0]) + share * (drag + share * inertia / 2) <= before
+            if falls:
                 break
-            if attempt:
-                share = share / 2 if attempt < 39 else 0.0
-                continue
-            before = value
-            _gather(rows, weights, count, l2 * weight, vectors, tile, notes[LEVERAGE, start:])
-            inertia, drag = _precondition(l2 * weight, vectors, coupling)
-            bend = 0.0
-            for k in range(outputs(loss)):
-                for t in range(count):
-                    tile[CHANGE, k, t] = _dot(rows[t], vectors[STEP, k])
-                    bend += weights[t] * tile[CURVATURE, k, t] * tile[CHANGE, k, t] ** 2
-            share = inertia / (inertia + bend) if inertia > 0 else 0.0
-            if not share > 0:  # nothing to learn, or a loss that overflows: the end of the stage sees to those rows
-                share = 0.0
-                break
+            share /= 2
 
         for k in range(outputs(loss)):
             for j in range(vectors.shape[2]):
-                vectors[THETA, k, j] = vectors[SETTLED, k, j] + (share * vectors[STEP, k, j] if share else 0.0)
-                if count == length and share:
+                vectors[THETA, k, j] = vectors[SETTLED, k, j] + (share * vectors[STEP, k, j] if falls else 0.0)
+                if count == length and falls:
                     vectors[SETTLED, k, j], vectors[DIAGONAL, k, j] = vectors[THETA, k, j], vectors[RAISED, k, j]
         if count < length:
             return weight, before
@@ -95,55 +90,38 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
 
 
 @inline
-def _gather(
-    rows: np.ndarray,
-    weights: np.ndarray,
-    count: int,
-    ridge: float,
-    vectors: np.ndarray,
-    tile: np.ndarray,
-    leverage: np.ndarray,
-) -> None:
-    """The tile's GRADIENT, the diagonal RAISED by its curvature, and each row's leverage.
-
-    That is the length of the row's shares of the diagonal, which singles out a rare level better than their sum.
-    """
-    for k in range(vectors.shape[1]):
-        gradient, raised, inverse = vectors[GRADIENT, k], vectors[RAISED, k], vectors[SCALE, k]
-        for j in range(len(gradient)):
-            penalty = ridge if j else 0.0
-            gradient[j], raised[j] = penalty * vectors[SETTLED, k, j], penalty + vectors[DIAGONAL, k, j]
-            inverse[j] = vectors[FREE, k, j] / (raised[j] + 1e-100)
-        for t in range(count):
-            row, slope, size = rows[t], tile[SLOPE, k, t], 0.0
-            pull, bend = (
-                weights[t] * slope,
-                weights[t] * damped_curvature(tile[VALUE, 0, t], slope, tile[CURVATURE, k, t], 1.0),
-            )
-            for j in range(len(gradient)):
-                square = row[j] * row[j]
-                gradient[j] += pull * row[j]
-                raised[j] += bend * square
-                size += (square * inverse[j]) ** 2
-            leverage[t] = bend * np.sqrt(size) + (leverage[t] if k else 0.0)
-
-
-@inline
-def _precondition(ridge: float, vectors: np.ndarray, coupling: np.ndarray) -> tuple[float, float]:
-    """Fill in the STEP. Returns its squared length in the metric of past rows, and the ridge's slope along it."""
+def _find_step(
+    rows: np.ndarray, weights: np.ndarray, weight: float, vectors: np.ndarray, coupling: np.ndarray, tile: np.ndarray
+) -> tuple[float, float]:
+    """Fill in the STEP, and return its squared length in the metric of past rows and the penalty's slope along it."""
     count, size = vectors.shape[1], vectors.shape[2]
     for k in range(count):
+        gradient, raised, scale = vectors[GRADIENT, k], vectors[RAISED, k], vectors[STEP, k]
         for j in range(size):
-            raised = vectors[RAISED, k, j]
-            vectors[SCALE, k, j] = vectors[FREE, k, j] / np.sqrt(raised) if raised > 0 else 0.0
-            vectors[GRADIENT, k, j] *= vectors[SCALE, k, j]
+            gradient[j] = weight * _penalty_slope(vectors, k, j)
+            raised[j] = weight * vectors[RIDGE, k, j] + vectors[DIAGONAL, k, j]
+        for t in range(len(weights)):
+            row, slope = rows[t], tile[SLOPE, k, t]
+            pull = weights[t] * slope
+            bend = weights[t] * damped_curvature(tile[VALUE, 0, t], slope, tile[CURVATURE, k, t], 1.0)
+            for j in range(size):
+                gradient[j] += pull * row[j]
+                raised[j] += bend * row[j] * row[j]
+        for j in range(size):
+            scale[j] = vectors[MOVES, k, j] / np.sqrt(raised[j]) if raised[j] > 0 else 0.0
+            gradient[j] *= scale[j]
     inertia = drag = 0.0
     for k in range(count):
         for j in range(size):
             mixed = 0.0
             for other in range(count):
                 mixed += _dot(coupling[k, j, other], vectors[GRADIENT, other])
-            vectors[STEP, k, j] = -mixed * vectors[SCALE, k, j]
+            vectors[STEP, k, j] *= -mixed
             inertia += mixed * vectors[GRADIENT, k, j]
-            drag += (ridge if j else 0.0) * vectors[SETTLED, k, j] * vectors[STEP, k, j]
+            drag += weight * _penalty_slope(vectors, k, j) * vectors[STEP, k, j]
     return inertia, drag
+
+
+@inline
+def _penalty_slope(vectors: np.ndarray, k: int, j: int) -> float:
+    return vectors[RIDGE, k, j] * vectors[SETTLED, k, j] + vectors[LASSO, k, j]

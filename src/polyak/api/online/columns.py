@@ -1,0 +1,76 @@
+"""How a stream's chunks become the solver's rows, and how the solver's parameters become the model's."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from polyak.engine.rows import Dense, Rows, frozen
+from polyak.errors import InputError
+from polyak.features.dataset import Encoding, Roles
+from polyak.features.matrix import MatrixEncoding, attach
+from polyak.io.arrays import matrix_rows
+from polyak.io.block import Block
+from polyak.io.read import is_frame
+
+if TYPE_CHECKING:
+    from polyak.api.kernel.online import KernelColumns
+    from polyak.features.growing import GrowingEncoder, Parsed
+
+Given = dict[str, Any]  # the target, weights, offset and exposure, in that order
+
+
+@dataclass(eq=False)
+class MatrixColumns:
+    width: int
+
+    def read(self, X: Any, given: Given) -> tuple[Block, "Parsed | None"]:
+        """Return rows with their targets as given, and what is left to encode once they are known to be good."""
+        if type(X) is np.ndarray and X.dtype == np.float64 and X.ndim == 2:  # the usual case, which may be one row
+            rows: Rows = Dense(frozen(X))
+        elif is_frame(X):
+            raise InputError(f"the stream began with a matrix, so X must be a matrix, not a {type(X).__name__}")
+        else:
+            rows = Dense(np.empty(X.shape)) if getattr(X, "shape", (1,))[:-1] == (0,) else matrix_rows(X)
+        if rows.shape[1] != self.width:
+            raise InputError(f"X has {rows.shape[1]} columns, but earlier rows had {self.width}")
+        return _with_roles(rows, given), None
+
+    def restate(self, theta: np.ndarray) -> tuple[Encoding, np.ndarray]:
+        """Return the model's encoding, and uncentred parameters in its columns. The map is linear."""
+        return MatrixEncoding(self.width), theta.copy()
+
+
+@dataclass(eq=False)
+class FrameColumns:
+    encoder: "GrowingEncoder"
+
+    @property
+    def width(self) -> int:
+        return self.encoder.width
+
+    def read(self, X: Any, given: Given) -> tuple[Block, "Parsed | None"]:
+        """The block holds only the numbers, as the levels get columns only if the rows are learnt."""
+        if not is_frame(X):
+            raise InputError(f"the stream began with a frame, so X must be a frame, not a {type(X).__name__}")
+        parsed, values = self.encoder.parse(X, given)
+        return _with_roles(Dense(frozen(np.nan_to_num(parsed.numbers))), values), parsed
+
+    def restate(self, theta: np.ndarray) -> tuple[Encoding, np.ndarray]:
+        encoding, order, origin = self.encoder.layout()
+        theta = theta[:, np.r_[0, order + 1]]
+        theta[:, 0] -= theta[:, 1:] @ origin
+        return encoding, theta
+
+
+Columns: TypeAlias = "MatrixColumns | FrameColumns | KernelColumns"
+
+
+def _with_roles(rows: Rows, given: Given) -> Block:
+    y, weights, offset, exposure = given.values()
+    if weights is None and offset is None and exposure is None and (y is None or type(y) is np.ndarray):
+        y = np.empty(rows.shape[0]) if y is None else y
+        if y.shape == rows.shape[:1]:
+            return Block(rows, y)
+    block, target = attach(rows, Roles(*given.values()))
+    return block if target is None else block._replace(y=target)

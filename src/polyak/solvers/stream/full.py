@@ -1,0 +1,140 @@
+"""The stream solver with full curvature: about the exact fit's precision, whatever the columns' units and correlations.
+
+Rows are held until their stage ends. Newton's method then minimises their loss plus a quadratic that stands for all
+earlier rows, and folds them into that quadratic, which costs no precision to first order. A quadratic is only good near
+where it was taken, so the first rows, and those of a level that is still rare, are held for longer.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from polyak.engine.loss import Loss
+from polyak.engine.losses import Hinge, Quantile
+from polyak.engine.rows import frozen
+from polyak.io.block import Block
+from polyak.io.source import MemorySource
+from polyak.objective.design import Design, sweep_rows
+from polyak.objective.problem import Point, Problem
+from polyak.solvers.pilot import entry_squares
+from polyak.solvers.stream.solver import LOSS, WEIGHT, StreamSolver
+from polyak.solvers.stream.stage import Quadratic, RaritySampler, StageProblem, StageResult
+
+MOST_PARAMETERS = 256  # of an endless stream: beyond it, the matrices cost more than single rows can repay
+PILOT = 4096  # rows that are solved afresh at each stage, until a quadratic can be trusted to stand for them
+_RARE_ROWS, _RARE_LENGTH = 100, 8  # a row is rare if its level has fewer rows, and it is this much longer than usual
+_SAMPLED_SHARE = 1 / 32  # of a stage's rows that estimate its Hessian, plus …
+_SAMPLED_LEVERAGE = 100  # … this many for each unit of their leverage
+_ROUNDING = 3  # the width over which a kink is rounded, in standard errors of a margin
+SEPARATION_PRIOR = 1 / 5**2  # a standard deviation of 5 in the margin keeps a separated level finite
+_HIDDEN_NOISE = 4  # with no more rows than this for each parameter, a fit's residuals understate the noise
+_STAGES_A_DOUBLING = 4
+_LARGEST = 1e100
+
+
+@dataclass(kw_only=True, eq=False)
+class FullCurvature(StreamSolver):
+    """Its parameters move only when a stage ends. Its arrays are replaced then, and never overwritten."""
+
+    AXES = StreamSolver.AXES | {"anchor": "kp", "gradient": "kp", "hessian": "kpkp", "diagonal": "kp", "units": "c"}
+    name = "preconditioned SGD with Newton stages"
+
+    anchor: np.ndarray  # the last stage's solution
+    gradient: np.ndarray  # there, of the summed loss of the rows folded
+    hessian: np.ndarray  # of that loss
+    diagonal: np.ndarray  # of the Hessian of all rows up to the last stage, with the penalty and the prior
+    units: np.ndarray  # each column's mean square where it is off its centre, which is 1 for a flag however rare
+    folded: int = 0  # rows that are no longer held
+    solved: int = 0  # rows at the end of the last stage
+    pilot_end: int = PILOT
+    noise: float = 1.0  # the scale of the residuals, for a loss with a kink
+
+    def __post_init__(self) -> None:
+        self._blocks: list[Block] = []
+
+    @property
+    def theta(self) -> np.ndarray:
+        return self.anchor
+
+    @property
+    def past(self) -> Quadratic:
+        return Quadratic(self.anchor, self.gradient, self.hessian.reshape(self.free.size, -1))
+
+    def held(self) -> Block:
+        """Return the rows that are not yet folded."""
+        return Block.join([block for block in self._blocks if block.size])
+
+    def prior(self) -> np.ndarray:
+        """Return a precision about zero for each parameter, which is worth a few rows at first and then fades."""
+        size, mean_weight = self.width + 1, self.totals[WEIGHT] / self.rows
+        lasting = self._separation_prior * (self.loss.classifies or self.loss.can_separate)
+        fading = size**0.5 / 2 / self.noise / (1 + (self.rows / (3 * size)) ** 3)
+        return mean_weight * np.concatenate([[lasting], (lasting + fading) * self.units])
+
+    def end_stage(self) -> None:
+        with np.errstate(all="ignore"):  # a trial step may overflow
+            stage = self._pose(block := self.held())
+            point = stage.evaluate(self.theta.copy(), self._sampler() if self.rows >= self.pilot_end else None)
+            self._count_loss(stage, point)
+            result = stage.solve(point, self.free.size if point.collected else 1.0)
+            self._accept(stage, result, block if result.kept.size == block.size else block.take(result.kept.picks))
+
+    @property
+    def _separation_prior(self) -> float:
+        """Only the last stage's solution is used, and that should be the problem's own, so this fades too."""
+        return SEPARATION_PRIOR * min(1.0, self.pilot_end / self.rows)
+
+    def _absorb(self, block: Block) -> None:
+        self._blocks.append(block)
+        self.totals[WEIGHT] += block.total_weight
+
+    def _pose(self, block: Block) -> StageProblem:
+        design = Design(MemorySource(block), outputs=len(self.free), centring=self.centring)
+        if not (self.folded and self.units.all()):
+            self.units = np.where(self.folded * self.units, self.units, entry_squares(design))
+        if self.learns_delta or self.loss.kinked:
+            few = design.sample(PILOT)
+            fitted = self.rows > _HIDDEN_NOISE * self.free.size
+            residuals = few.y - few.margins(self.theta * fitted)[0]
+            self.noise = self._measure_noise(residuals if fitted or few.size == 1 else residuals - np.median(residuals))
+        loss, block = round_kink(self.loss, block, self.noise, self.free.size / self.rows)
+        penalty = self.penalty.with_l2(self.penalty.l2 + self.prior() / self.totals[WEIGHT])
+        problem = Problem(design.on(block) if loss.kinked else design, loss, penalty, self.free)
+        return StageProblem(problem, self.past, self.totals[WEIGHT])
+
+    def _sampler(self) -> RaritySampler:
+        """The precisions are for sums over the rows held. The pilot's Hessian is exact."""
+        held, size = self.rows - self.folded, self.width + 1
+        share = held / self.solved
+        precision = np.minimum(1 / (self.diagonal.sum(axis=0) * share), _LARGEST) * self.free.any(axis=0)
+        wanted = max(_SAMPLED_SHARE, 1 / size) * held + _SAMPLED_LEVERAGE * size * held / self.rows
+        wanted = wanted if self.solved >= self.pilot_end else _LARGEST
+        bar = max(self.solved / _RARE_ROWS, _RARE_LENGTH * size) / (self.diagonal[:, 0].sum() * share)
+        return RaritySampler(len(self.free), precision, int(wanted), held, 1.0, self.rows, True, bar=bar)
+
+    def _count_loss(self, stage: StageProblem, point: Point) -> None:
+        """Add the loss that the stage's own rows had before they were learnt."""
+        design = stage.problem.design
+        seen = design.rows(design.visit().block.between(0, self.solved - self.folded))
+        loss, excess, _ = sweep_rows(stage.problem.loss, point.theta, False, None, seen)[0]
+        self.totals[LOSS] += (point.mean_loss + point.excess) * design.weight - loss - excess
+
+    def _accept(self, stage: StageProblem, result: StageResult, kept: Block) -> None:
+        self.anchor, self.gradient = result.past.anchor, result.past.gradient
+        self.hessian = result.past.hessian.reshape(self.hessian.shape)
+        ridge = stage.problem.penalty.diagonal * stage.weight
+        self.diagonal = result.hessian.diagonal().reshape(self.free.shape) + ridge
+        self.solved, self.folded, self._blocks = self.rows, self.rows - kept.size, [kept]
+        self.learns_delta &= not self.folded
+        self.stage_end = max(self.pilot_end, self.rows + self.rows // _STAGES_A_DOUBLING)
+
+
+def round_kink(loss: Loss, block: Block, noise: float, variance: float) -> tuple[Loss, Block]:
+    """Round a loss's kink over a width that shrinks with a margin's variance, which is in units of the noise's."""
+    if not loss.kinked:
+        return loss, block
+    width = _ROUNDING * noise * min(1.0, variance) ** 0.5
+    # More of one side is rounded than of the other. That would be a bias of the same order, so the margins even it up.
+    level = loss.level if isinstance(loss, Quantile) else block.y if isinstance(loss, Hinge) else 0.5
+    offsets = (block.offsets if len(block.offsets) else np.zeros(block.size)) + (0.5 - level) * width
+    return loss.smoothed(width), block._replace(offsets=frozen(offsets))
