@@ -130,16 +130,20 @@ def never(*_):
     return None
 
 
+def no_fields(*_):
+    return []
+
+
 # For each shortcut: what to replace in `polyak.solvers` to switch it off, and the jobs that take it.
 SHORTCUTS = {
     "pilot on a sample": ({"pilot._LARGEST_SHARE": 0}, "logistic, (flights|wishart|fashion)|1e7"),
     "float32 Hessians": ({"newton._SINGLE_COLUMNS": np.inf}, "ridge.*fashion"),
-    "a Hessian for each class": ({"newton._WHOLE_PARAMETERS": 4000, "plan.prefers_matrix": never}, "100 classes"),
+    "a Hessian for each class": ({"plan.prefers_matrix": never}, "100 classes"),
     "an exact Hessian of sparse least squares": ({"costs._EXACT_PASSES": 0}, "squared, (a9a|w8a)"),
     "a last step with no pass": ({"descent._SURE_LANDING": 0}, "squared, (a9a|w8a|fashion)"),
     "exact line search on a quadratic": ({"descent._FURTHEST": 0}, "squared, (imdb|clicks)"),
     "longer steps down a tail": ({"newton._TAIL_STRIDE": 1}, "five rows|default, (a9a|flights|claims)"),
-    "one-hot fields": ({"diagonal._one_hot_fields": lambda *_: []}, "ridge.*clicks|million"),
+    "one-hot fields": ({"diagonal._one_hot_fields": no_fields}, "ridge.*clicks|million"),
     "leading subspace": ({"subspace.Subspace.of": never}, "5,000 columns|million"),
     "dual ascent": ({"plan._prefers_dual": never}, "hinge, (imdb|a9a)|one thread"),
     "row space": ({"row_space._MOST_ROWS": 0}, "more columns|few rows"),
