@@ -19,6 +19,7 @@ def assemble(
         theta = theta.copy()
         theta[:, 0] -= theta[:, 0].mean()
     roles = {name: getattr(options, name) for name in ("target", "offset", "exposure")}
+    total = {"total_weight": problem.design.weight} if problem.design.weight != problem.design.size else {}
     return Model(
         loss=problem.loss,
         encoding=task.dataset.encoding,
@@ -31,6 +32,7 @@ def assemble(
         aliased=none,
         separated=none,
         roles={name: value if isinstance(value, str) else None for name, value in roles.items() if value is not None},
+        weighting=_weighting(task),
         rows=problem.design.size,
         dropped=task.dataset.dropped,
         objective=float(solution.objective),
@@ -42,7 +44,7 @@ def assemble(
         method=solution.method,
         plan=solution.plan,
         history=history_of(monitor.history),
-        details={name: float(value) for name, value in solution.details.items()},
+        details={name: float(value) for name, value in (solution.details | total).items()},
         notes=list(task.notes),
     )
 
@@ -52,6 +54,15 @@ def listed(task: Task, parameters: np.ndarray) -> str:
     names = ["intercept", *task.dataset.encoding.names()]
     marked = [names[j] for j in np.flatnonzero(parameters)]
     return ", ".join(marked[:8]) + (f" and {len(marked) - 8} more" if len(marked) > 8 else "")
+
+
+def _weighting(task: Task) -> str:
+    options, parts = task.options, []
+    if options.weights is not None:
+        kind = "trials" if task.problem.loss.name == "binomial" else options.weight_kind
+        kind = "inverse variances" if kind == "sampling" and options.inference == "classical" else kind
+        parts.append(f"{options.weights} ({kind})" if isinstance(options.weights, str) else kind)
+    return "; ".join(parts + ["by class"] * (task.class_weights is not None))
 
 
 def _compact(vector: np.ndarray) -> float | np.ndarray:

@@ -12,7 +12,7 @@ from polyak.inference.estimate import FAR_TOGETHER, UNCONVERGED, Estimate
 from polyak.inference.passes import from_passes, from_sample, passes_needed
 from polyak.inference.running import RunningSums
 from polyak.inference.scaled import scaled_error_bars
-from polyak.inference.sums import Scorer
+from polyak.inference.sums import Scorer, estimated
 from polyak.model.fitted import Fitted
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
@@ -34,7 +34,7 @@ def prepare_error_bars(task: Task, problem: Problem, monitor: Monitor) -> None:
     elif options.passes is not None and not is_kept(problem):
         if options.cluster is None:
             monitor.onlooker = RunningSums(_scorer(task, problem, problem.free * 0.0), problem.design.centring)
-        elif options.passes < _LEAST_PASSES + (needed := passes_needed(kind_of(options), True)):
+        elif options.passes < _LEAST_PASSES + (needed := _passes(task, problem)):
             raise InputError(_CLUSTER_PASSES.format(needed))
 
 
@@ -42,9 +42,6 @@ def add_error_bars(
     model: Fitted, task: Task, problem: Problem, solution: Solution, monitor: Monitor, identified: Identified
 ) -> None:
     """Attach error bars to the model, or the reason why it has none."""
-    model.weighting = _weighting(task)
-    if problem.design.weight != model.rows:
-        model.details["total_weight"] = float(problem.design.weight)  # for the deviance
     if reason := obstacle(task, problem):
         model.set_errors(reason)
     elif task.is_filled:
@@ -67,7 +64,7 @@ def _sandwich(
     converged = solution.converged and ((by_default and problem.penalty.is_none) or solution.gap < _EXACT_GAP)
     converged &= monitor.unlimited or not problem.loss.can_separate  # or it may not have looked for separation
     rounding = np.finfo(float).eps ** 2 * design.targets.squares if problem.loss.quadratic else 0.0
-    scorer, needed = _scorer(task, problem, solution.theta), passes_needed(kind, clusters is not None)
+    scorer, needed = _scorer(task, problem, solution.theta), _passes(task, problem)
     estimate = Estimate(
         scorer, design.centring, problem.free, problem.penalty.l2, kind, identified, converged, rounding
     )
@@ -93,13 +90,8 @@ def _sandwich(
     return UNCONVERGED if far else bars
 
 
-def _weighting(task: Task) -> str:
-    options, parts = task.options, []
-    if options.weights is not None:
-        kind = "trials" if task.problem.loss.name == "binomial" else options.weight_kind
-        kind = "inverse variances" if kind == "sampling" and options.inference == "classical" else kind
-        parts.append(f"{options.weights} ({kind})" if isinstance(options.weights, str) else kind)
-    return "; ".join(parts + ["by class"] * (task.class_weights is not None))
+def _passes(task: Task, problem: Problem) -> int:
+    return passes_needed(kind_of(task.options), task.dataset.clusters, estimated(problem.free).size)
 
 
 def _scorer(task: Task, problem: Problem, theta: np.ndarray) -> Scorer:

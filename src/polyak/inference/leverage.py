@@ -23,6 +23,7 @@ from polyak.objective.rows import DesignRows
 
 NEGLIGIBLE = 0.005  # a leverage that changes no interval by more than 1%
 ORDINARY = 0.03  # a leverage that costs no interval more than a point of coverage
+STANDS_OUT = 3  # times the mean leverage
 LEAST_RESIDUAL = 1e-4  # of 1 − h; at that, a row with 1% of a variance takes its df down to LEAST_DF
 KURTOSIS = 3.0  # the rows that are not examined are taken to have normal columns
 _TILE_VALUES, _TILE_ROWS = 1 << 17, 256  # a tile fits in the cache, unless it would then be too short for BLAS
@@ -67,7 +68,9 @@ class Leverage:
 
     def influence(self, rows: DesignRows) -> Influence:
         if self.inflation and not self.everyone:
-            rows = rows.take(sketched(self.scorer, self.bread, rows) > np.clip(3 * self.mean, NEGLIGIBLE, ORDINARY))
+            rows = rows.take(
+                sketched(self.scorer, self.bread, rows) > np.clip(STANDS_OUT * self.mean, NEGLIGIBLE, ORDINARY)
+            )
         return reduce(add_up, map(self._examine, pieces(rows)))
 
     def meat(self, influence: Influence) -> Meat:

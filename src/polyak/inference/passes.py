@@ -7,7 +7,7 @@ import numpy as np
 
 from polyak.engine.gram import multiplies_densely
 from polyak.engine.rows import Coded, Sparse
-from polyak.inference.clusters import cluster_meat, with_references
+from polyak.inference.clusters import cluster_meat, turns, with_references
 from polyak.inference.error_bars import Cause, ErrorBars
 from polyak.inference.estimate import Estimate
 from polyak.inference.leverage import Leverage
@@ -22,9 +22,11 @@ _SAMPLE_SUPPORT = 200  # rows of the sample that must bear on a coefficient to g
 _USUAL_ROWS = 15  # their median is a column's usual value, if it has one
 
 
-def passes_needed(kind: str, clustered: bool) -> int:
-    """One pass makes the sums, another finds leverages or the clusters' gradients, and a third is the jackknife's."""
-    return 1 + (kind != "classical") + (clustered and kind == "robust")
+def passes_needed(kind: str, clusters: np.ndarray | None, parameters: int) -> int:
+    """One pass makes the sums, and the next finds leverages or the clusters' gradients. The jackknife needs a third."""
+    if clusters is None:
+        return 1 + (kind != "classical")
+    return 1 + len(turns(int(clusters.max()) + 1, parameters)) + (kind == "robust")
 
 
 def from_passes(

@@ -6,11 +6,7 @@ import numpy as np
 
 from polyak.model.fitted import Fitted
 
-_TITLES = {
-    "squared": "Least squares",
-    "hinge": "Hinge-loss classifier",
-    "squared_hinge": "Squared-hinge classifier",
-}
+_TITLES = {"squared": "Least squares", "hinge": "Hinge-loss classifier", "squared_hinge": "Squared-hinge classifier"}
 
 
 def title(model: Fitted) -> str:
@@ -26,15 +22,9 @@ def title(model: Fitted) -> str:
 
 def facts(model: Fitted) -> list[tuple[str, str]]:
     rows = f"{model.rows:,}" + (f" used, {model.dropped:,} dropped for want of a target" if model.dropped else "")
-    roles = [
-        (role.capitalize(), model.roles[role] or "given") for role in ("offset", "exposure") if role in model.roles
-    ]
+    roles = [(role.title(), model.roles[role] or "given") for role in ("offset", "exposure") if role in model.roles]
     state = "converged" if model.converged else f"not converged ({model.reason})"
-    passes = (
-        f"{model.passes:.3g} pass{'' if model.passes == 1 else 'es'}"
-        if model.passes < 1000
-        else f"{model.passes:,.0f} passes"
-    )
+    passes = f"{round(model.passes, 2):,g} pass{'' if model.passes == 1 else 'es'}"
     return [
         ("Rows", rows),
         *roles,
@@ -73,7 +63,7 @@ def _quality(model: Fitted) -> tuple[str, str]:
 
 
 def _gap(model: Fitted) -> str:
-    """Both errors as a share of the optimum, so that they compare directly."""
+    """Give both errors as a share of the optimum, so that they compare directly."""
     if model.gap < np.inf:
         text = f"{'at most' if model.certified else 'about'} {model.gap:.1e} from the optimiser"
     else:

@@ -72,14 +72,12 @@ def _df(bars: ErrorBars, contrasts: np.ndarray) -> np.ndarray:
     """Return each contrast's df, or NaN. A lone coefficient has its own, and others the better of two lower bounds."""
     sizes = np.abs(contrasts)
     stderr, df = bars.of_contrasts(contrasts.__matmul__, sizes.__matmul__)
+    own, touched = np.where(bars.causes > 0, np.nan, bars.df).ravel(), sizes > 0
     # The rows' shares of a variance obey the triangle inequality in the fourth norm.
     with np.errstate(all="ignore"):
-        fourth = sizes @ (np.linalg.norm(bars.root, axis=1) / bars.df.ravel() ** 0.25)
-        from_parts = np.minimum((stderr / fourth) ** 4, bars.most_df)
-    touched = sizes > 0
-    df = np.where(np.isnan(df) | (touched @ (bars.causes.ravel() > 0)), df, np.fmax(df, from_parts))
-    df = np.where(df < NORMAL_DF, df, df * np.inf)
-    return np.where(touched.sum(axis=1) == 1, (bars.df + 0 * bars.stderr).ravel()[touched.argmax(axis=1)], df)
+        from_parts = (stderr / (sizes @ (np.nan_to_num(bars.stderr) / bars.df**0.25).ravel())) ** 4
+    df = np.where(touched @ np.isnan(own), df, np.maximum(df, np.fmin(from_parts, bars.most_df)))
+    return np.where(touched.sum(axis=1) == 1, own[touched.argmax(axis=1)], np.where(df >= NORMAL_DF, np.inf, df))
 
 
 def _pooled(df: np.ndarray) -> float:

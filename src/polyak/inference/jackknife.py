@@ -1,0 +1,93 @@
+"""The cluster jackknife (CR3), with Satterthwaite's degrees of freedom (Bell & McCaffrey 2002).
+
+A cluster pulls the fit towards itself, so its gradient is too small. The jackknife takes instead the Newton step that
+leaving the cluster out would cause. That needs the cluster's own Hessian, but only over the columns that it stores.
+"""
+
+from functools import partial
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from polyak.engine.rows import frozen
+from polyak.engine.select import select_columns
+from polyak.inference.bread import Bread
+from polyak.inference.leverage import KURTOSIS, LEAST_RESIDUAL, ORDINARY, Meat
+from polyak.inference.sums import TINY, Scorer
+from polyak.objective.centring import Centring
+from polyak.objective.design import Design
+from polyak.objective.rows import DesignRows
+
+_WORK, _WHOLE_HESSIANS = 1e9, 10  # the most Σ parameters³ over the clusters: about a second, or so many whole Hessians
+_NESTED = 0.999  # a cluster with this share of the curvature in some direction is alone in determining it
+_JITTER = 1e-12  # lets a cluster's singular Hessian be factorised
+
+
+class Cluster(NamedTuple):
+    label: int
+    columns: np.ndarray  # those that its rows store
+    gradient: np.ndarray  # for the intercept and those columns, one output after another
+
+
+def jackknifed(
+    meat: Meat,
+    factor: float,
+    design: Design,
+    scorer: Scorer,
+    bread: Bread,
+    labels: np.ndarray,
+    clusters: list[Cluster],
+    leverages: np.ndarray,
+) -> Meat:
+    """Replace these clusters' terms, which are in the meat with this factor, for as many as are affordable."""
+    matrix, scarcity, others = np.array(meat.matrix), np.array(meat.scarcity), leverages.copy()
+    clusters = sorted(clusters, key=lambda cluster: -leverages[cluster.label])
+    work = np.cumsum([float(len(cluster.gradient)) ** 3 for cluster in clusters])
+    clusters = clusters[: np.count_nonzero(work <= max(_WORK, _WHOLE_HESSIANS * len(matrix) ** 3))]
+    hessians = design.reduce(partial(_hessians, scorer, labels, clusters)) if clusters else ()
+    moments, inverse = np.zeros((4, len(bread.variances))), bread.root @ bread.root.T
+    for (label, columns, gradient), hessian in zip(clusters, hessians, strict=True):
+        places = ((design.width + 1) * np.arange(scorer.outputs)[:, None] + np.append(0, columns + 1)).ravel()
+        square = places[:, None], places
+        # The cluster's Hessian is axes·axesᵀ, and along each axis it has the share h of the whole Hessian.
+        axes = np.linalg.cholesky(hessian + np.diag(_JITTER * hessian.diagonal() + TINY))
+        h, rotation = np.linalg.eigh(axes.T @ inverse[square] @ axes)
+        axes, residual = axes @ rotation, np.maximum(1 - h, LEAST_RESIDUAL)
+        gains = (h < _NESTED) / residual
+        left_out = gradient + axes @ (gains * (gradient @ inverse[square] @ axes))
+        matrix[square] += meat.most_df / (meat.most_df + 1) * left_out * left_out[:, None]
+        matrix[square] -= factor * gradient * gradient[:, None]
+        scarcity[square] += (axes * ((h > ORDINARY) * h / residual)) @ axes.T
+        shares = (axes.T @ bread.response[places]) ** 2
+        variance, others[label] = gains @ shares, 0
+        moments += shares.sum(axis=0), variance, variance**2, variance**4
+
+    # Two clusters' steps are correlated through the coefficient, by the product of their variances. That leaves m − 1
+    # df to the mean of m equal clusters. The other clusters share the rest of a variance by their leverages.
+    rest, (total, squares, fourths) = np.maximum(1 - moments[0], 0), moments[1:]
+    unevenness = others @ others / max(others.sum() ** 2, TINY)
+    concentration = squares + (squares**2 - fourths) + KURTOSIS * rest**2 * unevenness
+    df = np.clip((total + rest) ** 2 / np.maximum(concentration, TINY), 1, meat.most_df)
+    return meat._replace(matrix=matrix, df=df, scarcity=scarcity)
+
+
+def _hessians(scorer: Scorer, labels: np.ndarray, clusters: list[Cluster], rows: DesignRows) -> tuple[np.ndarray, ...]:
+    """Return each cluster's Hessian over its own columns."""
+    wanted = [cluster.label for cluster in clusters]
+    places = np.full(max(wanted) + 2, len(wanted), np.min_scalar_type(len(wanted)))  # small integers sort fastest
+    places[wanted] = np.arange(len(wanted))
+    groups = places.take(labels[rows.block.first :][: rows.size], mode="clip")  # the last place is for all the others
+    cuts = np.append(0, np.bincount(groups, minlength=len(wanted))[: len(wanted)].cumsum())
+    rows = rows.take(np.argsort(groups, kind="stable")[: cuts[-1]])
+    scores = scorer.for_curvature().scores(rows)
+
+    def hessian(cluster: Cluster, ends: tuple[int, int]) -> np.ndarray:
+        own, centre = rows.take(slice(*ends)), rows.centring.centre
+        if own.size and len(cluster.columns) < len(centre):
+            block = rows.block.take(own.picks)
+            block = block._replace(rows=select_columns(block.rows, cluster.columns))
+            own = DesignRows(block, Centring(frozen(centre[cluster.columns])))
+        return scorer.hessian(own, scores.take(slice(*ends))) if own.size else np.zeros(())
+
+    return tuple(map(hessian, clusters, pairwise(cuts)))
