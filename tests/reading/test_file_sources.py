@@ -139,7 +139,7 @@ def test_a_workbook_with_a_title_a_total_and_other_sheets(tmp_path):
     frame = pl.DataFrame({"zip": ["007", "010", "007"], "dose": [1e-12, 0.1 + 0.2, 1.234], "y": [1, 5, 2]})
     frame = frame.with_columns(day=pl.Series([datetime.date(2024, 1, k) for k in (1, 2, 3)]))
     with xlsxwriter.Workbook(tmp_path / "a.xlsx", {"default_date_format": "dd/mm/yy"}) as book:
-        book.add_worksheet("Blank")
+        book.add_worksheet("Cover").write(0, 0, "Confidential")
         sheet = book.add_worksheet("Trial")
         for k, row in enumerate([["Doses"], [], frame.columns, *frame.rows(), ["Total", None, 8]], 1):
             sheet.write_row(k, 1, row)

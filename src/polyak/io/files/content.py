@@ -57,7 +57,7 @@ class Content:
                 raise InputError(f"{self.name} has a line longer than the limit of {LONGEST_LINE >> 20} MB")
             end = len(block) if is_last else block.rfind(b"\n") + 1
             if end or (is_last and rest):
-                yield b"".join([rest, memoryview(block)[:end]])
+                yield b"".join([rest, memoryview(block)[:end], b"\n" * (is_last and (block or rest)[-1:] != b"\n")])
                 rest = b""
             if is_last:
                 return

@@ -8,12 +8,13 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from functools import cache, partial, reduce
+from functools import cache, partial
 from itertools import chain
 
 import numpy as np
 import polars as pl
 
+from polyak.engine.jit import kernel
 from polyak.errors import InputError
 from polyak.io.ahead import read_ahead
 from polyak.io.batch import Batch
@@ -22,7 +23,7 @@ from polyak.io.files.dialect import Dialect, records, sniff
 from polyak.io.files.sheet import table_within
 from polyak.io.reading import Layout, Reading, answering
 
-_BAND = 1 << 17  # bytes scanned at once, so that the temporary arrays stay in cache
+_QUOTE, _DASH, _ZERO, _COLON = b'"-0:'
 _STRAY_QUOTE = re.compile(rb'"(?<![^\t\n]")(?!(?:[^"\t\n]++|"")*+" *+(?:[\t\r\n]|\Z))[^\t\r\n]*+')
 _PYTHON_CELLS = 100_000  # held at once as Python's strings, which take many times the room of Polars'
 
@@ -47,7 +48,7 @@ def _parsed(
     first = 0
     for chunk, quotes, done in read_ahead((chunk, quotes, content.done()) for chunk, quotes in body):
         if len(dialect.header.names) > 1 and chunk.endswith((b"\n\n", b"\n\r\n")):
-            chunk = chunk.rstrip(b"\r\n")
+            chunk = chunk.rstrip(b"\r\n") + b"\n"
         frame = None if quotes is None else _parse_quickly(chunk, quotes, dialect, numeric)
         if frame is None:
             frame = _parse_carefully(chunk, dialect, content.name, first)
@@ -82,14 +83,13 @@ def _whole_records(chunks: Iterator[bytes], dialect: Dialect) -> Iterator[tuple[
 
 def _has_stray_quotes(chunk: bytes, quotes: np.ndarray | None, width: int) -> bool:
     """Many writers of TSV quote nothing. Where each line is a whole row, a quote left open is an ordinary character."""
-    if quotes is not None and (not len(quotes) or not (np.searchsorted(quotes, _places(chunk, "\t\n")) % 2).any()):
+    if quotes is not None and (not len(quotes) or not (np.searchsorted(quotes, _places(chunk, "\n")) % 2).any()):
         return False
     return width > 1 and all(line.count(b"\t") == width - 1 for line in chunk.splitlines() if line)
 
 
-def _places(chunk: bytes, characters: str) -> np.ndarray:
-    content = np.frombuffer(chunk, np.uint8)
-    return np.flatnonzero(reduce(np.logical_or, (content == ord(character) for character in characters)))
+def _places(chunk: bytes, character: str) -> np.ndarray:
+    return np.flatnonzero(np.frombuffer(chunk, np.uint8) == ord(character))
 
 
 def _regular_quotes(chunk: bytes, separator: str) -> np.ndarray | None:
@@ -137,7 +137,7 @@ def _parse_quickly(chunk: bytes, quotes: np.ndarray, dialect: Dialect, numeric: 
         return places[np.searchsorted(quotes, places) % 2 == 0] if len(quotes) else places
 
     names = dialect.header.names
-    if numeric & dialect.whole and len(padded := _leading_zeros(chunk, dialect.separator)):
+    if numeric & dialect.whole and len(padded := _code_places(chunk, dialect.separator)):
         # Each row has one separator fewer than it has fields, so its first field and its last are counted alike.
         columns = set(np.unique(np.searchsorted(separators(), padded) % max(1, len(names) - 1)).tolist())
         numeric -= {names[j] for j in columns | ({-1} if 0 in columns else set())}
@@ -149,14 +149,30 @@ def _parse_quickly(chunk: bytes, quotes: np.ndarray, dialect: Dialect, numeric: 
     return frame if len(separators()) == frame.height * (frame.width - 1) else None
 
 
-def _leading_zeros(chunk: bytes, separator: str) -> np.ndarray:
-    """Where fields start like the code 007, which would lose its zeros as a number."""
-    found = [np.zeros(1 if re.match(rb"0\d", chunk) else 0, np.intp)]
-    for start in range(0, len(chunk), _BAND):
-        band = np.frombuffer(chunk, np.uint8)[start : start + _BAND + 2]
-        opens_field = (band[:-2] == ord(separator)) | (band[:-2] <= ord('"'))  # which includes spaces and line ends
-        found.append(np.flatnonzero(opens_field & (band[1:-1] == ord("0")) & (band[2:] - ord("0") < 10)) + start + 1)
-    return np.concatenate(found)
+def _code_places(chunk: bytes, separator: str) -> np.ndarray:
+    """Where fields start like the code 007, which would lose its zeros as a number, and not like 01/02."""
+    content, marks = np.frombuffer(chunk, np.uint8), np.zeros(len(chunk), bool)
+    marks[:1] = leads = re.match(rb"0\d", chunk) is not None
+    if (
+        _mark_codes(content, np.uint8(ord(separator)), marks[:0]) or leads
+    ):  # most chunks have none, and counting is quicker
+        _mark_codes(content, np.uint8(ord(separator)), marks[1:])
+        return np.flatnonzero(marks)
+    return np.empty(0, np.intp)
+
+
+@kernel
+def _mark_codes(content: np.ndarray, separator: np.uint8, marks: np.ndarray) -> bool:
+    found = False
+    for k in range(len(content) - 3):
+        before, zero, digit, after = content[k], content[k + 1], content[k + 2], content[k + 3]
+        opens_field = (before == separator) | (before <= _QUOTE)  # which includes spaces and line ends
+        is_date = ((after >= _DASH) & (after < _ZERO)) | (after == _COLON)  # a dash, a point or a slash
+        is_code = opens_field & (zero == _ZERO) & (digit >= _ZERO) & (digit < _COLON) & ~is_date
+        found |= is_code
+        if len(marks):
+            marks[k] = is_code
+    return found
 
 
 def _parse_carefully(chunk: bytes, dialect: Dialect, name: str, first: int) -> pl.DataFrame:

@@ -10,12 +10,12 @@ from itertools import islice
 
 from polyak.errors import InputError
 from polyak.io.files.content import LONGEST_LINE
-from polyak.io.files.sheet import SAMPLE_ROWS, Header, Row, find_header
+from polyak.io.files.sheet import SAMPLE_ROWS, TITLE_ROWS, Header, Row, find_header
 from polyak.io.reading import Reading
 
 _SEPARATORS = "\t;|,"  # ties go to the one least likely to occur within values
 _NO_SEPARATOR = "\x1f"  # stands in for the separator of a single column
-_SAMPLE_BYTES, _FEWEST_LINES = 1 << 17, 12  # the sample holds several lines however long they are
+_SAMPLE_BYTES = 1 << 17  # or more, so that it holds several lines however long they are
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def sniff(chunk: bytes, name: str, reading: Reading) -> Dialect:
 
     `csv.Sniffer` is misled by title rows.
     """
-    lines = re.match(rb"(?:.*+\n){%d}" % _FEWEST_LINES, chunk)
+    lines = re.match(rb"(?:.*+\n){%d}" % TITLE_ROWS, chunk)
     end = max(chunk.find(b"\n", _SAMPLE_BYTES) + 1 or len(chunk), lines.end() if lines else len(chunk))
     text = chunk[:end].decode()
     if "\0" in text:
@@ -54,7 +54,7 @@ def sniff(chunk: bytes, name: str, reading: Reading) -> Dialect:
 
     def merit(mark: str) -> tuple[bool, int]:
         width, agreeing = _usual_width(samples[mark])
-        top = {field.strip() for row in samples[mark][:_FEWEST_LINES] if len(row) == width for field in row}
+        top = {field.strip() for row in samples[mark][:TITLE_ROWS] if len(row) == width for field in row}
         return bool(reading.expected(top)), agreeing
 
     separator = max(samples, key=merit)

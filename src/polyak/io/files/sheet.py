@@ -12,6 +12,7 @@ from polyak.io.batch import Batch, check_names
 from polyak.io.reading import Reading, answering, listing
 
 SAMPLE_ROWS = 300  # enough to get past any titles and see what each column holds
+TITLE_ROWS = 12  # a header is looked for by its names only among so many
 _TOTALS = ("total", "totals", "grand total", "sum")
 _ROUNDING = 1e-3  # how far a printed total may be from the sum of the printed values
 _is_number = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*").fullmatch
