@@ -95,7 +95,7 @@ def test_the_table_names_only_options_that_exist():
 )
 def test_another_tools_name_is_answered_with_ours(guess, meant, capsys):
     for call in (*CALLS.values(), Classifier):
-        with pytest.raises(TypeError, match=f"no option `{guess}`.*\n?.*did you mean .{meant}."):
+        with pytest.raises(TypeError, match=f"no option `{guess}`; did you mean '{meant}'"):
             call(**{guess: 1})
     assert run(["fit", "t.csv", f"--{guess.replace('_', '-')}", "1"]) == 2
     assert f"--{meant}" in capsys.readouterr().err

@@ -35,25 +35,26 @@ THEOREMS = (Face.CONSTANTS, Face.GUARANTEE)
 ALL_ROWS = (Face.FIT, Face.PATH, *THEOREMS)  # the faces that can read the rows again
 
 _AUTO = ('l1="auto"', 'l2="auto"')
-_LASSO, _OBJECT, _KERNEL, _LINEAR = "an `l1` penalty", "a `method` object", ["`kernel`"], ["a linear model"]
+_LASSO, _NAMED_METHOD, _KERNEL = "an `l1` penalty", "a textbook `method` by name", ["`kernel`"]
+_STEPWISE = "a stream or a textbook `method`"
 _SCALING = ['inference="random_scaling"']
 
 CONFLICTS = (
     Conflict(_AUTO[:1], _AUTO[1:], "only one penalty is cross-validated, so give the other a number"),
     Conflict(["`checkpoint`"], ["`passes`"], "the default method cannot resume a set number exactly", "`method`"),
-    Conflict(['device="cuda"'], _LINEAR, "only kernel models run on a GPU, as reading the rows bounds a linear fit"),
+    Conflict(['device="cuda"'], ["a linear model"], "only kernel models run on a GPU"),
     # Error bars
     Conflict(["inference=None", 'inference="classical"', *_SCALING], ["`cluster`"], "clusters need robust error bars"),
     Conflict(['inference="cr1"'], ["independent rows"], "it needs `cluster`"),
-    Conflict(["`class_weight`"], ['inference="classical"'], 'they break the model it assumes; use inference="robust"'),
+    Conflict(["`class_weight`"], ['inference="classical"'], 'the weights break its model; use inference="robust"'),
     Conflict(['weight_kind="frequency"'], _SCALING, "random scaling sees each row as one draw"),
     Conflict(["`start`", "`passes` above 1"], _SCALING, "random scaling holds only if no row is reused"),
     # Kernels
-    Conflict([_LASSO, "`exempt`", "`lower`", "`upper`"], _KERNEL, "only linear models have a coefficient a column"),
+    Conflict([_LASSO, "`exempt`", "`lower`", "`upper`"], _KERNEL, "only linear models have a coefficient to act on"),
     Conflict(["`start`", "`checkpoint`", "`client`"], _KERNEL, "it is for linear models"),
     Conflict(["`inference`", "`weight_kind`", "`cluster`"], _KERNEL, "a kernel model has no error bars"),
     Conflict(["`l2` by column"], _KERNEL, "its ridge is one number"),
-    Conflict(["l2=0"], _KERNEL, "the ridge must be positive unless the method is sgd", "a stream or a `method`"),
+    Conflict(["l2=0"], _KERNEL, "the ridge must be positive unless the method is sgd", _STEPWISE),
     # Faces
     Conflict(_AUTO, [Face.PATH], "it varies one penalty, and the other must be a number"),
     Conflict([_LASSO, "`lower`", "`upper`"], THEOREMS, "the theorems assume plain gradient steps"),
@@ -62,7 +63,7 @@ CONFLICTS = (
     Conflict(["`tol`"], THEOREMS, "a run that stops when it has converged takes a random number of steps"),
     Conflict(['method="diagonal"'], ALL_ROWS, "it is for streams"),
     Conflict([*_AUTO, "`l1` by column", "`l2` by column"], STREAMS, "a penalty must be one number there"),
-    Conflict(["a textbook `method` by name"], STREAMS, "give auto, diagonal or an object such as SGD(step=0.1)"),
+    Conflict([_NAMED_METHOD], STREAMS, "give auto, diagonal or an object such as SGD(step=0.1)"),
     Conflict(['class_weight="balanced"'], STREAMS, "the classes' shares are not known in advance"),
     Conflict(['inference="hc0"', 'inference="classical"', *_SCALING], STREAMS, "its error bars are the robust ones"),
 )
@@ -90,12 +91,11 @@ def _traits(given: Mapping[str, Any], face: Face) -> Iterator[str]:
             yield f"`{name}` by column"
     l1, method, passes = given.get("l1", 0), given.get("method", "auto"), given.get("passes")
     derived = {
-        _LINEAR[0]: "kernel" not in given,
+        "a linear model": "kernel" not in given,
         "independent rows": "cluster" not in given,
         _LASSO: not (isinstance(l1, Real) and l1 == 0),
-        _OBJECT: not isinstance(method, str),
-        "a textbook `method` by name": isinstance(method, str) and method not in ("auto", "diagonal"),
-        "a stream or a `method`": face in STREAMS or "method" in given,
+        _NAMED_METHOD: isinstance(method, str) and method not in ("auto", "diagonal"),
+        _STEPWISE: face in STREAMS or "method" in given,
         "`passes` above 1": isinstance(passes, Real) and float(passes) > 1,
     }
     yield from (trait for trait, holds in derived.items() if holds)

@@ -4,10 +4,9 @@ The command line's help reads this file, so it imports nothing heavy until a fit
 """
 # ruff: noqa: RUF009  (each call among the defaults returns a `field`)
 
-import difflib
 import inspect
 import textwrap
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, fields
 from functools import partial
 from os import PathLike
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from polyak.api import option_kinds as kinds
 from polyak.api.combinations import ALL_ROWS, STREAMS, Face, conflict
+from polyak.api.spelling import refuse_unknown
 from polyak.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,10 +25,7 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 SECTIONS = ("Columns", "Text files", "Objective", "Error bars", "Method", "Kernel", "Run")
-
-
-class UnknownOptionError(InputError, TypeError):
-    """A keyword that no option has."""
+_WIDTH = 80  # of the lines that `help` shows
 
 
 class Option(NamedTuple):
@@ -37,11 +34,10 @@ class Option(NamedTuple):
     kind: kinds.ValueKind
     help: str
     faces: Collection[Face] = ALL_ROWS  # the others refuse it
-    guesses: Collection[str] = ()  # what other tools call it
 
 
-def _declare(*details: Any, **more: Any) -> Any:
-    option = Option(*details, **more)
+def _declare(*details: Any) -> Any:
+    option = Option(*details)
     return field(default=option.default, metadata={"option": option})
 
 
@@ -50,97 +46,95 @@ _ALL, _FIT, _FIT_AND_PATH = tuple(Face), (Face.FIT,), (Face.FIT, Face.PATH)
 _ALL_BUT_ONLINE = (*ALL_ROWS, Face.PARTIAL_FIT)
 
 
-# fmt: off
 @dataclass(kw_only=True, repr=False, eq=False)
 class Parameters:
     """The options that are not tied to particular rows or files, which the scikit-learn estimators inherit."""
 
-    drop: Sequence[str] = _column((), kinds.COLUMNS, "Columns to leave out.", _ALL, ["exclude", "ignore"])
+    drop: Sequence[str] = _column((), kinds.COLUMNS, "Columns to leave out.", _ALL)
     categorical: Sequence[str] = _column(
-        (), kinds.COLUMNS, "Columns to read as categories, even if they hold numbers.", _ALL, ["cat_features"])
+        (), kinds.COLUMNS, "Columns to read as categories, even if they hold numbers.", _ALL
+    )
     numeric: Sequence[str] = _column((), kinds.COLUMNS, "Columns to read as numbers; other text is a gap.", _ALL)
     interactions: Sequence[tuple[str, str]] = _column((), kinds.PAIRS, "Pairs of columns whose products to add.")
     hash_bits: int | None = _column(None, kinds.whole(1), "Hash each category to a number of this many bits.", _ALL)
-    missing: str = _column(
-        "auto", kinds.choice("auto", "drop", "fill", "error"), "What to do with gaps in numbers.",
-        guesses=["na_action", "dropna", "impute"])
-    decimal: str | None = _column(
-        None, kinds.MARK, "The decimal mark of numbers in text; by default it is found.", _ALL)
-    na_values: Sequence[str] | None = _column(None, kinds.WORDS, "The words that mean a gap.", _ALL, ["null_values"])
-    date_format: str | None = _column(
-        None, kinds.TEXT, "How dates in text are written, such as %d/%m/%Y.", _ALL, ["dayfirst", "parse_dates"])
+    missing: str = _column("auto", kinds.choice("auto", "drop", "fill", "error"), "What to do with gaps in numbers.")
+    decimal: str | None = _column(None, kinds.MARK, "The decimal mark in text; by default it is found.", _ALL)
+    na_values: Sequence[str] | None = _column(None, kinds.WORDS, "The words that mean a gap.", _ALL)
+    date_format: str | None = _column(None, kinds.TEXT, "How dates are written, such as %d/%m/%Y.", _ALL)
 
     loss: "str | Loss | None" = _objective(
-        None, kinds.LOSS, "What to minimise; by default logistic or softmax for labels, and squared for numbers.",
-        _ALL, ["family", "objective", "distribution", "link", "quantile", "tau"])
+        None, kinds.LOSS, "What to minimise; by default chosen from the target.", _ALL
+    )
     l2: Any = _objective(
-        None, kinds.PENALTY, "The ridge, which adds l2/2 times the squared coefficients to the mean loss. With no "
-        "penalty given, it is 0 for a narrow problem and cross-validated for a wide one.",
-        _ALL, ["alpha", "C", "lambda", "lambda_", "penalty", "regularization", "reg_lambda", "ridge", "l1_ratio"])
-    l1: Any = _objective(
-        None, kinds.PENALTY, "The lasso, which adds l1 times the absolute coefficients. Giving one penalty makes the "
-        "other 0.", _ALL, ["alpha", "lambda", "lambda_", "penalty", "reg_alpha", "lasso", "l1_ratio"])
+        None, kinds.PENALTY, "The ridge; by default none, or cross-validated if the data is wide.", _ALL
+    )
+    l1: Any = _objective(None, kinds.PENALTY, "The lasso. Giving one penalty makes the other 0.", _ALL)
     exempt: Sequence[str | int] = _objective((), kinds.COLUMNS_OR_POSITIONS, "Columns that no penalty touches.")
-    lower: Any = _objective(None, kinds.BOUND, "The least value of the coefficients.", _FIT_AND_PATH, ["positive"])
+    lower: Any = _objective(None, kinds.BOUND, "The least value of the coefficients.", _FIT_AND_PATH)
     upper: Any = _objective(None, kinds.BOUND, "The greatest value of the coefficients.", _FIT_AND_PATH)
-    intercept: bool = _objective(True, kinds.SWITCH, "Fit an intercept, which is never penalised.", _ALL, ["bias"])
+    intercept: bool = _objective(True, kinds.SWITCH, "Fit an intercept, which is never penalised.", _ALL)
 
     inference: str | None = _errors(
-        "auto", kinds.choice("auto", "robust", "hc0", "cr1", "classical", "random_scaling"),
+        "auto",
+        kinds.choice("auto", "robust", "hc0", "cr1", "classical", "random_scaling"),
         "The kind of error bars, or none. By default they are robust, where valid and affordable.",
-        (Face.FIT, Face.PARTIAL_FIT), ["cov_type", "vcov", "se", "robust"])
+        (Face.FIT, Face.PARTIAL_FIT),
+    )
     weight_kind: str = _errors(
-        "sampling", kinds.choice("sampling", "frequency"), "A frequency counts identical rows.", _FIT, ["freq_weights"])
+        "sampling", kinds.choice("sampling", "frequency"), "A frequency counts identical rows.", _FIT
+    )
 
     method: "str | Method" = _method(
-        "auto", kinds.METHOD, "The optimiser. The default needs no learning rate.",
-        (Face.FIT, Face.GUARANTEE, *STREAMS), ["solver", "optimizer", "learning_rate", "lr", "eta0", "step"])
-    passes: int | None = _method(
-        None, kinds.whole(1), "The most reads of the data.", (Face.FIT, Face.GUARANTEE),
-        ["max_iter", "maxiter", "n_iter", "epochs", "iterations"])
+        "auto", kinds.METHOD, "The optimiser. The default needs no learning rate.", (Face.FIT, Face.GUARANTEE, *STREAMS)
+    )
+    passes: int | None = _method(None, kinds.whole(1), "The most reads of the data.", (Face.FIT, Face.GUARANTEE))
 
     kernel: Any = _kernel(None, kinds.KERNEL, "This makes a model that is not linear.", (Face.FIT, Face.STREAM))
-    device: str = _kernel("cpu", kinds.choice("cpu", "cuda"), "Where a kernel model is fitted.", _FIT, ["gpu"])
+    device: str = _kernel("cpu", kinds.choice("cpu", "cuda"), "Where a kernel model is fitted.", _FIT)
 
     tol: float | None = _run(
-        None, kinds.POSITIVE, "Stop once (f - f*)/f* is at most this. By default it is 1e-6, and an unpenalised fit "
-        "also comes within 0.05 standard errors of the optimum. A kernel model on many rows stops sooner.",
-        _FIT_AND_PATH, ["tolerance"])
-    seed: int = _run(0, kinds.whole(0), "The seed of every random choice.", _ALL_BUT_ONLINE, ["random_state"])
+        None,
+        kinds.POSITIVE,
+        "Stop once (f - f*)/f* is at most this; 1e-6 by default for a linear model.",
+        _FIT_AND_PATH,
+    )
+    seed: int = _run(0, kinds.whole(0), "The seed of every random choice.", _ALL_BUT_ONLINE)
     threads: int | None = _run(
-        None, kinds.whole(1), "The most threads to use; by default OMP_NUM_THREADS, or every core.", _ALL_BUT_ONLINE,
-        ["n_jobs", "nthread", "workers"])
-    progress: bool | None = _run(
-        None, kinds.SWITCH, "Show a bar on standard error; by default, if that is a terminal.", guesses=["verbose"])
+        None, kinds.whole(1), "The most threads to use; by default OMP_NUM_THREADS, or every core.", _ALL_BUT_ONLINE
+    )
+    progress: bool | None = _run(None, kinds.SWITCH, "Show a bar on standard error; by default, on a terminal.")
 
 
 @dataclass(kw_only=True, eq=False)
 class Options(Parameters):
     """All the options of a call. `Options.of` checks them."""
 
-    target: Any = _column(None, kinds.PER_ROW, "What to predict.", guesses=["label", "response", "outcome"])
-    weights: Any = _column(None, kinds.PER_ROW, "A weight for each row.", guesses=["sample_weight", "freq_weights"])
+    target: Any = _column(None, kinds.PER_ROW, "What to predict.")
+    weights: Any = _column(None, kinds.PER_ROW, "A weight for each row.")
     offset: Any = _column(None, kinds.PER_ROW_OR_NUMBER, "This is added to each row's margin.")
     exposure: Any = _column(None, kinds.PER_ROW_OR_NUMBER, "This multiplies each row's mean, under a log link.")
-    separator: str | None = _file(
-        None, kinds.TEXT, "The character between fields; by default it is found.", guesses=["sep", "delimiter"])
+    separator: str | None = _file(None, kinds.TEXT, "The character between fields; by default it is found.")
     encoding: str | None = _file(None, kinds.TEXT, "The encoding, such as latin-1; UTF-8 by default.")
     header: bool | None = _file(None, kinds.SWITCH, "The first line names the columns; by default this is found.")
     class_weight: Mapping[Any, float] | str | None = _objective(
-        None, kinds.CLASS_WEIGHTS, "A weight for each class.", _ALL_BUT_ONLINE, ["scale_pos_weight"])
-    cluster: Any = _errors(None, kinds.PER_ROW, "Groups of rows whose errors are related.", _FIT, ["groups"])
+        None, kinds.CLASS_WEIGHTS, "A weight for each class.", _ALL_BUT_ONLINE
+    )
+    cluster: Any = _errors(None, kinds.PER_ROW, "Groups of rows whose errors are related.", _FIT)
     start: Any = _method(
-        None, kinds.MODEL, "A model to start from, matched by the names of its terms and levels.",
-        (Face.FIT, Face.STREAM), ["warm_start", "init", "start_params"])
+        None,
+        kinds.MODEL,
+        "A model to start from, matched by the names of its terms and levels.",
+        (Face.FIT, Face.STREAM),
+    )
     checkpoint: str | PathLike[str] | None = _method(
-        None, kinds.FILE, "Keep the run's state here, so that the same call resumes if it was stopped.", _FIT)
+        None, kinds.FILE, "Keep the run's state here, so that the same call resumes if it was stopped.", _FIT
+    )
     client: Any = _run(None, kinds.CLIENT, "A Dask cluster, whose workers then read and hold the rows.")
-    # fmt: on
 
     @classmethod
     def of(cls, y: Any, given: Mapping[str, Any], face: Face = Face.FIT) -> "Options":
         """Check each option's name and value, and that this face can honour them together."""
-        refuse_unknown(given, OPTIONS)
+        refuse_unknown(given, list(OPTIONS))
         if y is not None and given.get("target") is not None:
             raise InputError("give the target once: either y or `target`")
         chosen = {name: _checked(name, value) for name, value in changed(given).items()}
@@ -202,18 +196,6 @@ def _checked(name: str, value: Any) -> Any:
     return kind.tidy(value)
 
 
-def meant_by(guess: str, known: Collection[str]) -> list[str]:
-    """Return the options that other tools know by this name."""
-    return [name for name, option in OPTIONS.items() if name in known and guess in option.guesses]
-
-
-def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
-    for name in given:
-        if name not in known:
-            hint = "".join(f"\n  did you mean `{option}`? {OPTIONS[option].help}" for option in meant_by(name, known))
-            raise UnknownOptionError(f"there is no option `{name}`{hint or suggestion(name, list(known))}")
-
-
 def takes_options(face: Face) -> Callable[[F], F]:
     """Spell out the `**options` of a function or class in its signature and docstring, for `help` and completion."""
 
@@ -224,7 +206,7 @@ def takes_options(face: Face) -> Callable[[F], F]:
         for name, option in taken_by(face).items():
             parameters.setdefault(name, inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=option.default))
             lines += [] if option.section in lines else ["", option.section]
-            lines += textwrap.wrap(f"{name} ({option.kind.expected}): {option.help}", 112, subsequent_indent="    ")
+            lines += textwrap.wrap(f"{name} ({option.kind.expected}): {option.help}", _WIDTH, subsequent_indent="    ")
         function.__signature__ = signature.replace(parameters=[*parameters.values()])  # type: ignore[attr-defined]
         function.__doc__ = "\n".join([inspect.cleandoc(function.__doc__ or ""), *lines])
         return function
@@ -239,8 +221,3 @@ def is_auto(value: Any) -> bool:
 def one_of(name: str, value: Any, choices: Any) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"`{name}` must be one of {', '.join(choices)}, not {value!r}")
-
-
-def suggestion(word: Any, choices: Sequence[str]) -> str:
-    close = difflib.get_close_matches(str(word), choices[:5000], 1)
-    return f"; did you mean {close[0]!r}?" if close else ""

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from polyak.api.options import Options, is_auto, suggestion
+from polyak.api.options import Options, is_auto
 from polyak.api.sample import has_distinct_rows
+from polyak.api.spelling import suggestion
 from polyak.api.task import Task
 from polyak.errors import InputError
 from polyak.features.dataset import Encoding

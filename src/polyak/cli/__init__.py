@@ -9,10 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from polyak.cli.output import tell
+from polyak.cli.output import BAD_INPUT, FAILED, INTERRUPTED, tell
 from polyak.errors import InputError, MissingExtraError, PolyakError
-
-FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
 
 def main() -> NoReturn:

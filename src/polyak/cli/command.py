@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, get_args, get_origin
 
 import click
 
-from polyak.api.options import meant_by
-from polyak.cli import INTERRUPTED
+from polyak.api.spelling import meant_by
+from polyak.cli.output import INTERRUPTED
 
 
 class Flag(NamedTuple):

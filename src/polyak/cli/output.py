@@ -9,6 +9,7 @@ from typing import Any
 
 from polyak.model.text import printable
 
+FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130  # exit statuses
 _FORMULA = re.compile(r"(?![-+]\d+\.?\d*$)\s*[-+=@]")
 
 

@@ -11,7 +11,8 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from polyak.api.combinations import Face
 from polyak.api.fit import fit
 from polyak.api.online import Online
-from polyak.api.options import OPTIONS, Parameters, changed, refusal, refuse_unknown
+from polyak.api.options import OPTIONS, Parameters, changed, refusal
+from polyak.api.spelling import refuse_unknown
 from polyak.engine.loss import Loss
 from polyak.engine.losses import LOSSES
 from polyak.engine.threads import use_threads

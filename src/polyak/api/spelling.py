@@ -1,0 +1,51 @@
+"""What a user meant by a name that does not exist."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from polyak.errors import InputError
+
+_MOST_COMPARED = 5000  # names; a search among more would hold up the message
+
+# What scikit-learn, R, statsmodels and pandas call our options, where spelling alone would not find them.
+_OTHER_NAMES = {
+    "loss": ("family", "objective", "link", "quantile"),
+    "l2": ("alpha", "C", "lambda", "lambda_", "penalty", "l1_ratio", "ridge"),
+    "l1": ("alpha", "lambda", "lambda_", "penalty", "l1_ratio", "lasso"),
+    "lower": ("positive",),
+    "target": ("label", "response"),
+    "weights": ("sample_weight",),
+    "missing": ("na_action", "dropna"),
+    "separator": ("sep", "delimiter"),
+    "inference": ("cov_type", "vcov"),
+    "cluster": ("groups",),
+    "method": ("solver", "optimizer", "learning_rate", "lr", "eta0"),
+    "passes": ("max_iter", "maxiter", "n_iter", "epochs"),
+    "start": ("warm_start", "start_params"),
+    "seed": ("random_state",),
+    "threads": ("n_jobs",),
+    "progress": ("verbose",),
+}
+
+
+class UnknownOptionError(InputError, TypeError):
+    """A keyword that no option has."""
+
+
+def meant_by(guess: str, known: Collection[str]) -> list[str]:
+    """Return those of the known options that other tools call by this name."""
+    return [name for name, others in _OTHER_NAMES.items() if guess in others and name in known]
+
+
+def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
+    for name in given:
+        if name not in known:
+            meant = " or ".join(map(repr, meant_by(name, known)))
+            hint = f"; did you mean {meant}?" if meant else suggestion(name, known)
+            raise UnknownOptionError(f"there is no option `{name}`{hint}")
+
+
+def suggestion(word: object, choices: Sequence[str]) -> str:
+    from difflib import get_close_matches
+
+    close = get_close_matches(str(word), choices[:_MOST_COMPARED], 1)
+    return f"; did you mean {close[0]!r}?" if close else ""
