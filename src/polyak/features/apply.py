@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from polyak.engine.jit import kernel
 from polyak.engine.rows import Dense, Rows, frozen
 from polyak.errors import InputError, UnseenLevelWarning, UnusualValueWarning
 from polyak.features.clues import count_kinds
-from polyak.features.columns import Column, Schema, is_text, refuse_infinite
+from polyak.features.columns import Column, Schema, Values, is_text, refuse_infinite
 from polyak.features.dataset import Roles
 from polyak.features.encoding import TableEncoding, number_matrix
 from polyak.features.levels import factorise
@@ -105,9 +105,7 @@ class _Surprises:
         self.rows: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.examples: dict[tuple[str, str], Any] = {}
 
-    def count(
-        self, numbers: np.ndarray, positions: list[np.ndarray], series: Mapping[str, pl.Series], batch: Batch
-    ) -> bool:
+    def count(self, numbers: np.ndarray, positions: list[np.ndarray], series: Values, batch: Batch) -> bool:
         """Returns whether the numbers are all usual, and so free of gaps."""
         mains = {term.columns: own for term, own in zip(self.encoding.factors[::-1], positions[::-1], strict=True)}
         for name, column in self.encoding.schema.items():
@@ -157,7 +155,7 @@ def _reader(role_columns: RoleColumns, columns: list[Column], target: Column | N
     return SchemaReader(replace(roles, numeric=numeric_roles(roles)), known)
 
 
-def _read(reader: SchemaReader, batch: Batch, names: list[str]) -> tuple[Batch, dict[str, pl.Series], Schema]:
+def _read(reader: SchemaReader, batch: Batch, names: list[str]) -> tuple[Batch, Values, Schema]:
     """Predictions go out batch by batch, so each must be beyond doubt."""
     names = names + numeric_roles(reader.roles) + [reader.roles.target] * (reader.roles.target is not None)
     batch = reader.observe(batch, names)
@@ -166,10 +164,10 @@ def _read(reader: SchemaReader, batch: Batch, names: list[str]) -> tuple[Batch, 
 
 
 def _with_roles(
-    rows: Rows, roles: Roles, series: Mapping[str, pl.Series], schema: Schema, batch: Batch, stop: int
+    rows: Rows, roles: Roles, series: Values, schema: Schema, batch: Batch, stop: int
 ) -> tuple[Block, np.ndarray | None]:
     size, target = batch.frame.height, None
     if roles.target is not None:
         target = given_target(series[roles.target], batch, schema) if roles.target in series else np.full(size, np.nan)
-    weights, offsets = read_weights(roles, batch, schema), read_offsets(roles, batch, schema)
+    weights, offsets = read_weights(roles, series, batch), read_offsets(roles, series, batch)
     return Block(rows, frozen(np.zeros(size)), weights, offsets, stop - size), target

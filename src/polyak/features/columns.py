@@ -106,6 +106,7 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
 
 
 Schema = Mapping[str, Column]
+Values = dict[str, pl.Series]  # columns that have been read: float64 for numbers, and keys for categories
 
 
 def is_text(values: pl.Series) -> bool:

@@ -1,4 +1,4 @@
-"""From the batches of a table to a dataset."""
+"""From the batches of a table to its survey."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace

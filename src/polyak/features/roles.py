@@ -8,7 +8,7 @@ import polars as pl
 
 from polyak.engine.rows import frozen
 from polyak.errors import InputError
-from polyak.features.columns import Schema, refuse_infinite
+from polyak.features.columns import Schema, Values, refuse_infinite
 from polyak.features.dataset import Roles
 from polyak.features.levels import factorise
 from polyak.io.arrays import is_constant
@@ -77,38 +77,33 @@ def given_target(target: pl.Series, batch: Batch, schema: Schema) -> np.ndarray:
     return np.array([label or None for label in column.levels(keys)], object)[codes]
 
 
-def read_weights(roles: Roles, batch: Batch, schema: Schema) -> np.ndarray:
-    if roles.weights is None:
-        return ABSENT
-    weights = _vector("weights", roles, batch, schema)
-    batch.refuse(weights < 0, weights, "but weights must not be negative")
-    return frozen(weights.to_numpy())
+def read_weights(roles: Roles, series: Values, batch: Batch) -> np.ndarray:
+    return ABSENT if roles.weights is None else frozen(_vector("weights", roles.weights, series, batch))
 
 
-def read_offsets(roles: Roles, batch: Batch, schema: Schema) -> np.ndarray:
+def read_offsets(roles: Roles, series: Values, batch: Batch) -> np.ndarray:
     """Add the offset to the logarithm of the exposure, which is −∞ for a row that has none."""
-    parts = [] if roles.offset is None else [_vector("offset", roles, batch, schema).to_numpy()]
+    parts = [] if roles.offset is None else [_vector("offset", roles.offset, series, batch)]
     if roles.exposure is not None:
-        exposure = _vector("exposure", roles, batch, schema)
-        batch.refuse(exposure < 0, exposure, "but exposure must not be negative")
         with np.errstate(divide="ignore"):
-            parts.append(np.log(exposure.to_numpy()))
+            parts.append(np.log(_vector("exposure", roles.exposure, series, batch)))
     return frozen(sum(parts)) if parts else ABSENT
 
 
-def counted(roles: Roles, batch: Batch, schema: Schema, target: pl.Series) -> np.ndarray:
+def counted(roles: Roles, series: Values, batch: Batch) -> np.ndarray:
     """Mark the rows with some weight and some exposure. Those with no exposure may have no events."""
-    weights = read_weights(roles, batch, schema)
+    weights, target = read_weights(roles, series, batch), series[roles.target]
     wanted = weights > 0 if len(weights) else np.ones(len(target), bool)
     if roles.exposure is not None:
-        unexposed = wanted & (_vector("exposure", roles, batch, schema) == 0).to_numpy()
+        unexposed = wanted & (_vector("exposure", roles.exposure, series, batch) == 0)
         batch.refuse(unexposed & (target.to_numpy() != 0), target, "but it must be 0 where the exposure is 0")
         wanted &= ~unexposed
     return wanted
 
 
-def _vector(role: str, roles: Roles, batch: Batch, schema: Schema) -> pl.Series:
-    values = batch.frame[getattr(roles, role)]
-    numbers, _ = schema[values.name].numbers(values, batch)
-    batch.refuse(~numbers.is_finite().fill_null(False), values, f"but every row needs a finite number as {role}")
+def _vector(role: str, name: str, series: Values, batch: Batch) -> np.ndarray:
+    numbers = series[name].to_numpy()
+    batch.refuse(~np.isfinite(numbers), batch.frame[name], f"but every row needs a finite number as {role}")
+    if role != "offset":
+        batch.refuse(numbers < 0, series[name], f"but {role} must not be negative")
     return numbers

@@ -16,7 +16,7 @@ from msgspec import structs
 
 from polyak.errors import InputError
 from polyak.features.clues import MARKS, ORDERS, SAMPLE, Clues, Sign, count_kinds
-from polyak.features.columns import Column, Kind, Schema, is_text, keys_of, typed_kind
+from polyak.features.columns import Column, Kind, Schema, Values, is_text, keys_of, typed_kind
 from polyak.features.dataset import ReadAgain, Roles
 from polyak.features.dates import hundred_years
 from polyak.features.levels import GAP, as_text
@@ -50,7 +50,7 @@ class SchemaReader:
                 self.clues[values.name].signs.setdefault(Sign.POINT, "numbers with a decimal point")
         shown = self._shown()
         if doubtful := [values.name for values in parsed if self._needs_spelling(values, shown)]:
-            batch = replace(batch, frame=batch.frame.with_columns(batch.as_written(dict.fromkeys(doubtful))))
+            batch = replace(batch, frame=batch.frame.with_columns(batch.as_written(set(doubtful))))
         for name in doubtful:
             self._observe(batch.frame[name], batch)
         return batch
@@ -60,8 +60,8 @@ class SchemaReader:
         shown = self._shown()
         return self.known | {name: self._column(name, shown) for name, clues in self.clues.items() if clues.kind}
 
-    def read(self, batch: Batch, names: Iterable[str], schema: Schema) -> dict[str, pl.Series]:
-        """Return float64 for numbers and keys for categories. A column that has had no value yet is left out."""
+    def read(self, batch: Batch, names: Iterable[str], schema: Schema) -> Values:
+        """A column that has had no value yet is left out."""
         series = {}
         for name in filter(schema.__contains__, names):
             column, values = schema[name], batch.frame.get_column(name)

@@ -14,7 +14,7 @@ from msgspec import structs
 from polyak.engine.rows import Rows, frozen
 from polyak.errors import InputError
 from polyak.features.clues import Sign
-from polyak.features.columns import Column, Schema, keys_of, refuse_infinite
+from polyak.features.columns import Column, Schema, Values, keys_of, refuse_infinite
 from polyak.features.dataset import Findings, Roles
 from polyak.features.encoding import number_matrix
 from polyak.features.levels import GAP, Vocabulary, factorise
@@ -44,7 +44,7 @@ class Survey:
         self.is_ragged = False  # whether rows may lack some columns, as in JSON lines
         self.notes: list[str] = []
         self.layout = Layout()
-        self._layouts: list[tuple[list[str], list[Key]]] = []  # the numbers and the codes in each draft
+        self._contents: list[tuple[list[str], list[Key]]] = []  # the numbers and the codes in each draft
         self._with_roles = [name for name in [roles.target] if name is not None] + numeric_roles(roles)
 
     def admit(self, names: list[str], batch: Batch) -> None:
@@ -57,29 +57,29 @@ class Survey:
 
     def add(self, batch: Batch) -> list[np.ndarray] | None:
         """Return the draft: numbers with NaN for gaps, the tallies' codes, the target, weights and offsets."""
-        roles, names = self.roles, [*self.features.names, *self._with_roles]
+        roles, reader = self.roles, self.reader
         self.offered += batch.frame.height
         self.notes += batch.notes
         self.layout = self.layout.filled_from(batch.layout)
-        batch = batch if roles.target is None else self._usable_rows(batch)
+        batch = reader.observe(batch, [*self.features.names, *self._with_roles])
+        schema = reader.schema()
+        series = reader.read(batch, self._with_roles, schema)
+        if roles.target is not None:
+            batch, series = self._usable_rows(batch, series, schema)
         if not (size := batch.frame.height):
             return None
-        batch = self.reader.observe(batch, names)
-        schema = self.reader.schema()
-        series = self.reader.read(batch, names, schema)
+        series |= reader.read(batch, self.features.names, schema)
         if roles.cluster is not None:
             groups = keys_of(batch.frame[roles.cluster])
-            missing = _gap_levels(
-                groups, Column(groups.name, "category", na_values=self.reader.na_values, typed=not batch.untyped)
-            )
-            batch.refuse(missing, groups, "but every row needs a cluster")
+            column = Column(groups.name, "category", na_values=reader.na_values, typed=not batch.untyped)
+            batch.refuse(_gaps(groups, column), groups, "but every row needs a cluster")
             self.clusters.append(self.groups.code(groups))
-        weights = read_weights(roles, batch, schema)
+        weights = read_weights(roles, series, batch)
         numbers, codes = self.features.add(series, schema, weights, batch)
-        self._layouts.append(([values.name for values in numbers], list(codes)))
+        self._contents.append(([values.name for values in numbers], list(codes)))
         y = np.zeros(size) if roles.target is None else self._target(series[roles.target], schema, batch)
         coded = np.array(list(codes.values()), np.uint32).reshape(len(codes), size)
-        return [number_matrix(numbers, size), coded, y, weights, read_offsets(roles, batch, schema)]
+        return [number_matrix(numbers, size), coded, y, weights, read_offsets(roles, series, batch)]
 
     def merge(self, other: "Survey") -> None:
         """Take over what a survey of the rows that follow has learnt. This one's drafts stay valid."""
@@ -101,6 +101,7 @@ class Survey:
         """Raises ReadAgain if the drafts are of no use."""
         roles, rows, notes = self.roles, self.features.rows, list(self.notes)
         if not rows:
+            self.reader.settle()  # which may tell why no target could be read
             why = "no row with both a target and a positive weight" if self.offered else "no rows"
             raise InputError(f"the table has {why}")
         if self.dropped:
@@ -122,8 +123,10 @@ class Survey:
             if (structs.replace(target, typed=False).levels(pl.Series(labels)) == GAP).any():
                 target = target.for_all_sources()
         encoding = propose(self.features, schema, self.reader, notes)
-        encoding = replace(encoding, roles=tuple(schema[name] for name in numeric_roles(roles)), target=target)
-        encoding = replace(encoding, layout=replace(self.layout, target=roles.target if self.layout.width else None))
+        layout = replace(self.layout, target=roles.target if self.layout.width else None)
+        encoding = replace(
+            encoding, roles=tuple(map(schema.__getitem__, numeric_roles(roles))), target=target, layout=layout
+        )
         clusters = None
         if self.clusters:
             groups = Column(roles.cluster, "category", typed=True).levels(self.groups.values())
@@ -142,7 +145,7 @@ class Survey:
         ]
 
         def finished(index: int, arrays: Sequence[np.ndarray]) -> Block:
-            (measured, keys), (numbers, codes, y, weights, offsets) = self._layouts[index], arrays
+            (measured, keys), (numbers, codes, y, weights, offsets) = self._contents[index], arrays
             if measured != wanted:  # a column that the draft lacks had shown only gaps until then
                 at = {name: j for j, name in enumerate(measured)}
                 if not at.keys() >= set(wanted):
@@ -157,31 +160,22 @@ class Survey:
 
     def storage(self, found: Findings) -> tuple[int, Rows]:
         """Count the values that the rows keep, and make a blank row that is stored as they are."""
-        numbers, positions = (
-            np.zeros((1, len(found.encoding.numbers))),
-            [np.zeros(1, np.int32)] * len(found.encoding.factors),
-        )
-        blank = found.encoding.rows(numbers, positions, complete=True)
+        encoding = found.encoding
+        positions = [np.zeros(1, np.int32)] * len(encoding.factors)
+        blank = encoding.rows(np.zeros((1, len(encoding.numbers))), positions, complete=True)
         return blank.stored * found.rows, blank
 
-    def _usable_rows(self, batch: Batch) -> Batch:
-        """Keep the rows that have a target, weight and exposure. The others must leave no trace, not even a level."""
-        batch = self.reader.observe(batch, self._with_roles)
-        schema, target = self.reader.schema(), batch.frame[self.roles.target]
-        if (column := schema.get(target.name)) is None:
-            gaps = np.ones(len(target), bool)
-        elif column.kind == "category":
-            gaps = _gap_levels(keys_of(target), column)
-        else:
-            target, unread = column.numbers(target, batch)
-            gaps = np.isnan(target.to_numpy())
-            gaps = gaps if unread is None or column.lenient else gaps & ~unread.to_numpy()
+    def _usable_rows(self, batch: Batch, series: Values, schema: Schema) -> tuple[Batch, Values]:
+        """Keep the rows that have a target, weight and exposure. The others bring no level and move no mean."""
+        name = self.roles.target
+        gaps = _gaps(series[name], schema[name]) if name in series else np.ones(batch.frame.height, bool)
         if gaps.any():
             self.dropped += int(gaps.sum())
-            self.reader.clues[target.name].note(Sign.SPELT)
-            batch, target = batch.keep(~gaps), target.filter(~gaps)
-        wanted = counted(self.roles, batch, schema, target)
-        return batch if wanted.all() else batch.keep(wanted)
+            self.reader.clues[name].note(Sign.SPELT)
+            batch, series = _kept(batch, series, ~gaps)
+        if gaps.all() or (wanted := counted(self.roles, series, batch)).all():
+            return batch, series
+        return _kept(batch, series, wanted)
 
     def _target(self, target: pl.Series, schema: Schema, batch: Batch) -> np.ndarray:
         if schema[target.name].kind != "category":
@@ -191,8 +185,15 @@ class Survey:
         return np.zeros(len(target)) if codes is None else codes.astype(np.float64)
 
 
-def _gap_levels(keys: pl.Series, column: Column) -> np.ndarray:
+def _kept(batch: Batch, series: Values, wanted: np.ndarray) -> tuple[Batch, Values]:
+    return batch.keep(wanted), {name: values.filter(wanted) for name, values in series.items()}
+
+
+def _gaps(values: pl.Series, column: Column) -> np.ndarray:
+    """Mark the gaps in a column that has been read."""
+    if column.kind != "category":
+        return np.isnan(values.to_numpy())
     if column.typed and column.na_values is None:
-        return keys.is_null().to_numpy()
-    codes, distinct = factorise(keys)
+        return values.is_null().to_numpy()
+    codes, distinct = factorise(values)
     return (column.levels(distinct) == GAP).to_numpy()[codes]
