@@ -4,6 +4,8 @@ import datetime
 import io
 import json
 import os
+import string
+import struct
 import sys
 import zipfile
 
@@ -86,6 +88,19 @@ def test_a_delta_table_gives_its_current_rows(tmp_path):
     for inside in (tmp_path / "part=1", f"{tmp_path}/*/*.parquet"):
         with pytest.raises(InputError, match="Delta table"):
             read(inside)
+
+
+def test_a_deletion_vector_hides_its_rows(tmp_path):
+    write_deltalake(tmp_path, SMALL, configuration={"delta.enableDeletionVectors": "true"})
+    bitmap = struct.pack("<IQIIIHHIHH", 1681511377, 1, 0, 12346, 1, 0, 1, 16, 0, 2)  # rows 0 and 2, by Delta's protocol
+    z85 = string.digits + string.ascii_letters + ".-:+=^!/*?&<>()[]{}@%$#"
+    inline = "".join(z85[word // 85**k % 85] for word in struct.unpack(">9I", bitmap) for k in (4, 3, 2, 1, 0))
+    vector = {"storageType": "i", "pathOrInlineDv": inline, "sizeInBytes": len(bitmap), "cardinality": 2}
+    (log,) = (tmp_path / "_delta_log").glob("*.json")
+    actions = list(map(json.loads, log.read_text().splitlines()))
+    next(action["add"] for action in actions if "add" in action)["deletionVector"] = vector
+    log.write_text("\n".join(map(json.dumps, actions)))
+    assert_same(read(tmp_path), read(SMALL[1]))
 
 
 @pytest.mark.parametrize("inside", ["", "/data", "/data/*.parquet"])
