@@ -101,7 +101,7 @@ class Estimate:
             noise=float(trace) / (2 * sums.weight),
         )
         for cause, directions in sorted(null.items()):
-            bars.withhold(directions.any(axis=1), cause)
+            bars.withhold(np.count_nonzero(directions, axis=1) > 0, cause)
         return self._judged(bars, sums, bread, meat, stderr / np.sqrt(bread.variances))
 
     def _judged(self, bars: ErrorBars, sums: Sums, bread: Bread, meat: Meat, stderr: np.ndarray) -> ErrorBars | str:

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ def from_passes(
     searched = design.size * estimate.free.size >= _ALL_EXACT and design.size >= _MOSTLY_HIGH * design.width
     with_meat = clusters is None and (kind == "hc0" or (kind == "robust" and searched))
     costly = design.stored**2 / design.size > _SINGLE_PRODUCTS and design.width > _SINGLE_COLUMNS
-    wanted = {"meat": with_meat, "gradient": not estimate.converged}
+    wanted: dict[str, Any] = {"meat": with_meat, "gradient": not estimate.converged}
     single = single and costly and multiplies_densely(design.storage)
     bread = estimate.bread(sums := design.reduce(partial(replace(scorer, single=single).sums, **wanted)))
     if single and (isinstance(bread, str) or not bread.suits_float32(sums)):

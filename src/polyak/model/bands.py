@@ -1,6 +1,7 @@
 """Intervals for the predicted mean: found for the margin, whose error is near normal, and put through the link."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -40,7 +41,8 @@ class Bands:
         reach = stderr * bars.critical(self.level, df)
         reach[:, self.model.encoding.lacks_level(block.rows)] = np.nan
         bounds = np.stack([centres - reach, centres + reach], axis=-1)
-        return Logistic().mean(bounds.swapaxes(0, 1)) if z.ndim > 1 else loss.mean(bounds[0])
+        with np.errstate(over="ignore"):  # an interval with 1 df can reach infinity
+            return Logistic().mean(bounds.swapaxes(0, 1)) if z.ndim > 1 else loss.mean(bounds[0])
 
 
 def _product(block: Block, slopes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
@@ -50,5 +52,5 @@ def _product(block: Block, slopes: np.ndarray, matrix: np.ndarray) -> np.ndarray
 
 
 def _magnitude(block: Block, slopes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    values, *places = block.rows  # every storage has its values first
-    return _product(block._replace(rows=block.rows._make([frozen(np.abs(values)), *places])), np.abs(slopes), matrix)
+    rows: Any = block.rows  # every storage has its values first
+    return _product(block._replace(rows=type(rows)(frozen(np.abs(rows[0])), *rows[1:])), np.abs(slopes), matrix)

@@ -91,7 +91,7 @@ class Fitted:
         """The covariance of the intercept and then `coef`, class by class for softmax. It is NaN where unknown."""
         count, size = self.theta.shape
         listed = (np.arange(count)[:, None] * size + np.r_[0, self.shown + 1]).ravel()
-        if self.errors is None or not self.errors.root.size:
+        if self.errors is None or not len(self.errors.root):
             return np.broadcast_to(np.nan, (len(listed), len(listed)))  # a view, as a wide model's would not fit
         return self.errors.covariance()[np.ix_(listed, listed)]
 
@@ -115,7 +115,7 @@ class Fitted:
     def require_errors(self, purpose: str, covariance: bool = False) -> ErrorBars:
         if self.errors is None:
             raise InputError(f"{purpose} needs error bars, and this model has none: {self.why_no_errors}")
-        if covariance and not self.errors.root.size:
+        if covariance and not len(self.errors.root):
             raise InputError(f"{purpose} needs a covariance, and random scaling treats each coefficient alone")
         return self.errors
 
