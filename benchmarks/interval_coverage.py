@@ -175,7 +175,7 @@ def cells() -> Iterator[Cell]:
         yield Cell(f"squared, {count} clusters, {sizes}", partial(clusters, "squared", count, sizes, False), share=0.6)
     for (loss, nested), count in product([("logistic", False), ("poisson", False), ("squared", True)], (5, 50)):
         name = f"{loss}, {count} clusters, 1/k{', nested effects' * nested}"
-        yield Cell(name, partial(clusters, loss, count, "1/k", nested), share=0.4)
+        yield Cell(name, partial(clusters, loss, count, "1/k", nested), share=1.0 if nested else 0.5)
     yield Cell("quantile, random scaling", quantile, share=0.25)
     yield Cell("wide, random scaling", wide, share=0.02)
     yield Cell("minimize, random scaling", oracle, share=0.5)

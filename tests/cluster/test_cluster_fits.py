@@ -181,6 +181,13 @@ def test_frames_give_the_model_of_one_machine(client):
     assert_same_model(polyak.fit(dask_frame(frame), client=client, **options), near)
 
 
+def test_clusters_that_span_the_workers_get_the_jackknife_of_one_machine(client):
+    rng = np.random.default_rng(0)
+    frame = pd.DataFrame({"x": rng.normal(size=2000), "firm": rng.zipf(1.5, 2000) % 200, "y": rng.normal(size=2000)})
+    far = polyak.fit(dd.from_pandas(frame, 4), target="y", cluster="firm", client=client)
+    np.testing.assert_allclose(far.intervals(), polyak.fit(frame, target="y", cluster="firm").intervals(), rtol=1e-6)
+
+
 def test_the_default_ridge_does_not_depend_on_the_partitions(client):
     X, y = sorted_by_label(70, 40)
     far, near = polyak.fit(da.from_array(X, chunks=(uneven(70), -1)), y, client=client), polyak.fit(X, y, threads=1)

@@ -116,6 +116,7 @@ def test_clusters_may_take_turns(monkeypatch):
     at_once = polyak.fit(X, y, cluster=groups).covariance
     monkeypatch.setattr(clusters, "_TABLE_VALUES", 30)
     np.testing.assert_allclose(polyak.fit(X, y, cluster=groups).covariance, at_once)
+    assert polyak.fit(X, y, cluster=groups, passes=6).passes <= 6
     assert notes(polyak.fit(np.column_stack([X, groups == 0]), y, cluster=groups)) == {"x3": "one cluster"}
 
 
