@@ -26,24 +26,70 @@ class Setting:
     numbers: int
     levels: tuple[int, ...] = ()  # with none, the data is a matrix
     density: float = 1.0
+    gaps: float = 0.0
     losses: tuple[str, ...] = MAIN
     options: dict = field(default_factory=dict)
     lowered: dict = field(default_factory=dict)
 
 
+MANY_ROWS = {
+    "api.rank._SAMPLE_ROWS": 200,
+    "api.rank._TILE_VALUES": 4000,
+    "api.solving._TINY_VALUES": 0,
+    "inference.leverage._TILE_VALUES": 4000,
+    "inference.passes._ALL_EXACT": 0,
+    "inference.passes._SAMPLE_ROWS": 3000,
+    "inference.sums._CACHED_VALUES": 20_000,
+    "io.source._LARGEST_BLOCK": 40_000,
+    "io.source._SMALLEST_BLOCK": 20_000,
+    "model.bands._PIECE_VALUES": 500,
+    "model.prediction._CACHED_VALUES": 16,
+    "solvers.direct._TINY": 0,
+    "solvers.plan._INTERIOR_ROWS": 0,
+}
+OUT_OF_MEMORY = {
+    "features.matrix_survey._PIECE_VALUES": 5000,
+    "io.batch.BATCH_CELLS": 5000,
+    "io.files.content.CHUNK_BYTES": 50_000,
+    "io.spool.MEMORY_BUDGET": 0,
+    "objective.design._KEPT_ROWS": 2000,
+    "solvers.newton._SAMPLE_VALUES": 20_000,
+}
+SINGLE_PRECISION = {
+    "inference.passes._SINGLE_COLUMNS": 0,
+    "inference.passes._SINGLE_PRODUCTS": 0,
+    "solvers.newton._SINGLE_COLUMNS": 0,
+    "solvers.newton._SINGLE_COST": 0,
+}
+MANY_COLUMNS = {
+    "api.penalties._NARROW": 20,
+    "solvers.compress._WIDEST": 0,
+    "solvers.newton.MATRIX_LIMIT": 20,
+    "solvers.newton._WHOLE_PARAMETERS": 20,
+    "solvers.plan._CACHED_COLUMNS": 20,
+    "solvers.plan._LASSO_COLUMNS": 5,
+    "solvers.row_space._MOST_ROWS": 0,
+}
 MANY_LEVELS = {"api.penalties._MANY_LEVELS": 100}
+SAMPLED = MANY_LEVELS | OUT_OF_MEMORY | {"api.folds._MOST_ROWS": 1500}
+
 SETTINGS = {
     "tiny matrix": Setting(300, 4, losses=tuple(LOSSES)),
-    "small table": Setting(1500, 2, (3, 6), losses=tuple(LOSSES)),
-    "long matrix": Setting(60_000, 6, losses=(*MAIN, *ROBUST)),
-    "long table": Setting(60_000, 2, (3, 12), losses=(*MAIN, "softmax")),
-    "thin levels": Setting(1200, 1, (3, 200), losses=(*MAIN, "softmax", *ROBUST), lowered=MANY_LEVELS),
+    "small table": Setting(1500, 2, (3, 6), losses=(*MAIN, "softmax", *ROBUST)),
+    "rare levels": Setting(500, 1, (40,), losses=("logistic", "poisson")),
+    "gaps and crosses": Setting(1500, 2, (3, 4), gaps=0.1, options={"interactions": [("g0", "g1"), ("x0", "g0")]}),
+    "long matrix": Setting(25_000, 4, losses=("logistic", "huber")),
+    "as if long": Setting(5000, 6, losses=(*MAIN, *ROBUST), lowered=MANY_ROWS | SINGLE_PRECISION),
+    "as if on disk": Setting(5000, 2, (3, 8), losses=(*MAIN, "softmax"), lowered=MANY_ROWS | OUT_OF_MEMORY),
+    "thin levels": Setting(1200, 1, (3, 120), losses=(*MAIN, *ROBUST), lowered=MANY_LEVELS),
     "only levels": Setting(3000, 0, (2, 400), lowered=MANY_LEVELS),
-    "wide sparse": Setting(300, 500, density=0.1),
+    "wide sparse": Setting(200, 300, density=0.1),
     "wide dense": Setting(60, 400),
+    "as if wider": Setting(150, 60, density=0.3, losses=("squared", "softmax"), lowered=MANY_COLUMNS),
     "lasso": Setting(400, 12, (8,), options={"l1": "auto"}),
-    "sampled ridge": Setting(3000, 1, (3, 400), lowered=MANY_LEVELS | {"api.folds._MOST_ROWS": 1000}),
-    "sampled levels": Setting(5000, 0, (30, 700), lowered=MANY_LEVELS | {"api.folds._MOST_ROWS": 1500}),
+    "as if a wide lasso": Setting(400, 6, (8,), losses=("logistic",), options={"l1": "auto"}, lowered=MANY_COLUMNS),
+    "sampled rows": Setting(4000, 1, (3, 400), losses=("squared", "logistic"), lowered=SAMPLED),
+    "sampled levels": Setting(5000, 0, (30, 700), losses=("logistic", "poisson"), lowered=SAMPLED),
 }
 
 
@@ -89,6 +135,8 @@ def case_for(name, loss):
     for k, count in enumerate(setting.levels):
         codes = rng.integers(count, size=setting.rows)
         X[f"g{k}"], signal = [f"v{code}" for code in codes], signal + rng.normal(size=count)[codes]
+    if setting.gaps:
+        X["x1"] = X.x1.mask(rng.random(setting.rows) < setting.gaps)
     y = target(LOSSES[loss], signal[:, None])
     return Case(X, y, X[:40], {"loss": loss, **setting.options})
 
@@ -105,10 +153,10 @@ def assert_same(answer, expected):
     if bounds is None:
         np.testing.assert_allclose(means, expected_means, atol=0.01 * expected_means.std(), rtol=0)
         return
-    widths = np.ptp(expected_bounds, axis=-1)
-    assert np.isfinite(widths).all()
+    np.testing.assert_array_equal(np.isnan(bounds), np.isnan(expected_bounds))
+    widths = np.nan_to_num(np.ptp(expected_bounds, axis=-1), nan=expected_means.std() / 3)
     assert np.max(np.abs(means - expected_means) / widths) < 0.03
-    assert np.max(np.abs(bounds - expected_bounds) / widths[..., None]) < 0.04
+    assert np.nanmax(np.abs(bounds - expected_bounds) / widths[..., None]) < 0.04
 
 
 def over(wanted=lambda setting, loss: True):
@@ -121,6 +169,13 @@ def case(name, loss, monkeypatch):
     for constant, value in SETTINGS[name].lowered.items():
         monkeypatch.setattr(f"polyak.{constant}", value)
     return case_for(name, loss)
+
+
+@over(lambda setting, _: MANY_ROWS.keys() <= setting.lowered.keys())
+def test_both_sides_of_the_thresholds_agree(case, name, loss, monkeypatch):
+    lowered = expected_for(name, loss)
+    monkeypatch.undo()
+    assert_same(case.answer(), lowered)
 
 
 @over(lambda _, loss: loss != "binomial")  # whose weights are trials
@@ -152,7 +207,7 @@ def test_the_units_of_columns(case, name, loss):
     numbers, rng = case.X.filter(like="x").columns, np.random.default_rng(1)
     scales = rng.choice([-1, 1], len(numbers)) * 10 ** rng.uniform(-5, 5, len(numbers))
     origins = scales * rng.uniform(0, 1000, len(numbers))
-    if len(numbers) > len(case.y):  # the columns of a wide matrix are taken to share a unit
+    if "wide" in name and not case.is_table:  # the columns of a wide matrix are taken to share a unit
         scales, origins = np.full(len(numbers), 1234.5), np.zeros(len(numbers))
 
     def converted(X):
@@ -163,8 +218,8 @@ def test_the_units_of_columns(case, name, loss):
 
 @over(lambda _, loss: loss in ("squared", "gamma", "tweedie", *ROBUST))
 def test_the_unit_of_the_target(case, name, loss):
-    means, bounds = replace(case, y=case.y * 1e4).answer()
-    assert_same((means / 1e4, None if bounds is None else bounds / 1e4), expected_for(name, loss))
+    means, bounds = replace(case, y=case.y * 2540).answer()
+    assert_same((means / 2540, None if bounds is None else bounds / 2540), expected_for(name, loss))
 
 
 @over(lambda _, loss: loss in ROBUST)

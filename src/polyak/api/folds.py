@@ -20,7 +20,7 @@ _PASSES_TO_SAMPLE = 12  # with fewer left, those that a sample by contents takes
 _ROUNDS = 3  # of telling rows apart by the company that their columns keep
 _TIED = 1e-9  # keys, whose spread is about 1, that are closer than this differ by rounding alone
 _MIXED = 0.1  # the share of unusual targets that must recur with other targets, for a design to count as discrete
-_FEW_INDICATORS = 5  # in a row, up to which equal rows are to be expected whatever the target
+_FEW_ENTRIES, _FEW_KINDS = 5, 30  # rows this short repeat by chance, if they are indicators or of so few kinds
 
 
 class Folds:
@@ -33,15 +33,15 @@ class Folds:
         self.spread = Spread.of(read.design)
         block, counts, *_ = distinct_rows(read, self.spread, copies, limit)
         if isinstance(problem.loss, Binomial):
-            block, counts = _as_outcomes(block, counts)
+            block, counts = _as_outcomes(block)
         elif counts.max() == 1 and not (block.weights % 1).any():  # whole weights with no repeats: a table of counts
             counts = block.weights
         self.sample = winsorised(problem.on(block))  # or the size of an outlier would swamp the held-out loss
-        targets = _target_ranks(block, problem.loss.classifies)
+        targets = _target_ranks(block)
         groups = _rank_by_columns(self.sample.design, self.spread, targets)
         cells = _ranks(groups * block.size + targets)
         self.order = np.argsort(cells * block.size + _ranks(block.offsets) if len(block.offsets) else cells)
-        repeats = _may_repeat(targets, cells.max() - groups.max(), self.spread)
+        repeats = _may_repeat(targets, groups, cells, self.spread)
         self.draws = np.where(repeats, np.maximum(np.rint(counts), 1), 1).astype(np.int64)[self.order]
         self.observations = float(self.draws.sum() * problem.design.weight / block.total_weight)  # in all the rows
 
@@ -63,7 +63,7 @@ class Folds:
                 return
 
 
-def _as_outcomes(block: Block, counts: np.ndarray) -> tuple[Block, np.ndarray]:
+def _as_outcomes(block: Block) -> tuple[Block, np.ndarray]:
     """Turn each proportion of several trials into a row of successes and a row of failures."""
     several = block.weights > 1
     y = np.r_[np.where(several, 1, block.y), np.zeros(block.size)]
@@ -72,10 +72,10 @@ def _as_outcomes(block: Block, counts: np.ndarray) -> tuple[Block, np.ndarray]:
     return block.take(kept % block.size)._replace(y=frozen(y[kept]), weights=frozen(weights[kept])), weights[kept]
 
 
-def _target_ranks(block: Block, are_classes: bool) -> np.ndarray:
-    """Rank the targets, which leaves no trace of their unit or outliers. Classes go by weight, not by name."""
+def _target_ranks(block: Block) -> np.ndarray:
+    """Rank the targets by their total weight and then by value, which leaves no trace of units, outliers or names."""
     ranks = _ranks(block.y)
-    return np.bincount(ranks, block.weights).argsort(kind="stable").argsort()[ranks] if are_classes else ranks
+    return np.bincount(ranks, block.weights).argsort(kind="stable").argsort()[ranks]
 
 
 def _rank_by_columns(design: Design, spread: Spread, targets: np.ndarray) -> np.ndarray:
@@ -104,13 +104,16 @@ def _ranks(values: np.ndarray, tolerance: float = 0.0) -> np.ndarray:
     return ranks
 
 
-def _may_repeat(targets: np.ndarray, further_targets: int, spread: Spread) -> np.ndarray:
-    """Mark the rows whose copies are separate draws, and so must be dealt separately.
+def _may_repeat(targets: np.ndarray, groups: np.ndarray, cells: np.ndarray, spread: Spread) -> np.ndarray:
+    """Mark the rows whose copies are separate draws. A group has equal columns, and a cell an equal target too.
 
     In a discrete design they are: to hold out all the failures of a level, and train on its successes, would set every
     fold against the others. But copies of a document or a measurement are one draw, which would leak between folds.
     """
-    shared = np.bincount(targets)
-    mixed = further_targets > _MIXED * (len(targets) - shared.max())
-    indicators = np.allclose(spread.variances, spread.means * (1 - spread.means))
-    return (shared[targets] > 1) & (mixed or (indicators and spread.means.sum() < _FEW_INDICATORS + 0.5))
+    count, means = cells.max() + 1, spread.means
+    sharing = np.bincount(targets, 1 / np.bincount(cells)[cells]).round()  # how many cells have each target
+    is_mixed = count - (groups.max() + 1) > _MIXED * (count - sharing.max())
+    # With no intercept, variances are taken about zero.
+    are_indicators = any(np.allclose(spread.variances, own, atol=0) for own in (means - means**2, means))
+    is_short = round(means.sum() if are_indicators else np.count_nonzero(spread.variances)) <= _FEW_ENTRIES
+    return (is_short and count <= _FEW_KINDS) | ((sharing[targets] > 1) & (is_mixed or (is_short and are_indicators)))

@@ -81,7 +81,7 @@ class Parameters:
         (Face.FIT, Face.PARTIAL_FIT),
     )
     weight_kind: str = _errors(
-        "sampling", kinds.choice("sampling", "frequency"), "A frequency counts identical rows.", _FIT
+        "sampling", kinds.choice("sampling", "frequency"), "A frequency counts identical rows.", _FIT_AND_PATH
     )
 
     method: "str | Method" = _method(

@@ -9,7 +9,7 @@ import numpy as np
 from polyak.api.options import Options, is_auto
 from polyak.api.sample import has_distinct_rows
 from polyak.api.spelling import suggestion
-from polyak.api.task import Task
+from polyak.api.task import Task, with_penalty
 from polyak.errors import InputError
 from polyak.features.dataset import Encoding
 from polyak.objective.penalty import Penalty
@@ -38,7 +38,7 @@ class Columns:
         return self._places[key]
 
     def vector(self, option: str, given: Any, default: float) -> float | np.ndarray:
-        """A number, or one for each column."""
+        """Return an option's value as a number, or as one for each column."""
         width = self.encoding.width
         if given is None:
             return default
@@ -64,7 +64,7 @@ class Columns:
         return values if values.ndim else float(values)
 
     def penalised(self, exempt: Any) -> float | np.ndarray:
-        """1 for each column that the penalty applies to."""
+        """Return 1 for each column that the penalty applies to, and 0 for the exempt."""
         keys = [exempt] if isinstance(exempt, str | int) else list(() if exempt is None else exempt)
         if not keys:
             return 1.0
@@ -75,7 +75,7 @@ class Columns:
 
 
 def stated_penalty(options: Options, columns: Columns) -> Penalty:
-    """The penalty as given, with 0 for a part that is still to be chosen."""
+    """Return the penalty as given, with 0 for a part that is still to be chosen."""
     mask = columns.penalised(options.exempt)
     l2, l1 = (
         0.0 if is_auto(given) else columns.vector(name, given, 0.0)
@@ -88,12 +88,12 @@ def stated_penalty(options: Options, columns: Columns) -> Penalty:
 
 
 def why_ridge(task: Task, for_error_bars: bool = False) -> str | None:
-    """Why the default is a ridge here, or None for a narrow problem, which is left unpenalised.
+    """Say why the default is a ridge here. Return None for a narrow problem, which is left unpenalised.
 
     Shrinking many thin levels predicts better but voids their intervals, so not if error bars were asked for.
     """
     design, outputs, observations = task.problem.design, task.problem.outputs, task.observations
-    columns = design.width - sum(group.reference is not None for group in design.categories) + design.has_intercept
+    columns = int(with_penalty(task.problem, Penalty.of(design.width)).movable.sum())
     for category in () if for_error_bars else design.categories:
         levels = category.stop - category.start
         if levels > _MANY_LEVELS or (levels > _FEW_LEVELS and observations < _THIN * levels):

@@ -20,6 +20,7 @@ _WITH_TARGET = 2  # a hash is of either projection of a row, or of the first wit
 _WRAPS = 10_007  # turns of a hash in one standard deviation: enough to scatter rows, too few to be moved by rounding
 _RUNG = 0.8  # from one ceiling to the next
 _MOST_ALIKE = 3  # distinct rows to a hash, beyond which it samples whole kinds of rows
+_GLANCE = 20  # a sample this many times smaller can show that, and save a pass
 _HEAVY = 50  # times the usual copies of a row, beyond which its luck would shape the sample
 _MISSED = 0.2  # of what a sample should weigh, beyond which it has lost such a row
 
@@ -80,9 +81,11 @@ def distinct_rows(problem: Problem, spread: Spread, copies: Copies, limit: int) 
     theta = spread.projections(design, design.reduce(partial(_covariances, mean)) if design.size > limit else 0.0)
     for kind in range(0 if problem.loss.classifies or problem.loss.can_separate else _WITH_TARGET, _WITH_TARGET + 1):
         task = partial(_tally, theta, mean, deviation, kind, copies, limit)
+        if design.size > limit and kind < _WITH_TARGET and _is_coarse(task(design.sample(limit // _GLANCE))[0]):
+            continue
         parts = design.reduce(task, partial(_gathered, limit))
         found = _merged(limit, parts) if len(parts) > 1 else parts[0]
-        if found.ceiling == 1 or _is_fair(found, weight, kind):
+        if found.ceiling == 1 or (not _is_coarse(found) and (kind < _WITH_TARGET or _is_even(found, weight))):
             return found
     return task(design.sample(limit))[0]
 
@@ -94,11 +97,13 @@ def has_distinct_rows(design: Design, count: int) -> bool:
     return any(len(np.unique(rows.products(theta)[0] + rows.y)) >= count for rows in samples)
 
 
-def _is_fair(found: Tally, weight: float, kind: int) -> bool:
-    if len(found.hashes) >= _MOST_ALIKE * len(np.unique(found.hashes)):
-        return False
+def _is_coarse(found: Tally) -> bool:
+    return len(found.hashes) >= _MOST_ALIKE * len(np.unique(found.hashes))
+
+
+def _is_even(found: Tally, weight: float) -> bool:
     missed = abs(found.block.total_weight / (found.ceiling * weight) - 1)
-    return bool(kind < _WITH_TARGET or (missed < _MISSED and found.copies.max() < _HEAVY * np.median(found.copies)))
+    return bool(missed < _MISSED and found.copies.max() < _HEAVY * np.median(found.copies))
 
 
 def _moments(rows: DesignRows) -> np.ndarray:
@@ -114,7 +119,8 @@ def _tally(
 ) -> list[Tally]:
     block, projections = rows.block._replace(weights=frozen(rows.weights)), rows.products(theta)
     target = (block.y - mean) / deviation + (block.offsets if len(block.offsets) else 0)
-    turns = _WRAPS * (projections[0] + target if kind == _WITH_TARGET else projections[kind])
+    # The phase keeps a projection of exactly zero from passing under every ceiling.
+    turns = _WRAPS * (projections[0] + target if kind == _WITH_TARGET else projections[kind]) + np.pi
     return [_merged(limit, [Tally(block, copies(block), turns - np.floor(turns), projections[1] + target, 1.0)])]
 
 

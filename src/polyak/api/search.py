@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,14 +19,22 @@ from polyak.solvers.plan import solve
 from polyak.solvers.row_space import in_row_space, shrinks_in_row_space
 from polyak.solvers.sequence import solve_sequence
 
-_ENOUGH_HELD_OUT = 4500  # observations
-_GRIDS = {"l2": (4.0, -7, 8), "l1": (2**0.5, -27, 0)}  # a step, and the least and greatest power of it to try
-_CLEARLY_WORSE = 2.0  # in units of log-likelihood, over all the held-out rows
-_FLAT = 0.1  # of that, under which a step has changed nothing
-_FOLD_TOL, _THIN = {"l2": 1e-3, "l1": 1e-4}, 10  # with up to so many rows a penalised column; with more, it is less
-_FEW_ROWS, _LEAST_TOL = 2000, 1e-7  # among fewer rows the held-out loss is flatter, and closer fits cost little
-_NULL_TOL = 1e-9  # for the fit whose gradient must be good to the margin by which the strongest l1 exceeds it
-_FAR_BEHIND = 4  # further steps, as good as its last, within which a scaling must be able to catch its rival
+_ENOUGH_HELD_OUT = 4500  # observations, beyond which another fold would hardly move the choice
+_THIN, _FEW_ROWS = 10, 2000  # with more rows a column than this, or fewer in all, the held-out loss is flatter
+_LEAST_TOL = 1e-6  # of a fold's fit, however flat
+_NULL_TOL, _HAIR = 1e-9, 1e-6  # of the fit with no penalised column; and how far the strongest l1 clears its gradient
+_FAR_BEHIND = 4  # further steps, as good as its last, within which a family must be able to catch its rival
+
+
+class _Grid(NamedTuple):
+    step: float
+    weakest: int  # the least and greatest powers of the step to try
+    strongest: int
+    margin: float  # a difference in held-out log-likelihood that counts; a lasso's wobbles as columns enter
+    tol: float  # of a fold's fit
+
+
+_GRIDS = {"l2": _Grid(4.0, -7, 8, 0.1, 1e-3), "l1": _Grid(2**0.5, -27, 0, 2.0, 1e-4)}
 
 
 @dataclass(frozen=True)
@@ -51,7 +60,7 @@ class Family:
         point = problem.evaluate(solve(replace(null, free=null.free & ~held), Monitor().aside(_NULL_TOL)).theta)
         pull = np.abs(point.gradient[:, held])
         if self.kind == "l1":
-            return float((pull / self.shape[held]).max()) * (1 + 1e-6) or 1.0
+            return float((pull / self.shape[held]).max()) * (1 + _HAIR) or 1.0
         return 50 * float((pull**2 / self.shape[held]).sum()) / max(point.value, 1e-300) or 1.0
 
 
@@ -107,36 +116,27 @@ def search(problem: Problem, folds: Folds, family: Family, rival: float = np.inf
 
     The search steps outwards until the loss is clearly worse at both ends, so a flat stretch cannot stall it.
     """
-    design, (step, weakest, strongest) = folds.sample.design, _GRIDS[family.kind]
+    design, grid, draws = folds.sample.design, _GRIDS[family.kind], folds.draws.sum()
     origin = family.strongest(folds.sample) if family.kind == "l1" else _one_rows_worth(folds, family)
-    # Fits must be close on the scale of what the penalised columns can gain, which may be a sliver of the objective.
-    share = min(_THIN * np.count_nonzero(family.shape) / folds.draws.sum(), 1)
-    tol = _FOLD_TOL[family.kind] * share * min(design.size / _FEW_ROWS, 1) ** 2
-    validation = CrossValidation(problem, folds, family, max(tol, _LEAST_TOL), _ENOUGH_HELD_OUT)
+    closeness = min(_THIN * np.count_nonzero(family.shape) / draws, 1) * min(design.size / _FEW_ROWS, 1) ** 2
+    validation = CrossValidation(problem, folds, family, max(grid.tol * closeness, _LEAST_TOL), _ENOUGH_HELD_OUT)
     if not validation.held_out:  # a row or two, which cannot be split
         return origin, np.inf
-    held_out = folds.draws.sum() * validation.weights.sum() / design.weight
-    losses: dict[int, float] = {}
-    power = 0
-    while True:
-        losses[power] = float(np.average(validation.losses(origin * step**power), weights=validation.weights))
+    losses, untried, weakest = dict[int, float](), [0], grid.weakest
+    while untried:
+        power = untried[0]
+        losses[power] = float(np.average(validation.losses(origin * grid.step**power), weights=validation.weights))
         best = min(losses, key=losses.__getitem__)
-        margin = _CLEARLY_WORSE * problem.loss.dispersion(losses[best]) / held_out
-        if family.kind == "l2" and power < 0 and abs(losses[power] - losses[power + 1]) < _FLAT * margin:
+        left, least, right = (losses.get(best + side, np.nan) for side in (-1, 0, 1))
+        margin = grid.margin * problem.loss.dispersion(least) * design.weight / (draws * validation.weights.sum())
+        if family.kind == "l2" and power < 0 and abs(losses[power] - losses[power + 1]) < margin:
             weakest = power  # the ridge has ceased to matter
-        beyond = ((min(losses), min(losses) - 1), (max(losses), max(losses) + 1))
-        unexplored = [k for end, k in beyond if losses[end] <= losses[best] + margin and weakest <= k <= strongest]
-        gain = max(losses.get(best + side, -np.inf) for side in (-1, 1)) - losses[best]
-        if not unexplored or (gain >= 0 and losses[best] - _FAR_BEHIND * gain > rival):
+        if least - _FAR_BEHIND * (np.fmax(left, right) - least) > rival:
             break
-        power = unexplored[0]
-    return origin * step ** (best + _vertex(*(losses.get(best + side, np.nan) for side in (-1, 0, 1)))), losses[best]
-
-
-def _vertex(left: float, middle: float, right: float) -> float:
-    """Return where the parabola through three losses is least, to a quarter of a step, which rounding cannot move."""
-    bend = left - 2 * middle + right
-    return round(2 * (left - right) / bend) / 4 if bend > 0 else 0.0
+        beyond = {min(losses) - 1: min(losses), max(losses) + 1: max(losses)}
+        untried = [k for k, end in beyond.items() if losses[end] <= least + margin and weakest <= k <= grid.strongest]
+    bend = left - 2 * least + right  # of a parabola, whose vertex is rounded so that the fits' errors seldom move it
+    return origin * grid.step ** (best + (round(2 * (left - right) / bend) / 4 if bend > 0 else 0)), least
 
 
 def _one_rows_worth(folds: Folds, family: Family) -> float:

@@ -60,8 +60,9 @@ def with_huber_scale(problem: Problem, monitor: Monitor) -> Problem:
         sizes = np.abs(residuals)
         return median(sizes) or float(sizes.mean())
 
-    scale = spread(rows.y - median(rows.y))
+    unit = scale = spread(rows.y - median(rows.y)) or 1.0
     if problem.design.width < min(rows.size / _ROWS_A_COLUMN, _MOST_COLUMNS):
         theta = solve(rough, monitor.aside(_SCALE_TOL)).theta
         scale = max(spread(rows.y - rows.margins(theta)[0]), _LEAST_SCALE * scale)
-    return replace(problem, loss=Huber(float(f"{_HUBER_DEVIATIONS * scale / _MEDIAN_DEVIATION:.2g}") or 1.0))
+    share = float(f"{scale / unit:.2g}")  # rounded, as the fit was rough, in a way that no unit of the target affects
+    return replace(problem, loss=Huber(_HUBER_DEVIATIONS * share * unit / _MEDIAN_DEVIATION))

@@ -20,6 +20,7 @@ from polyak.objective.problem import Problem
 
 MAX_CLASSES = 1000
 _FEW = 20  # distinct whole numbers that could as well be classes as counts or scores
+_GLANCE = 100  # rows, which usually show that a target has many values without a sort of them all
 
 
 @dataclass
@@ -47,13 +48,12 @@ class Task:
 
     @property
     def observations(self) -> float:
-        if self.options.weights is None:
-            return self.dataset.source.size
-        return _scan(self.problem.design.source, partial(_total, self.copies), np.add)
+        design = self.problem.design
+        return design.size if self.options.weights is None else design.scan(partial(_total, self.copies))
 
 
 def pose(dataset: Dataset, options: Options) -> Task:
-    """The task with no penalty yet."""
+    """Return the task with no penalty yet."""
     source, labels = dataset.source, dataset.labels
     loss = LOSSES[options.loss]() if isinstance(options.loss, str) else options.loss
     if labels is not None and labels.dtype == bool and loss and not loss.classifies:
@@ -148,7 +148,7 @@ def _class_weights(given: Mapping[Any, float] | str, classes: np.ndarray, source
 
 
 def _scan(source: Source, task: Any, combine: Any) -> Any:
-    """A reduction over the targets alone, which is too quick to be worth threads."""
+    """Reduce over the targets alone, which is too quick to be worth threads."""
     return task(source.resident) if source.resident else source.reduce(task, combine)
 
 
@@ -156,10 +156,10 @@ Values = tuple[float, float, np.ndarray | None]
 
 
 def _target_values(limit: int, block: Block) -> Values:
-    """The least and greatest target, and the distinct ones unless there are more than `limit`."""
+    """Return the least and greatest target, and the distinct ones unless there are more than `limit`."""
     y = block.y
     lowest, highest = y.min(initial=np.inf), y.max(initial=-np.inf)
-    if not limit or len(np.unique(y[: 4 * limit if limit == _FEW else 100])) > limit:
+    if not limit or len(np.unique(y[:_GLANCE])) > limit:
         return lowest, highest, None
     two_valued = len(y) and np.count_nonzero(y == lowest) + np.count_nonzero(y == highest) >= len(y)
     values = np.unique([lowest, highest] if two_valued else y)
@@ -177,9 +177,8 @@ def _number_classes(values: np.ndarray, block: Block) -> Block:
 
 
 def _copies(counted: bool, class_weights: np.ndarray | None, block: Block) -> np.ndarray:
-    if not counted:
-        return np.ones(block.size)
-    return block.full_weights() / (1 if class_weights is None else class_weights[block.y.astype(int)])
+    own = 1 if class_weights is None else class_weights[block.y.astype(int)]
+    return np.maximum(counted * block.full_weights() / own, 1)
 
 
 def _total(values: Callable[[Block], np.ndarray], block: Block) -> float:
@@ -195,7 +194,7 @@ def _weigh_classes(weights: np.ndarray, block: Block) -> Block:
 
 
 def with_penalty(problem: Problem, penalty: Penalty) -> Problem:
-    """The problem under this penalty, holding at zero whatever it leaves undetermined by construction.
+    """Return the problem under this penalty, holding at zero whatever it leaves undetermined by construction.
 
     That is the reference level of each unpenalised category, and the first class of an unpenalised softmax.
     """
