@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 from polyak.bounds.checks import count, non_negative, positive
 from polyak.errors import InputError
@@ -69,8 +70,9 @@ class Assumptions:
         if 0 < tau < math.inf:
             # Expanding the fourth power of a sum of b such terms leaves at most b·τ⁴ + 3b(b − 1)·σ⁴.
             tau *= ((1 + 3 * (batch - 1) * min(sigma / tau, 1.0) ** 4) / batch**3) ** 0.25
-        noise = {"sigma": sigma / math.sqrt(batch), "tau": tau, "trace": trace / batch}
-        return Constants(**{"mu": mu, "w0": self.delta0 * self.delta0} | stated | noise)
+        filled: dict[str, Any] = {"mu": mu, "w0": self.delta0 * self.delta0} | stated
+        filled |= {"sigma": sigma / math.sqrt(batch), "tau": tau, "trace": trace / batch}
+        return Constants(**filled)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -162,7 +162,9 @@ class _Gauge:
         """Return f − f* at theta, or NaN if it is in doubt. `scale` is a guess at its size."""
         if np.isnan(gap := self._gap(value, allowance)):
             reads, tol = self.problem.design.reads, _PROBE_SHARE * scale / max(value, self.goal.floor, 1e-300)
-            probe = Monitor(replace(self.goal, tol=tol, precision=np.inf), reads.count + _PROBE_PASSES, reads)
+            probe = Monitor(
+                replace(self.goal, tol=tol, precision=np.inf, polish=False), reads.count + _PROBE_PASSES, reads
+            )
             start = self.lowest.theta if self.lowest and self.lowest.objective < value else theta
             self.lowest = solve(self.problem, probe, start)
             return self._gap(value, allowance)
