@@ -16,15 +16,13 @@ def _number_pattern(mark: str, grouping: str) -> str:
 
 NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 looks_like_number = re.compile("|".join(NUMBER_PATTERNS.values())).match
+_PROBE = 100  # values that tell whether a column is likely to be whole numbers; only its speed depends on this
 _DRESSING = "$€£¥() \t\u00a0\u202f'’+−,."
 
 
 def parse_numbers(text: pl.Series, mark: str) -> pl.Series:
     """Return the numbers, with null where there is none."""
-    numbers = text if mark == "." else text.str.replace(",", ".", literal=True)
-    numbers = numbers.cast(pl.Float64, strict=False)
-    if mark == ",":
-        numbers = numbers.set(text.str.contains(".", literal=True), None)
+    numbers = _bare_numbers(text, mark)
     if numbers.null_count() == text.null_count():
         return numbers
     rows = numbers.is_null().arg_true()
@@ -38,3 +36,13 @@ def parse_numbers(text: pl.Series, mark: str) -> pl.Series:
     sizes = dressed.str.strip_chars("-").str.replace_many(changes).cast(pl.Float64, strict=False).abs()
     is_negative = dressed.str.contains(r"^[(−-]|[^eE]-|-$")  # accountants write (5) and 5-
     return numbers.scatter(rows, (-sizes).zip_with(is_negative, sizes))
+
+
+def _bare_numbers(text: pl.Series, mark: str) -> pl.Series:
+    """Parse the numbers that have nothing but digits, a sign and a decimal mark, which is quick."""
+    if mark == ".":
+        return text.cast(pl.Float64, strict=False)
+    if not text.head(_PROBE).str.contains(",", literal=True).any():
+        return text.cast(pl.Int64, strict=False).cast(pl.Float64)
+    numbers = text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+    return numbers.set(text.str.contains(".", literal=True), None)

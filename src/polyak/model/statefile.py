@@ -31,7 +31,7 @@ def write_state(path: str | os.PathLike[str], state: dict[str, Any]) -> None:
 
 
 def read_state(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """What `write_state` was given, with arrays that are writable and the caller's own."""
+    """Return what `write_state` was given, with arrays that are writable and the caller's own."""
     path = Path(path).expanduser()
     try:
         with path.open("rb") as raw:
