@@ -1,5 +1,6 @@
 """Scores on new data, summed batch by batch."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -17,12 +18,13 @@ from polyak.model.prediction import batches, class_codes
 from polyak.model.text import listing
 
 _RANK_CELLS = 2_000_000  # margins of a class that are kept for the AUC; beyond that, neighbours are merged
+_TILE_MARGINS, _FEWEST_ROWS = 50_000, 64  # a tile stays in a core's cache, yet is long enough for vector loops
 
 
 def score(model: Fitted, data: Any, roles: Roles, on_progress: Callable[[int], None] | None = None) -> dict[str, float]:
-    """rows and loss always; accuracy, and auc for two classes; deviance for GLMs; rmse, mae and r2 for numbers."""
-    loss, totals, ranks = model.loss, np.zeros(7), (_Ranks(), _Ranks())
-    anchor = None
+    """Give rows and loss always, accuracy for classes, auc for two, deviance for GLMs, and rmse, mae and r2."""
+    loss, ranks, rows, anchor = model.loss, (_Ranks(), _Ranks()), 0, None
+    sums: defaultdict[str, float] = defaultdict(float)
     for block, target, z in batches(model, data, roles, with_rows=False):
         if target is None:
             raise InputError("there is no target to score against: pass y, or name its column")
@@ -33,31 +35,34 @@ def score(model: Fitted, data: Any, roles: Roles, on_progress: Callable[[int], N
         if not len(y):
             continue
         loss.check(y.min(), y.max() if y.max() > 1 else np.inf)  # a batch may well hold only zeros, or only ones
-        totals[:3] += len(y), weights.sum(), _summed_loss(loss, y, z, weights)
+        rows += len(y)
+        sums["weight"] += weights.sum()
+        sums["loss"] += _summed_loss(loss, y, z, weights)
         if on_progress:
-            on_progress(int(totals[0]))
+            on_progress(rows)
         if model.classes is None:
             anchor = y[0] if anchor is None else anchor  # sums about a nearby value keep their digits
-            errors = y - loss.mean(z)
-            totals[3:] += [weights @ part for part in (errors**2, np.abs(errors), y - anchor, (y - anchor) ** 2)]
+            errors, deviations = y - loss.mean(z), y - anchor
+            for name, part in {"e²": errors**2, "|e|": np.abs(errors), "y": deviations, "y²": deviations**2}.items():
+                sums[name] += weights @ part
         else:
-            totals[3] += weights @ (class_codes(z) == y)
+            sums["correct"] += weights @ (class_codes(z) == y)
             if len(model.classes) == 2:
                 margins = z if z.ndim == 1 else z[:, 1] - z[:, 0]
                 for label, own in enumerate(ranks):
                     members = np.flatnonzero(y == label)
                     own.add(margins[members], weights[members])
-    if not totals[0]:
+    if not rows:
         raise InputError("no row has a target to score against")
 
-    rows, (mean_loss, first, absolute, offset, squares) = int(totals[0]), (totals[2:] / totals[1]).tolist()
-    metrics = {"rows": rows, "loss": mean_loss}
+    mean = {name: float(total / sums["weight"]) for name, total in sums.items()}
+    metrics = {"rows": rows, "loss": mean["loss"]}
     if loss.unit_dispersion or loss.log_link or loss.quadratic:
-        metrics["deviance"] = 2 * float(totals[2])
+        metrics["deviance"] = 2 * sums["loss"]
     if model.classes is not None:
-        return metrics | {"accuracy": first} | ({"auc": _auc(*ranks)} if len(model.classes) == 2 else {})
-    variance = squares - offset**2
-    return metrics | {"rmse": first**0.5, "mae": absolute, "r2": 1 - first / variance if variance > 0 else np.nan}
+        return metrics | {"accuracy": mean["correct"]} | ({"auc": _auc(*ranks)} if len(model.classes) == 2 else {})
+    r2 = 1 - mean["e²"] / variance if (variance := mean["y²"] - mean["y"] ** 2) > 0 else np.nan
+    return metrics | {"rmse": mean["e²"] ** 0.5, "mae": mean["|e|"], "r2": r2}
 
 
 def _summed_loss(loss: Loss, y: np.ndarray, z: np.ndarray, weights: np.ndarray) -> float:
@@ -67,7 +72,7 @@ def _summed_loss(loss: Loss, y: np.ndarray, z: np.ndarray, weights: np.ndarray) 
         fill_terms(loss.part, frozen(y[part]), 0.0, tile)
         return float((weights[part] * tile[VALUE, 0]).sum())
 
-    length = max(64, 50_000 // z[0].size)
+    length = max(_FEWEST_ROWS, _TILE_MARGINS // z[0].size)
     return sum(in_parallel(over, (slice(start, start + length) for start in range(0, len(y), length))))
 
 
@@ -82,7 +87,7 @@ def _numbers(target: np.ndarray, name: str) -> np.ndarray:
 
 
 def _class_numbers(target: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Each label's place among the classes, or NaN for a gap. A label that the fit never saw is an error."""
+    """Find each label's place among the classes, or NaN for a gap. A label that the fit never saw is an error."""
     places: dict[Any, float] = {None: np.nan}
     places |= {key: k for k, label in enumerate(classes.tolist()) for key in (label, str(label))}
     distinct = None if target.dtype == object else np.unique(target)
@@ -129,7 +134,7 @@ class _Ranks:
 
 
 def _auc(negatives: _Ranks, positives: _Ranks) -> float:
-    """The chance that a positive row ranks above a negative one. A tie counts half."""
+    """Find the chance that a positive row ranks above a negative one. A tie counts half."""
     (lower, their_weights), (upper, weights) = negatives.in_order(), positives.in_order()
     below = np.r_[0, np.cumsum(their_weights)]
     beaten = sum(below[np.searchsorted(lower, upper, side)] for side in ("left", "right"))
