@@ -3,7 +3,6 @@
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -152,7 +151,7 @@ def _reader(role_columns: RoleColumns, columns: list[Column], target: Column | N
     roles, known = Roles(**names), {column.name: column for column in columns}
     if target and roles.target is not None:
         known.setdefault(roles.target, structs.replace(target, name=roles.target))
-    return SchemaReader(replace(roles, numeric=numeric_roles(roles)), known)
+    return SchemaReader(roles, known)
 
 
 def _read(reader: SchemaReader, batch: Batch, names: list[str]) -> tuple[Batch, Values, Schema]:

@@ -20,7 +20,7 @@ from polyak.features.columns import Column, Kind, Schema, Values, is_text, keys_
 from polyak.features.dataset import ReadAgain, Roles
 from polyak.features.dates import hundred_years
 from polyak.features.levels import GAP, as_text
-from polyak.features.roles import ATTACHED
+from polyak.features.roles import ATTACHED, numeric_roles
 from polyak.io.batch import Batch, listing
 
 is_named_id = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$|^ID[a-z]").search  # user_id, PassengerId, IDpol
@@ -32,6 +32,7 @@ class SchemaReader:
 
     def __init__(self, roles: Roles, known: Schema | None = None) -> None:
         self.roles, self.known = roles, dict(known or {})
+        self.numeric = {*roles.numeric, *numeric_roles(roles)}
         self.na_values = None if roles.na_values is None else tuple(roles.na_values)
         self.clues: defaultdict[str, Clues] = defaultdict(Clues)
         for name, clues in (roles.hindsight or {}).items():
@@ -169,7 +170,7 @@ class SchemaReader:
         return count_kinds(distinct, self.roles) or Counter(["category"] if (levels != GAP).any() else [])
 
     def _stated_kind(self, name: str) -> Kind | None:
-        return "category" if name in self.roles.categorical else "number" if name in self.roles.numeric else None
+        return "category" if name in self.roles.categorical else "number" if name in self.numeric else None
 
     def _needs_spelling(self, values: pl.Series, shown: set[Sign]) -> bool:
         """Say whether parsing may have lost something: the last digits of a code, or that 150.000 has no fraction."""
@@ -189,7 +190,7 @@ class SchemaReader:
         """What is known of a column stands. The options, its own signs and those of the others settle the rest."""
         clues, known, roles = self.clues[name], self.known.get(name), self.roles
         assert clues.kind
-        column = known or Column(name, clues.kind, na_values=self.na_values, lenient=name in roles.numeric)
+        column = known or Column(name, clues.kind, na_values=self.na_values, lenient=name in self.numeric)
         if column.kind == "category":  # new data is taken at its word only as far as the data of the fit was
             typed = clues.has(Sign.TYPED) and (not known or known.typed)
             declared = clues.has(Sign.DECLARED) and (known.declared if known else roles.hash_bits is None)

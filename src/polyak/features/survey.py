@@ -35,7 +35,7 @@ class Survey:
     def __init__(self, names: Sequence[str], roles: Roles) -> None:
         """`names` are the columns that may be features, and `roles` gives every role as the name of a column."""
         self.roles = roles
-        self.reader = SchemaReader(replace(roles, numeric=[*roles.numeric, *numeric_roles(roles)]))
+        self.reader = SchemaReader(roles)
         self.features = FeatureTallies(names, roles)
         self.labels = LevelTally(OneHot(roles.target))
         self.groups = Vocabulary()
