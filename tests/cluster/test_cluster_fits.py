@@ -298,3 +298,17 @@ def test_without_a_client_the_partitions_are_streamed(monkeypatch):
 def test_refusals(client, data, options, message):
     with pytest.raises(polyak.InputError, match=message):
         polyak.fit(data, **{"client": client, **options})
+
+
+def test_gaps_separation_and_nearly_equal_columns(client):
+    rng, size = np.random.default_rng(3), 2000
+    start, seconds = 1.7e9 + rng.integers(0, 10**8, size), rng.integers(0, 30, size)
+    frame = pd.DataFrame({"start": start, "end": start + seconds, "town": rng.choice(["a", "b", "c"], size)})
+    frame["age"] = np.where(np.arange(size) < 600, np.nan, rng.normal(size=size))  # so one partition is all gaps
+    frame["y"] = (seconds / 10 - 1.5 > rng.logistic(size=size)) & (frame.town != "c")
+    frame["firm"] = np.arange(size) % 50
+    model = polyak.fit(dd.from_pandas(frame, npartitions=4), target="y", cluster="firm", client=client)
+    local = polyak.fit(frame, target="y", cluster="firm")
+    assert (model.rows, len(model.aliased), len(model.separated)) == (1400, 0, 1)
+    np.testing.assert_allclose(model.predict(frame), local.predict(frame), rtol=0.01)
+    np.testing.assert_allclose(model.stderr, local.stderr, rtol=0.01)
