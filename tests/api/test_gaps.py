@@ -59,6 +59,7 @@ def test_a_filled_fit_uses_every_row_and_gives_no_intervals(share, options):
     assert model.rows == 1500
     assert "weight=(missing)" in model.names
     assert np.isnan(model.stderr).all()
+    assert "filled" in model.notes[-1]
     assert 'missing="drop"' in model.why_no_errors
 
 

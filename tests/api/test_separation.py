@@ -88,6 +88,21 @@ def test_a_combination_of_columns_can_be_separated(n, tmp_path, monkeypatch):
     np.testing.assert_allclose(model.predict(table[~late]), expected.predict(table[~late]), atol=1e-3)
 
 
+@pytest.mark.parametrize("options", [{"lower": {"x": 0}}, {"l2": {"x": 0.1}}, {"l1": {"x": 0.01}}], ids=str)
+def test_a_bound_or_penalty_on_another_column_leaves_the_prior_in_force(options):
+    table, y = shops("logistic")
+    rare = table[table.shop == "m"].assign(x=0.0)
+    assert polyak.fit(table, y, **options).predict(rare) == pytest.approx(polyak.fit(table, y).predict(rare), rel=0.1)
+
+
+def test_a_class_that_is_absent_from_the_reference_level_or_from_all_others():
+    table = pd.DataFrame({"g": ["a"] * 5 + ["b"] * 35})
+    y = np.array([0, 0, 0, 0, 1] + [0] * 21 + [1] * 13 + [2])
+    found, renamed = (polyak.fit(t, y, loss="softmax").predict(t) for t in (table, table.replace("a", "c")))
+    assert found.min() > 1e-3
+    np.testing.assert_allclose(found, renamed, rtol=1e-4)
+
+
 def test_rare_events_are_not_taken_for_separation():
     rng = np.random.default_rng(2)
     X = rng.normal(size=(20_000, 6))

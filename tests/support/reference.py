@@ -77,7 +77,7 @@ def minimum(loss, X, y, start, l2=0.0, l1=0.0, weights=None, offset=0.0, interce
     ridge, lasso = np.r_[0, l2 / scale**2], np.r_[0, l1 / scale]
 
     def smooth(theta):
-        values, slopes = values_and_slopes(loss, y, Z @ theta.T + np.reshape(offset, (-1, 1)))
+        values, slopes = values_and_slopes(loss, y, Z @ theta.T + np.atleast_2d(np.transpose(offset)).T)
         return shares @ values + (ridge * theta**2).sum() / 2, (slopes.T * shares) @ Z + ridge * theta
 
     if loss.kinked:

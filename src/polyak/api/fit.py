@@ -86,7 +86,9 @@ def fit_task(task: Task, progress: Progress) -> Model:
 
 
 def _fit_with_gaps(task: Task, progress: Progress) -> Model:
+    """Take the coefficients from the complete rows if they will do, and predict the others from a second fit."""
     if (complete := on_complete_rows(task)) is None:
+        task.notes.append("Every row is used: gaps in numbers are filled with the column's mean, and flagged.")
         return fit_task(task, progress)
     model = fit_task(complete, progress)
     second = fit_task(for_rows_with_gaps(task, model), progress)

@@ -66,10 +66,8 @@ def on_complete_rows(task: Task) -> Task | None:
 def for_rows_with_gaps(task: Task, first: Model) -> Task:
     """The second fit. It serves only to predict, and the run that the user described is the first."""
     problem = task.problem if task.options.passes is None else task.problem.on_sample(_SAMPLE_ROWS)
-    plain = replace(
-        task.options, inference=None, cluster=None, method="auto", passes=None, start=first, checkpoint=None
-    )
-    return replace(task, options=plain, problem=problem, notes=[])
+    plain = replace(task.options, inference=None, cluster=None, method="auto", passes=None, checkpoint=None)
+    return replace(task, options=replace(plain, l2=first.l2, start=first), problem=problem, notes=[])
 
 
 def _is_unpenalised(task: Task) -> bool:

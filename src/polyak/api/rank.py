@@ -56,9 +56,9 @@ class Rank:
 def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
     """Examine the unpenalised columns, within this many passes. Of columns that are dependent, the last is aliased."""
     design, size = problem.design, problem.design.width + 1
-    candidates = np.flatnonzero(problem.penalty.exempt & problem.movable)
+    candidates = np.flatnonzero(unrestrained(problem) & problem.movable)
     rank = Rank(problem, np.zeros(size, bool), np.zeros((0, size)))
-    if not candidates.any() or size > MATRIX_LIMIT or problem.penalty.has_bounds:
+    if not candidates.any() or size > MATRIX_LIMIT:
         return rank
     examined = design.on(design.sample(max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * size)).block)
     doubtful = in_doubt(gram := design_gram(examined), candidates, _TINY_DOUBT if is_tiny(problem) else _DOUBT)
@@ -77,6 +77,12 @@ def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
     if exact.all() or not may_replace:
         return rank
     return _with_residuals(rank, doubtful[~exact], vectors[~exact])
+
+
+def unrestrained(problem: Problem) -> np.ndarray:
+    """Mark the parameters that no penalty or bound holds back, which only the data can settle."""
+    penalty = problem.penalty
+    return penalty.exempt & np.isinf(penalty.lower) & np.isinf(penalty.upper)
 
 
 def design_gram(design: Design) -> np.ndarray:

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from polyak.api.rank import Rank, design_gram, in_doubt, residual_vectors, without_dust
+from polyak.api.rank import Rank, design_gram, in_doubt, residual_vectors, unrestrained, without_dust
 from polyak.engine.jit import kernel
 from polyak.engine.loss import CURVATURE, SLOPE, Loss
 from polyak.engine.losses import RidgedLogistic
@@ -52,12 +52,12 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, observatio
     """Return None if the optimum is finite, or if the solution is too far from it to tell."""
     problem, step = rank.problem, solution.step
     design, loss = problem.design, problem.loss
-    candidates, dispersion = problem.free & problem.penalty.exempt, loss.dispersion(solution.objective)
+    candidates, dispersion = problem.free & unrestrained(problem), loss.dispersion(solution.objective)
     candidates[0] &= problem.outputs == 1  # only the differences from the first class matter
     if step is None or not (loss.can_separate and candidates[:, 1:].any()):
         return None
     settled = solution.gap * solution.objective * design.size < _SETTLED * dispersion
-    if not settled or solution.objective <= monitor.goal.good_enough or problem.penalty.has_bounds:
+    if not settled or solution.objective <= monitor.goal.good_enough:
         return None
     if monitor.remaining < _PASSES or step.size > MATRIX_LIMIT:
         return None
@@ -91,7 +91,7 @@ class _Prior:
 
     @classmethod
     def of(cls, problem: Problem, gram: np.ndarray) -> "_Prior":
-        design, exempt = problem.design, problem.penalty.exempt
+        design, exempt = problem.design, unrestrained(problem)
         variances = gram.diagonal()[1:] - gram[0, 1:] ** 2
         deviations = design.reduce(partial(_deviations, frozen(gram[0, 1:] + design.centring.centre))) / design.weight
         # This unit is the step of any column with two values, and 2.5 standard deviations of a normal one.
