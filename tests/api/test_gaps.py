@@ -29,6 +29,7 @@ def test_coefficients_and_intervals_are_those_of_the_complete_rows(stored, tmp_p
     assert (model.names, model.rows) == (["age", "weight", "ward=b", "ward=c"], exact.nobs)
     np.testing.assert_allclose(model.intervals(), exact.conf_int().to_numpy()[[3, 4, 1, 2]], atol=1e-6)
     assert f"{exact.nobs:,.0f} complete rows" in str(model.summary())
+    assert "(missing)" not in str(model.summary())
     clustered = (polyak.fit(rows, target="y", cluster="doctor") for rows in (data, table.dropna()))
     np.testing.assert_allclose(*(fitted.stderr for fitted in clustered), rtol=1e-6)
 

@@ -114,7 +114,7 @@ def test_rare_events_are_not_taken_for_separation():
 def test_a_zero_cell_in_a_saturated_table_leaves_the_other_cells_exact():
     cells = pd.DataFrame({"a": list("xxyy"), "b": list("uvuv")})
     counts = np.array([12.0, 30, 7, 0])
-    model = polyak.fit(cells, counts, loss="poisson", l2=0, interactions=[("a", "b")])
+    model = polyak.fit(cells, counts, loss="poisson", interactions=[("a", "b")])
     assert model.converged
     assert model.predict(cells)[:3] == pytest.approx(counts[:3], rel=0.01)
     assert 0.05 < model.predict(cells)[3] < 2

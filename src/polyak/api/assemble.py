@@ -5,6 +5,7 @@ import numpy as np
 from polyak.api.task import Task
 from polyak.model.fitted import history_of
 from polyak.model.model import Model
+from polyak.model.text import listing
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
 
@@ -31,6 +32,7 @@ def assemble(
         references=none,
         aliased=none,
         separated=none,
+        gap_columns=np.array(task.unused, np.intp),
         roles={name: value if isinstance(value, str) else None for name, value in roles.items() if value is not None},
         weighting=_weighting(task),
         rows=problem.design.size,
@@ -52,8 +54,7 @@ def assemble(
 def listed(task: Task, parameters: np.ndarray) -> str:
     """The names of the marked parameters, or of the first few."""
     names = ["intercept", *task.dataset.encoding.names()]
-    marked = [names[j] for j in np.flatnonzero(parameters)]
-    return ", ".join(marked[:8]) + (f" and {len(marked) - 8} more" if len(marked) > 8 else "")
+    return listing([names[j] for j in np.flatnonzero(parameters)])
 
 
 def _weighting(task: Task) -> str:

@@ -81,18 +81,17 @@ def fit_task(task: Task, progress: Progress) -> Model:
     model = identified_model(task, rank, solution, separation, monitor)
     # Error bars belong to the maximum of the likelihood, at which the separated rows have no say.
     problem = replace(rank.problem, free=rank.problem.free & ~separation.pivots) if separation else rank.problem
-    add_error_bars(model, task, problem, solution, monitor, null_spaces(task, rank, separation))
+    add_error_bars(model, task, problem, solution, monitor, null_spaces(rank, separation))
     return model
 
 
 def _fit_with_gaps(task: Task, progress: Progress) -> Model:
     """Take the coefficients from the complete rows if they will do, and predict the others from a second fit."""
     if (complete := on_complete_rows(task)) is None:
-        task.notes.append("Every row is used: gaps in numbers are filled with the column's mean, and flagged.")
         return fit_task(task, progress)
     model = fit_task(complete, progress)
     second = fit_task(for_rows_with_gaps(task, model), progress)
-    model.gap_theta, model.gap_columns = second.theta, np.array(complete.unused)
+    model.gap_theta = second.theta
     model.passes += second.passes if task.options.passes is None else 0
     return model
 

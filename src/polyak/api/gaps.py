@@ -18,6 +18,7 @@ from polyak.errors import InputError
 from polyak.features.dataset import Dataset
 from polyak.io.block import Block
 from polyak.model.model import Model
+from polyak.model.text import listing
 from polyak.objective.rows import DesignRows, block_margins, has_any
 
 _LEAST_COMPLETE = 0.5  # the share of the observations under which the complete rows alone would predict poorly
@@ -26,19 +27,20 @@ _SAMPLE_ROWS = 250_000  # for the second fit, if the passes are limited
 
 def pose_usable_rows(dataset: Dataset, options: Options) -> Task:
     """Pose the task, once `missing` has refused or dropped the rows with gaps if it is to."""
-    encoding = dataset.encoding
-    marks = [*(gap.flag for gap in encoding.gaps), *encoding.gap_levels]
+    flags = [gap.flag for gap in dataset.encoding.gaps]
+    marks = [*flags, *dataset.encoding.gap_levels]
     if options.missing == "error" and marks:
-        names = dict.fromkeys(name for column in marks for name in encoding.sources()[column])
-        raise InputError(f'there are gaps in {", ".join(names)}, and `missing` is "error"')
-    if options.missing != "drop" or (encoding.has_units and not marks):
-        return pose(dataset, options)
-    is_complete = partial(_is_complete, marks)
-    if not dataset.source.reduce(partial(_count, is_complete)):
+        raise InputError(f'there are gaps in {_inputs(dataset, marks)}, and `missing` is "error"')
+    if options.missing != "drop" or (dataset.encoding.has_units and not marks):
+        task = pose(dataset, options)
+        if flags:
+            task.notes.append(f"Gaps are filled with the mean, and flagged, in {_inputs(dataset, flags)}.")
+        return task
+    if not dataset.source.reduce(partial(_count_complete, marks, Block.full_weights)):
         raise InputError('there is no complete row, so missing="drop" leaves nothing to fit')
     task = _pose_complete(dataset, options, marks)
-    left_out = dataset.source.size - task.dataset.source.size
-    task.notes += [f"Rows left out for having a gap: {left_out:,} of {dataset.source.size:,}."] if left_out else []
+    if left_out := dataset.source.size - task.dataset.source.size:
+        task.notes.append(f"Rows left out for having a gap: {left_out:,} of {dataset.source.size:,}.")
     return task
 
 
@@ -47,7 +49,7 @@ def on_complete_rows(task: Task) -> Task | None:
     options, flags = task.options, [gap.flag for gap in task.dataset.encoding.gaps]
     if options.missing != "auto" or not _is_unpenalised(task):
         return None
-    complete = task.problem.design.source.reduce(partial(_count, partial(_is_complete, flags), copies=task.copies))
+    complete = task.problem.design.source.reduce(partial(_count_complete, flags, task.copies))
     if complete < _LEAST_COMPLETE * task.observations:
         return None
     try:
@@ -57,8 +59,8 @@ def on_complete_rows(task: Task) -> Task | None:
     if subset.problem.outputs != task.problem.outputs or not _is_unpenalised(subset):
         return None
     subset.notes.append(
-        f"The coefficients are those of the {subset.dataset.source.size:,} complete rows. Rows with gaps are predicted "
-        f"by a second fit to all {task.dataset.source.size:,}, with the gaps filled and flagged."
+        f"The coefficients are those of the {subset.dataset.source.size:,} complete rows. Rows with gaps in "
+        f"{_inputs(task.dataset, flags)} are predicted by a second fit to all {task.dataset.source.size:,}."
     )
     return subset
 
@@ -104,7 +106,10 @@ def _is_complete(marks: list[int], block: Block) -> np.ndarray:
     return ~np.isnan(block_margins(block, np.ones((1, block.rows.shape[1] + 1)))[:, 0])
 
 
-def _count(
-    keep: Callable[[Block], np.ndarray], block: Block, copies: Callable[[Block], np.ndarray] | None = None
-) -> float:
-    return float(keep(block) @ (copies(block) if copies else np.ones(block.size)))
+def _count_complete(marks: list[int], copies: Callable[[Block], np.ndarray], block: Block) -> float:
+    return float(_is_complete(marks, block) @ copies(block))
+
+
+def _inputs(dataset: Dataset, columns: list[int]) -> str:
+    sources = dataset.encoding.sources()
+    return listing([sources[column][0] for column in columns])

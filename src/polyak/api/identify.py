@@ -6,7 +6,6 @@ import numpy as np
 
 from polyak.api.assemble import assemble, listed
 from polyak.api.rank import Rank
-from polyak.api.request import obstacle
 from polyak.api.separation import Separation
 from polyak.api.task import Task
 from polyak.inference.error_bars import Cause, Identified
@@ -23,7 +22,7 @@ def identified_model(
         notes.append(f"Aliased, so held at zero (a combination of other columns): {listed(task, rank.aliased)}.")
     if separation:
         solution = replace(solution, theta=separation.theta, objective=separation.objective, certified=False)
-        separated = rank.restated(separation.null).any(axis=(0, 1))
+        separated = np.asarray(rank.restated(separation.null).any(axis=(0, 1)))
         notes.append(
             f"Some of the {'classes' if problem.loss.classifies else 'zeros'} are separable, so a weak prior gives "
             f"these coefficients a finite value: {listed(task, separated)}."
@@ -40,14 +39,11 @@ def identified_model(
     return model
 
 
-def null_spaces(task: Task, rank: Rank, separation: Separation | None) -> Identified:
-    """The directions in which no interval can be given. A column that no row uses is one of them."""
-    if obstacle(task, rank.problem) or not (len(rank.null) or task.unused or separation):
-        return Identified(rank.basis)
-    outputs, size = rank.problem.free.shape
-    unused = np.arange(size) == np.array(task.unused, int)[:, None] + 1
-    classes = np.eye(outputs)[rank.problem.free.any(axis=1)]
-    null = {Cause.ALIASED: np.kron(classes[:, :, None], np.vstack([rank.null, unused])[:, None])}
+def null_spaces(rank: Rank, separation: Separation | None) -> Identified:
+    """The directions in which no interval can be given."""
+    null, free = {}, rank.problem.free
+    if len(rank.null):  # each dependency holds for every class
+        null[Cause.ALIASED] = np.kron(np.eye(len(free))[free.any(axis=1), :, None], rank.null[:, None])
     if separation:
         null[Cause.SEPARATED] = rank.restated(separation.null)
     return Identified(rank.basis, null)

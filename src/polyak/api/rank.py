@@ -174,7 +174,7 @@ def _replace_columns(centring: Centring, columns: np.ndarray, vectors: np.ndarra
     if isinstance(rows, Dense | Coded) and columns.max() < rows[0].shape[1]:
         numbers = rows[0].copy()
         numbers[:, columns] = values
-        return block._replace(rows=rows._make((frozen(numbers), *rows[1:])))
+        return block._replace(rows=type(rows)(frozen(numbers), *rows[1:]))
     others = np.delete(np.arange(rows.shape[1]), columns)
     rest = select_columns(rows, others)
     assert isinstance(rest, Sparse)
@@ -209,4 +209,4 @@ def _triangle(vectors: np.ndarray, rows: DesignRows) -> np.ndarray:
 
 
 def _stacked_triangle(*matrices: np.ndarray) -> np.ndarray:
-    return np.linalg.qr(np.vstack(matrices), mode="r")
+    return np.asarray(np.linalg.qr(np.vstack(matrices), mode="r"))

@@ -42,10 +42,6 @@ def propose(tallies: FeatureTallies, schema: Schema, reader: SchemaReader, notes
     terms.sort(key=lambda term: (term.factor is not None, isinstance(term, Product)))
     if tallies.hash_bits is not None and not any(term.factor for term in terms):
         raise InputError("`hash_bits` applies to categories, and the table has none")
-    if gappy:
-        notes.append(
-            f"Missing numbers are filled with the mean and flagged by a column of their own: {listing(gappy)}."
-        )
     columns = (schema[name].for_all_sources() if tallies.hash_bits else schema[name] for name in kept)
     return TableEncoding(tuple(columns), tuple(terms))
 

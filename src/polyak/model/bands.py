@@ -11,7 +11,7 @@ from polyak.errors import check_level
 from polyak.inference.bread import project
 from polyak.io.block import Block
 from polyak.model.fitted import Fitted
-from polyak.objective.rows import DesignRows
+from polyak.objective.rows import DesignRows, has_any
 
 _PIECE_VALUES = 1 << 20  # rows × outputs × parameters worked on at once
 
@@ -39,7 +39,7 @@ class Bands:
             centres, slopes = z.T - np.logaddexp.reduce(rest, axis=2), own - loss.mean(rest)
         stderr, df = bars.of_contrasts(partial(_product, block, slopes), partial(_magnitude, block, slopes))
         reach = stderr * bars.critical(self.level, df)
-        reach[:, self.model.encoding.lacks_level(block.rows)] = np.nan
+        reach[:, self.model.encoding.lacks_level(block.rows) | has_any(self.model.gap_columns, block)] = np.nan
         bounds = np.stack([centres - reach, centres + reach], axis=-1)
         with np.errstate(over="ignore"):  # an interval with 1 df can reach infinity
             return Logistic().mean(bounds.swapaxes(0, 1)) if z.ndim > 1 else loss.mean(bounds[0])

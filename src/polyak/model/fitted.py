@@ -31,9 +31,9 @@ class Fitted:
     separated: np.ndarray  # encoded columns whose optimum is infinite, and which a weak prior keeps finite
     roles: dict[str, str | None]  # target, offset and exposure, if used: the column's name, or None for an array
     weighting: str = ""  # the kinds of weights that the rows had, in words
-    # If theta is that of the complete rows, these coefficients predict each row that has one of these columns.
-    gap_theta: np.ndarray | None = None
+    # If theta is that of the complete rows: the columns that only other rows had, and what predicts a row with one.
     gap_columns: np.ndarray = field(default_factory=lambda: np.zeros(0, np.intp))
+    gap_theta: np.ndarray | None = None
 
     rows: int
     dropped: int  # rows left out for want of a target

@@ -118,6 +118,7 @@ class Summary:
     def _listed(self) -> np.ndarray:
         model, listed = self.model, np.ones(self.model.theta.shape, bool)
         listed[:, 0] = model.has_intercept
+        listed[:, model.gap_columns + 1] = False
         listed[0] &= not self._has_base_class
         return np.flatnonzero(listed)
 

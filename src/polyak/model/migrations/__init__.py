@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from polyak.model.migrations import columns, error_bars, estimates, learner
+from polyak.model.migrations import columns, error_bars, learner
 
 
 def from_version_1(content: dict[str, Any]) -> None:
     """Each step changes its own part of the content in place."""
     if "model" in content:
-        for step in (learner, error_bars, estimates, columns):
+        for step in (learner, error_bars, columns):
             step.from_version_1(content)
