@@ -90,6 +90,7 @@ def _fit_with_gaps(task: Task, progress: Progress) -> Model:
     if (complete := on_complete_rows(task)) is None:
         return fit_task(task, progress)
     model = fit_task(complete, progress)
+    task.options = complete.options  # in which random scaling may have set the passes
     second = fit_task(for_rows_with_gaps(task, model), progress)
     model.gap_theta = second.theta
     model.passes += second.passes if task.options.passes is None else 0
