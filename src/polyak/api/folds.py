@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from polyak.api.sample import Copies, Spread, distinct_rows
+from polyak.api.sample import Copies, Spread, distinct_rows, projections
 from polyak.engine.losses import Binomial
 from polyak.engine.rows import frozen
 from polyak.io.block import Block
@@ -17,7 +17,7 @@ from polyak.solvers.outliers import winsorised
 
 _MOST_ROWS, _MOST_VALUES, _LEAST_ROWS = 200_000, 12_000_000, 5000  # of the sample on which a penalty is chosen
 _PASSES_TO_SAMPLE = 12  # with fewer left, those that a sample by contents takes are better spent on the fit
-_ROUNDS = 3  # of telling rows apart by the company that their columns keep
+_ROUNDS = 3  # of `projections`, after which levels that are still alike hardly ever differ
 _TIED = 1e-9  # keys, whose spread is about 1, that are closer than this differ by rounding alone
 _MIXED = 0.1  # the share of unusual targets that must recur with other targets, for a design to count as discrete
 _FEW_ENTRIES, _FEW_KINDS = 5, 30  # rows this short repeat by chance, if they are indicators or of so few kinds
@@ -38,7 +38,7 @@ class Folds:
             counts = block.weights
         self.sample = winsorised(problem.on(block))  # or the size of an outlier would swamp the held-out loss
         targets = _target_ranks(block)
-        groups = _rank_by_columns(self.sample.design, self.spread, targets)
+        groups = _rank_by_columns(design.on(block._replace(y=frozen(targets, np.float64))), self.spread)
         cells = _ranks(groups * block.size + targets)
         self.order = np.argsort(cells * block.size + _ranks(block.offsets) if len(block.offsets) else cells)
         repeats = _may_repeat(targets, groups, cells, self.spread)
@@ -46,7 +46,7 @@ class Folds:
         self.observations = float(self.draws.sum() * problem.design.weight / block.total_weight)  # in all the rows
 
     def splits(self, sample: Problem, enough: float = np.inf) -> Iterator[tuple[Problem, Problem]]:
-        """Yield training and held-out rows until `enough` observations were held out. `sample` may have new columns."""
+        """Yield training and held-out rows until `enough` distinct rows were held out. `sample` may have new columns."""
         block, rng = sample.design.visit().block, np.random.default_rng(sample.seed)
         each, left = block.weights[self.order] / self.draws, self.draws
 
@@ -56,10 +56,10 @@ class Folds:
 
         for remaining in range(self.count, 0, -1):
             held = rng.binomial(left, 1 / remaining)
-            left = left - held
+            left, enough = left - held, enough - np.count_nonzero(held)
             if 0 < held.sum() < self.draws.sum():
                 yield part(self.draws - held), part(held)
-            if (self.draws - left).sum() >= enough:
+            if enough <= 0:
                 return
 
 
@@ -78,24 +78,10 @@ def _target_ranks(block: Block) -> np.ndarray:
     return np.bincount(ranks, block.weights).argsort(kind="stable").argsort()[ranks]
 
 
-def _rank_by_columns(design: Design, spread: Spread, targets: np.ndarray) -> np.ndarray:
-    """Rank the rows so that only those with equal columns tie.
-
-    Two levels with the same targets get the same key. So each round scores the rows by their keys so far, which tells
-    such levels apart by the rest of their rows. Levels that are still alike can change places with no effect.
-    """
-    rows = design.visit()
-    scores = base = targets / (targets.max() or 1)
-    keys = np.zeros(design.size)
-    for _ in range(_ROUNDS):
-        deviations = rows.weights * (scores - np.average(scores, weights=rows.weights))
-        invariant, random = rows.products(spread.projections(design, rows.transposed(deviations[None])[0, 1:]))
-        keys += invariant
-        ranks, groups = _ranks(keys, _TIED), _ranks(random)
-        if ranks.max() >= groups.max():
-            break
-        scores = np.sin(2 * keys / (keys.std() or 1) + base)  # any mix that is not linear will do
-    return _ranks(ranks * design.size + groups)
+def _rank_by_columns(design: Design, spread: Spread) -> np.ndarray:
+    """Rank the rows so that only equal columns tie. Rows that the first key confuses can swap with no effect."""
+    invariant, random = design.visit().products(projections(design, spread, _ROUNDS))
+    return _ranks(_ranks(invariant, _TIED) * design.size + _ranks(random))
 
 
 def _ranks(values: np.ndarray, tolerance: float = 0.0) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 
 from polyak.engine.rows import frozen
 from polyak.io.block import Block
-from polyak.objective.design import Design
+from polyak.objective.design import Design, Targets
 from polyak.objective.problem import Problem
 from polyak.objective.rows import DesignRows
 
@@ -17,6 +17,7 @@ Copies = Callable[[Block], np.ndarray]  # how many observations each row of a bl
 
 _ROUNDING = 1e-12  # of a sum of squares; a variance below it is that of a constant
 _WITH_TARGET = 2  # a hash is of either projection of a row, or of the first with the target added
+_ROUNDS = 2  # of `projections` for a hash, each of which takes a pass
 _WRAPS = 10_007  # turns of a hash in one standard deviation: enough to scatter rows, too few to be moved by rounding
 _RUNG = 0.8  # from one ceiling to the next
 _MOST_ALIKE = 3  # distinct rows to a hash, beyond which it samples whole kinds of rows
@@ -47,16 +48,26 @@ class Spread:
             units[category.start : category.stop] = 1
         return units
 
-    def projections(self, design: Design, covariances: np.ndarray | float) -> np.ndarray:
-        """Return a theta that gives each row two keys, which no change of units alters.
 
-        The first weighs each standardised column by its covariance with some score, so it also ignores the columns'
-        order and names. The second weighs them at random, so it tells apart any rows that differ.
-        """
-        scale = np.divide(1, np.sqrt(self.variances), out=np.zeros(design.width), where=self.variances > 0)
-        factors = np.array([covariances * scale, np.random.default_rng(design.seed).normal(size=design.width)])
-        w = scale * factors / (np.linalg.norm(factors, axis=1, keepdims=True) + 1e-300)
-        return np.column_stack([w @ (design.centring.centre - self.means), w])
+def projections(design: Design, spread: Spread, rounds: int) -> np.ndarray:
+    """Return a theta that gives each row two keys, which no change of units alters.
+
+    The first weighs each standardised column by its covariance with the target, so it also ignores the columns' order
+    and names. Each further round mixes that key into the target, which tells levels with the same targets apart by the
+    rest of their rows. The second key weighs the columns at random, so it tells apart any rows that differ.
+    """
+    scale = np.divide(1, np.sqrt(spread.variances), out=np.zeros(design.width), where=spread.variances > 0)
+    means = spread.means - design.centring.centre
+
+    def along(factors: np.ndarray) -> np.ndarray:
+        w = scale * factors / (np.linalg.norm(factors) or 1)
+        return np.r_[-w @ means, w]
+
+    theta = np.array([np.zeros(design.width + 1), along(np.random.default_rng(design.seed).normal(size=design.width))])
+    for _ in range(rounds):
+        sums = design.reduce(partial(_scored, theta[:1].copy(), design.targets))
+        theta[0] += along(scale * (sums[1:] - sums[0] * means))
+    return theta
 
 
 class Tally(NamedTuple):
@@ -75,17 +86,15 @@ def distinct_rows(problem: Problem, spread: Spread, copies: Copies, limit: int) 
     A hash keeps or drops all copies of a row together. Classes and counts repeat by chance, so they stay out of it if
     they can, or a level would lose its failures and keep its successes. If no hash gives a fair sample, chance does.
     """
-    design, (weight, totals, squares, *_) = problem.design, problem.design.targets
-    mean = totals[0] / weight * (problem.outputs == 1)
-    deviation = np.sqrt(max(squares / weight - mean**2, 0)) or 1.0
-    theta = spread.projections(design, design.reduce(partial(_covariances, mean)) if design.size > limit else 0.0)
+    design = problem.design
+    theta = projections(design, spread, _ROUNDS if design.size > limit else 0)
     for kind in range(0 if problem.loss.classifies or problem.loss.can_separate else _WITH_TARGET, _WITH_TARGET + 1):
-        task = partial(_tally, theta, mean, deviation, kind, copies, limit)
+        task = partial(_tally, theta, design.targets, kind, copies, limit)
         if design.size > limit and kind < _WITH_TARGET and _is_coarse(task(design.sample(limit // _GLANCE))[0]):
             continue
         parts = design.reduce(task, partial(_gathered, limit))
         found = _merged(limit, parts) if len(parts) > 1 else parts[0]
-        if found.ceiling == 1 or (not _is_coarse(found) and (kind < _WITH_TARGET or _is_even(found, weight))):
+        if found.ceiling == 1 or (not _is_coarse(found) and (kind < _WITH_TARGET or _is_even(found, design.weight))):
             return found
     return task(design.sample(limit))[0]
 
@@ -110,18 +119,22 @@ def _moments(rows: DesignRows) -> np.ndarray:
     return rows.moments(rows.weights[None])
 
 
-def _covariances(mean: float, rows: DesignRows) -> np.ndarray:
-    return rows.transposed((rows.weights * (rows.y - mean))[None])[0, 1:]
+def _standardised(y: np.ndarray, targets: Targets) -> np.ndarray:
+    mean = targets.totals[0] / targets.weight if len(targets.totals) == 1 else 0.0
+    return (y - mean) / (np.sqrt(max(targets.squares / targets.weight - mean**2, 0)) or 1.0)
 
 
-def _tally(
-    theta: np.ndarray, mean: float, deviation: float, kind: int, copies: Copies, limit: int, rows: DesignRows
-) -> list[Tally]:
-    block, projections = rows.block._replace(weights=frozen(rows.weights)), rows.products(theta)
-    target = (block.y - mean) / deviation + (block.offsets if len(block.offsets) else 0)
+def _scored(theta: np.ndarray, targets: Targets, rows: DesignRows) -> np.ndarray:
+    mixed = _standardised(rows.y, targets) + (rows.products(theta) if theta.any() else 0)
+    return rows.transposed(np.atleast_2d(rows.weights * np.sin(mixed)))[0]  # any mix but a linear one will do
+
+
+def _tally(theta: np.ndarray, targets: Targets, kind: int, copies: Copies, limit: int, rows: DesignRows) -> list[Tally]:
+    block, keys = rows.block._replace(weights=frozen(rows.weights)), rows.products(theta)
+    target = _standardised(block.y, targets) + (block.offsets if len(block.offsets) else 0)
     # The phase keeps a projection of exactly zero from passing under every ceiling.
-    turns = _WRAPS * (projections[0] + target if kind == _WITH_TARGET else projections[kind]) + np.pi
-    return [_merged(limit, [Tally(block, copies(block), turns - np.floor(turns), projections[1] + target, 1.0)])]
+    turns = _WRAPS * (keys[0] + target if kind == _WITH_TARGET else keys[kind]) + np.pi
+    return [_merged(limit, [Tally(block, copies(block), turns - np.floor(turns), keys[1] + target, 1.0)])]
 
 
 def _gathered(limit: int, a: list[Tally], b: list[Tally]) -> list[Tally]:

@@ -19,7 +19,7 @@ from polyak.solvers.plan import solve
 from polyak.solvers.row_space import in_row_space, shrinks_in_row_space
 from polyak.solvers.sequence import solve_sequence
 
-_ENOUGH_HELD_OUT = 4500  # observations, beyond which another fold would hardly move the choice
+_ENOUGH_HELD_OUT = 4500  # distinct rows, beyond which another fold would hardly move the choice
 _THIN, _FEW_ROWS = 10, 2000  # with more rows a column than this, or fewer in all, the held-out loss is flatter
 _LEAST_TOL = 1e-6  # of a fold's fit, however flat
 _NULL_TOL, _HAIR = 1e-9, 1e-6  # of the fit with no penalised column; and how far the strongest l1 clears its gradient
