@@ -17,6 +17,7 @@ PRIOR_SHARE = 0.05  # of a variance that a ridge may supply
 RIDGE_BIAS = 0.3  # in standard errors; a 95% interval then covers 94%
 FAR_TOGETHER = 0.5  # the root mean square distance from the optimum, in standard errors, that spoils a table
 UNCONVERGED = "the fit stopped too far from the optimum; allow more passes or a smaller tol"
+_OVERFLOW = "the covariance overflows; rescale the data"
 _FAR_ALONE = 0.75  # the distance that spoils one interval
 _MEDIAN_NORMAL = 0.6745  # the median size of a standard normal draw
 _FEW_EVENTS = 40  # up to here the sandwich is never let below the model's own variance, and then the floor falls away
@@ -73,7 +74,7 @@ class Estimate:
 
     def error_bars(self, sums: Sums, bread: Bread, meat: Meat) -> ErrorBars | str:
         if not np.isfinite(meat.matrix).all():
-            return "the covariance overflows; rescale the data"
+            return _OVERFLOW
         if isinstance(meat.matrix, np.ndarray):
             whitened = bread.root.T @ square_root(meat.matrix + self.rounding * sums.hessian)
             if self.kind == "robust" and self.scorer.loss.can_separate:
@@ -83,7 +84,7 @@ class Estimate:
             root, trace = bread.reported_root * np.sqrt(meat.matrix + self.rounding), meat.matrix * bread.rank
         stderr = np.sqrt(np.vecdot(root, root))
         if not np.isfinite(stderr).all():
-            return "the covariance overflows; rescale the data"
+            return _OVERFLOW
 
         null = {cause: found.reshape(len(found), -1).T for cause, found in self.identified.null.items() if len(found)}
         if bread.null.size:

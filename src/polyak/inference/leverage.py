@@ -49,7 +49,7 @@ class Influence(NamedTuple):
 
 @dataclass(frozen=True)
 class Leverage:
-    """The second pass of the sandwich. Sums with no meat have every row examined, as does `everyone`."""
+    """The second pass of the sandwich. It examines every row if the sums have no meat, or if told to."""
 
     scorer: Scorer
     bread: Bread

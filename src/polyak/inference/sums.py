@@ -81,12 +81,10 @@ class Scorer:
 
     def scores(self, rows: DesignRows) -> Scores:
         terms, ones = rows.terms(self.loss, self.theta), np.ones((1, rows.size))
-        counts = ones[0], ones[0]
+        counts = rows.weights if len(rows.block.weights) else ones[0], ones[0]
         if self.frequencies:
             own = ones[0] if self.class_weights is None else self.class_weights[rows.y.astype(int)]
-            counts = own, rows.weights / own
-        elif len(rows.block.weights) or isinstance(rows.multipliers, np.ndarray) or rows.multipliers != 1:
-            counts = rows.weights / rows.multipliers, rows.multipliers * ones[0]
+            counts = own, counts[0] / own
         if len(self.theta) > 1:  # along its own gradient, a row is a logistic one: its class against all the others
             shares, own = self.loss.mean(terms[MARGIN].T).T, rows.y == np.arange(len(self.theta))[:, None]
             miss = np.maximum((shares * ~own).sum(axis=0), TINY)
@@ -101,10 +99,6 @@ class Scorer:
 
     def sums(self, rows: DesignRows, meat: bool = True, gradient: bool = True) -> Sums:
         return reduce(add_up, (self._sums(piece, meat, gradient) for piece in pieces(rows)))
-
-    def meat(self, rows: DesignRows) -> np.ndarray:
-        scores = self.scores(rows)
-        return self.outer(rows, scores.directions, scores.copies * scores.importance**2 * scores.squares)
 
     def hessian(self, rows: DesignRows, scores: Scores) -> np.ndarray:
         weights = scores.copies * scores.importance
@@ -146,7 +140,7 @@ def pieces(rows: DesignRows, length: int = 0) -> list[DesignRows]:
     length = length or values // (_ROW_OVERHEAD + block.rows.stored // max(block.size, 1))
     if rows.size <= length:
         return [rows]
-    if rows.subset is not None or isinstance(rows.multipliers, np.ndarray):
+    if rows.subset is not None:
         return rows.split(1 + rows.size // length)
     # Consecutive rows are quicker to multiply than picked ones.
     return [replace(rows, block=block.between(start, start + length)) for start in range(0, rows.size, length)]
