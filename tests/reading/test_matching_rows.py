@@ -44,7 +44,9 @@ def test_a_series_in_another_order_is_ambiguous(role):
         assert whole(read(backwards[["x"]], **roles | {role: matching})).y[0] == 40
 
 
-def test_scores_refuse_a_target_in_another_order():
+def test_scores_and_updates_refuse_a_target_in_another_order():
+    with pytest.raises(InputError, match="another order"):
+        polyak.Online("squared").update(FRAME[::-1][["x"]], FRAME.y)
     with pytest.raises(InputError, match="another order"):
         polyak.fit(FRAME[["x"]], FRAME.y).score(FRAME[::-1], FRAME.y)
 
@@ -60,6 +62,20 @@ def test_dask_columns_follow_their_rows_through_a_shuffle(as_array):
     block = whole(read(X, y, weights=2 * y))
     assert sorted(block.y) == FRAME.y.tolist()
     np.testing.assert_array_equal([block.rows.matrix[:, 0] + 1, block.weights / 2], [block.y, block.y])
+
+
+@pytest.mark.parametrize("X", [FRAME[["x"]], FRAME[["x"]].to_numpy()], ids=["frame", "matrix"])
+def test_a_declared_target_keeps_its_order(X):
+    y = pd.Categorical(["low", "high", "mid", "low"] * 10, ["none", "low", "mid", "high"])
+    dataset = read(X, y)
+    assert (dataset.labels.tolist(), whole(dataset).y[:4].tolist()) == (["low", "mid", "high"], [0, 2, 1, 0])
+
+
+def test_no_rows_give_no_predictions():
+    model = polyak.fit(FRAME, target="y")
+    assert (model.predict(FRAME[:0]).shape, model.predict_interval(FRAME[:0]).shape) == ((0,), (0, 2))
+    with pytest.raises(InputError, match="no row"):
+        model.score(FRAME[:0])
 
 
 def test_numbers_may_name_columns():

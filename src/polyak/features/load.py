@@ -11,12 +11,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from polyak.engine.rows import Dense, frozen
 from polyak.errors import InputError
 from polyak.features.dataset import Dataset, Encoding, Findings, ReadAgain, Roles
 from polyak.features.matrix import VECTORS, LibsvmEncoding, MatrixEncoding, encode_matrices, load_matrix
 from polyak.features.matrix_survey import MatrixSurvey
 from polyak.io.arrays import MatrixBatch, is_constant, require_same_order
-from polyak.io.block import Block
+from polyak.io.block import ABSENT, Block
 from polyak.io.read import can_reread, is_dask, is_frame, is_matrix, peek, read_batches
 from polyak.io.reading import Layout, Reading
 from polyak.io.spool import Spool
@@ -105,13 +106,11 @@ def encode(encoding: Encoding, data: Any, roles: Roles) -> Encoded:
     A gap in the target is NaN among numbers and None among labels. LIBSVM files and (X, y) pairs bring their own
     target, which is returned whatever `roles` says.
     """
-    for part, own in _partitions(data, checked(roles, data)):
-        if isinstance(encoding, MatrixEncoding) and is_matrix(part):
-            yield from encoding.encode(part, own)
-        else:
-            yield from (_encode_for_matrix if isinstance(encoding, MatrixEncoding) else _encode_for_table)(
-                encoding, part, own
-            )
+    encode_part = _encode_for_matrix if isinstance(encoding, MatrixEncoding) else _encode_for_table
+    parts = _partitions(data, checked(roles, data))
+    blocks = (encoded for part, own in parts for encoded in encode_part(encoding, part, own))
+    yield next(blocks, None) or (Block(Dense(frozen(np.empty((0, encoding.width)))), ABSENT), None)  # for no rows
+    yield from blocks
 
 
 def restore_encoding(state: Any) -> Encoding:
@@ -133,6 +132,9 @@ def restore_encoding(state: Any) -> Encoding:
 
 
 def _encode_for_matrix(encoding: Any, data: Any, roles: Roles) -> Encoded:
+    if is_matrix(data):
+        yield from encoding.encode(data, roles)
+        return
     with closing(read_batches(data, Reading(_layout(roles), named=_named(roles)))) as stream:
         first, batches = peek(stream)
         if isinstance(first, MatrixBatch):

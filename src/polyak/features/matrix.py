@@ -73,8 +73,17 @@ def load_matrix(data: Any, roles: Roles) -> Dataset:
         check_finite(block)
         block, target, groups = block.take(kept), target[kept], None if groups is None else groups[kept]
     y, labels = code_target(target)
+    if labels is not None and (declared := _declared_levels(roles.target)):
+        ranks = np.argsort(np.argsort([declared.index(label) for label in labels.tolist()]))
+        y, labels = frozen(ranks[y.astype(np.intp)], np.float64), labels[np.argsort(ranks)]
     clusters = None if groups is None else number_groups(groups)
     return Dataset(MemorySource(block._replace(y=y)), MatrixEncoding(block.rows.shape[1]), labels, clusters)
+
+
+def _declared_levels(target: Any) -> list[str]:
+    """The levels of a pandas category or a Polars Enum of text, whose order says which class is the event."""
+    levels = getattr(getattr(target, "dtype", None), "categories", None)
+    return list(levels) if hasattr(levels, "to_list") and all(isinstance(level, str) for level in levels) else []
 
 
 def refuse_named_options(roles: Roles) -> None:

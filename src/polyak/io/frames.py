@@ -95,8 +95,15 @@ def lazy_frames(query: pl.LazyFrame, reading: Reading) -> Iterator[pl.DataFrame]
 
 def stored_index(schema: Any, reading: Reading) -> list[str]:
     """The columns in which pandas has stored a frame's index. They are no data, unless the caller names them."""
-    index = [name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if name in schema.names]
+    index = [name for name in _pandas_says(schema, "index_columns") if name in schema.names]
     return [name for name in index if name not in reading.expected(index)]
+
+
+def _pandas_says(schema: Any, part: str) -> list[Any]:
+    try:
+        return (schema.pandas_metadata or {}).get(part, [])
+    except ValueError:  # the columns are sound even if this description of them is not
+        return []
 
 
 def _joined(features: Any, target: Any, reading: Reading) -> pl.DataFrame:
@@ -109,8 +116,8 @@ def _joined(features: Any, target: Any, reading: Reading) -> pl.DataFrame:
 
 def _arrow_columns(table: Any, reading: Reading, packed: Collection[str]) -> Iterator[tuple[str, Any]]:
     index, unread = stored_index(table.schema, reading), reading.unread(table.column_names)
-    described = (table.schema.pandas_metadata or {}).get("columns", ())
-    declared = {column["field_name"] for column in described if column["pandas_type"] == "categorical"}
+    described = _pandas_says(table.schema, "columns")
+    declared = {column.get("name") for column in described if column.get("pandas_type") == "categorical"}
     for field, values in zip(table.schema, table.columns, strict=True):
         name, is_dictionary = field.name, hasattr(field.type, "ordered")
         if name in index:

@@ -20,11 +20,16 @@ class Layout:
     def __post_init__(self) -> None:
         if self.separator == r"\t":  # a tab is hard to type in a shell
             object.__setattr__(self, "separator", "\t")
-        if (mark := self.separator) is not None and (len(mark) != 1 or not mark.isascii() or mark in '"\r\n'):
+        mark = self.separator
+        if mark is not None and not (
+            isinstance(mark, str) and len(mark) == 1 and mark.isascii() and mark not in '"\r\n'
+        ):
             raise InputError(f"`separator` must be one ASCII character, such as ';' or '\\t', not {mark!r}")
+        if self.header not in (None, True, False):
+            raise InputError(f"`header` must be True or False, not {self.header!r}")
         try:
             "".encode("utf-8" if self.encoding is None else self.encoding)
-        except (LookupError, ValueError):
+        except (LookupError, TypeError, ValueError):
             raise InputError(f"`encoding` must name a text encoding, such as 'cp1252', not {self.encoding!r}") from None
 
     def filled_from(self, other: "Layout") -> "Layout":

@@ -19,7 +19,7 @@ from polyak.engine.loss import Loss
 from polyak.engine.losses import LOSSES, Huber, Softmax
 from polyak.engine.rows import Dense, frozen
 from polyak.errors import InputError
-from polyak.io.arrays import check_finite, counted_rows, matrix_rows
+from polyak.io.arrays import check_finite, counted_rows, matrix_rows, require_same_order
 from polyak.io.block import Block
 from polyak.io.read import is_frame
 from polyak.model.fitted import Fitted
@@ -87,6 +87,7 @@ class Online:
         if checks.is_empty(X, y):
             return self
         given, labels = {"target": y, "weights": weights, "offset": offset, "exposure": exposure}, self._labels
+        require_same_order({"X": X, **given})
         columns, choice = (self._columns, self._choice) if self._columns else self._settle(X, given)
         block, parsed = columns.read(X, given)
         checks.check_values(block, loss)

@@ -23,7 +23,7 @@ from polyak.io.files.dialect import Dialect, records, sniff
 from polyak.io.files.sheet import table_within
 from polyak.io.reading import Layout, Reading, answering
 
-_QUOTE, _DASH, _ZERO, _COLON = b'"-0:'
+_QUOTE, _DASH, _ZERO, _COLON = np.frombuffer(b'"-0:', np.uint8)
 _STRAY_QUOTE = re.compile(rb'"(?<![^\t\n]")(?!(?:[^"\t\n]++|"")*+" *+(?:[\t\r\n]|\Z))[^\t\r\n]*+')
 _PYTHON_CELLS = 100_000  # held at once as Python's strings, which take many times the room of Polars'
 

@@ -26,6 +26,8 @@ def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
     """The files and Delta tables behind paths, patterns and folders, and notes on the files that were passed over."""
     files, notes = [], []
     for name in map(os.fspath, names):
+        if not name:
+            raise InputError("the name of a file is empty")
         if "://" in name:
             raise InputError(f"{name} is not a local file: download it, or pass a lazy Polars frame that scans it")
         path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path's own raises for a file called ~draft)
@@ -35,7 +37,7 @@ def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
                 continue
             found, skipped = _sorted_out(path)
         except OSError as error:
-            raise InputError(f"cannot read {error.filename}: {error.strerror}") from None
+            raise InputError(f"cannot read {error.filename!s:.300}: {error.strerror}") from None
         if not found and (skipped or path.exists()):
             raise InputError(f"{name} has no data files" + f", only {listing(skipped)}" * bool(skipped))
         if not found:

@@ -34,7 +34,7 @@ def find_header(rows: list[Row], width: int, name: str, reading: Reading) -> Hea
     """The names of a table of this width, from its first rows."""
     if not any(map(any, rows)):
         raise InputError(f"{name} is empty")
-    if reading.layout.header is False or (reading.fitted.width and not _is_named(rows, reading)):
+    if reading.layout.header not in (None, True) or (reading.fitted.width and not _is_named(rows, reading)):
         return Header(_numbered(width, name, reading), 0, is_written=False)
     whole = {k: row for k, row in enumerate(rows) if len(row) == width}
     filled = [j for j, column in enumerate(zip(*whole.values(), strict=True)) if any(map(str.strip, column))]
