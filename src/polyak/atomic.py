@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 @contextmanager
 def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
-    """A binary file that takes the place of `path` once the block ends without an error.
+    """Open a binary file that takes the place of `path` once the block ends without an error.
 
     The bytes go to a hidden neighbour, which is synced and then renamed, so a crash or a full disk leaves any earlier
     file as it was. A link is followed, and permissions are kept. A device, a pipe or an open stream such as
@@ -43,7 +43,7 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
 
 
 def _descriptor(path: Path) -> int | None:
-    """The open stream that a name such as /dev/stdout stands for. The file behind it may be a log that must be kept."""
+    """Find the open stream that a name such as /dev/stdout stands for. Its file may be a log that must be kept."""
     if path.name.isdigit() and path.parent.resolve() == Path("/dev/fd").resolve():
         return int(path.name)
     return _descriptor(path.parent / path.readlink()) if path.is_symlink() else None

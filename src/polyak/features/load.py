@@ -84,7 +84,7 @@ def surveyed(
 
 
 def merged(survey: Any, later: Any) -> Any:
-    """The first survey, once it has taken over what the other has learnt."""
+    """Return the first survey, once it has taken over what the other has learnt."""
     if survey is None or later is None:
         return survey or later
     if type(survey) is not type(later):
@@ -101,7 +101,7 @@ def concluded(survey: Any, roles: Roles) -> Findings:
 
 
 def encode(encoding: Encoding, data: Any, roles: Roles) -> Encoded:
-    """Every row of `data` in the model's columns, in order, with its target as given.
+    """Yield every row of `data` in the model's columns, in order, with its target as given.
 
     A gap in the target is NaN among numbers and None among labels. LIBSVM files and (X, y) pairs bring their own
     target, which is returned whatever `roles` says.
@@ -109,12 +109,12 @@ def encode(encoding: Encoding, data: Any, roles: Roles) -> Encoded:
     encode_part = _encode_for_matrix if isinstance(encoding, MatrixEncoding) else _encode_for_table
     parts = _partitions(data, checked(roles, data))
     blocks = (encoded for part, own in parts for encoded in encode_part(encoding, part, own))
-    yield next(blocks, None) or (Block(Dense(frozen(np.empty((0, encoding.width)))), ABSENT), None)  # for no rows
+    yield next(blocks, None) or (Block(Dense(frozen(np.empty((0, encoding.width)))), ABSENT), ABSENT)  # for no rows
     yield from blocks
 
 
 def restore_encoding(state: Any) -> Encoding:
-    """The inverse of `Encoding.to_state`."""
+    """Undo `Encoding.to_state`."""
     try:
         if state["kind"] == "table":
             from polyak.features.encoding import TableEncoding
@@ -205,14 +205,14 @@ def _require_effect(roles: Roles, applied: Layout) -> None:
 
 
 def reading_for(roles: Roles) -> Reading:
-    """How the data of a fit is read."""
+    """Say how the data of a fit is read."""
     text = [*roles.categorical, *([roles.cluster] if isinstance(roles.cluster, str) else [])]
     named = [*_named(roles), *roles.numeric, *(name for pair in roles.interactions for name in pair)]
     return Reading(_layout(roles), text, set(roles.drop) - set(_named(roles)), named=named)
 
 
 def split_roles(roles: Roles) -> tuple[Roles, dict[str, Any]]:
-    """The roles that every partition shares, and those given as one value a row."""
+    """Return the roles that every partition shares, and those given as one value a row."""
     given = {role: value for role in VECTORS if not isinstance(value := getattr(roles, role), str | None)}
     vectors = {role: value for role, value in given.items() if not is_constant(role, value)}
     blanks: dict[str, Any] = dict.fromkeys(vectors)
@@ -220,7 +220,7 @@ def split_roles(roles: Roles) -> tuple[Roles, dict[str, Any]]:
 
 
 def _named(roles: Roles) -> list[str]:
-    """The columns that have a role."""
+    """Return the columns that have a role."""
     return [name for role in VECTORS if isinstance(name := getattr(roles, role), str)]
 
 

@@ -59,7 +59,7 @@ class LibsvmEncoding(MatrixEncoding):
 
 
 def load_matrix(data: Any, roles: Roles) -> Dataset:
-    """A dataset over the caller's own memory. Only rows of no weight or exposure, which are left out, force a copy."""
+    """Make a dataset over the caller's own memory. Only leaving out rows of no weight or exposure forces a copy."""
     refuse_named_options(roles)
     if roles.target is None:
         raise InputError("there is no target: pass y")
@@ -81,7 +81,7 @@ def load_matrix(data: Any, roles: Roles) -> Dataset:
 
 
 def _declared_levels(target: Any) -> list[str]:
-    """The levels of a pandas category or a Polars Enum of text, whose order says which class is the event."""
+    """Return the levels of a pandas category or a Polars Enum of text, whose order says which class is the event."""
     levels = getattr(getattr(target, "dtype", None), "categories", None)
     return list(levels) if hasattr(levels, "to_list") and all(isinstance(level, str) for level in levels) else []
 
@@ -133,7 +133,7 @@ def encode_matrices(
 
 
 def attached(batches: Iterable[MatrixBatch], roles: Roles) -> Iterator[tuple[MatrixBatch, Block, np.ndarray | None]]:
-    """Each batch with its share of the arrays in `roles`."""
+    """Yield each batch with its share of the arrays in `roles`."""
     given = {role: getattr(roles, role) for role in VECTORS if getattr(roles, role) is not None}
     for role, value in given.items():
         if isinstance(value, str):
@@ -167,7 +167,7 @@ def _shown_base(rows: Sparse, origin: str, width: int) -> int:
 
 
 def _cropped(rows: Sparse, first_index: int, width: int) -> Sparse:
-    """Indices as columns. Those beyond the model's width were never fitted, so they contribute nothing."""
+    """Turn indices into columns. Those beyond the model's width were never fitted, so they contribute nothing."""
     columns = rows.columns - np.uint32(first_index)
     known = columns < width
     starts = np.concatenate([[0], np.cumsum(known)])[rows.starts]

@@ -89,7 +89,7 @@ class MatrixSurvey:
         return finished
 
     def storage(self, found: Findings) -> tuple[int, Rows]:
-        """How many values the rows keep, and a blank row that is stored as they are."""
+        """Count the values that the rows keep, and make a blank row that is stored as they are."""
         ((is_sparse, _, _),) = self.forms
         if not is_sparse:
             return self.stored, Dense(frozen(np.zeros((1, self.width))))

@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def read_ahead(items: Iterator[T]) -> Iterator[T]:
-    """The same items, each made in another thread and no more than one in advance."""
+    """Yield the same items, each made in another thread and no more than one in advance."""
     if thread_count() == 1:
         yield from items
         return

@@ -17,6 +17,9 @@ from polyak.io.block import Block
 from polyak.io.reading import Layout
 from polyak.io.source import MemorySource
 
+_BAND_VALUES, _FEWEST_BAND_ROWS = 32_768, 16  # a transpose is quick while a band stays in cache and fills its lines
+_TASK_BANDS, _THREADED_VALUES = 64, 1_000_000  # less work than this does not repay waking a thread
+
 
 @dataclass(frozen=True)
 class MatrixBatch:
@@ -39,7 +42,7 @@ def matrix_batches(items: Iterable[Any]) -> Iterator[MatrixBatch]:
 
 
 def matrix_rows(data: Any) -> Rows:
-    """Rows from a dense or sparse matrix. Values are not checked here: the first pass finds NaN for free."""
+    """Return rows from a dense or sparse matrix. Values are not checked here: the first pass finds NaN for free."""
     is_sparse = hasattr(data, "tocsr")
     if not is_sparse and np.ma.is_masked(data):
         raise InputError("X has masked values: fill them, or pass a data frame, which may have gaps")
@@ -55,7 +58,7 @@ def matrix_rows(data: Any) -> Rows:
 
 
 def is_by_columns(data: Any) -> bool:
-    """Whether this is a sound matrix of float64, stored a column at a time."""
+    """Say whether this is a sound matrix of float64, stored a column at a time."""
     if getattr(data, "format", None) == "csc" and data.dtype == np.float64:
         _check_indices(data)
         return bool(data.shape[0])
@@ -73,7 +76,7 @@ def counted_rows(block: Block, target: np.ndarray) -> np.ndarray:
 
 
 def is_constant(role: str, value: Any) -> bool:
-    """Whether this is an offset or exposure given as one number, which then holds for every row."""
+    """Say whether this is an offset or exposure given as one number, which then holds for every row."""
     return role in ("offset", "exposure") and isinstance(value, Real)
 
 
@@ -82,14 +85,14 @@ def for_each_row(value: Any, size: int) -> Any:
 
 
 def row_vector(values: Any, name: str, size: int) -> np.ndarray:
-    """One finite float64 for each row."""
+    """Return one finite float64 for each row."""
     vector = frozen(_numbers(one_per_row(values, name, size), name), np.float64)
     refuse_rows(~np.isfinite(vector), vector, f"{name} must not hold NaN or infinity")
     return vector
 
 
 def code_target(values: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-    """The target as float64, and for text or booleans the sorted labels that it indexes."""
+    """Return the target as float64, and for text or booleans the sorted labels that it indexes."""
     if values.dtype.kind == "O":
         refuse_rows(gaps_in(values), values, "y must not have missing values")
         values = np.array(values.tolist())
@@ -126,7 +129,7 @@ def _numbers(values: Any, name: str) -> np.ndarray:
 
 
 def one_per_row(values: Any, name: str, size: int) -> np.ndarray:
-    """The values as a vector, with NaN or None for any that is masked or missing."""
+    """Return the values as a vector, with NaN or None for any that is masked or missing."""
     if isinstance(values, str):
         raise InputError(f"{name} names the column {values!r}, but X is a matrix and has no named columns")
     array = np.asarray(values)
@@ -144,7 +147,7 @@ def gaps_in(values: np.ndarray) -> np.ndarray:
 
 
 def is_gap(value: Any) -> bool:
-    """Whether this is None, NaN, NaT, or pandas' NA, which has no truth value and cannot be compared."""
+    """Say whether this is None, NaN, NaT, or pandas' NA, which has no truth value and cannot be compared."""
     if value is None or type(value).__name__ in ("NAType", "MaskedConstant"):
         return True
     return not isinstance(value, np.ndarray) and bool(value != value)
@@ -172,13 +175,13 @@ def _dense_rows(matrix: np.ndarray, dtype: type) -> Dense:
     if matrix.flags.c_contiguous and matrix.dtype == dtype:
         return Dense(frozen(matrix))
     copy: np.ndarray = np.empty(matrix.shape, dtype)
-    band = max(16, 32_768 // max(1, matrix.shape[1]))  # a transpose is quick while its band stays in cache
+    band = max(_FEWEST_BAND_ROWS, _BAND_VALUES // max(1, matrix.shape[1]))
 
     def fill(start: int) -> None:
-        for first in range(start, min(start + 64 * band, len(copy)), band):
+        for first in range(start, min(start + _TASK_BANDS * band, len(copy)), band):
             copy[first : first + band] = matrix[first : first + band]
 
-    list(in_parallel(fill, range(0, len(copy), 64 * band)))
+    list(in_parallel(fill, range(0, len(copy), _TASK_BANDS * band)))
     return Dense(frozen(copy))
 
 
@@ -193,7 +196,7 @@ def _sparse_rows(matrix: Any, dtype: type) -> Sparse:
     columns = frozen(matrix.indices).view(f"u{matrix.indices.itemsize}")  # negative indices become huge
     rows = Sparse(frozen(matrix.data, dtype), columns, frozen(starts, uint64), int(width))
     check, block = partial(_has_repeats, width), Block(rows, frozen(np.zeros(size)))
-    if check(block) if stored < 1_000_000 else MemorySource(block).reduce(check):
+    if check(block) if stored < _THREADED_VALUES else MemorySource(block).reduce(check):
         matrix = matrix.astype(dtype, copy=True)
         matrix.has_canonical_format = matrix.has_sorted_indices = False
         matrix.sum_duplicates()
@@ -213,7 +216,7 @@ def _check_indices(matrix: Any) -> None:
 
 
 def _has_repeats(width: int, block: Block) -> bool:
-    """Whether a row stores some column twice. Indices out of range are refused."""
+    """Say whether a row stores some column twice. Indices out of range are refused."""
     assert isinstance(block.rows, Sparse)
     largest, unordered = _survey_indices(block.rows)
     if block.rows.stored and largest >= width:
@@ -223,7 +226,7 @@ def _has_repeats(width: int, block: Block) -> bool:
 
 @kernel
 def _survey_indices(rows: Sparse) -> tuple[int, int]:
-    """The largest index, and how many times an index fails to rise within a row. One flat loop, so it vectorises."""
+    """Find the largest index, and count the indices that fail to rise within a row, in loops that vectorise."""
     first, last = rows.starts[0], rows.starts[-1]
     columns = rows.columns[first:last]
     if not len(columns):

@@ -34,7 +34,7 @@ class Batch:
     former_names: Mapping[str, str] = field(default_factory=dict)  # of the columns that `answering` renamed
 
     def as_written(self, names: Iterable[str]) -> pl.DataFrame:
-        """These columns as text, spelt as in the file even where the reader has already made numbers of them."""
+        """Return these columns as text, spelt as in the file even where the reader has already made numbers of them."""
         frame = self.frame[list(names)]
         parsed = [v for v in frame if v.dtype == pl.Float64 and v.name not in self.from_folders]
         if self.respell is not None and parsed:
@@ -61,7 +61,7 @@ class Batch:
             raise InputError(f"column {values.name!r} has {value} in {self.place(row)}, {problem}")
 
     def answering(self, names: Iterable[str]) -> "Batch":
-        """With a column renamed to each absent name that it alone matches but for letter case and outer spaces."""
+        """Give each absent name to the one column that matches it but for letter case and outer spaces."""
         wanted, columns = set(names), self.frame.columns
         if not (absent := wanted.difference(columns)):
             return self

@@ -32,17 +32,17 @@ class Block(NamedTuple):
         return self.weights if len(self.weights) else np.ones(self.size)
 
     def between(self, start: int, stop: int) -> "Block":
-        """A view of consecutive rows."""
+        """Return a view of consecutive rows."""
         y, weights, offsets = (vector[start:stop] for vector in self[1:4])
         return Block(self.rows.between(start, stop), y, weights, offsets, self.first + start)
 
     def take(self, picks: np.ndarray) -> "Block":
-        """A copy of the rows at these positions."""
+        """Return a copy of the rows at these positions."""
         y, weights, offsets = (frozen(vector[picks]) if len(vector) else ABSENT for vector in self[1:4])
         return Block(self.rows.take(picks), y, weights, offsets)
 
     def where(self, keep: Callable[["Block"], np.ndarray]) -> "Block":
-        """A copy of the rows that `keep` marks."""
+        """Return a copy of the rows that `keep` marks."""
         return self.take(np.flatnonzero(keep(self)))
 
     @staticmethod

@@ -15,7 +15,7 @@ from polyak.io.reading import EVERYTHING, Reading
 
 
 def to_frame(data: Any, reading: Reading = EVERYTHING, packed: Collection[str] = ()) -> pl.DataFrame:
-    """A Polars frame over the same memory where possible. Columns that are not wanted may be left empty.
+    """Return a Polars frame over the same memory where possible. Columns that are not wanted may be left empty.
 
     A declared category becomes an Enum, which keeps its order. Arrow dictionaries in `packed` declare nothing.
     """
@@ -65,7 +65,7 @@ def to_series(values: Any, name: str) -> pl.Series:
 
 
 def frame_batches(frames: Iterable[Any], reading: Reading = EVERYTHING) -> Iterator[Batch]:
-    """Frames or (frame, y) pairs, regrouped so that the size in which they arrive does not matter."""
+    """Yield frames or (frame, y) pairs, regrouped so that the size in which they arrive does not matter."""
     held: list[pl.DataFrame] = []
     rows = first = 0
     for item in frames:
@@ -94,7 +94,7 @@ def lazy_frames(query: pl.LazyFrame, reading: Reading) -> Iterator[pl.DataFrame]
 
 
 def stored_index(schema: Any, reading: Reading) -> list[str]:
-    """The columns in which pandas has stored a frame's index. They are no data, unless the caller names them."""
+    """Return the columns in which pandas has stored a frame's index. They are no data, unless the caller names them."""
     index = [name for name in _pandas_says(schema, "index_columns") if name in schema.names]
     return [name for name in index if name not in reading.expected(index)]
 

@@ -18,7 +18,7 @@ _QUERIES = ("to_delayed", "collect_batches", "to_batches")  # of Dask, of a lazy
 
 
 def read_batches(data: Any, reading: Reading = EVERYTHING) -> Any:
-    """A generator of table batches or of matrix batches."""
+    """Yield table batches or matrix batches, as the data is one or the other."""
     if names := paths_in(data):
         from polyak.io.files.read import file_batches
 
@@ -48,20 +48,20 @@ def read_batches(data: Any, reading: Reading = EVERYTHING) -> Any:
 
 
 def can_reread(data: Any) -> bool:
-    """Whether `read_batches` can be called again for the same rows, which a pipe or an iterator gives only once."""
+    """Say whether `read_batches` can be called again for the same rows, which a pipe or an iterator gives only once."""
     if names := paths_in(data):
         return all(Path(file).is_file() for file in expand(names)[0])
     return is_frame(data) or isinstance(data, list | tuple) or any(hasattr(data, way) for way in _QUERIES)
 
 
 def paths_in(data: Any) -> Sequence[Any]:
-    """The paths that `data` consists of, or none if it is anything else."""
+    """Return the paths that `data` consists of, or none if it is anything else."""
     names = data if isinstance(data, list | tuple) else [data]
     return names if all(map(is_path, names)) else []
 
 
 def _items(data: Any, reading: Reading) -> Iterator[Any]:
-    """The batches of a stream, in whatever form it gives them."""
+    """Yield the batches of a stream, in whatever form it gives them."""
     if is_dask(data):
         from polyak.io.cluster.partitions import one_by_one
 
@@ -96,7 +96,7 @@ def is_matrix(data: Any) -> bool:
 
 
 def is_frame(data: Any) -> bool:
-    """Whether this is a table held in memory."""
+    """Say whether this is a table held in memory."""
     if isinstance(data, np.ndarray):
         return data.dtype.names is not None
     if _library(data):
@@ -113,7 +113,7 @@ def is_path(data: Any) -> bool:
 
 
 def _library(data: Any) -> str:
-    """The frame library that the object's class comes from or extends, if any."""
+    """Return the frame library that the object's class comes from or extends, if any."""
     packages = [kind.__module__.partition(".")[0] for kind in type(data).__mro__]
     return next((package for package in packages if package in ("pandas", "polars", "pyarrow")), "")
 

@@ -49,11 +49,11 @@ class Reading:
     levels: Mapping[str, Collection[str]] = field(default_factory=dict)  # of the model's categories
 
     def expected(self, columns: Collection[str]) -> set[str]:
-        """Those of these columns that the caller has named in any way."""
+        """Return those of these columns that the caller has named in any way."""
         return answering([*self.text, *self.drop, *(self.only or ()), *self.named], columns)
 
     def unread(self, columns: Collection[str]) -> set[str]:
-        """Those of these columns that are not wanted. They arrive empty, so that messages can still list them."""
+        """Return those of these columns that are not wanted. They arrive empty, so messages can still list them."""
         return answering(self.drop, columns) if self.only is None else set(columns) - answering(self.only, columns)
 
 
@@ -61,7 +61,7 @@ EVERYTHING = Reading()
 
 
 def answering(names: Iterable[str], columns: Collection[str]) -> set[str]:
-    """The columns that have these names, and those that match an absent name but for letter case and outer spaces."""
+    """Return the columns of these names, and those that match an absent one but for case and outer spaces."""
     exact = set(names)
     absent = set(map(folded, exact.difference(columns)))
     return {column for column in columns if column in exact or (absent and folded(column) in absent)}

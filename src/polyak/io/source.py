@@ -15,10 +15,11 @@ T = TypeVar("T")
 
 # Stored values in a block: enough to repay waking a thread, and few enough that Ctrl-C is heard between blocks.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 150_000, 16_000_000
+_SHUFFLED_VALUES = 1_000_000  # gathered at once, which hides the cost of a call and takes little memory
 
 
 def add_up(a: Any, b: Any) -> Any:
-    """a + b, field by field for tuples. Lists are joined and None stays None."""
+    """Return a + b, field by field for tuples. Lists are joined and None stays None."""
     if isinstance(a, tuple):
         fields = map(add_up, a, b)
         return type(a)(*fields) if hasattr(a, "_fields") else tuple(fields)
@@ -36,26 +37,26 @@ class Source(ABC):
 
     @abstractmethod
     def blocks(self) -> Iterator[Block]:
-        """Every row once, in order."""
+        """Yield every row once, in order."""
 
     @abstractmethod
     def shuffled(self, rng: np.random.Generator) -> Iterator[Block]:
-        """Every row once, in a random order, however the rows are sorted."""
+        """Yield every row once, in a random order, however the rows are sorted."""
 
     @abstractmethod
     def map(self, change: Callable[[Block], Block]) -> "Source":
-        """The same rows with a change, such as a recoded target, made to each block."""
+        """Return the same rows with a change, such as a recoded target, made to each block."""
 
     @abstractmethod
     def where(self, keep: Callable[[Block], np.ndarray]) -> "Source":
-        """A copy of the rows that `keep` marks in each block, numbered afresh. It must mark at least one in all."""
+        """Return a copy of the rows that `keep` marks in each block, numbered afresh. It must mark some row."""
 
     def reduce(self, task: Callable[[Block], T], combine: Callable[[T, T], T] = add_up) -> T:
-        """One pass: combine task(block) over all blocks. Tasks must pickle, as they may run in another process."""
+        """Combine task(block) over all blocks in one pass. Tasks must pickle, as they may run in another process."""
         return functools.reduce(combine, in_parallel(task, self.blocks()))
 
     def sample(self, size: int, seed: int) -> Block:
-        """About `size` rows, drawn evenly from the whole source and held in memory."""
+        """Return about `size` rows, drawn evenly from the whole source and held in memory."""
         return Block.join(self.reduce(functools.partial(_sample, size / self.size, seed)))
 
     def close(self) -> None:  # noqa: B027  (most sources hold nothing)
@@ -83,7 +84,7 @@ class MemorySource(Source):
 
     def shuffled(self, rng: np.random.Generator) -> Iterator[Block]:
         order = rng.permutation(self.size)
-        step = max(1, 1_000_000 * self.size // max(self.stored, self.size))
+        step = max(1, _SHUFFLED_VALUES * self.size // max(self.stored, self.size))
         for start in range(0, self.size, step):
             yield self.resident.take(order[start : start + step])._replace(first=start)
 
@@ -98,7 +99,7 @@ class MemorySource(Source):
 
 
 def _sample(share: float, seed: int, block: Block) -> list[Block]:
-    """One row at random from each stretch of 1/share rows."""
+    """Return one row at random from each stretch of 1/share rows."""
     if share >= 1:
         return [block]
     rng = np.random.default_rng([seed, block.first])

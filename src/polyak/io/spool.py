@@ -23,7 +23,8 @@ MEMORY_BUDGET = 96 << 20  # bytes; joining the pieces needs as much again for a 
 _RESIDENT = 48 << 20  # bytes read between two releases of pages
 # A shuffle mixes a buffer of stretches, which are drawn evenly from the whole file.
 _STRETCH, _BUFFER = 96 << 10, 32 << 20
-_ALIGNMENT = 64
+_MAPPED_STRETCHES = 16  # read between two releases, since the system maps far more than a stretch at each touch
+_ALIGNMENT = 64  # a cache line
 
 Finisher = Callable[[int, Sequence[np.ndarray]], Block]
 
@@ -56,7 +57,7 @@ class Spool:
             self._slots.append([self._write(array) for array in self._held.pop(0)])
 
     def finish(self, finisher: Finisher) -> Source:
-        """The blocks that `finisher` makes of each piece, given its number and its arrays."""
+        """Return the blocks that `finisher` makes of each piece, given its number and its arrays."""
         if self._file is None:
             pieces = ((index, self._held.pop(0)) for index in range(len(self._held)))
             return MemorySource(Block.join(list(in_parallel(lambda piece: finisher(*piece), pieces))))
@@ -80,7 +81,7 @@ class Spool:
             self._file.close()
 
     def _rewrite(self, fields: list[Any], draft: list[np.ndarray], index: int) -> list[Any]:
-        """Slots for a finished block's arrays. Most are the draft's own, or fit where one that is done with lay."""
+        """Return slots for a finished block's arrays. Most are the draft's own, or fit where a spent one lay."""
         slots = {id(array): slot for array, slot in zip(draft, self._slots[index], strict=True)}
         arrays = [field for field in fields if isinstance(field, np.ndarray)]
         spare = [old for old in draft if not any(np.may_share_memory(old, array) for array in arrays)]
@@ -163,8 +164,8 @@ class CachedSource(Source):
         blocks, first = self._cache.opened(), 0
         for stretches in _deal(blocks, rng):
             gathered = []
-            for start in range(0, len(stretches), 16):  # the system maps far more than a stretch at each touch
-                group = stretches[start : start + 16].tolist()
+            for start in range(0, len(stretches), _MAPPED_STRETCHES):
+                group = stretches[start : start + _MAPPED_STRETCHES].tolist()
                 gathered.append(Block.join([self._changed(blocks[k].between(a, b)) for k, a, b in group]))
                 self._cache.release()
             buffer = MemorySource(Block.join(gathered))
@@ -202,7 +203,7 @@ class CachedSource(Source):
 
 
 def _deal(blocks: Sequence[Block], rng: np.random.Generator) -> list[np.ndarray]:
-    """Stretches (block, start, stop) for each buffer. Every run of as many stretches as buffers gives one to each."""
+    """Deal stretches (block, start, stop) to the buffers, so that each gets one of every consecutive run."""
     parts = []
     for index, block in enumerate(blocks):
         count = min(block.size, -(-_bytes(block) // _STRETCH))
@@ -219,6 +220,6 @@ def _bytes(block: Block) -> int:
 
 
 def _release(pages: mmap.mmap) -> None:
-    """Safe at any moment: a page still in use is simply mapped again."""
+    """This is safe at any moment: a page still in use is simply mapped again."""
     if hasattr(mmap, "MADV_DONTNEED"):
         pages.madvise(mmap.MADV_DONTNEED)

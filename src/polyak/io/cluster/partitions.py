@@ -13,7 +13,7 @@ from polyak.io.files.paths import STDIN, expand
 
 
 def on_workers(data: Any, vectors: dict[str, Any], client: Any) -> tuple[list[Sequence[Any]], list[str]]:
-    """A list of paths or futures for `data` and a matching one for each vector, with notes on skipped files."""
+    """Return a list of paths or futures for `data` and a matching one for each vector, with notes on skipped files."""
     if not is_dask_collection(data):
         files, notes = _files(data, vectors)
         return [files], notes
@@ -26,7 +26,7 @@ def on_workers(data: Any, vectors: dict[str, Any], client: Any) -> tuple[list[Se
 
 
 def one_by_one(data: Any, vectors: dict[str, Any]) -> Iterator[tuple[Any, ...]]:
-    """Each partition of a Dask collection, followed by its share of each vector, computed in this process."""
+    """Yield each partition of a Dask collection, followed by its share of each vector, computed in this process."""
     return (compute(*pieces, optimize_graph=not vectors) for pieces in zip(*_delayed(data, vectors), strict=True))
 
 
@@ -51,7 +51,7 @@ def _delayed(data: Any, vectors: dict[str, Any]) -> list[list[Any]]:
 
 
 def _shuffles(piece: Any) -> set[str]:
-    """The steps behind a partition that give its rows in another order each time they run."""
+    """Return the steps behind a partition that give its rows in another order each time they run."""
     names = (str(key[0]) for key in piece.__dask_graph__() if isinstance(key, tuple))
     return {name for name in names if name.startswith(("diskshuffle", "p2pshuffle", "hashjoinp2p"))}
 
@@ -72,7 +72,7 @@ def _files(data: Any, vectors: dict[str, Any]) -> tuple[list[str], list[str]]:
 
 
 def _aligned(role: str, vector: Any, data: Any) -> Any:
-    """The vector as a Dask collection with the partitions of `data`."""
+    """Return the vector as a Dask collection with the partitions of `data`."""
     sizes = getattr(data, "chunks", [(np.nan,)])[0]
     if not is_dask_collection(vector):
         if np.isnan(sizes).any():

@@ -69,7 +69,7 @@ class ClusterSource(Source):
 def _on_partition(
     changes: tuple[Change, ...], task: Callable[[Block], T], combine: Callable[[T, T], T], whole: Block
 ) -> T:
-    """Block by block, so that a task's temporary arrays stay small however large the partition."""
+    """Work block by block, so that a task's temporary arrays stay small however large the partition."""
 
     def changed_task(block: Block) -> T:
         for change in changes:

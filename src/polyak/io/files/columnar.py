@@ -27,7 +27,7 @@ def columnar_batches(content: Content, reading: Reading) -> Iterator[Batch]:
 
 
 def delta_batches(folder: str, reading: Reading) -> Iterator[Batch]:
-    """The rows of the table's latest version, with its partitions as columns."""
+    """Yield the rows of the table's latest version, with its partitions as columns."""
     deltalake = require("deltalake", "delta")
     import pyarrow as pa
 
@@ -84,13 +84,13 @@ def _arrow(file: IO[bytes], content: Content, reading: Reading) -> Iterator[Batc
 
 
 def _wanted(names: list[str], reading: Reading) -> list[str]:
-    """The columns to fetch. There is always one, by which the rows can be counted."""
+    """Return the columns to fetch. There is always one, by which the rows can be counted."""
     unread = reading.unread(names)
     return [name for name in names if name not in unread] or names[:1]
 
 
 def _padded(frame: pl.DataFrame, names: list[str]) -> pl.DataFrame:
-    """The frame with an empty column in the place of each that was not fetched."""
+    """Return the frame with an empty column in the place of each that was not fetched."""
     fetched, empty = frame.to_dict(), pl.repeat(None, frame.height, eager=True)
     return frame if frame.columns == names else pl.DataFrame({name: fetched.get(name, empty) for name in names})
 

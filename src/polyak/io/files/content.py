@@ -30,11 +30,11 @@ class Content:
         self.start = self._stream.read(_START_BYTES)
 
     def done(self) -> float | None:
-        """The share that has been read, unless this is a pipe."""
+        """Return the share that has been read, unless this is a pipe."""
         return min(1.0, self._raw.tell() / self._size) if self._size else None
 
     def seekable(self) -> IO[bytes]:
-        """All the bytes as a file, for the formats that keep their index at the end."""
+        """Return all the bytes as a file, for the formats that keep their index at the end."""
         file = self._stream
         if not self._size or file is not self._raw:
             file = self._stack.enter_context(tempfile.TemporaryFile(prefix="polyak-"))  # noqa: SIM115
@@ -44,7 +44,7 @@ class Content:
         return file
 
     def whole_lines(self, encoding: str | None) -> Iterator[bytes]:
-        """All the text as UTF-8, in chunks that end where a line does. Bare carriage returns become line feeds."""
+        """Yield the text as UTF-8, in chunks that end where a line does. Bare carriage returns become line feeds."""
         decoder = None  # most files need none, and it would copy them three times
         if encoding is not None or self.start.count(b"\r") > 2 * self.start.count(b"\n"):
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding or "utf-8")(), translate=True)
@@ -85,7 +85,7 @@ class Content:
         return self._unzipped(self.seekable()) if magic.startswith(ZIP) else raw
 
     def _unzipped(self, file: IO[bytes]) -> IO[bytes]:
-        """The one file in an archive. A workbook is an archive too, and is left as it is."""
+        """Return the one file in an archive. A workbook is an archive too, and is left as it is."""
         import zipfile
 
         try:
@@ -123,5 +123,5 @@ def opened(path: str) -> Iterator[Content]:
 
 
 def size_of(path: str) -> int:
-    """The size of an ordinary file, and 0 for anything else."""
+    """Return the size of an ordinary file, and 0 for anything else."""
     return Path(path).stat().st_size if path != STDIN and Path(path).is_file() else 0

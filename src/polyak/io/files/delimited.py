@@ -58,7 +58,7 @@ def _parsed(
 
 
 def _whole_records(chunks: Iterator[bytes], dialect: Dialect) -> Iterator[tuple[bytes, np.ndarray | None]]:
-    """Chunks that do not end inside a quoted value, each with the places of its quotes if they are all regular."""
+    """Yield chunks that do not end inside a quoted value, each with the places of its quotes if all are regular."""
     rest, separator = b"", dialect.separator
     for chunk in chunks:
         chunk = rest + chunk
@@ -93,7 +93,7 @@ def _places(chunk: bytes, character: str) -> np.ndarray:
 
 
 def _regular_quotes(chunk: bytes, separator: str) -> np.ndarray | None:
-    """Where the quotes are, or None unless each one opens a field, closes a field or is doubled."""
+    """Find where the quotes are, or None unless each one opens a field, closes a field or is doubled."""
     if b'"' not in chunk:
         return np.empty(0, np.intp)
     content, quotes = np.frombuffer(chunk, np.uint8), _places(chunk, '"')
@@ -104,7 +104,7 @@ def _regular_quotes(chunk: bytes, separator: str) -> np.ndarray | None:
 
 
 def _end_of_records(chunk: bytes, separator: str) -> int:
-    """The end of the last complete record, when a quote may be an ordinary character, as in 5" disk."""
+    """Return the end of the last complete record, when a quote may be an ordinary character, as in 5" disk."""
     mark = re.escape(separator)
     quoted = rf' *+"(?:[^"\n]++|"")*+"[^{mark}\n]*+'
     # Text after the last quote of several lines means that a quote was left open and has swallowed whole rows.
@@ -123,13 +123,13 @@ def _parse(chunk: bytes, dialect: Dialect, numeric: set[str]) -> pl.DataFrame | 
 
 
 def _as_text(chunk: bytes, dialect: Dialect, numeric: set[str], names: list[str]) -> pl.DataFrame | None:
-    """The chunk as it is written. Later ones keep the spelling of these columns, which spares parsing them twice."""
+    """Return the chunk as it is written. Later ones keep these columns' spelling, to be parsed only once."""
     numeric.difference_update(names)
     return _parse(chunk, dialect, set())
 
 
 def _parse_quickly(chunk: bytes, quotes: np.ndarray, dialect: Dialect, numeric: set[str]) -> pl.DataFrame | None:
-    """None unless every row is whole. Columns that prove not to be plain numbers are taken out of `numeric`."""
+    """Return none unless every row is whole. Columns that prove not to be plain numbers are taken out of `numeric`."""
 
     @cache
     def separators() -> np.ndarray:
@@ -150,7 +150,7 @@ def _parse_quickly(chunk: bytes, quotes: np.ndarray, dialect: Dialect, numeric: 
 
 
 def _code_places(chunk: bytes, separator: str) -> np.ndarray:
-    """Where fields start like the code 007, which would lose its zeros as a number, and not like 01/02."""
+    """Find where fields start like the code 007, which would lose its zeros as a number, and not like 01/02."""
     content, marks = np.frombuffer(chunk, np.uint8), np.zeros(len(chunk), bool)
     marks[:1] = leads = re.match(rb"0\d", chunk) is not None
     if (
@@ -205,6 +205,6 @@ def _text_frame(rows: list[list[str]], dialect: Dialect) -> pl.DataFrame:
 
 
 def _not_numbers(text: pl.DataFrame, names: set[str]) -> set[str]:
-    """Those of these columns that hold anything but plain numbers."""
+    """Return those of these columns that hold anything but plain numbers."""
     stripped = (text[name].str.strip_chars_start() for name in names.copy())
     return {v.name for v in stripped if (v.cast(pl.Float64, strict=False).is_null() & (v != "")).any()}

@@ -28,7 +28,7 @@ class Dialect:
 
 
 def records(lines: io.StringIO, separator: str, width: int = 0) -> Iterator[list[str]]:
-    """Rows of fields. A blank line is no row, except in a single column, where it is a gap."""
+    """Yield rows of fields. A blank line is no row, except in a single column, where it is a gap."""
     csv.field_size_limit(max(csv.field_size_limit(), 2 * LONGEST_LINE))
     rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     return (row or [""] for row in rows if width == 1 or len(row) > 1 or (row and row[0].strip()))
@@ -73,7 +73,7 @@ def sniff(chunk: bytes, name: str, reading: Reading) -> Dialect:
 
 
 def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
-    """The commonest number of fields above one, and how many rows have it. One odd row does not make columns."""
+    """Return the commonest number of fields above one, and how many rows have it. One odd row does not make columns."""
     width, agreeing = next(iter(Counter(len(row) for row in rows if len(row) > 1).most_common(1)), (1, 0))
     return (1, 0) if agreeing == 1 and len(rows) > 2 else (width, agreeing)
 

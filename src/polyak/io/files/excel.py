@@ -17,7 +17,7 @@ logging.getLogger("fastexcel").addHandler(logging.NullHandler())  # or it would 
 
 
 def excel_batches(content: Content, reading: Reading) -> Iterator[Batch]:
-    """The visible sheet whose header has most of the expected names, or else the first."""
+    """Read the visible sheet whose header has most of the expected names, or else the first."""
     fastexcel = require("fastexcel", "excel")
     try:
         book = fastexcel.read_excel(content.seekable().read())

@@ -16,7 +16,7 @@ _SPACES = bytes.maketrans(b"\t\r", b"  ")
 
 
 def libsvm_batches(chunks: Iterator[bytes], content: Content, reading: Reading) -> Iterator[MatrixBatch]:
-    """Rows whose columns are the file's own indices, whether those start at 0 or at 1."""
+    """Yield rows whose columns are the file's own indices, whether those start at 0 or at 1."""
     first = 1
     for chunk in chunks:
         lines = pl.Series([chunk.translate(_SPACES).decode().removesuffix("\n")]).str.split("\n").explode()

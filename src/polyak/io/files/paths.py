@@ -23,7 +23,7 @@ _DATA = re.compile(
 
 
 def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
-    """The files and Delta tables behind paths, patterns and folders, and notes on the files that were passed over."""
+    """List the files and Delta tables behind paths, patterns and folders, with notes on those passed over."""
     files, notes = [], []
     for name in map(os.fspath, names):
         if not name:
@@ -48,7 +48,7 @@ def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
 
 
 def _sorted_out(pattern: Path) -> tuple[list[str], list[str]]:
-    """The data files of a folder or a pattern in sorted order, and the names of the others, hidden ones last."""
+    """Return the data files of a folder or a pattern in sorted order, and the names of the others, hidden ones last."""
     found: list[Path] = []
     seen: list[Path] = []
     checked: set[Path] = set()
@@ -76,7 +76,7 @@ def _sorted_out(pattern: Path) -> tuple[list[str], list[str]]:
 
 
 def _walk(folder: Path, above: set[Path]) -> Iterator[tuple[Path, bool]]:
-    """Every file at any depth, with whether it may be data. A Delta table counts as one file."""
+    """Yield every file at any depth, with whether it may be data. A Delta table counts as one file."""
     if _is_delta(folder):
         yield folder, True
         return

@@ -31,7 +31,7 @@ class Header:
 
 
 def find_header(rows: list[Row], width: int, name: str, reading: Reading) -> Header:
-    """The names of a table of this width, from its first rows."""
+    """Return the names of a table of this width, from its first rows."""
     if not any(map(any, rows)):
         raise InputError(f"{name} is empty")
     if reading.layout.header not in (None, True) or (reading.fitted.width and not _is_named(rows, reading)):
@@ -55,7 +55,7 @@ def find_header(rows: list[Row], width: int, name: str, reading: Reading) -> Hea
 
 
 def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> Iterator[Batch]:
-    """The batches of one sheet without its margin, and with a closing total made blank."""
+    """Yield the batches of one sheet without its margin, and with a closing total made blank."""
     unread = [pl.lit(None).alias(name) for name in reading.unread(header.names)]
     width = None if header.is_written else len(header.names)
     notes, peeked = list(header.notes), None
@@ -76,7 +76,7 @@ def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> 
 
 
 def _is_named(rows: list[Row], reading: Reading) -> bool:
-    """Whether the user says that there is a header, or one of these rows has a name that the caller expects."""
+    """Say whether the user says that there is a header, or one of these rows has a name that the caller expects."""
     return bool(reading.layout.header or reading.expected({field.strip() for row in rows for field in row}))
 
 
@@ -90,7 +90,7 @@ def _titles(rows: list[Row], name: str) -> list[str]:
 
 
 def _is_data(row: Row, below: list[Row], name: str) -> bool:
-    """Whether a first row has numbers, and has no word above a column of numbers."""
+    """Say whether a first row has numbers, and has no word above a column of numbers."""
     numeric = [j for j in range(len(row)) if any(_is_number(other[j]) for other in below)]
     if not any(map(_is_number, row)) or not all(_is_number(row[j]) or _is_gap(row[j]) for j in numeric):
         return False
@@ -105,7 +105,7 @@ def _is_data(row: Row, below: list[Row], name: str) -> bool:
 
 
 def _numbered(width: int, name: str, reading: Reading) -> list[str]:
-    """Names for columns that have none. New rows have the columns of the fit, with or without its target."""
+    """Return names for columns that have none. New rows have the columns of the fit, with or without its target."""
     names = [f"column_{k}" for k in range(1, (reading.fitted.width or width) + 1)]
     names = [column for column in names if width == len(names) or column != reading.fitted.target]
     if len(names) != width:
@@ -115,7 +115,7 @@ def _numbered(width: int, name: str, reading: Reading) -> list[str]:
 
 
 def _ends_in_label(frame: pl.DataFrame, reading: Reading) -> bool:
-    """Whether the last row is labelled as a total, by a word that is not one of the model's levels."""
+    """Say whether the last row is labelled as a total, by a word that is not one of the model's levels."""
     label = str(frame[-1, 0]).strip() if frame.height else ""
     if label.strip(" :").lower() not in _TOTALS:
         return False
@@ -123,7 +123,7 @@ def _ends_in_label(frame: pl.DataFrame, reading: Reading) -> bool:
 
 
 def _ends_in_sums(frame: pl.DataFrame, is_whole: bool) -> bool:
-    """Whether the last row has a label of its own, and either a column's sum or a column's only empty cell."""
+    """Say whether the last row has a label of its own, and either a column's sum or a column's only empty cell."""
     if (frame.to_series()[:-1] == frame[-1, 0]).any() or (is_whole and frame.height < 3):
         return False
     numbers = frame.cast(pl.Float64, strict=False)
