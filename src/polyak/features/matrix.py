@@ -82,7 +82,7 @@ def load_matrix(data: Any, roles: Roles) -> Dataset:
 
 def _declared_levels(target: Any) -> list[str]:
     """Return the levels of a pandas category or a Polars Enum of text, whose order says which class is the event."""
-    levels = getattr(getattr(target, "dtype", None), "categories", None)
+    levels: Any = getattr(getattr(target, "dtype", None), "categories", None)
     return list(levels) if hasattr(levels, "to_list") and all(isinstance(level, str) for level in levels) else []
 
 
