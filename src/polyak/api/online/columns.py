@@ -28,7 +28,7 @@ class MatrixColumns:
         """Return rows with their targets as given, and what is left to encode once they are known to be good."""
         if type(X) is np.ndarray and X.dtype == np.float64 and X.ndim == 2:  # the usual case, which may be one row
             rows: Rows = Dense(frozen(X))
-        elif is_frame(X):
+        elif not hasattr(X, "tocsr") and is_frame(X):
             raise InputError(f"the stream began with a matrix, so X must be a matrix, not a {type(X).__name__}")
         else:
             rows = Dense(np.empty(X.shape)) if getattr(X, "shape", (1,))[:-1] == (0,) else matrix_rows(X)

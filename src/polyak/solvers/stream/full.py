@@ -28,7 +28,7 @@ _SAMPLED_LEVERAGE = 100  # … this many for each unit of their leverage
 _ROUNDING = 3  # the width over which a kink is rounded, in standard errors of a margin
 SEPARATION_PRIOR = 1 / 5**2  # a standard deviation of 5 in the margin keeps a separated level finite
 _HIDDEN_NOISE = 4  # with no more rows than this for each parameter, a fit's residuals understate the noise
-_STAGES_A_DOUBLING = 4
+STAGE_SHARE = 4  # a stage adds one part in this many to the rows
 _LARGEST = 1e100
 
 
@@ -126,7 +126,7 @@ class FullCurvature(StreamSolver):
         self.diagonal = result.hessian.diagonal().reshape(self.free.shape) + ridge
         self.solved, self.folded, self._blocks = self.rows, self.rows - kept.size, [kept]
         self.learns_delta &= not self.folded
-        self.stage_end = max(self.pilot_end, self.rows + self.rows // _STAGES_A_DOUBLING)
+        self.stage_end = max(self.pilot_end, self.rows + self.rows // STAGE_SHARE)
 
 
 def round_kink(loss: Loss, block: Block, noise: float, variance: float) -> tuple[Loss, Block]:

@@ -15,13 +15,13 @@ from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Point
 from polyak.objective.rows import DesignRows
 from polyak.solvers.stream import tiles
-from polyak.solvers.stream.full import PILOT, SEPARATION_PRIOR, FullCurvature
+from polyak.solvers.stream.full import PILOT, SEPARATION_PRIOR, STAGE_SHARE, FullCurvature
 from polyak.solvers.stream.solver import Knowledge
 from polyak.solvers.stream.stage import Quadratic, StageProblem, StageResult
 from polyak.solvers.stream.tiles import DIAGONAL, LASSO, MOVES, OFFSET, RIDGE, ROW_WEIGHT, SETTLED, TARGET, THETA
 
 _HELD_VALUES, _LONGEST_STAGE = 1 << 20, 1 << 15
-_EARLY_ROWS = 10  # for each parameter; until then a stage adds half to the rows, and later a fifth
+_EARLY_ROWS = 4  # for each parameter, until which a stage doubles the rows
 _ROWS_A_TILE_ROW = 32  # a tile is this small a share of the rows so far
 _DAMPING = 0.01  # of the correlations that precondition the steps, which a stale inverse could else mislead
 
@@ -151,9 +151,9 @@ class RunningFullCurvature(FullCurvature):
             self.meat = self.meat + meat.reshape(self.meat.shape)
         super()._accept(stage, result, kept)
         self._precondition(result.hessian)
-        length = self.rows // (2 if self.rows < _EARLY_ROWS * self.free.size else 5)
+        length = self.rows if self.rows < _EARLY_ROWS * self.free.size else self.rows // STAGE_SHARE
         longest = min(_LONGEST_STAGE, max(PILOT, _HELD_VALUES // (self.width + 1)))
-        self._make_room(kept, min(max(length, 1), longest))
+        self._make_room(kept, min(length, longest))
 
     def _precondition(self, hessian: np.ndarray) -> None:
         """Prepare the tiles' steps from the anchor. A coefficient that the lasso holds at zero waits for a stage."""
