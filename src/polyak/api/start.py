@@ -14,7 +14,7 @@ from polyak.solvers.stream.solver import Knowledge, typical_size
 from polyak.solvers.stream.stage import DAMPING
 
 # The curvature only weighs old rows against new ones, so it comes from a sample that costs a fit next to nothing.
-_SAMPLED_SHARE, _SAMPLED_VALUES, _ROWS_A_PARAMETER = 1 / 32, 20_000, 8
+_SAMPLED_SHARE, _SAMPLED_VALUES, _ROWS_A_PARAMETER = 1 / 64, 10_000, 6
 
 
 def starting_point(start: Fitted, encoding: Encoding, classes: np.ndarray | None, problem: Problem) -> np.ndarray:

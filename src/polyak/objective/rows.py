@@ -89,6 +89,8 @@ class DesignRows:
         """Σ factor·uuᵀ. `single` allows float32 products, which are twice as fast."""
         if not factors.min(initial=0) < 0:
             return gram(self.block.rows, self.picks, factors, self.centring.centre, single)
+        if not factors.max() > 0:
+            return -self.gram(-factors, single)
         positive, negative = factors > 0, factors < 0
         total = self.take(positive).gram(factors[positive], single)
         total -= self.take(negative).gram(-factors[negative], single)

@@ -84,6 +84,10 @@ class FullCurvature(StreamSolver):
         """Only the last stage's solution is used, and that should be the problem's own, so this fades too."""
         return SEPARATION_PRIOR * min(1.0, self.pilot_end / self.rows)
 
+    @property
+    def _holds_rare_rows(self) -> bool:
+        return not self.loss.quadratic
+
     def _absorb(self, block: Block) -> None:
         self._blocks.append(block)
         self.totals[WEIGHT] += block.total_weight
@@ -110,6 +114,7 @@ class FullCurvature(StreamSolver):
         wanted = max(_SAMPLED_SHARE, 1 / size) * held + _SAMPLED_LEVERAGE * size * held / self.rows
         wanted = wanted if self.solved >= self.pilot_end else _LARGEST
         bar = max(self.solved / _RARE_ROWS, _RARE_LENGTH * size) / (self.diagonal[:, 0].sum() * share)
+        bar = bar if self._holds_rare_rows else np.inf
         return RaritySampler(len(self.free), precision, int(wanted), held, 1.0, self.rows, True, bar=bar)
 
     def _count_loss(self, stage: StageProblem, point: Point) -> None:

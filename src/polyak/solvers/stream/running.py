@@ -30,6 +30,7 @@ _DAMPING = 0.01  # of the correlations that precondition the steps, which a stal
 class RunningFullCurvature(FullCurvature):
     """It copies the rows that it holds, steps through them as they come, and keeps the sums that error bars need."""
 
+    _holds_rare_rows = True  # even under a quadratic loss, for the sake of their error bars
     AXES = FullCurvature.AXES | {
         "vectors": "9kp", "coupling": "kpkp", "buffer": "*c", "notes": "3*", "partial": "2",
         "meat": "kpkp", "lag": "kp",

@@ -68,10 +68,8 @@ class StageProblem:
     weight: float  # of all rows
 
     def evaluate(self, theta: np.ndarray, collector: Collector | None = None) -> Point:
-        problem, own = self.problem, self.problem.design.weight
-        (loss, excess, _), gradient, collected = sweep_rows(
-            problem.loss, theta, True, collector, problem.design.visit()
-        )
+        problem, rows, own = self.problem, self.problem.design.visit(), self.problem.design.weight
+        (loss, excess, _), gradient, collected = sweep_rows(problem.loss, theta, True, collector, rows)
         (past_loss, past_gradient), pull = self.past.at(theta), problem.penalty.gradient(theta)
         value = np.inf if loss > _OVERFLOW else (loss + past_loss) / self.weight + problem.penalty.value(theta, pull)
         gradient = (gradient + past_gradient) / self.weight + pull
