@@ -15,6 +15,7 @@ from polyak.errors import InputError
 from polyak.features.dataset import Dataset
 from polyak.io.block import Block
 from polyak.io.source import Source
+from polyak.model.prediction import check_offsets
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 
@@ -86,10 +87,7 @@ def pose(dataset: Dataset, options: Options) -> Task:
     else:
         loss.check(lowest, highest)
 
-    if options.exposure is not None and not loss.log_link:
-        raise InputError(f"`exposure` needs a log link (poisson, gamma or tweedie), but the loss is {loss.name}")
-    if options.offset is not None and isinstance(loss, Softmax):
-        raise InputError("one `offset` for all classes would cancel out of the softmax")
+    check_offsets(loss, options.offset, options.exposure)
     if not (source.width or options.intercept):
         raise InputError("there is nothing to fit: no columns and no intercept")
     penalty, categories = Penalty.of(source.width), dataset.encoding.categories

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from polyak.engine.loss import Loss
+from polyak.engine.losses import Softmax
 from polyak.engine.rows import Dense
 from polyak.engine.threads import in_parallel
 from polyak.errors import InputError
@@ -30,8 +31,7 @@ def batches(
 
     Without `with_rows`, a block may have no columns.
     """
-    completed = {name: _as_fitted(model, name, getattr(roles, name)) for name in ("offset", "exposure")}
-    roles = replace(roles, **completed)
+    roles = replace(roles, **as_fitted(model.loss, model.roles, roles.offset, roles.exposure))
     if not with_rows and (z := _by_columns(model, data)) is not None:
         block, target = attach(Dense(np.empty((len(z), 0))), roles)
         yield block, target, z + block.offsets if len(block.offsets) else z
@@ -58,17 +58,23 @@ def _by_columns(model: Fitted, data: Any) -> np.ndarray | None:
     return z if np.isfinite(z).all() else None
 
 
-def _as_fitted(model: Fitted, role: str, given: Any) -> Any:
-    """Return the offset or exposure of new data, which needs one whenever the fit had one."""
-    if given is None and role in model.roles:
-        if model.roles[role] is None:
-            raise InputError(f"the model was fitted with an {role}, so pass `{role}` for the new rows too")
-        return model.roles[role]
-    if given is not None and role == "exposure" and not model.loss.log_link:
-        raise InputError(f"`exposure` needs a log link, but the loss is {model.loss.name}")
-    if given is not None and len(model.theta) > 1:
-        raise InputError("one `offset` for all classes would cancel out of the softmax")
+def as_fitted(loss: Loss, used: dict[str, str | None], offset: Any, exposure: Any) -> dict[str, Any]:
+    """Return the offset and exposure of new data, which needs each one that the fit has `used`."""
+    check_offsets(loss, offset, exposure)
+    given = {"offset": offset, "exposure": exposure}
+    for role in given:
+        if given[role] is None and role in used:
+            if used[role] is None:
+                raise InputError(f"the model was fitted with an {role}, so pass `{role}` for the new rows too")
+            given[role] = used[role]
     return given
+
+
+def check_offsets(loss: Loss, offset: Any, exposure: Any) -> None:
+    if exposure is not None and not loss.log_link:
+        raise InputError(f"`exposure` needs a log link (poisson, gamma or tweedie), but the loss is {loss.name}")
+    if offset is not None and isinstance(loss, Softmax):
+        raise InputError("one `offset` for all classes would cancel out of the softmax")
 
 
 def _margins(block: Block, theta: np.ndarray) -> np.ndarray:

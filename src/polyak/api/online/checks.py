@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from polyak.engine.loss import Loss
-from polyak.engine.losses import Softmax
 from polyak.engine.rows import frozen
 from polyak.errors import InputError
 from polyak.io.arrays import check_finite, row_vector
@@ -23,13 +22,6 @@ def is_empty(X: Any, y: Any) -> bool:
         X = next(iter(X.values()), None)
     no_rows = X.shape[:1] == (0,) if hasattr(X, "shape") else isinstance(X, list) and not X
     return no_rows and (isinstance(y, str) or not np.size(y))
-
-
-def check_roles(loss: Loss, offset: Any, exposure: Any) -> None:
-    if exposure is not None and not loss.log_link:
-        raise InputError(f"`exposure` needs a log link (poisson, gamma or tweedie), but the loss is {loss.name}")
-    if offset is not None and isinstance(loss, Softmax):
-        raise InputError("one `offset` for all classes would cancel out of the softmax")
 
 
 def check_values(block: Block, loss: Loss) -> None:

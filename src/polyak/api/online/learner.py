@@ -2,7 +2,7 @@
 
 from dataclasses import asdict, replace
 from os import PathLike
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
@@ -24,6 +24,7 @@ from polyak.io.block import Block
 from polyak.io.read import is_frame
 from polyak.model.fitted import Fitted
 from polyak.model.model import Model
+from polyak.model.prediction import as_fitted, check_offsets
 from polyak.model.statefile import damaged, read_state
 from polyak.model.store import save
 from polyak.solvers.stream.solver import StreamSolver
@@ -31,6 +32,7 @@ from polyak.solvers.stream.textbook import refuse_unless_streaming
 from polyak.solvers.textbook.settings import Method
 
 if TYPE_CHECKING:
+    from polyak.features.encoding import TableEncoding
     from polyak.features.growing import Parsed
 
 
@@ -83,7 +85,7 @@ class Online:
         """
         if y is None:
             raise InputError("there is no target: pass y")
-        checks.check_roles(loss := self._choice.loss, offset, exposure)
+        check_offsets(loss := self._choice.loss, offset, exposure)
         if checks.is_empty(X, y):
             return self
         given, labels = {"target": y, "weights": weights, "offset": offset, "exposure": exposure}, self._labels
@@ -114,12 +116,8 @@ class Online:
 
     def margins(self, X: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
         """x·w + b + offset."""
-        (solver, columns), given = self._started(), {"target": None, "weights": None}
-        checks.check_roles(solver.loss, offset, exposure)
-        for role, value in (("offset", offset), ("exposure", exposure)):
-            given[role] = self._roles.get(role) if value is None else value
-            if given[role] is None and role in self._roles:
-                raise InputError(f"the model has learnt with an {role}, so pass `{role}` for the new rows too")
+        solver, columns = self._started()
+        given = {"target": None, "weights": None} | as_fitted(solver.loss, self._roles, offset, exposure)
         block, parsed = columns.read(X, given)
         rows = columns.encoder.rows(parsed) if parsed and isinstance(columns, FrameColumns) else block.rows
         z = solver.margins(Block(rows, block.y))
@@ -200,7 +198,7 @@ class Online:
         if encoding.has_units:
             from polyak.features.growing import GrowingEncoder
 
-            self._columns = FrameColumns(encoder := GrowingEncoder.after(encoding, model.rows))
+            self._columns = FrameColumns(encoder := GrowingEncoder.after(cast("TableEncoding", encoding), model.rows))
             centred = len(encoder.origin)
         self._solver, self._roles = choice.solver(free, centred), dict(model.roles)
         self._solver.inherit(known)
@@ -222,6 +220,6 @@ class Online:
         block = block._replace(rows=encoder.rows(parsed))
         if solver is None:  # the first row's levels are the references
             references = slice(numbers + (not choice.intercept), numbers + len(encoder.encoding.factors))
-            solver = choice.solver(choice.free(encoder.width - np.count_nonzero(arrivals), references), numbers)
+            solver = choice.solver(choice.free(encoder.width - int(np.count_nonzero(arrivals)), references), numbers)
             solver.begin(block.between(0, 1))
         return choice.learn_growing(solver, block, arrivals, numbers)

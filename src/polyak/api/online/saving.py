@@ -53,7 +53,10 @@ def solver_state(solver: StreamSolver) -> dict[str, Any]:
 
 
 def restore_solver(saved: dict[str, Any], l2: float, l1: float) -> StreamSolver:
-    state = saved | {"loss": restore_loss(saved["loss"]), "penalty": Penalty.of(len(saved["centre"]), l2, l1)}
+    state: dict[str, Any] = saved | {
+        "loss": restore_loss(saved["loss"]),
+        "penalty": Penalty.of(len(saved["centre"]), l2, l1),
+    }
     if "method" in state:
         state["method"] = METHODS[state["method"]["name"]](**state["method"]["settings"])
     solver: StreamSolver = _KINDS[state.pop("kind")](**state)

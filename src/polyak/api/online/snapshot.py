@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import fields
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from polyak.model.model import Model
 from polyak.solvers.stream.full import MOST_PARAMETERS
 from polyak.solvers.stream.running import RunningFullCurvature
 from polyak.solvers.stream.solver import WEIGHT, StreamSolver
+
+if TYPE_CHECKING:
+    from polyak.features.encoding import TableEncoding
 
 FEW_ROWS = 30  # below this, a level's interval needs a correction for leverage, and so rows that are no longer held
 # In random order, the estimate's travel from where rows were folded is about one variance for each parameter and each
@@ -68,7 +71,8 @@ def take_snapshot(
             if rows < FEW_ROWS:  # its levels and the intercept are measured from a rare one
                 scarce[0] = scarce[category.start + 1 : category.stop + 1] = True
         notes = [f"Column {name!r} is left out while its values look like identifiers." for name in encoder.suspects]
-        encoding = encoding.with_text_target() if labels and labels.classes.dtype.kind == "U" else encoding
+        if labels and labels.classes.dtype.kind == "U":
+            encoding = cast("TableEncoding", encoding).with_text_target()
     weight = float(solver.weight_and_loss[WEIGHT]) or float(solver.rows)
     model = Snapshot(
         loss=solver.loss, encoding=encoding, theta=theta, classes=labels.classes if labels else None,

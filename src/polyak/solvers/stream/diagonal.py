@@ -10,9 +10,8 @@ from polyak.io.block import Block
 from polyak.objective.centring import Centring
 from polyak.objective.rows import DesignRows
 from polyak.solvers.stream.filter import MEAN, VARIANCE, GrowingPrior, filter_rows, mean_margins
-from polyak.solvers.stream.running import RunningFullCurvature
+from polyak.solvers.stream.full import FullCurvature
 from polyak.solvers.stream.solver import WEIGHT, Knowledge, StreamSolver
-from polyak.solvers.stream.tiles import DIAGONAL
 
 _HEAD = 256  # first rows, whose targets set the scale of a loss that needs one
 _PRIOR = 1.5  # see `GrowingPrior.variance`; a looser prior suits text, and a tighter one clicks and images
@@ -39,12 +38,15 @@ class DiagonalCurvature(StreamSolver):
         self._tile = np.empty((5, len(self.free), 1))
 
     @classmethod
-    def after(cls, full: RunningFullCurvature, centred: int) -> Self:
+    def after(cls, full: FullCurvature, centred: int) -> Self:
         """Take over from a solver that new levels have outgrown."""
-        solver, weight = cls.new(full.loss, full.penalty, full.free, centred=centred), full.weight_and_loss[WEIGHT]
-        curvature = np.maximum(full.vectors[DIAGONAL] - weight * full.penalty.l2, 0)
+        if full.rows > full.solved:
+            full.end_stage()
+        solver, weight = cls.new(full.loss, full.penalty, full.free, centred=centred), full.totals[WEIGHT]
+        curvature = np.maximum(full.diagonal - weight * full.penalty.l2, 0)
         solver.inherit(Knowledge(full.theta, full.centre, curvature, full.rows, float(weight)))
-        solver.totals, solver.inherited, solver.unit = full.weight_and_loss, full.inherited, solver.unit * full.noise
+        solver.totals, solver.inherited, solver.unit = full.totals, full.inherited, solver.unit * full.noise
+        solver.extents[:] = 0  # so that rare levels get this form's firmer prior when they are next seen
         return solver
 
     @property

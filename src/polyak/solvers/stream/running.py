@@ -59,7 +59,8 @@ class RunningFullCurvature(FullCurvature):
 
     def held(self) -> Block:
         count = self.rows - self.folded
-        return Block(Dense(frozen(self.buffer[:count])), *(frozen(note[:count]) for note in self.notes))
+        y, weights, offsets = (frozen(note[:count]) for note in self.notes)
+        return Block(Dense(frozen(self.buffer[:count])), y, weights, offsets)
 
     def moment(self) -> Self:
         """Return a copy that later rows leave alone. It shares the arrays that are only appended to or replaced."""

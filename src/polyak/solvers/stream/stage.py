@@ -47,14 +47,19 @@ class StageResult(NamedTuple):
 
 @dataclass(frozen=True)
 class RaritySampler(LeverageSampler):
-    """Sets the rarest rows aside, and draws from the others. A row is rare if it is long in these precisions."""
+    """Sets the rarest rows aside, and draws from the others.
+
+    A row is rare if it is long in these precisions. High curvature counts towards that, but low curvature does not
+    count against it, since a level that is running off to infinity has none.
+    """
 
     bar: float = np.inf
 
     def digest(self, rows: DesignRows, found: RowCurvatures) -> Any:
-        rare = found.sizes > self.bar
-        if np.count_nonzero(rare) > _MOST_RARE:
-            rare[np.argpartition(found.sizes, -_MOST_RARE)[:-_MOST_RARE]] = False
+        curvatures = found.curvatures.sum(axis=0)
+        lengths = found.sizes * np.maximum(curvatures / curvatures.mean(), 1)
+        if np.count_nonzero(rare := lengths > self.bar) > _MOST_RARE:
+            rare[np.argpartition(lengths, -_MOST_RARE)[:-_MOST_RARE]] = False
         (sample,) = super().digest(rows, found)
         return rows.take(np.flatnonzero(rare)), sample.take(~rare[sample.picks])
 
