@@ -124,3 +124,12 @@ def test_a_start_that_cannot_serve_is_refused():
     ]:
         with pytest.raises(InputError, match=message):
             call()
+
+
+def test_a_stream_goes_on_from_a_model_with_crosses():
+    (old, sold, _), (new, more, _) = shops(3000, "bc", 0), shops(3000, "bcd", 1)
+    start = polyak.fit(old, sold, loss="poisson", interactions=[("price", "shop")])
+    both = pd.concat([old, new]).assign(sold=np.r_[sold, more])
+    exact = smf.poisson("sold ~ price * shop", both).fit(disp=0)
+    model = polyak.Online("poisson", start=start).update(new, more).model
+    assert model.predict(both) == pytest.approx(exact.predict().tolist(), rel=0.03)

@@ -246,3 +246,14 @@ def test_one_pass_takes_what_a_fit_takes(options):
     exact, once = polyak.fit(Z, y, **options), polyak.fit(Z, y, passes=1, **options)
     assert once.passes == 1 and np.array_equal(once.coef == 0, exact.coef == 0)
     assert once.coef == pytest.approx(exact.coef, abs=0.003)  # the standard errors are about 0.02
+
+
+def test_one_pass_of_a_quantile_narrows_its_rounding_to_faint_noise():
+    Z = np.random.default_rng(0).normal(size=(30_000, 4))
+    y = Z[:, :3] @ [1, 2, 3] + Z[:, 3] / 1000
+    once, exact = (
+        polyak.fit(Z[:, :3], y, loss=polyak.Quantile(0.9), passes=1),
+        sm.QuantReg(y, sm.add_constant(Z[:, :3])),
+    )
+    exact = exact.fit(0.9)
+    assert (np.abs(once.theta[0] - exact.params) < 0.5 * exact.bse).all()

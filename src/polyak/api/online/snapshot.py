@@ -67,7 +67,7 @@ def take_snapshot(
     if isinstance(columns, FrameColumns):
         encoder = columns.encoder
         references = np.flatnonzero(~solver.free[-1, encoder.order + 1])
-        for category, rows in zip(encoding.categories, encoder.reference_rows, strict=True):
+        for category, rows in zip(encoding.categories, encoder.reference_rows, strict=False):  # slopes come last
             if rows < FEW_ROWS:  # its levels and the intercept are measured from a rare one
                 scarce[0] = scarce[category.start + 1 : category.stop + 1] = True
         notes = [f"Column {name!r} is left out while its values look like identifiers." for name in encoder.suspects]

@@ -43,10 +43,10 @@ class DiagonalCurvature(StreamSolver):
         if full.rows > full.solved:
             full.end_stage()
         solver, weight = cls.new(full.loss, full.penalty, full.free, centred=centred), full.totals[WEIGHT]
-        curvature = np.maximum(full.diagonal - weight * full.penalty.l2, 0)
+        curvature = np.maximum(full.diagonal - weight * full.penalty.l2 - full.prior(), 0)
         solver.inherit(Knowledge(full.theta, full.centre, curvature, full.rows, float(weight)))
         solver.totals, solver.inherited, solver.unit = full.totals, full.inherited, solver.unit * full.noise
-        solver.extents[:] = 0  # so that rare levels get this form's firmer prior when they are next seen
+        solver.extents[:] = 0  # so that each column gets this form's own prior when it is next seen
         return solver
 
     @property
