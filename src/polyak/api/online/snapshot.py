@@ -13,7 +13,7 @@ from polyak.api.online.labels import Labels
 from polyak.engine.rows import frozen
 from polyak.engine.threads import use_threads
 from polyak.inference.error_bars import Cause, ErrorBars, Identified
-from polyak.inference.estimate import Estimate
+from polyak.inference.estimate import UNCONVERGED, Estimate
 from polyak.inference.sums import Scorer, Sums, estimated
 from polyak.model.fitted import history_of
 from polyak.model.model import Model
@@ -105,8 +105,10 @@ def _error_bars(solver: RunningFullCurvature, basis: np.ndarray, scarce: np.ndar
     with use_threads(1):
         estimate = Estimate(scorer, solver.centring, solver.free, penalty.l2, identified=Identified(basis))
         bars = estimate.from_held(held, settled)
-    if solver.folded and _is_out_of_order(solver, bars):
+    if solver.folded and (bars == UNCONVERGED or _is_out_of_order(solver, bars)):
         return _OUT_OF_ORDER
+    if bars == UNCONVERGED:
+        return "the estimate has not settled: the rows are too few, or not in random order"
     if solver.folded and isinstance(bars, ErrorBars):
         # A flag's curvature over the intercept's is the share of the rows that have it.
         folded = np.einsum("kpkp->p", solver.hessian)
