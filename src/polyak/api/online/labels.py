@@ -44,7 +44,7 @@ class Labels:
         _in_order([_label(label) for label in state["known"] if label is not None])
         if len(state["known"]) != max(2, outputs):
             raise ValueError("its classes are not those of its solver")
-        return cls(**state)
+        return cls(list(state["known"]), state["backwards"] is True)
 
     @property
     def classes(self) -> np.ndarray:

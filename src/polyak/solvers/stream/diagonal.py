@@ -98,6 +98,11 @@ class DiagonalCurvature(StreamSolver):
             self.penalised = float(self.totals[WEIGHT])
         self.stage_end += 1 + self.rows // (_STAGES_WITH_RIDGE if ridge else _STAGES)
 
+    def check(self) -> None:
+        super().check()
+        if not (0 <= self.centred <= self.width and self.unit > 0):
+            raise ValueError("the solver's centring or its unit is out of range")
+
     def _absorb(self, block: Block) -> None:
         if self.rows == len(self.head) < _HEAD:
             residuals = block.y - block.offsets if len(block.offsets) else block.y

@@ -72,6 +72,7 @@ class FullCurvature(StreamSolver):
         return mean_weight * np.concatenate([[lasting], (lasting + fading) * self.units])
 
     def end_stage(self) -> None:
+        noise = self.noise if self.solved else np.inf
         with np.errstate(all="ignore"):  # a trial step may overflow
             stage = self._pose(block := self.held())
             point = stage.evaluate(self.theta.copy(), self._sampler() if self.rows >= self.pilot_end else None)
@@ -79,6 +80,9 @@ class FullCurvature(StreamSolver):
             # The first stage starts from a model with no columns, whose loss would say nothing of the final one's.
             self._count_loss(stage, point if self.solved else stage.evaluate(result.past.anchor))
             self._accept(stage, result, block if result.kept.size == block.size else block.take(result.kept.picks))
+
+        if self.loss.kinked and not self.folded and self.noise < noise / 2:
+            self.end_stage()  # a kink is rounded by the last solution's residuals, which are still shrinking
 
     @property
     def _separation_prior(self) -> float:
@@ -132,8 +136,7 @@ class FullCurvature(StreamSolver):
         self.diagonal = result.hessian.diagonal().reshape(self.free.shape) + ridge
         self.solved, self.folded, self._blocks = self.rows, self.rows - kept.size, [kept]
         self.learns_delta &= not self.folded
-        # A kink's rounding narrows only from one stage to the next, so its pilot cannot be taken at one go.
-        self.stage_end = max(0 if self.loss.kinked else self.pilot_end, self.rows + self.rows // STAGE_SHARE)
+        self.stage_end = max(self.pilot_end, self.rows + self.rows // STAGE_SHARE)
 
 
 def round_kink(loss: Loss, block: Block, noise: float, variance: float) -> tuple[Loss, Block]:

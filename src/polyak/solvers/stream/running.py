@@ -106,7 +106,7 @@ class RunningFullCurvature(FullCurvature):
     def check(self) -> None:
         super().check()
         room = self.stage_end - self.folded
-        in_order = 0 <= self.folded <= self.solved <= self.rows and min(self.solved, self.pilot_end) > 0
+        in_order = 0 <= self.folded <= self.solved <= self.rows and min(self.solved, self.pilot_end, self.noise) > 0
         if not (in_order and len(self.buffer) == self.notes.shape[1] == room):
             raise ValueError("the solver's counts of rows disagree")
         if len(self.free) > 1 and not np.isin(self.notes[TARGET], np.arange(len(self.free))).all():
