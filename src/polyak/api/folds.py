@@ -46,7 +46,7 @@ class Folds:
         self.observations = float(self.draws.sum() * problem.design.weight / block.total_weight)  # in all the rows
 
     def splits(self, sample: Problem, enough: float = np.inf) -> Iterator[tuple[Problem, Problem]]:
-        """Yield training and held-out rows until `enough` distinct rows were held out. `sample` may have new columns."""
+        """Yield training and held-out rows until `enough` distinct ones are held out. `sample` may have new columns."""
         block, rng = sample.design.visit().block, np.random.default_rng(sample.seed)
         each, left = block.weights[self.order] / self.draws, self.draws
 
