@@ -29,7 +29,7 @@ def test_step_functions_may_be_written_for_one_k():
 
 
 def test_the_tightest_theorem_is_chosen_for_each_n():
-    known, n = replace(STRONG, mu=0.01), [10, 200_000]
+    known, n = replace(STRONG, mu=0.01, M=1e-9, tau=1), [10, 200_000]
     best = curve(known, (1, 0.6), n, quantity="gap_avg")
     each = [curve(known, (1, 0.6), n, quantity="gap_avg", theorem=theorem).values for theorem in (3, 6)]
     np.testing.assert_array_equal(best.values, np.min(each, axis=0))
@@ -65,7 +65,11 @@ def test_weaker_constants_stand_in_for_missing_ones():
         ({"M": 1}, {"theorem": 3}, "needs tau"),
         ({"smooth_samples": False}, {"theorem": 4}, "smoothness of every sample"),
         ({"projected": True}, {"theorem": 6}, "not projected"),
-        ({}, {"theorem": 8}, "from 1 to 7"),
+        ({}, {"theorem": 9}, "from 1 to 8"),
+        ({"M": 1}, {"theorem": 8}, "M = 0"),
+        ({"mu": None}, {"theorem": 8}, "needs residual.*and dimension"),
+        ({}, {"confidence": 99}, "confidence must"),
+        ({}, {"confidence": 0.9, "form": "closed"}, "only the mean"),
         ({}, {"theorem": 3, "form": "closed"}, "Theorem 3 has no closed form"),
         ({}, {"theorem": 1, "quantity": "gap_avg"}, "about the last iterate"),
         ({}, {"form": "printed"}, "name a theorem"),

@@ -33,7 +33,7 @@ def test_power_laws_on_quadratics(seed):
     known = problem.assumptions()
     steps = random_power_law(rng, known.L)
     errors = problem.errors(power_steps(*steps, 40))
-    assert_holds(known, steps, errors, [1, 3, 4, 6], forms=FORMS)
+    assert_holds(known, steps, errors, [1, 3, 4, 6, 8], forms=FORMS)
     assert_holds(problem.assumptions(smooth_samples=False), steps, errors, [1], forms=FORMS)
     for quantity, exact in errors.items():
         assert bound(known, steps, 40, quantity=quantity).value >= exact[-1] * (1 - 1e-9)
@@ -47,7 +47,7 @@ def test_irregular_steps_with_batches_and_a_delayed_average(seed):
     steps = 10 ** rng.uniform(-2, 0.5, 40) / known.L
     errors = problem.paired().errors(steps, average_from=delay)
     assert_holds(known, steps, errors, [1, 4], forms=["recursion"], batch=2)
-    assert_holds(known, steps, errors, [3, 6], forms=["recursion"], batch=2, average_from=delay)
+    assert_holds(known, steps, errors, [3, 6, 8], forms=["recursion"], batch=2, average_from=delay)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -86,10 +86,10 @@ def in_other_units(theorem, form, alpha, a, s):
     """The bound for a·f(θ/s), taken back to the units of f."""
     slope, curvature = a / s, a / s**2
     known = Assumptions(
-        delta0=2 * s**2, w0=5 * s**4, trace=3 * s**2, mu=0.4 * curvature, L=1.5 * curvature, M=0.3 * a / s**3,
-        sigma=slope, tau=1.2 * slope, B=3 * slope,
+        delta0=2 * s**2, w0=5 * s**4, trace=3 * s**2, mu=0.4 * curvature, L=1.5 * curvature,
+        M=0.3 * a / s**3 * (theorem != 8), sigma=slope, tau=1.2 * slope, B=3 * slope,
     )  # fmt: skip
-    result = curve(known, (0.8 / curvature, alpha), [1, 7, 1500], theorem=theorem, form=form)
+    result = curve(known, ((0.6 if theorem == 8 else 0.8) / curvature, alpha), [1, 7, 1500], theorem=theorem, form=form)
     return result.values / (a if result.quantity.startswith("gap") else s**2)
 
 
@@ -114,6 +114,7 @@ def test_extreme_constants_never_give_nan(theorem, form):
         names = ["delta0", "sigma", "B", "M", "tau"]
         mu, L = np.sort(rng.choice([1e-200, 1, 1e200], 2))
         known = Assumptions(mu=mu, L=L, **dict(zip(names, rng.choice([0, 1e-200, 1, 1e200], 5), strict=True)))
+        known = replace(known, M=0) if theorem == 8 else known
         steps = rng.choice([1e-200, 1, 1e3, 1e200]), rng.choice([0.5, 1])
         assert np.all(curve(known, steps, [1, 2, 20], theorem=theorem, form=form).values >= 0), (known, steps)
 

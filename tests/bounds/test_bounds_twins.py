@@ -47,6 +47,20 @@ def convex(a, gammas, bounded):
     return map(np.array, (u, v, V, G))
 
 
+def least_squares(a, gammas, s):
+    if gammas.max() * a.L > 1:
+        return np.inf
+    bias, variance, capped = [a.delta0], [0.0], [0.0]
+    for k, g in enumerate(gammas[:-1]):
+        keep, peak = 1 - g * a.mu * (2 - g * a.L), gammas[: k + 2].max()
+        bias.append(keep * bias[-1])
+        variance.append(keep * variance[-1] + (g * a.sigma) ** 2)
+        capped.append(min(variance[-1], min(a.residual**2 * a.dimension, a.sigma**2 / a.mu) * peak / (2 - peak * a.L)))
+    n, g = len(gammas) - s, gammas[s:].min()
+    from_start = min(sum(bias[s:]) / (g * n**2), bias[s] / (2 * n * g * (2 - g * a.L)))
+    return (sqrt(from_start) + sqrt(sum(capped[s:]) / (g * n**2))) ** 2
+
+
 def slow_bound(theorem, a, gammas, s):
     n, g = len(gammas) - s, gammas[s:]
     if theorem == 1:
@@ -56,6 +70,8 @@ def slow_bound(theorem, a, gammas, s):
         for gamma in gammas:
             u = min(max(1 - 2 * a.mu * gamma, 0) * u + (a.B * gamma) ** 2, (a.B / a.mu) ** 2)
         return u
+    if theorem == 8:
+        return least_squares(a, gammas, s)
     if theorem == 3:
         u, w = (x[s:] for x in strongly_convex(a, gammas))
         root = np.sqrt(u)
@@ -70,9 +86,13 @@ def slow_bound(theorem, a, gammas, s):
     return min(regret, v[:n].mean()) if theorem == 6 else regret
 
 
-def random_assumptions(rng):
+def random_assumptions(rng, theorem=None):
     values = dict(zip(["delta0", "sigma", "B", "M", "tau", "w0"], 10 ** rng.uniform(-1, 1, 6), strict=True))
-    return Assumptions(mu=10 ** rng.uniform(-2, 0), L=1, trace=values["sigma"] ** 2, **values)
+    if theorem == 8:
+        values |= {"M": 0, "residual": values["tau"], "dimension": 2, "L": 0.3}
+    return Assumptions(
+        mu=values.get("L", 1) * 10 ** rng.uniform(-2, 0), trace=values["sigma"] ** 2, **{"L": 1} | values
+    )
 
 
 def delay_for(theorem, rng):
@@ -84,7 +104,7 @@ def test_recursion_matches_its_slow_twin_across_blocks(theorem, monkeypatch):
     monkeypatch.setattr(steps, "BLOCK", 16)
     rng = np.random.default_rng(theorem)
     for jitter in np.tile([0, 0.05, 1], 4):
-        known, delay = random_assumptions(rng), delay_for(theorem, rng)
+        known, delay = random_assumptions(rng, theorem), delay_for(theorem, rng)
         gammas = 10 ** rng.uniform(-1, 0.7) * np.arange(1, 301) ** -0.6 * np.exp(jitter * rng.normal(size=300))
         n = [300, delay + 1, 32, 33, 32, 150]
         result = curve(known, gammas, n, theorem=theorem, average_from=delay)
@@ -95,7 +115,7 @@ def test_recursion_matches_its_slow_twin_across_blocks(theorem, monkeypatch):
 def test_strides_never_undercut_the_recursion(theorem):
     rng = np.random.default_rng(theorem)
     for strides in np.tile([3, 10, 60], 5):
-        known, delay = random_assumptions(rng), delay_for(theorem, rng)
+        known, delay = random_assumptions(rng, theorem), delay_for(theorem, rng)
         C, alpha = 10 ** rng.uniform(-3, 1, 8), rng.choice([0, 0.3, 0.5, 0.8, 1], 8)
         n = np.array([25, 400, 3000])
         exact = [curve(known, law, n, theorem=theorem, average_from=delay).values for law in zip(C, alpha, strict=True)]
@@ -106,7 +126,7 @@ def test_strides_never_undercut_the_recursion(theorem):
 @pytest.mark.parametrize("theorem", THEOREMS)
 @pytest.mark.parametrize(("n", "slack"), [(300, 1e-9), (300_000, 0.03)])
 def test_strides_stay_close_to_the_recursion(theorem, n, slack):
-    known = random_assumptions(np.random.default_rng(theorem))
+    known = random_assumptions(np.random.default_rng(theorem), theorem)
     exact, strided = (bound(known, (3, 0.7), n, theorem=theorem, form=form).value for form in ("recursion", "strided"))
     assert strided == pytest.approx(exact, rel=slack)
 

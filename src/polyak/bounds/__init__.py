@@ -1,4 +1,4 @@
-"""Bounds on the error of SGD after any finite number of steps, after Bach and Moulines (2011), and a planner.
+"""Bounds on the error of SGD after any finite number of steps, after Bach and Moulines (2011, 2013), and a planner.
 
 >>> known = Assumptions(delta0=1, mu=0.1, L=1, sigma=1)
 >>> print(bound(known, steps=(1, 0.5), n=10_000))

@@ -14,8 +14,10 @@ MEANINGS = {
     "B": "a limit on every gradient's norm",
     "M": "the Lipschitz constant of the Hessian, 0 for least squares",
     "tau": "the fourth moment of the gradient noise",
+    "residual": "the gradient noise relative to the curvature",
+    "dimension": "the number of parameters",
 }
-_SWITCHES = ("smooth_samples", "projected")
+_SETTINGS = ("smooth_samples", "projected", "quantity")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +36,12 @@ class Assumptions:
         tau: E‖fₖ'(θ*)‖⁴ ≤ tau⁴. Defaults to `B`.
         trace: tr(H⁻¹ΣH⁻¹), for the Hessian H and the gradients' covariance Σ at θ*. Defaults to (sigma/mu)².
         w0: E‖θ₀ − θ*‖⁴. Defaults to delta0², which is right unless the start is random.
+        residual: Σ ≼ residual²·H. For least squares with noise of one size, it is that noise's standard deviation.
+        dimension: the number of parameters.
+        gap0: f(θ₀) − f(θ*). No theorem needs it; a bound on the gap is compared with it.
         smooth_samples: False if `L` holds only in mean square, as for least squares with Gaussian features.
         projected: each step ends with a projection on a ball that holds θ₀ and θ*.
+        quantity: the error to bound when neither a quantity nor a theorem is named.
     """
 
     delta0: float
@@ -47,12 +53,16 @@ class Assumptions:
     tau: float | None = None
     trace: float | None = None
     w0: float | None = None
+    residual: float | None = None
+    dimension: float | None = None
+    gap0: float | None = None
     smooth_samples: bool = True
     projected: bool = False
+    quantity: str | None = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            if name == "delta0" or not (value is None or name in _SWITCHES):
+            if name == "delta0" or not (value is None or name in _SETTINGS):
                 object.__setattr__(self, name, (positive if name == "L" else non_negative)(name, value))
         if self.mu is not None and self.L is not None and self.mu > self.L:
             raise InputError(f"mu = {self.mu:g} exceeds L = {self.L:g}: the least curvature cannot pass the greatest")
@@ -72,6 +82,7 @@ class Assumptions:
             tau *= ((1 + 3 * (batch - 1) * min(sigma / tau, 1.0) ** 4) / batch**3) ** 0.25
         filled: dict[str, Any] = {"mu": mu, "w0": self.delta0 * self.delta0} | stated
         filled |= {"sigma": sigma / math.sqrt(batch), "tau": tau, "trace": trace / batch}
+        filled["residual"] = stated.get("residual", math.inf) / math.sqrt(batch)
         return Constants(**filled)
 
 
@@ -88,8 +99,18 @@ class Constants:
     tau: float
     trace: float
     w0: float
+    residual: float
+    dimension: float = math.inf
+    gap0: float = math.inf
     smooth_samples: bool
     projected: bool
+    quantity: str | None = None
 
     def knows(self, name: str) -> bool:
         return self.mu > 0 if name == "mu" else math.isfinite(getattr(self, name))
+
+    @property
+    def stationary_noise(self) -> float:
+        """On a quadratic, steps of at most γ keep the iterates' variance below γ/(2 − γL) times this."""
+        relative = self.residual * self.residual * self.dimension if self.knows("dimension") else math.inf
+        return min(relative, self.sigma * self.sigma / self.mu if self.mu else math.inf)

@@ -26,6 +26,15 @@ def positive(name: str, value: object) -> float:
     return float(value)
 
 
+def risk_of(confidence: object) -> float | None:
+    """Return the chance with which a run may exceed its bound, or None for a bound on the mean."""
+    if confidence is None:
+        return None
+    if not isinstance(confidence, Real) or not 0 < float(confidence) < 1:
+        raise InputError(f"confidence must lie between 0 and 1, such as 0.99, got {confidence!r}")
+    return 1 - float(confidence)
+
+
 def counts(name: str, values: ArrayLike, least: int = 1) -> Counts:
     """Check for whole numbers, which may be written as floats such as 1e9."""
     array = np.asarray(values)

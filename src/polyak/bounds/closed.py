@@ -53,7 +53,12 @@ def theorem7(c: Constants, C: float, alpha: float, n: Floats) -> Floats:
     return _average_gap(c.delta0, np.square(c.B), C, alpha, n)
 
 
-CLOSED = {1: theorem1, 2: theorem2, 4: theorem4, 5: theorem5, 6: theorem6, 7: theorem7}
+def theorem8(c: Constants, C: float, alpha: float, n: Floats) -> Floats:
+    numerator = np.square(np.sqrt(c.stationary_noise) + np.sqrt(c.delta0 / (2 * C)))
+    return np.where(C * c.L <= 1, numerator / ((2 - C * c.L) * n ** (1 - alpha)), np.inf)
+
+
+CLOSED = {1: theorem1, 2: theorem2, 4: theorem4, 5: theorem5, 6: theorem6, 7: theorem7, 8: theorem8}
 
 
 def _power_sum(p: float, n: Floats) -> Floats:

@@ -1,18 +1,19 @@
 """The forms in which a theorem can be evaluated, and the route from each form's name to its numbers."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyak.bounds import strided
+from polyak.bounds import strided, tails
 from polyak.bounds.assumptions import Constants
 from polyak.bounds.checks import Counts, Floats, nan_to_infinity
 from polyak.bounds.closed import CLOSED
+from polyak.bounds.course import Course, joined
 from polyak.bounds.printed import PRINTED, PRINTED_C_FIXED
-from polyak.bounds.recursions import RECURSIONS, Course, paper_recursion
+from polyak.bounds.recursions import RECURSIONS, paper_recursion
 from polyak.bounds.steps import PowerLaw, Schedule, long_strides, single_steps
 from polyak.errors import InputError
 
@@ -36,10 +37,12 @@ FORMS = {
 }
 
 
-def form_named(name: str, theorem: int | None) -> Form:
+def form_named(name: str, theorem: int | None, risk: float | None) -> Form:
     if name not in FORMS:
         raise InputError(f"unknown form {name!r}: choose from {', '.join(FORMS)}")
     form = FORMS[name]
+    if risk and form.theorems is not RECURSIONS:
+        raise InputError(f"the {name} form bounds only the mean; for `confidence`, use the recursion or strided form")
     if theorem is None and form.theorems not in (RECURSIONS, CLOSED):
         raise InputError(f"the {name} form is for comparison with the paper, so name a theorem")
     if theorem in RECURSIONS and theorem not in form.theorems:
@@ -49,15 +52,19 @@ def form_named(name: str, theorem: int | None) -> Form:
 
 
 @np.errstate(all="ignore")
-def evaluate(form: str, theorem: int, c: Constants, schedule: Schedule, n: Counts, average_from: int) -> Floats:
+def evaluate(
+    form: str, theorem: int, c: Constants, schedule: Schedule, n: Counts, average_from: int, risk: float | None
+) -> Floats:
     """Return one theorem's bounds at the sorted, distinct step numbers `n`."""
     rule = FORMS[form].theorems[theorem]
     if form.startswith("recursion"):
-        return _joined(rule(c, _stepwise_course(schedule, n, average_from)))
+        run = _stepwise_course(schedule, n, average_from)
+        return tails.quantile(theorem, c, run, risk) if risk else joined(rule(c, run))
     if not isinstance(schedule, PowerLaw):
         raise InputError(f"the {form} form needs steps given as (C, alpha); the recursion takes any steps")
     if form == "strided":
-        return side_by_side(theorem, c, np.array([schedule.C]), np.array([schedule.alpha]), n, average_from)[0]
+        C, alpha = np.array([[schedule.C], [schedule.alpha]])
+        return side_by_side(theorem, c, C, alpha, n, average_from, risk=risk)[0]
     if average_from:
         raise InputError(f"the {form} form averages from the start; use the recursion to delay the average")
     return nan_to_infinity(rule(c, schedule.C, schedule.alpha, n.astype(np.float64)))
@@ -65,11 +72,18 @@ def evaluate(form: str, theorem: int, c: Constants, schedule: Schedule, n: Count
 
 @np.errstate(all="ignore")
 def side_by_side(
-    theorem: int, c: Constants, C: Floats, alpha: Floats, n: Counts, average_from: int = 0, strides: int = STRIDES
+    theorem: int,
+    c: Constants,
+    C: Floats,
+    alpha: Floats,
+    n: Counts,
+    average_from: int = 0,
+    strides: int = STRIDES,
+    risk: float | None = None,
 ) -> Floats:
     """Evaluate the strided form, with a row for each pair of C and alpha and a column for each n."""
     run = Course(strided, partial(long_strides, C, alpha, n, average_from, strides), n, average_from)
-    return _joined(RECURSIONS[theorem](c, run))
+    return tails.quantile(theorem, c, run, risk) if risk else joined(RECURSIONS[theorem](c, run))
 
 
 def _stepwise_course(schedule: Schedule, n: Counts, average_from: int) -> Course:
@@ -78,8 +92,3 @@ def _stepwise_course(schedule: Schedule, n: Counts, average_from: int) -> Course
     from polyak.bounds import stepwise  # only this form pays for importing Numba
 
     return Course(stepwise, partial(single_steps, schedule, int(n[-1]), average_from), n, average_from)
-
-
-def _joined(pieces: Iterator[Floats]) -> Floats:
-    # An empty piece may be a view, which would keep its whole block alive.
-    return nan_to_infinity(np.concatenate([piece for piece in pieces if piece.size], axis=-1))

@@ -5,18 +5,18 @@ each alpha; fine strides then choose among those and give the bound that is repo
 """
 
 import math
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from polyak.bounds.assumptions import Assumptions, Constants
-from polyak.bounds.checks import LARGEST_COUNT, Counts, Floats, count, nan_to_infinity, positive
-from polyak.bounds.evaluate import Bound
+from polyak.bounds.checks import LARGEST_COUNT, Counts, Floats, count, nan_to_infinity, positive, risk_of
+from polyak.bounds.evaluate import Bound, bound, first_averaged
 from polyak.bounds.forms import STRIDES, side_by_side
 from polyak.bounds.regimes import step_warnings
 from polyak.bounds.steps import PowerLaw
-from polyak.bounds.theorems import Theorem, is_gap, select
+from polyak.bounds.theorems import Theorem, select
 from polyak.errors import InputError
 
 ALPHAS = np.sort(np.append(np.arange(21) / 20, 2 / 3))
@@ -28,11 +28,12 @@ SEARCH_RUNGS, FINAL_RUNGS = 24, 200  # values of n tried at once; two final ladd
 ZOOM = 1.25 * (GRID[1] - GRID[0])  # keeps a little more than the neighbouring grid points, as the best C moves with n
 WINDOW_MARGIN = 4.0  # in ln C, beyond the step sizes that the constants suggest
 LARGEST_LOG = 700  # exp overflows soon after
+NEARLY_ONE = 0.995  # rounding C to three digits cannot then carry it past a limit
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Take `n` steps of size C·k^−alpha, and the expected error is at most `bound`."""
+    """Take `n` steps of size C·k^−alpha, and the error is at most `bound`."""
 
     C: float
     alpha: float
@@ -61,6 +62,8 @@ def plan(
     theorem: int | None = None,
     quantity: str | None = None,
     batch: int = 1,
+    average_from: int = 0,
+    confidence: float | None = None,
 ) -> Plan:
     """Find the C and alpha with the least bound after `n` steps, or with the fewest steps to a bound of `target`.
 
@@ -77,8 +80,8 @@ def plan(
         raise InputError("delta0 = 0 says that the start is the optimum, so there is no step size to choose")
     given = PowerLaw(1.0 if C is None else C, 0.0 if alpha is None else alpha)
     alphas = ALPHAS if alpha is None else np.array([given.alpha])
-    goal = _Request(c, quantity, None if target is None else positive("target", target))
-    budget = LARGEST_COUNT if n is None else count("n", n)
+    budget, target = LARGEST_COUNT if n is None else count("n", n), None if n else positive("target", target)
+    goal = _Request(c, quantity, target, first_averaged(average_from, quantity, budget), risk_of(confidence))
 
     drafts = [_search(goal, each, budget, alphas, None if C is None else given.C) for each in theorems]
     best = _settle(goal, min(drafts, key=lambda draft: (draft.n, draft.values.min())))
@@ -88,9 +91,15 @@ def plan(
     if target is not None and value > target:
         reason = f"no run of up to {LARGEST_COUNT:.0e} steps is guaranteed to reach {target:g}"
         raise InputError("; ".join((f"{reason}: the bound there is {value:.3g}", *warnings)))
-    if target is None and value > 0.99 * (c.L * c.delta0 / 2 if is_gap(quantity) else c.delta0):
-        warnings += ("no progress: after this many steps the bound is not even 1% below that of the starting point.",)
-    return Plan(C, alpha, Bound(value, best.n, best.theorem.number, "strided", quantity, guaranteed=True), warnings)
+    setting: dict[str, Any] = {
+        "quantity": quantity,
+        "batch": batch,
+        "average_from": average_from,
+        "confidence": confidence,
+    }
+    result = bound(assumptions, (C, alpha), best.n, theorem=best.theorem.number, form="strided", **setting)
+    result = replace(result, value=value)  # a ladder of n shortens the strides, so the search's bound is the tighter
+    return Plan(C, alpha, result, warnings + result.warnings)
 
 
 class _Draft(NamedTuple):
@@ -107,17 +116,19 @@ class _Request(NamedTuple):
     c: Constants
     quantity: str
     target: float | None
+    average_from: int
+    risk: float | None
 
     def ladder(self, low: float, high: int, rungs: int) -> Counts:
         """Return the n to try. With a fixed budget there is only one."""
         if self.target is None:
             return np.array([high])
-        return np.unique(np.geomspace(max(low, 1), high, rungs).round().astype(np.int64))
+        return np.unique(np.geomspace(max(low, self.average_from + 1), high, rungs).round().astype(np.int64))
 
     @np.errstate(all="ignore")
     def climb(self, theorem: Theorem, C: Floats, alphas: Floats, ladder: Counts, strides: int) -> tuple[int, Floats]:
         """Return the first rung at which some schedule meets the target, or else the last, and every bound there."""
-        table = side_by_side(theorem.number, self.c, C, alphas, ladder, strides=strides)
+        table = side_by_side(theorem.number, self.c, C, alphas, ladder, self.average_from, strides, self.risk)
         table = nan_to_infinity(table * theorem.factor(self.c, self.quantity))
         met = np.flatnonzero(table.min(axis=0) <= (self.target or 0.0))
         rung = int(met[0]) if met.size else ladder.size - 1
@@ -130,6 +141,8 @@ def _search(goal: _Request, theorem: Theorem, n: int, alphas: Floats, fixed_C: f
     each = np.arange(alphas.size)
     for reach in ROUNDS:
         C = np.exp(np.clip(centre[:, None] + half_width[:, None] * GRID, -LARGEST_LOG, LARGEST_LOG))
+        if theorem.needs_quadratic:
+            C = np.minimum(C, NEARLY_ONE / goal.c.L)
         if fixed_C is not None:
             C = np.full((alphas.size, 1), fixed_C)
         ladder = goal.ladder(n / reach, n, SEARCH_RUNGS)

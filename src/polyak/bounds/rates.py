@@ -23,6 +23,8 @@ def rate(theorem: int, alpha: float, *, quadratic: bool = False, improved: bool 
         raise InputError(f"the rates are for alpha strictly between 0 and 1, got {alpha:g}")
     if theorem in (1, 2):
         return alpha
+    if theorem == 8:
+        return 1 - alpha
     if theorem == 3:
         return 1.0 if quadratic else min(2 * alpha, 1.0)
     if theorem in (4, 6) and alpha <= 1 / 2:

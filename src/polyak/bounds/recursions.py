@@ -1,55 +1,25 @@
-"""Theorems 1 to 7 as recursions: chain the one-step maps, and add up what each theorem needs along the way.
+"""Theorems 1 to 8 as recursions: chain the one-step maps, and add up what each theorem needs along the way.
 
 Each theorem yields, block by block, its bounds at those of `run.n` that lie in the block, so one pass serves every
 n and memory does not grow with the run. The sums are written for strides; a single step is a stride of length one.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 
 from polyak.bounds.assumptions import Constants
-from polyak.bounds.checks import Counts, Floats
+from polyak.bounds.checks import Floats
+from polyak.bounds.course import Chain, Course, Running, Start
 from polyak.bounds.steps import Strides, shifted
-
-Start = float | Floats
-
-
-class Maps(Protocol):
-    """Carry a bound across a block, giving its value after each stride. The modules `stepwise` and `strided` do."""
-
-    def distance(self, c: Constants, strides: Strides, u: Start) -> Floats:
-        """Bound E‖θ − θ*‖² under strong convexity and smoothness."""
-
-    def affine(self, strides: Strides, rate: Floats, term: Floats, u: Start, cap: float) -> Floats:
-        """Apply u ↦ min((1 + rate)₊·u + term, cap) at each step, given each stride's worst rate and term."""
-
-    def fourth_moment(self, c: Constants, strides: Strides, u_before: Floats, w: Start) -> Floats:
-        """Bound E‖θ − θ*‖⁴ under strong convexity and smoothness."""
-
-    def convex_distance(self, c: Constants, strides: Strides, u: Start) -> tuple[Floats, Floats]:
-        """Bound E‖θ − θ*‖² under smoothness alone, and also the noise V in δₖ ≤ δₖ₋₁ − 2γ·gapₖ₋₁ + γ²V."""
-
-    def gap(self, c: Constants, strides: Strides, u_before: Floats, u: Floats, v: Start) -> Floats:
-        """Bound E f(θ) − f(θ*) by the descent lemma, with gradients limited by B if it is known, else by sigma."""
-
-
-@dataclass(frozen=True)
-class Course:
-    """The recursions follow these steps with these maps, and report at each n."""
-
-    maps: Maps
-    blocks: Callable[[], Iterator[Strides]]
-    n: Counts  # sorted and distinct
-    average_from: int = 0  # the end of a block
 
 
 def theorem1(c: Constants, run: Course) -> Iterator[Floats]:
-    return _follow(partial(run.maps.distance, c), c.delta0, run)
+    return run.follow(partial(run.maps.distance, c), c.delta0)
 
 
 def paper_recursion(c: Constants, run: Course) -> Iterator[Floats]:
@@ -59,19 +29,19 @@ def paper_recursion(c: Constants, run: Course) -> Iterator[Floats]:
         rate = 2 * (c.L * strides.last) ** 2 - 2 * c.mu * strides.last
         return run.maps.affine(strides, rate, 2 * (c.sigma * strides.last) ** 2, u, math.inf)
 
-    return _follow(advance, c.delta0, run)
+    return run.follow(advance, c.delta0)
 
 
 def theorem2(c: Constants, run: Course) -> Iterator[Floats]:
     def advance(strides: Strides, u: Start) -> Floats:
         return run.maps.affine(strides, -2 * c.mu * strides.last, (c.B * strides.first) ** 2, u, np.square(c.B / c.mu))
 
-    return _follow(advance, c.delta0, run)
+    return run.follow(advance, c.delta0)
 
 
 def theorem3(c: Constants, run: Course) -> Iterator[Floats]:
-    u_chain, w_chain, inverse_steps = _Chain(c.delta0), _Chain(c.w0), _Chain(0.0)
-    drift, variance, plain = _Sum(), _Sum(), _Sum()
+    u_chain, w_chain, inverse_steps = Chain(c.delta0), Chain(c.w0), Chain(0.0)
+    drift, variance, plain = Running(), Running(), Running()
     for strides in run.blocks():
         u = run.maps.distance(c, strides, u_chain.value)
         u_before = u_chain.extend(strides, u)
@@ -110,45 +80,31 @@ def theorem7(c: Constants, run: Course) -> Iterator[Floats]:
     return _average_gap(replace(c, L=math.inf), run)
 
 
-RECURSIONS = {1: theorem1, 2: theorem2, 3: theorem3, 4: theorem4, 5: theorem5, 6: theorem6, 7: theorem7}
+def theorem8(c: Constants, run: Course) -> Iterator[Floats]:
+    """On a quadratic, the error is the sum of a run with no noise (the bias) and one that starts at θ* (the variance).
 
-
-def _follow(advance: Callable[[Strides, Start], Floats], start: Start, run: Course) -> Iterator[Floats]:
-    """Chain a bound on the last iterate, which needs no sums."""
+    An iterate is forgotten at a known rate, so the average's gap is at most Σ E‖θₖ − θ*‖²/(γn²) for each part.
+    """
+    bias_chain, variance_chain = Chain(c.delta0), Chain(0.0)
+    bias_sum, variance_sum, first_bias = Running(), Running(), Running(np.maximum)
+    largest, smallest = Running(np.maximum), Running(np.minimum, math.inf)
     for strides in run.blocks():
-        u = advance(strides, start)
-        start = u[..., -1]
-        yield u[..., strides.locate(run.n)]
+        rate, noise = -c.mu * strides.last * (2 - c.L * strides.last), (c.sigma * strides.first) ** 2
+        bias = bias_chain.extend(strides, run.maps.affine(strides, rate, 0 * rate, bias_chain.value, math.inf))
+        variance = variance_chain.extend(strides, run.maps.affine(strides, rate, noise, variance_chain.value, math.inf))
+        peak = largest.add(strides.first, np.arange(strides.ends.size))
+        variance = np.fmin(variance, c.stationary_noise * peak / (2 - c.L * peak))
+        if strides.ends[-1] <= run.average_from:
+            continue
+        at = strides.locate(run.n)
+        averaged, gamma = strides.ends[at] - run.average_from, smallest.add(strides.last, at)
+        by_descent = first_bias.add(bias, at) * averaged / (2 * (2 - c.L * gamma))
+        root = np.sqrt(np.fmin(bias_sum.add(strides.length * bias, at), by_descent))
+        root += np.sqrt(variance_sum.add(strides.length * variance, at))
+        yield np.where(c.L * peak[..., at] <= 1, (root / averaged) ** 2 / gamma, np.inf)
 
 
-class _Chain:
-    """This sequence continues from one block into the next."""
-
-    def __init__(self, value: Start) -> None:
-        self.value = value
-
-    def extend(self, strides: Strides, values: Floats) -> Floats:
-        """Append the values after each stride, and return the largest before any step of each."""
-        start, self.value = self.value, values[..., -1]
-        return strides.peaks(start, values)
-
-    def changes(self, values: Floats) -> Floats:
-        """Append the values, and return how much each differs from the one before."""
-        start, self.value = self.value, values[..., -1]
-        return values - shifted(start, values)
-
-
-class _Sum:
-    """This sum continues from one block into the next."""
-
-    def __init__(self) -> None:
-        self.total: Start = 0.0
-
-    def add(self, terms: Floats, at: Counts) -> Floats:
-        """Add a block's terms, and return the partial sums at the given positions."""
-        sums = np.cumsum(terms, axis=-1)[..., at] if at.size else terms[..., :0]
-        sums, self.total = sums + self.total, self.total + terms.sum(axis=-1, keepdims=True)
-        return sums
+RECURSIONS = dict(enumerate((theorem1, theorem2, theorem3, theorem4, theorem5, theorem6, theorem7, theorem8), 1))
 
 
 class _ConvexBlock(NamedTuple):
@@ -161,7 +117,7 @@ class _ConvexBlock(NamedTuple):
 
 def _convex_blocks(c: Constants, run: Course) -> Iterator[_ConvexBlock]:
     """Bound the distance and the gap without strong convexity: from B if it is known, else from L and sigma."""
-    u_chain, v_chain = _Chain(c.delta0), _Chain(c.L * c.delta0 / 2)
+    u_chain, v_chain = Chain(c.delta0), Chain(c.L * c.delta0 / 2)
     for strides in run.blocks():
         if c.knows("B"):
             noise: Start = c.B * c.B
@@ -178,7 +134,7 @@ def _convex_blocks(c: Constants, run: Course) -> Iterator[_ConvexBlock]:
 
 
 def _average_gap(c: Constants, run: Course) -> Iterator[Floats]:
-    inverse_steps, regret, gaps = _Chain(0.0), _Sum(), _Sum()
+    inverse_steps, regret, gaps = Chain(0.0), Running(), Running()
     for strides, u_before, noise, v_before, _ in _convex_blocks(c, run):
         if strides.ends[-1] <= run.average_from:
             continue

@@ -1,7 +1,24 @@
-"""The two ways in which the steps C·k^−α go wrong: too timid to arrive, or so bold that the error first explodes."""
+"""How steps go wrong: too timid to arrive, so bold that the error first explodes, or too few to show any gain."""
+
+import math
 
 from polyak.bounds.assumptions import Assumptions, Constants
 from polyak.bounds.steps import PowerLaw
+from polyak.bounds.theorems import is_gap
+
+
+def starting_error(c: Constants, quantity: str) -> float:
+    """Return the error of not moving at all, or the least that the constants prove of it."""
+    if not is_gap(quantity) or c.delta0 == 0:
+        return c.delta0
+    return min(c.gap0, c.L * c.delta0 / 2, c.B * math.sqrt(c.delta0))
+
+
+def remedy(c: Constants, n: int) -> str:
+    """Say what to change if a bound shows no progress."""
+    if c.knows("mu") and c.knows("L") and c.L / c.mu > n:
+        return f'L/mu = {c.L / c.mu:.3g} exceeds n: take more steps, or precondition the columns with method="sgd".'
+    return 'Take more steps, let `plan` choose their sizes, or precondition raw columns with method="sgd".'
 
 
 def step_warnings(assumptions: Assumptions, C: float, alpha: float) -> tuple[str, ...]:

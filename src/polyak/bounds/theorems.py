@@ -7,10 +7,10 @@ from polyak.bounds.assumptions import MEANINGS, Constants
 from polyak.errors import InputError
 
 QUANTITIES = {
-    "dist2_last": "E‖θ_n − θ*‖²",
-    "dist2_avg": "E‖θ̄_n − θ*‖²",
-    "gap_last": "E f(θ_n) − f(θ*)",
-    "gap_avg": "E f(θ̄_n) − f(θ*)",
+    "dist2_last": "‖θ_n − θ*‖²",
+    "dist2_avg": "‖θ̄_n − θ*‖²",
+    "gap_last": "f(θ_n) − f(θ*)",
+    "gap_avg": "f(θ̄_n) − f(θ*)",
 }
 
 
@@ -21,6 +21,7 @@ class Theorem:
     needs: tuple[str, ...]
     needs_smooth_samples: bool = False
     allows_projection: bool = False
+    needs_quadratic: bool = False  # and then also steps of at most 1/L
 
     def factor(self, c: Constants, quantity: str) -> float:
         """Return what turns this theorem's bound into one on `quantity`, by mu·distance²/2 ≤ gap ≤ L·distance²/2."""
@@ -33,11 +34,15 @@ class Theorem:
         needs = list(self.needs)
         if "M" in needs and c.knows("M") and c.M > 0:
             needs.append("tau")
+        if self.needs_quadratic and not (c.knows("mu") and c.knows("sigma")):
+            needs += ["residual", "dimension"]
         if quantity != self.quantity:
             needs.append("L" if is_gap(quantity) else "mu")
         lacking = [f"{name} ({MEANINGS[name]})" for name in dict.fromkeys(needs) if not c.knows(name)]
         if self.needs_smooth_samples and not c.smooth_samples:
             lacking.append("smoothness of every sample, not only in mean square")
+        if self.needs_quadratic and c.M != 0:
+            lacking.append("M = 0, as for least squares")
         if c.projected and not self.allows_projection:
             lacking.append("iterates that are not projected")
         return lacking
@@ -53,6 +58,7 @@ THEOREMS = {
         Theorem(5, "gap_last", ("B",)),
         Theorem(6, "gap_avg", ("L", "sigma"), needs_smooth_samples=True),
         Theorem(7, "gap_avg", ("B",)),
+        Theorem(8, "gap_avg", ("L",), needs_smooth_samples=True, needs_quadratic=True),  # Bach and Moulines (2013)
     )
 }
 
@@ -69,6 +75,8 @@ def select(
     c: Constants, number: int | None, quantity: str | None, among: Collection[int] = THEOREMS
 ) -> tuple[list[Theorem], str]:
     """Return the theorem asked for, or all that apply, and the quantity. Raise if an assumption is missing."""
+    if number is None:
+        quantity = quantity or c.quantity
     if quantity is not None and quantity not in QUANTITIES:
         raise InputError(f"unknown quantity {quantity!r}: choose from {', '.join(QUANTITIES)}")
     if number is not None:
@@ -88,7 +96,7 @@ def select(
 
 def theorem_numbered(number: int) -> Theorem:
     if number not in THEOREMS:
-        raise InputError(f"theorem must be a number from 1 to 7, got {number!r}")
+        raise InputError(f"theorem must be a number from 1 to 8, got {number!r}")
     return THEOREMS[number]
 
 
