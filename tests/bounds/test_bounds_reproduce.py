@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 from quadratics import Quadratic, power_steps
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 
 from polyak import experiments
 from polyak.cli.reproduce import reproduce
@@ -17,7 +19,7 @@ from polyak.experiments.results import FULL, Check, Result, Trace
 def test_a_quick_run_writes_every_figure_with_its_numbers(tmp_path):
     result = CliRunner().invoke(reproduce, ["--quick", "--output", str(tmp_path / "out")], catch_exceptions=False)
     assert result.exit_code == 0 and result.stdout.count("not checked") == 4
-    for name, column in {"figure1": "gap", "figure2": "gap", "figure3": "test_loss", "table1": "measured"}.items():
+    for name, column in {"figure1": "gap", "figure2": "gap", "figure3": "gap", "table1": "measured"}.items():
         assert (tmp_path / "out" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
         assert (tmp_path / "out" / f"{name}.pdf").read_bytes().startswith(b"%PDF")
         rows = csv.DictReader((tmp_path / "out" / f"{name}.csv").read_text().splitlines())
@@ -40,6 +42,15 @@ def test_a_point_of_figure_3_is_one_pass_in_order():
         expected.append(np.logaddexp(0, (1 - 2 * data.test_y) * (data.test_X @ theta)).mean())
     losses = classification._test_losses(data, 0.5, "SGD", [(0.5, 50), (0.5, 300)])
     np.testing.assert_allclose(losses, [expected[49], expected[299]], rtol=1e-7)
+
+
+def test_figure_3_measures_from_the_least_test_loss():
+    data = datasets.synthetic(3000, np.random.default_rng(0), width=5)
+    data.test_y[::4] = 1 - data.test_y[::4]
+    best = LogisticRegression(C=1e9, fit_intercept=False, tol=1e-9).fit(data.test_X, data.test_y)
+    assert classification._least_test_loss(data) == pytest.approx(
+        log_loss(data.test_y, best.predict_proba(data.test_X))
+    )
 
 
 def test_a_slope_is_fitted_to_the_last_two_decades():

@@ -17,17 +17,18 @@ class Split(NamedTuple):
     y: np.ndarray
     test_X: np.ndarray
     test_y: np.ndarray
+    separable: bool
 
     @classmethod
-    def of(cls, X: np.ndarray, y: np.ndarray, rows: int) -> "Split":
-        return cls(X[:rows], y[:rows].astype(float), X[rows:], y[rows:].astype(float))
+    def of(cls, X: np.ndarray, y: np.ndarray, rows: int, separable: bool = False) -> "Split":
+        return cls(X[:rows], y[:rows].astype(float), X[rows:], y[rows:].astype(float), separable)
 
 
 def synthetic(rows: int, rng: np.random.Generator, width: int = 100) -> Split:
     """Draw correlated normal features, labelled by the side of a hyperplane. The classes are separable."""
     mixing = rng.normal(size=(width, width)) / np.sqrt(width)
     X = rng.normal(size=(rows + rows // 5, width)) @ mixing.T
-    return Split.of(X, X @ rng.normal(size=width) > 0, rows)
+    return Split.of(X, X @ rng.normal(size=width) > 0, rows, separable=True)
 
 
 def flights(rows: int, rng: np.random.Generator) -> Split:
