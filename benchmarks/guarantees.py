@@ -1,6 +1,6 @@
 """Hold the bounds against real tables and against many simulated runs.
 
-python benchmarks/guarantees.py            # both studies, in about two minutes of one core
+python benchmarks/guarantees.py            # both studies, in about a minute of one core
 python benchmarks/guarantees.py tables     # or: runs
 """
 
@@ -49,24 +49,30 @@ def tables():
 
 
 def study_tables():
-    print("| Table | Loss | Rows × parameters | At the start | Bound | Observed | Bound ÷ observed | 99% ÷ bound |")
+    print("| Table | Loss | Rows × parameters | At the start | Bound | Observed | ± | Bound ÷ observed | 99% ÷ bound |")
     passed = True
     for name, loss, data, options in tables():
         report = polyak.guarantee(data, loss=loss, passes=PASSES, replications=REPLICATIONS, threads=1, **options)
         known, bound, observed = report.constants.assumptions, report.bound, report.observed[-1]
         single = polyak.bounds.plan(known, n=bound.n, confidence=0.99).bound.value
-        figures = " | ".join(
-            f"{x:.3g}" for x in (bound.start, bound.value, observed, bound.value / observed, single / bound.value)
+        error = report.stderr[-1]
+        numbers = (
+            bound.start,
+            bound.value,
+            observed,
+            float(f"{error:.1g}"),
+            bound.value / observed,
+            single / bound.value,
         )
+        figures = " | ".join(f"{number:.3g}" for number in numbers)
         print(f"| {name} | {loss} | {report.model.rows:,} × {known.dimension:.0f} | {figures} |", flush=True)
-        passed &= observed <= bound.value < (30 * observed if loss == "squared" else bound.start)
+        # The bound for least squares is so sharp that the mean of a few runs may pass it by chance.
+        passed &= observed - 3 * error <= bound.value < (30 * observed if loss == "squared" else bound.start)
     return passed
 
 
 def study_runs():
-    print(
-        "| Problem | Theorems | Cells | Worst share exceeded ÷ allowed | Worst quantile ÷ bound | 99% ÷ mean: 2, 5, 7 | any |"
-    )
+    print("| Problem | Theorems | Cells | Exceeded ÷ allowed | Quantile ÷ bound | 99% ÷ mean: 2, 5, 7 | any |")
     passed = True
     for name, case in CASES.items():
         found = list(cells(case, LAWS, CHECKPOINTS, RUNS))
@@ -78,10 +84,8 @@ def study_runs():
             f"{np.nanmax([cell.ratio_to_best for cell in at_99]):.1f}",
         )
         theorems, tightest = sorted({cell.theorem for cell in found}), np.nanmax([cell.tightness for cell in found])
-        print(
-            f"| {name} | {str(theorems)[1:-1]} | {len(found)} | {exceeded:.2f} | {tightest:.2f} | {' | '.join(ratios)} |",
-            flush=True,
-        )
+        row = name, str(theorems)[1:-1], len(found), f"{exceeded:.2f}", f"{tightest:.2f}", *ratios
+        print("|", " | ".join(map(str, row)), "|", flush=True)
         passed &= exceeded <= 1 and max(martingale, default=0) < 20
     return passed
 

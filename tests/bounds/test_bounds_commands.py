@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+import polyak
 from polyak import bounds
 from polyak.api.guarantees import constants
 from polyak.cli.app import app
@@ -86,6 +87,22 @@ def test_plan_and_bound_from_a_file(table):
     assert str(measured) in run(f"plan {data} --n 1000").stdout
     overridden = bounds.bound(replace(measured.assumptions, sigma=9), (0.1, 0.5), 100)
     assert run_json(f"bound {data} --sigma 9 --C .1 --alpha .5 --n 100")["bound"] == overridden.value
+
+
+def test_guarantee_constants_and_plan_agree_on_a_file(table):
+    data = "rows.csv --target y --drop id --method sgd"
+    record = run_json(f"guarantee {data} --passes 50 --confidence .9 --replications 2 --output m.polyak")
+    planned = run_json(f"plan {data} --n 4500 --confidence .9")
+    shared = ("C", "alpha", "n", "quantity", "confidence", "constants")
+    assert [record[key] for key in shared] == [planned[key] for key in shared]
+    assert record["observed"] < record["bound"] == pytest.approx(planned["bound"], rel=0.02)
+    assert run_json(f"constants {data}") == record["constants"]
+    assert polyak.load("m.polyak").details["step"] == record["C"]
+
+
+def test_a_hopeless_bound_is_flagged_once(table):
+    result = run("bound rows.csv --target y --C .5 --alpha .5 --n 1000")
+    assert "worse than not moving" in result.stderr and "sgd" in result.stderr and "moving" not in result.stdout
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
+from designs import LOSSES as LOSSES_BY_HAND
 from designs import Design
 from scipy import optimize
 
@@ -76,6 +77,43 @@ def test_other_losses_keep_within_their_limits(name):
         assert np.all(np.abs(slopes) <= shape.slope) and np.isfinite(shape.slope).all()
         assert np.all((shape.least_curvature <= curvatures) & (curvatures <= shape.most_curvature))
     assert np.isfinite(shape.most_curvature).all() != loss.kinked
+
+
+@pytest.mark.parametrize("penalty", PENALTIES)
+@pytest.mark.parametrize("loss", ["squared", "logistic"])
+def test_constants_of_a_preconditioned_run(loss, penalty, monkeypatch):
+    """They are worked out here in the data's own coordinates, with the preconditioner as a matrix."""
+    monkeypatch.setattr("polyak.io.source._LARGEST_BLOCK", 200)
+    design = Design.random(loss, 1, centre=30, **penalty)
+    design.offset *= 0
+    measured = constants(**design.arguments, method="sgd")
+    U, best, ridge = design.U, design.parameters(measured.optimum), np.r_[[0] * design.intercept, design.l2]
+    start, weights = np.zeros(len(best)), design.weights / design.weights.mean()
+    mean = np.average(design.y, weights=weights) if design.intercept else 0.5 * (loss == "logistic")
+    start[0], curvature = (mean, 1) if loss == "squared" else (np.log(mean / (1 - mean)), 0.25)
+    # The ridge is weighed against a cautious curvature at the start.
+    values, slopes, curvatures = LOSSES_BY_HAND[loss][1](design.y, np.full(60, start[0]))
+    parabola = np.maximum(curvatures, slopes**2 / (2 * values)).mean()
+    metric = U.T * weights @ U / 60 + np.diag(ridge) / parabola
+    whiten = np.linalg.inv(np.linalg.cholesky(metric))
+    smoothness = weights * np.sum((U @ whiten.T) ** 2, axis=1)
+    chances = (1 + smoothness / smoothness.mean()) / 2
+    objectives, gradients, hessians = design.samples(best)
+    gradients = ((gradients - ridge * best) / chances[:, None] + ridge * best) @ whiten.T
+    H, covariance = whiten @ hessians.mean(axis=0) @ whiten.T, gradients.T * chances @ gradients / 60
+    expected = {
+        "delta0": (best - start) @ metric @ (best - start),
+        "gap0": np.mean(design.samples(start)[0] - objectives),
+        "sigma": np.trace(covariance) ** 0.5,
+        "tau": np.mean(chances * np.vecdot(gradients, gradients) ** 2) ** 0.25,
+        "residual": np.linalg.eigvals(np.linalg.solve(H, covariance)).real.max() ** 0.5,
+        "L": curvature * np.max(smoothness / chances) + np.linalg.eigvalsh(whiten * ridge @ whiten.T)[-1],
+        "local_mu": np.linalg.eigvalsh(H)[0],
+        "dimension": len(best),
+    }
+    if loss == "logistic" and not penalty:
+        expected["B"] = np.max(np.sqrt(weights * smoothness) / chances)
+    assert {name: measured[name].value for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
 def test_least_squares_is_exact():
@@ -152,7 +190,8 @@ def test_ridged_logistic_has_an_optimum_on_separable_data():
         ({"lower": 0}, "lower"),
         ({"radius": 0.01}, "must hold the optimum"),
         ({"radius": -1}, "radius"),
-        ({"method": "sgd"}, "method"),
+        ({"method": "saga"}, "not the method saga"),
+        ({"passes": 3}, "passes"),
         ({"kernel": "rbf"}, "linear"),
     ],
 )

@@ -96,6 +96,7 @@ def test_taking_the_ridge_for_mu_is_caught():
         polyak.SGD(0.05, 0.5),
         polyak.SGD(0.05, 0.5, average=False, batch=7),
         polyak.SGD(lambda k: 1 / (k + 20), average_from=50),
+        polyak.SGD(0.2, 0.3, precondition=True, sampling="importance", include_newest=True),
     ],
 )
 def test_a_guarantee_describes_the_fit(method):
@@ -106,18 +107,20 @@ def test_a_guarantee_describes_the_fit(method):
         model = polyak.fit(**design.arguments, method=method, passes=4, seed=3 + replication, inference=None)
         assert report.errors[replication, -1] == pytest.approx(design.errors(design.parameters(model), optimum)[1])
         assert np.array_equal(model.theta, report.model.theta) == (replication == 0)
-    assert report.bound.n == 4 * -(-60 // method.batch)
+    assert report.bound.n == 4 * -(-60 // method.batch) + method.include_newest
     assert np.all(report.observed <= report.curve.values)
     drawn = report.plot().axes[0].lines
     assert np.array_equal(drawn[0].get_ydata(), report.curve.values)
     assert np.array_equal(drawn[-1].get_ydata(), report.observed)
 
 
-def test_an_automatic_step_is_fixed_before_the_run_and_a_short_batch_counts():
+def test_an_automatic_step_is_planned_and_a_short_batch_counts():
     design = Design.random("squared", 2)
     report = guarantee(**design.arguments, method=polyak.SGD(batch=7), passes=2, quantity="dist2_avg")
+    known, asked = report.constants.assumptions, {"n": 18, "quantity": "dist2_avg", "batch": 4}
     steps = (report.model.details["step"], 2 / 3)
-    assert report.bound == bounds.bound(report.constants.assumptions, steps, 18, quantity="dist2_avg", batch=4)
+    assert steps[0] == bounds.plan(known, alpha=2 / 3, **asked).C
+    assert report.bound == bounds.bound(known, steps, **asked)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +129,8 @@ def test_an_automatic_step_is_fixed_before_the_run_and_a_short_batch_counts():
         ({"method": "auto"}, "not the method auto"),
         ({"method": polyak.AdaGrad()}, "not the method adagrad"),
         ({"method": polyak.SGD(sampling="shuffle")}, "independent"),
-        ({"method": polyak.SGD(precondition=True)}, "precondition"),
+        ({"method": polyak.SGD(sampling="stratified")}, "independent"),
+        ({"confidence": 1}, "confidence"),
         ({"method": polyak.SGD(implicit=True)}, "implicit"),
         ({"method": polyak.SGD(average_power=1)}, "equal weights"),
         ({"method": polyak.SGD(radius=50)}, "not projected"),

@@ -23,7 +23,7 @@ from polyak.solvers.textbook.settings import METHODS
 EVERY_METHOD = [kind(step=0.05) for kind in METHODS.values()] + [polyak.SGD(step=3.0, implicit=True)]
 
 
-def twin(method, loss, X, y, orders, l2=0.0, l1=0.0, weights=None):
+def twin(method, loss, X, y, orders, l2=0.0, l1=0.0, weights=None, box=np.inf):
     n, outputs = len(y), 3 if isinstance(loss, Softmax) else 1
     U, weights = np.c_[np.ones(n), X], np.ones(n) if weights is None else weights / weights.mean()
     l2, l1 = (np.r_[0, np.broadcast_to(penalty, X.shape[1])] for penalty in (l2, l1))
@@ -60,10 +60,13 @@ def twin(method, loss, X, y, orders, l2=0.0, l1=0.0, weights=None):
             remembered[rows] = slopes
             new = theta - step * {"sag": remembered.T @ U / n + l2 * theta, "saga": corrected}[method.name]
         new = np.sign(new) * np.maximum(np.abs(new) - step * l1, 0)
+        new[:, 1:] = np.clip(new[:, 1:], -box, box)
         before, theta = theta, new * min(1, (method.radius or np.inf) / (np.linalg.norm(new) + 1e-300))
     if not method.average:
         return theta
-    kept = iterates[method.average_from :]
+    kept = (
+        [*iterates, theta][max(method.average_from, 1) :] if method.include_newest else iterates[method.average_from :]
+    )
     return np.average(kept, axis=0, weights=np.arange(1, len(kept) + 1.0) ** method.average_power)
 
 
@@ -71,17 +74,17 @@ def landing(loss, y, z, reach):
     return brentq(lambda at: at - z + reach * reference.terms(loss, y, at)[1], z - reach, z + reach, xtol=1e-14)
 
 
-def compare(method, storage, loss=None, l2=0.0, l1=0.0, weights=None):
+def compare(method, storage, loss=None, l2=0.0, l1=0.0, weights=None, box=np.inf):
     loss, X = loss or Logistic(), np.c_[table()[0], np.zeros((203, 100))]
     y = target(loss, X)
     block = Block(matrix_rows(storage(X)), frozen(y), frozen([] if weights is None else weights))
-    problem = Problem.of(MemorySource(block), loss, Penalty.of(X.shape[1], l2, l1))
+    problem = Problem.of(MemorySource(block), loss, Penalty.of(X.shape[1], l2, l1, -box, box))
     run, orders = Run(problem, method, method.step, np.zeros(problem.free.shape)), []
     for _ in range(3):
         order, boosts = run.draw(block)
         assert run.advance(block, order, boosts)
         orders.append(order)
-    np.testing.assert_allclose(run.result, twin(method, loss, X, y, orders, l2, l1, weights), atol=1e-6)
+    np.testing.assert_allclose(run.result, twin(method, loss, X, y, orders, l2, l1, weights, box), atol=1e-6)
 
 
 @pytest.mark.parametrize("storage", [np.asarray, sp.csr_array], ids=["dense", "sparse"])
@@ -91,10 +94,13 @@ def test_each_method_follows_its_formula(method, storage):
     compare(replace(method, average=False), storage)
     compare(replace(method, average=True, batch=7, sampling="shuffle"), storage, l2=0.1, weights=weights)
     compare(replace(method, average=True, average_from=50, average_power=2, radius=0.4), storage, l2=0.01)
+    compare(replace(method, average=True, include_newest=True), storage)
+    compare(replace(method, average=True, include_newest=True, average_from=9, average_power=1), storage, l2=0.1)
     compare(replace(method, decay=0, step=0.25, radius=5.0, average=True), storage, l2=4.0)  # the ridge erases w
     if storage is sp.csr_array:
         compare(replace(method, average=True, radius=0.5), storage, l2=np.linspace(0, 1, 137))
-        if method.moves_sparsely:
+        if method.name != "sag":
+            compare(replace(method, average=True), storage, l1=0.004, box=0.05)
             compare(replace(method, batch=3, sampling="order"), storage, l2=0.01, l1=0.002)
 
 
@@ -139,7 +145,7 @@ def test_a_named_method_works_on_raw_columns(name):
     assert reference.objective(Logistic(), X, y, theta, 1e-9) < 1.005 * best
 
 
-@pytest.mark.parametrize("method", ["sgd", "saga", polyak.SGD()], ids=str)
+@pytest.mark.parametrize("method", ["sgd", "saga", "momentum", "gradient_averaging", polyak.SGD()], ids=str)
 def test_the_lasso_has_exact_zeros_under_any_method(method):
     rng = np.random.default_rng(0)
     X = rng.normal(size=(3000, 12))
@@ -159,6 +165,51 @@ def test_a_gap_is_of_the_right_size_or_absent(loss, rows, width, l2):
         assert np.isnan(model.gap) or true / 2 < model.gap < 25 * true
         given += not np.isnan(model.gap)
     assert given == 3 or loss.kinked or width > rows
+
+
+@pytest.mark.parametrize("name", ["momentum", "gradient_averaging"])
+def test_the_proximal_forms_reach_the_constrained_optimum(name):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 5))
+    options = {"y": X @ [2, -1, 0.3, 0, 0] + rng.normal(size=3000), "l1": 0.1, "lower": -0.5}
+    found = polyak.fit(X, **options, method=name, passes=50)
+    np.testing.assert_allclose(found.coef, polyak.fit(X, **options).coef, atol=0.02)
+
+
+def test_importance_draws_are_independent_and_stratified_ones_are_not():
+    block = Block(matrix_rows(np.r_[np.zeros((50, 1)), np.full((50, 1), 2.0)]), frozen(np.zeros(100)))
+    problem, variances = Problem.of(MemorySource(block), Logistic(), Penalty.of(1)), []
+    for sampling in ("importance", "stratified"):
+        run = Run(problem, polyak.SGD(sampling=sampling), 1.0, np.zeros((1, 2)))
+        long_rows = [np.sum(run.draw(block)[0] >= 50) for _ in range(1000)]
+        assert np.mean(long_rows) == pytest.approx(200 / 3, abs=0.5)
+        variances.append(np.var(long_rows))
+    assert variances[0] == pytest.approx(100 * 2 / 9, rel=0.15) and variances[1] < 1
+
+
+def test_a_callback_sees_the_iterates_in_the_data_s_units():
+    X, seen = table()[0] + 100, []
+    options = {"y": target(Logistic(), X), "l2": 0.01, "inference": None}
+    method = polyak.SGD(0.1, precondition=True, callback=lambda *args: seen.append(args), callback_every=29)
+    model = polyak.fit(X, **options, method=method, passes=2)
+    assert [step for step, _, _ in seen] == list(range(29, 407, 29))
+    quiet = replace(method, callback=None, callback_every=1)
+    np.testing.assert_allclose(seen[-1][2], model.theta)
+    np.testing.assert_allclose(polyak.fit(X, **options, method=quiet, passes=2).theta, model.theta)
+    np.testing.assert_allclose(
+        seen[6][1], polyak.fit(X, **options, method=replace(quiet, average=False), passes=1).theta
+    )
+
+
+def test_a_fit_no_better_than_a_constant_says_so():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2000, 2)) * [1e4, 1]
+    y = 50 + X[:, 1] + rng.normal(size=2000)
+    stuck = polyak.fit(X, y, method=polyak.SGD(), passes=3)
+    assert "no better than a constant" in stuck.reason
+    assert "precondition=True" in str(stuck.summary()) and "precondition=True" in repr(stuck)
+    assert "constant" not in polyak.fit(X, y, method=polyak.SGD(precondition=True), passes=3).reason
+    assert "constant" not in polyak.fit(X[:, 1:], y, method=polyak.SGD(), passes=3).reason
 
 
 def test_a_huge_step_raises_unless_it_is_implicit():
@@ -185,7 +236,18 @@ def test_senseless_combinations_are_refused_by_name(options, cause):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"step": -1}, {"decay": 2}, {"batch": 0.5}, {"radius": 0}, {"sampling": "x"}, {"average_power": -1}]
+    "settings",
+    [
+        {"step": -1},
+        {"decay": 2},
+        {"batch": 0.5},
+        {"radius": 0},
+        {"sampling": "x"},
+        {"average_power": -1},
+        {"callback": 3},
+        {"callback_every": 5},
+        {"include_newest": 2},
+    ],
 )
 def test_bad_settings_are_named(settings):
     with pytest.raises(polyak.InputError, match=next(iter(settings))):

@@ -13,7 +13,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from polyak.api import option_kinds as kinds
-from polyak.api.combinations import ALL_ROWS, STREAMS, Face, conflict
+from polyak.api.combinations import ALL_ROWS, STREAMS, THEOREMS, Face, conflict
 from polyak.api.spelling import refuse_unknown
 from polyak.errors import InputError
 
@@ -85,7 +85,7 @@ class Parameters:
     )
 
     method: "str | Method" = _method(
-        "auto", kinds.METHOD, "The optimiser. The default needs no learning rate.", (Face.FIT, Face.GUARANTEE, *STREAMS)
+        "auto", kinds.METHOD, "The optimiser. The default needs no learning rate.", (Face.FIT, *THEOREMS, *STREAMS)
     )
     passes: int | None = _method(None, kinds.whole(1), "The most reads of the data.", (Face.FIT, Face.GUARANTEE))
 

@@ -1,6 +1,6 @@
 """`bound` and `curve`: from assumptions and steps to the tightest bound that applies."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -26,7 +26,7 @@ class _Terms:
     guaranteed: bool
     confidence: float | None  # the least chance that one run keeps within the bound; None for a bound on the mean
     start: float  # the error before any step
-    remedy: str  # what to change if the bound is no better than that
+    remedy: str = field(compare=False)  # what to change if the bound is no better than that
 
 
 @dataclass(frozen=True)
@@ -78,7 +78,7 @@ class Curve(_Terms):
         return len(self.n)
 
     def __getitem__(self, i: int) -> Bound:
-        terms = {field.name: getattr(self, field.name) for field in fields(_Terms)}
+        terms = {term.name: getattr(self, term.name) for term in fields(_Terms)}
         return Bound(float(self.values[i]), int(self.n[i]), int(self.theorems[i]), **terms)
 
 

@@ -9,7 +9,7 @@ from polyak.cli.fitting import fit, path
 from polyak.cli.predicting import predict, score
 from polyak.cli.reporting import plot, summary
 from polyak.cli.reproduce import reproduce
-from polyak.cli.theory import bound, plan
+from polyak.cli.theory import bound, constants, guarantee, plan
 
 
 class _InOrder(click.Group):
@@ -18,7 +18,7 @@ class _InOrder(click.Group):
 
 
 app = _InOrder(
-    commands=[fit, path, columns, predict, score, summary, plot, demo, bound, plan, reproduce],
+    commands=[fit, path, columns, predict, score, summary, plot, demo, guarantee, constants, bound, plan, reproduce],
     help="Fit convex models to raw data of any size, with no learning rate to tune.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     epilog="New here? Try `polyak demo`.",

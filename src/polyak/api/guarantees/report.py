@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from polyak.bounds import Assumptions
 from polyak.model.model import Model
+from polyak.solvers.textbook.settings import SGD
 
 Status = Literal["exact", "bounded", "estimated", "unknown"]
-_ASSUMED = ("mu", "L", "sigma", "B", "M", "tau", "trace")
+_ASSUMED = ("mu", "L", "sigma", "B", "M", "tau", "trace", "residual", "dimension", "gap0")
 
 
 class Constant(NamedTuple):
@@ -31,13 +32,28 @@ class DataConstants(Mapping[str, Constant]):
 
     table: dict[str, Constant]
     optimum: Model
-    radius: float | None
+    method: SGD  # the constants hold for its coordinates, draws and radius
+
+    @property
+    def radius(self) -> float | None:
+        return self.method.radius
 
     @property
     def assumptions(self) -> Assumptions:
         """These are for `polyak.bounds`. They leave out `local_mu`, which guarantees nothing."""
-        known = {name: self[name].value for name in _ASSUMED}
-        return Assumptions(delta0=self["delta0"].value, projected=self.radius is not None, **known)  # type: ignore[arg-type]
+        known: dict[str, Any] = {name: self[name].value for name in ("delta0", *_ASSUMED)}
+        projected = self.radius is not None
+        error = "dist2" if projected and known["L"] is None else "gap"  # no theorem then bounds the gap
+        return Assumptions(**known, projected=projected, quantity=f"{error}_{'avg' if self.method.average else 'last'}")
+
+    @property
+    def heading(self) -> str:
+        """This line says which objective and which kind of run the constants belong to."""
+        model, ridge = self.optimum, np.max(self.optimum.l2)
+        parts = [f"{model.rows:,} rows", f"{model.loss.name} loss"]
+        parts.append(f"l2 {'up to' if np.ndim(model.l2) else '='} {ridge:.4g}" if ridge else "no penalty")
+        parts += ["whitened columns"] * self.method.precondition + ["importance sampling"] * self.method.favours_rows
+        return ", ".join(parts)
 
     def __getitem__(self, name: str) -> Constant:
         return self.table[name]
@@ -49,9 +65,7 @@ class DataConstants(Mapping[str, Constant]):
         return len(self.table)
 
     def __repr__(self) -> str:
-        model, ridge = self.optimum, np.max(self.optimum.l2)
-        penalty = f"l2 {'up to' if np.ndim(model.l2) else '='} {ridge:.4g}" if ridge else "no penalty"
-        return f"{model.rows:,} rows, {model.loss.name} loss, {penalty}\n" + "\n".join(
-            f"{name:8} {'' if value is None else format(value, '.4g'):>10}  {status:9}  {how}"
+        return f"{self.heading}\n" + "\n".join(
+            f"{name:9} {'' if value is None else format(value, '.4g'):>10}  {status:9}  {how}"
             for name, (value, status, how) in self.items()
         )

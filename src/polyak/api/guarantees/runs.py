@@ -6,31 +6,33 @@ from typing import Any
 import numpy as np
 
 from polyak import bounds
-from polyak.api.assemble import listed
 from polyak.api.combinations import Face
-from polyak.api.fit import fit_task, open_task
-from polyak.api.guarantees.measure import find_optimum, measure
+from polyak.api.fit import open_task
+from polyak.api.guarantees.measure import measure
+from polyak.api.guarantees.posing import Posed, covered_method, pose_run
 from polyak.api.guarantees.report import DataConstants
 from polyak.api.options import Options, takes_options
-from polyak.api.progress import Progress
-from polyak.api.task import Task
-from polyak.bounds.checks import count
-from polyak.bounds.theorems import QUANTITIES, is_averaged, is_gap, select
+from polyak.api.solving import new_monitor
+from polyak.bounds.checks import count, risk_of
+from polyak.bounds.theorems import QUANTITIES, is_averaged, is_gap
 from polyak.errors import InputError
+from polyak.model.fitted import history_of
 from polyak.model.model import Model
 from polyak.model.plots import new_figure
-from polyak.objective.problem import Problem
+from polyak.solvers.monitor import Monitor
 from polyak.solvers.textbook.run import Run, Watcher
 from polyak.solvers.textbook.settings import SGD
+from polyak.solvers.textbook.stochastic import run_method
 
 _CHECKPOINTS = 25  # enough for a smooth curve, and each costs every replication a pass
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Guarantee:
-    """This is a fit, with a bound on the expected error of fits like it."""
+    """This is a fit, with a bound on the error of fits like it."""
 
     model: Model
+    method: SGD  # as it ran, with any steps that were planned
     constants: DataConstants
     curve: bounds.Curve  # the bound along the run
     errors: np.ndarray  # [replication, position in curve.n]; the first replication is `model`'s own run
@@ -43,6 +45,12 @@ class Guarantee:
     def observed(self) -> np.ndarray:
         """This is the mean error at each of `curve.n`."""
         return self.errors.mean(axis=0)
+
+    @property
+    @np.errstate(all="ignore")
+    def stderr(self) -> np.ndarray:
+        """This is the standard error of `observed`, which can pass a sharp bound by about that much."""
+        return self.errors.std(axis=0) / np.sqrt(len(self.errors) - 1)
 
     def plot(self) -> Any:
         """Draw the bound over the observed errors, and return the figure."""
@@ -58,104 +66,114 @@ class Guarantee:
         return figure
 
     def __repr__(self) -> str:
-        return f"{self.bound}; observed {self.observed[-1]:.3g} (mean of {len(self.errors)})"
+        runs, last = len(self.errors), self.errors[:, -1]
+        seen = f"{last.mean():.3g} ± {self.stderr[-1]:.2g} (mean of {runs})"
+        if self.bound.confidence or not np.isfinite(self.stderr[-1]):
+            seen = f"{last.max():.3g} (worst of {runs})"
+        steps = "" if callable(self.method.step) else f"; C = {self.method.step:.6g}, alpha = {self.method.decay:.6g}"
+        lines = f"{self.constants.heading}{steps}", f"{self.bound.statement}; observed {seen}", *self.bound.warnings
+        return "\n".join(lines)
 
 
 @takes_options(Face.GUARANTEE)
 def guarantee(
-    data: Any, y: Any = None, *, quantity: str | None = None, replications: int = 10, **options: Any
+    data: Any,
+    y: Any = None,
+    *,
+    method: str | SGD = "sgd",
+    quantity: str | None = None,
+    confidence: float | None = None,
+    replications: int = 10,
+    **options: Any,
 ) -> Guarantee:
-    """Fit with `method=polyak.SGD(...)` and `passes`, and bound the expected error.
+    """Fit by SGD for a set number of `passes`, with a bound on the error that is fixed before the run.
 
     Args:
+        method: "sgd" takes the steps that make the bound least, on whitened columns with importance sampling. An `SGD`
+            object runs as it stands, and a step of "auto" is the best for its decay.
         quantity: as for `polyak.bounds.bound`. By default the gap in the objective, at what the method returns.
+        confidence: bound a single run, with at least this probability. By default the bound is on the mean of runs.
         replications: how many runs to observe the error on. They take consecutive seeds.
 
     Raises:
         InputError: naming the assumption, if the fit does not meet those of any theorem.
     """
-    settings = replace(Options.of(y, options, Face.GUARANTEE), inference=None)
-    replications = count("replications", replications)
-    method = _covered_method(settings)
-    quantity = quantity or ("gap_avg" if method.average else "gap_last")
+    settings = replace(Options.of(y, options | {"method": method}, Face.GUARANTEE), inference=None)
+    replications, by_name, method = (
+        count("replications", replications),
+        isinstance(method, str),
+        covered_method(settings),
+    )
+    risk_of(confidence)
+    if settings.passes is None:
+        raise InputError("the theorems assume a number of steps fixed in advance, so give `passes`")
+    if quantity in QUANTITIES and by_name:
+        method = replace(method, average=is_averaged(quantity))
     if quantity in QUANTITIES and is_averaged(quantity) != method.average:
         raise InputError(f"{quantity} needs a method with average={not method.average}")
     with open_task(data, settings) as (task, progress):
-        if not task.problem.design.in_memory:
+        design = task.problem.design
+        if not design.in_memory:
             raise InputError(
                 "the theorems assume independent draws from all the rows, but data too large for memory is drawn "
                 "a block at a time; polyak.constants can still measure it"
             )
-        problem, optimum = find_optimum(task, progress)
-        known = measure(problem, optimum, method.radius)
-        select(known.assumptions.constants(), None, quantity)  # refuse before the run, not after it
-        if method.step == "auto":  # chosen with a seed of its own, so that it is independent of the runs' draws
-            pilot = _fit(task, progress, optimum, method, problem.seed + replications, passes=1)
-            method = replace(method, step=pilot.details["step"])
-        model = _fit(task, progress, optimum, method, problem.seed, settings.passes)
-        if not np.array_equal(model.aliased, optimum.aliased):  # a short fit has no pass to spare for finding them
-            aliased = np.isin(np.arange(problem.design.width + 1), 1 + optimum.aliased)
-            raise InputError(f"the optimum is not unique: add an `l2`, or drop the aliased {listed(task, aliased)}")
-
-        n = _checkpoints(method, int(model.details["steps"]))
-        curve = bounds.curve(
-            known.assumptions,
-            method.step if callable(method.step) else (float(method.step), method.decay),
-            n,
-            quantity=quantity,
-            batch=problem.design.size % method.batch or method.batch,  # a pass may end on a smaller, noisier batch
-            average_from=method.average_from,
-        )
-        seeds = range(problem.seed, problem.seed + replications)
-        errors = [_errors(replace(problem, seed=seed), optimum, method, n, quantity) for seed in seeds]
-    return Guarantee(model, known, curve, np.array(errors))
+        posed = pose_run(task, progress, method)
+        known, steps = measure(posed), _checkpoints(method, settings.passes * -(-design.size // method.batch))
+        n, batch = (
+            steps + method.include_newest,
+            design.size % method.batch or method.batch,
+        )  # a pass's last is noisiest
+        asked: dict[str, Any] = {"quantity": quantity, "batch": batch, "confidence": confidence}
+        asked["average_from"] = method.first_averaged
+        if method.step == "auto":
+            best = bounds.plan(known.assumptions, n=n[-1], alpha=None if by_name else method.decay, **asked)
+            method = replace(method, step=best.C, decay=best.alpha)
+        sizes = method.step if callable(method.step) else (float(method.step), method.decay)
+        curve = replace(bounds.curve(known.assumptions, sizes, n, **asked), remedy=_remedy(posed.method, confidence))
+        posed = posed._replace(method=method)
+        errors = [_errors(posed, settings.seed + k, steps, curve.quantity) for k in range(replications)]
+        return Guarantee(_fit(posed, new_monitor(task, progress)), method, known, curve, np.array(errors))
 
 
-def _covered_method(options: Options) -> SGD:
-    method = options.stochastic
-    if not isinstance(method, SGD):
-        name = "auto" if method is None else method.name
-        raise InputError(f"the theorems cover plain SGD, not the method {name}: pass method=polyak.SGD(...)")
-    broken = {
-        'independent, uniform draws (sampling="replacement")': method.sampling != "replacement",
-        "steps in the data's own coordinates (precondition=False)": method.precondition,
-        "explicit steps (implicit=False)": method.implicit,
-        "an average with equal weights (average_power=0)": method.average_power,
-        "a number of steps fixed in advance (give `passes`)": options.passes is None,
-    }
-    if any(broken.values()):
-        raise InputError(f"the theorems assume {' and '.join(what for what in broken if broken[what])}")
-    return method
-
-
-def _fit(task: Task, progress: Progress, optimum: Model, method: SGD, seed: int, passes: int | None) -> Model:
-    """Fit the objective that `optimum` minimises, with a tolerance too small to end the run early."""
-    options = replace(task.options, method=method, passes=passes, l2=optimum.l2, l1=0.0, tol=1e-300, seed=seed)
-    problem = replace(task.problem, loss=optimum.loss, seed=seed)
-    return fit_task(replace(task, options=options, problem=problem, notes=list(task.notes)), progress)
+def _remedy(method: SGD, confidence: float | None) -> str:
+    if not method.precondition:
+        return 'Use method="sgd", which sets precondition=True, samples by importance and plans the steps.'
+    changes = ["Take more `passes`"] + ['leave `step` at "auto"'] * (method.step != "auto")
+    return ", or ".join(changes + ["lower the `confidence`"] * bool(confidence)) + "."
 
 
 def _checkpoints(method: SGD, steps: int) -> np.ndarray:
-    if steps <= method.average_from:
+    skipped = method.first_averaged - method.include_newest
+    if steps <= skipped:
         raise InputError(f"the run has {steps:,} steps, so `average_from` = {method.average_from:,} leaves no average")
-    counts = np.geomspace(1, steps - method.average_from, _CHECKPOINTS).round()
-    return method.average_from + np.unique(counts).astype(int)
+    return skipped + np.unique(np.geomspace(1, steps - skipped, _CHECKPOINTS).round()).astype(int)
 
 
-@np.errstate(all="ignore")
-def _errors(problem: Problem, optimum: Model, method: SGD, n: np.ndarray, quantity: str) -> np.ndarray:
-    """Take the run that `fit` takes with this seed, and measure it after each n steps. An overflow is infinite."""
-    block, errors = problem.design.visit(0).block, np.full(len(n), np.inf)
+def _errors(posed: Posed, seed: int, steps: np.ndarray, quantity: str) -> np.ndarray:
+    """Take the run that `fit` takes with this seed, and measure it after so many steps. An overflow is infinite."""
+    block, errors, method = posed.working.design.visit(0).block, np.full(len(steps), np.inf), posed.method
 
     def measure_error(run: Run) -> None:
-        if is_gap(quantity):
-            error = max(problem.evaluate(run.result, gradient=False).value - optimum.objective, 0.0)
-        else:
-            error = float(np.sum((run.result - optimum.theta) ** 2))
-        errors[n == run.steps] = np.fmin(error, np.inf)
+        errors[steps == run.steps] = posed.error(run.result, quantity)
 
     assert not isinstance(method.step, str)
-    run = Run(problem, method, method.step, np.zeros(problem.free.shape), [Watcher(n, measure_error)])
-    while run.steps < n[-1] and run.advance(block, *run.draw(block)):
+    run = Run(replace(posed.working, seed=seed), method, method.step, posed.start, [Watcher(steps, measure_error)])
+    while run.steps < steps[-1] and run.advance(block, *run.draw(block)):
         pass
     return errors
+
+
+def _fit(posed: Posed, monitor: Monitor) -> Model:
+    """Give every pass to steps on the problem that was measured, and put the result in the optimum's place."""
+    monitor.goal.tol = 0.0  # the bound is for all the steps, so nothing may end the run early
+    solution = run_method(posed.problem, posed.method, monitor)
+    shared = ("objective", "converged", "gap", "certified", "reason", "method", "details")
+    return replace(
+        posed.optimum,
+        theta=posed.problem.design.centring.uncentred(solution.theta),
+        passes=monitor.passes,
+        history=history_of(monitor.history),
+        plan=["sgd, because the theorems cover it."],
+        **{name: getattr(solution, name) for name in shared},
+    )

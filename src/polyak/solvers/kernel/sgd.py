@@ -35,9 +35,16 @@ def checked_method(method: str | Method) -> SGD:
         return SGD(decay=0.5, average_power=1, sampling="shuffle")
     if not isinstance(method, SGD):
         raise InputError(f"a kernel model takes the method auto or sgd, not {getattr(method, 'name', method)}")
-    for name, refused in (("implicit", True), ("precondition", True), ("sampling", "importance")):
+    for name, refused in (
+        ("implicit", True),
+        ("precondition", True),
+        ("sampling", "importance"),
+        ("sampling", "stratified"),
+    ):
         if getattr(method, name) == refused:
             raise InputError(f"exact kernel SGD has no `{name}={refused!r}`; method='auto' preconditions")
+    if method.callback:
+        raise InputError("a `callback` sees the coefficients of a linear model, so kernel SGD takes none")
     return method
 
 
@@ -109,7 +116,7 @@ class _KernelSgd(Solver):
 
     @property
     def result(self) -> np.ndarray:
-        return self.total / self.scalars[_SHARES] if self.scalars[_SHARES] else self.last
+        return self.method.estimate(self.total, self.scalars[_SHARES], self.last, self.steps)
 
     def iterates(self) -> Iterator[Iterate]:
         problem, monitor, rows, batch = self.problem, self.monitor, self.rows, self.method.batch

@@ -27,7 +27,8 @@ def refuse_unless_streaming(method: Method, loss: Loss) -> None:
         f"{method.name} keeps a gradient for every row": rules.remembers(method.update_rule()),
         "a step can only be chosen by trial on rows that are kept, so give `step` a value": method.step == "auto",
         "rows are taken one at a time, so `batch` must be 1": method.batch != 1,
-        f"rows are taken as they come, not by {method.sampling!r}": method.sampling in ("shuffle", "importance"),
+        f"rows are taken as they come, not by {method.sampling!r}": method.sampling not in ("replacement", "order"),
+        "a `callback` cannot be saved with a learner; look at its model between updates": method.callback,
         "`precondition` needs all the rows first": method.precondition,
         "it needs the Huber loss's delta, as in Huber(1.0)": loss == Huber(),
     }

@@ -24,12 +24,13 @@ Oracle = Callable[[np.ndarray, np.random.Generator], Any]
 _CHUNK = 20_000  # steps between chances to hear Ctrl-C
 _LOOKS = 32  # at the running average, for its error bars
 _CHECKPOINTS = 41  # ten a decade for the default number of steps
+_SHOWN = 8  # coordinates, which fit on a line
 _OVERFLOW = 1e150  # beyond which an iterate cannot be squared
 _PROBE = 0.1  # the distance over which curvature is measured, as a share of the start's length
 _ROUNDS, _DRAWS = 6, 16  # of power iteration, and of gradients in each; a step size needs only one digit
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Minimum:
     """With `replications`, every array but `checkpoints` gains a first axis of that length."""
 
@@ -41,6 +42,18 @@ class Minimum:
     step: float | Schedule  # as used
     stderr: np.ndarray  # of `x`, by random scaling; NaN if that does not hold, or the coordinate is still drifting
     why_no_errors: str  # empty if it holds for the method
+    method: Method
+    steps: int
+
+    def __repr__(self) -> str:
+        size = "from a function" if callable(self.step) else f"{self.step:.3g}·t^-{self.method.decay:.3g}"
+        lines = [f"{self.method.name}: {self.steps:,} steps, of size {size}"]
+        rows = {"x": self.x} | ({} if self.why_no_errors else {"stderr": self.stderr})
+        if self.x.ndim > 1:
+            lines[0] += f", in each of {len(self.x):,} replications"
+            rows = {"mean x": self.x.mean(axis=0), "sd of x": self.x.std(axis=0)}
+        lines += [f"{name:8}{np.array2string(row, precision=4, threshold=_SHOWN)}" for name, row in rows.items()]
+        return "\n".join(lines)
 
     def intervals(self, level: float = 0.95) -> np.ndarray:
         """Return confidence intervals for the minimum, with a last axis of (lower, upper)."""
@@ -57,6 +70,9 @@ def minimize(
     method: Method | str = "sgd",
     steps: int = 10_000,
     *,
+    l1: Any = 0.0,
+    lower: Any = None,
+    upper: Any = None,
     replications: int | None = None,
     checkpoints: Any = None,
     seed: int = 0,
@@ -67,6 +83,9 @@ def minimize(
     x is always a vector. If `gradient` is compiled with `numba.njit`, so is the whole loop, and replications run
     on all cores. A mini-batch is the mean of `method.batch` calls. `checkpoints` are the step counts at which to
     record the path; by default some forty, spaced evenly in logarithm.
+
+    `l1` adds Σ l1·|x| to the function, and `lower` and `upper` confine x. Each is a number or a vector, and is applied
+    by its proximal map after every step.
     """
     method = _checked(method)
     start = np.array(x0, np.float64, ndmin=1)
@@ -81,6 +100,9 @@ def minimize(
     if len(marks) and not 1 <= marks[0] <= marks[-1] <= steps:
         raise InputError("`checkpoints` must lie between 1 and `steps`")
 
+    penalty = _penalty(len(start), method, l1, lower, upper)
+    start = penalty.clip(start)
+
     compiled = is_jitted(gradient)
     shape = np.shape(gradient(start.copy(), np.random.default_rng(seed)))
     if shape != start.shape and not (shape == () and len(start) == 1):
@@ -90,15 +112,15 @@ def minimize(
     generators = np.random.default_rng(seed).spawn(replications or 1)
     runs = [(Iterates(method, start[None]), rng) for rng in generators]
     loop = _compiled_loop() if compiled else _loop
-    obstacle = why_unscalable(method, steps)
+    obstacle = why_unscalable(method, steps) if penalty.smooth else "an `l1` or a bound can hold a coordinate still"
     excursions = Excursions(method, steps, 0 if obstacle else _LOOKS)
+    which = slice(None) if replications else 0
     with use_threads(threads if compiled else 1):
         advance = partial(loop, gradient, _update if compiled else _update_kernel)
-        paths = _follow(advance, runs, step, np.append(marks, steps), excursions)
-    which = slice(None) if replications else 0
+        paths = _follow(advance, runs, penalty, step, np.append(marks, steps), excursions, which)
     (x, last), (x_path, last_path) = paths[:, which, -1], paths[:, which, :-1]
     stderr = np.full(x.shape, np.nan) if obstacle else excursions.stderr()[which]
-    return Minimum(x, last, marks, x_path, last_path, step, stderr, obstacle or "")
+    return Minimum(x, last, marks, x_path, last_path, step, stderr, obstacle or "", method, steps)
 
 
 def _checked(method: Method | str) -> Method:
@@ -114,34 +136,56 @@ def _checked(method: Method | str) -> Method:
     return method
 
 
+def _penalty(size: int, method: Method, l1: Any, lower: Any, upper: Any) -> Penalty:
+    """Unlike a model's, this penalty covers every coordinate, as there is no intercept."""
+    parts = 0.0, l1, -np.inf if lower is None else lower, np.inf if upper is None else upper
+    try:
+        penalty = Penalty(*(np.full(size, part, float) for part in parts))
+    except (TypeError, ValueError):
+        raise InputError(f"`l1`, `lower` and `upper` must each be a number, or a vector of length {size}") from None
+    if not ((penalty.l1 >= 0) & (penalty.l1 < np.inf)).all():
+        raise InputError("`l1` must be finite and not negative")
+    if not ((penalty.lower <= penalty.upper) & (penalty.lower < np.inf) & (penalty.upper > -np.inf)).all():
+        raise InputError("`lower` and `upper` must leave room for a finite x")
+    if method.radius is not None and penalty.has_bounds:
+        raise InputError("`radius` and bounds cannot be combined")
+    return penalty
+
+
 def _follow(
     loop: Callable[..., None],
     runs: list[tuple[Iterates, Any]],
+    penalty: Penalty,
     step: float | Schedule,
     marks: np.ndarray,
     excursions: Excursions,
+    which: slice | int,
 ) -> np.ndarray:
     """Advance all the runs, and return their paths as [averaged or last, replication, mark, coordinate]."""
     first = runs[0][0]
     method, size = first.method, first.vectors.shape[2]
-    held = [(state.eager(Penalty.of(size - 1), np.ones((1, size), bool)), rng) for state, rng in runs]
+    held = [(state.eager(penalty, np.ones((1, size), bool)), rng) for state, rng in runs]
     paths, done = np.empty((2, len(runs), len(marks), size)), 0
 
     def take(schedule: np.ndarray, run: tuple[Eager, np.random.Generator]) -> None:
         loop(first.rule, *run, method.batch, schedule)
 
-    for mark in np.union1d(marks, excursions.stops):
+    calls = method.callback_steps(marks[-1])
+    for mark in np.unique([*marks, *excursions.stops, *calls]):
         while done < mark:
             schedule = method.schedule(step, done, min(_CHUNK, int(mark - done)))
             list(in_parallel(partial(take, schedule), held))
             done += schedule.shape[1]
             if not all(np.abs(state.vectors[W]).max() < _OVERFLOW for state, _ in runs):
                 raise DivergenceError(f"{method.name} diverged within {done} steps. Use a smaller step, or a radius")
-        results = np.array([state.result[0] for state, _ in runs])
+        for state, _ in runs:
+            state.steps = done
+        results, lasts = np.array([[state.result[0], state.last[0]] for state, _ in runs]).swapaxes(0, 1)
+        paths[:, :, marks == mark] = np.array([results, lasts])[:, :, None]
         if mark in excursions.stops:
             excursions.add(done, results)
-        for place in np.flatnonzero(marks == mark):
-            paths[:, :, place] = results, [state.last[0] for state, _ in runs]
+        if method.callback and done in calls:
+            method.callback(done, lasts[which], results[which])
     return paths
 
 

@@ -47,7 +47,7 @@ class Iterates:
     @property
     def result(self) -> np.ndarray:
         """This is the average if one has begun, else the last iterate."""
-        return self.vectors[SUM] / self.scalars[SHARES] if self.scalars[SHARES] else self.last
+        return self.method.estimate(self.vectors[SUM], self.scalars[SHARES], self.vectors[W], self.steps)
 
     def eager(self, penalty: Penalty, free: np.ndarray, spreads: np.ndarray = ABSENT) -> Eager:
         lower, upper = (frozen(np.where(free, side, 0.0)) for side in (penalty.lower, penalty.upper))
@@ -80,14 +80,14 @@ class Run(Iterates):
         if sampling == "replacement":
             return self.rng.integers(block.size, size=block.size), ABSENT
         order, boosts = np.arange(block.size), ABSENT
-        if sampling == "importance":
+        if self.method.favours_rows:
             if self._importance is None or self._importance[0] is not block:
-                chances = importance(row_smoothness(self.problem, block))
+                smoothness = RowSmoothness.of(self.problem)(block)
+                chances = importance(smoothness, smoothness.mean())
                 self._importance = block, np.cumsum(chances), frozen(1 / chances)
             _, reached, boosts = self._importance
-            # Evenly spaced points along the summed chances draw each row its expected number of times, to within 1.
-            # SAG is the exception: it diverges unless its draws are independent.
-            independent = isinstance(self.rule, rules.TableMean)
+            # Sorted points are found faster, and shuffling them afterwards makes the draws independent again.
+            independent = self.method.draws_independently
             spots = np.sort(self.rng.random(block.size)) * block.size if independent else order + self.rng.random()
             points = spots * (reached[-1] / block.size)
             order = np.minimum(np.searchsorted(reached, points), block.size - 1)
@@ -126,7 +126,8 @@ class Run(Iterates):
     def resume(self, state: dict[str, Any]) -> None:
         for name in ("vectors", "scalars", "table"):
             getattr(self, name)[:] = state[name]
-        self.steps, self.step, self.rng.bit_generator.state = state["steps"], state["step"] or self.step, state["rng"]
+        self.steps, self.step = int(state["steps"]), state["step"] or self.step
+        self.rng.bit_generator.state = state["rng"]
 
     def _layout(self) -> Any:
         """Choose the cheapest way to hold the iterate that takes the method's steps exactly, if the user set them."""
@@ -143,19 +144,28 @@ class Run(Iterates):
         return self.eager(penalty, free, frozen(np.r_[1.0, 1 / touched]))
 
 
-def row_smoothness(problem: Problem, block: Block) -> np.ndarray:
-    """Return the Lipschitz constant of each row's gradient for unit curvature: its weight times its squared length."""
-    lengths = np.empty(block.size)
-    squared_lengths(block.rows, lengths)
-    lengths += problem.design.has_intercept
-    if len(block.weights):
-        lengths *= block.weights * (problem.design.size / problem.design.weight)
-    if problem.loss.log_link:  # the curvature is about the mean response, which is about the target
-        typical = problem.design.targets.totals[0] / problem.design.weight
-        lengths *= (1 + block.y / typical) / 2
-    return lengths
+class RowSmoothness(NamedTuple):
+    """This gives the Lipschitz constant of each row's gradient for unit curvature: weight times squared length."""
+
+    intercept: bool
+    mean_weight: float
+    mean_target: float | None  # under a log link, where the curvature is about the mean response, and so the target
+
+    @classmethod
+    def of(cls, problem: Problem) -> "RowSmoothness":
+        design = problem.design
+        mean_target = design.targets.totals[0] / design.weight if problem.loss.log_link else None
+        return cls(design.has_intercept, design.weight / design.size, mean_target)
+
+    def __call__(self, block: Block) -> np.ndarray:
+        lengths = np.empty(block.size)
+        squared_lengths(block.rows, lengths)
+        lengths += self.intercept
+        if len(block.weights):
+            lengths *= block.weights / self.mean_weight
+        return lengths if self.mean_target is None else lengths * (1 + block.y / self.mean_target) / 2
 
 
-def importance(smoothness: np.ndarray) -> np.ndarray:
-    """Return chances of being drawn, with mean 1: half in proportion to smoothness, half equal."""
-    return (1 + smoothness / max(smoothness.mean(), 1e-300)) / 2 if smoothness.any() else np.ones(len(smoothness))
+def importance(smoothness: np.ndarray, mean: float) -> np.ndarray:
+    """Return chances of being drawn, with mean 1 over all rows: half in proportion to smoothness, half equal."""
+    return (1 + smoothness / mean) / 2 if mean else np.ones(len(smoothness))

@@ -37,7 +37,7 @@ class Excursions:
     """This measures the spread of the running average about its last value, from the average at evenly spaced steps."""
 
     def __init__(self, method: Method, steps: int, looks: int) -> None:
-        self.first = method.average_from
+        self.first = method.first_averaged - method.include_newest  # the steps that add nothing to the average
         self.stops = np.unique(self.first + np.arange(1, looks + 1) * (steps - self.first) // max(looks, 1))
         self.averages, self.stretches = _Welford(), _Welford()  # a stretch is the mean iterate between two looks
         self.looks = self.count = 0

@@ -1,7 +1,7 @@
 """The textbook methods, as users configure them."""
 
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral, Real
 from typing import Any, ClassVar
 
@@ -11,7 +11,8 @@ from polyak.engine import rules
 from polyak.errors import InputError
 
 Schedule = Callable[[int], float]
-SAMPLINGS = ("replacement", "shuffle", "order", "importance")
+Callback = Callable[[int, np.ndarray, np.ndarray], object]
+SAMPLINGS = ("replacement", "shuffle", "order", "importance", "stratified")
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,14 @@ class Method:
     average: return the Polyak-Ruppert mean (θ₀ + … + θₙ₋₁)/n in place of θₙ.
     batch: rows in a mini-batch.
     radius: project every iterate, intercept included, on the ball of this radius.
-    sampling: "replacement" (independent draws), "shuffle" (a new order each pass), "order" (as stored), or
-        "importance" (draws that favour long and heavy rows, corrected so as to stay unbiased).
+    sampling: "replacement" (independent draws), "shuffle" (a new order each pass), "order" (as stored),
+        "importance" (independent draws that favour long and heavy rows, corrected so as to stay unbiased), or
+        "stratified" (the same chances, but each pass draws every row its expected number of times, to within 1).
     precondition: take the steps on whitened columns. Otherwise `step` and `radius` are in the data's own units.
     average_from: leave iterates before this one out of the mean.
     average_power: weight the k-th iterate in the mean by k to this power.
+    include_newest: take the mean (θ₁ + … + θₙ)/n, which leaves out the start and not the newest iterate.
+    callback: this is called as callback(t, θₜ, what the method would return now), after every `callback_every` steps.
     """
 
     step: float | str | Schedule = "auto"
@@ -39,6 +43,9 @@ class Method:
     _: KW_ONLY
     average_from: int = 0
     average_power: float = 0.0
+    include_newest: bool = False
+    callback: Callback | None = field(default=None, repr=False)  # a checkpoint knows its run by the repr
+    callback_every: int = 1
 
     name: ClassVar[str]
     rule: ClassVar[Any]
@@ -55,8 +62,13 @@ class Method:
         self._require("average_power", Real, lambda power: 0 <= power <= 10, "from 0 to 10")
         self._require("sampling", str, SAMPLINGS.__contains__, f"one of {', '.join(SAMPLINGS)}")
         self._require("radius", Real | None, lambda radius: radius is None or radius > 0, "a positive number")
-        if (self.average_from or self.average_power) and not self.average:
-            raise InputError("`average_from` and `average_power` need average=True")
+        self._require("include_newest", bool | np.bool_, lambda _: True, "True or False")
+        self._require("callback", object, lambda given: given is None or callable(given), "a function")
+        self._require("callback_every", Integral, lambda every: every >= 1, "a whole number of at least 1")
+        if (self.average_from or self.average_power or self.include_newest) and not self.average:
+            raise InputError("`average_from`, `average_power` and `include_newest` need average=True")
+        if self.callback_every != 1 and self.callback is None:
+            raise InputError("`callback_every` needs a `callback`")
         if callable(self.step) and self.decay != type(self).decay:
             raise InputError("`decay` has no effect when `step` is a function; put the decay in the function")
 
@@ -65,8 +77,30 @@ class Method:
         if not (isinstance(value, kind) and holds(value)):
             raise InputError(f"`{name}` must be {expected}, not {value!r}")
 
+    @property
+    def draws_independently(self) -> bool:
+        return self.sampling in ("replacement", "importance")
+
+    @property
+    def favours_rows(self) -> bool:
+        return self.sampling in ("importance", "stratified")
+
+    @property
+    def first_averaged(self) -> int:
+        return max(self.average_from, int(self.include_newest))
+
+    def callback_steps(self, most: int) -> range:
+        return range(self.callback_every, most + 1, self.callback_every) if self.callback else range(0)
+
     def update_rule(self) -> Any:
         return self.rule()
+
+    def estimate(self, total: np.ndarray, shares: float, last: np.ndarray, steps: int) -> np.ndarray:
+        """Return the average if one has begun, else the last iterate. `total` and `shares` leave out the last."""
+        if self.include_newest and steps >= self.first_averaged:
+            share = float(steps + 1 - self.first_averaged) ** self.average_power
+            return (total + share * last) / (shares + share)
+        return total / shares if shares else last.copy()
 
     def schedule(self, step: float | Schedule, done: int, count: int) -> np.ndarray:
         """Return the fields of `iterates.Step`, as rows, for steps done + 1 to done + count."""
@@ -79,7 +113,7 @@ class Method:
             out[0] = step / t**self.decay if self.decay else step
         out[1] = self.extras(t)
         if self.average:
-            rank = t[max(0, self.average_from - done) :] - self.average_from
+            rank = t[max(0, self.first_averaged - done) :] - self.first_averaged
             out[2, count - len(rank) :] = rank**self.average_power if self.average_power else 1
         return out
 
@@ -180,10 +214,10 @@ METHODS: dict[str, type[Method]] = {method.name: method for method in Method.__s
 def named_method(name: str) -> Method:
     """Return a method with the settings that make it work on raw columns."""
     method = METHODS[name]
-    if method.safe_step:
-        return method(precondition=True, sampling="importance")
+    if method.safe_step:  # SAG diverges unless its draws are independent
+        return method(precondition=True, sampling="importance" if method is SAG else "stratified")
     decay = 0.0 if method is AdaGrad else 0.5
-    return method(decay=decay, average=True, average_power=1, precondition=True, sampling="importance")
+    return method(decay=decay, average=True, average_power=1, precondition=True, sampling="stratified")
 
 
 def _tabulate(function: Schedule, done: int, count: int) -> np.ndarray:

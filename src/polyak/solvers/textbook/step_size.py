@@ -8,7 +8,7 @@ import numpy as np
 from polyak.engine import rules
 from polyak.engine.loss import CURVATURE
 from polyak.objective.problem import Problem
-from polyak.solvers.textbook.run import Run, importance, row_smoothness
+from polyak.solvers.textbook.run import RowSmoothness, Run, importance
 from polyak.solvers.textbook.settings import Method
 
 _TRIAL_SHARE, _TRIAL_STEPS, _TRIAL_ROWS = 0.1, 1000, 10_000  # the paper's tenth of the rows, kept between these counts
@@ -20,7 +20,7 @@ _CURVATURE_MARGIN = 2  # for a loss whose curvature has no limit, over the mean 
 def automatic_step(problem: Problem, method: Method, theta: np.ndarray) -> float:
     design, ridge = problem.design, problem.penalty.l2.max()
     sample = design.sample(int(np.clip(design.size * _TRIAL_SHARE, _TRIAL_STEPS, _TRIAL_ROWS)))
-    smoothness = row_smoothness(problem, design.visit(0).block if method.safe_step else sample.block)
+    smoothness = RowSmoothness.of(problem)(design.visit(0).block if method.safe_step else sample.block)
     if not np.isfinite(smoothness.sum()):
         design.check_finite()
     curvature = problem.loss.max_curvature
@@ -28,7 +28,7 @@ def automatic_step(problem: Problem, method: Method, theta: np.ndarray) -> float
         curvature = _CURVATURE_MARGIN * float(sample.terms(problem.loss, problem.start(), 1.0)[CURVATURE].mean())
     typical = max(curvature * smoothness.mean() + ridge, 1e-300)
     if method.safe_step:
-        chances = importance(smoothness) if method.sampling == "importance" else 1
+        chances = importance(smoothness, smoothness.mean()) if method.favours_rows else 1
         worst = curvature * (smoothness / chances).max() + ridge
         # A mini-batch is smoother than its worst row, but no smoother than the mean.
         return method.safe_step / max(typical + (worst - typical) / method.batch, 1e-300)

@@ -1,5 +1,6 @@
 """Run a textbook method on a problem: choose its step, take its passes, and measure where it ends."""
 
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -45,13 +46,21 @@ def run_method(
         step = automatic_step(working, method, theta) * (_SCALING_BOOST if scaled else 1)
     retries = _RETRIES if method.step == "auto" else 0
 
+    def in_own_units(theta: np.ndarray) -> np.ndarray:
+        return problem.design.centring.uncentred(change.restore(theta))
+
     def show_average(run: Run) -> None:
-        excursions.add(run.steps, problem.design.centring.uncentred(change.restore(run.result)))
+        excursions.add(run.steps, in_own_units(run.result))
+
+    def call_back(run: Run) -> None:
+        assert method.callback
+        method.callback(run.steps, in_own_units(run.last), in_own_units(run.result))
 
     while True:
         excursions = Excursions(method, problem.design.size // method.batch, _SCALING_LOOKS if scaled else 0)
         monitor.budget = monitor.passes + 1 if scaled else monitor.budget
-        run = Run(working, method, step, theta, [Watcher(excursions.stops, show_average)])
+        watchers = Watcher(excursions.stops, show_average), Watcher(method.callback_steps(sys.maxsize - 1), call_back)
+        run = Run(working, method, step, theta, watchers)
         try:
             solution = _run(problem, run, change.restore, monitor)
             return replace(solution, stderr=excursions.stderr()) if scaled else solution
@@ -76,8 +85,8 @@ def _refuse_mismatch(problem: Problem, method: Method) -> None:
         raise InputError(f"{name} keeps a number for every row, so it needs data that fits in memory; use auto or sgd")
     if rules.looks_ahead(rule) and problem.outputs > 1:
         raise InputError("the implicit step is not defined for softmax; use plain sgd or auto")
-    if not (problem.penalty.smooth or method.moves_sparsely):
-        raise InputError(f"{name} has no proximal form, so it cannot take l1 or bounds; use sgd, adagrad, saga or auto")
+    if isinstance(rule, rules.TableMean) and not problem.penalty.smooth:
+        raise InputError(f"{name} has no proximal form, so it cannot take l1 or bounds; use saga or auto")
     if method.radius is not None and problem.penalty.has_bounds:
         raise InputError("`radius` and bounds cannot be combined")
 
@@ -120,6 +129,8 @@ def _run(problem: Problem, run: Run, restore: Callable[[np.ndarray], np.ndarray]
     if problem.penalty.has_l1 and (method.average or not method.safe_step):
         theta, change = _sparsify(watched if monitor.unlimited else problem.on_sample(_KEPT_ROWS), theta)
     value, reason = value + change, (Stop.CONVERGED if converged else Stop.BUDGET).value
+    if not (converged or method.precondition) and value >= watched.evaluate(problem.start(), gradient=False).value:
+        reason += ", and the fit is no better than a constant; on raw columns, give the method precondition=True"
     details = {"steps": float(run.steps)} | ({} if callable(run.step) else {"step": run.step})
     relative = _relative(monitor, gap + change, value)
     return Solution(theta, value, relative, False, converged, reason, method.name, details=details)

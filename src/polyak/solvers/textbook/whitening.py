@@ -48,7 +48,9 @@ def coordinates_for(problem: Problem, method: Method) -> tuple[Problem, np.ndarr
     """
     design = problem.design
     if method.precondition:
-        working, change = _whiten(problem, design.sample(_SAMPLE_ROWS))
+        # The theorems cover independent draws only in coordinates that owe nothing to chance.
+        every_row = method.draws_independently and design.in_memory
+        working, change = _whiten(problem, design.sample(design.size if every_row else _SAMPLE_ROWS))
         return working, working.start(), change
     working, zero = replace(problem, design=design.uncentred()), problem.penalty.clip(np.zeros(problem.free.shape))
     return working, zero, Change(-design.centring.centre, np.ones(design.width))
