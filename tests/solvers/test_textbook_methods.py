@@ -201,6 +201,37 @@ def test_a_callback_sees_the_iterates_in_the_data_s_units():
     )
 
 
+def test_a_run_starts_from_an_array():
+    X, start = table()[0][:, :3] + 5, np.array([0.5, 1.0, -2.0, 0.0])
+    y, method = X[:, 0] * 3.3, polyak.SGD(1e-3, average=False, batch=203, sampling="order")
+    for given, theta in [(start, start), (list(start[1:]), np.r_[0, start[1:]])]:
+        U = np.c_[np.ones(203), X]
+        model = polyak.fit(X, y, l2=1e-12, method=method, passes=1, start=given)
+        np.testing.assert_allclose(model.theta[0], theta - 1e-3 * (U @ theta - y) @ U / 203)
+    for bad in ([1, 2], [np.nan, 0, 0], "model.polyak"):
+        with pytest.raises(polyak.InputError, match="`start` must"):
+            polyak.fit(X, y, start=bad)
+    with pytest.raises(polyak.InputError, match="curvature"):
+        polyak.Online("squared", start=start)
+
+
+def test_streams_and_kernels_include_the_newest_iterate_too():
+    X = table()[0][:, :3]
+    y, method = target(Logistic(), X), polyak.SGD(0.3, sampling="order", include_newest=True)
+    expected, learner = (
+        twin(method, Logistic(), X, y, [np.arange(203)], 0.01),
+        polyak.Online("logistic", l2=0.01, method=method),
+    )
+    learner.update(X, y)
+    np.testing.assert_allclose(learner.model.theta, expected, atol=1e-8)
+    kernel = polyak.fit(X, y, l2=0.01, method=method, passes=1, kernel=polyak.kernels.Linear(scaling="none"))
+    np.testing.assert_allclose(
+        kernel.predict_proba(X)[:, 1], 1 / (1 + np.exp(-expected[0, 0] - X @ expected[0, 1:])), atol=1e-5
+    )
+    with pytest.raises(polyak.InputError, match="callback"):
+        polyak.Online("logistic", method=replace(method, callback=print))
+
+
 def test_a_fit_no_better_than_a_constant_says_so():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(2000, 2)) * [1e4, 1]

@@ -38,6 +38,7 @@ _AUTO = ('l1="auto"', 'l2="auto"')
 _LASSO, _NAMED_METHOD, _KERNEL = "an `l1` penalty", "a textbook `method` by name", ["`kernel`"]
 _STEPWISE = "a stream or a textbook `method`"
 _SCALING = ['inference="random_scaling"']
+_BARE_START = "a `start` that is no model"
 
 CONFLICTS = (
     Conflict(_AUTO[:1], _AUTO[1:], "only one penalty is cross-validated, so give the other a number"),
@@ -64,6 +65,7 @@ CONFLICTS = (
     Conflict(['method="diagonal"'], ALL_ROWS, "it is for streams"),
     Conflict([*_AUTO, "`l1` by column", "`l2` by column"], STREAMS, "a penalty must be one number there"),
     Conflict([_NAMED_METHOD], STREAMS, "give auto, diagonal or an object such as SGD(step=0.1)"),
+    Conflict([_BARE_START], STREAMS, "a stream weighs its start by the curvature that a model holds"),
     Conflict(['class_weight="balanced"'], STREAMS, "the classes' shares are not known in advance"),
     Conflict(['inference="hc0"', 'inference="classical"', *_SCALING], STREAMS, "its error bars are the robust ones"),
 )
@@ -96,6 +98,7 @@ def _traits(given: Mapping[str, Any], face: Face) -> Iterator[str]:
         _LASSO: not (isinstance(l1, Real) and l1 == 0),
         _NAMED_METHOD: isinstance(method, str) and method not in ("auto", "diagonal"),
         _STEPWISE: face in STREAMS or "method" in given,
+        _BARE_START: "start" in given and not hasattr(given["start"], "theta"),
         "`passes` above 1": isinstance(passes, Real) and float(passes) > 1,
     }
     yield from (trait for trait, holds in derived.items() if holds)

@@ -91,5 +91,5 @@ POSITIVE = ValueKind(
     "NUMBER", "a positive number", lambda value: isinstance(value, Real) and 0 < float(value) < math.inf
 )
 FILE = ValueKind("FILE", "a path", lambda value: isinstance(value, str | PathLike))
-MODEL = ValueKind("MODEL", "a fitted model")
+MODEL = ValueKind("MODEL", "a fitted model, or an array")
 CLIENT = ValueKind("ADDRESS", "a Dask client")

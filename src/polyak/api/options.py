@@ -123,7 +123,7 @@ class Options(Parameters):
     start: Any = _method(
         None,
         kinds.MODEL,
-        "A model to start from, matched by the names of its terms and levels.",
+        "A model to start from, matched by the names of its terms and levels. A fit also takes an array.",
         (Face.FIT, Face.STREAM),
     )
     checkpoint: str | PathLike[str] | None = _method(

@@ -1,5 +1,7 @@
 """Going on from an earlier model: its coefficients start a fit, and with its curvature they start a stream."""
 
+from typing import Any
+
 import numpy as np
 
 from polyak.errors import InputError
@@ -17,8 +19,41 @@ from polyak.solvers.stream.stage import DAMPING
 _SAMPLED_SHARE, _SAMPLED_VALUES, _ROWS_A_PARAMETER = 1 / 64, 10_000, 6
 
 
-def starting_point(start: Fitted, encoding: Encoding, classes: np.ndarray | None, problem: Problem) -> np.ndarray:
-    """Return the model's parameters for a fit's uncentred columns, matching terms, levels and classes by name."""
+def starting_point(start: Any, encoding: Encoding, classes: np.ndarray | None, problem: Problem) -> np.ndarray:
+    """Return the parameters of a model or an array for a fit's uncentred columns."""
+    if isinstance(start, Fitted):
+        theta = _from_model(start, encoding, classes, problem)
+    else:
+        theta = _from_array(start, encoding, problem)
+    for category in encoding.categories:  # the reference may be another level than it was
+        if category.reference is not None and not problem.movable[category.reference + 1]:
+            effect = theta[:, [category.reference + 1]]
+            theta[:, category.start + 1 : category.stop + 1] -= effect
+            theta[:, :1] += effect
+    if problem.outputs > 1:
+        theta -= theta.mean(axis=0) if problem.symmetric else theta[0] * ~problem.free[0]
+    return problem.penalty.clip(theta * problem.free)
+
+
+def _from_array(start: Any, encoding: Encoding, problem: Problem) -> np.ndarray:
+    """A table's `coef` leaves out its reference levels, so only the whole of `theta` is clear there."""
+    outputs, size = problem.free.shape
+    try:
+        theta = np.array(start, float, ndmin=2)
+    except (TypeError, ValueError):
+        raise InputError(f"`start` must be a fitted model or an array of numbers, not {start!r:.80}") from None
+    if theta.shape == (outputs, size - 1) and not encoding.categories:
+        theta = np.column_stack([np.zeros(outputs), theta])
+    if theta.shape != (outputs, size) or not np.isfinite(theta).all():
+        coefficients = "" if encoding.categories else f", or {size - 1} coefficients an output"
+        raise InputError(f"`start` must hold finite numbers: shape {(outputs, size)} as `model.theta` is{coefficients}")
+    if theta[:, 0].any() and not problem.design.has_intercept:
+        raise InputError("`start` begins with an intercept, but the fit has none")
+    return theta
+
+
+def _from_model(start: Fitted, encoding: Encoding, classes: np.ndarray | None, problem: Problem) -> np.ndarray:
+    """Match terms, levels and classes by name."""
     if start.has_kernel or (len(start.theta) > 1) != (problem.outputs > 1):
         raise InputError("`start` must be a linear model, and be for several classes only if this fit is")
     by_name = encoding.has_units or start.encoding.has_units
@@ -30,16 +65,7 @@ def starting_point(start: Fitted, encoding: Encoding, classes: np.ndarray | None
         earlier = {label: k for k, label in enumerate(start.classes.tolist())}
         outputs = [earlier.get(label, -1) for label in classes.tolist()]
     # Whatever is new takes its values from a last row and column of zeros.
-    theta = np.pad(start.theta, (0, 1))[np.ix_(outputs, np.r_[0, np.where(places < 0, -1, places + 1)])]
-
-    for category in encoding.categories:  # the reference may be another level than it was
-        if category.reference is not None and not problem.movable[category.reference + 1]:
-            effect = theta[:, [category.reference + 1]]
-            theta[:, category.start + 1 : category.stop + 1] -= effect
-            theta[:, :1] += effect
-    if problem.outputs > 1:
-        theta -= theta.mean(axis=0) if problem.symmetric else theta[0] * ~problem.free[0]
-    return problem.penalty.clip(theta * problem.free)
+    return np.pad(start.theta, (0, 1))[np.ix_(outputs, np.r_[0, np.where(places < 0, -1, places + 1)])]
 
 
 def measure_curvature(model: Fitted, design: Design) -> None:

@@ -66,7 +66,7 @@ class TextbookSteps(StreamSolver):
         super().inherit(known)
         self._start_at(Centring(known.centre).uncentred(known.theta))
         if self.method.average:  # as if every earlier iterate had been at their optimum
-            ranks, power = max(known.rows - self.method.average_from, 0), self.method.average_power + 1
+            ranks, power = max(known.rows - self.method.first_averaged, 0), self.method.average_power + 1
             self.scalars[SHARES] = ranks**power / power
             self.vectors[SUM] = self.scalars[SHARES] * self.anchor
 
@@ -88,7 +88,7 @@ class TextbookSteps(StreamSolver):
 
     @property
     def _result(self) -> np.ndarray:
-        return self.vectors[SUM] / self.scalars[SHARES] if self.scalars[SHARES] else self.vectors[W]
+        return self.method.estimate(self.vectors[SUM], self.scalars[SHARES], self.vectors[W], self.rows)
 
     def _start_at(self, theta: np.ndarray) -> None:
         run = Iterates(self.method, theta)
