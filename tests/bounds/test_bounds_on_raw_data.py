@@ -57,6 +57,15 @@ def test_a_separated_level_gets_a_ridge_unless_the_penalty_was_given(frame):
         polyak.guarantee(labelled, target="y", passes=50, l2=0)
 
 
+def test_a_cubic_in_the_year_keeps_all_its_directions():
+    rng = np.random.default_rng(0)
+    year = rng.integers(2015, 2025, (3000, 1)) * 1.0
+    y = (year[:, 0] - 2019) ** 3 / 30 + rng.normal(size=3000)
+    report = polyak.guarantee(year ** [1, 2, 3], y, passes=50)
+    assert report.observed[-1] < report.bound.value < report.bound.start / 100
+    assert report.model.objective < 1.01 * np.var(y - np.polynomial.Polynomial.fit(year[:, 0], y, 3)(year[:, 0])) / 2
+
+
 def test_a_useless_bound_says_so_and_what_to_change(frame):
     raw = polyak.guarantee(frame, target="y", method=polyak.SGD(), passes=2, replications=1)
     assert "worse than not moving at all" in str(raw) and 'method="sgd"' in str(raw)

@@ -10,7 +10,7 @@ from support import reference
 from support.examples import EVERY_LOSS, name_of, table, target
 
 import polyak
-from polyak.engine.losses import Logistic, Softmax
+from polyak.engine.losses import Logistic, Softmax, Squared
 from polyak.engine.rows import frozen
 from polyak.io.arrays import matrix_rows
 from polyak.io.block import Block
@@ -107,6 +107,10 @@ def test_each_method_follows_its_formula(method, storage):
 @pytest.mark.parametrize("loss", EVERY_LOSS, ids=name_of)
 def test_sgd_takes_every_loss(loss):
     compare(polyak.SGD(step=0.05, batch=2), sp.csr_array, loss, l2=0.01)
+
+
+def test_least_squares_with_a_constant_step_is_averaged():
+    compare(polyak.SGD(step=0.01, decay=0), sp.csr_array, Squared())
 
 
 def test_schedules_may_be_functions():
@@ -225,9 +229,7 @@ def test_streams_and_kernels_include_the_newest_iterate_too():
     learner.update(X, y)
     np.testing.assert_allclose(learner.model.theta, expected, atol=1e-8)
     kernel = polyak.fit(X, y, l2=0.01, method=method, passes=1, kernel=polyak.kernels.Linear(scaling="none"))
-    np.testing.assert_allclose(
-        kernel.predict_proba(X)[:, 1], 1 / (1 + np.exp(-expected[0, 0] - X @ expected[0, 1:])), atol=1e-5
-    )
+    np.testing.assert_allclose(kernel.margins(X), expected[0, 0] + X @ expected[0, 1:], atol=1e-4)
     with pytest.raises(polyak.InputError, match="callback"):
         polyak.Online("logistic", method=replace(method, callback=print))
 

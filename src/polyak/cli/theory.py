@@ -133,7 +133,8 @@ def _gather(given: dict[str, Any]) -> tuple["Assumptions", "DataConstants | None
     from polyak.bounds import Assumptions
 
     files, projected = given.pop("files", None), given.pop("projected", False)
-    stated = _take(given, _CONSTANTS) | {"smooth_samples": not given.pop("mean_square_smooth", False)}
+    stated = _take(given, _CONSTANTS)
+    stated["smooth_samples"] = not given.pop("mean_square_smooth", False)
     if files and projected:
         raise InputError("the constants of a file depend on the ball, so give --radius in place of --projected")
     if files:

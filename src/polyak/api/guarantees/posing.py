@@ -19,7 +19,6 @@ from polyak.solvers.textbook.settings import SGD
 from polyak.solvers.textbook.whitening import coordinates_for
 
 _SMOOTH_TOL, _KINKED_TOL = 1e-12, 1e-8  # for the optimum: about as close as each kind of loss can come
-_ROUNDING = 1e-9  # the share of the starting objective by which a change of coordinates may raise the optimum
 
 
 class Posed(NamedTuple):
@@ -64,9 +63,7 @@ def pose_run(task: Task, progress: Progress, method: SGD) -> Posed:
     problem.free[:, 1 + np.r_[optimum.aliased, task.unused].astype(int)] = False
     working, start, change = coordinates_for(problem, method)
     minimiser = change.enter(problem.design.centring.centred(optimum.theta)) * working.free
-    first, least = (working.evaluate(theta, gradient=False).value for theta in (start, minimiser))
-    if least > optimum.objective + _ROUNDING * first:  # whitening drops a direction that is null to rounding
-        raise InputError("some columns are too nearly collinear to whiten; drop one of them, or add an `l2`")
+    least = working.evaluate(minimiser, gradient=False).value
     if method.radius is not None and (reach := max(map(np.linalg.norm, (minimiser, start)))) > method.radius:
         raise InputError(f"the ball must hold the optimum and the start, so `radius` must be at least {reach:.4g}")
     return Posed(method, problem, optimum, working, start, minimiser, least)

@@ -140,13 +140,14 @@ def _penalty(size: int, method: Method, l1: Any, lower: Any, upper: Any) -> Pena
     """Unlike a model's, this penalty covers every coordinate, as there is no intercept."""
     parts = 0.0, l1, -np.inf if lower is None else lower, np.inf if upper is None else upper
     try:
-        penalty = Penalty(*(np.full(size, part, float) for part in parts))
+        l2, l1, lower, upper = (np.full(size, part, float) for part in parts)
     except (TypeError, ValueError):
         raise InputError(f"`l1`, `lower` and `upper` must each be a number, or a vector of length {size}") from None
-    if not ((penalty.l1 >= 0) & (penalty.l1 < np.inf)).all():
+    if not ((l1 >= 0) & (l1 < np.inf)).all():
         raise InputError("`l1` must be finite and not negative")
-    if not ((penalty.lower <= penalty.upper) & (penalty.lower < np.inf) & (penalty.upper > -np.inf)).all():
+    if not ((lower <= upper) & (lower < np.inf) & (upper > -np.inf)).all():
         raise InputError("`lower` and `upper` must leave room for a finite x")
+    penalty = Penalty(l2, l1, lower, upper)
     if method.radius is not None and penalty.has_bounds:
         raise InputError("`radius` and bounds cannot be combined")
     return penalty

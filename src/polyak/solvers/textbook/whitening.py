@@ -17,7 +17,7 @@ from polyak.solvers.textbook.settings import Method
 
 _ROTATION_LIMIT, _DENSE_VALUES = 1000, 200_000_000  # columns and values, beyond which a dense copy costs too much
 _SAMPLE_ROWS = 50_000  # 50 for each column at that limit, which gives a covariance to within about a third
-_NULL = 1e-13  # an eigenvalue, as a share of the largest, that rounding could have made
+_NULL = 1e-13  # an eigenvalue, as a share of the largest, that rounding could have made; none counts as less
 _LEAST_CURVATURE = 1e-12  # keeps the ridge's share finite where the loss is flat at the start
 _TILE_ROWS = 4096  # rotated at a time, so that no second copy of the block is made
 
@@ -84,9 +84,9 @@ def _whiten(problem: Problem, rows: DesignRows) -> tuple[Problem, Change]:
     if narrow and penalty.smooth and (problem.free[:, 1:] == active)[problem.free.any(axis=1)].all():
         covariance = rows.gram(shares)[1:, 1:] - np.outer(means, means) + np.diag(ridge)
         covariance[np.diag_indices_from(covariance)] += variances + ridge == 0
-        sizes, directions = np.linalg.eigh(covariance * scale * scale[:, None])
-        kept = sizes > _NULL * sizes.max(initial=0)
-        basis = scale[:, None] * directions[:, kept] / np.sqrt(sizes[kept])
+        sizes, directions = np.linalg.eigh((covariance * scale * scale[:, None])[np.ix_(active, active)])
+        basis = np.zeros((len(active), len(sizes)))
+        basis[active] = scale[active, None] * directions / np.sqrt(np.maximum(sizes, _NULL * sizes.max(initial=1)))
         l2, turn = np.linalg.eigh(basis.T @ (penalty.l2[1:, None] * basis))
         basis = basis @ turn
         free = np.column_stack([problem.free[:, :1], np.outer(problem.free.any(axis=1), np.ones(len(l2), bool))])
