@@ -73,7 +73,28 @@ def test_a_useless_bound_says_so_and_what_to_change(frame):
     assert "more `passes`" in str(short) and "`confidence`" in str(short)
 
 
+def exact_gap(X, y, step, n):
+    """Return the mean gap of preconditioned SGD with importance sampling, over all its possible runs.
+
+    A step acts linearly on (θ − θ*, the sum of those, 1), and so on that vector's second moments.
+    """
+    U = np.linalg.qr(np.c_[np.ones(len(y)), X])[0] * np.sqrt(len(y))
+    (rows, d), best = U.shape, U.T @ y / len(y)
+    chances = (1 + np.vecdot(U, U) / d) / 2
+    moves, pulls = np.tile(np.eye(2 * d + 1), (rows, 1, 1)), step * U / chances[:, None]
+    moves[:, :d, :d] -= pulls[:, :, None] * U[:, None]
+    moves[:, :d, -1], moves[:, d:-1, :d] = pulls * (y - U @ best)[:, None], np.eye(d)
+    mean_move = np.tensordot(moves * chances[:, None, None] / rows, moves, (0, 0)).swapaxes(1, 2)
+    state = np.r_[0, -best[1:], np.zeros(d), 1]
+    moments = np.linalg.matrix_power(mean_move.reshape(state.size**2, -1), n) @ np.outer(state, state).ravel()
+    return np.trace(moments.reshape(state.size, -1)[d:-1, d:-1]) / (2 * n**2)
+
+
 @pytest.mark.parametrize("colour", ["red", "white"])
-def test_wine(data, colour):
-    report = polyak.guarantee(data / f"winequality-{colour}.csv.gz", target="quality", loss="squared", passes=20)
-    assert report.observed[-1] - 3 * report.stderr[-1] < report.bound.value < 3 * report.observed[-1]
+def test_the_bound_on_wine_is_just_above_the_exact_mean_gap(data, colour):
+    file = data / f"winequality-{colour}.csv.gz"
+    report = polyak.guarantee(file, target="quality", loss="squared", passes=20)
+    table = np.loadtxt(file, delimiter=";", skiprows=1)
+    exact = exact_gap(table[:, :-1], table[:, -1], report.method.step, report.bound.n)
+    assert report.method.decay == 0 and exact < report.bound.value < 1.6 * exact
+    assert report.observed[-1] == pytest.approx(exact, abs=4 * report.stderr[-1])
