@@ -82,7 +82,7 @@ def test_every_option_and_setting_has_a_flag():
 
     offered = {name: flag for section in flags.sections_for(Face.FIT).values() for name, flag in section.items()}
     assert settings([Options]) <= offered.keys()
-    assert settings(METHODS.values()) == flags.METHOD_SETTINGS.keys()
+    assert settings(METHODS.values()) - {"callback", "callback_every"} == flags.METHOD_SETTINGS.keys()
     assert settings(KERNELS.values()) == flags.KERNEL_SETTINGS.keys()
     assert settings(LOSSES.values()) - {"classes", "width"} == {n.removeprefix("loss_") for n in flags.LOSS_SETTINGS}
     for name, kinds in (("loss", LOSSES), ("method", METHODS), ("kernel", KERNELS)):

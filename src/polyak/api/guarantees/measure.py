@@ -33,8 +33,8 @@ def constants(
     method="sgd" they are for the preconditioned run of `polyak.guarantee`, and with an `SGD` object for its settings.
     With `radius`, they are for iterates projected on that ball.
     """
-    settings = replace(Options.of(y, options | {"method": method or SGD()}, Face.CONSTANTS), inference=None)
-    method = covered_method(settings)
+    settings = replace(Options.of(y, options, Face.CONSTANTS), inference=None)
+    method = covered_method(SGD() if method is None else method)
     if radius is not None:
         method = replace(method, radius=positive("radius", radius), average=False)
     with open_task(data, settings) as (task, progress):

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from polyak.api.fit import fit_task
-from polyak.api.options import Options
 from polyak.api.progress import Progress
 from polyak.api.task import Task, with_penalty
 from polyak.bounds.theorems import is_gap
@@ -40,11 +39,11 @@ class Posed(NamedTuple):
         return np.inf if np.isnan(error) else max(error, 0.0)
 
 
-def covered_method(options: Options) -> SGD:
+def covered_method(given: object) -> SGD:
     """Return the method if the theorems cover it. By name, it gets the settings that suit both them and raw columns."""
-    method = SGD(precondition=True, sampling="importance") if options.method == "sgd" else options.method
+    method = SGD(precondition=True, sampling="importance") if given == "sgd" else given
     if not isinstance(method, SGD):
-        name = method if isinstance(method, str) else method.name
+        name = getattr(method, "name", method)
         raise InputError(f'the theorems cover plain SGD, not the method {name}: pass method="sgd" or polyak.SGD(...)')
     broken = {
         'independent draws (sampling="replacement" or "importance")': not method.draws_independently,

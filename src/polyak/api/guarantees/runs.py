@@ -98,12 +98,9 @@ def guarantee(
     Raises:
         InputError: naming the assumption, if the fit does not meet those of any theorem.
     """
-    settings = replace(Options.of(y, options | {"method": method}, Face.GUARANTEE), inference=None)
-    replications, by_name, method = (
-        count("replications", replications),
-        isinstance(method, str),
-        covered_method(settings),
-    )
+    settings = replace(Options.of(y, options, Face.GUARANTEE), inference=None)
+    replications = count("replications", replications)
+    by_name, method = isinstance(method, str), covered_method(method)
     risk_of(confidence)
     if settings.passes is None:
         raise InputError("the theorems assume a number of steps fixed in advance, so give `passes`")
