@@ -103,6 +103,13 @@ def test_a_class_that_is_absent_from_the_reference_level_or_from_all_others():
     np.testing.assert_allclose(found, renamed, rtol=1e-4)
 
 
+def test_an_outlier_in_other_columns_does_not_move_a_separated_coefficient():
+    table, y = shops("logistic")
+    y = np.where(table.index == 0, 1, y)
+    found, expected = (polyak.fit(table.assign(x=np.r_[far, table.x[1:]]), y).coef for far in (1e9, 50))
+    assert found == pytest.approx(expected, abs=0.01)
+
+
 def test_rare_events_are_not_taken_for_separation():
     rng = np.random.default_rng(2)
     X = rng.normal(size=(20_000, 6))

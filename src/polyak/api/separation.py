@@ -22,7 +22,7 @@ from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import MATRIX_LIMIT
 
 _DEVIATION = 2.5  # of the prior on a level's effect on the margin
-_MEAN_DEVIATION = 10  # of that on the mean margin, about the margin of a model with no columns
+_DAMPING = 1e-2  # a curvature in the mean margin, which has no prior, so that no step along it is endless
 _SETTLED = 0.05  # a gap in the log-likelihood within which only separated rows still move far
 _FAR_MOVE = 0.1  # of a margin. Newton's step moves one down an exponential tail by about 1, and others by about 0.
 _CERTAIN = 1e-7  # a share of the typical loss, under which Newton's step may no longer see a row
@@ -70,11 +70,13 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, observatio
         return None
     vectors = residual_vectors(overlap, np.setdiff1d(np.flatnonzero(candidates), pivots), pivots)
     directions, gram = vectors.reshape(-1, *step.shape), design_gram(design) if rank.gram is None else rank.gram
+    null = without_dust(directions, gram, design.centring, _DUST)
+    directions[..., 1:] = null[..., 1:]
     # The prior weighs against observations, and not against the scale of their weights or of a loss with units.
     observation = design.weight / observations * (1.0 if loss.unit_dispersion else dispersion)
     theta, rise = _posterior_mode(problem, solution.theta, directions, _Prior.of(problem, gram), observation, monitor)
     held = np.isin(np.arange(step.size), pivots).reshape(step.shape)
-    return Separation(theta, solution.objective + rise, without_dust(directions, gram, design.centring, _DUST), held)
+    return Separation(theta, solution.objective + rise, null, held)
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,6 @@ class _Prior:
     Of all the coefficients that give the same margins, the likeliest count. So which are held at zero does not matter.
     """
 
-    mode: np.ndarray
     scale: np.ndarray
     means: np.ndarray  # of the centred rows, which give the mean margin
     redundant: np.ndarray  # an orthonormal basis of the scaled changes that move no margin
@@ -99,12 +100,11 @@ class _Prior:
         scale = np.r_[0, units] * exempt / _DEVIATION
         held = np.flatnonzero(~problem.movable & (scale > 0))
         changes = residual_vectors(gram, np.flatnonzero(problem.movable & exempt), held) * scale
-        return cls(problem.start(), scale, gram[0], np.linalg.qr(changes.T)[0])
+        return cls(scale, gram[0], np.linalg.qr(changes.T)[0])
 
     def whiten(self, theta: np.ndarray) -> np.ndarray:
-        """Map departures from the mode, as [..., output, 1 + column], to flat vectors of standard normals."""
+        """Map coefficients, as [..., output, 1 + column], to flat vectors of standard normals."""
         scaled = theta * self.scale
-        scaled[..., 0] = theta @ self.means / _MEAN_DEVIATION
         if theta.shape[-2] > 1:  # the factor gives the difference of two classes the prior of a logistic coefficient
             scaled = np.sqrt(2) * (scaled - scaled.mean(axis=-2, keepdims=True))
         return (scaled - scaled @ self.redundant @ self.redundant.T).reshape(*theta.shape[:-2], -1)
@@ -114,32 +114,34 @@ def _posterior_mode(
     problem: Problem, theta: np.ndarray, directions: np.ndarray, prior: _Prior, observation: float, monitor: Monitor
 ) -> tuple[np.ndarray, float]:
     """Newton's method along the directions, on the rows that they move. Also return the rise in the objective."""
-    whitened = prior.whiten(directions)
-    lengths = np.linalg.norm(whitened, axis=1, keepdims=True)
-    whitened, flat = whitened / lengths, directions.reshape(len(directions), -1) / lengths
-    mixture = (np.random.default_rng(0).uniform(1, 2, len(flat)) @ flat).reshape(theta.shape)
+    whitened, drifts, flat = prior.whiten(directions), directions @ prior.means, directions.reshape(-1, theta.size)
+    curvature = whitened @ whitened.T + _DAMPING * drifts @ drifts.T
+    shares = np.random.default_rng(0).uniform(1, 2, len(flat)) / np.sqrt(curvature.diagonal())
+    mixture = (shares @ flat).reshape(theta.shape)
     moved = replace(problem, design=problem.design.where(partial(_is_moved, mixture)))
-    count = moved.design.weight / observation
+    count, pull = moved.design.weight / observation, whitened @ prior.whiten(theta)
 
-    def posterior(theta: np.ndarray) -> tuple[float, np.ndarray, float]:
-        point, pull = moved.evaluate(theta), prior.whiten(theta - prior.mode)
-        gradient = count * flat @ point.gradient.ravel() + whitened @ pull
-        return count * point.mean_loss + pull @ pull / 2, gradient, point.mean_loss
+    def posterior(move: np.ndarray) -> tuple[float, np.ndarray, float]:
+        """The prior enters by its change, as the coefficients that do not move may make it huge."""
+        point, change = moved.evaluate(theta + np.tensordot(move, directions, 1)), move @ whitened
+        gradient = count * flat @ point.gradient.ravel() + pull + whitened @ change
+        return count * point.mean_loss + pull @ move + change @ change / 2, gradient, point.mean_loss
 
-    value, gradient, least_loss = posterior(theta)
-    mean_loss, length = least_loss, 1.0
+    move, length, found = np.zeros(len(flat)), 1.0, theta
+    value, gradient, least_loss = posterior(move)
+    mean_loss = least_loss
     for _ in range(_NEWTON_STEPS):
         if length == 1:
-            hessian = flat @ moved.design.reduce(Hessian(problem.loss, theta, observation).whole) @ flat.T
-            step = np.linalg.solve(hessian + whitened @ whitened.T, -gradient)
-        if -length * step @ gradient < _CLOSE * (1 + value) or monitor.remaining < 2:
+            hessian = flat @ moved.design.reduce(Hessian(problem.loss, found, observation).whole) @ flat.T
+            step = np.linalg.solve(hessian + curvature, -gradient)
+        if -length * step @ gradient < _CLOSE * (1 + abs(value)) or monitor.remaining < 2:
             break
-        trial = theta + length * (step @ flat).reshape(theta.shape)
-        if (found := posterior(trial))[0] < value:
-            theta, (value, gradient, mean_loss), length = trial, found, 1.0
+        if (trial := posterior(move + length * step))[0] < value:
+            move, (value, gradient, mean_loss), length = move + length * step, trial, 1.0
+            found = theta + np.tensordot(move, directions, 1)
         else:
             length /= 2
-    return theta, (mean_loss - least_loss) * moved.design.weight / problem.design.weight
+    return found, (mean_loss - least_loss) * moved.design.weight / problem.design.weight
 
 
 def _largest_move(step: np.ndarray, rows: DesignRows) -> float:
