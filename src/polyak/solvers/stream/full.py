@@ -29,7 +29,7 @@ _ROUNDING = 3  # the width over which a kink is rounded, in standard errors of a
 SEPARATION_PRIOR = 1 / 5**2  # a standard deviation of 5 in the margin keeps a separated level finite
 _HIDDEN_NOISE = 4  # with no more rows than this for each parameter, a fit's residuals understate the noise
 STAGE_SHARE = 4  # a stage adds one part in this many to the rows
-_LARGEST = 1e100
+_LARGEST = 1e100  # stands for infinity in products with zero
 
 
 @dataclass(kw_only=True, eq=False)

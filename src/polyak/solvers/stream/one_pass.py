@@ -1,9 +1,12 @@
 """The best that one read of the rows allows: the stream solver, on shuffled blocks."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from polyak.errors import InputError
 from polyak.io.ahead import read_ahead
+from polyak.io.block import Block
 from polyak.objective.hessian import Hessian
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
@@ -12,9 +15,10 @@ from polyak.solvers.stream.diagonal import DiagonalCurvature
 from polyak.solvers.stream.full import PILOT, FullCurvature
 from polyak.solvers.stream.solver import ENDLESS, StreamSolver
 
-_PILOT_ROWS_A_PARAMETER = 20
+_PILOT_ROWS_A_PARAMETER = 20  # fewer would overfit, and the quadratics would be taken far from the end
 _MOST_PILOTS = 10  # how many times longer the pilot may be for the sake of rare events
-_MOMENT_ROWS, _MOMENT_DAMPING = 2000, 0.1
+_GROWTH = 4  # a block is at most this many times the rows before it
+_MOMENT_ROWS, _MOMENT_DAMPING = 2000, 0.1  # for one row's worth of curvature, even under a kink
 
 
 def one_pass(problem: Problem, monitor: Monitor) -> Solution:
@@ -22,8 +26,7 @@ def one_pass(problem: Problem, monitor: Monitor) -> Solution:
     design, penalty = problem.design, problem.penalty
     narrow = prefers_matrix(problem) and not splits_by_output(problem)
     solver = _with_full_curvature(problem) if narrow else _with_diagonal_curvature(problem)
-    # Learning takes one row after another, which leaves a core free to do the shuffling.
-    for block in read_ahead(design.blocks(np.random.default_rng(problem.seed))):
+    for block in _growing_blocks(problem):
         solver.learn(block)
         if isinstance(solver, FullCurvature) and solver.solved < solver.rows >= min(solver.pilot_end, design.size):
             solver.end_stage()  # so that the block need not be copied to join the next
@@ -37,6 +40,16 @@ def one_pass(problem: Problem, monitor: Monitor) -> Solution:
     theta, details = solver.theta.copy(), {"progressive_loss": progressive}
     objective = progressive + penalty.value(theta)
     return Solution(theta, objective, np.nan, False, False, "one pass was all there was", solver.name, details=details)
+
+
+def _growing_blocks(problem: Problem) -> Iterator[Block]:
+    """Shuffle on a core of its own. The first blocks are short, since an onlooker screens each by those before it."""
+    seen = 0
+    for block in read_ahead(problem.design.blocks(np.random.default_rng(problem.seed))):
+        while block.size:
+            count = min(block.size, max(2 * PILOT, _GROWTH * seen))
+            yield block.between(0, count)
+            seen, block = seen + count, block.between(count, block.size)
 
 
 def _with_full_curvature(problem: Problem) -> StreamSolver:

@@ -1,6 +1,7 @@
 """Full curvature for a stream that may be asked for its model after any row."""
 
-from dataclasses import dataclass, replace
+from copy import copy
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -20,7 +21,7 @@ from polyak.solvers.stream.solver import Knowledge
 from polyak.solvers.stream.stage import Quadratic, StageProblem, StageResult
 from polyak.solvers.stream.tiles import DIAGONAL, LASSO, MOVES, OFFSET, RIDGE, ROW_WEIGHT, SETTLED, TARGET, THETA
 
-_HELD_VALUES, _LONGEST_STAGE = 1 << 20, 1 << 15
+_HELD_VALUES, _LONGEST_STAGE = 1 << 20, 1 << 15  # these bound the memory
 _EARLY_ROWS = 4  # for each parameter, until which a stage doubles the rows
 _ROWS_A_TILE_ROW = 32  # a tile is this small a share of the rows so far
 _DAMPING = 0.01  # of the correlations that precondition the steps, which a stale inverse could else mislead
@@ -64,7 +65,9 @@ class RunningFullCurvature(FullCurvature):
 
     def moment(self) -> Self:
         """Return a copy that later rows leave alone. It shares the arrays that are only appended to or replaced."""
-        return replace(self, vectors=self.vectors.copy(), totals=self.weight_and_loss, partial=np.zeros(2))
+        twin = copy(self)
+        twin.vectors, twin.totals = self.vectors.copy(), self.weight_and_loss
+        return twin
 
     def travel_to(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """Return `travel` and `lag` as they are at theta. They show how far it is from where rows were folded."""

@@ -8,8 +8,8 @@ from polyak.engine.jit import inline, kernel
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, outputs, tile_terms
 from polyak.engine.sweep import damped_curvature
 
-LONGEST_TILE = 64
-_HALVINGS = 40
+LONGEST_TILE = 64  # rows, which share the cost of one product with the preconditioner
+_HALVINGS = 40  # of a step, before a tile is left to the end of its stage
 
 # Layers of vectors[layer, output, parameter]. A tile that is not yet full moves THETA but not SETTLED, and is stepped
 # through again when more rows come. That is why the size of a chunk never matters.
