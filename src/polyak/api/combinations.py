@@ -44,6 +44,7 @@ CONFLICTS = (
     Conflict(_AUTO[:1], _AUTO[1:], "only one penalty is cross-validated, so give the other a number"),
     Conflict(["`checkpoint`"], ["`passes`"], "the default method cannot resume a set number exactly", "`method`"),
     Conflict(['device="cuda"'], ["a linear model"], "only kernel models run on a GPU"),
+    Conflict(["`interactions`"], ["`formula`"], "write each pair in the formula, as a:b"),
     # Error bars
     Conflict(["inference=None", 'inference="classical"', *_SCALING], ["`cluster`"], "clusters need robust error bars"),
     Conflict(['inference="cr1"'], ["independent rows"], "it needs `cluster`"),

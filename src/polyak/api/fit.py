@@ -67,7 +67,7 @@ def fit_task(task: Task, progress: Progress) -> Model:
     """Fit the task's rows as they are: set the penalty, find the rank, minimise, and judge the solution."""
     options, monitor = task.options, new_monitor(task, progress)
     task.problem = replace(task.problem, penalty=stated_penalty(options, Columns(task.dataset.encoding)))
-    by_default = options.l1 is None and options.l2 is None
+    by_default = options.may_add_ridge
     because = why_ridge(task, needs_covariance(options)) if by_default else None
 
     rank = _ranked(task, _penalty(task, because, monitor, progress), monitor)

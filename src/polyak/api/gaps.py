@@ -76,7 +76,7 @@ def _is_unpenalised(task: Task) -> bool:
     options = task.options
     if is_auto(options.l1) or is_auto(options.l2):
         return False
-    if options.l1 is None and options.l2 is None and why_ridge(task, needs_covariance(options)):
+    if options.may_add_ridge and why_ridge(task, needs_covariance(options)):
         return False
     return stated_penalty(options, Columns(task.dataset.encoding)).is_none
 

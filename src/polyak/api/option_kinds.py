@@ -85,6 +85,7 @@ COLUMNS_OR_POSITIONS = ValueKind("COLUMNS", "a list of columns' names or positio
 PAIRS = ValueKind("A:B", "a list of pairs of columns' names", lambda value: isinstance(value, Iterable), _as_pairs)
 WORDS = ValueKind("WORDS", "a list of words", _is_name_or_list, _as_names)
 TEXT = ValueKind("TEXT", "text", lambda value: isinstance(value, str))
+FORMULA = ValueKind("FORMULA", "text", TEXT.accepts)
 MARK = ValueKind("MARK", '"." or ","', choice(".", ",").accepts)
 SWITCH = ValueKind("", "True or False", _is_switch, bool)
 POSITIVE = ValueKind(

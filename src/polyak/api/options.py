@@ -20,6 +20,7 @@ from polyak.errors import InputError
 if TYPE_CHECKING:
     from polyak.engine.loss import Loss
     from polyak.features.dataset import Roles
+    from polyak.features.formula.algebra import Formula
     from polyak.solvers.textbook.settings import Method
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -50,6 +51,7 @@ _ALL_BUT_ONLINE = (*ALL_ROWS, Face.PARTIAL_FIT)
 class Parameters:
     """The options that are not tied to particular rows or files, which the scikit-learn estimators inherit."""
 
+    formula: str | None = _column(None, kinds.FORMULA, 'The model, such as "log(price) ~ area * C(hood)". It is exact.')
     drop: Sequence[str] = _column((), kinds.COLUMNS, "Columns to leave out.", _ALL)
     categorical: Sequence[str] = _column(
         (), kinds.COLUMNS, "Columns to read as categories, even if they hold numbers.", _ALL
@@ -140,13 +142,19 @@ class Options(Parameters):
         chosen = {name: _checked(name, value) for name, value in changed(given).items()}
         if reason := refusal(chosen, face):
             raise InputError(reason)
-        return cls(**chosen | ({} if y is None else {"target": y}))
+        return cls(**_with_formula(chosen | ({} if y is None else {"target": y})))
 
     @property
     def roles(self) -> "Roles":
         from polyak.features.dataset import Roles
 
-        return Roles(**{role.name: getattr(self, role.name) for role in fields(Roles) if role.name in OPTIONS})
+        given = {role.name: getattr(self, role.name) for role in fields(Roles) if role.name in OPTIONS}
+        return Roles(**given | {"formula": None if self.formula is None else parsed(self.formula)})
+
+    @property
+    def may_add_ridge(self) -> bool:
+        """A penalty that was given stands, and a formula is exact."""
+        return self.l1 is None and self.l2 is None and self.formula is None
 
     @property
     def stochastic(self) -> "Method | None":
@@ -194,6 +202,28 @@ def _checked(name: str, value: Any) -> Any:
     if not (kind.accepts(value) or (name == "inference" and value is None)):
         raise InputError(f"`{name}` must be {kind.expected}, not {value!r:.80}")
     return kind.tidy(value)
+
+
+def parsed(formula: str) -> "Formula":
+    from polyak.features.formula.parse import parse
+
+    return parse(formula)
+
+
+def _with_formula(chosen: dict[str, Any]) -> dict[str, Any]:
+    """Set the options that a formula states: the target, the intercept, and the columns that it gives only to C()."""
+    if "formula" not in chosen:
+        return chosen
+    formula = parsed(chosen["formula"])
+    if formula.response and "target" in chosen:
+        raise InputError(f"give the target once: the formula already has {formula.response.label} on its left side")
+    if both := set(chosen.get("drop", ())).intersection(formula.columns):
+        raise InputError(f"column {min(both)!r} is listed under `drop`, but the formula uses it")
+    return chosen | {
+        "target": formula.response.name if formula.response else chosen.get("target"),
+        "intercept": formula.intercept and chosen.get("intercept", True),
+        "categorical": [*chosen.get("categorical", ()), *formula.categorical],
+    }
 
 
 def takes_options(face: Face) -> Callable[[F], F]:

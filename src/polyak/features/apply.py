@@ -16,9 +16,9 @@ from polyak.features.clues import count_kinds
 from polyak.features.columns import Column, Schema, Values, is_text, refuse_infinite
 from polyak.features.dataset import Roles
 from polyak.features.encoding import TableEncoding, number_matrix
-from polyak.features.levels import factorise
+from polyak.features.formula.variables import Variable, derive
+from polyak.features.levels import JOINT, factorise
 from polyak.features.roles import (
-    ATTACHED,
     RoleColumns,
     given_target,
     numeric_roles,
@@ -41,14 +41,15 @@ _WARNINGS = {
 
 
 def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Roles) -> Encoded:
-    role_columns, surprises, reader = RoleColumns(roles), _Surprises(encoding), None
+    role_columns, surprises, reader = RoleColumns(roles, encoding.derived_target), _Surprises(encoding), None
     for batch in batches:
-        batch = role_columns.attach(with_columns(batch, [*encoding.schema, *{*role_columns.names.values()} - ATTACHED]))
+        batch = role_columns.attach(with_columns(batch, [*encoding.schema, *role_columns.columns]))
         batch.require(encoding.schema, "which the model uses")
         if not batch.frame.height:
             continue
         reader = reader or _reader(role_columns, [*encoding.roles, *encoding.columns], encoding.target)
-        batch, series, schema = _read(reader, batch, list(encoding.schema))
+        batch, series, schema = _read(reader, batch, list(encoding.schema), role_columns.response)
+        derive(encoding.variables.values(), series, schema, batch)
         positions = []
         for term in encoding.factors:
             codes, keys = factorise(term.keys(series))
@@ -89,7 +90,7 @@ def encode_by_position(width: int, batches: Iterable[Batch], roles: Roles) -> En
 def name_columns(encoding: TableEncoding, matrix: np.ndarray) -> pl.DataFrame:
     """Take a matrix for the all-numeric table on which the model was fitted."""
     names = list(encoding.schema)
-    if encoding.factors:
+    if any(column.kind == "category" for column in encoding.columns):
         raise InputError(f"the model has categories, so it needs a table with the columns {listing(names, 20)}")
     if matrix.ndim != 2 or matrix.shape[1] != len(names):
         raise InputError(f"X has shape {matrix.shape}, but the model uses {len(names)} columns: {listing(names, 20)}")
@@ -101,24 +102,28 @@ class _Surprises:
 
     def __init__(self, encoding: TableEncoding) -> None:
         self.encoding, self.bounds = encoding, encoding.usual_ranges
+        self.flagged = [{*encoding.inputs(encoding.numbers[gap.column].columns)} for gap in encoding.gaps]
         self.rows: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.examples: dict[tuple[str, str], Any] = {}
 
     def count(self, numbers: np.ndarray, positions: list[np.ndarray], series: Values, batch: Batch) -> bool:
         """Returns whether the numbers are all usual, and so free of gaps."""
-        mains = {term.columns: own for term, own in zip(self.encoding.factors[::-1], positions[::-1], strict=True)}
-        for name, column in self.encoding.schema.items():
-            if column.kind == "category" and mains[name,].min() == UNSEEN:
-                self._add("unseen", mains[name,] == UNSEEN, batch.frame[name])
+        encoding, covered = self.encoding, set[str]()
+        given = series | {name: batch.frame[name] for name in encoding.schema}
+        for factor, own in zip(encoding.factors, positions, strict=True):
+            if not covered.issuperset(factor.columns) and own.min() == UNSEEN:
+                keys = factor.keys(given).alias(":".join(factor.columns))
+                self._add("unseen", own == UNSEEN, keys.str.replace_all(JOINT, ":") if factor.columns[1:] else keys)
+            covered.update(factor.columns)
         is_unusual = np.zeros(len(self.bounds), bool)
         _mark_unusual(numbers, self.bounds, is_unusual)
         for j in np.flatnonzero(is_unusual):
-            name, values, (lower, upper) = self.encoding.numbers[j].column, numbers[:, j], self.bounds[j]
+            name, values, (lower, upper) = encoding.numbers[j].column, numbers[:, j], self.bounds[j]
             if (outside := (values <= lower) | (values >= upper)).any():
                 refuse_infinite(series[name], batch)
-                self._add("far", outside, batch.frame[name])
-            if all(gap.column != j for gap in self.encoding.gaps):
-                self._add("gaps", np.isnan(values), batch.frame[name])
+                self._add("far", outside, given[name])
+            if not any(flagged.issubset(encoding.inputs([name])) for flagged in self.flagged):
+                self._add("gaps", np.isnan(values), given[name])
         return not is_unusual.any()
 
     def warn(self) -> None:
@@ -149,17 +154,22 @@ def _reader(role_columns: RoleColumns, columns: list[Column], target: Column | N
     """The target is read as in the fit, whatever it is called now."""
     names: dict[str, Any] = role_columns.names
     roles, known = Roles(**names), {column.name: column for column in columns}
-    if target and roles.target is not None:
+    if target and roles.target is not None and not role_columns.response:
         known.setdefault(roles.target, structs.replace(target, name=roles.target))
     return SchemaReader(roles, known)
 
 
-def _read(reader: SchemaReader, batch: Batch, names: list[str]) -> tuple[Batch, Values, Schema]:
+def _read(
+    reader: SchemaReader, batch: Batch, names: list[str], response: Variable | None = None
+) -> tuple[Batch, Values, dict[str, Column]]:
     """Predictions go out batch by batch, so each must be beyond doubt."""
-    names = names + numeric_roles(reader.roles) + [reader.roles.target] * (reader.roles.target is not None)
+    targets = response.columns if response else [reader.roles.target] * (reader.roles.target is not None)
+    names = list(dict.fromkeys([*names, *numeric_roles(reader.roles), *targets]))
     batch = reader.observe(batch, names)
     series = reader.read(batch, names, reader.schema())
-    return batch, series, reader.settle()
+    schema = reader.settle()
+    derive([response] if response else [], series, schema, batch)
+    return batch, series, schema
 
 
 def _with_roles(

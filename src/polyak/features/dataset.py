@@ -21,6 +21,7 @@ class Roles:
     offset: Any = None
     exposure: Any = None  # enters the block's offsets as its logarithm
     cluster: Any = None
+    formula: Any = None  # a parsed one, whose left side and plain C() calls are also in `target` and `categorical`
     drop: Sequence[str] = ()
     categorical: Sequence[str] = ()
     numeric: Sequence[str] = ()
@@ -61,11 +62,20 @@ class Crossing(NamedTuple):
 
 
 class Gap(NamedTuple):
-    """The encoded column of a number that has gaps, the column that flags them, and the value that fills them."""
+    """The place among the numbers of one that has gaps, the column that flags them, and the value that fills them."""
 
     column: int
     flag: int
     fill: float
+
+
+class TermSpan(NamedTuple):
+    """One term of a model, as a formula would have it."""
+
+    label: str
+    span: range  # its encoded columns
+    inputs: tuple[str, ...]  # the columns of the table that it reads
+    terms: tuple[Any, ...] = ()  # the objects that make those columns, if the model was fitted on a table
 
 
 class Encoding(ABC):
@@ -89,6 +99,14 @@ class Encoding(ABC):
     def sources(self) -> list[tuple[str, ...]]:
         """Name the input columns behind each encoded column."""
         return [(name,) for name in self.names()]
+
+    def term_spans(self) -> list[TermSpan]:
+        """List the terms in the order of their columns."""
+        return [TermSpan(name, range(j, j + 1), (name,)) for j, name in enumerate(self.names())]
+
+    def formula(self, target: str | None, intercept: bool) -> str | None:
+        """Write the formula that gives these columns, if they have names that one can use."""
+        return None
 
     def positions_in(self, other: "Encoding") -> np.ndarray:
         """Find each column in another encoding, by its term and level. One that is absent gets -1."""

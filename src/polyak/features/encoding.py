@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any
 
 import msgspec
@@ -13,10 +13,13 @@ import numpy as np
 import polars as pl
 
 from polyak.engine.rows import Coded, Dense, Rows, Sparse, frozen
+from polyak.errors import InputError
+from polyak.features import coding
 from polyak.features.columns import Column, Schema
-from polyak.features.dataset import Category, Crossing, Encoding, Gap
-from polyak.features.levels import GAP
-from polyak.features.terms import UNSEEN, AnyTerm, Factor, GapFlag, Number, Pair, Product, Term
+from polyak.features.dataset import Category, Crossing, Encoding, Gap, TermSpan
+from polyak.features.formula.variables import Derived, Variable, derived_schema, quoted
+from polyak.features.levels import GAP, JOINT
+from polyak.features.terms import UNSEEN, AnyTerm, Factor, GapFlag, Number, Term
 from polyak.io.reading import Layout
 
 _FAR = 2  # fitted ranges beyond either end. New rows of a long-tailed column seldom get that far, but other units do.
@@ -25,13 +28,17 @@ _BAND = 8192  # rows that stay in cache while one term after another reads its c
 
 @dataclass(frozen=True)
 class TableEncoding(Encoding):
-    """The terms of one column come first, led by a `Number` for each numeric column, as `Coded` rows keep them."""
+    """The terms of one column come first, led by each `Number`, as `Coded` rows keep them."""
 
     columns: tuple[Column, ...]  # those that new data must have, in the order of the input
     terms: tuple[AnyTerm, ...]
-    roles: tuple[Column, ...] = ()  # how the weights, the offset and the exposure were read
+    roles: tuple[Column, ...] = ()  # how the weights, offset and exposure were read, and what `response` reads
     target: Column | None = None
     layout: Layout = field(default_factory=Layout)  # of the fit's text files, which holds for new ones too
+    derived: tuple[Column, ...] = ()  # those that a formula works out from `columns`, each named by its call
+    hidden: tuple[Number, ...] = ()  # numbers that other terms read, and that have no column of their own
+    written: dict[str, str] = field(default_factory=dict)  # how a formula writes a column, if not by its name
+    response: str | None = None  # the call that derives the target, if one does
     has_units = True
 
     @cached_property
@@ -39,8 +46,22 @@ class TableEncoding(Encoding):
         return {column.name: column for column in self.columns}
 
     @cached_property
+    def whole_schema(self) -> Schema:
+        return {column.name: column for column in (*self.columns, *self.derived)}
+
+    @cached_property
+    def variables(self) -> dict[str, Variable]:
+        """These derive the columns of `derived`."""
+        return {column.name: _parsed(column.name) for column in self.derived}
+
+    @cached_property
+    def derived_target(self) -> Variable | None:
+        return None if self.response is None else _parsed(self.response)
+
+    @cached_property
     def numbers(self) -> list[Number]:
-        return [term for term in self.terms if isinstance(term, Number)]
+        """There is one for each column of numbers that a term reads. Those that are terms come first."""
+        return [*(term for term in self.terms if isinstance(term, Number)), *self.hidden]
 
     @cached_property
     def factors(self) -> list[Factor]:
@@ -58,30 +79,31 @@ class TableEncoding(Encoding):
 
     @cached_property
     def categories(self) -> Sequence[Category]:  # type: ignore[override]
-        spans = self._spans(Factor)
-        return [Category(":".join(term.columns), span.start, span.stop, span.start) for term, span in spans]
+        return [
+            Category(":".join(term.columns), span.start, span.stop, span.start if coding.has_reference(term) else None)
+            for term, span in self._spans(Factor)
+        ]
 
     @cached_property
     def gaps(self) -> Sequence[Gap]:  # type: ignore[override]
-        numbers = {term.column: (span.start, term.fill) for term, span in self._spans(Number)}
+        numbers = {term.column: (j, term.fill) for j, term in enumerate(self.numbers)}
         return [Gap(numbers[t.column][0], span.start, numbers[t.column][1]) for t, span in self._spans(GapFlag)]
 
     @cached_property
     def gap_levels(self) -> Sequence[int]:  # type: ignore[override]
-        singles = [(term, span) for term, span in self._spans(Factor) if len(term.columns) == 1]
-        return [span[term.places[GAP]] for term, span in singles if GAP in term.places]
+        """A category that is only ever crossed has its gaps in the cells of the crosses."""
+        levels, covered = list[int](), set[str]()
+        for term, span in self._spans(Term):
+            if (factor := term.factor) and not covered.issuperset(factor.columns):
+                if any(GAP in part.places for part in factor.parts):
+                    levels += [j for j, cell in zip(span, factor.levels, strict=True) if GAP in cell.split(JOINT)]
+                covered.update(factor.columns if term is factor else ())
+        return levels
 
     @cached_property
     def crossings(self) -> Sequence[Crossing]:  # type: ignore[override]
-        mains, crossings = {term.columns: span for term, span in self._spans(Number | Factor)}, []
-        for term, span in self._spans(Pair | Product):
-            if isinstance(term, Pair) and not term.pooled:
-                redundant = term.hold_reference(pl.Series(term.levels)).arg_true().to_numpy().astype(np.intp)
-                columns = [*span, *mains[term.left.columns], *mains[term.right.columns]]
-                crossings.append(Crossing(np.array(columns), span.start + redundant))
-            elif isinstance(term, Product) and term.factor and len(span) == len(mains[term.right.columns]):
-                crossings.append(Crossing(np.array([*span, *mains[term.left.columns]]), np.array([span.start])))
-        return crossings
+        has_crosses = any(len(term.columns) > 1 for term in self.terms)
+        return list(coding.crossings(self._spans(Term))) if has_crosses else []
 
     @cached_property
     def usual_ranges(self) -> np.ndarray:
@@ -100,11 +122,30 @@ class TableEncoding(Encoding):
         return names
 
     def sources(self) -> list[tuple[str, ...]]:
-        return [columns for term in self.terms for columns in [term.columns] * term.width]
+        return [inputs for term in self.terms for inputs in [self.inputs(term.columns)] * term.width]
+
+    def inputs(self, names: Sequence[str]) -> tuple[str, ...]:
+        """Put, in place of each derived column, those of the table that it reads."""
+        return tuple(
+            raw for name in names for raw in (self.variables[name].columns if name in self.variables else [name])
+        )
+
+    def term_spans(self) -> list[TermSpan]:
+        found = []
+        for label, group in groupby(self._spans(Term), lambda pair: pair[0].label(self.written)):
+            terms, spans = zip(*group, strict=True)
+            inputs = dict.fromkeys(name for term in terms for name in self.inputs(term.columns))
+            found.append(TermSpan(label, range(spans[0].start, spans[-1].stop), tuple(inputs), terms))
+        return found
+
+    def formula(self, target: str | None, intercept: bool) -> str:
+        left = "" if target is None else f"{self.written.get(target) or quoted(target)} "
+        labels = dict.fromkeys(term.label(self.written) for term in self.terms if not isinstance(term, GapFlag))
+        return f"{left}~ {' + '.join(labels) or '1'}{'' if intercept else ' - 1'}"
 
     def with_fills(self, fills: Mapping[str, float]) -> "TableEncoding":
         """Fill the gaps of these columns with other values. Products keep the fills that they had."""
-        moved = [Number(t.column, fills.get(t.column, t.fill), t.extent) for t in self.numbers]
+        moved = [Number(t.column, fills.get(t.column, t.fill), t.extent) for t, _ in self._spans(Number)]
         return replace(self, terms=(*moved, *self.terms[len(moved) :]))
 
     def with_text_target(self) -> "TableEncoding":
@@ -146,10 +187,15 @@ class TableEncoding(Encoding):
     def from_state(state: dict[str, Any]) -> "TableEncoding":
         """Raises ValueError if the state is damaged. Compiled loops trust the rows that the result makes."""
         encoding = msgspec.convert(state, TableEncoding)
-        schema, terms, numbers = encoding.schema, encoding.terms, encoding.numbers
-        if sorted(term.column for term in numbers) != sorted(c.name for c in encoding.columns if c.kind != "category"):
+        schema, terms, numbers = encoding.whole_schema, encoding.terms, encoding.numbers
+        encoding._check_derived()
+        read = {name for term in terms for name in term.columns}
+        if schema.keys() - read - {*encoding.inputs(list(encoding.variables))}:
+            raise ValueError("it has a column that no term reads")
+        numeric = sorted(name for name in read & schema.keys() if schema[name].kind != "category")
+        if sorted(term.column for term in numbers) != numeric:
             raise ValueError("its numbers are not its numeric columns")
-        if len(schema) < len(encoding.columns) or not all(math.isfinite(term.fill) for term in numbers):
+        if len(schema) < len(encoding.columns + encoding.derived) or not all(math.isfinite(t.fill) for t in numbers):
             raise ValueError("a column appears twice, or its mean is not finite")
         if list(terms) != sorted(terms, key=lambda term: (term.factor is not None, not isinstance(term, Number))):
             raise ValueError("its terms are out of order")
@@ -164,16 +210,23 @@ class TableEncoding(Encoding):
     def __getstate__(self) -> dict[str, Any]:
         return vars(replace(self))  # without what is cached
 
+    def _check_derived(self) -> None:
+        if self.derived or self.response is not None:
+            known = {column.name: column for column in self.roles} | dict(self.schema)
+            found = derived_schema(filter(None, [*self.variables.values(), self.derived_target]), known)
+            if any(found[column.name].kind != column.kind for column in self.derived):
+                raise ValueError("a derived column is not of the kind that its call gives")
+
     def _dense(self, numbers: np.ndarray, complete: bool) -> np.ndarray:
         """Evaluate the terms that have one column each."""
-        count, terms = numbers.shape[1], self.terms[: len(self.terms) - len(self.factors)]
-        if complete and len(terms) == count:
+        count, terms = numbers.shape[1] - len(self.hidden), self.terms[: len(self.terms) - len(self.factors)]
+        if complete and len(terms) == count == numbers.shape[1]:
             return numbers
-        dense, fills = np.empty((len(numbers), len(terms))), np.array([term.fill for term in self.numbers])
+        dense, fills = np.empty((len(numbers), len(terms))), np.array([term.fill for term in self.numbers[:count]])
         for start in range(0, len(numbers), _BAND):
             band, out = numbers[start : start + _BAND], dense[start : start + _BAND]
-            out[:, :count], by_name = band, self._by_name(band)
-            np.copyto(out[:, :count], fills, where=np.isnan(band))
+            out[:, :count], by_name = band[:, :count], self._by_name(band)
+            np.copyto(out[:, :count], fills, where=np.isnan(band[:, :count]))
             for j, term in enumerate(terms[count:], count):
                 out[:, j] = term.values(by_name)
         return dense
@@ -185,6 +238,14 @@ class TableEncoding(Encoding):
         """List the terms of a kind, each with its columns."""
         spans: zip[tuple[Term, range]] = zip(self.terms, map(range, self.starts, self.starts[1:]), strict=True)
         return [(term, span) for term, span in spans if isinstance(term, kind)]
+
+
+def _parsed(label: str) -> Variable:
+    from polyak.features.formula.parse import variable
+
+    if not isinstance(found := variable(label), Derived) or found.name != label:
+        raise InputError(f"{label!r:.200} does not derive a column")
+    return found
 
 
 def number_matrix(columns: Sequence[pl.Series], size: int) -> np.ndarray:

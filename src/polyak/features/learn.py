@@ -10,8 +10,9 @@ import numpy as np
 
 from polyak.errors import InputError
 from polyak.features.dataset import Roles
+from polyak.features.formula.algebra import Formula
 from polyak.features.hashing import MOST_HASH_BITS
-from polyak.features.roles import ATTACHED, RoleColumns, with_columns
+from polyak.features.roles import RoleColumns, with_columns
 from polyak.features.survey import Survey
 from polyak.io.batch import Batch, listing
 
@@ -31,14 +32,15 @@ class TableLoader:
     def __init__(self, roles: Roles, *, needs_target: bool = True) -> None:
         check_options(roles)
         self.roles, self.needs_target = roles, needs_target
-        self.role_columns = RoleColumns(roles)
+        self.formula = Formula.of(roles)
+        self.role_columns = RoleColumns(roles, self.formula.response)
         self.survey: Survey | None = None
         self._header: set[str] = set()
         self._unmet: set[str] = set()  # named by an option, and in no batch so far
 
     def add(self, batch: Batch) -> list[np.ndarray] | None:
         """Return the batch's draft, unless it has no usable rows."""
-        roles, own = self.roles, set(self.role_columns.names.values()) - ATTACHED
+        roles, own = self.roles, [*self.role_columns.columns, *self.formula.mentioned]
         named = [*own, *roles.drop, *roles.categorical, *roles.numeric, *chain(*roles.interactions)]
         self._unmet = set(named if self.survey is None else self._unmet) - {*batch.answering(named).frame.columns}
         batch = self.role_columns.attach(with_columns(batch, [*named, *self._header]))
@@ -61,16 +63,24 @@ class TableLoader:
         names: dict[str, Any] = self.role_columns.names
         if self.needs_target and "target" not in names:
             raise InputError(f"there is no target: name one of the columns {listing(columns, 20)}")
+        for variable in self.formula.stated if self.formula.is_exact else ():
+            batch.require(variable.columns, f"in the formula's term {variable.label}")
+        batch.require(self.formula.mentioned, "which the formula removes")
         for option in ("drop", "categorical", "numeric"):
             batch.require(getattr(roles, option), f"listed under `{option}`")
         interacting = [name for pair in roles.interactions for name in pair]
         batch.require(interacting, "listed under `interactions`")
         asked_for = {*roles.categorical, *roles.numeric, *interacting}
-        taken = {name for role, name in names.items() if role != "cluster" or name not in asked_for}
-        if clash := (taken & asked_for) - ({names.get("target")} - set(interacting)):
+        roles_taken = self.role_columns.columns | {name: role for role, name in names.items()}
+        taken = {name for name, role in roles_taken.items() if role != "cluster" or name not in asked_for}
+        targets = {name for name, role in roles_taken.items() if role == "target"}
+        if clash := (taken & asked_for) - (targets - set(interacting)) - set(self.formula.mentioned):
             raise InputError(f"column {min(clash)!r} already has a role, so it cannot also be a feature")
+        if names.get("target") in self.formula.columns and not self.formula.response:
+            raise InputError(f"column {names['target']!r} is the target, so it cannot also be a feature")
         self._header, unused = {*columns, *roles.drop}, taken.union(roles.drop)
-        return Survey([name for name in columns if name not in unused], replace(roles, **names))
+        dot = [name for name in columns if name not in unused] if self.formula.has_dot else []
+        return Survey(dot, replace(roles, **names), self.formula)
 
 
 def check_options(roles: Roles) -> None:

@@ -5,7 +5,8 @@ Rows only ever meet a hash table. All tidying is done on the distinct values, wh
 
 import re
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from functools import reduce
 
 import numpy as np
 import polars as pl
@@ -13,7 +14,7 @@ import polars as pl
 from polyak.errors import InputError
 
 GAP = ""  # the level of a missing value
-JOINT = "\x1f"  # stands between the halves of a pair of levels
+JOINT = "\x1f"  # stands between the levels of categories that are crossed
 _NULL = "\0"  # stands for null where only text will do, since typed data may hold empty text as well
 _OTHER_WIDTHS = "[\u00a0\u2000-\u200a\u202f\u3000\uff01-\uff5e]"  # special spaces and full-width characters
 # A level is tidy unless it matches this, which spares nearly all of them the work.
@@ -75,12 +76,12 @@ def as_text(values: pl.Series) -> pl.Series:
         raise InputError(f"column {values.name!r} holds {values.dtype} values that are not text: see `drop`") from None
 
 
-def paired(left: pl.Series, right: pl.Series) -> pl.Series:
-    return as_text(left).fill_null(_NULL) + JOINT + as_text(right).fill_null(_NULL)
+def joined(parts: Iterable[pl.Series]) -> pl.Series:
+    return reduce(lambda left, right: left + JOINT + right, (as_text(part).fill_null(_NULL) for part in parts))
 
 
-def halves(pairs: pl.Series) -> list[pl.Series]:
-    return [half.set(half == _NULL, None) for half in pairs.str.splitn(JOINT, 2).struct.unnest()]
+def separated(cells: pl.Series, count: int) -> list[pl.Series]:
+    return [part.set(part == _NULL, None) for part in cells.str.splitn(JOINT, count).struct.unnest()]
 
 
 def narrowed(text: pl.Series) -> pl.Series:

@@ -153,10 +153,9 @@ def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Encoded:
         data = name_columns(encoding, data.toarray() if hasattr(data, "tocsr") else np.asarray(data))
     columns = [*encoding.columns, *encoding.roles, *filter(None, [encoding.target])]
     text = [column.name for column in columns if column.kind == "category" or column.decimal == ","]
-    levels = {term.columns[0]: term.levels for term in encoding.factors if len(term.columns) == 1}
-    reading = Reading(
-        _layout(roles), text, only=[*encoding.schema, *_named(roles)], fitted=encoding.layout, levels=levels
-    )
+    levels = {part.columns[0]: part.levels for term in encoding.factors for part in term.parts if not part.columns[1:]}
+    only = [*encoding.schema, *_named(roles, encoding.derived_target)]
+    reading = Reading(_layout(roles), text, only=only, fitted=encoding.layout, levels=levels)
     with closing(read_batches(data, reading)) as stream:
         first, batches = peek(stream)
         if isinstance(first, MatrixBatch):
@@ -208,7 +207,11 @@ def reading_for(roles: Roles) -> Reading:
     """Say how the data of a fit is read."""
     text = [*roles.categorical, *([roles.cluster] if isinstance(roles.cluster, str) else [])]
     named = [*_named(roles), *roles.numeric, *(name for pair in roles.interactions for name in pair)]
-    return Reading(_layout(roles), text, set(roles.drop) - set(_named(roles)), named=named)
+    if (formula := roles.formula) is None:
+        return Reading(_layout(roles), text, set(roles.drop) - set(_named(roles)), named=named)
+    with_roles = _named(roles, formula.response)
+    drop, only = {*roles.drop, *formula.removed} - {*with_roles}, [*with_roles, *formula.columns]
+    return Reading(_layout(roles), text, drop, None if formula.has_dot else only, [*only, *roles.numeric])
 
 
 def split_roles(roles: Roles) -> tuple[Roles, dict[str, Any]]:
@@ -219,9 +222,10 @@ def split_roles(roles: Roles) -> tuple[Roles, dict[str, Any]]:
     return replace(roles, **blanks) if vectors else roles, vectors
 
 
-def _named(roles: Roles) -> list[str]:
-    """Return the columns that have a role."""
-    return [name for role in VECTORS if isinstance(name := getattr(roles, role), str)]
+def _named(roles: Roles, response: Any = None) -> list[str]:
+    """Return the columns that have a role. A target that `response` derives needs the columns that it reads."""
+    names = [name for role in VECTORS if isinstance(name := getattr(roles, role), str)]
+    return [own for name in names for own in (response.columns if response and response.name == name else [name])]
 
 
 def _layout(roles: Roles) -> Layout:

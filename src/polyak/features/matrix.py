@@ -26,7 +26,17 @@ from polyak.io.block import ABSENT, Block
 from polyak.io.source import MemorySource
 
 VECTORS = ("target", "weights", "offset", "exposure", "cluster")
-_FOR_TABLES = ("drop", "categorical", "numeric", "interactions", "hash_bits", "decimal", "na_values", "date_format")
+_FOR_TABLES = (
+    "formula",
+    "drop",
+    "categorical",
+    "numeric",
+    "interactions",
+    "hash_bits",
+    "decimal",
+    "na_values",
+    "date_format",
+)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,12 @@
-"""The terms that polyak proposes for a table: one for each column that can be a feature, and the crosses asked for."""
+"""From a formula and the tallies of a table to the terms of its model.
+
+With no formula, polyak proposes `.` and the crosses asked for. The dot leaves out columns that cannot be features.
+"""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import reduce
+from itertools import product
 from typing import Any
 
 import polars as pl
@@ -11,39 +16,46 @@ from polyak.errors import InputError
 from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema
 from polyak.features.encoding import TableEncoding
+from polyak.features.formula.algebra import Cross
+from polyak.features.formula.variables import Derived, TermFunction, Variable, quoted
 from polyak.features.levels import GAP, in_order, one_spelling
 from polyak.features.schema import SchemaReader, is_named_id
 from polyak.features.tallies import FeatureTallies, LevelTally, is_identifier, is_named_index
-from polyak.features.terms import Factor, GapFlag, Hashed, Number, OneHot, Pair, Product
+from polyak.features.terms import Factor, GapFlag, Hashed, Number, OneHot, Product, crossed
 from polyak.io.batch import listing
 
 _SHOWN_MERGERS = 3  # examples that are enough to see what kind of spellings were merged
 
 
 def propose(tallies: FeatureTallies, schema: Schema, reader: SchemaReader, notes: list[str]) -> TableEncoding:
-    """Choose the terms, and add to the notes whatever they do to the data."""
-    left_out: defaultdict[str | None, list[str]] = defaultdict(list)
-    for name in tallies.names:
-        left_out[_why_left_out(tallies, name, schema)].append(name)
-    kept = left_out.pop(None, [])
-    if repeating := [name for name in kept if (name,) in tallies.levels and tallies.levels[name,].gave_up_early]:
-        for name in repeating:
-            reader.clues[name].note(Sign.REPEATS)
-        raise reader.read_again(repeating[0], "it is no row identifier, so list it under `categorical` or `drop`")
-    statements = [f"Left out {reason}: {listing(names)}." for reason, names in left_out.items()]
-    if not kept and set(tallies.names) - tallies.incidental and reader.roles.target is not None:
-        raise InputError(f"no column is left to fit. {' '.join(statements)}")
-    notes += statements
-
-    mains = {name: _main_term(tallies, schema[name], reader.clues[name].order, notes) for name in kept}
-    gappy = [name for name in kept if name in tallies.numbers and tallies.numbers[name].present < tallies.rows]
-    pairs = [(mains[a], mains[b]) for a, b in tallies.interactions if a in mains and b in mains]
-    terms = [*mains.values(), *map(GapFlag, gappy), *(_cross(tallies, *pair, schema, notes) for pair in pairs)]
-    terms.sort(key=lambda term: (term.factor is not None, isinstance(term, Product)))
+    """Make the terms, and add to the notes whatever they do to the data. `schema` has the derived columns too."""
+    kept = _kept(tallies, schema, reader, notes)
+    mains = {name: _main_term(tallies, variable, schema[name], reader, notes) for name, variable in kept.items()}
+    crosses = [cross for cross in tallies.terms if all(own.name in kept for v in cross for own in v.tallied)]
+    variables = {variable.label: variable for cross in crosses for variable in cross}
+    pieces = {
+        label: v.terms(mains, tallies.calls.get(label), notes) if isinstance(v, TermFunction) else [mains[v.name]]
+        for label, v in variables.items()
+    }
+    lowered = (term for cross in crosses for term in _lowered(cross, pieces, tallies, schema, notes))
+    terms = list({id(term): term for term in lowered}.values())  # a call may bring one of `mains` along
+    used = {own.name for variable in variables.values() for own in variable.tallied}
+    terms += _gap_flags(tallies, [variable for variable in kept.values() if variable.name in used], notes)
+    terms.sort(key=lambda term: (term.factor is not None, not isinstance(term, Number), isinstance(term, Product)))
     if tallies.hash_bits is not None and not any(term.factor for term in terms):
         raise InputError("`hash_bits` applies to categories, and the table has none")
-    columns = (schema[name].for_all_sources() if tallies.hash_bits else schema[name] for name in kept)
-    return TableEncoding(tuple(columns), tuple(terms))
+
+    needed = {own.name: own for variable in variables.values() for own in variable.needs}
+    read, shown = {name for own in needed.values() for name in own.columns}, {*map(id, terms)}
+    columns = (schema[name] for name in tallies.names if name in read)
+    written = {name: f"C({own.label})" for name, own in needed.items() if name in reader.roles.categorical}
+    return TableEncoding(
+        tuple(column.for_all_sources() if tallies.hash_bits else column for column in columns),
+        tuple(terms),
+        derived=tuple(schema[name] for name, own in needed.items() if isinstance(own, Derived)),
+        hidden=tuple(t for name, t in mains.items() if name in used and isinstance(t, Number) and id(t) not in shown),
+        written=written | {name: own.label for name, own in needed.items() if own.label != quoted(name)},
+    )
 
 
 def found_levels(
@@ -69,6 +81,26 @@ def found_levels(
     return [*(declared if len(declared) == len(real) else sort(real).to_list()), *[GAP] * bool(gaps)]
 
 
+def _kept(tallies: FeatureTallies, schema: Schema, reader: SchemaReader, notes: list[str]) -> dict[str, Variable]:
+    """Return the tallied variables that can be features. One that a formula states must be."""
+    left_out: defaultdict[str | None, list[str]] = defaultdict(list)
+    for name in tallies.tallied:
+        left_out[_why_left_out(tallies, name, schema)].append(name)
+    kept = left_out.pop(None, [])
+    if repeating := [name for name in kept if (name,) in tallies.levels and tallies.levels[name,].gave_up_early]:
+        for name in repeating:
+            reader.clues[name].note(Sign.REPEATS)
+        raise reader.read_again(repeating[0], "it is no row identifier, so list it under `categorical` or `drop`")
+    for variable in tallies.formula.stated if tallies.formula.is_exact else ():
+        if any(own.name not in kept for own in variable.tallied):
+            raise InputError(f"the formula's term {variable.label} has no value in any row that can be fitted")
+    statements = [f"Left out {reason}: {listing(names)}." for reason, names in left_out.items()]
+    if not kept and set(tallies.tallied) - tallies.incidental and reader.roles.target is not None:
+        raise InputError(f"no column is left to fit. {' '.join(statements)}")
+    notes += statements
+    return {name: tallies.tallied[name] for name in kept}
+
+
 def _why_left_out(tallies: FeatureTallies, name: str, schema: Schema) -> str | None:
     numbers, levels = tallies.numbers.get(name), tallies.levels.get((name,))
     if numbers and numbers.present:
@@ -85,21 +117,57 @@ def _why_left_out(tallies: FeatureTallies, name: str, schema: Schema) -> str | N
     return "as folder names that never vary" if is_constant and name in tallies.incidental else None
 
 
-def _main_term(tallies: FeatureTallies, column: Column, declared: Sequence[str], notes: list[str]) -> Any:
+def _main_term(
+    tallies: FeatureTallies, variable: Variable, column: Column, reader: SchemaReader, notes: list[str]
+) -> Any:
     if column.kind != "category":
         numbers = tallies.numbers[column.name]
         return Number(column.name, numbers.mean(), (numbers.least, numbers.most))
     tally = tallies.finished((column.name,))
-    if isinstance(tally.term, OneHot):
-        return OneHot(column.name, levels=found_levels(tally, column, declared, in_order, notes))
-    return _with_levels(tally.term, tally, {}, notes)
+    if not isinstance(tally.term, OneHot):
+        if variable.reference is not None:
+            raise InputError(f"{variable.label} names a reference level, but `hash_bits` leaves only buckets")
+        return _with_levels(tally.term, tally, {}, notes)
+    levels = found_levels(tally, column, variable.levels or reader.clues[variable.columns[0]].order, in_order, notes)
+    if variable.reference is not None:
+        reference = OneHot(column.name, levels=levels).respell(column.level(variable.reference))
+        if reference not in levels:
+            raise InputError(f"{variable.label} names a level that no row has; there are {listing(levels, 20)}")
+        levels.sort(key=reference.__ne__)
+    return OneHot(column.name, levels=levels)
 
 
-def _cross(tallies: FeatureTallies, left: Any, right: Any, schema: Schema, notes: list[str]) -> Any:
-    if isinstance(left, Number) or isinstance(right, Number):
-        return Product(left, right) if isinstance(left, Number) else Product(right, left)
-    tally = tallies.finished(left.columns + right.columns)
-    return _with_levels(Pair(left, right) if isinstance(tally.term, Pair) else tally.term, tally, schema, notes)
+def _lowered(
+    cross: Cross, pieces: dict[str, list[Any]], tallies: FeatureTallies, schema: Schema, notes: list[str]
+) -> list[Any]:
+    """Make the terms for one term of a formula: each product of its numbers, within the cells of its categories."""
+    own = [pieces[variable.label] for variable in cross]
+    if len(cross) == 1:
+        return own[0]
+    if alone := [variable.label for variable in cross if isinstance(variable, TermFunction) and not variable.crosses]:
+        raise InputError(f"{alone[0]} cannot be crossed, as it is in {':'.join(v.label for v in cross)}")
+    factors, numbers = [terms[0] for terms in own if terms[0].factor], [terms for terms in own if not terms[0].factor]
+    if len(factors) > 1:
+        tally = tallies.finished(tuple(factor.columns[0] for factor in factors))
+        factors = [_with_levels(tally.term if tallies.hash_bits else crossed(factors), tally, schema, notes)]
+    chains = ([*chosen, *factors] for chosen in product(*numbers))
+    return [reduce(lambda right, left: Product(left, right), reversed(chain)) for chain in chains]
+
+
+def _gap_flags(tallies: FeatureTallies, variables: list[Variable], notes: list[str]) -> list[GapFlag]:
+    """Flag the gaps of each number, unless they are those of another that it was derived with, as x and log(x) are."""
+    counts, flagged = tallies.numbers, list[Variable]()
+    gappy = [
+        variable for variable in variables if variable.name in counts and counts[variable.name].present < tallies.rows
+    ]
+    for variable in sorted(gappy, key=lambda variable: (isinstance(variable, Derived), len(variable.columns))):
+        others = (other for other in flagged if counts[other.name].present == counts[variable.name].present)
+        if not (isinstance(variable, Derived) and any({*other.columns} <= {*variable.columns} for other in others)):
+            flagged.append(variable)
+    if gappy:
+        names = listing(variable.name for variable in gappy)
+        notes.append(f"Missing numbers are filled with the mean and flagged by a column of their own: {names}.")
+    return [GapFlag(variable.name) for variable in flagged]
 
 
 def _with_levels(term: Factor, tally: LevelTally, schema: Schema, notes: list[str]) -> Factor:

@@ -10,6 +10,7 @@ from polyak.engine.rows import frozen
 from polyak.errors import InputError
 from polyak.features.columns import Schema, Values, refuse_infinite
 from polyak.features.dataset import Roles
+from polyak.features.formula.variables import Variable
 from polyak.features.levels import factorise
 from polyak.io.arrays import is_constant
 from polyak.io.batch import PAIRED_TARGET, Batch
@@ -23,13 +24,24 @@ ATTACHED = frozenset(f"({role})" for role in _ROLES)  # the columns that hold ro
 class RoleColumns:
     """Gives successive batches a column for each role, whether it was given as a column's name or as an array."""
 
-    def __init__(self, roles: Roles) -> None:
+    def __init__(self, roles: Roles, response: Variable | None = None) -> None:
+        """The target may be named by the call that derives it, which is then the `response`."""
+        self.response = (
+            response if response and isinstance(roles.target, str) and response.name == roles.target else None
+        )
         given = {role: getattr(roles, role) for role in _ROLES if getattr(roles, role) is not None}
         self.names = {role: value if isinstance(value, str) else f"({role})" for role, value in given.items()}
         constants = {role: given.pop(role) for role, value in list(given.items()) if is_constant(role, value)}
         self._constants = [pl.lit(float(value)).alias(f"({role})") for role, value in constants.items()]
         self._arrays = [to_series(value, f"({role})") for role, value in given.items() if not isinstance(value, str)]
         self.rows = 0
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """These are the table's own columns that the roles need, each with its role."""
+        derived = dict.fromkeys(self.response.columns, "target") if self.response else {}
+        named = {name: role for role, name in self.names.items() if not (derived and role == "target")}
+        return derived | {name: role for name, role in named.items() if name not in ATTACHED}
 
     def attach(self, batch: Batch) -> Batch:
         start, self.rows = self.rows, self.rows + batch.frame.height
@@ -39,7 +51,7 @@ class RoleColumns:
             batch = replace(batch, frame=batch.frame.with_columns(*shares, *self._constants))
         if PAIRED_TARGET in batch.frame and self.names.setdefault("target", PAIRED_TARGET) != PAIRED_TARGET:
             raise InputError("the batches are (X, y) pairs, so no other target can be given")
-        for role, name in self.names.items():
+        for name, role in self.columns.items():
             batch.require([name], f"the {role}")
         return batch
 

@@ -5,6 +5,7 @@ that needs no more parsing, `conclude` gives the encoding, and `finisher` turns 
 """
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,9 @@ from polyak.errors import InputError
 from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema, Values, keys_of, refuse_infinite
 from polyak.features.dataset import Findings, Roles
-from polyak.features.encoding import number_matrix
+from polyak.features.encoding import TableEncoding, number_matrix
+from polyak.features.formula.algebra import Formula
+from polyak.features.formula.variables import Derived, WrongKind, derive, derived_schema, quoted
 from polyak.features.levels import GAP, Vocabulary, factorise
 from polyak.features.proposal import found_levels, propose
 from polyak.features.roles import counted, numeric_roles, read_offsets, read_weights
@@ -32,11 +35,12 @@ from polyak.io.spool import Finisher
 class Survey:
     """It holds no rows, and surveys of separate parts of a table can be merged."""
 
-    def __init__(self, names: Sequence[str], roles: Roles) -> None:
-        """`names` are the columns that may be features, and `roles` gives every role as the name of a column."""
-        self.roles = roles
+    def __init__(self, names: Sequence[str], roles: Roles, formula: Formula) -> None:
+        """The dot stands for `names`, and `roles` gives every role as the name of a column."""
+        self.roles, self.formula = roles, formula
+        self.response = [formula.response] if isinstance(formula.response, Derived) else []
         self.reader = SchemaReader(roles)
-        self.features = FeatureTallies(names, roles)
+        self.features = FeatureTallies(names, roles, formula)
         self.labels = LevelTally(OneHot(roles.target))
         self.groups = Vocabulary()
         self.clusters: list[np.ndarray] = []
@@ -45,15 +49,18 @@ class Survey:
         self.notes: list[str] = []
         self.layout = Layout()
         self._contents: list[tuple[list[str], list[Key]]] = []  # the numbers and the codes in each draft
-        self._with_roles = [name for name in [roles.target] if name is not None] + numeric_roles(roles)
+        self._targets = self.response[0].columns if self.response else () if roles.target is None else (roles.target,)
+        self._with_roles = list(dict.fromkeys([*self._targets, *numeric_roles(roles)]))
 
     def admit(self, names: list[str], batch: Batch) -> None:
         """Take up the columns of a batch that earlier rows lack, if the source allows that."""
         self.is_ragged |= batch.ragged
+        if not self.formula.has_dot:
+            return
         if names and not self.is_ragged:
             where = batch.origin or "a batch"
             raise InputError(f"{where} has columns that earlier rows lack: {listing(sorted(names))}; see `drop`")
-        self.features.names += names
+        self.features.admit(names)
 
     def add(self, batch: Batch) -> list[np.ndarray] | None:
         """Return the draft: numbers with NaN for gaps, the tallies' codes, the target, weights and offsets."""
@@ -61,14 +68,18 @@ class Survey:
         self.offered += batch.frame.height
         self.notes += batch.notes
         self.layout = self.layout.filled_from(batch.layout)
-        batch = reader.observe(batch, [*self.features.names, *self._with_roles])
+        batch = reader.observe(batch, dict.fromkeys([*self.features.names, *self._with_roles]))
         schema = reader.schema()
         series = reader.read(batch, self._with_roles, schema)
+        with suppress(WrongKind):  # later rows may yet change a column's kind, so `conclude` has the last word
+            derive(self.response, series, schema, batch)
         if roles.target is not None:
             batch, series = self._usable_rows(batch, series, schema)
         if not (size := batch.frame.height):
             return None
-        series |= reader.read(batch, self.features.names, schema)
+        series |= reader.read(batch, [name for name in self.features.names if name not in series], schema)
+        with suppress(WrongKind):
+            derive(self.features.needed, series, schema, batch)
         if roles.cluster is not None:
             groups = keys_of(batch.frame[roles.cluster])
             column = Column(groups.name, "category", na_values=reader.na_values, typed=not batch.untyped)
@@ -84,9 +95,9 @@ class Survey:
     def merge(self, other: "Survey") -> None:
         """Take over what a survey of the rows that follow has learnt. This one's drafts stay valid."""
         self.is_ragged |= other.is_ragged
-        if (odd := set(self.features.names) ^ set(other.features.names)) and not self.is_ragged:
+        if (odd := set(self.features.dot) ^ set(other.features.dot)) and not self.is_ragged:
             raise InputError(f"some partitions have columns that others lack: {listing(sorted(odd))}; see `drop`")
-        self.features.names += [name for name in other.features.names if name in odd]
+        self.features.admit([name for name in other.features.dot if name in odd])
         self.reader.merge(other.reader)
         self.features.merge(other.features)
         self.labels.merge(other.labels)
@@ -101,37 +112,37 @@ class Survey:
         """Raises ReadAgain if the drafts are of no use."""
         roles, rows, notes = self.roles, self.features.rows, list(self.notes)
         if not rows:
-            self.reader.settle()  # which may tell why no target could be read
+            derived_schema(self.response, self.reader.settle())  # which may tell why no target could be read
             why = "no row with both a target and a positive weight" if self.offered else "no rows"
             raise InputError(f"the table has {why}")
         if self.dropped:
             notes.append(f"Rows left out for having no target: {self.dropped:,} of {self.offered:,}.")
+        read = {*self.features.names, *self._with_roles}
         for tally in (self.labels, *self.features.levels.values()):
-            if isinstance(tally.term, OneHot) and tally.counts.any():
+            if isinstance(tally.term, OneHot) and tally.counts.any() and tally.term.column in read:
                 self.reader.count_levels(tally.term.column, tally.keys(), tally.counts)
             elif isinstance(tally.term, Hashed):
                 self.reader.clues[tally.term.columns[0]].note(Sign.SPELT)
-        schema = self.reader.settle()
+        settled = self.reader.settle()
+        derived = [variable for variable in (*self.response, *self.features.needed) if isinstance(variable, Derived)]
+        schema = derived_schema(derived, settled) if derived else settled
         target, labels = schema.get(roles.target), None
         if target and target.kind == "boolean":
             labels = np.array([False, True])
         elif target and target.kind == "category":
             if self.labels.is_abandoned:
                 raise InputError(f"the target {target.name!r} is text with over {MOST_LEVELS:,} different labels")
-            order = self.reader.clues[target.name].order
+            order = self.response[0].levels if self.response else self.reader.clues[target.name].order
             labels = np.array(found_levels(self.labels, target, order, pl.Series.sort, notes))
             if (structs.replace(target, typed=False).levels(pl.Series(labels)) == GAP).any():
                 target = target.for_all_sources()
         encoding = propose(self.features, schema, self.reader, notes)
-        layout = replace(self.layout, target=roles.target if self.layout.width else None)
-        encoding = replace(
-            encoding, roles=tuple(map(schema.__getitem__, numeric_roles(roles))), target=target, layout=layout
-        )
+        encoding = self._with_role_columns(encoding, schema, target)
         clusters = None
         if self.clusters:
             groups = Column(roles.cluster, "category", typed=True).levels(self.groups.values())
             clusters = (groups.rank("dense").to_numpy().astype(np.int64) - 2)[np.concatenate(self.clusters)]
-        return Findings(encoding, labels, clusters, self.dropped, notes + self.reader.notes(schema), rows)
+        return Findings(encoding, labels, clusters, self.dropped, notes + self.reader.notes(settled), rows)
 
     def finisher(self, found: Findings) -> Finisher:
         """Make blocks of this survey's drafts. Levels are matched by their text, so `found` may come from a merger."""
@@ -140,7 +151,7 @@ class Survey:
             recode = self.labels.positions(OneHot(target.name, levels=found.labels.tolist()), {target.name: target})
         tallies, wanted = self.features.levels, [term.column for term in encoding.numbers]
         positions = [
-            (factor.columns, tallies.get(factor.columns, LevelTally(factor)).positions(factor, encoding.schema))
+            (factor.columns, tallies.get(factor.columns, LevelTally(factor)).positions(factor, encoding.whole_schema))
             for factor in encoding.factors
         ]
 
@@ -164,6 +175,20 @@ class Survey:
         positions = [np.zeros(1, np.int32)] * len(encoding.factors)
         blank = encoding.rows(np.zeros((1, len(encoding.numbers))), positions, complete=True)
         return blank.stored * found.rows, blank
+
+    def _with_role_columns(self, encoding: TableEncoding, schema: Schema, target: Column | None) -> TableEncoding:
+        """Record how the columns that are not features were read."""
+        name, written = self.roles.target, dict(encoding.written)
+        if self.response or name in self.roles.categorical:
+            written[name] = name if self.response else f"C({quoted(name)})"
+        return replace(
+            encoding,
+            roles=tuple(schema[own] for own in self._with_roles if own != name or own in numeric_roles(self.roles)),
+            target=target,
+            layout=replace(self.layout, target=self._targets[0] if self._targets and self.layout.width else None),
+            written=written,
+            response=name if self.response else None,
+        )
 
     def _usable_rows(self, batch: Batch, series: Values, schema: Schema) -> tuple[Batch, Values]:
         """Keep the rows that have a target, weight and exposure. The others bring no level and move no mean."""

@@ -4,18 +4,22 @@ import math
 import re
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import combinations
 
 import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
 from polyak.features.clues import Sign
-from polyak.features.columns import Column, Schema, refuse_infinite
+from polyak.features.columns import Column, Schema, Values, refuse_infinite
 from polyak.features.dataset import Roles
+from polyak.features.formula.algebra import Cross, Formula
+from polyak.features.formula.variables import CallTally, TermFunction, Variable
 from polyak.features.hashing import DistinctCount
 from polyak.features.levels import GAP, Vocabulary, factorise
-from polyak.features.terms import Factor, Hashed, OneHot, Pair
+from polyak.features.terms import Factor, Hashed, OneHot, crossed
 from polyak.io.batch import Batch
 
 MOST_LEVELS = 1_000_000
@@ -28,7 +32,7 @@ _INDEX = r"(?i)unnamed: [0-9.]+|\.\.\.1|__index_level_0__|"
 is_named_index = re.compile(_INDEX).fullmatch
 may_count_rows = re.compile(_INDEX + "|index|idx|level_0|_c0|column_1|row_?(id|names?|num|number)?").fullmatch
 
-Key = tuple[str, ...]  # one category, or a pair
+Key = tuple[str, ...]  # one category, or several that are crossed
 
 
 def is_identifier(distinct: int, present: int, is_named: bool = False) -> bool:
@@ -165,33 +169,63 @@ class LevelTally:
 
 
 class FeatureTallies:
-    """Holds a tally for each column that may be a feature, and for each pair of categories to be crossed."""
+    """Holds a tally for each column that may be a feature, each cross of categories, and each call that wants one."""
 
-    def __init__(self, names: Sequence[str], roles: Roles) -> None:
-        self.names, self.interactions = list(names), [(a, b) for a, b in roles.interactions]
+    def __init__(self, names: Sequence[str], roles: Roles, formula: Formula) -> None:
+        """`names` are the columns that the formula's dot stands for."""
+        self.dot, self.formula = list(names), formula
         self.hash_bits = None if roles.hash_bits is None else int(roles.hash_bits)
-        self.wanted = {*roles.categorical, *roles.numeric}.union(*self.interactions)  # kept whatever they look like
+        self.wanted = {*roles.categorical, *roles.numeric}  # kept whatever they look like
+        self.wanted |= {own.name for variable in formula.stated for own in variable.tallied}
         self.wanted |= {name for name, clues in (roles.hindsight or {}).items() if clues.has(Sign.REPEATS)}
         self.rows = 0
         self.numbers: dict[str, NumberTally] = {}
         self.levels: dict[Key, LevelTally] = {}
+        calls = {variable.label: variable.tally() for variable in formula.stated if isinstance(variable, TermFunction)}
+        self.calls: dict[str, CallTally] = {label: tally for label, tally in calls.items() if tally is not None}
         self.incidental: set[str] = set()  # named by a folder, and no feature unless it varies
 
+    @cached_property
+    def terms(self) -> list[Cross]:
+        return self.formula.terms(self.dot)
+
+    @cached_property
+    def tallied(self) -> dict[str, Variable]:
+        return {own.name: own for cross in self.terms for variable in cross for own in variable.tallied}
+
+    @cached_property
+    def needed(self) -> list[Variable]:
+        """The terms read these from each batch."""
+        return list({own.name: own for cross in self.terms for variable in cross for own in variable.needs}.values())
+
+    @cached_property
+    def names(self) -> list[str]:
+        """These are the columns of the table that are read, in its order as far as the dot goes."""
+        read = dict.fromkeys(name for variable in self.needed for name in variable.columns)
+        return list(dict.fromkeys([*filter(read.__contains__, self.dot), *read]))
+
+    def admit(self, names: list[str]) -> None:
+        """Let the dot stand for these columns too."""
+        if names:
+            self.dot += names
+            for cached in ("terms", "tallied", "needed", "names"):
+                vars(self).pop(cached, None)
+
     def add(
-        self, series: Mapping[str, pl.Series], schema: Schema, weights: np.ndarray, batch: Batch
+        self, series: Values, schema: Schema, weights: np.ndarray, batch: Batch
     ) -> tuple[list[pl.Series], dict[Key, np.ndarray]]:
-        """Tally columns that have been read. Returns the numbers, and the codes of each category and pair."""
+        """CallTally columns that have been read. Returns the numbers, and the codes of each category and cross."""
         self.rows += batch.frame.height
         self.incidental |= set(batch.from_folders) - self.wanted
-        names = [name for name in self.names if name in series]
+        names = [name for name in self.tallied if name in series]
         numbers = [series[name] for name in names if schema[name].kind != "category"]
         for values in numbers:
             self._number_tally(values.name).add(values, weights, batch)
-        keys: list[Key] = [(name,) for name in names if name not in self.numbers]
-        # A column with no values yet may prove a category, so its pairs are counted with gaps in its place.
-        keys += [pair for pair in self.interactions if not self.numbers.keys() & set(pair)]
+        for call in self.calls.values():
+            call.add(series, schema, weights)
+        keys = dict.fromkeys([*((name,) for name in names if name not in self.numbers), *self._cells(schema)])
         table = defaultdict(lambda: pl.repeat(None, batch.frame.height, dtype=pl.String, eager=True), series)
-        schema = {name: Column(name, "category") for pair in self.interactions for name in pair} | dict(schema)
+        schema = {name: Column(name, "category") for key in keys for name in key if name not in schema} | dict(schema)
         codes = {key: (tally := self._level_tally(key)).add(tally.term.keys(table), schema) for key in keys}
         return numbers, {key: own for key, own in codes.items() if own is not None}
 
@@ -200,6 +234,8 @@ class FeatureTallies:
             self._number_tally(name).merge(numbers)
         for key, levels in other.levels.items():
             self._level_tally(key).merge(levels)
+        for label, tally in other.calls.items():
+            self.calls[label].merge(tally)
         self.rows += other.rows
         self.incidental |= other.incidental
 
@@ -211,6 +247,16 @@ class FeatureTallies:
         tally.counts[0] += self.rows - tally.counts.sum()
         return tally
 
+    def _cells(self, schema: Schema) -> Iterator[Key]:
+        """List the categories that each term crosses. A column with no values yet may prove one or not."""
+        for cross in self.terms:
+            names = [v.name for v in cross if not isinstance(v, TermFunction) and v.name not in self.numbers]
+            unknown = [name for name in names if name not in schema] if len(names) > 1 else []
+            for count in range(len(unknown) + 1):
+                for numbers in combinations(unknown, count):
+                    if len(key := tuple(name for name in names if name not in numbers)) > 1:
+                        yield key
+
     def _number_tally(self, name: str) -> NumberTally:
         if name not in self.numbers:
             self.numbers[name] = NumberTally(bool(may_count_rows(name)) and name not in self.wanted)
@@ -218,7 +264,7 @@ class FeatureTallies:
 
     def _level_tally(self, key: Key) -> LevelTally:
         if key not in self.levels:
-            plain = OneHot(key[0]) if len(key) == 1 else Pair(OneHot(key[0]), OneHot(key[1]))
+            plain = crossed(list(map(OneHot, key)))
             term = plain if self.hash_bits is None else Hashed(plain, self.hash_bits)
-            self.levels[key] = LevelTally(term, may_identify=key[0] not in self.wanted)
+            self.levels[key] = LevelTally(term, may_identify=len(key) == 1 and key[0] not in self.wanted)
         return self.levels[key]

@@ -16,13 +16,15 @@ import polars as pl
 from msgspec import Meta, Struct
 
 from polyak.features.columns import Column, Schema
+from polyak.features.formula.variables import quoted
 from polyak.features.hashing import MOST_HASH_BITS, buckets, hash_text
-from polyak.features.levels import GAP, JOINT, are_one_word, halves, in_order, paired
+from polyak.features.levels import GAP, JOINT, are_one_word, in_order, joined, separated
 
 UNSEEN = -1
 
 Numbers = Mapping[str, np.ndarray]  # the numeric columns of some rows, with NaN for gaps
 Keys = Mapping[str, pl.Series]  # the categories of some rows, as they were written
+Labels = Mapping[str, str]  # how a formula writes each column that is not written by its name
 
 
 class Term(Struct, tag=str.lower, dict=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -30,7 +32,7 @@ class Term(Struct, tag=str.lower, dict=True, omit_defaults=True, forbid_unknown_
 
     @property
     def columns(self) -> tuple[str, ...]:
-        """These are the columns of the table that it reads."""
+        """These are the columns that it reads, whether the table holds them or a formula derives them."""
         raise NotImplementedError
 
     @property
@@ -44,6 +46,15 @@ class Term(Struct, tag=str.lower, dict=True, omit_defaults=True, forbid_unknown_
 
     def names(self) -> list[str]:
         return [":".join(self.columns)]
+
+    def label(self, written: Labels) -> str:
+        """Write it as a term of a formula."""
+        return ":".join(written.get(name) or quoted(name) for name in self.columns)
+
+    @property
+    def multipliers(self) -> list[str]:
+        """These name the numbers whose product is its value."""
+        return [] if self.factor else self.names()
 
     def values(self, numbers: Numbers) -> np.ndarray | float:
         return 1.0
@@ -67,11 +78,45 @@ class Number(OfColumn):
         return np.where(np.isnan(numbers[self.column]), self.fill, numbers[self.column])
 
 
+class PolyColumn(Term):
+    """One column of `poly`, given by the three-term recurrence of orthogonal polynomials."""
+
+    call: str  # as the formula has it
+    of: Number
+    centres: list[float]  # one for each degree
+    norms: list[float]  # and one more
+    raw: bool = False  # if so, the recurrence lacks its last term, and gives plain powers
+
+    def __post_init__(self) -> None:
+        if len(self.norms) != len(self.centres) + 1 or min(self.norms) <= 0:
+            raise ValueError(f"the recurrence of {self.call} is impossible")
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.of.columns
+
+    def names(self) -> list[str]:
+        return [f"{self.call}[{len(self.centres)}]"]
+
+    def label(self, written: Labels) -> str:
+        return self.call
+
+    def values(self, numbers: Numbers) -> np.ndarray:
+        x = self.of.values(numbers)
+        before, current = np.zeros(len(x)), np.full(len(x), 1 / self.norms[0])
+        for centre, norm, next_norm in zip(self.centres, self.norms, self.norms[1:], strict=False):
+            before, current = current, ((x - centre) * current - (not self.raw) * norm * before) / next_norm
+        return current
+
+
 class GapFlag(OfColumn):
     """This is 1 where a number is missing."""
 
     def names(self) -> list[str]:
         return [f"{self.column}=(missing)"]
+
+    def label(self, written: Labels) -> str:
+        return self.names()[0]
 
     def values(self, numbers: Numbers) -> np.ndarray:
         return np.isnan(numbers[self.column])
@@ -91,6 +136,11 @@ class Factor(Term, kw_only=True):
 
     def names(self) -> list[str]:
         return [f"{':'.join(self.columns)}={level or '(missing)'}" for level in self.levels]
+
+    @property
+    def parts(self) -> "list[Factor]":
+        """These are the categories that it crosses, each with its own levels."""
+        return [self]
 
     def keys(self, table: Keys) -> pl.Series:
         raise NotImplementedError
@@ -175,36 +225,44 @@ class OneHot(Factor):
 
 
 class Pair(Factor):
-    """Two categories crossed, with a level for each pair that occurs."""
+    """Categories crossed, with a level for each cell that occurs."""
 
     left: OneHot
-    right: OneHot
-    pooled: bool = False  # whether the pairs that hold a reference level share the one level `GAP`
+    right: "OneHot | Pair"  # a pair, with no levels of its own, if there are more than two
+    pooled: bool = False  # whether the cells that hold a reference level share the one level `GAP`
 
     @property
     def columns(self) -> tuple[str, ...]:
         return self.left.columns + self.right.columns
 
+    @property
+    def parts(self) -> list[Factor]:
+        return [self.left, *self.right.parts]
+
     def names(self) -> list[str]:
-        a, b = self.columns
-        pairs = ([half or "(missing)" for half in level.split(JOINT, 1)] for level in self.levels)
-        return [f"{a}={pair[0]}:{b}={pair[1]}" if len(pair) > 1 else f"{a}:{b}=(reference)" for pair in pairs]
+        columns, name = self.columns, "{}={}".format
+        cells = ([part or "(missing)" for part in level.split(JOINT, len(columns) - 1)] for level in self.levels)
+        return [
+            ":".join(map(name, columns, cell)) if cell[1:] else name(":".join(columns), "(reference)") for cell in cells
+        ]
 
     def keys(self, table: Keys) -> pl.Series:
-        return paired(self.left.keys(table), self.right.keys(table))
+        return joined(part.keys(table) for part in self.parts)
 
     def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
-        left, right = halves(keys)
-        levels = paired(self.left.spell(left, schema), self.right.spell(right, schema))
-        return levels.set(self.hold_reference(levels), GAP) if self.pooled else levels
+        levels = joined(part.spell(own, schema) for part, own in self._split(keys))
+        return levels.set(pl.Series(self.at_reference(levels).any(axis=0)), GAP) if self.pooled else levels
 
     def sort(self, levels: pl.Series) -> list[str]:
-        left, right = (half.to_list() for half in halves(levels))
-        return levels.gather(np.lexsort([self.right.positions(right), self.left.positions(left)])).to_list()
+        places = [part.positions(own.to_list()) for part, own in self._split(levels)]
+        return levels.gather(np.lexsort(places[::-1])).to_list()
 
-    def hold_reference(self, levels: pl.Series) -> pl.Series:
-        left, right = halves(levels)
-        return (left == self.left.levels[0]) | (right == self.right.levels[0])
+    def at_reference(self, levels: pl.Series) -> np.ndarray:
+        """Mark, for each of `parts`, the cells in which it has its reference level."""
+        return np.array([own.eq_missing(part.levels[0]).to_numpy() for part, own in self._split(levels)])
+
+    def _split(self, cells: pl.Series) -> "zip[tuple[Factor, pl.Series]]":
+        return zip(self.parts, separated(cells, len(self.columns)), strict=True)
 
 
 class Hashed(Factor):
@@ -226,10 +284,10 @@ class Hashed(Factor):
 
 
 class Product(Term):
-    """A number times another, or times a category, which gives the number a slope within each level."""
+    """A number times others, or times a category, which gives the number a slope within each level."""
 
-    left: Number
-    right: Number | OneHot | Hashed
+    left: Number | PolyColumn
+    right: "Number | PolyColumn | OneHot | Pair | Hashed | Product"
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -239,11 +297,23 @@ class Product(Term):
     def factor(self) -> Factor | None:
         return self.right.factor
 
+    @property
+    def multipliers(self) -> list[str]:
+        return self.left.multipliers + self.right.multipliers
+
     def names(self) -> list[str]:
-        return [f"{self.left.column}:{name}" for name in self.right.names()]
+        return [f"{self.left.names()[0]}:{name}" for name in self.right.names()]
+
+    def label(self, written: Labels) -> str:
+        left, right = self.left.label(written), self.right.label(written)
+        return f"I({left} ** 2)" if left == right else f"{left}:{right}"  # in a formula, x:x is only x
 
     def values(self, numbers: Numbers) -> np.ndarray:
         return self.left.values(numbers) * self.right.values(numbers)
 
 
-AnyTerm = Number | GapFlag | OneHot | Pair | Hashed | Product  # those that a model file may hold
+def crossed(factors: list[OneHot]) -> OneHot | Pair:
+    return Pair(factors[0], crossed(factors[1:])) if factors[1:] else factors[0]
+
+
+AnyTerm = Number | PolyColumn | GapFlag | OneHot | Pair | Hashed | Product  # those that a model file may hold

@@ -65,6 +65,12 @@ class Fitted:
         return [names[j] for j in self.shown] if len(self.references) else names
 
     @property
+    def formula(self) -> str | None:
+        """What was fitted, whoever chose it. It is None for a matrix, whose columns have no names."""
+        encoding = self.encoding.inner if isinstance(self.encoding, Expansion) else self.encoding
+        return encoding.formula(self.roles.get("target"), self.has_intercept)
+
+    @property
     def has_kernel(self) -> bool:
         return isinstance(self.encoding, Expansion)
 

@@ -1,0 +1,1 @@
+"""Formulas: what they say, how they are parsed, and the functions that they may call."""

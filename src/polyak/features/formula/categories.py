@@ -1,0 +1,73 @@
+"""The functions of a formula that make a category: `C`, `bins`, and the parts of a date."""
+
+import ast
+from itertools import pairwise
+from math import isfinite
+
+import numpy as np
+import polars as pl
+from msgspec import structs
+
+from polyak.errors import InputError
+from polyak.features.columns import Column, Schema, Values, keys_of, refuse_infinite
+from polyak.features.formula.expressions import Expression
+from polyak.features.formula.variables import Derived, Variable, WrongKind
+from polyak.io.batch import Batch
+
+_PARTS = {  # the number of the first level, and all of them in order
+    "hour": (0, [str(hour) for hour in range(24)]),
+    "weekday": (1, ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]),
+    "month": (1, ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"]),
+    "year": (0, []),
+}
+
+
+class AsCategory(Derived):
+    """`C(x, ref="b")` has a level for each value."""
+
+    def __init__(self, x: Variable, ref: str | bool | int | float | None = None) -> None:
+        self.levels, self.reference = x.levels, x.reference if ref is None else str(ref)
+
+    def derive(self, series: Values, schema: Schema, batch: Batch) -> tuple[Column, pl.Series]:
+        column, values = schema[self.arguments[0].name], series[self.arguments[0].name]
+        if column.kind == "category":
+            return structs.replace(column, name=self.name), values
+        keys = keys_of(values)
+        return Column(self.name, "category", typed=True), keys.cast(pl.Boolean) if column.kind == "boolean" else keys
+
+
+class Bins(Derived):
+    """`bins(x, [18, 30, 65])` has a band below the first edge, and one that starts at each."""
+
+    def __init__(self, x: Variable, edges: list[float]) -> None:
+        if not edges or not all(map(isfinite, edges)) or any(a >= b for a, b in pairwise(edges)):
+            raise InputError("the edges must be finite numbers in rising order")
+        self.edges, ends = edges, [repr(edge).removesuffix(".0") for edge in edges]
+        self.levels = [f"(-inf, {ends[0]})", *(f"[{a}, {b})" for a, b in pairwise([*ends, "inf"]))]
+
+    def derive(self, series: Values, schema: Schema, batch: Batch) -> tuple[Column, pl.Series]:
+        if schema[name := self.arguments[0].name].kind == "category":
+            raise WrongKind(f"{self.label} needs numbers, but {name!r} is a category: see `numeric`")
+        refuse_infinite(series[name], batch)
+        numbers = series[name].to_numpy()
+        return _numbered(self, np.where(np.isnan(numbers), np.nan, np.searchsorted(self.edges, numbers, "right")))
+
+
+class DatePart(Expression):
+    """`weekday(t)` and the like are categories when they stand alone, and numbers in arithmetic."""
+
+    def __init__(self, tree: ast.expr, part: str) -> None:
+        super().__init__(tree)
+        self.first, self.levels = _PARTS[part]
+
+    def derive(self, series: Values, schema: Schema, batch: Batch) -> tuple[Column, pl.Series]:
+        numbers = super().derive(series, schema, batch)[1]
+        if not self.levels:
+            return Column(self.name, "category", typed=True), keys_of(numbers)
+        return _numbered(self, numbers.to_numpy() - self.first)
+
+
+def _numbered(variable: Variable, places: np.ndarray) -> tuple[Column, pl.Series]:
+    """Give each row the level at its place, or a gap for NaN."""
+    levels = pl.Series(variable.levels, dtype=pl.Enum(variable.levels))
+    return Column(variable.name, "category", typed=True), levels.gather(pl.Series(places).cast(pl.UInt32, strict=False))
