@@ -20,7 +20,7 @@ _THIN = 10  # observations of a level, under which its own estimate is mostly no
 
 
 class Columns:
-    """Finds encoded columns by name or position. A category's name stands for all its levels."""
+    """Finds encoded columns by name or position. The name of a category or of a term stands for all its columns."""
 
     def __init__(self, encoding: Encoding) -> None:
         self.encoding = encoding
@@ -28,7 +28,12 @@ class Columns:
     @cached_property
     def _places(self) -> dict[str, Any]:
         groups = {category.name: slice(category.start, category.stop) for category in self.encoding.categories}
-        return groups | {name: j for j, name in enumerate(self.encoding.names())}
+        terms = self.encoding.term_spans() if self.encoding.has_units else ()
+        return (
+            {term.label: slice(term.span.start, term.span.stop) for term in terms}
+            | groups
+            | {name: j for j, name in enumerate(self.encoding.names())}
+        )
 
     def find(self, option: str, key: Any) -> Any:
         if isinstance(key, int | np.integer) and not isinstance(key, bool) and 0 <= key < self.encoding.width:

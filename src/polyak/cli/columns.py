@@ -18,7 +18,7 @@ _ROLES = ("target", "weights", "offset", "exposure")
 _READING = ("drop", "categorical", "numeric", "separator", "encoding", "header", "decimal", "na_values", "date_format")
 
 
-@command({"Arguments": FILES, "Columns": flags_for(*_ROLES, *_READING, "hash_bits"), "Options": AS_JSON})
+@command({"Arguments": FILES, "Columns": flags_for("formula", *_ROLES, *_READING, "hash_bits"), "Options": AS_JSON})
 def columns(files: list[str], as_json: bool = False, **flags: Any) -> None:
     """Show how each column would be read, without fitting."""
     from polyak.cli.translate import fit_options

@@ -11,7 +11,7 @@ from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_dat
 from polyak.api.combinations import Face
 from polyak.api.fit import fit
 from polyak.api.online import Online
-from polyak.api.options import OPTIONS, Parameters, changed, refusal
+from polyak.api.options import OPTIONS, Parameters, changed, parsed, refusal
 from polyak.api.spelling import refuse_unknown
 from polyak.engine.loss import Loss
 from polyak.engine.losses import LOSSES
@@ -53,10 +53,27 @@ class Estimator(Parameters, Coefficients, BaseEstimator):
 
     def _fit(self, X: Any, y: np.ndarray, **settled: Any) -> Model:
         start = getattr(self, "model_", None) if self.warm_start else None
-        model = fit(X, y, start=start, **self._options() | settled)
+        target, right_side = self._sides()
+        model = fit(X, y, start=start, **self._options() | right_side | settled)
+        model.roles["target"] = target
         if hasattr(self, "learner_"):
             del self.learner_
         return model
+
+    def _sides(self) -> tuple[str | None, dict[str, Any]]:
+        """The left side of a formula only gives y a name. Return that, and the options that state the right side."""
+        if not isinstance(self.formula, str) or (response := parsed(self.formula).response) is None:
+            return None, {}
+        from polyak.features.formula.syntax import sides
+        from polyak.features.formula.variables import quoted
+
+        if response.columns != (response.name,):
+            raise InputError(
+                f"an estimator is scored against y as it is given, so its formula cannot have {response.label} on "
+                "the left: transform y first, use TransformedTargetRegressor, or call `polyak.fit`"
+            )
+        removed = f" - {quoted(response.name)}" if response.name in self._inputs else ""
+        return response.name, {"formula": sides(self.formula)[1] + removed}
 
     def _update(self, X: Any, y: np.ndarray, weights: np.ndarray | None, **settled: Any) -> Model | None:
         """Return the model after these rows, or None if none of them counted."""

@@ -12,6 +12,7 @@ from polyak.errors import InputError
 from polyak.features.columns import Column, refuse_infinite
 from polyak.features.dataset import Roles
 from polyak.features.encoding import TableEncoding, number_matrix
+from polyak.features.formula.variables import quoted
 from polyak.features.hashing import DistinctCount
 from polyak.features.levels import factorise
 from polyak.features.schema import SchemaReader
@@ -77,7 +78,8 @@ class GrowingEncoder:
             raise InputError("no column is left to fit but row numbers: list them under `numeric` to keep them")
         numbers = [Number(column.name, 0.0) for column in columns if column.kind != "category"]
         factors = [_category(column.name, roles.hash_bits) for column in columns if column.kind == "category"]
-        encoder = cls.after(TableEncoding(tuple(columns), (*numbers, *factors)), rows=0)
+        written = {name: f"C({quoted(name)})" for name in roles.categorical}
+        encoder = cls.after(TableEncoding(tuple(columns), (*numbers, *factors), written=written), rows=0)
         encoder.suspects, encoder.hash_bits = suspects, roles.hash_bits
         encoder.origin[:] = np.nan if intercept else 0
         return encoder

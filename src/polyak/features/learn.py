@@ -74,7 +74,7 @@ class TableLoader:
         roles_taken = self.role_columns.columns | {name: role for role, name in names.items()}
         taken = {name for name, role in roles_taken.items() if role != "cluster" or name not in asked_for}
         targets = {name for name, role in roles_taken.items() if role == "target"}
-        if clash := (taken & asked_for) - (targets - set(interacting)) - set(self.formula.mentioned):
+        if clash := (taken & asked_for) - (targets - set(interacting)):
             raise InputError(f"column {min(clash)!r} already has a role, so it cannot also be a feature")
         if names.get("target") in self.formula.columns and not self.formula.response:
             raise InputError(f"column {names['target']!r} is the target, so it cannot also be a feature")

@@ -124,6 +124,11 @@ class Survey:
             elif isinstance(tally.term, Hashed):
                 self.reader.clues[tally.term.columns[0]].note(Sign.SPELT)
         settled = self.reader.settle()
+        for variable in self.features.formula.fully_coded(self.features.dot):
+            if variable.name in settled and settled[variable.name].kind == "boolean":
+                raise self.reader.read_again(
+                    variable.name, f"write C({variable.label}), as it is crossed without its margin"
+                )
         derived = [variable for variable in (*self.response, *self.features.needed) if isinstance(variable, Derived)]
         schema = derived_schema(derived, settled) if derived else settled
         target, labels = schema.get(roles.target), None

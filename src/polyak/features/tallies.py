@@ -173,10 +173,11 @@ class FeatureTallies:
 
     def __init__(self, names: Sequence[str], roles: Roles, formula: Formula) -> None:
         """`names` are the columns that the formula's dot stands for."""
-        self.dot, self.formula = list(names), formula
+        booleans = [name for name, clues in (roles.hindsight or {}).items() if clues.kind == "boolean"]
+        self.dot, self.formula = list(names), formula.with_truths(names, booleans)
         self.hash_bits = None if roles.hash_bits is None else int(roles.hash_bits)
         self.wanted = {*roles.categorical, *roles.numeric}  # kept whatever they look like
-        self.wanted |= {own.name for variable in formula.stated for own in variable.tallied}
+        self.wanted |= {own.name for variable in self.formula.stated for own in variable.tallied}
         self.wanted |= {name for name, clues in (roles.hindsight or {}).items() if clues.has(Sign.REPEATS)}
         self.rows = 0
         self.numbers: dict[str, NumberTally] = {}

@@ -1,7 +1,7 @@
 """A parsed formula, and Wilkinson's rules for multiplying it out. With no formula, a fit has the formula `.`."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from typing import NamedTuple
 
@@ -31,8 +31,8 @@ class Formula:
     intercept: bool = True
     mentioned: Sequence[str] = ()  # every column on the right side, even if only to be removed
     is_exact: bool = True  # if not, it is polyak's proposal
-    # Calls of C() that only say how a column is read, by label. The column itself then stands in their place.
-    restated: dict[str, Named] = field(default_factory=dict)
+    # What stands in for a variable, by its label: for C(x) the column x read as a category, and for a truth, C() of it.
+    restated: dict[str, Variable] = field(default_factory=dict)
 
     @staticmethod
     def of(roles: Roles) -> "Formula":
@@ -75,6 +75,21 @@ class Formula:
             renamed = ([self.restated.get(v.label) or by_name.get(v.name, v) for v in cross] for cross in terms)
             terms = _distinct(tuple(dict.fromkeys(cross)) for cross in renamed)
         return sorted(terms, key=len)
+
+    def fully_coded(self, names: Iterable[str]) -> list[Variable]:
+        """List the variables that stand in a cross without its margin, as a does in `a + a:b`."""
+        terms = self.terms(names) if self.is_exact else []
+        keys = set(map(_key, terms))
+        crosses = (cross for cross in terms if len(cross) > 1)
+        return [v for cross in crosses for k, v in enumerate(cross) if _key(cross[:k] + cross[k + 1 :]) not in keys]
+
+    def with_truths(self, names: Iterable[str], booleans: Collection[str]) -> "Formula":
+        """A truth is a column of 0 and 1, which cannot be fully coded. Where it must be, it becomes a category."""
+        if not (truths := [v for v in self.fully_coded(names) if v.is_truth or v.name in booleans]):
+            return self
+        from polyak.features.formula.categories import as_category
+
+        return replace(self, restated=self.restated | {truth.label: as_category(truth) for truth in truths})
 
     @cached_property
     def _variables(self) -> list[Variable]:

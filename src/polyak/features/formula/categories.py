@@ -36,6 +36,13 @@ class AsCategory(Derived):
         return Column(self.name, "category", typed=True), keys.cast(pl.Boolean) if column.kind == "boolean" else keys
 
 
+def as_category(variable: Variable) -> AsCategory:
+    category = AsCategory(variable)
+    category.label = category.name = f"C({variable.label})"
+    category.arguments = (variable,)
+    return category
+
+
 class Bins(Derived):
     """`bins(x, [18, 30, 65])` has a band below the first edge, and one that starts at each."""
 

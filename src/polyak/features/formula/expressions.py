@@ -40,19 +40,15 @@ class Expression(Derived):
         self.tree, self.arguments = tree, tuple(map(Named, dict.fromkeys(_columns(tree))))
         if not self.arguments:
             raise InputError("it names no column")
+        match tree:
+            case ast.Call(ast.Name("I"), [ast.Compare() | ast.BoolOp() | ast.UnaryOp(ast.Not())]):
+                self.is_truth = True
 
     def derive(self, series: Values, schema: Schema, batch: Batch) -> tuple[Column, pl.Series]:
         rows = _Evaluation(self, series, schema, batch)
         with np.errstate(all="ignore"):
             values = np.where(rows.gaps, np.nan, rows.numbers(self.tree))
         return Column(self.name, "boolean" if self.is_truth else "number"), pl.Series(values)
-
-    @property
-    def is_truth(self) -> bool:
-        match self.tree:
-            case ast.Call(ast.Name("I"), [ast.Compare() | ast.BoolOp() | ast.UnaryOp(ast.Not())]):
-                return True
-        return False
 
 
 def _columns(node: ast.expr) -> Iterator[str]:
@@ -91,7 +87,8 @@ class _Evaluation:
 
     def __init__(self, expression: Expression, series: Values, schema: Schema, batch: Batch) -> None:
         self.label, self.series, self.schema, self.batch = expression.label, series, schema, batch
-        self.gaps = reduce(np.logical_or, map(self._gaps, expression.columns))
+        self.columns = expression.columns
+        self.gaps = reduce(np.logical_or, map(self._gaps, self.columns))
 
     def numbers(self, node: Any) -> Any:
         match node:
@@ -113,7 +110,7 @@ class _Evaluation:
                 operands = [node.left, node.right] if isinstance(node, ast.BinOp) else [node.operand]
                 values = _OPERATORS[type(node.op)](*map(self.numbers, operands))
         if (undefined := ~(np.isfinite(values) | self.gaps)).any():
-            name = next(_columns(node), None) or next(iter(self.series))
+            name = next(_columns(node), self.columns[0])
             self.batch.refuse(undefined, self.series[name], f"where {written(node)} is not a finite number")
         return np.asarray(values, np.float64)
 

@@ -165,7 +165,7 @@ def _as_column(variable: Variable) -> Named | None:
     return None
 
 
-def _restated(formula: Formula) -> dict[str, Named]:
+def _restated(formula: Formula) -> dict[str, Variable]:
     """Where a column appears only in C(), it is read as a category from the start, and so keeps its spelling."""
     columns = {variable.label: _as_column(variable) for variable in formula.stated}
     others = [
