@@ -1,4 +1,4 @@
-"""Damage CSV, LIBSVM and model files at random, and list whatever is neither read nor clearly refused.
+"""Damage CSV, LIBSVM and model files and formulas at random, and list whatever is neither read nor clearly refused.
 
 python benchmarks/fuzz.py 3000     # files of each kind, with 10 s and 4 GB of data memory each; needs a Unix
 """
@@ -23,7 +23,7 @@ def main(count):
     signal.signal(signal.SIGALRM, hung)
     resource.setrlimit(resource.RLIMIT_DATA, (4 << 30, 4 << 30))
     with tempfile.TemporaryDirectory() as folder:
-        for kind in ("csv", "svm", "polyak"):
+        for kind in ("csv", "svm", "polyak", "formula"):
             tally = Counter()
             for seed in range(count):
                 signal.alarm(10 if seed > 10 else 60)  # the first ones compile

@@ -1,5 +1,6 @@
 """The errors and warnings that polyak raises on purpose."""
 
+import re
 from importlib import import_module
 from numbers import Real
 from types import ModuleType
@@ -37,6 +38,12 @@ def check_level(level: object) -> None:
     """Refuse a confidence level that is not a probability."""
     if not (isinstance(level, Real) and 0 < float(level) < 1):
         raise InputError(f"the level must lie between 0 and 1, such as 0.95, not {level!r}")
+
+
+def formula_hint(name: str) -> str:
+    """End a message about a missing column or file, if its name looks like a formula."""
+    is_formula = re.search(r"\s~|~\s|^[^/\\]+~[^/\\]+$", name)
+    return f"; for a formula, write formula={name!r:.200}, or --formula on the command line" if is_formula else ""
 
 
 def require(module: str, extra: str) -> ModuleType:

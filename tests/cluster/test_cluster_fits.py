@@ -213,6 +213,13 @@ def test_vocabularies_are_merged(client, roles, tmp_path):
     assert_same_rows(load_on_cluster(tmp_path, roles, client), load(tmp_path, roles))
 
 
+def test_a_formula_learns_the_same_from_partitions(client):
+    frame, formula = table(), "log(age) ~ poly(debt, 2)*town + bins(weight, [1]):C(paid):town"
+    far, near = polyak.fit(dask_frame(frame), formula=formula, client=client), polyak.fit(frame, formula=formula)
+    assert (far.formula, far.names) == (near.formula, near.names)
+    np.testing.assert_allclose(far.theta, near.theta, rtol=1e-6, atol=1e-8)
+
+
 def test_y_may_be_a_series_of_a_shuffled_frame(client):
     frame = pd.DataFrame({"x": np.arange(500.0), "y": np.arange(500.0), "key": np.arange(500) % 7})
     shuffled = dd.from_pandas(frame, npartitions=3).shuffle("key")

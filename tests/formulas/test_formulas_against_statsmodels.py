@@ -44,6 +44,7 @@ SAME_CODING = [
 OTHER_CODING = [
     "g:h", "g:h:k", "g:h + g:k", "g:h + h:k + g:k", "k + g:h - 1", "x + x:g:h", "g + g:h:k", "x:g:h + x:k", "flag*x",
     "I(z > 0) + x", "C(z > 0):x", "C(flag):g", "x*I(g == 'b')", "I((x > 1) & (z < 0))",
+    "x:flag", "flag + flag:g", "I(z > 0):x",
 ]  # fmt: skip
 FAMILIES = {
     "logistic": ("won", sm.families.Binomial()),

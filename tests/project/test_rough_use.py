@@ -12,7 +12,7 @@ from support import fuzz
 import polyak
 
 
-@pytest.mark.parametrize("kind", ["csv", "svm", "polyak"])
+@pytest.mark.parametrize("kind", ["csv", "svm", "polyak", "formula"])
 def test_a_damaged_file_is_read_or_refused(kind, tmp_path):
     assert {fuzz.attempt(kind, seed, tmp_path) for seed in range(80)} == {True, False}
 

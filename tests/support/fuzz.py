@@ -1,6 +1,7 @@
-"""Seeded damage to small files. Each must then work, or be refused with an InputError."""
+"""Seeded damage to small files and to a formula. Each must then work, or be refused with an InputError."""
 
 import copy
+import re
 import warnings
 from contextlib import suppress
 from functools import cache
@@ -12,6 +13,8 @@ import polyak
 from polyak.model.statefile import read_state, write_state
 
 TOKENS = [*(bytes([byte]) for byte in b',;\t\n\r" :#.-e0\x00\xff'), b"NA", b"1e999", b"99999999999", b"qid:", b"\r\n"]
+FORMULA = "I(y == 'yes') ~ poly(x, 2)*C(town, ref='a') + exp(x / 2):month(day) + bins(x, [0]):`flag` - 1"
+PIECES = [*"~+-*/:^|&!<=,.()[]`'\\ 01", "x", "town", "day", "flag", "y", "log(", "C(", "I(", "poly(", "hour(", "1e999"]
 VALUES = [None, True, -1, 0, 2, 10**12, 1.5, np.nan, "", "x", [], {}, [[]], ["a", 1], np.zeros(0), np.ones((2, 2))]
 
 
@@ -29,6 +32,14 @@ def spoil_text(rng, content):
         inserted = [TOKENS[rng.integers(len(TOKENS))] * rng.choice([1, 1, 50]), content[other : other + 30], b""]
         content = content[:at] + inserted[rng.integers(3)] + content[at + rng.choice([0, 1, 5]) :]
     return content
+
+
+def spoil_formula(rng):
+    tokens = re.findall(r"\w+\(?|.", FORMULA.replace(" ", ""))
+    for _ in range(rng.integers(1, 3)):
+        at = rng.integers(len(tokens))
+        tokens[at : at + rng.integers(2)] = rng.choice(PIECES, rng.integers(2))
+    return "".join(tokens)
 
 
 def spoil_state(rng, state):
@@ -52,6 +63,7 @@ def saved_states(folder):
     for data, saved in [
         (frame, polyak.fit(frame, target="y", interactions=[("x", "town")])),
         (frame, polyak.fit(frame, target="y", hash_bits=3, l2=0.1)),
+        (frame, polyak.fit(frame, formula=FORMULA, l2=0.1)),
         (matrix, polyak.fit(matrix, labels, kernel="rbf")),
         (frame, polyak.Online("logistic").update(frame, "y")),
         (matrix, polyak.Online("logistic", method="diagonal").update(matrix, labels)),
@@ -67,7 +79,7 @@ def attempt(kind, seed, folder):
     with warnings.catch_warnings(), suppress(polyak.InputError):
         warnings.simplefilter("ignore")
         if kind == "polyak":
-            data, resumes, state = saved_states(folder)[seed % 5]
+            data, resumes, state = saved_states(folder)[seed % 6]
             spoil_state(rng, state := copy.deepcopy(state))
             write_state(path, state)
             model = polyak.load(path)
@@ -75,6 +87,10 @@ def attempt(kind, seed, folder):
             model.predict(data)
             if resumes:
                 polyak.Online.load(path).update(data, table()["y"].to_numpy())
+        elif kind == "formula":
+            model = polyak.fit(table(), formula=spoil_formula(rng), l2=1.0, tol=1e-2)
+            model.save(path)
+            assert np.isfinite(polyak.load(path).margins(table())).all()
         else:
             lines = (f"{k % 2} {1 + k % 3}:{k / 7:.2f} {4 + k % 5}:1\n" for k in range(40))
             path.write_bytes(spoil_text(rng, (table().write_csv() if kind == "csv" else "".join(lines)).encode()))

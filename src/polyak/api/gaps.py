@@ -7,6 +7,7 @@ coefficients from the complete rows where there are enough. A second fit, to all
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from polyak.api.options import Options, is_auto
 from polyak.api.penalties import Columns, stated_penalty, why_ridge
 from polyak.api.request import needs_covariance
 from polyak.api.task import Task, pose
+from polyak.engine.rows import Sparse, frozen
 from polyak.errors import InputError
 from polyak.features.dataset import Dataset
 from polyak.io.block import Block
@@ -25,13 +27,24 @@ _LEAST_COMPLETE = 0.5  # the share of the observations under which the complete 
 _SAMPLE_ROWS = 250_000  # for the second fit, if the passes are limited
 
 
+class _Marks(NamedTuple):
+    """The encoded columns that show a row to have a gap."""
+
+    flags: list[int]  # of numbers
+    levels: list[int]  # of categories
+
+    @property
+    def columns(self) -> list[int]:
+        return self.flags + self.levels
+
+
 def pose_usable_rows(dataset: Dataset, options: Options) -> Task:
     """Pose the task, once `missing` has refused or dropped the rows with gaps if it is to."""
     flags = [gap.flag for gap in dataset.encoding.gaps]
-    marks = [*flags, *dataset.encoding.gap_levels]
-    if options.missing == "error" and marks:
-        raise InputError(f'there are gaps in {_inputs(dataset, marks)}, and `missing` is "error"')
-    if options.missing != "drop" or (dataset.encoding.has_units and not marks):
+    marks = _Marks(flags, list(dataset.encoding.gap_levels))
+    if options.missing == "error" and marks.columns:
+        raise InputError(f'there are gaps in {_inputs(dataset, marks.columns)}, and `missing` is "error"')
+    if options.missing != "drop" or (dataset.encoding.has_units and not marks.columns):
         task = pose(dataset, options)
         if flags:
             task.notes.append(f"Gaps are filled with the mean, and flagged, in {_inputs(dataset, flags)}.")
@@ -49,11 +62,11 @@ def on_complete_rows(task: Task) -> Task | None:
     options, flags = task.options, [gap.flag for gap in task.dataset.encoding.gaps]
     if options.missing != "auto" or not _is_unpenalised(task):
         return None
-    complete = task.problem.design.source.reduce(partial(_count_complete, flags, task.copies))
+    complete = task.problem.design.source.reduce(partial(_count_complete, _Marks(flags, []), task.copies))
     if complete < _LEAST_COMPLETE * task.observations:
         return None
     try:
-        subset = _pose_complete(task.dataset, replace(options, loss=task.problem.loss), flags)
+        subset = _pose_complete(task.dataset, replace(options, loss=task.problem.loss), _Marks(flags, []))
     except InputError:  # the complete rows lack a class that the loss or the class weights need
         return None
     if subset.problem.outputs != task.problem.outputs or not _is_unpenalised(subset):
@@ -81,13 +94,13 @@ def _is_unpenalised(task: Task) -> bool:
     return stated_penalty(options, Columns(task.dataset.encoding)).is_none
 
 
-def _pose_complete(dataset: Dataset, options: Options, marks: list[int]) -> Task:
+def _pose_complete(dataset: Dataset, options: Options, marks: _Marks) -> Task:
     """Pose the task on the rows that have none of these columns. Levels that they lack are left out, as in R."""
     is_complete, clusters = partial(_is_complete, marks), dataset.clusters
     if clusters is not None:
         clusters = clusters[np.concatenate(dataset.source.reduce(lambda block: [is_complete(block)]))]
     task = pose(replace(dataset, source=dataset.source.where(is_complete), clusters=clusters), options)
-    design, unused = task.problem.design, set(marks)
+    design, unused = task.problem.design, set(marks.columns)
     counts = design.source.reduce(lambda block: DesignRows.uncentred(block).extents()[0]) if design.categories else ()
     categories = []
     for category in design.categories:
@@ -99,17 +112,20 @@ def _pose_complete(dataset: Dataset, options: Options, marks: list[int]) -> Task
     return task
 
 
-def _is_complete(marks: list[int], block: Block) -> np.ndarray:
+def _is_complete(marks: _Marks, block: Block) -> np.ndarray:
     """A table marks its gaps by these columns, and a matrix by NaN."""
-    if marks:
-        return ~has_any(marks, block)
+    if marks.levels and isinstance(rows := block.rows, Sparse):  # a slope within a level may be 0 or less
+        stored = block._replace(rows=rows._replace(values=frozen(np.ones_like(rows.values))))
+        return ~(has_any(marks.flags, block) | has_any(marks.levels, stored))
+    if marks.columns:
+        return ~has_any(marks.columns, block)
     return ~np.isnan(block_margins(block, np.ones((1, block.rows.shape[1] + 1)))[:, 0])
 
 
-def _count_complete(marks: list[int], copies: Callable[[Block], np.ndarray], block: Block) -> float:
+def _count_complete(marks: _Marks, copies: Callable[[Block], np.ndarray], block: Block) -> float:
     return float(_is_complete(marks, block) @ copies(block))
 
 
 def _inputs(dataset: Dataset, columns: list[int]) -> str:
     sources = dataset.encoding.sources()
-    return listing([sources[column][0] for column in columns])
+    return listing(list(dict.fromkeys(" or ".join(sources[column]) for column in columns)))

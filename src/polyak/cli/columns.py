@@ -57,7 +57,7 @@ def _describe(files: list[str], roles: "Roles") -> dict[str, Any]:
     for column in filter(None, [encoding.target, *encoding.roles, *encoding.columns]):
         described.get(column.name, {}).update(to_builtins(column))
     details: dict[str, Any] = {term.column: {"range": term.extent} for term in encoding.numbers}
-    details |= {factor.columns[0]: {"levels": factor.width} for factor in encoding.factors}
+    details |= {part.columns[0]: {"levels": part.width} for term in encoding.factors[::-1] for part in term.parts}
     details |= {} if labels is None else {roles.target: {"levels": len(labels)}}
     return {"rows": rows, "columns": [own | details.get(name, {}) for name, own in described.items()], "notes": notes}
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _IMAGES = ("png", "svg", "pdf")
 _RECORDED = (
     "rows", "dropped", "names", "coef", "intercept", "classes", "l2", "l1", "objective", "converged", "gap",
-    "certified", "passes", "reason", "method", "details", "notes",
+    "certified", "passes", "reason", "method", "details", "notes", "formula",
 )  # fmt: skip
 
 _SUMMARY: Flags = {

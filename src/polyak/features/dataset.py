@@ -1,6 +1,5 @@
 """What the data layer hands to a fit: a source of rows, and what its columns and targets mean."""
 
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -35,12 +34,6 @@ class Roles:
     na_values: Sequence[str] | None = None
     date_format: str | None = None
     hindsight: Mapping[str, Any] | None = None  # what an earlier reading of the same table showed of each column
-
-
-def refuse_formula(text: str, place: str) -> None:
-    """Raise an error if this text, which names no column or file, seems to be a formula."""
-    if re.search(r"[^/\\]\s*~|~\s", text):
-        raise InputError(f"{text!r:.200} was given as {place}; if it is a formula, give it as `formula`")
 
 
 class ReadAgain(InputError):

@@ -6,16 +6,14 @@ from contextlib import closing
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial, reduce
-from glob import glob
 from itertools import chain
-from os.path import exists, expanduser
 from typing import Any, TypeVar
 
 import numpy as np
 
 from polyak.engine.rows import Dense, frozen
 from polyak.errors import InputError
-from polyak.features.dataset import Dataset, Encoding, Findings, ReadAgain, Roles, refuse_formula
+from polyak.features.dataset import Dataset, Encoding, Findings, ReadAgain, Roles
 from polyak.features.matrix import VECTORS, LibsvmEncoding, MatrixEncoding, encode_matrices, load_matrix
 from polyak.features.matrix_survey import MatrixSurvey
 from polyak.io.arrays import MatrixBatch, is_constant, require_same_order
@@ -167,9 +165,6 @@ def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Encoded:
 
 def checked(roles: Roles, data: Any) -> Roles:
     """Refuse roles that do not suit the data. In the result, one column's name has become a list of one."""
-    for name in data if isinstance(data, list) else [data]:
-        if isinstance(name, str) and "~" in name and not glob(expanduser(name)) and not exists(name):
-            refuse_formula(name, "the data")
     require_same_order({"X": data, **split_roles(roles)[1]})
     if is_frame(data) or is_matrix(data) or is_dask(data):
         _require_effect(roles, Layout())

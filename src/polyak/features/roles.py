@@ -7,9 +7,9 @@ import numpy as np
 import polars as pl
 
 from polyak.engine.rows import frozen
-from polyak.errors import InputError
+from polyak.errors import InputError, formula_hint
 from polyak.features.columns import Schema, Values, refuse_infinite
-from polyak.features.dataset import Roles, refuse_formula
+from polyak.features.dataset import Roles
 from polyak.features.formula.variables import Variable
 from polyak.features.levels import factorise
 from polyak.io.arrays import is_constant
@@ -52,8 +52,8 @@ class RoleColumns:
         if PAIRED_TARGET in batch.frame and self.names.setdefault("target", PAIRED_TARGET) != PAIRED_TARGET:
             raise InputError("the batches are (X, y) pairs, so no other target can be given")
         for name, role in self.columns.items():
-            if role == "target" and name not in batch.frame:
-                refuse_formula(name, "the target")
+            if role == "target" and name not in batch.frame and (hint := formula_hint(name)):
+                raise InputError(f"the target must be a column{hint}")
             batch.require([name], f"the {role}")
         return batch
 

@@ -16,7 +16,7 @@ from polyak.engine.rows import Rows, frozen
 from polyak.errors import InputError
 from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema, Values, keys_of, refuse_infinite
-from polyak.features.dataset import Findings, Roles
+from polyak.features.dataset import Findings, ReadAgain, Roles
 from polyak.features.encoding import TableEncoding, number_matrix
 from polyak.features.formula.algebra import Formula
 from polyak.features.formula.variables import Derived, WrongKind, derive, derived_schema, quoted
@@ -124,11 +124,7 @@ class Survey:
             elif isinstance(tally.term, Hashed):
                 self.reader.clues[tally.term.columns[0]].note(Sign.SPELT)
         settled = self.reader.settle()
-        for variable in self.features.formula.fully_coded(self.features.dot):
-            if variable.name in settled and settled[variable.name].kind == "boolean":
-                raise self.reader.read_again(
-                    variable.name, f"write C({variable.label}), as it is crossed without its margin"
-                )
+        self._require_coded_truths(settled)
         derived = [variable for variable in (*self.response, *self.features.needed) if isinstance(variable, Derived)]
         schema = derived_schema(derived, settled) if derived else settled
         target, labels = schema.get(roles.target), None
@@ -180,6 +176,13 @@ class Survey:
         positions = [np.zeros(1, np.int32)] * len(encoding.factors)
         blank = encoding.rows(np.zeros((1, len(encoding.numbers))), positions, complete=True)
         return blank.stored * found.rows, blank
+
+    def _require_coded_truths(self, schema: Schema) -> None:
+        """A second reading knows which columns are booleans, and takes those that must be fully coded as categories."""
+        for variable in self.features.formula.fully_coded(self.features.dot):
+            if variable.name in schema and schema[variable.name].kind == "boolean":
+                problem = f"the formula crosses the boolean {variable.label} without its margin"
+                raise ReadAgain(f"{problem}: write C({variable.label})", dict(self.reader.clues))
 
     def _with_role_columns(self, encoding: TableEncoding, schema: Schema, target: Column | None) -> TableEncoding:
         """Record how the columns that are not features were read."""

@@ -37,8 +37,9 @@ class AsCategory(Derived):
 
 
 def as_category(variable: Variable) -> AsCategory:
+    """Read a variable as C() of it, while the formula goes on writing it as it was."""
     category = AsCategory(variable)
-    category.label = category.name = f"C({variable.label})"
+    category.label, category.name = variable.label, f"C({variable.label})"
     category.arguments = (variable,)
     return category
 

@@ -74,8 +74,10 @@ def _columns(node: ast.expr) -> Iterator[str]:
         case ast.Call(function):
             known = ", ".join([*OF_NUMBERS, *OF_PAIRS, *CALENDAR])
             raise InputError(f"{written(function)}() cannot be used in arithmetic, which has only {known}")
+        case ast.UnaryOp():
+            raise InputError("a colon crosses terms; to multiply numbers, write *")
         case _:
-            raise InputError(f"{':' if isinstance(node, ast.UnaryOp) else written(node)} is not a number or a column")
+            raise InputError(f"{written(node)} is not a number or a column")
 
 
 def _text(node: ast.expr) -> str | None:

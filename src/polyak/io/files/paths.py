@@ -8,7 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
-from polyak.errors import InputError
+from polyak.errors import InputError, formula_hint
 from polyak.io.reading import listing
 
 STDIN = "-"
@@ -41,7 +41,8 @@ def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
         if not found and (skipped or path.exists()):
             raise InputError(f"{name} has no data files" + f", only {listing(skipped)}" * bool(skipped))
         if not found:
-            raise InputError(f"no file matches {name}" if glob.has_magic(name) else f"there is no file {name}")
+            problem = "no file matches" if glob.has_magic(name) else "there is no file"
+            raise InputError(f"{problem} {name}{formula_hint(name)}")
         files += found
         notes += [f"Skipped in {name} as not data, or as repeats: {listing(skipped)}."] * bool(skipped)
     return files, notes

@@ -40,7 +40,16 @@ def _table(old: State) -> State:
             slopes.append({"type": "product", "left": number, "right": factor | {"levels": factor["levels"][1:]}})
     terms = [*numbers.values(), *flags, *products, *factors.values(), *slopes]
     target = {"name": "", "kind": "category"} if old["text_target"] else None
-    return {"kind": "table", "columns": columns, "terms": terms, "target": target}
+    return {"kind": "table", "columns": columns, "terms": terms, "target": target, "written": _written(factors)}
+
+
+def _written(factors: dict[tuple[str, ...], State]) -> dict[str, str]:
+    """Version 1 did not record which columns were listed as categories. Those with numbers for levels need C()."""
+    from polyak.features.formula.variables import quoted
+    from polyak.features.numbers import looks_like_number
+
+    singles = {key[0]: factor["levels"] for key, factor in factors.items() if len(key) == 1}
+    return {name: f"C({quoted(name)})" for name, levels in singles.items() if any(map(looks_like_number, levels))}
 
 
 def _factor(old: State, earlier: dict[tuple[str, ...], State]) -> State:
