@@ -7,7 +7,10 @@ refusal. What depends on the data, such as an exposure under the loss that was c
 from collections.abc import Iterator, Mapping, Sequence
 from enum import StrEnum
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from polyak.features.formula.algebra import Formula
 
 
 class Face(StrEnum):
@@ -38,6 +41,7 @@ _AUTO = ('l1="auto"', 'l2="auto"')
 _LASSO, _NAMED_METHOD, _KERNEL = "an `l1` penalty", "a textbook `method` by name", ["`kernel`"]
 _STEPWISE = "a stream or a textbook `method`"
 _SCALING = ['inference="random_scaling"']
+_PRIORS = ("`smooth`", "s() or re()")
 _BARE_START = "a `start` that is no model"
 
 CONFLICTS = (
@@ -51,6 +55,17 @@ CONFLICTS = (
     Conflict(["`class_weight`"], ['inference="classical"'], 'the weights break its model; use inference="robust"'),
     Conflict(['weight_kind="frequency"'], _SCALING, "random scaling sees each row as one draw"),
     Conflict(["`start`", "`passes` above 1"], _SCALING, "random scaling holds only if no row is reused"),
+    # Smooths
+    Conflict(
+        ["`formula`", "`interactions`"], ["`smooth`"], "it writes the formula itself; edit `model.formula` instead"
+    ),
+    Conflict([_LASSO, "`l2`", "`exempt`", "`lower`", "`upper`"], _PRIORS, "such terms bring their own penalty"),
+    Conflict(
+        ["`method`", "`passes`", "`checkpoint`", *_SCALING], _PRIORS, "their smoothness is chosen by the default method"
+    ),
+    Conflict(
+        [*_KERNEL, Face.PATH, *THEOREMS], _PRIORS, "their smoothness is chosen only in a fit with no other penalty"
+    ),
     # Kernels
     Conflict([_LASSO, "`exempt`", "`lower`", "`upper`"], _KERNEL, "only linear models have a coefficient to act on"),
     Conflict(["`start`", "`checkpoint`", "`client`"], _KERNEL, "it is for linear models"),
@@ -82,6 +97,12 @@ def conflict(given: Mapping[str, Any], face: Face) -> str | None:
     return None
 
 
+def parsed(formula: str) -> "Formula":
+    from polyak.features.formula.parse import parse
+
+    return parse(formula)
+
+
 def _traits(given: Mapping[str, Any], face: Face) -> Iterator[str]:
     yield face
     for name, value in given.items():
@@ -99,6 +120,7 @@ def _traits(given: Mapping[str, Any], face: Face) -> Iterator[str]:
         _LASSO: not (isinstance(l1, Real) and l1 == 0),
         _NAMED_METHOD: isinstance(method, str) and method not in ("auto", "diagonal"),
         _STEPWISE: face in STREAMS or "method" in given,
+        _PRIORS[1]: "formula" in given and any(variable.has_prior for variable in parsed(given["formula"]).stated),
         _BARE_START: "start" in given and not hasattr(given["start"], "theta"),
         "`passes` above 1": isinstance(passes, Real) and float(passes) > 1,
     }

@@ -33,7 +33,7 @@ def prepare_error_bars(task: Task, problem: Problem, monitor: Monitor) -> None:
         task.options = replace(options, method=single_pass_method(options, problem), passes=1)
     elif options.passes is not None and not is_kept(problem):
         if options.cluster is None:
-            monitor.onlooker = RunningSums(_scorer(task, problem, problem.free * 0.0), problem.design.centring)
+            monitor.onlooker = RunningSums(scorer_for(task, problem, problem.free * 0.0), problem.design.centring)
         elif options.passes < _LEAST_PASSES + (needed := _passes(task, problem)):
             raise InputError(_CLUSTER_PASSES.format(needed))
 
@@ -61,12 +61,20 @@ def _sandwich(
 ) -> ErrorBars | str:
     design, kind, clusters = problem.design, kind_of(task.options), task.dataset.clusters
     by_default = task.options.tol is None  # which asks for a small part of a standard error, and no more
-    converged = solution.converged and ((by_default and problem.penalty.is_none) or solution.gap < _EXACT_GAP)
+    converged = solution.converged and ((by_default and problem.penalty.is_prior) or solution.gap < _EXACT_GAP)
     converged &= monitor.unlimited or not problem.loss.can_separate  # or it may not have looked for separation
     rounding = np.finfo(float).eps ** 2 * design.targets.squares if problem.loss.quadratic else 0.0
-    scorer, needed = _scorer(task, problem, solution.theta), _passes(task, problem)
+    scorer, needed = scorer_for(task, problem, solution.theta), _passes(task, problem)
     estimate = Estimate(
-        scorer, design.centring, problem.free, problem.penalty.l2, kind, identified, converged, rounding
+        scorer,
+        design.centring,
+        problem.free,
+        problem.penalty.l2,
+        kind,
+        identified,
+        converged,
+        rounding,
+        problem.penalty.blocks,
     )
     if monitor.remaining >= needed:
         return from_passes(estimate, design, clusters, single=by_default and monitor.remaining > needed)
@@ -94,6 +102,6 @@ def _passes(task: Task, problem: Problem) -> int:
     return passes_needed(kind_of(task.options), task.dataset.clusters, estimated(problem.free).size)
 
 
-def _scorer(task: Task, problem: Problem, theta: np.ndarray) -> Scorer:
+def scorer_for(task: Task, problem: Problem, theta: np.ndarray) -> Scorer:
     frequencies, fisher = task.options.weight_kind == "frequency", kind_of(task.options) == "classical"
     return Scorer(problem.loss, theta, frequencies, task.class_weights, fisher)

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from polyak.api.gaps import for_rows_with_gaps, on_complete_rows, pose_usable_ro
 from polyak.api.identify import identified_model, null_spaces
 from polyak.api.options import Options, is_auto, takes_options
 from polyak.api.penalties import Columns, stated_penalty, why_ridge
+from polyak.api.priors import describe_priors, with_best_strengths, with_priors
 from polyak.api.progress import Progress
 from polyak.api.rank import Rank, find_rank
 from polyak.api.request import needs_covariance
@@ -33,7 +35,12 @@ from polyak.solvers.monitor import Monitor, Solution
 @takes_options(Face.FIT)
 def fit(data: Any, y: Any = None, **options: Any) -> Model:
     """Fit a convex linear model. `data` is a NumPy or SciPy matrix, a data frame, files, or a stream of batches."""
-    with open_task(data, Options.of(y, options)) as (task, progress):
+    if (settings := Options.of(y, options)).smooth:
+        from polyak.api.smooth import as_table, choose_formula
+
+        data = as_table(data)
+        settings = choose_formula(partial(open_task, data), fit_task, settings)
+    with open_task(data, settings) as (task, progress):
         if task.options.kernel is not None:
             from polyak.api.kernel.fit import fit_kernel
 
@@ -68,20 +75,22 @@ def fit_task(task: Task, progress: Progress) -> Model:
     options, monitor = task.options, new_monitor(task, progress)
     task.problem = replace(task.problem, penalty=stated_penalty(options, Columns(task.dataset.encoding)))
     by_default = options.may_add_ridge
+    task.problem = replace(task.problem, penalty=with_priors(task))
     because = why_ridge(task, needs_covariance(options)) if by_default else None
 
     rank = _ranked(task, _penalty(task, because, monitor, progress), monitor)
     prepare_error_bars(task, rank.problem, monitor)
-    solution = _minimise(task, rank, monitor)
+    rank, solution = _minimise(task, rank, monitor)
     if by_default and solution.objective <= monitor.goal.good_enough and monitor.remaining >= 1:
         rank = _ranked(task, _penalty(task, "the classes are separable", monitor, progress), monitor)
-        solution = _minimise(task, rank, monitor)
+        rank, solution = _minimise(task, rank, monitor)
 
     separation = find_separation(rank, solution, monitor, task.observations)
     model = identified_model(task, rank, solution, separation, monitor)
     # Error bars belong to the maximum of the likelihood, at which the separated rows have no say.
     problem = replace(rank.problem, free=rank.problem.free & ~separation.pivots) if separation else rank.problem
     add_error_bars(model, task, problem, solution, monitor, null_spaces(rank, separation))
+    describe_priors(model, problem)
     return model
 
 
@@ -118,8 +127,13 @@ def _ranked(task: Task, penalty: Penalty, monitor: Monitor) -> Rank:
     return replace(rank, problem=with_huber_scale(rank.problem, monitor))
 
 
-def _minimise(task: Task, rank: Rank, monitor: Monitor) -> Solution:
+def _minimise(task: Task, rank: Rank, monitor: Monitor) -> tuple[Rank, Solution]:
     monitor.goal.good_enough = separable_below(rank.problem)
     if (start := task.options.start) is not None:
         start = rank.from_user(starting_point(start, task.dataset.encoding, task.classes, rank.problem))
-    return minimise(task, rank.problem, monitor, start)
+    if not rank.problem.penalty.blocks:
+        return rank, minimise(task, rank.problem, monitor, start)
+    problem, near = with_best_strengths(task, rank.problem, monitor, start)
+    solution = minimise(task, problem, monitor, near.theta)
+    solution.plan.insert(0, f"{near.method}, because some terms have one.")
+    return replace(rank, problem=problem), solution

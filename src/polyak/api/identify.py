@@ -30,7 +30,7 @@ def identified_model(
     elif solution.objective <= monitor.goal.good_enough:
         separated = problem.movable
         notes.append("The classes are separable, so the unpenalised coefficients have no finite optimum.")
-    unlisted = ~(problem.movable | rank.aliased) & problem.penalty.exempt.all()
+    unlisted = ~(problem.movable | rank.aliased) & (problem.penalty.exempt.all() or problem.penalty.is_prior)
     model = assemble(task, problem, solution, monitor, rank.to_user(solution.theta))
     model.references, model.aliased, model.separated = (
         np.flatnonzero(marks[1:]) for marks in (unlisted, rank.aliased, separated)

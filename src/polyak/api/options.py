@@ -13,14 +13,13 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from polyak.api import option_kinds as kinds
-from polyak.api.combinations import ALL_ROWS, STREAMS, THEOREMS, Face, conflict
+from polyak.api.combinations import ALL_ROWS, STREAMS, THEOREMS, Face, conflict, parsed
 from polyak.api.spelling import refuse_unknown
 from polyak.errors import InputError
 
 if TYPE_CHECKING:
     from polyak.engine.loss import Loss
     from polyak.features.dataset import Roles
-    from polyak.features.formula.algebra import Formula
     from polyak.solvers.textbook.settings import Method
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -52,6 +51,9 @@ class Parameters:
     """The options that are not tied to particular rows or files, which the scikit-learn estimators inherit."""
 
     formula: str | None = _column(None, kinds.FORMULA, 'The model, such as "log(price) ~ area * C(hood)". It is exact.')
+    smooth: bool = _column(
+        False, kinds.SWITCH, "Fit a curve for each number, shrink each category, and add pairs that help."
+    )
     drop: Sequence[str] = _column((), kinds.COLUMNS, "Columns to leave out.", _ALL)
     categorical: Sequence[str] = _column(
         (), kinds.COLUMNS, "Columns to read as categories, even if they hold numbers.", _ALL
@@ -202,12 +204,6 @@ def _checked(name: str, value: Any) -> Any:
     if not (kind.accepts(value) or (name == "inference" and value is None)):
         raise InputError(f"`{name}` must be {kind.expected}, not {value!r:.80}")
     return kind.tidy(value)
-
-
-def parsed(formula: str) -> "Formula":
-    from polyak.features.formula.parse import parse
-
-    return parse(formula)
 
 
 def _with_formula(chosen: dict[str, Any]) -> dict[str, Any]:

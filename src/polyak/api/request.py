@@ -36,9 +36,9 @@ def obstacle(task: Task, problem: Problem) -> str | None:
         return "an l1 penalty picks and shrinks the coefficients, so intervals around them would not cover the truth"
     if penalty.has_bounds:
         return "near a bound, estimates are not normal"
-    if not penalty.is_none and problem.outputs > 1:
+    if not penalty.is_prior and problem.outputs > 1:
         return "a ridge leaves softmax no fixed class to measure from; fit with l2=0"
-    if not (penalty.is_none or is_explicit(options)):
+    if not (penalty.is_prior or is_explicit(options)):
         return 'a ridge biases the coefficients; fit with l2=0, or pass inference="robust" for those it barely moves'
     if options.inference == "random_scaling":
         return None

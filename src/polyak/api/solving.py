@@ -35,7 +35,7 @@ def new_monitor(task: Task, progress: Progress) -> Monitor:
 def minimise(task: Task, problem: Problem, monitor: Monitor, start: np.ndarray | None = None) -> Solution:
     """The start and the solution are in the coordinates of the problem's design."""
     options = task.options
-    has_errors = options.tol is None and problem.penalty.is_none and not problem.loss.kinked
+    has_errors = options.tol is None and problem.penalty.is_prior and not problem.loss.kinked
     observations = max(problem.design.size, task.observations)
     monitor.goal.precision = _STANDARD_ERRORS**2 / (2 * observations) if has_errors else np.inf
     monitor.history.clear()

@@ -205,6 +205,6 @@ def with_penalty(problem: Problem, penalty: Penalty) -> Problem:
     for crossing in problem.design.crossings:
         if penalty.exempt[crossing.columns + 1].all():
             free[:, crossing.redundant + 1] = False
-    if problem.outputs > 1 and penalty.exempt.all():
+    if problem.outputs > 1 and (penalty.exempt.all() or penalty.is_prior):
         free[0] = False
     return replace(problem, penalty=penalty, free=free)

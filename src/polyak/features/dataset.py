@@ -78,12 +78,22 @@ class TermSpan(NamedTuple):
     terms: tuple[Any, ...] = ()  # the objects that make those columns, if the model was fitted on a table
 
 
+class Prior(NamedTuple):
+    """A normal prior on a term's coefficients, whose strength is for the fit to choose."""
+
+    label: str
+    span: range
+    precision: np.ndarray
+    means: np.ndarray  # each row, times the coefficients, is the mean of a curve, which is held at zero
+
+
 class Encoding(ABC):
     """The columns of a fit. It is saved with the model, which puts new data in the same columns."""
 
     width: int  # reference levels included
     categories: Sequence[Category] = ()
     crossings: Sequence[Crossing] = ()
+    priors: Sequence[Prior] = ()
     gaps: Sequence[Gap] = ()
     gap_levels: Sequence[int] = ()  # the column of each category's missing values
     has_units: bool = False  # whether each column has a unit of its own, as in a table and unlike in an image

@@ -16,19 +16,28 @@ from polyak.engine.rows import Coded, Dense, Rows, Sparse, frozen
 from polyak.errors import InputError
 from polyak.features import coding
 from polyak.features.columns import Column, Schema
-from polyak.features.dataset import Category, Crossing, Encoding, Gap, TermSpan
+from polyak.features.dataset import Category, Crossing, Encoding, Gap, Prior, TermSpan
 from polyak.features.formula.variables import Derived, Variable, derived_schema, quoted
 from polyak.features.levels import GAP, JOINT
-from polyak.features.terms import UNSEEN, AnyTerm, Factor, GapFlag, Number, Term
+from polyak.features.smooth.terms import Curve, Smooth
+from polyak.features.terms import UNSEEN, Factor, GapFlag, Hashed, Number, OneHot, Pair, PolyColumn, Product, Term
 from polyak.io.reading import Layout
 
 _FAR = 2  # fitted ranges beyond either end. New rows of a long-tailed column seldom get that far, but other units do.
 _BAND = 8192  # rows that stay in cache while one term after another reads its column of them
+_BAND_VALUES, _LEAST_BAND = 100_000, 4096  # the same for the slots that they write, unless Python would then cost more
+
+AnyTerm = Number | PolyColumn | GapFlag | OneHot | Pair | Hashed | Product | Smooth | Curve  # that a file may hold
+
+
+def storage_order(term: Term) -> tuple[bool, bool, bool]:
+    """Terms of one column come first, led by each `Number`, as `Coded` rows keep them. Smooths come last."""
+    return isinstance(term, Smooth), term.factor is not None, not isinstance(term, Number)
 
 
 @dataclass(frozen=True)
 class TableEncoding(Encoding):
-    """The terms of one column come first, led by each `Number`, as `Coded` rows keep them."""
+    """Its terms are in `storage_order`."""
 
     columns: tuple[Column, ...]  # those that new data must have, in the order of the input
     terms: tuple[AnyTerm, ...]
@@ -65,8 +74,17 @@ class TableEncoding(Encoding):
 
     @cached_property
     def factors(self) -> list[Factor]:
-        """There is one for each term that has levels."""
-        return [term.factor for term in self.terms if term.factor is not None]
+        """These are the factors of each term in turn."""
+        return [factor for term in self.terms for factor in term.factors]
+
+    @cached_property
+    def singles(self) -> int:
+        """So many of the terms have one column each."""
+        return sum(storage_order(term)[:2] == (False, False) for term in self.terms)
+
+    @cached_property
+    def priors(self) -> Sequence[Prior]:  # type: ignore[override]
+        return [Prior(term.call, span, *term.prior()) for term, span in self._spans(Smooth)]
 
     @cached_property
     def starts(self) -> list[int]:
@@ -154,9 +172,10 @@ class TableEncoding(Encoding):
 
     def rows(self, numbers: np.ndarray, positions: Sequence[np.ndarray], *, complete: bool) -> Rows:
         """Make rows from a column for each of `numbers`, `complete` if free of NaN, and a position in each factor."""
-        if not self.factors:
+        if self.singles == len(self.terms):
             return Dense(frozen(self._dense(numbers, complete)))
-        if len(self.factors) > len(self.categories) or any(position.min() == UNSEEN for position in positions):
+        is_coded = self.singles + len(self.categories) == len(self.terms)
+        if not is_coded or any(position.min() == UNSEEN for position in positions):
             return self.compressed(*self.entries(numbers, positions))
         codes = np.empty((len(numbers), len(positions)), np.int32)
         for k, category in enumerate(self.categories):
@@ -164,21 +183,29 @@ class TableEncoding(Encoding):
         return Coded(frozen(self._dense(numbers, complete)), frozen(codes.view(np.uint32)), self.width)
 
     def entries(self, numbers: np.ndarray, positions: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the column, or `UNSEEN`, and the value that each term gives each row."""
-        count, by_name = len(self.terms) - len(positions), self._by_name(numbers)
-        columns = np.empty((len(numbers), len(self.terms)), np.int32)
-        values = np.empty(columns.shape)
-        columns[:, :count], values[:, :count] = np.arange(count), self._dense(numbers, False)
-        for k, position in enumerate(positions, count):
-            columns[:, k] = np.where(position == UNSEEN, UNSEEN, position + self.starts[k])
-            values[:, k] = self.terms[k].values(by_name)
+        """Return the column, or `UNSEEN`, and the value in each slot of each row."""
+        slots = list(accumulate((term.slots for term in self.terms), initial=0))
+        columns, values = np.empty((len(numbers), slots[-1]), np.int32), np.empty((len(numbers), slots[-1]))
+        firsts, length = (
+            np.repeat(self.starts[:-1], np.diff(slots)),
+            max(_LEAST_BAND, _BAND_VALUES // max(slots[-1], 1)),
+        )
+        for band in (slice(start, start + length) for start in range(0, len(numbers), length)):
+            by_name, remaining = self._by_name(numbers[band]), (position[band] for position in positions)
+            columns[band], values[band, : self.singles] = firsts, self._dense(numbers[band], False)
+            for k, term in enumerate(self.terms[self.singles :], self.singles):
+                own = band, slice(slots[k], slots[k + 1])
+                term.write(by_name, [next(remaining) for _ in term.factors], columns[own], values[own])
         return columns, values
 
     def compressed(self, columns: np.ndarray, values: np.ndarray) -> Sparse:
         """This is the only storage in which a row can lack a level, or hold something other than 1 in it."""
-        stored = columns != UNSEEN
-        starts = np.concatenate([[0], np.cumsum(stored.sum(axis=1))])
-        return Sparse(frozen(values[stored]), frozen(columns[stored], np.uint32), frozen(starts, np.uint64), self.width)
+        counts = np.full(len(columns), columns.shape[1])
+        if columns.min(initial=0) == UNSEEN:
+            stored = columns != UNSEEN
+            counts, columns, values = stored.sum(axis=1), columns[stored], values[stored]
+        starts = frozen(np.r_[0, np.cumsum(counts)], np.uint64)
+        return Sparse(frozen(values.ravel()), frozen(columns.ravel(), np.int32).view(np.uint32), starts, self.width)
 
     def to_state(self) -> dict[str, Any]:
         return {"kind": "table", **msgspec.to_builtins(self)}
@@ -197,13 +224,13 @@ class TableEncoding(Encoding):
             raise ValueError("its numbers are not its numeric columns")
         if len(schema) < len(encoding.columns + encoding.derived) or not all(math.isfinite(t.fill) for t in numbers):
             raise ValueError("a column appears twice, or its mean is not finite")
-        if list(terms) != sorted(terms, key=lambda term: (term.factor is not None, not isinstance(term, Number))):
+        if list(terms) != sorted(terms, key=storage_order):
             raise ValueError("its terms are out of order")
         for term in terms:
-            keyed = term.factor.columns if term.factor else ()
+            keyed = [name for factor in term.factors for name in factor.columns]
             if any(name not in schema or (schema[name].kind == "category") != (name in keyed) for name in term.columns):
                 raise ValueError(f"the term {term.columns} reads a column that is unknown or of another kind")
-            if term.factor and len(term.factor.places) < term.width:
+            if any(len(factor.places) < factor.width for factor in term.factors):
                 raise ValueError(f"the term {term.columns} has a level twice")
         return encoding
 
@@ -219,7 +246,7 @@ class TableEncoding(Encoding):
 
     def _dense(self, numbers: np.ndarray, complete: bool) -> np.ndarray:
         """Evaluate the terms that have one column each."""
-        count, terms = numbers.shape[1] - len(self.hidden), self.terms[: len(self.terms) - len(self.factors)]
+        count, terms = numbers.shape[1] - len(self.hidden), self.terms[: self.singles]
         if complete and len(terms) == count == numbers.shape[1]:
             return numbers
         dense, fills = np.empty((len(numbers), len(terms))), np.array([term.fill for term in self.numbers[:count]])

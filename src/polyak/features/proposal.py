@@ -15,7 +15,7 @@ from msgspec import structs
 from polyak.errors import InputError
 from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema
-from polyak.features.encoding import TableEncoding
+from polyak.features.encoding import TableEncoding, storage_order
 from polyak.features.formula.algebra import Cross
 from polyak.features.formula.variables import Derived, TermFunction, Variable, quoted
 from polyak.features.levels import GAP, in_order, one_spelling
@@ -41,8 +41,8 @@ def propose(tallies: FeatureTallies, schema: Schema, reader: SchemaReader, notes
     terms = list({id(term): term for term in lowered}.values())  # a call may bring one of `mains` along
     used = {own.name for variable in variables.values() for own in variable.tallied}
     terms += _gap_flags(tallies, [variable for variable in kept.values() if variable.name in used], notes)
-    terms.sort(key=lambda term: (term.factor is not None, not isinstance(term, Number), isinstance(term, Product)))
-    if tallies.hash_bits is not None and not any(term.factor for term in terms):
+    terms.sort(key=lambda term: (*storage_order(term), isinstance(term, Product)))
+    if tallies.hash_bits is not None and not any(term.factors for term in terms):
         raise InputError("`hash_bits` applies to categories, and the table has none")
 
     needed = {own.name: own for variable in variables.values() for own in variable.needs}

@@ -6,7 +6,7 @@ growing, merging and saving are the same for all.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import repeat
 from typing import Annotated
@@ -41,6 +41,16 @@ class Term(Struct, tag=str.lower, dict=True, omit_defaults=True, forbid_unknown_
         return None
 
     @property
+    def factors(self) -> tuple["Factor", ...]:
+        """These find the levels that it needs of each row."""
+        return () if self.factor is None else (self.factor,)
+
+    @property
+    def slots(self) -> int:
+        """This many of its columns are stored in each row."""
+        return 1
+
+    @property
     def width(self) -> int:
         return 1 if self.factor is None else len(self.factor.levels)
 
@@ -58,6 +68,11 @@ class Term(Struct, tag=str.lower, dict=True, omit_defaults=True, forbid_unknown_
 
     def values(self, numbers: Numbers) -> np.ndarray | float:
         return 1.0
+
+    def write(self, numbers: Numbers, positions: Sequence[np.ndarray], columns: np.ndarray, values: np.ndarray) -> None:
+        """Write its slots of some rows. `columns` arrive holding its first, and `positions` are those in `factors`."""
+        columns[:, 0] = np.where(positions[0] == UNSEEN, UNSEEN, columns[:, 0] + positions[0])
+        values[:, 0] = self.values(numbers)
 
 
 class OfColumn(Term):
@@ -314,6 +329,3 @@ class Product(Term):
 
 def crossed(factors: list[OneHot]) -> OneHot | Pair:
     return Pair(factors[0], crossed(factors[1:])) if factors[1:] else factors[0]
-
-
-AnyTerm = Number | PolyColumn | GapFlag | OneHot | Pair | Hashed | Product  # those that a model file may hold

@@ -31,6 +31,7 @@ class Bread:
         sizes = np.sqrt(np.maximum(matrix.diagonal(), 0))
         triangle, order = _pivoted_cholesky(matrix, sizes * free, _SINGULAR)
         self.rank, self._least_pivot = triangle.shape[1], triangle.diagonal().min(initial=1)
+        self.df = float(self.rank)  # the parameters that are fitted, less whatever priors take away
         live, self.root = order[: self.rank], np.zeros((len(free), self.rank))
         if self.rank:
             self.root[live] = lapack.dtrtri(triangle[: self.rank], lower=True)[0].T / sizes[live, None]

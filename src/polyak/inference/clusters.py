@@ -35,7 +35,7 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
     if (count := int(np.count_nonzero(sizes))) < 2:
         return "all the rows are in one cluster"
     screen = bread if kind == "robust" and count > _FEW else None
-    high = 0.0 if count <= _FEW else np.clip(STANDS_OUT * bread.rank / scorer.outputs / count, *_HIGH)
+    high = 0.0 if count <= _FEW else np.clip(STANDS_OUT * bread.df / scorer.outputs / count, *_HIGH)
     matrix, spread, leverages = np.zeros(sums.hessian.shape), np.zeros(design.width), np.zeros(len(sizes))
     influential = []
     for turn in turns(len(sizes), len(matrix)):
@@ -49,7 +49,7 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
     # A column that occurs in one cluster is an effect nested in it, whose noise no residual shows.
     nested = np.tile(np.r_[False, (spread == 1) & (design.centring.centre == 0)], scorer.outputs)
     alone = sums.hessian[:, nested] / np.sqrt(np.maximum(sums.hessian.diagonal()[nested], TINY))
-    fitted = max(bread.rank - np.count_nonzero(nested), 1) if kind == "robust" else bread.rank
+    fitted = max(bread.df - np.count_nonzero(nested), 1) if kind == "robust" else bread.df
     factor = 1.0 if kind == "hc0" else count / (count - 1) * (sums.observations - 1) / (sums.observations - fitted)
     # A coefficient has only those clusters to go on in which its column occurs.
     df = np.tile(np.maximum(with_references(design, np.r_[count, spread]) - 1, 1), scorer.outputs)

@@ -66,6 +66,7 @@ class ErrorBars:
     bread: np.ndarray = field(default_factory=_no_matrix)
     scarcity: np.ndarray = field(default_factory=_no_matrix)
     most_df: float = NORMAL_DF
+    block_p: np.ndarray = field(default_factory=partial(np.empty, 0))  # the test of each term that has a prior
     noise: float | None = None  # how far above f* sampling alone puts the objective of the true parameters
 
     def withhold(self, parameters: np.ndarray, cause: Cause) -> None:

@@ -7,10 +7,12 @@ import numpy as np
 from polyak.inference.bread import Bread, square_root
 from polyak.inference.error_bars import LEAST_DF, NORMAL_DF, Cause, ErrorBars, Identified
 from polyak.inference.leverage import Leverage, Meat
+from polyak.inference.priors import p_value, prior_sums
 from polyak.inference.sums import TINY, Scorer, Sums, estimated
 from polyak.io.block import Block
 from polyak.io.source import add_up
 from polyak.objective.centring import Centring
+from polyak.objective.penalty import QuadraticBlock
 from polyak.objective.rows import DesignRows
 
 PRIOR_SHARE = 0.05  # of a variance that a ridge may supply
@@ -37,6 +39,12 @@ class Estimate:
     identified: Identified = field(default_factory=Identified)
     converged: bool = False  # whether the solver has shown this, so that the gradient need not
     rounding: float = 0.0  # a dispersion for rounding error, or a perfect fit would find that significant
+    blocks: tuple[QuadraticBlock, ...] = ()  # the priors of terms such as smooth curves
+
+    @property
+    def shrunk_df(self) -> float:
+        """How many of the parameters' degrees of freedom the priors take away."""
+        return sum(len(block.positions(self.free)) - block.df for block in self.blocks)
 
     def from_held(self, held: Block, settled: Sums | None = None) -> ErrorBars | str:
         """Return the error bars, or why there are none, from some rows at hand and the sums over all the others."""
@@ -55,9 +63,11 @@ class Estimate:
         """Invert the Hessian, or say why the rows cannot support error bars."""
         if not np.isfinite(sums.hessian).all():
             return "the loss overflowed on some rows"
-        bread = Bread(sums, self.centring, estimated(self.free), self._ridge(sums), self.identified.basis)
-        count, columns = sums.observations, bread.rank / self.scorer.outputs
-        scarce = f"{count:,.0f} observations are too few for {bread.rank:,} parameters"
+        held = sums._replace(hessian=sums.hessian + self._priors(sums)[0]) if self.blocks else sums
+        bread = Bread(held, self.centring, estimated(self.free), self._ridge(sums), self.identified.basis)
+        bread.df -= self.shrunk_df
+        count, columns = sums.observations, bread.df / self.scorer.outputs
+        scarce = f"{count:,.0f} observations are too few for {bread.df:,.0f} parameters"
         overfitted = self.scorer.loss.classifies and _CLASSIFIER_COLUMNS < columns > count / _CLASSIFIER_ROWS
         if count <= columns or not columns or overfitted:
             return scarce
@@ -68,7 +78,7 @@ class Estimate:
     def classical(self, sums: Sums, bread: Bread) -> Meat:
         if self.scorer.loss.unit_dispersion:
             return Meat(self.kind, "classical (inverse information)", 1.0)
-        df = sums.observations - bread.rank
+        df = sums.observations - bread.df
         dispersion = sums.pearson / sums.information * sums.observations / df
         return Meat(self.kind, f"classical (inverse information, dispersion {dispersion:.5g})", dispersion, df, df)
 
@@ -76,12 +86,13 @@ class Estimate:
         if not np.isfinite(meat.matrix).all():
             return _OVERFLOW
         if isinstance(meat.matrix, np.ndarray):
-            whitened = bread.root.T @ square_root(meat.matrix + self.rounding * sums.hessian)
+            spread = self._priors(sums)[1] if self.blocks else 0.0
+            whitened = bread.root.T @ square_root(meat.matrix + self.rounding * sums.hessian + spread)
             if self.kind == "robust" and self.scorer.loss.can_separate:
                 whitened = _floored(whitened, sums, bread)
             root, trace = bread.reported_root @ whitened, np.vdot(whitened, whitened)
         else:
-            root, trace = bread.reported_root * np.sqrt(meat.matrix + self.rounding), meat.matrix * bread.rank
+            root, trace = bread.reported_root * np.sqrt(meat.matrix + self.rounding), meat.matrix * bread.df
         stderr = np.sqrt(np.vecdot(root, root))
         if not np.isfinite(stderr).all():
             return _OVERFLOW
@@ -101,6 +112,7 @@ class Estimate:
             most_df=float(min(meat.most_df, NORMAL_DF)),
             noise=float(trace) / (2 * sums.weight),
         )
+        bars.block_p = np.array([self._tested(block, bars, bread, sums) for block in self.blocks])
         for cause, directions in sorted(null.items()):
             bars.withhold(np.count_nonzero(directions, axis=1) > 0, cause)
         return self._judged(bars, sums, bread, meat, stderr / np.sqrt(bread.variances))
@@ -109,6 +121,8 @@ class Estimate:
         """Withhold what a ridge, a lone row or an early stop would spoil. `stderr` is in the units of the response."""
         ridge = self._ridge(sums)
         pull = ridge * estimated(self.scorer.theta)
+        if self.blocks and not self.converged:
+            pull = pull + self._priors(sums)[0] @ estimated(self.scorer.theta)
         if ridge.any():
             shrunk = (ridge @ bread.response**2 > PRIOR_SHARE) | (np.abs(pull @ bread.response) > RIDGE_BIAS * stderr)
             bars.withhold(self._padded(shrunk), Cause.SHRUNK)
@@ -126,6 +140,15 @@ class Estimate:
             return UNCONVERGED
         bars.withhold(given & (distances > _FAR_ALONE), Cause.UNCONVERGED)
         return bars
+
+    def _priors(self, sums: Sums) -> np.ndarray:
+        return prior_sums(self.blocks, sums.weight, self.free.shape[1], self.scorer.outputs)
+
+    def _tested(self, block: QuadraticBlock, bars: ErrorBars, bread: Bread, sums: Sums) -> float:
+        own = block.positions(self.free)
+        inverse, root = bread.root[own - (self.free.size - len(bread.root))], bars.root[own]
+        theta = self.scorer.theta.ravel()[own]
+        return p_value(block, theta, sums.weight * inverse @ inverse.T, root @ root.T, bars.most_df)
 
     def _ridge(self, sums: Sums) -> np.ndarray:
         return estimated(self.l2 * sums.weight * self.free)

@@ -59,7 +59,7 @@ class Leverage:
 
     @property
     def mean(self) -> float:
-        return min(self.bread.rank / self.scorer.outputs / self.sums.observations, 0.5)
+        return min(self.bread.df / self.scorer.outputs / self.sums.observations, 0.5)
 
     @property
     def inflation(self) -> float:

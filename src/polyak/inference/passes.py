@@ -35,7 +35,8 @@ def from_passes(
 ) -> ErrorBars | str:
     """`single` allows a first try in float32, which may cost a pass and the fourth digit of a standard error."""
     scorer, kind = estimate.scorer, estimate.kind
-    searched = design.size * estimate.free.size >= _ALL_EXACT and design.size >= _MOSTLY_HIGH * design.width
+    columns = design.width - estimate.shrunk_df / scorer.outputs
+    searched = design.size * estimate.free.size >= _ALL_EXACT and design.size >= _MOSTLY_HIGH * columns
     with_meat = clusters is None and (kind == "hc0" or (kind == "robust" and searched))
     costly = design.stored**2 / design.size > _SINGLE_PRODUCTS and design.width > _SINGLE_COLUMNS
     wanted: dict[str, Any] = {"meat": with_meat, "gradient": not estimate.converged}

@@ -47,6 +47,7 @@ class Fitted:
     history: np.recarray  # with fields passes, seconds, objective and gap
     plan: list[str] = field(default_factory=list)  # each solver that ran, and why
     details: dict[str, float] = field(default_factory=dict)  # such as the chosen step or the progressive loss
+    shrinkage: dict[str, dict[str, float]] = field(default_factory=dict)  # df, sd and p of each s() and re() term
     notes: list[str] = field(default_factory=list)
     # Of the summed loss, for the columns less `centre`: what a stream needs in order to go on. See `api/start.py`.
     curvature: np.ndarray | None = None

@@ -1,17 +1,33 @@
 """The penalty: ½ Σ l2ⱼ wⱼ² + Σ l1ⱼ |wⱼ| + ½ Σ wᵀSw over blocks of columns, with bounds on each coefficient."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 
-class QuadraticBlock(NamedTuple):
-    """½ wᵀ·matrix·w for some consecutive parameters w, such as those of a smooth curve."""
+@dataclass(frozen=True)
+class QuadraticBlock:
+    """½ strength·wᵀ·shape·w + ½ ‖constraints·w‖² for some consecutive parameters w, such as those of a smooth curve.
+
+    Its first part is a normal prior. Its second pins the directions that `shape` leaves free and other terms mimic.
+    """
 
     parameters: slice
-    matrix: np.ndarray  # positive semi-definite
+    shape: np.ndarray  # positive semi-definite
+    strength: float = 1.0
+    constraints: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
+    df: float = np.nan  # once the strength has been chosen: the effective degrees of freedom that it leaves,
+    noise: float = np.nan  # and the dispersion over the total weight, which turns the strength into a precision
+
+    @cached_property
+    def matrix(self) -> np.ndarray:
+        return self.strength * self.shape + (self.constraints.T @ self.constraints if len(self.constraints) else 0)
+
+    def positions(self, free: np.ndarray) -> np.ndarray:
+        """Where its parameters lie in the flattened theta, for the outputs that are not held at zero."""
+        return np.arange(free.size).reshape(free.shape)[free.any(axis=1), self.parameters].ravel()
 
 
 @dataclass(frozen=True)
@@ -57,6 +73,11 @@ class Penalty:
     def is_none(self) -> bool:
         return self.smooth and not (self.blocks or self.l2.any())
 
+    @property
+    def is_prior(self) -> bool:
+        """Whether it is nothing but blocks, if that. Error bars can allow for those, as they stand for priors."""
+        return self.is_none or (self.smooth and not self.l2.any())
+
     @cached_property
     def is_ridge(self) -> bool:
         """Whether it is nothing but an l2 term on every coefficient."""
@@ -71,8 +92,8 @@ class Penalty:
     def diagonal(self) -> np.ndarray:
         """The diagonal of its curvature."""
         diagonal = self.l2.copy() if self.blocks else self.l2
-        for parameters, matrix in self.blocks:
-            diagonal[parameters] += matrix.diagonal()
+        for block in self.blocks:
+            diagonal[block.parameters] += block.matrix.diagonal()
         return diagonal
 
     def with_l2(self, l2: np.ndarray) -> "Penalty":
@@ -90,8 +111,8 @@ class Penalty:
     def gradient(self, theta: np.ndarray) -> np.ndarray:
         """The gradient of the quadratic part."""
         gradient = self.l2 * theta
-        for parameters, matrix in self.blocks:
-            gradient[:, parameters] += theta[:, parameters] @ matrix
+        for block in self.blocks:
+            gradient[:, block.parameters] += theta[:, block.parameters] @ block.matrix
         return gradient
 
     def add_curvature(self, hessian: np.ndarray) -> None:
@@ -100,8 +121,8 @@ class Penalty:
         for first in range(0, len(hessian), size):
             own = hessian[first : first + size, first : first + size]
             own.flat[:: size + 1] += self.l2
-            for parameters, matrix in self.blocks:
-                own[parameters, parameters] += matrix
+            for block in self.blocks:
+                own[block.parameters, block.parameters] += block.matrix
 
     def slope_along(self, direction: np.ndarray, side: np.ndarray) -> float:
         """The l1 terms' slope in a direction, where each coefficient has the sign that it has in `side`."""
@@ -141,7 +162,7 @@ class Penalty:
     def least_with(self, slopes: np.ndarray, free: np.ndarray, ceiling: float) -> float:
         """A lower bound on slopes·w + penalty(w) over coefficients w whose penalty is at most `ceiling`, or −∞."""
         g = slopes[:, 1:] * free[:, 1:]
-        l2, l1, lower, upper = (field[1:] for field in (self.l2, self.l1, self.lower, self.upper))
+        l2, l1, lower, upper = (part[1:] for part in (self.l2, self.l1, self.lower, self.upper))
         if self.smooth:
             return -float(np.vdot(g, g / l2)) / 2 if l2.all() else -np.inf
         # An l1 term alone gives −∞ once |g| exceeds it by a hair. Raising it by a factor 1 + s, and taking s·ceiling

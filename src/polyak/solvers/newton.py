@@ -51,7 +51,7 @@ def allows_matrix(problem: Problem, smallest: int = _SMALL_MATRIX) -> bool:
 
 def splits_by_output(problem: Problem, thorough: bool = False) -> bool:
     """Whether a softmax drops the coupling between its classes. If `thorough`, it does so only where it must."""
-    limit = MATRIX_LIMIT if thorough else _WHOLE_PARAMETERS * (2 if problem.penalty.is_none else 1)
+    limit = MATRIX_LIMIT if thorough else _WHOLE_PARAMETERS * (2 if problem.penalty.is_prior else 1)
     return problem.outputs > 1 and (problem.free.size > limit or (problem.outputs > _WHOLE_CLASSES and not thorough))
 
 
@@ -66,7 +66,7 @@ def prefers_matrix(problem: Problem) -> bool:
         return False
     rebuilds = 1 if problem.loss.quadratic else _USUAL_REBUILDS
     affordable = SMOOTHING_PASSES if problem.loss.kinked else DIAGONAL_PASSES
-    return problem.penalty.is_none or rebuilds * rebuild_cost(problem) < affordable
+    return problem.penalty.is_prior or rebuilds * rebuild_cost(problem) < affordable
 
 
 class NewtonModel(CurvatureModel):
@@ -202,7 +202,9 @@ class NewtonModel(CurvatureModel):
         else:
             self.lbfgs.learn(previous, point)
 
-    def _rebuild(self, point: Point) -> None:
+    def measure_hessian(self, point: Point) -> np.ndarray:
+        """The loss's Hessian, as one block or as one for each output, from the rows drawn on the way to this point."""
+        self.sample = point.collected or self.sample
         hessian, (count, size) = Hessian.at(self.problem, point.theta, self.damping, self.single), point.theta.shape
         if self.by_output:
             blocks = own = self.total(hessian.blocks, self.rebuild.per_row)
@@ -211,7 +213,10 @@ class NewtonModel(CurvatureModel):
             own = blocks if count == 1 else np.einsum("kikj->kij", blocks.reshape(count, size, count, size))
         shares_factor = count == 1 and self.problem.penalty.smooth
         self._remember(own, not shares_factor and (self.single or not self.exact))
-        if not self._factorise(blocks, point.value):
+        return blocks
+
+    def _rebuild(self, point: Point) -> None:
+        if not self._factorise(self.measure_hessian(point), point.value):
             self.single = False
             self._rebuild(point)
         if not self.by_output or self._is_outdated(point.value):

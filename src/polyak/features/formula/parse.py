@@ -18,15 +18,17 @@ from polyak.features.formula.expressions import CALENDAR, OF_NUMBERS, OF_PAIRS, 
 from polyak.features.formula.poly import Poly
 from polyak.features.formula.syntax import sides, summands, tree_of, written
 from polyak.features.formula.variables import Derived, Named, TermFunction, Variable
+from polyak.features.smooth.calls import ShrunkCall, SmoothCall
 
 FUNCTIONS: dict[str, type[Variable]] = {
     "C": AsCategory,
     "bins": Bins,
     "poly": Poly,
+    "s": SmoothCall,
+    "re": ShrunkCall,
 }
 # What users of R and statsmodels will try, and what to write here.
 _ELSEWHERE = {
-    "re": "re() is not supported: give the category as a term, with `l2` to shrink it",
     "offset": "give an offset as the option `offset`, or as `exposure` if it is a logarithm",
     "cbind": "give the proportion on the left side, and the trials as `weights`",
     "Q": "put a name in backquotes, as in `unit price`",

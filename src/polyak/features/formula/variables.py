@@ -35,6 +35,7 @@ class Variable:
     levels: Sequence[str] = ()  # their order, if it is a category that has one
     reference: str | None = None
     is_truth = False  # whether it is sure to be true or false, whatever the table holds
+    has_prior = False  # whether the fit chooses how far to shrink its terms
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ def from_version_1(content: dict[str, Any]) -> None:
         return
     matrix, centre, df, causes = bars.pop("matrix"), bars.pop("shift"), bars.pop("freedom"), bars["causes"].ravel()
     bars |= dict.fromkeys(("root", "null", "bread", "scarcity"), np.empty((0, 0))) | {"df": df, "most_df": NORMAL_DF}
+    bars["block_p"] = np.empty(0)
     if matrix.size:
         root = Centring(centre).uncentred(square_root(matrix).T.reshape(-1, *df.shape)).reshape(-1, df.size).T
         # A contrast takes the df of its coefficients, by their shares of its variance, and none if one has none.

@@ -1,0 +1,151 @@
+"""`smooth=True`: write the formula of an additive model for a table, with the pairs of columns that help it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from itertools import combinations
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from polyak.api.options import Options
+from polyak.api.progress import Progress
+from polyak.api.task import Task
+from polyak.engine.loss import CURVATURE, SLOPE
+from polyak.engine.rows import Dense
+from polyak.engine.select import select_columns
+from polyak.errors import InputError
+from polyak.features.dataset import TermSpan
+from polyak.features.encoding import TableEncoding
+from polyak.features.smooth.terms import Smooth
+from polyak.features.terms import Factor, GapFlag, Number
+from polyak.io.arrays import matrix_rows
+from polyak.io.read import can_reread, is_matrix
+from polyak.model.fitted import Fitted
+from polyak.objective.rows import DesignRows
+from polyak.solvers.smoothing import rounded
+
+_GLANCE_ROWS, _PAIR_ROWS = 5000, 100_000  # to see whether a number has more than two values, and to score pairs
+_WEEK, _YEAR = 7, 365  # days; a calendar term needs more than one turn of its cycle to be told from the trend
+_MOST_PAIRS, _MOST_COLUMNS = 12, 30  # the pairs that are added, and the strongest columns that they are sought among
+_MOST_PARAMETERS, _MOST_CELLS = 2000, 600  # in the whole model once it has pairs, and in one pair
+_BINS, _AXIS_CELLS = 8, 12  # along a number: when a pair is scored, and at most when it is fitted
+_LEAST_GAIN = 3.0  # in log marginal likelihood, which one pair of noise in a hundred reaches
+_PRIOR_ROWS = 4.0 ** np.arange(1, 7)  # the strengths, in rows a cell, at which a pair is scored
+_ROUGH = 1e-4  # the tolerance of the fit whose residuals are searched
+_DAMPING = 0.01
+
+
+def as_table(data: Any) -> Any:
+    """A formula needs names, so a matrix gets those that its coefficients would have."""
+    if is_matrix(data):
+        if not isinstance(rows := matrix_rows(data), Dense):
+            raise InputError("`smooth` is for tables and dense matrices, and this matrix is sparse")
+        return {f"x{j}": column for j, column in enumerate(rows.matrix.T)}
+    if not can_reread(data):
+        raise InputError("`smooth` reads the data three times, which a pipe or an iterator cannot give: save it first")
+    return data
+
+
+def choose_formula(
+    opened: Callable[[Options], AbstractContextManager[tuple[Task, Progress]]],
+    fit: Callable[[Task, Progress], Fitted],
+    options: Options,
+) -> Options:
+    """Return the options with a formula in place of `smooth`. One reading finds the columns, and another the pairs."""
+    with opened(replace(options, smooth=False)) as (task, _):
+        variables = _main_terms(task)
+
+    def stating(terms: Iterable[str], **changes: Any) -> Options:
+        return replace(options, smooth=False, formula="~ " + (" + ".join(terms) or "1"), **changes)
+
+    if len(variables) < 2:
+        return stating(variables)
+    with opened(stating(variables, inference=None, tol=_ROUGH, start=None)) as (task, progress):
+        return stating([*variables, *_helpful_pairs(task, fit(task, progress), variables)])
+
+
+def _main_terms(task: Task) -> dict[str, str]:
+    """A term for each column of a table that was read with the default formula, and how its variable is written."""
+    encoding, terms = task.dataset.encoding, {}
+    if not isinstance(encoding, TableEncoding):
+        raise InputError("`smooth` needs a table or a matrix in memory, and these rows have no named columns")
+    block, count = task.problem.design.sample(_GLANCE_ROWS).block, len(encoding.numbers)
+    numbers = DesignRows.uncentred(block._replace(rows=select_columns(block.rows, np.arange(count)))).dense()[:, 1:]
+    for label, span, _, (term, *_) in encoding.term_spans():
+        if isinstance(term, Number):
+            values = np.setdiff1d(
+                numbers[:, span.start], [term.fill] * any(g.column == span.start for g in encoding.gaps)
+            )
+            terms[f"s({label})" if len(values) > 2 else label] = label
+            if encoding.schema[term.column].kind == "date" and len(values):
+                terms |= {f"re({part}({label}))": f"{part}({label})" for part in _calendar_parts(values)}
+        elif not isinstance(term, GapFlag):
+            terms[f"re({label})" if isinstance(term, Factor) else label] = label
+    return terms
+
+
+def _helpful_pairs(task: Task, model: Fitted, variables: dict[str, str]) -> list[str]:
+    """The pairs whose cells best explain what the main terms leave over, as terms of a formula."""
+    problem = rounded(task.problem)
+    rows = problem.design.sample(_PAIR_ROWS)
+    terms = rows.terms(
+        model.loss.smoothed(getattr(problem.loss, "width", 0)), rows.centring.centred(model.theta), _DAMPING
+    )
+    slopes, curvatures = terms[SLOPE] * rows.weights, terms[CURVATURE] * rows.weights
+    dispersion = np.vdot(slopes, slopes) / max(curvatures.sum(), 1e-300)
+    mains = [_Main.of(span, rows, model) for span in model.encoding.term_spans() if span.label in variables]
+    mains = sorted(filter(None, mains), key=lambda main: (-main.effect, main.label))[:_MOST_COLUMNS]
+    pairs = [(a, b) for a, b in combinations(mains, 2) if a.cells * b.cells <= _MOST_CELLS]
+    gains = [_gain(a, b, slopes, curvatures, dispersion) if dispersion > 0 else 0.0 for a, b in pairs]
+    chosen, room = list[str](), _MOST_PARAMETERS / problem.outputs - model.encoding.width
+    for k in np.argsort(gains)[::-1]:
+        a, b = pairs[k]
+        if gains[k] > _LEAST_GAIN and len(chosen) < _MOST_PAIRS and a.cells * b.cells <= room:
+            chosen.append(f"s({variables[a.label]}, {variables[b.label]})")
+            room -= a.cells * b.cells
+    return chosen
+
+
+class _Main(NamedTuple):
+    label: str
+    codes: np.ndarray  # each row's level, or its bin along a number
+    cells: int  # that it would have along its side of a pair
+    effect: float  # the variance of its share of the margins
+
+    @classmethod
+    def of(cls, span: TermSpan, rows: DesignRows, model: Fitted) -> "_Main | None":
+        """Weighting a term's columns by their positions gives each row's level, or its place among the knots."""
+        (term, *_), own = span.terms, slice(span.span.start + 1, span.span.stop + 1)
+        if not isinstance(term, Smooth | Number):
+            return None
+        theta = np.zeros((2, model.theta.shape[1]))
+        theta[0, own], theta[1, own] = np.arange(len(span.span)) + isinstance(term, Number), model.theta[-1, own]
+        places, shares = DesignRows.uncentred(rows.block).products(theta)
+        if isinstance(term, Number):
+            codes, cells = places > places.min(), 2
+        elif term.axes:
+            bins, cells = min(_BINS, term.width), min(_AXIS_CELLS, len(term.axes[0].knots))
+            codes = places * (bins / term.width)
+        else:
+            codes, cells = places, term.width
+        return cls(span.label, codes.astype(np.intp), cells, float(shares.var()))
+
+
+def _gain(a: _Main, b: _Main, slopes: np.ndarray, curvatures: np.ndarray, dispersion: float) -> float:
+    """The log marginal likelihood of an independent effect in each cell, at the best of a few strengths."""
+    cells = a.codes * (b.codes.max() + 1) + b.codes
+    scores, information = (np.concatenate([np.bincount(cells, own) for own in sums]) for sums in (slopes, curvatures))
+    priors = _PRIOR_ROWS[:, None] * curvatures.mean()
+    precisions = information + priors
+    return float((scores**2 / (dispersion * precisions) + np.log(priors / precisions)).sum(axis=1).max() / 2)
+
+
+def _calendar_parts(days: np.ndarray) -> Iterator[str]:
+    span = days.max() - days.min()
+    if span > _YEAR:
+        yield "month"
+    if span > _WEEK:
+        yield "weekday"
+    if span > 1 and np.ptp(days % 1) > 0:
+        yield "hour"

@@ -1,0 +1,193 @@
+"""s(), re() and smooth=True."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.formula.api as smf
+from scipy.interpolate import BSpline
+from scipy.optimize import minimize_scalar
+from support.examples import EVERY_LOSS, name_of, target
+
+import polyak
+from polyak.estimators import Regressor
+from polyak.features.smooth import splines
+from polyak.features.smooth.quantiles import Histogram
+
+FORMULA = "y ~ s(x) + w + re(g) + s(z, g)"
+
+
+def table(n=1500, seed=0, noise=0.5):
+    rng = np.random.default_rng(seed)
+    columns = {"x": rng.uniform(0, 6, n), "z": rng.lognormal(size=n), "g": rng.choice(list("abcde"), n)}
+    rows = pd.DataFrame(columns).assign(w=lambda rows: rows.x / 3 + rng.normal(size=n))
+    truth = np.sin(rows.x) + 0.5 * rows.w + (rows.g == "b")
+    return rows.assign(y=truth + noise * rng.normal(size=n)), truth
+
+
+@pytest.mark.parametrize("degree", [1, 2])
+def test_the_splines_are_scipys_and_stay_level_beyond_the_knots(degree):
+    knots, x = [0.0, 0.1, 0.15, 2.0, 50.0], np.r_[np.random.default_rng(0).lognormal(0, 2, 200), -5, 0, 2, 50, np.nan]
+    first, values = splines.evaluate(knots, degree, x)
+    ours = np.zeros((len(x), len(knots) + degree - 1))
+    np.put_along_axis(ours, first[:, None] + np.arange(degree + 1), values.T, axis=1)
+    theirs = BSpline.design_matrix(np.clip(x[:-1], 0, 50), np.pad(knots, degree, "edge"), degree).toarray()
+    np.testing.assert_allclose(ours, np.vstack([theirs, np.zeros(len(ours.T))]), atol=1e-14)
+
+
+@pytest.mark.parametrize("change", [np.exp, lambda x: x**3, lambda x: 1.7e9 + x], ids=["skewed", "signed", "far"])
+def test_quantiles_are_close_and_ignore_the_order_of_the_rows(change):
+    values = change(3 * np.random.default_rng(0).normal(size=60_000))
+    whole, merged = Histogram(), Histogram()
+    whole.add(np.r_[values, np.nan], np.empty(0))
+    for part in np.array_split(np.sort(values)[::-1], 7):
+        (own := Histogram()).add(part, np.ones(len(part)))
+        merged.merge(own)
+    np.testing.assert_array_equal(whole.quantiles(11), merged.quantiles(11))
+    assert len(whole.values) <= 8192
+    np.testing.assert_allclose(np.mean(values[:, None] < whole.quantiles(11), axis=0), np.linspace(0, 1, 11), atol=2e-3)
+
+
+def test_a_shrunk_category_is_statsmodels_mixed_model():
+    rng = np.random.default_rng(0)
+    g = rng.zipf(1.3, 3000) % 60
+    rows = pd.DataFrame({"g": g, "x": rng.normal(size=3000)})
+    rows["y"] = rows.x + 0.6 * rng.normal(size=60)[g] + rng.normal(size=3000)
+    model, peer = polyak.fit(rows, formula="y ~ x + re(C(g))"), smf.mixedlm("y ~ x", rows, groups="g").fit()
+    assert model.shrinkage["re(C(g))"]["sd"] == pytest.approx(peer.cov_re.iloc[0, 0] ** 0.5, rel=0.04)
+    np.testing.assert_allclose(model.predict(rows), peer.fittedvalues, atol=0.02)
+    assert (model.stderr[0], model.intercept_stderr) == pytest.approx(
+        peer.bse_fe[["x", "Intercept"]].tolist(), rel=0.06
+    )
+
+
+def test_the_smoothness_maximises_the_marginal_likelihood_of_the_gaussian_process():
+    rows = table(250)[0]
+    model = polyak.fit(rows, formula="y ~ s(x)")
+    (prior,), (term,) = model.encoding.priors, model.encoding.terms
+    knots = np.pad(term.axes[0].knots, 2, "edge")
+    basis, y = BSpline.design_matrix(rows.x, knots, 2).toarray(), rows.y - rows.y.mean()
+    basis -= basis.mean(axis=0)
+    sizes, axes = np.linalg.eigh(basis @ np.linalg.pinv(prior.precision, hermitian=True) @ basis.T)
+
+    def deviance(log_ratio):
+        variances = 1 + np.exp(log_ratio) * sizes
+        return (len(y) - 1) * np.log(np.sum((axes.T @ y) ** 2 / variances)) + np.log(variances).sum()
+
+    ratio = np.exp(minimize_scalar(deviance, bounds=(-15, 5)).x)
+    shares = ratio * sizes / (1 + ratio * sizes)
+    assert model.shrinkage["s(x)"]["df"] == pytest.approx(shares.sum(), rel=0.03)
+    np.testing.assert_allclose(model.predict(rows), rows.y.mean() + axes @ (shares * (axes.T @ y)), atol=0.01)
+
+
+def test_bands_and_slopes_cover_and_noise_is_seldom_significant():
+    bands, slopes, alarms = [], [], []
+    for seed in range(120):
+        rows, truth = table(400, seed)
+        model = polyak.fit(rows, formula="y ~ s(x) + w + g + s(z)")
+        low, high = model.predict_interval(rows).T
+        bands.append(np.mean((low <= truth) & (truth <= high)))
+        slopes.append(abs(model.coef[0] - 0.5) / model.stderr[0])
+        alarms.append(model.shrinkage["s(z)"]["p"])
+        assert model.shrinkage["s(x)"]["p"] < 1e-9
+    assert 0.93 < np.mean(bands) < 0.985
+    assert np.sqrt(np.mean(np.square(slopes))) == pytest.approx(1, abs=0.15)
+    assert np.mean(np.less(alarms, 0.05)) < 0.1 and 0.35 < np.median(alarms) < 0.65
+
+
+@pytest.mark.parametrize("loss", EVERY_LOSS, ids=name_of)
+def test_every_loss_finds_a_curve(loss):
+    x = np.random.default_rng(0).uniform(0, 6, 4000)
+    rows = pd.DataFrame({"x": x, "hidden": np.sin(2 * x), "y": target(loss, np.sin(2 * x)[:, None])})
+    curved, straight, known = (
+        polyak.fit(rows[:2000], formula=f"y ~ {term}", loss=loss).score(rows[2000:])["loss"]
+        for term in ("s(x)", "x", "hidden")
+    )
+    assert curved - known < 0.15 * (straight - known)
+
+
+def test_a_straight_line_stays_straight_and_outlying_rows_get_tame_predictions():
+    rng = np.random.default_rng(0)
+    x = rng.lognormal(0, 1.5, 2000)
+    model = polyak.fit({"x": x, "y": 3 * x + rng.normal(size=2000)}, formula="y ~ s(x)")
+    np.testing.assert_allclose(model.predict({"x": [0.01, 1, 50]}), [0.03, 3, 150], atol=0.7)
+    with pytest.warns(Warning, match="far outside"):
+        assert model.predict({"x": [1e9]}) == pytest.approx(model.predict({"x": [x.max()]}))
+
+
+def test_a_curve_for_each_level_has_its_own_height():
+    rows = table(3000)[0].assign(h=lambda rows: np.where(rows.g < "c", "u", "v"))
+    truth = np.where(rows.h == "u", np.sin(rows.x), 2 + rows.x / 3)
+    model = polyak.fit(rows.assign(y=truth + 0.3 * rows.w - 0.1 * rows.x), formula="y ~ s(x, by=h)")
+    assert model.formula == "y ~ h + s(x, by=h)"
+    assert np.std(model.predict(rows) - truth) < 0.05
+
+
+def test_the_model_is_the_same_by_every_route(tmp_path):
+    rows = table()[0]
+    model, shuffled = polyak.fit(rows, formula=FORMULA), rows.sample(frac=1, random_state=0)
+    expected = model.predict_interval(rows)
+    for k, part in enumerate((shuffled[:400], shuffled[400:])):
+        part.to_csv(tmp_path / f"{k}.csv", index=False)
+    model.save(tmp_path / "model")
+    for other in (polyak.load(tmp_path / "model"), polyak.fit(tmp_path / "*.csv", formula=model.formula)):
+        np.testing.assert_allclose(other.predict_interval(rows), expected, atol=1e-6)
+        assert other.shrinkage["s(x)"]["df"] == pytest.approx(model.shrinkage["s(x)"]["df"])
+    np.testing.assert_allclose(model.predict(rows[7:8]), model.predict(rows)[7:8])
+    changed = rows.assign(x=1e6 + 1000 * rows.x, y=rows.y * 1e4, g=rows.g.map(dict(zip("abcde", "qzkam", strict=True))))
+    np.testing.assert_allclose(
+        polyak.fit(changed, formula=FORMULA).predict_interval(changed) / 1e4, expected, atol=0.01
+    )
+
+
+def test_frequencies_equal_copies():
+    rows = table(500)[0].assign(k=np.arange(500) % 3 + 1)
+    counted = polyak.fit(rows, formula="y ~ s(x) + re(g)", weights="k", weight_kind="frequency")
+    copied = polyak.fit(rows.loc[rows.index.repeat(rows.k)], formula="y ~ s(x) + re(g)")
+    np.testing.assert_allclose(counted.predict_interval(rows), copied.predict_interval(rows), atol=1e-3)
+
+
+def test_rows_with_gaps_are_predicted_and_do_not_bias_the_slope():
+    rows, truth = table(4000)
+    rows.loc[rows.w > 2, "x"] = np.nan
+    model = polyak.fit(rows, formula="y ~ s(x) + w + g")
+    assert abs(model.coef[0] - 0.5) < 3 * model.stderr[0] < 0.05
+    assert np.std((model.predict(rows) - truth)[rows.x.isna()]) < 0.8
+
+
+def test_smooth_chooses_curves_calendar_terms_and_the_pair_that_matters():
+    rows, truth = table(4000)
+    rng = np.random.default_rng(1)
+    rows["t"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(60, size=4000), "D")
+    rows["flag"] = rng.integers(2, size=4000)
+    extra = (rows.t.dt.weekday == 5) + np.where(rows.g == "c", np.cos(rows.x), 0)
+    rows["y"] += extra
+    model = polyak.fit(rows, target="y", smooth=True)
+    terms = set(model.formula.removeprefix("y ~ ").split(" + "))
+    assert terms - {"s(x, g)", "s(g, x)"} == {"flag", "s(x)", "s(z)", "s(w)", "s(t)", "re(g)", "re(weekday(t))"} < terms
+    assert np.std(model.predict(rows) - truth - extra) < 0.09
+    np.testing.assert_allclose(polyak.fit(rows, formula=model.formula).predict(rows), model.predict(rows), atol=1e-9)
+
+
+def test_smooth_takes_a_matrix_through_an_estimator():
+    X = np.random.default_rng(0).uniform(-2, 2, (2000, 3))
+    y = X[:, 0] ** 2 + X[:, 1] * X[:, 2]
+    assert Regressor(smooth=True).fit(X[:1500], y[:1500]).score(X[1500:], y[1500:]) > 0.99
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"formula": "y ~ s(g)"}, r"re\(g\)"),
+        ({"formula": "y ~ re(x)"}, r"re\(C\(x\)\)"),
+        ({"formula": "y ~ s(x, by=w)"}, "must be a category"),
+        ({"formula": "y ~ s(x):g"}, "cannot be crossed"),
+        ({"formula": "y ~ s(I(0 * x))"}, "varies"),
+        ({"formula": "y ~ s(x)", "l1": 0.1}, "their own penalty"),
+        ({"formula": "y ~ s(x, z, k=70)"}, r"largest term is s\(x, z, k=70\)"),
+        ({"formula": "y ~ x", "smooth": True}, "writes the formula"),
+        ({"target": "y", "smooth": True, "passes": 1}, "default method"),
+    ],
+)
+def test_what_cannot_be_smoothed_is_refused_by_name(options, message):
+    with pytest.raises(polyak.InputError, match=message):
+        polyak.fit(table(200)[0], **options)
