@@ -159,7 +159,7 @@ def test_smooth_chooses_curves_calendar_terms_and_the_pair_that_matters():
     rng = np.random.default_rng(1)
     rows["t"] = pd.Timestamp("2024-01-01") + pd.to_timedelta(rng.integers(60, size=4000), "D")
     rows["flag"] = rng.integers(2, size=4000)
-    extra = (rows.t.dt.weekday == 5) + np.where(rows.g == "c", np.cos(rows.x), 0)
+    extra = (rows.t.dt.day_of_week == 5) + np.where(rows.g == "c", np.cos(rows.x), 0)
     rows["y"] += extra
     model = polyak.fit(rows, target="y", smooth=True)
     terms = set(model.formula.removeprefix("y ~ ").split(" + "))

@@ -78,7 +78,7 @@ class TermSpan(NamedTuple):
     terms: tuple[Any, ...] = ()  # the objects that make those columns, if the model was fitted on a table
 
 
-class Prior(NamedTuple):
+class TermPrior(NamedTuple):
     """A normal prior on a term's coefficients, whose strength is for the fit to choose."""
 
     label: str
@@ -93,7 +93,7 @@ class Encoding(ABC):
     width: int  # reference levels included
     categories: Sequence[Category] = ()
     crossings: Sequence[Crossing] = ()
-    priors: Sequence[Prior] = ()
+    priors: Sequence[TermPrior] = ()
     gaps: Sequence[Gap] = ()
     gap_levels: Sequence[int] = ()  # the column of each category's missing values
     has_units: bool = False  # whether each column has a unit of its own, as in a table and unlike in an image

@@ -16,10 +16,10 @@ from polyak.engine.rows import Coded, Dense, Rows, Sparse, frozen
 from polyak.errors import InputError
 from polyak.features import coding
 from polyak.features.columns import Column, Schema
-from polyak.features.dataset import Category, Crossing, Encoding, Gap, Prior, TermSpan
+from polyak.features.dataset import Category, Crossing, Encoding, Gap, TermPrior, TermSpan
 from polyak.features.formula.variables import Derived, Variable, derived_schema, quoted
 from polyak.features.levels import GAP, JOINT
-from polyak.features.smooth.terms import Curve, Smooth
+from polyak.features.smooth.terms import Smooth, Spline
 from polyak.features.terms import UNSEEN, Factor, GapFlag, Hashed, Number, OneHot, Pair, PolyColumn, Product, Term
 from polyak.io.reading import Layout
 
@@ -27,7 +27,7 @@ _FAR = 2  # fitted ranges beyond either end. New rows of a long-tailed column se
 _BAND = 8192  # rows that stay in cache while one term after another reads its column of them
 _BAND_VALUES, _LEAST_BAND = 100_000, 4096  # the same for the slots that they write, unless Python would then cost more
 
-AnyTerm = Number | PolyColumn | GapFlag | OneHot | Pair | Hashed | Product | Smooth | Curve  # that a file may hold
+AnyTerm = Number | PolyColumn | GapFlag | OneHot | Pair | Hashed | Product | Smooth | Spline  # that a file may hold
 
 
 def storage_order(term: Term) -> tuple[bool, bool, bool]:
@@ -83,8 +83,8 @@ class TableEncoding(Encoding):
         return sum(storage_order(term)[:2] == (False, False) for term in self.terms)
 
     @cached_property
-    def priors(self) -> Sequence[Prior]:  # type: ignore[override]
-        return [Prior(term.call, span, *term.prior()) for term, span in self._spans(Smooth)]
+    def priors(self) -> Sequence[TermPrior]:  # type: ignore[override]
+        return [TermPrior(term.call, span, *term.prior()) for term, span in self._spans(Smooth)]
 
     @cached_property
     def starts(self) -> list[int]:

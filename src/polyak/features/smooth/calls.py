@@ -12,7 +12,7 @@ from polyak.features.columns import Schema, Values
 from polyak.features.formula.variables import TermFunction, Variable
 from polyak.features.smooth import splines
 from polyak.features.smooth.quantiles import Histogram
-from polyak.features.smooth.terms import Axis, Curve, Smooth
+from polyak.features.smooth.terms import Axis, Smooth, Spline
 
 _CURVE_KNOTS = 20  # the prior decides how smooth a curve is, so these need only be more than enough
 _AXIS_KNOTS = (
@@ -71,7 +71,7 @@ class SmoothCall(TermFunction):
         first, values = splines.evaluate(axis.knots, 2, histogram.values)
         sums = np.bincount((first + np.arange(3)[:, None]).ravel(), (values * histogram.weights).ravel())
         # The curves have a mean of zero, so their heights are the category's own effects.
-        return [*groups, Curve(self.label, groups, (axis,), means=(sums / sums.sum()).tolist())]
+        return [*groups, Spline(self.label, groups, (axis,), means=(sums / sums.sum()).tolist())]
 
     def _axis(self, variable: Variable, histogram: Histogram, count: int) -> Axis:
         if len(knots := histogram.quantiles(count)) < 2:

@@ -90,7 +90,7 @@ class Smooth(Term):
         _multiply(*map(frozen, (*parts[0], *parts[1])), self.width // self.sizes[0], columns, values)
 
 
-class Curve(Smooth, kw_only=True):
+class Spline(Smooth, kw_only=True):
     """A quadratic spline in one number, or one for each level of a category. Each has a mean of zero over the rows."""
 
     means: list[float]  # of each spline
