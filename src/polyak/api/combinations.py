@@ -91,9 +91,9 @@ def conflict(given: Mapping[str, Any], face: Face) -> str | None:
     """Say why these options, which differ from their defaults, cannot be used together. Return None if they can."""
     traits = set(_traits(given, face))
     for these, those, reason, unless in CONFLICTS:
-        ours, theirs = ([trait for trait in side if trait in traits] for side in (these, those))
-        if ours and theirs and unless not in traits:
-            return f"{ours[0]} cannot be used with {theirs[0]}: {reason}"
+        if not (traits.isdisjoint(these) or traits.isdisjoint(those) or unless in traits):
+            ours, theirs = (next(filter(traits.__contains__, side)) for side in (these, those))
+            return f"{ours} cannot be used with {theirs}: {reason}"
     return None
 
 

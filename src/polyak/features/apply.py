@@ -109,10 +109,13 @@ class _Surprises:
     def count(self, numbers: np.ndarray, positions: list[np.ndarray], series: Values, batch: Batch) -> bool:
         """Returns whether the numbers are all usual, and so free of gaps."""
         encoding, covered = self.encoding, set[str]()
-        given = series | {name: batch.frame[name] for name in encoding.schema}
+
+        def given(name: str) -> pl.Series:
+            return batch.frame[name] if name in encoding.schema else series[name]
+
         for factor, own in zip(encoding.factors, positions, strict=True):
             if not covered.issuperset(factor.columns) and own.min() == UNSEEN:
-                keys = factor.keys(given).alias(":".join(factor.columns))
+                keys = factor.keys({name: given(name) for name in factor.columns}).alias(":".join(factor.columns))
                 self._add("unseen", own == UNSEEN, keys.str.replace_all(JOINT, ":") if factor.columns[1:] else keys)
             covered.update(factor.columns)
         is_unusual = np.zeros(len(self.bounds), bool)
@@ -121,9 +124,9 @@ class _Surprises:
             name, values, (lower, upper) = encoding.numbers[j].column, numbers[:, j], self.bounds[j]
             if (outside := (values <= lower) | (values >= upper)).any():
                 refuse_infinite(series[name], batch)
-                self._add("far", outside, given[name])
+                self._add("far", outside, given(name))
             if not any(flagged.issubset(encoding.inputs([name])) for flagged in self.flagged):
-                self._add("gaps", np.isnan(values), given[name])
+                self._add("gaps", np.isnan(values), given(name))
         return not is_unusual.any()
 
     def warn(self) -> None:

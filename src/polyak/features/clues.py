@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from enum import Enum, auto
+from enum import IntEnum, auto
 
 import numpy as np
 import polars as pl
@@ -17,7 +17,7 @@ from polyak.features.numbers import NUMBER_PATTERNS, looks_like_number
 from polyak.io.batch import Batch
 
 
-class Sign(Enum):
+class Sign(IntEnum):
     TEXT = auto()  # some values came as text
     PARSED = auto()  # some were text in a file, and were read as the numbers that its reader had made of them
     TYPED = auto()  # some were text in a source that has types and nulls
@@ -58,6 +58,7 @@ _DATE_SIGNS = {
     Sign.MONTH_FIRST: _SECOND.is_between(13, 31) & (_FIRST <= 12),
     Sign.DOUBTFUL_DATE: (_FIRST <= 12) & (_SECOND <= 12) & (_FIRST != _SECOND),
 }
+_YEAR_FIRST = r"^([0-9]{4}|\D*$)"  # such a date, like a word, can show no sign
 # Once a sign has been seen, numbers like these can show nothing new. One pattern then spares most rows the others.
 _PLAIN, _GROUPED = r"^([1-9][0-9]*|0|[A-Za-z]*)$", "^[$€£¥-]*[1-9][0-9]?[0-9]?[{}][0-9][0-9][0-9]$".format
 _DULL = {Sign.AMOUNT: "^[^.,．，]*$", Sign.DOUBTFUL_POINT: _GROUPED("."), Sign.DOUBTFUL_COMMA: _GROUPED(",")}
@@ -89,7 +90,8 @@ class Clues:
         return not self.signs.keys().isdisjoint(signs)
 
     def note(self, *signs: Sign) -> None:
-        self.signs = dict.fromkeys(signs, "") | self.signs
+        for sign in signs:
+            self.signs.setdefault(sign, "")
 
     def declare(self, order: tuple[str, ...]) -> None:
         """Parts of a table may each declare only the levels that they have, so the fullest list is taken."""
@@ -105,15 +107,16 @@ class Clues:
         self.unread += other.unread
 
     def look(self, kind: Kind | None, text: pl.Series, batch: Batch, date_format: str | None) -> None:
-        """Find the signs in text of this kind. The first values often settle its decimal mark, and spare the rest."""
-        if kind == "date" and (date_format or not text.str.contains(r"^([0-9]{4}|\D*$)").all()):
-            distinct = narrowed(text.unique().drop_nulls())
+        """Find the signs in text of this kind. The first values often settle a question, and spare the rest."""
+        parts = (text.head(SAMPLE), text)[: 1 + (len(text) > SAMPLE)]
+        if kind == "date" and (date_format or not all(part.str.contains(_YEAR_FIRST).all() for part in parts)):
+            distinct = narrowed(text.gather(firsts := text.arg_unique()).drop_nulls())
             self.years |= short_years(distinct, date_format)
             if date_format and parse_formatted(distinct, date_format).count():
                 self.note(Sign.FORMATTED)
             if not self.has(*ORDERS):
-                self._find(_DATE_SIGNS, text, text.arg_unique(), batch)
-        for part in (text.head(SAMPLE), text)[: 1 + (len(text) > SAMPLE)] if kind == "number" else ():
+                self._find(_DATE_SIGNS, text, firsts, batch)
+        for part in parts if kind == "number" else ():
             if not self.has(*MARKS):
                 dull = "|".join([_PLAIN, *(pattern for sign, pattern in _DULL.items() if self.has(sign))])
                 self._find(_NUMBER_SIGNS, text, (~part.str.contains(dull)).arg_true(), batch)
@@ -125,7 +128,7 @@ class Clues:
 
     def verdict(self, rows: Counter[Kind]) -> Kind:
         """Decide the kind of a column that has so many values of each."""
-        [(kind, count)] = rows.most_common(1)
+        count = rows[kind := max(rows, key=rows.__getitem__)]
         is_code = kind == "number" and self.has(Sign.CODE, Sign.TYPED) and not self.has(Sign.AMOUNT)
         return "category" if is_code or self.has(Sign.DECLARED) or count < _SHARES[kind] * rows.total() else kind
 
@@ -193,15 +196,21 @@ def count_kinds(text: pl.Series, roles: Roles, counts: np.ndarray | None = None)
         step, ends = max(1, int(counts.sum()) // _KEYS), np.cumsum(counts)
         sample = Counter(text.gather(np.searchsorted(ends, np.arange(0, ends[-1], step), "right")).to_list())
     values = [tidy(value) if value and not value.isascii() else (value or "").strip() for value in sample]
-    dates = values if roles.date_format else list(filter(looks_like_date, values))
-    if dates:  # only the calendar tells a date from a version number
-        one, other = (parse_dates(pl.Series(dates), first, None, roles.date_format) for first in (True, False))
-        dates = pl.Series(dates).filter(one.is_not_null() | other.is_not_null()).to_list()
-    kinds, known = Counter[Kind](), set(dates)
+    kinds, dates = Counter[Kind](), _dates_among(values, roles.date_format)
     for value, count in zip(values, sample.values(), strict=True):
         if value.lower() not in BLANKS and value not in (roles.na_values or ()):
-            kinds["date" if value in known else _kind_of(value)] += count * step
+            kinds["date" if value in dates else _kind_of(value)] += count * step
     return +kinds
+
+
+def _dates_among(values: list[str], date_format: str | None) -> set[str]:
+    """Only the calendar tells a date from a version number. Either the day or the month may come first."""
+    unread = candidates = set(values if date_format else filter(looks_like_date, values))
+    for day_first in (False, True):
+        if unread:
+            text = pl.Series(list(unread))
+            unread = set(text.filter(parse_dates(text, day_first, None, date_format).is_null()))
+    return candidates - unread
 
 
 def _kind_of(value: str) -> Kind:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Literal
 
+import numpy as np
 import polars as pl
 from msgspec import Struct, structs
 
@@ -110,18 +111,20 @@ Values = dict[str, pl.Series]  # columns that have been read: float64 for number
 
 
 def is_text(values: pl.Series) -> bool:
-    return isinstance(values.dtype, pl.String | pl.Categorical | pl.Enum)
+    return isinstance(values.dtype, (pl.String, pl.Categorical, pl.Enum))
 
 
 def typed_kind(values: pl.Series) -> Kind:
     dtype = values.dtype
+    if dtype.is_numeric():
+        return "number"
     if dtype.is_nested() or dtype == pl.Object:
         raise InputError(f"column {values.name!r} holds {dtype} values, which cannot be fitted: list it under `drop`")
     if dtype == pl.Boolean:
         return "boolean"
     if dtype in (pl.Date, pl.Datetime):
         return "date"
-    return "number" if dtype.is_numeric() or dtype.is_temporal() else "category"
+    return "number" if dtype.is_temporal() else "category"
 
 
 def keys_of(values: pl.Series) -> pl.Series:
@@ -135,4 +138,4 @@ def keys_of(values: pl.Series) -> pl.Series:
 
 
 def refuse_infinite(numbers: pl.Series, batch: Batch) -> None:
-    batch.refuse(numbers.is_infinite(), numbers, "but numbers must be finite")
+    batch.refuse(np.isinf(numbers.to_numpy()), numbers, "but numbers must be finite")

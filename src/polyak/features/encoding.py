@@ -24,7 +24,7 @@ from polyak.features.terms import UNSEEN, Factor, GapFlag, Hashed, Number, OneHo
 from polyak.io.reading import Layout
 
 _FAR = 2  # fitted ranges beyond either end. New rows of a long-tailed column seldom get that far, but other units do.
-_BAND = 8192  # rows that stay in cache while one term after another reads its column of them
+_BAND = 3000  # rows that stay in cache while their columns are read in turn; a power of two would collide there
 _BAND_VALUES, _LEAST_BAND = 100_000, 4096  # the same for the slots that they write, unless Python would then cost more
 
 AnyTerm = Number | PolyColumn | GapFlag | OneHot | Pair | Hashed | Product | Smooth | Spline  # that a file may hold
@@ -277,4 +277,7 @@ def _parsed(label: str) -> Variable:
 
 def number_matrix(columns: Sequence[pl.Series], size: int) -> np.ndarray:
     """Put float64 columns side by side in C order, with NaN for gaps."""
-    return frozen(pl.DataFrame(columns).to_numpy(order="c") if columns else np.empty((size, 0)))
+    matrix, vectors = np.empty((size, len(columns))), [values.to_numpy() for values in columns]
+    for start in range(0, size if vectors else 0, _BAND):
+        matrix[start : start + _BAND] = np.array([vector[start : start + _BAND] for vector in vectors]).T
+    return frozen(matrix)

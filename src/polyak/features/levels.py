@@ -6,7 +6,7 @@ Rows only ever meet a hash table. All tidying is done on the distinct values, wh
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
-from functools import reduce
+from functools import cached_property, reduce
 
 import numpy as np
 import polars as pl
@@ -28,9 +28,12 @@ class Vocabulary:
     """Numbers text values in order of arrival. Null is 0."""
 
     def __init__(self) -> None:
-        # Polars forgets the numbering once no series uses it.
-        self._anchor, self._size = pl.Series([_NULL], dtype=pl.Categorical(pl.Categories.random())), 1
-        self._values = _NO_VALUES
+        self._values, self._size = _NO_VALUES, 1
+
+    @cached_property
+    def _anchor(self) -> pl.Series:
+        """Polars forgets the numbering once no series uses it."""
+        return pl.Series([_NULL], dtype=pl.Categorical(pl.Categories.random()))
 
     def code(self, text: pl.Series) -> np.ndarray:
         """Return the code of each value. A categorical series may also bring in values that none of its rows has."""

@@ -45,4 +45,5 @@ def _bare_numbers(text: pl.Series, mark: str) -> pl.Series:
     if not text.head(_PROBE).str.contains(",", literal=True).any():
         return text.cast(pl.Int64, strict=False).cast(pl.Float64)
     numbers = text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
-    return numbers.set(text.str.contains(".", literal=True), None)
+    has_points = "." in text.str.join().item()  # one long search is much quicker than many short ones
+    return numbers.set(text.str.contains(".", literal=True), None) if has_points else numbers

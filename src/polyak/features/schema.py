@@ -4,6 +4,7 @@ Rows are read as they come, by the clues so far. The schema that counts follows 
 their order cannot matter. If some were read in another way, `settle` asks for the table to be read again.
 """
 
+import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
@@ -24,6 +25,7 @@ from polyak.features.roles import ATTACHED, numeric_roles
 from polyak.io.batch import Batch, listing
 
 is_named_id = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$|^ID[a-z]").search  # user_id, PassengerId, IDpol
+_is_digits = re.compile(r"(%\w){2,}").fullmatch  # a date format with nothing between its fields
 _EXACT_INTEGERS = 2.0**53  # beyond this, a float has lost digits of the code that it was parsed from
 
 
@@ -41,7 +43,7 @@ class SchemaReader:
 
     def observe(self, batch: Batch, names: Collection[str]) -> Batch:
         """Gather the clues in these columns. In the batch returned, those whose spelling matters are text."""
-        columns = list(map(batch.frame.get_column, names))
+        columns = [batch.columns[name] for name in names]
         for values in columns:
             self._observe(values, batch)
         if not (parsed := [values for values in columns if _is_parsed(values, batch)]):
@@ -65,7 +67,7 @@ class SchemaReader:
         """A column that has had no value yet is left out."""
         series = {}
         for name in filter(schema.__contains__, names):
-            column, values = schema[name], batch.frame.get_column(name)
+            column, values = schema[name], batch.columns[name]
             series[name], unread = (
                 (keys_of(values), None) if column.kind == "category" else column.numbers(values, batch)
             )
@@ -137,12 +139,12 @@ class SchemaReader:
 
     def _observe_typed(self, values: pl.Series, clues: Clues, batch: Batch) -> None:
         may_be_code = (batch.untyped or clues.has(Sign.CODE)) and not clues.has(Sign.AMOUNT)
-        if may_be_code and values.dtype.is_float() and (np.floor(numbers := values.to_numpy()) < numbers).any():
+        if may_be_code and values.dtype.is_float() and any(map(_has_fractions, (values.head(SAMPLE), values))):
             clues.note(Sign.AMOUNT)
-        if clues.kind or not values.count() or (values.dtype.is_float() and np.isnan(values.to_numpy()).all()):
+        if clues.kind or _is_empty(values):
             return
-        rows = Counter([typed_kind(values)])
-        if re.fullmatch(r"(%\w){2,}", self.roles.date_format or "") and keys_of(values).dtype.is_integer():
+        rows = Counter({typed_kind(values): 1})
+        if self.roles.date_format and _is_digits(self.roles.date_format) and keys_of(values).dtype.is_integer():
             rows = count_kinds(as_text(keys_of(values).drop_nulls()), self.roles) or rows  # such as 20240131
         clues.kind = clues.verdict(rows)
         if clues.kind == "date" and values.dtype.is_numeric():
@@ -216,6 +218,17 @@ class SchemaReader:
 def _is_parsed(values: pl.Series, batch: Batch) -> bool:
     """Say whether these numbers were text in a file, which its reader has already parsed."""
     return bool(batch.respell) and values.dtype == pl.Float64 and values.name not in (*ATTACHED, *batch.from_folders)
+
+
+def _has_fractions(values: pl.Series) -> bool:
+    return bool((np.floor(numbers := values.to_numpy()) < numbers).any())
+
+
+def _is_empty(values: pl.Series) -> bool:
+    if not values.dtype.is_float():
+        return not values.count()
+    numbers = values.to_numpy()
+    return all(map(math.isnan, numbers[:1])) and bool(np.isnan(numbers).all())
 
 
 def _followed(conventions: dict[Sign, Any], own: Collection[Sign], others: Collection[Sign]) -> Any:

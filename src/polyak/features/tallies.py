@@ -51,7 +51,7 @@ class NumberTally:
     def add(self, numbers: pl.Series, weights: np.ndarray, batch: Batch) -> None:
         values = numbers.to_numpy()
         least, most = values.min(), values.max()
-        if not (np.isfinite(least) and np.isfinite(most)):
+        if not (math.isfinite(least) and math.isfinite(most)):
             refuse_infinite(numbers, batch)
             known = ~np.isnan(values)
             values, weights = values[known], weights[known] if len(weights) else weights

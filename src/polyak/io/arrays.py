@@ -155,7 +155,7 @@ def is_gap(value: Any) -> bool:
 
 def require_same_order(given: Mapping[str, Any]) -> None:
     """Refuse pandas objects that have the same index labels in different orders, which could be matched either way."""
-    indexed = [(name, value.index) for name, value in given.items() if hasattr(value, "iloc") and hasattr(value, "iat")]
+    indexed = [(name, value.index) for name, value in given.items() if hasattr(type(value), "iat")]
     for name, own in indexed[1:]:
         leader, index = indexed[0]
         if len(own) == len(index) and not own.equals(index) and set(own) == set(index):

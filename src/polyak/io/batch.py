@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,11 @@ class Batch:
     ragged: bool = False  # from JSON lines, where a column that is absent is only a run of gaps
     respell: Callable[[list[str]], Any] | None = None  # parses the same rows again, all as text
     former_names: Mapping[str, str] = field(default_factory=dict)  # of the columns that `answering` renamed
+
+    @cached_property
+    def columns(self) -> dict[str, pl.Series]:
+        """The frame's columns by name, which are slow to take out one at a time."""
+        return dict(zip(self.frame.columns, self.frame.get_columns(), strict=True))
 
     def as_written(self, names: Iterable[str]) -> pl.DataFrame:
         """Return these columns as text, spelt as in the file even where the reader has already made numbers of them."""

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from functools import lru_cache
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -66,7 +67,7 @@ def _items(data: Any, reading: Reading) -> Iterator[Any]:
         from polyak.io.cluster.partitions import one_by_one
 
         return (part for (part,) in one_by_one(data, {}))
-    if _library(data) == "polars" and hasattr(data, "collect_batches"):
+    if _library(data.__class__) == "polars" and hasattr(data, "collect_batches"):
         from polyak.io.frames import lazy_frames
 
         return lazy_frames(data, reading)
@@ -99,7 +100,7 @@ def is_frame(data: Any) -> bool:
     """Say whether this is a table held in memory."""
     if isinstance(data, np.ndarray):
         return data.dtype.names is not None
-    if _library(data):
+    if _library(data.__class__):
         return hasattr(type(data), "columns") and isinstance(data, Sized)
     return isinstance(data, Mapping) and not hasattr(data, "tocsr")
 
@@ -112,9 +113,10 @@ def is_path(data: Any) -> bool:
     return isinstance(data, str | os.PathLike)
 
 
-def _library(data: Any) -> str:
-    """Return the frame library that the object's class comes from or extends, if any."""
-    packages = [kind.__module__.partition(".")[0] for kind in type(data).__mro__]
+@lru_cache
+def _library(kind: type) -> str:
+    """Return the frame library that a class comes from or extends, if any."""
+    packages = [base.__module__.partition(".")[0] for base in kind.__mro__]
     return next((package for package in packages if package in ("pandas", "polars", "pyarrow")), "")
 
 

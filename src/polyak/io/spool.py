@@ -59,8 +59,8 @@ class Spool:
     def finish(self, finisher: Finisher) -> Source:
         """Return the blocks that `finisher` makes of each piece, given its number and its arrays."""
         if self._file is None:
-            pieces = ((index, self._held.pop(0)) for index in range(len(self._held)))
-            return MemorySource(Block.join(list(in_parallel(lambda piece: finisher(*piece), pieces))))
+            held, self._held = dict(enumerate(self._held)), []  # each is let go as soon as it is finished
+            return MemorySource(Block.join(list(in_parallel(lambda k: finisher(k, held.pop(k)), range(len(held))))))
         pages = self._map()
         drafts = [[slot.view(pages) for slot in slots] for slots in self._slots]
         finished: list[tuple[Any, list[Any]]] = []

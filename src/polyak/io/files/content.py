@@ -8,6 +8,7 @@ import tempfile
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, Any
 
@@ -48,12 +49,11 @@ class Content:
         decoder = None  # most files need none, and it would copy them three times
         if encoding is not None or self.start.count(b"\r") > 2 * self.start.count(b"\n"):
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding or "utf-8")(), translate=True)
-        block, rest, is_first = self.start + self._stream.read(max(0, CHUNK_BYTES - len(self.start))), b"", True
-        while True:
-            is_last = len(block) < CHUNK_BYTES
+        rest = (decoder.decode(self.start).encode() if decoder else self.start).removeprefix(codecs.BOM_UTF8)
+        for size in chain([max(0, CHUNK_BYTES - len(self.start))], repeat(CHUNK_BYTES)):
+            is_last = len(block := self._stream.read(size)) < size
             block = decoder.decode(block, is_last).encode() if decoder else block
-            block = block.removeprefix(codecs.BOM_UTF8) if is_first else block
-            if len(rest) + block.find(b"\n") % (len(block) + 1) > LONGEST_LINE:
+            if len(rest) - rest.rfind(b"\n") - 1 + block.find(b"\n") % (len(block) + 1) > LONGEST_LINE:
                 raise InputError(f"{self.name} has a line longer than the limit of {LONGEST_LINE >> 20} MB")
             end = len(block) if is_last else block.rfind(b"\n") + 1
             if end or (is_last and rest):
@@ -62,7 +62,6 @@ class Content:
             if is_last:
                 return
             rest += block[end:]
-            block, is_first = self._stream.read(CHUNK_BYTES), False
 
     def _decompressed(self) -> Any:
         raw, magic = self._raw, self._raw.peek(10)

@@ -8,7 +8,7 @@ import csv
 import io
 import re
 from collections.abc import Iterator
-from functools import cache, partial
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -99,8 +99,17 @@ def _regular_quotes(chunk: bytes, separator: str) -> np.ndarray | None:
     content, quotes = np.frombuffer(chunk, np.uint8), _places(chunk, '"')
     is_edge = np.zeros(256, bool)
     is_edge[list(f'{separator}\r\n"'.encode())] = True
-    neighbours = np.concatenate([quotes[::2] - 1, quotes[1::2] + 1])
-    return quotes if is_edge[content.take(neighbours, mode="clip")].all() else None
+    return quotes if _stand_at_edges(content, quotes, is_edge) else None
+
+
+@kernel
+def _stand_at_edges(content: np.ndarray, quotes: np.ndarray, is_edge: np.ndarray) -> bool:
+    """Look before each opening quote, and after each closing one."""
+    for k in range(len(quotes)):
+        neighbour = quotes[k] + (1 if k % 2 else -1)
+        if 0 <= neighbour < len(content) and not is_edge[content[neighbour]]:
+            return False
+    return True
 
 
 def _end_of_records(chunk: bytes, separator: str) -> int:
@@ -130,35 +139,44 @@ def _as_text(chunk: bytes, dialect: Dialect, numeric: set[str], names: list[str]
 
 def _parse_quickly(chunk: bytes, quotes: np.ndarray, dialect: Dialect, numeric: set[str]) -> pl.DataFrame | None:
     """Return none unless every row is whole. Columns that prove not to be plain numbers are taken out of `numeric`."""
-
-    @cache
-    def separators() -> np.ndarray:
-        places = _places(chunk, dialect.separator)
-        return places[np.searchsorted(quotes, places) % 2 == 0] if len(quotes) else places
-
-    names = dialect.header.names
+    names, separators = dialect.header.names, partial(_separators, chunk, quotes, dialect.separator)
     if numeric & dialect.whole and len(padded := _code_places(chunk, dialect.separator)):
         # Each row has one separator fewer than it has fields, so its first field and its last are counted alike.
-        columns = set(np.unique(np.searchsorted(separators(), padded) % max(1, len(names) - 1)).tolist())
+        fields = np.searchsorted(np.flatnonzero(separators()), padded)
+        columns = set(np.flatnonzero(np.bincount(fields % max(1, len(names) - 1))).tolist())
         numeric -= {names[j] for j in columns | ({-1} if 0 in columns else set())}
     frame = _parse(chunk, dialect, numeric)
     if frame is None and (frame := _parse(chunk, dialect, set())) is not None:
         numeric -= _not_numbers(frame, numeric)
     if frame is None or not frame.to_series(-1).has_nulls():  # a short or blank row leaves a null there
         return frame
-    return frame if len(separators()) == frame.height * (frame.width - 1) else None
+    return frame if np.count_nonzero(separators()) == frame.height * (frame.width - 1) else None
+
+
+def _separators(chunk: bytes, quotes: np.ndarray, separator: str) -> np.ndarray:
+    """Mark the separators that are not within quotes."""
+    marks = np.frombuffer(chunk, np.uint8) == ord(separator)
+    _unmark_between(quotes, marks)
+    return marks
+
+
+@kernel
+def _unmark_between(quotes: np.ndarray, marks: np.ndarray) -> None:
+    for k in range(1, len(quotes), 2):
+        for place in range(quotes[k - 1], quotes[k]):
+            marks[place] = False
 
 
 def _code_places(chunk: bytes, separator: str) -> np.ndarray:
     """Find where fields start like the code 007, which would lose its zeros as a number, and not like 01/02."""
-    content, marks = np.frombuffer(chunk, np.uint8), np.zeros(len(chunk), bool)
-    marks[:1] = leads = re.match(rb"0\d", chunk) is not None
-    if (
-        _mark_codes(content, np.uint8(ord(separator)), marks[:0]) or leads
-    ):  # most chunks have none, and counting is quicker
-        _mark_codes(content, np.uint8(ord(separator)), marks[1:])
-        return np.flatnonzero(marks)
-    return np.empty(0, np.intp)
+    content, mark = np.frombuffer(chunk, np.uint8), np.uint8(ord(separator))
+    leads = re.match(rb"0\d", chunk) is not None
+    if not (leads or _mark_codes(content, mark, np.empty(0, bool))):  # most have none, and looking is quicker
+        return np.empty(0, np.intp)
+    marks = np.zeros(len(chunk), bool)
+    marks[0] = leads
+    _mark_codes(content, mark, marks[1:])
+    return np.flatnonzero(marks)
 
 
 @kernel

@@ -16,6 +16,7 @@ from polyak.io.reading import Reading
 _SEPARATORS = "\t;|,"  # ties go to the one least likely to occur within values
 _NO_SEPARATOR = "\x1f"  # stands in for the separator of a single column
 _SAMPLE_BYTES = 1 << 17  # or more, so that it holds several lines however long they are
+_has_decimal_comma = re.compile(r"-?[0-9]+,(?:[0-9]{1,2}|[0-9]{4,})").fullmatch
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,7 @@ class Dialect:
     separator: str
     header: Header
     data_start: int  # in bytes
-    plain: set[str]  # columns that start with nothing but numbers as a program writes them
+    plain: set[str]  # columns that start with nothing but numbers as a program writes them, and are parsed as such
     whole: set[str]  # those of them that start with nothing but digits
 
 
@@ -68,6 +69,8 @@ def sniff(chunk: bytes, name: str, reading: Reading) -> Dialect:
     sample = [row for row in rows[header.start :] if len(row) == width]
     columns = dict(zip(header.names, zip(*sample, strict=True), strict=False))
     plain = {column for column, values in columns.items() if _are_plain(values)}
+    if any(_has_decimal_comma(field) for row in sample[:TITLE_ROWS] for field in row):
+        plain = set()  # their spelling will be asked for, as 150.000 may have no fraction
     whole = {column for column in plain if "".join(columns[column]).isdigit()}
     return Dialect(separator, header, len(text[: ends[header.start]].encode()), plain, whole)
 
