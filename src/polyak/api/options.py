@@ -151,7 +151,8 @@ class Options(Parameters):
         from polyak.features.dataset import Roles
 
         given = {role.name: getattr(self, role.name) for role in fields(Roles) if role.name in OPTIONS}
-        return Roles(**given | {"formula": None if self.formula is None else parsed(self.formula)})
+        given["formula"] = None if self.formula is None else parsed(self.formula)
+        return Roles(**given)
 
     @property
     def may_add_ridge(self) -> bool:

@@ -266,7 +266,7 @@ class Pair(Factor):
 
     def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
         levels = joined(part.spell(own, schema) for part, own in self._split(keys))
-        return levels.set(pl.Series(self.at_reference(levels).any(axis=0)), GAP) if self.pooled else levels
+        return levels.set(pl.Series(self.at_reference(levels).sum(axis=0) > 0), GAP) if self.pooled else levels
 
     def sort(self, levels: pl.Series) -> list[str]:
         places = [part.positions(own.to_list()) for part, own in self._split(levels)]

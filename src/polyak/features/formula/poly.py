@@ -46,7 +46,8 @@ class Quadrature:
 
     def __init__(self, name: str, size: int) -> None:
         self.name, self.size = name, size
-        self.points = self.masses = np.empty(0)
+        self.points: np.ndarray = np.empty(0)
+        self.masses: np.ndarray = np.empty(0)
 
     def add(self, series: Values, schema: Schema, weights: np.ndarray) -> None:
         if self.name in series and schema[self.name].kind != "category":
