@@ -126,6 +126,7 @@ def test_every_source_gives_one_model_which_survives_its_file(tmp_path):
 def test_a_transformed_target_is_scored_from_raw_rows():
     model = polyak.fit(FRAME, formula="log(y) ~ x")
     assert model.score(FRAME)["rmse"] == pytest.approx(np.std(np.log(FRAME.y) - fitted_values("np.log(y) ~ x")))
+    assert model.score(FRAME, "y") == model.score(FRAME) == pytest.approx(model.score(FRAME, np.log(FRAME.y)))
     model = polyak.fit(FRAME, formula="I(y > 15) ~ x")
     assert model.loss.name == "logistic"
     assert model.score(FRAME)["accuracy"] == pytest.approx(np.mean((model.margins(FRAME) > 0) == (FRAME.y > 15)))

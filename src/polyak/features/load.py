@@ -154,7 +154,9 @@ def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Encoded:
     columns = [*encoding.columns, *encoding.roles, *filter(None, [encoding.target])]
     text = [column.name for column in columns if column.kind == "category" or column.decimal == ","]
     levels = {part.columns[0]: part.levels for term in encoding.factors for part in term.parts if not part.columns[1:]}
-    only = [*encoding.schema, *_named(roles, encoding.derived_target)]
+    if (response := encoding.derived_target) and isinstance(roles.target, str) and response.columns == (roles.target,):
+        roles = replace(roles, target=response.name)  # a model of log(y) is never scored against y itself
+    only = [*encoding.schema, *_named(roles, response)]
     reading = Reading(_layout(roles), text, only=only, fitted=encoding.layout, levels=levels)
     with closing(read_batches(data, reading)) as stream:
         first, batches = peek(stream)
