@@ -175,6 +175,11 @@ def test_columns_that_are_not_named_are_not_read():
     assert polyak.fit(frame, formula="y ~ x").names == polyak.fit(frame, formula="y ~ . - bad - worse").names == ["x"]
 
 
+def test_a_matrix_of_new_rows_has_its_columns_in_the_order_of_the_table():
+    model = polyak.fit(FRAME, formula="y ~ z + bins(x, [2])")
+    np.testing.assert_array_equal(model.predict(FRAME[["x", "z"]].to_numpy()), model.predict(FRAME))
+
+
 def test_a_column_with_a_role_can_be_in_a_term_too():
     model = polyak.fit(FRAME, formula="n ~ log(x)", loss="poisson", exposure="x", tol=1e-12)
     assert model.coef[0] == pytest.approx(smf.poisson("n ~ np.log(x)", FRAME).fit(disp=0).params.iloc[1] - 1, abs=1e-5)

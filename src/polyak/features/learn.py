@@ -79,8 +79,7 @@ class TableLoader:
         if names.get("target") in self.formula.columns and not self.formula.response:
             raise InputError(f"column {names['target']!r} is the target, so it cannot also be a feature")
         self._header, unused = {*columns, *roles.drop}, taken.union(roles.drop)
-        dot = [name for name in columns if name not in unused] if self.formula.has_dot else []
-        return Survey(dot, replace(roles, **names), self.formula)
+        return Survey([name for name in columns if name not in unused], replace(roles, **names), self.formula)
 
 
 def check_options(roles: Roles) -> None:

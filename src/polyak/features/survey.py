@@ -95,7 +95,8 @@ class Survey:
     def merge(self, other: "Survey") -> None:
         """Take over what a survey of the rows that follow has learnt. This one's drafts stay valid."""
         self.is_ragged |= other.is_ragged
-        if (odd := set(self.features.dot) ^ set(other.features.dot)) and not self.is_ragged:
+        odd = set(self.features.dot) ^ set(other.features.dot) if self.formula.has_dot else set()
+        if odd and not self.is_ragged:
             raise InputError(f"some partitions have columns that others lack: {listing(sorted(odd))}; see `drop`")
         self.features.admit([name for name in other.features.dot if name in odd])
         self.reader.merge(other.reader)

@@ -201,7 +201,7 @@ class FeatureTallies:
 
     @cached_property
     def names(self) -> list[str]:
-        """These are the columns of the table that are read, in its order as far as the dot goes."""
+        """These are the columns of the table that are read, in its order. Any that also has a role comes last."""
         read = dict.fromkeys(name for variable in self.needed for name in variable.columns)
         return list(dict.fromkeys([*filter(read.__contains__, self.dot), *read]))
 
