@@ -319,3 +319,14 @@ def test_gaps_separation_and_nearly_equal_columns(client):
     assert (model.rows, len(model.aliased), len(model.separated)) == (1400, 0, 1)
     np.testing.assert_allclose(model.predict(frame), local.predict(frame), rtol=0.01)
     np.testing.assert_allclose(model.stderr, local.stderr, rtol=0.01)
+
+
+def test_text_on_a_cluster_has_the_vocabulary_of_one_machine(client):
+    """Over half a million distinct phrases overflow the merged tally, so the workers must count again."""
+    rng = np.random.default_rng(0)
+    words = np.char.add("word", rng.zipf(1.2, (3000, 60)).astype(str))
+    frame = pd.DataFrame({"body": list(map(" ".join, words)), "y": (words == "word9").sum(axis=1) + 0.5})
+    options = {"formula": "y ~ text(body, ngrams=5, max_words=200)", "l2": 0.01}
+    here, there = polyak.fit(frame, **options), polyak.fit(dd.from_pandas(frame, 3), client=client, **options)
+    assert there.encoding.texts == here.encoding.texts
+    np.testing.assert_allclose(there.coef, here.coef, atol=1e-3)

@@ -14,7 +14,7 @@ from polyak.api.error_bars import add_error_bars, prepare_error_bars
 from polyak.api.gaps import for_rows_with_gaps, on_complete_rows, pose_usable_rows
 from polyak.api.identify import identified_model, null_spaces
 from polyak.api.options import Options, is_auto, takes_options
-from polyak.api.penalties import Columns, stated_penalty, why_ridge
+from polyak.api.penalties import Columns, ridged_words, stated_penalty, why_ridge
 from polyak.api.priors import describe_priors, with_best_strengths, with_priors
 from polyak.api.progress import Progress
 from polyak.api.rank import Rank, find_rank
@@ -109,12 +109,16 @@ def _fit_with_gaps(task: Task, progress: Progress) -> Model:
 def _penalty(task: Task, ridge_because: str | None, monitor: Monitor, progress: Progress) -> Penalty:
     """The penalty as stated, unless the options or the default ask for one to be chosen."""
     ridge = bool(ridge_because) or is_auto(task.options.l2)
-    if not (ridge or is_auto(task.options.l1)):
+    words = ridged_words(task)
+    if not (ridge or is_auto(task.options.l1) or words.any()):
         return task.problem.penalty
     progress.show("choosing the penalty")
     because = f", because {ridge_because}" if ridge_because else ""
-    task.notes.append(f"The {'ridge' if ridge else 'l1 penalty'} was chosen by cross-validation{because}.")
     task.problem = with_huber_scale(task.problem, monitor)
+    if words.any() and not ridge:
+        task.notes.append("The ridge on the words of text() was chosen by cross-validation.")
+        return choose_penalty(task, "l2", monitor, words)
+    task.notes.append(f"The {'ridge' if ridge else 'l1 penalty'} was chosen by cross-validation{because}.")
     return choose_penalty(task, "l2" if ridge else "l1", monitor)
 
 

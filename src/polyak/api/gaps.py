@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polyak.api.options import Options, is_auto
-from polyak.api.penalties import Columns, stated_penalty, why_ridge
+from polyak.api.penalties import Columns, ridged_words, stated_penalty, why_ridge
 from polyak.api.request import needs_covariance
 from polyak.api.task import Task, pose
 from polyak.engine.rows import Sparse, frozen
@@ -87,7 +87,7 @@ def for_rows_with_gaps(task: Task, first: Model) -> Task:
 
 def _is_unpenalised(task: Task) -> bool:
     options = task.options
-    if is_auto(options.l1) or is_auto(options.l2):
+    if is_auto(options.l1) or is_auto(options.l2) or ridged_words(task).any():
         return False
     if options.may_add_ridge and why_ridge(task, needs_covariance(options)):
         return False

@@ -92,6 +92,14 @@ def stated_penalty(options: Options, columns: Columns) -> Penalty:
     return Penalty.of(columns.encoding.width, l2 * mask, l1 * mask, lower, upper)
 
 
+def ridged_words(task: Task) -> np.ndarray:
+    """Return 1 for each column of text() that brings its own ridge. None does if a penalty was given."""
+    mask, options = np.zeros(task.problem.design.width), task.options
+    for words in task.dataset.encoding.vocabularies if options.l1 is None and options.l2 is None else ():
+        mask[words] = 1
+    return mask * Columns(task.dataset.encoding).penalised(options.exempt) if mask.any() else mask
+
+
 def why_ridge(task: Task, for_error_bars: bool = False) -> str | None:
     """Say why the default is a ridge here. Return None for a narrow problem, which is left unpenalised.
 
@@ -99,6 +107,7 @@ def why_ridge(task: Task, for_error_bars: bool = False) -> str | None:
     """
     design, outputs, observations = task.problem.design, task.problem.outputs, task.observations
     columns = int(with_penalty(task.problem, Penalty.of(design.width)).movable.sum())
+    columns -= sum(map(len, design.vocabularies))  # which bring their own
     for category in () if for_error_bars else design.categories:
         levels = category.stop - category.start
         if levels > _MANY_LEVELS or (levels > _FEW_LEVELS and observations < _THIN * levels):

@@ -46,6 +46,8 @@ class Spread:
         units = np.where(self.variances > 0, self.variances, np.where(self.means != 0, self.means**2, 1))
         for category in design.categories:
             units[category.start : category.stop] = 1
+        for words in design.vocabularies:  # standardising them one by one would undo their idf
+            units[words] = units[words].mean()
         return units
 
 

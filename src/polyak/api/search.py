@@ -90,9 +90,9 @@ class CrossValidation:
             yield family.at(training, self._strength * scale)
 
 
-def choose_penalty(task: Task, kind: str, monitor: Monitor) -> Penalty:
-    """Return the task's penalty with the l1 or l2 that has the least held-out loss."""
-    problem, mask = task.problem, Columns(task.dataset.encoding).penalised(task.options.exempt)
+def choose_penalty(task: Task, kind: str, monitor: Monitor, among: float | np.ndarray = 1.0) -> Penalty:
+    """Return the task's penalty with the l1 or l2 that has the least held-out loss, on the columns marked."""
+    problem, mask = task.problem, among * Columns(task.dataset.encoding).penalised(task.options.exempt)
     folds = Folds(problem, task.copies, monitor.remaining)
     standard, as_given = folds.spread.units(problem.design), np.ones(problem.design.width)
     scalings = [standard] if has_mixed_units(task) else [as_given, standard] if kind == "l2" else [as_given]

@@ -92,7 +92,7 @@ def pose(dataset: Dataset, options: Options) -> Task:
         raise InputError("there is nothing to fit: no columns and no intercept")
     penalty, categories = Penalty.of(source.width), dataset.encoding.categories
     problem = Problem.of(source, loss, penalty, options.intercept, categories=categories, seed=int(options.seed))
-    problem.design.crossings = dataset.encoding.crossings
+    problem.design.crossings, problem.design.vocabularies = dataset.encoding.crossings, dataset.encoding.vocabularies
     return Task(dataset, options, problem, classes, class_weights, list(dataset.notes))
 
 

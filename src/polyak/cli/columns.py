@@ -58,6 +58,7 @@ def _describe(files: list[str], roles: "Roles") -> dict[str, Any]:
         described.get(column.name, {}).update(to_builtins(column))
     details: dict[str, Any] = {term.column: {"range": term.extent} for term in encoding.numbers}
     details |= {part.columns[0]: {"levels": part.width} for term in encoding.factors[::-1] for part in term.parts}
+    details |= {term.column: {"kind": "text", "words": term.width} for term in encoding.texts}
     details |= {} if labels is None else {roles.target: {"levels": len(labels)}}
     return {"rows": rows, "columns": [own | details.get(name, {}) for name, own in described.items()], "notes": notes}
 
@@ -66,6 +67,6 @@ def _detail(column: dict[str, Any]) -> str:
     import numpy as np
 
     if "range" not in column:
-        return f"{column['levels']:,} levels" if "levels" in column else ""
+        return " ".join(f"{column[unit]:,} {unit}" for unit in ("levels", "words") if unit in column)
     is_date = column["kind"] == "date"
     return " to ".join(str(np.datetime64(int(end // 1), "D")) if is_date else f"{end:.6g}" for end in column["range"])

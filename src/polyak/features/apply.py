@@ -56,7 +56,8 @@ def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Rol
             positions.append(term.locate(keys, schema).take(codes))
         numbers = number_matrix([series[term.column] for term in encoding.numbers], batch.frame.height)
         complete = surprises.count(numbers, positions, series, batch)
-        rows = encoding.rows(numbers, positions, complete=complete)
+        bags = [term.bags(series[term.column], schema[term.column]) for term in encoding.texts]
+        rows = encoding.rows(numbers, positions, bags, complete=complete)
         yield _with_roles(rows, reader.roles, series, schema, batch, role_columns.rows)
     role_columns.finish()
     surprises.warn()

@@ -35,6 +35,7 @@ class Sign(IntEnum):
     UNREAD = auto()  # a value is not of the kind as which it was read
     SPELT = auto()  # values were spelt as levels while they were read, to be hashed or to drop rows
     REPEATS = auto()  # it looked like a row identifier at first, and is none
+    PROSE = auto()  # it looked like labels at first, and is prose
 
 
 MARKS, ORDERS = {Sign.POINT: ".", Sign.COMMA: ","}, {Sign.DAY_FIRST: True, Sign.MONTH_FIRST: False}

@@ -94,6 +94,7 @@ class Encoding(ABC):
     categories: Sequence[Category] = ()
     crossings: Sequence[Crossing] = ()
     priors: Sequence[TermPrior] = ()
+    vocabularies: Sequence[range] = ()  # the columns of each text(), which share one unit and bring their own ridge
     gaps: Sequence[Gap] = ()
     gap_levels: Sequence[int] = ()  # the column of each category's missing values
     has_units: bool = False  # whether each column has a unit of its own, as in a table and unlike in an image

@@ -21,18 +21,21 @@ from polyak.features.formula.variables import Derived, Variable, derived_schema,
 from polyak.features.levels import GAP, JOINT
 from polyak.features.smooth.terms import Smooth, Spline
 from polyak.features.terms import UNSEEN, Factor, GapFlag, Hashed, Number, OneHot, Pair, PolyColumn, Product, Term
+from polyak.features.text.term import Words, side_by_side
+from polyak.features.text.tokens import Bags
 from polyak.io.reading import Layout
 
 _FAR = 2  # fitted ranges beyond either end. New rows of a long-tailed column seldom get that far, but other units do.
 _BAND = 3000  # rows that stay in cache while their columns are read in turn; a power of two would collide there
 _BAND_VALUES, _LEAST_BAND = 100_000, 4096  # the same for the slots that they write, unless Python would then cost more
 
-AnyTerm = Number | PolyColumn | GapFlag | OneHot | Pair | Hashed | Product | Smooth | Spline  # that a file may hold
+# These are the terms that a model file may hold.
+AnyTerm = Number | PolyColumn | GapFlag | OneHot | Pair | Hashed | Product | Smooth | Spline | Words
 
 
-def storage_order(term: Term) -> tuple[bool, bool, bool]:
-    """Terms of one column come first, led by each `Number`, as `Coded` rows keep them. Smooths come last."""
-    return isinstance(term, Smooth), term.factor is not None, not isinstance(term, Number)
+def storage_order(term: Term) -> tuple[bool, ...]:
+    """Terms of one column come first, led by each `Number`, as `Coded` rows keep them. Words come last."""
+    return isinstance(term, Words), isinstance(term, Smooth), term.factor is not None, not isinstance(term, Number)
 
 
 @dataclass(frozen=True)
@@ -80,11 +83,19 @@ class TableEncoding(Encoding):
     @cached_property
     def singles(self) -> int:
         """So many of the terms have one column each."""
-        return sum(storage_order(term)[:2] == (False, False) for term in self.terms)
+        return sum(not any(storage_order(term)[:-1]) for term in self.terms)
 
     @cached_property
     def priors(self) -> Sequence[TermPrior]:  # type: ignore[override]
         return [TermPrior(term.call, span, *term.prior()) for term, span in self._spans(Smooth)]
+
+    @cached_property
+    def texts(self) -> list[Words]:
+        return [term for term in self.terms if isinstance(term, Words)]
+
+    @cached_property
+    def vocabularies(self) -> Sequence[range]:  # type: ignore[override]
+        return [span for _, span in self._spans(Words)]
 
     @cached_property
     def starts(self) -> list[int]:
@@ -170,8 +181,14 @@ class TableEncoding(Encoding):
         """Read labels as text, even from a file in which all happen to be digits."""
         return replace(self, target=Column("", "category", typed=True))
 
-    def rows(self, numbers: np.ndarray, positions: Sequence[np.ndarray], *, complete: bool) -> Rows:
+    def rows(
+        self, numbers: np.ndarray, positions: Sequence[np.ndarray], bags: Sequence[Bags] = (), *, complete: bool
+    ) -> Rows:
         """Make rows from a column for each of `numbers`, `complete` if free of NaN, and a position in each factor."""
+        if self.texts:
+            others = self._without_text
+            words = (term.rows(own) for term, own in zip(self.texts, bags, strict=True))
+            return side_by_side([others.compressed(*others.entries(numbers, positions)), *words])
         if self.singles == len(self.terms):
             return Dense(frozen(self._dense(numbers, complete)))
         is_coded = self.singles + len(self.categories) == len(self.terms)
@@ -227,7 +244,7 @@ class TableEncoding(Encoding):
         if list(terms) != sorted(terms, key=storage_order):
             raise ValueError("its terms are out of order")
         for term in terms:
-            keyed = [name for factor in term.factors for name in factor.columns]
+            keyed = [name for own in ([term] if isinstance(term, Words) else term.factors) for name in own.columns]
             if any(name not in schema or (schema[name].kind == "category") != (name in keyed) for name in term.columns):
                 raise ValueError(f"the term {term.columns} reads a column that is unknown or of another kind")
             if any(len(factor.places) < factor.width for factor in term.factors):
@@ -236,6 +253,10 @@ class TableEncoding(Encoding):
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(replace(self))  # without what is cached
+
+    @cached_property
+    def _without_text(self) -> "TableEncoding":
+        return replace(self, terms=self.terms[: -len(self.texts)])
 
     def _check_derived(self) -> None:
         if self.derived or self.response is not None:

@@ -26,7 +26,7 @@ Encoded = Iterator[tuple[Block, np.ndarray | None]]
 Progress = Callable[[int, float | None], None]
 T = TypeVar("T")
 
-_MOST_READINGS = 4  # each can bring one surprise: in a column's kind, in its decimal mark, or in what is an identifier
+_MOST_READINGS = 5  # each can bring one surprise: in a column's kind or decimal mark, or in what is prose or an ID
 
 
 def load(data: Any, roles: Roles, *, on_progress: Progress | None = None) -> Dataset:
@@ -58,10 +58,15 @@ def _load(data: Any, on_progress: Progress | None, roles: Roles) -> Dataset:
         owners.append(len(surveys))
         spool.add(draft)
 
+    def over_drafts(task: Callable[..., Any]) -> Any:
+        drafts = enumerate(spool.pieces())
+        return sum(task(surveys[owners[k]], k - bisect_left(owners, owners[k]), draft) for k, draft in drafts)
+
     with closing(Spool(in_memory=is_frame(data))) as spool:
         for part, own in _partitions(data, roles):
             surveys.append(surveyed(part, own, keep, on_progress if part is data else None))
-        found = concluded(reduce(merged, surveys if len(surveys) == 1 else map(deepcopy, surveys), None), roles)
+        survey = reduce(merged, surveys if len(surveys) == 1 else map(deepcopy, surveys), None)
+        found = concluded(survey, roles, over_drafts)
         finishers = {k: surveys[k].finisher(found) for k in set(owners)}
         source = spool.finish(lambda k, draft: finishers[owners[k]](k - bisect_left(owners, owners[k]), draft))
     return Dataset(source, found.encoding, found.labels, found.clusters, found.dropped, found.notes)
@@ -93,10 +98,13 @@ def merged(survey: Any, later: Any) -> Any:
     return survey
 
 
-def concluded(survey: Any, roles: Roles) -> Findings:
+def concluded(survey: Any, roles: Roles, over_drafts: Callable[..., Any] | None = None) -> Findings:
+    """Without a way to go over the drafts again, a very large vocabulary is only near the one that a fit has."""
     if survey is None:
         raise InputError("the data has no rows")
     _require_effect(roles, survey.layout)
+    if over_drafts and not isinstance(survey, MatrixSurvey):
+        survey.recount_words(over_drafts)
     return survey.conclude()
 
 

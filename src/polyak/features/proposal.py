@@ -22,6 +22,7 @@ from polyak.features.levels import GAP, in_order, one_spelling
 from polyak.features.schema import SchemaReader, is_named_id
 from polyak.features.tallies import FeatureTallies, LevelTally, is_identifier, is_named_index
 from polyak.features.terms import Factor, GapFlag, Hashed, Number, OneHot, Product, crossed
+from polyak.features.text.call import Text
 from polyak.io.batch import listing
 
 _SHOWN_MERGERS = 3  # examples that are enough to see what kind of spellings were merged
@@ -95,7 +96,8 @@ def _kept(tallies: FeatureTallies, schema: Schema, reader: SchemaReader, notes: 
         if any(own.name not in kept for own in variable.tallied):
             raise InputError(f"the formula's term {variable.label} has no value in any row that can be fitted")
     statements = [f"Left out {reason}: {listing(names)}." for reason, names in left_out.items()]
-    if not kept and set(tallies.tallied) - tallies.incidental and reader.roles.target is not None:
+    has_text = any(isinstance(variable, Text) for cross in tallies.terms for variable in cross)
+    if not (kept or has_text) and set(tallies.tallied) - tallies.incidental and reader.roles.target is not None:
         raise InputError(f"no column is left to fit. {' '.join(statements)}")
     notes += statements
     return {name: tallies.tallied[name] for name in kept}

@@ -4,9 +4,12 @@ Levels, means and gaps are known only at the end, yet the data is parsed once. S
 that needs no more parsing, `conclude` gives the encoding, and `finisher` turns drafts into rows with it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -26,6 +29,9 @@ from polyak.features.roles import counted, numeric_roles, read_offsets, read_wei
 from polyak.features.schema import SchemaReader
 from polyak.features.tallies import MOST_LEVELS, FeatureTallies, Key, LevelTally
 from polyak.features.terms import Hashed, OneHot
+from polyak.features.text.call import Text
+from polyak.features.text.tokens import Bags
+from polyak.features.text.vocabulary import WordTally, count_again
 from polyak.io.batch import Batch, listing
 from polyak.io.block import Block
 from polyak.io.reading import Layout
@@ -48,7 +54,7 @@ class Survey:
         self.is_ragged = False  # whether rows may lack some columns, as in JSON lines
         self.notes: list[str] = []
         self.layout = Layout()
-        self._contents: list[tuple[list[str], list[Key]]] = []  # the numbers and the codes in each draft
+        self._contents: list[tuple[list[str], list[Key], list[str]]] = []  # each draft's numbers, codes and bags
         self._targets = self.response[0].columns if self.response else () if roles.target is None else (roles.target,)
         self._with_roles = list(dict.fromkeys([*self._targets, *numeric_roles(roles)]))
 
@@ -63,7 +69,7 @@ class Survey:
         self.features.admit(names)
 
     def add(self, batch: Batch) -> list[np.ndarray] | None:
-        """Return the draft: numbers with NaN for gaps, the tallies' codes, the target, weights and offsets."""
+        """Return the draft: numbers with NaN for gaps, the tallies' codes and bags, the target, weights and offsets."""
         roles, reader = self.roles, self.reader
         self.offered += batch.frame.height
         self.notes += batch.notes
@@ -86,11 +92,12 @@ class Survey:
             batch.refuse(_gaps(groups, column), groups, "but every row needs a cluster")
             self.clusters.append(self.groups.code(groups))
         weights = read_weights(roles, series, batch)
-        numbers, codes = self.features.add(series, schema, weights, batch)
-        self._contents.append(([values.name for values in numbers], list(codes)))
+        numbers, codes, bags = self.features.add(series, schema, weights, batch)
+        self._contents.append(([values.name for values in numbers], list(codes), list(bags)))
         y = np.zeros(size) if roles.target is None else self._target(series[roles.target], schema, batch)
         coded = np.array(list(codes.values()), np.uint32).reshape(len(codes), size)
-        return [number_matrix(numbers, size), coded, y, weights, read_offsets(roles, series, batch)]
+        offsets = read_offsets(roles, series, batch)
+        return [number_matrix(numbers, size), coded, *chain(*bags.values()), y, weights, offsets]
 
     def merge(self, other: "Survey") -> None:
         """Take over what a survey of the rows that follow has learnt. This one's drafts stay valid."""
@@ -108,6 +115,13 @@ class Survey:
         self.dropped += other.dropped
         self.notes += other.notes
         self.layout = self.layout.filled_from(other.layout)
+
+    def recount_words(self, over_drafts: Callable[[Callable[["Survey", int, Sequence[np.ndarray]], Any]], Any]) -> None:
+        """Make exact the counts that lacked room. `over_drafts` sums a function of survey, number and draft."""
+        suspects = {Text.of(name).label: tally for name, tally in self.features.prose.tallies.items()}
+        for call, tally in (self.features.calls | suspects).items():
+            if isinstance(tally, WordTally) and tally.has_overflowed:
+                tally.frequencies = over_drafts(partial(_count_words, call, tally.hashes))
 
     def conclude(self) -> Findings:
         """Raises ReadAgain if the drafts are of no use."""
@@ -138,6 +152,7 @@ class Survey:
             labels = np.array(found_levels(self.labels, target, order, pl.Series.sort, notes))
             if (structs.replace(target, typed=False).levels(pl.Series(labels)) == GAP).any():
                 target = target.for_all_sources()
+        self.features.settle_prose(schema, self.reader, notes)
         encoding = propose(self.features, schema, self.reader, notes)
         encoding = self._with_role_columns(encoding, schema, target)
         clusters = None
@@ -158,7 +173,7 @@ class Survey:
         ]
 
         def finished(index: int, arrays: Sequence[np.ndarray]) -> Block:
-            (measured, keys), (numbers, codes, y, weights, offsets) = self._contents[index], arrays
+            (measured, keys, _), (numbers, codes, *_, y, weights, offsets) = self._contents[index], arrays
             if measured != wanted:  # a column that the draft lacks had shown only gaps until then
                 at = {name: j for j, name in enumerate(measured)}
                 if not at.keys() >= set(wanted):
@@ -166,7 +181,8 @@ class Survey:
                 numbers = numbers.take(np.array([at.get(name, -1) for name in wanted], np.intp), axis=1)
             drafted, gaps = dict(zip(keys, codes, strict=True)), np.zeros(len(y), np.uint32)
             placed = [own.take(drafted.get(key, gaps)) for key, own in positions]
-            rows = encoding.rows(numbers, placed, complete=not encoding.gaps)
+            bags = [self._bags(term.call, index, arrays) for term in encoding.texts]
+            rows = encoding.rows(numbers, placed, bags, complete=not encoding.gaps)
             return Block(rows, y if recode is None else frozen(recode[y.astype(np.intp)], np.float64), weights, offsets)
 
         return finished
@@ -175,8 +191,15 @@ class Survey:
         """Count the values that the rows keep, and make a blank row that is stored as they are."""
         encoding = found.encoding
         positions = [np.zeros(1, np.int32)] * len(encoding.factors)
-        blank = encoding.rows(np.zeros((1, len(encoding.numbers))), positions, complete=True)
-        return blank.stored * found.rows, blank
+        bags = [Bags.empty(1)] * len(encoding.texts)
+        blank = encoding.rows(np.zeros((1, len(encoding.numbers))), positions, bags, complete=True)
+        return blank.stored * found.rows + sum(sum(term.frequencies) for term in encoding.texts), blank
+
+    def _bags(self, call: str, index: int, draft: Sequence[np.ndarray]) -> Bags:
+        calls, size = self._contents[index][2], len(Bags._fields)
+        if call not in calls:
+            return Bags.empty(len(draft[0]))
+        return Bags(*draft[2 + size * calls.index(call) :][:size])
 
     def _require_coded_truths(self, schema: Schema) -> None:
         """A second reading knows which columns are booleans, and takes those that must be fully coded as categories."""
@@ -217,6 +240,10 @@ class Survey:
             return target.to_numpy()
         codes = self.labels.add(target, schema)
         return np.zeros(len(target)) if codes is None else codes.astype(np.float64)
+
+
+def _count_words(call: str, hashes: np.ndarray, survey: Survey, index: int, draft: Sequence[np.ndarray]) -> np.ndarray:
+    return count_again(hashes, survey._bags(call, index, draft))
 
 
 def _kept(batch: Batch, series: Values, wanted: np.ndarray) -> tuple[Batch, Values]:

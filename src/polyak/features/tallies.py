@@ -19,8 +19,12 @@ from polyak.features.formula.algebra import Cross, Formula
 from polyak.features.formula.variables import CallTally, TermFunction, Variable
 from polyak.features.hashing import DistinctCount
 from polyak.features.levels import GAP, Vocabulary, factorise
+from polyak.features.schema import SchemaReader
 from polyak.features.terms import Factor, Hashed, OneHot, crossed
-from polyak.io.batch import Batch
+from polyak.features.text.call import Text
+from polyak.features.text.prose import ProseWatch, Sentences
+from polyak.features.text.tokens import Bags
+from polyak.io.batch import Batch, listing
 
 MOST_LEVELS = 1_000_000
 # An identifier has nine distinct values in ten rows. Fewer rows than the first bound cannot show that, and at the
@@ -95,19 +99,20 @@ class LevelTally:
         self.present = 0
         self.is_abandoned = False
         self.unkept = DistinctCount()  # the keys that are not in the vocabulary
+        self.unkept_sentences = Sentences()
 
     def add(self, keys: pl.Series, schema: Schema) -> np.ndarray | None:
         """Return the code of each row, unless the keys have been abandoned."""
         on_trial = self.may_identify and not self.present and keys.dtype.is_integer()  # quick to count, slow to keep
         self.present += keys.count()
         if self.is_abandoned or on_trial:
-            self.unkept.add(keys)
+            self._pass_over(keys)
             self.is_abandoned = self.is_abandoned or is_identifier(self.unkept.count(), self.present)
         if self.is_abandoned:
             return None
         if isinstance(self.term, Hashed):
             positions, distinct = factorise(keys)
-            self.unkept.add(distinct.filter(np.bincount(positions, minlength=len(distinct)) > 0))
+            self._pass_over(distinct, np.bincount(positions, minlength=len(distinct)))
             codes = self.vocabulary.code(self.term.spell(distinct, schema))[positions]
         else:
             codes = self.vocabulary.code(keys)
@@ -124,6 +129,7 @@ class LevelTally:
         self.present += other.present
         self.is_abandoned |= other.is_abandoned
         self.unkept.merge(other.unkept.smallest)
+        self.unkept_sentences += other.unkept_sentences
         self._limit()
 
     def keys(self) -> pl.Series:
@@ -159,13 +165,26 @@ class LevelTally:
         is_hashed = isinstance(term, Hashed)
         return term.positions(self.levels(term, schema).to_list()) if is_hashed else term.locate(self.keys(), schema)
 
+    def holds_prose(self) -> bool:
+        kept = Sentences() if isinstance(self.term, Hashed) else Sentences.among(self.keys(), self.counts)
+        return (kept + self.unkept_sentences).are_prose(self.distinct())
+
+    def abandon(self) -> None:
+        if not isinstance(self.term, Hashed):
+            self._pass_over(self.keys(), self.counts)
+        self.vocabulary, self.counts, self.is_abandoned = Vocabulary(), np.zeros(1, np.int64), True
+
     def _limit(self) -> None:
         distinct, is_hashed = self.distinct(), isinstance(self.term, Hashed)
         identifies = self.may_identify and distinct >= _ENOUGH_IDENTIFIERS and is_identifier(distinct, self.present)
         if self.is_abandoned or identifies or (distinct > MOST_LEVELS and not is_hashed):
-            if not is_hashed:
-                self.unkept.add(self.keys().filter(self.counts > 0))
-            self.vocabulary, self.counts, self.is_abandoned = Vocabulary(), np.zeros(1, np.int64), True
+            self.abandon()
+
+    def _pass_over(self, keys: pl.Series, counts: np.ndarray | None = None) -> None:
+        """Count keys that will not be kept. Each stands for one row, or for its count of them."""
+        self.unkept.add(keys if counts is None else keys.filter(counts > 0))
+        if self.may_identify:
+            self.unkept_sentences += Sentences.among(keys, counts)
 
 
 class FeatureTallies:
@@ -185,10 +204,12 @@ class FeatureTallies:
         calls = {variable.label: variable.tally() for variable in formula.stated if isinstance(variable, TermFunction)}
         self.calls: dict[str, CallTally] = {label: tally for label, tally in calls.items() if tally is not None}
         self.incidental: set[str] = set()  # named by a folder, and no feature unless it varies
+        self.prose = ProseWatch(name for name, clues in (roles.hindsight or {}).items() if clues.has(Sign.PROSE))
 
     @cached_property
     def terms(self) -> list[Cross]:
-        return self.formula.terms(self.dot)
+        texts = {call.x.name for call in self.formula.stated if isinstance(call, Text)}
+        return self.formula.terms(name for name in self.dot if name not in texts)
 
     @cached_property
     def tallied(self) -> dict[str, Variable]:
@@ -214,21 +235,22 @@ class FeatureTallies:
 
     def add(
         self, series: Values, schema: Schema, weights: np.ndarray, batch: Batch
-    ) -> tuple[list[pl.Series], dict[Key, np.ndarray]]:
-        """CallTally columns that have been read. Returns the numbers, and the codes of each category and cross."""
+    ) -> tuple[list[pl.Series], dict[Key, np.ndarray], dict[str, Bags]]:
+        """Tally columns that have been read. Returns the numbers, the codes of each category and cross, and bags."""
         self.rows += batch.frame.height
         self.incidental |= set(batch.from_folders) - self.wanted
         names = [name for name in self.tallied if name in series]
         numbers = [series[name] for name in names if schema[name].kind != "category"]
         for values in numbers:
             self._number_tally(values.name).add(values, weights, batch)
-        for call in self.calls.values():
-            call.add(series, schema, weights)
         keys = dict.fromkeys([*((name,) for name in names if name not in self.numbers), *self._cells(schema)])
         table = defaultdict(lambda: pl.repeat(None, batch.frame.height, dtype=pl.String, eager=True), series)
         schema = {name: Column(name, "category") for key in keys for name in key if name not in schema} | dict(schema)
         codes = {key: (tally := self._level_tally(key)).add(tally.term.keys(table), schema) for key in keys}
-        return numbers, {key: own for key, own in codes.items() if own is not None}
+        drafted = {label: call.add(series, schema, weights) for label, call in self.calls.items()}
+        drafted |= self.prose.add(self._open_to_doubt(schema), series, schema, weights)
+        bags = {label: own for label, own in drafted.items() if own is not None}
+        return numbers, {key: own for key, own in codes.items() if own is not None}, bags
 
     def merge(self, other: "FeatureTallies") -> None:
         for name, numbers in other.numbers.items():
@@ -237,6 +259,7 @@ class FeatureTallies:
             self._level_tally(key).merge(levels)
         for label, tally in other.calls.items():
             self.calls[label].merge(tally)
+        self.prose.merge(other.prose)
         self.rows += other.rows
         self.incidental |= other.incidental
 
@@ -247,6 +270,22 @@ class FeatureTallies:
             raise InputError(f"{problem}: set `hash_bits`, or list it under `drop`")
         tally.counts[0] += self.rows - tally.counts.sum()
         return tally
+
+    def settle_prose(self, schema: Schema, reader: SchemaReader, notes: list[str]) -> None:
+        """Put text() in place of each column of the dot that is prose, and leave it out of the dot's crosses."""
+        if found := self.prose.settle(self._open_to_doubt(schema), reader):
+            terms = [
+                (Text.of(cross[0].name),) if not cross[1:] and cross[0].name in found else cross for cross in self.terms
+            ]
+            self.terms = [cross for cross in terms if not any(variable.name in found for variable in cross)]
+            self.calls |= {Text.of(name).label: self.prose.tallies[name] for name in found}
+            del self.tallied, self.needed
+            notes.append(f"Read as prose, unless listed under `categorical` or `drop`: {listing(found)}.")
+
+    def _open_to_doubt(self, schema: Schema) -> dict[str, LevelTally]:
+        """Return the tallies of the columns that neither the user nor their type has made categories."""
+        doubtful = ((key[0], tally) for key, tally in self.levels.items() if tally.may_identify)
+        return {name: tally for name, tally in doubtful if name in schema and not schema[name].declared}
 
     def _cells(self, schema: Schema) -> Iterator[Key]:
         """List the categories that each term crosses. A column with no values yet may prove one or not."""

@@ -56,6 +56,16 @@ class Spool:
         while self._budget < 0 and self._held:
             self._slots.append([self._write(array) for array in self._held.pop(0)])
 
+    def pieces(self) -> Iterator[Sequence[np.ndarray]]:
+        """Go over the pieces as they were added."""
+        if self._file is None:
+            yield from self._held
+            return
+        pages = self._map()
+        for slots in self._slots:
+            yield [slot.view(pages) for slot in slots]
+            _release(pages)
+
     def finish(self, finisher: Finisher) -> Source:
         """Return the blocks that `finisher` makes of each piece, given its number and its arrays."""
         if self._file is None:

@@ -69,6 +69,7 @@ class Design:
     """`reduce`, `sweep`, `blocks` and `visit` count towards `reads`. `scan` and samples, of bounded size, do not."""
 
     crossings: Sequence[Crossing] = ()  # like `categories`, what is known of how the columns depend on each other
+    vocabularies: Sequence[range] = ()  # runs of columns that share one unit
     _targets: Targets | None
     _counts: np.ndarray | None
 

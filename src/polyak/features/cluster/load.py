@@ -1,9 +1,10 @@
 """Loading on a cluster, in one round: each worker loads as one machine would, and the client merges the surveys."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
+from operator import add
 from typing import Any
 
 import numpy as np
@@ -50,7 +51,7 @@ def _load(data: Any, client: Client, roles: Roles) -> Dataset:
     partitions = on_each(client, "read", partial(_draft, shared, list(vectors)), range(len(lists[0])), *lists)
     del lists  # so that each raw partition is freed as soon as it has been read
     sizes, survey = one_round(client, partitions, _census, _merge)
-    found = concluded(survey, roles)
+    found = concluded(survey, roles, lambda task: one_round(client, partitions, partial(_over_drafts, task), add))
     places = zip(partitions, accumulate(sizes, initial=0), sizes, strict=False)
     filled = zip(*((partition, first, size) for partition, first, size in places if size), strict=True)
     blocks = on_each(client, "rows", partial(_finish, found._replace(clusters=None)), *filled)
@@ -75,6 +76,10 @@ def _census(partition: DraftedPartition) -> Census:
 
 def _merge(a: Census, b: Census) -> Census:
     return a[0] + b[0], merged(a[1], b[1])
+
+
+def _over_drafts(task: Callable[..., Any], partition: DraftedPartition) -> Any:
+    return sum(task(partition.survey, index, draft) for index, draft in enumerate(partition.drafts))
 
 
 def _finish(found: Findings, partition: DraftedPartition, first: int, size: int) -> Block:

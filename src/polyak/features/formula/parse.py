@@ -19,6 +19,7 @@ from polyak.features.formula.poly import Poly
 from polyak.features.formula.syntax import sides, summands, tree_of, written
 from polyak.features.formula.variables import Derived, Named, TermFunction, Variable
 from polyak.features.smooth.calls import ShrunkCall, SmoothCall
+from polyak.features.text.call import Text
 
 FUNCTIONS: dict[str, type[Variable]] = {
     "C": AsCategory,
@@ -26,6 +27,7 @@ FUNCTIONS: dict[str, type[Variable]] = {
     "poly": Poly,
     "s": SmoothCall,
     "re": ShrunkCall,
+    "text": Text,
 }
 # What users of R and statsmodels will try, and what to write here.
 _ELSEWHERE = {

@@ -75,8 +75,8 @@ class Derived(Variable):
 class CallTally(Protocol):
     """What a call remembers of the rows. It must not depend on their order, nor grow with their number."""
 
-    def add(self, series: Values, schema: Schema, weights: np.ndarray) -> None:
-        """Count a batch. An argument that has had no value yet is absent from `series`."""
+    def add(self, series: Values, schema: Schema, weights: np.ndarray) -> Any:
+        """Count a batch, and return what the draft must keep, if anything. `series` lacks what has had no value."""
 
     def merge(self, other: Self) -> None: ...
 
