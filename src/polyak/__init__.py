@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from polyak.errors import InputError as InputError
     from polyak.errors import UnseenLevelWarning as UnseenLevelWarning
     from polyak.errors import UnusualValueWarning as UnusualValueWarning
+    from polyak.model.comparison import compare as compare
     from polyak.model.model import Model as Model
     from polyak.model.model import load as load
     from polyak.solvers.textbook.minimize import minimize as minimize
@@ -49,6 +50,7 @@ _HOMES = {
     "api.paths": ["path"],
     "solvers.textbook.minimize": ["minimize"],
     "solvers.textbook.settings": ["SGD", "Momentum", "GradientAveraging", "AdaGrad", "SAG", "SAGA"],
+    "model.comparison": ["compare"],
     "model.model": ["Model", "load"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}

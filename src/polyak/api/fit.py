@@ -13,6 +13,7 @@ from polyak.api.combinations import Face
 from polyak.api.error_bars import add_error_bars, prepare_error_bars
 from polyak.api.gaps import for_rows_with_gaps, on_complete_rows, pose_usable_rows
 from polyak.api.identify import identified_model, null_spaces
+from polyak.api.likelihood import record_likelihood
 from polyak.api.options import Options, is_auto, takes_options
 from polyak.api.penalties import Columns, ridged_words, stated_penalty, why_ridge
 from polyak.api.priors import describe_priors, with_best_strengths, with_priors
@@ -90,6 +91,7 @@ def fit_task(task: Task, progress: Progress) -> Model:
     # Error bars belong to the maximum of the likelihood, at which the separated rows have no say.
     problem = replace(rank.problem, free=rank.problem.free & ~separation.pivots) if separation else rank.problem
     add_error_bars(model, task, problem, solution, monitor, null_spaces(rank, separation))
+    record_likelihood(model, task, problem, solution)
     describe_priors(model, problem)
     return model
 

@@ -18,6 +18,15 @@ def spreadsheet_text(text: str) -> str:
     return ("'" if _FORMULA.match(text) else "") + printable(text)
 
 
+def for_spreadsheets(frame: Any) -> Any:
+    """Make the names and the text of a Polars frame safe to write as CSV."""
+    import polars as pl
+
+    texts = (values for values in frame if values.dtype == pl.String)
+    safe = (own.replace({text: spreadsheet_text(text) for text in own.drop_nulls().unique()}) for own in texts)
+    return frame.with_columns(*safe).rename(spreadsheet_text)
+
+
 def show(text: object) -> None:
     """Print a result on standard output. Flushing lets a closed pipe be noticed while the command still runs."""
     if hasattr(text, "__rich__") and sys.stdout.isatty():

@@ -13,7 +13,8 @@ from polyak.atomic import atomic_write
 from polyak.cli.command import Flag, Flags, command
 from polyak.cli.flags import AS_JSON, FILES, MODEL_FILE, OUTPUT, WHILE_READING, flags_for
 from polyak.cli.guards import check_outputs, prepare_to_read
-from polyak.cli.output import show_json, show_table, spreadsheet_text
+from polyak.cli.output import for_spreadsheets, show_json, show_table, spreadsheet_text
+from polyak.errors import InputError
 
 if TYPE_CHECKING:
     from polyak.api.progress import Progress
@@ -29,6 +30,7 @@ _NEW_DATA: Flags = {
 _PREDICT: Flags = {
     "output": Flag(Path, "CSV", "Write here, not to the screen.", OUTPUT),
     "interval": Flag(float, "LEVEL", "Add an interval for the mean at this level, such as 0.95."),
+    "explain": Flag(bool, "", "Write each term's share of the margin, in place of the prediction.", ("--explain",)),
 }
 _SCORE: Flags = {
     "target": Flag(str, "COLUMN", "The true values, if not under the name they had in the fit."),
@@ -38,16 +40,23 @@ _SCORE: Flags = {
 
 @command({"Arguments": {**MODEL_FILE, **FILES}, "Options": {**_PREDICT, **_NEW_DATA}})
 def predict(
-    model_file: Path, files: list[str], output: Path | None = None, interval: float | None = None, **flags: Any
+    model_file: Path,
+    files: list[str],
+    output: Path | None = None,
+    interval: float | None = None,
+    explain: bool = False,
+    **flags: Any,
 ) -> None:
     """Write a CSV row of predictions for each row of the files."""
     prepare_to_read(flags.get("threads"))
+    if explain and interval is not None:
+        raise InputError("--explain writes no prediction for --interval to go with")
     check_outputs([model_file, *files], output=output)
     if not output and sys.stdout.isatty():
         flags.setdefault("progress", False)  # the bar would be drawn among the rows
     destination, rows = atomic_write(output) if output else nullcontext(sys.stdout.buffer), 0
     with _reading(model_file, flags) as (model, roles, bar), destination as file:
-        for table in _tables(model, files, roles, interval):
+        for table in _explained(model, files, roles) if explain else _tables(model, files, roles, interval):
             file.write(table.write_csv(include_header=not rows).encode())
             file.flush()
             rows += table.height
@@ -101,6 +110,12 @@ def _tables(model: "Model", files: list[str], roles: "Roles", level: float | Non
         if len(labels):
             columns["label"] = labels.gather(class_codes(margins))
         yield pl.DataFrame(columns)
+
+
+def _explained(model: "Model", files: list[str], roles: "Roles") -> Iterator[Any]:
+    from polyak.model.effects import explanations
+
+    return map(for_spreadsheets, explanations(model, files, roles))
 
 
 def _label(value: Any) -> str:

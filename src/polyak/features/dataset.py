@@ -77,6 +77,11 @@ class TermSpan(NamedTuple):
     inputs: tuple[str, ...]  # the columns of the table that it reads
     terms: tuple[Any, ...] = ()  # the objects that make those columns, if the model was fitted on a table
 
+    @property
+    def levels(self) -> list[str | None]:
+        """The level, cell or word of each column, if it has one."""
+        return [level for term in self.terms for level in term.level_names()] or [None]
+
 
 class TermPrior(NamedTuple):
     """A normal prior on a term's coefficients, whose strength is for the fit to choose."""

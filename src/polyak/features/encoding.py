@@ -51,6 +51,7 @@ class TableEncoding(Encoding):
     hidden: tuple[Number, ...] = ()  # numbers that other terms read, and that have no column of their own
     written: dict[str, str] = field(default_factory=dict)  # how a formula writes a column, if not by its name
     response: str | None = None  # the call that derives the target, if one does
+    extents: dict[str, tuple[float, float]] = field(default_factory=dict)  # of the numbers that `derived` come from
     has_units = True
 
     @cached_property

@@ -55,6 +55,7 @@ def propose(tallies: FeatureTallies, schema: Schema, reader: SchemaReader, notes
         tuple(terms),
         derived=tuple(schema[name] for name, own in needed.items() if isinstance(own, Derived)),
         hidden=tuple(t for name, t in mains.items() if name in used and isinstance(t, Number) and id(t) not in shown),
+        extents=dict(sorted(tallies.extents.items())),
         written=written | {name: own.label for name, own in needed.items() if own.label != quoted(name)},
     )
 

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -203,6 +204,7 @@ class FeatureTallies:
         self.levels: dict[Key, LevelTally] = {}
         calls = {variable.label: variable.tally() for variable in formula.stated if isinstance(variable, TermFunction)}
         self.calls: dict[str, CallTally] = {label: tally for label, tally in calls.items() if tally is not None}
+        self.extents: dict[str, tuple[float, float]] = {}  # of the columns that tallied numbers are derived from
         self.incidental: set[str] = set()  # named by a folder, and no feature unless it varies
         self.prose = ProseWatch(name for name, clues in (roles.hindsight or {}).items() if clues.has(Sign.PROSE))
 
@@ -243,6 +245,10 @@ class FeatureTallies:
         numbers = [series[name] for name in names if schema[name].kind != "category"]
         for values in numbers:
             self._number_tally(values.name).add(values, weights, batch)
+            first, *others = self.tallied[values.name].columns
+            if first != values.name and not others and schema[first].kind == "number":
+                raw = series[first].filter(series[first].is_finite())
+                self._widen(first, (raw.min(), raw.max()) if len(raw) else ())
         keys = dict.fromkeys([*((name,) for name in names if name not in self.numbers), *self._cells(schema)])
         table = defaultdict(lambda: pl.repeat(None, batch.frame.height, dtype=pl.String, eager=True), series)
         schema = {name: Column(name, "category") for key in keys for name in key if name not in schema} | dict(schema)
@@ -261,6 +267,8 @@ class FeatureTallies:
             self.calls[label].merge(tally)
         self.prose.merge(other.prose)
         self.rows += other.rows
+        for name, ends in other.extents.items():
+            self._widen(name, ends)
         self.incidental |= other.incidental
 
     def finished(self, key: Key) -> LevelTally:
@@ -296,6 +304,10 @@ class FeatureTallies:
                 for numbers in combinations(unknown, count):
                     if len(key := tuple(name for name in names if name not in numbers)) > 1:
                         yield key
+
+    def _widen(self, name: str, ends: Sequence[Any]) -> None:
+        if ends := [*ends, *self.extents.get(name, ())]:
+            self.extents[name] = min(ends), max(ends)
 
     def _number_tally(self, name: str) -> NumberTally:
         if name not in self.numbers:

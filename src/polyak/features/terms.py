@@ -57,6 +57,12 @@ class Term(Struct, tag=str.lower, dict=True, omit_defaults=True, forbid_unknown_
     def names(self) -> list[str]:
         return [":".join(self.columns)]
 
+    def level_names(self) -> Sequence[str | None]:
+        """Give the level of each column, if it has one."""
+        if self.factor is None:
+            return [None] * self.width
+        return [":".join(part or "(missing)" for part in level.split(JOINT)) for level in self.factor.levels]
+
     def label(self, written: Labels) -> str:
         """Write it as a term of a formula."""
         return ":".join(written.get(name) or quoted(name) for name in self.columns)

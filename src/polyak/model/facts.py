@@ -1,11 +1,17 @@
 """What a summary says about the fit as a whole."""
 
+from contextlib import suppress
 from dataclasses import asdict
 
 import numpy as np
 
+from polyak.errors import InputError
 from polyak.model.fitted import Fitted
+from polyak.model.likelihood import akaike, has_deviance, log_likelihood
+from polyak.model.page import shortened
+from polyak.model.text import total_text
 
+_LONGEST_FORMULA = 400  # characters, or about six lines
 _TITLES = {"squared": "Least squares", "hinge": "Hinge-loss classifier", "squared_hinge": "Squared-hinge classifier"}
 
 
@@ -26,11 +32,13 @@ def facts(model: Fitted) -> list[tuple[str, str]]:
     state = "converged" if model.converged else f"not converged ({model.reason})"
     passes = f"{round(model.passes, 2):,g} pass{'' if model.passes == 1 else 'es'}"
     return [
+        *[("Formula", shortened(model.formula or "", _LONGEST_FORMULA))] * bool(model.formula),
         ("Rows", rows),
         *roles,
         *[("Weights", model.weighting)] * bool(model.weighting),
         ("Penalty", _penalty(model)),
         _quality(model),
+        *_likelihood(model),
         ("Fit", f"{state}; {passes}; {model.method}"),
         ("Gap", _gap(model)),
         ("Error bars", model.errors.description if model.errors else f"none: {model.why_no_errors}"),
@@ -55,11 +63,18 @@ def _quality(model: Fitted) -> tuple[str, str]:
     mean_loss = max(model.objective - float((model.l2 * w**2 / 2 + model.l1 * np.abs(w)).sum()), 0.0)
     remark = "" if model.gap < np.inf else " (an estimate)"
     remark = " (each row scored before it was learnt)" if "progressive_loss" in model.details else remark
-    if not (loss.unit_dispersion or loss.log_link or loss.quadratic):
+    if not has_deviance(loss):
         return "Mean loss", f"{mean_loss:.6g}{remark}"
-    total = 2 * mean_loss * model.details.get("total_weight", model.rows)
-    deviance = f"{total:,.1f}" if 1e4 <= total < 1e12 else f"{total:.6g}"
-    return "Deviance", f"{deviance}, a mean of {2 * mean_loss:.5g}{remark}"
+    weight, sums = model.details.get("total_weight", model.rows), model.likelihood
+    total = sums.deviance if sums else 2 * mean_loss * weight
+    null = f"; null {total_text(sums.null_deviance)}" if sums else ""
+    return "Deviance", f"{total_text(total)}, a mean of {total / weight:.5g}{remark}{null}"
+
+
+def _likelihood(model: Fitted) -> list[tuple[str, str]]:
+    with suppress(InputError):  # there is none, or a ridge hides the number of parameters
+        return [("AIC", f"{total_text(akaike(model))}, from a log-likelihood of {total_text(log_likelihood(model))}")]
+    return []
 
 
 def _gap(model: Fitted) -> str:

@@ -1,5 +1,6 @@
 """What a fit found, as plain data. Predictions, summaries, tests, plots and files are all made from this record."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -8,11 +9,26 @@ import numpy as np
 
 from polyak.engine.loss import Loss
 from polyak.errors import InputError, check_level
-from polyak.features.dataset import Encoding
+from polyak.features.dataset import Encoding, TermSpan
 from polyak.features.kernels.expansion import Expansion
 from polyak.inference.error_bars import ErrorBars
 
 HISTORY = np.dtype([(name, np.float64) for name in ("passes", "seconds", "objective", "gap")])
+
+
+@dataclass(kw_only=True, frozen=True)
+class Likelihood:
+    """Sums over the rows of a fit, for a loss that has a deviance."""
+
+    deviance: float
+    null_deviance: float
+    saturated: float  # the part of the log-likelihood that involves neither the fitted means nor a dispersion
+    observations: float
+    pearson: float  # for the gamma and Tweedie losses; otherwise NaN
+    fingerprint: list[float]  # the sums of the weights, the squared targets and the targets, which tell rows apart
+    bounded: bool  # whether the coefficients had bounds
+    clustered: bool
+    reweighted: bool  # whether there were weights that do not count observations
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
@@ -52,6 +68,7 @@ class Fitted:
     # Of the summed loss, for the columns less `centre`: what a stream needs in order to go on. See `api/start.py`.
     curvature: np.ndarray | None = None
     centre: np.ndarray | None = None
+    likelihood: Likelihood | None = None
     errors: ErrorBars | None = None
     why_no_errors: str = "they were not computed"  # empty if there are some
 
@@ -70,6 +87,25 @@ class Fitted:
         """What was fitted, whoever chose it. It is None for a matrix, whose columns have no names."""
         encoding = self.encoding.inner if isinstance(self.encoding, Expansion) else self.encoding
         return encoding.formula(self.roles.get("target"), self.has_intercept)
+
+    @cached_property
+    def estimated(self) -> np.ndarray:
+        """Mark the encoded columns that are not held at zero by construction."""
+        marks = np.ones(self.encoding.width, bool)
+        marks[np.r_[self.references, self.aliased, self.gap_columns].astype(np.intp)] = False
+        return marks
+
+    def term_df(self, terms: Sequence[TermSpan]) -> np.ndarray:
+        """Count each term's degrees of freedom: effective ones for s() and re(), and NaN under a ridge."""
+        counts = self.estimated * max(len(self.theta) - 1.0, 1.0)
+        counts = np.where(np.asarray(self.l1) > 0, np.count_nonzero(self.theta[:, 1:], axis=0), counts)
+        counts[self.estimated & (np.asarray(self.l2) > 0)] = np.nan
+        shrunk = {label: found["df"] for label, found in self.shrinkage.items()}
+        return np.array([shrunk[t.label] if t.label in shrunk else counts[t.span].sum() for t in terms], float)
+
+    def refuse_kernel(self, purpose: str) -> None:
+        if self.has_kernel:
+            raise InputError(f"{purpose} is for models that are a sum of terms, and a kernel mixes all the columns")
 
     @property
     def has_kernel(self) -> bool:

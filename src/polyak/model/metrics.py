@@ -1,7 +1,7 @@
 """Scores on new data, summed batch by batch."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,9 @@ from polyak.engine.threads import in_parallel
 from polyak.errors import InputError
 from polyak.features.dataset import Roles
 from polyak.io.arrays import counted_rows
+from polyak.io.block import Block
 from polyak.model.fitted import Fitted
+from polyak.model.likelihood import has_deviance
 from polyak.model.prediction import batches, class_codes
 from polyak.model.text import listing
 
@@ -25,16 +27,8 @@ def score(model: Fitted, data: Any, roles: Roles, on_progress: Callable[[int], N
     """Give rows and loss always, accuracy for classes, auc for two, deviance for GLMs, and rmse, mae and r2."""
     loss, ranks, rows, anchor = model.loss, (_Ranks(), _Ranks()), 0, None
     sums: defaultdict[str, float] = defaultdict(float)
-    for block, target, z in batches(model, data, roles, with_rows=False):
-        if target is None:
-            raise InputError("there is no target to score against: pass y, or name its column")
-        y = _numbers(target, loss.name) if model.classes is None else _class_numbers(target, model.classes)
+    for block, y, z in labelled_batches(model, data, roles):
         weights = block.full_weights()
-        if not (known := ~np.isnan(y) & counted_rows(block, y)).all():
-            y, z, weights = y[known], z[known], weights[known]
-        if not len(y):
-            continue
-        loss.check(y.min(), y.max() if y.max() > 1 else np.inf)  # a batch may well hold only zeros, or only ones
         rows += len(y)
         sums["weight"] += weights.sum()
         sums["loss"] += _summed_loss(loss, y, z, weights)
@@ -52,17 +46,32 @@ def score(model: Fitted, data: Any, roles: Roles, on_progress: Callable[[int], N
                 for label, own in enumerate(ranks):
                     members = np.flatnonzero(y == label)
                     own.add(margins[members], weights[members])
-    if not rows:
-        raise InputError("no row has a target to score against")
 
     mean = {name: float(total / sums["weight"]) for name, total in sums.items()}
     metrics = {"rows": rows, "loss": mean["loss"]}
-    if loss.unit_dispersion or loss.log_link or loss.quadratic:
+    if has_deviance(loss):
         metrics["deviance"] = 2 * sums["loss"]
     if model.classes is not None:
         return metrics | {"accuracy": mean["correct"]} | ({"auc": _auc(*ranks)} if len(model.classes) == 2 else {})
     r2 = 1 - mean["e²"] / variance if (variance := mean["y²"] - mean["y"] ** 2) > 0 else np.nan
     return metrics | {"rmse": mean["e²"] ** 0.5, "mae": mean["|e|"], "r2": r2}
+
+
+def labelled_batches(model: Fitted, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
+    """Stream the rows that have a target and a weight, as (block, target as the loss takes it, margins)."""
+    is_empty = True
+    for block, target, z in batches(model, data, roles, with_rows=False):
+        if target is None:
+            raise InputError("there is no target to score against: pass y, or name its column")
+        y = _numbers(target, model.loss.name) if model.classes is None else _class_numbers(target, model.classes)
+        if not (known := ~np.isnan(y) & counted_rows(block, y)).all():
+            block, y, z = block.take(np.flatnonzero(known)), y[known], z[known]
+        if len(y):
+            model.loss.check(y.min(), y.max() if y.max() > 1 else np.inf)  # a batch may hold only zeros, or only ones
+            is_empty = False
+            yield block, y, z
+    if is_empty:
+        raise InputError("no row has a target to score against")
 
 
 def _summed_loss(loss: Loss, y: np.ndarray, z: np.ndarray, weights: np.ndarray) -> float:

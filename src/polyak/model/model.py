@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from os import PathLike
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -10,12 +10,17 @@ from polyak.errors import InputError
 from polyak.features.dataset import Roles
 from polyak.model.bands import Bands
 from polyak.model.fitted import Fitted
+from polyak.model.likelihood import akaike, log_likelihood, recorded
 from polyak.model.metrics import score
 from polyak.model.plots import plot_coefficients, plot_histories
 from polyak.model.prediction import batches, class_codes, to_means
 from polyak.model.store import restore, save
 from polyak.model.summary import Summary
+from polyak.model.terms import fitted_terms, term_table
 from polyak.model.wald import WaldTest, wald_test
+
+if TYPE_CHECKING:
+    import polars as pl
 
 
 class Model(Fitted):
@@ -59,14 +64,94 @@ class Model(Fitted):
     def wald(self, hypothesis: Any, value: Any = 0.0) -> WaldTest:
         """Test that some coefficients, or linear combinations of them, equal `value`.
 
-        `hypothesis` is the name of a column or of a whole category, a mapping from names to their factors in a
+        `hypothesis` is the name of a coefficient or of a whole term, a mapping from names to their factors in a
         contrast, a list of such, or a matrix whose columns are those of `covariance`.
         """
         return wald_test(self, hypothesis, value)
 
-    def summary(self, level: float = 0.95, limit: int | None = 200) -> Summary:
-        """Tabulate the coefficients. Beyond `limit` lines the foremost are shown, but the data frame has them all."""
-        return Summary(self, level, limit)
+    @property
+    def deviance(self) -> float:
+        """Twice the summed loss on the rows of the fit, without any penalty."""
+        return recorded(self, "`deviance`").deviance
+
+    @property
+    def null_deviance(self) -> float:
+        """The deviance with only the offset and, if the model has one, an intercept."""
+        return recorded(self, "`null_deviance`", measured=False).null_deviance
+
+    @property
+    def loglik(self) -> float:
+        """The log-likelihood, as R's `logLik` gives it."""
+        return log_likelihood(self)
+
+    @property
+    def aic(self) -> float:
+        """Akaike's criterion. It counts a dispersion, as R does, and the effective degrees of freedom of smooths."""
+        return akaike(self)
+
+    def summary(self, level: float = 0.95, limit: int | None = 200, *, exp: bool = False) -> Summary:
+        """Tabulate the coefficients, or with `exp` the odds ratios or relativities.
+
+        Beyond `limit` lines each large term takes one, and if that is not enough the foremost coefficients are shown.
+        The table's data frame has them all.
+        """
+        return Summary(self, level, limit, exp)
+
+    def terms(self) -> "pl.DataFrame":
+        """List each term with its degrees of freedom, the deviation of its levels if it is re(), and its p-value."""
+        import polars as pl
+
+        return pl.DataFrame(term_table(self, fitted_terms(self, "`terms`")), schema_overrides={"term": pl.String})
+
+    def effects(
+        self,
+        term: str | Sequence[str],
+        level: float = 0.95,
+        *,
+        at: Any = None,
+        relative_to: Any = None,
+        exp: bool = False,
+    ) -> "pl.DataFrame":
+        """Return what a term adds to the margin along its columns, with lower and upper bounds.
+
+        A list of terms gives their sum. `at` chooses the points, as in {"age": [20, 30]}, and `relative_to` is one
+        point from which to measure, as in {"age": 40}. `exp` gives odds ratios or relativities.
+        """
+        from polyak.model.effects import effects
+
+        return effects(self, term, level, at, relative_to, exp)
+
+    def explain(self, data: Any, offset: Any = None, exposure: Any = None, **layout: Any) -> "pl.DataFrame":
+        """Split each row's margin into the intercept, a share for each term, and the offset if there is one."""
+        import polars as pl
+
+        from polyak.model.effects import explanations
+
+        return pl.concat(explanations(self, data, _roles(layout, offset=offset, exposure=exposure)))
+
+    def plot_effects(self, terms: Any = None, level: float = 0.95, *, exp: bool = False) -> Any:
+        """Draw a panel for each term, or for each of `terms`. Plain numbers are measured from their means."""
+        from polyak.model.effect_plots import plot_effects
+
+        return plot_effects(self, terms, level, exp)
+
+    def plot_calibration(
+        self,
+        data: Any,
+        y: Any = None,
+        *,
+        groups: int = 10,
+        weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        **layout: Any,
+    ) -> Any:
+        """Draw the observed against the predicted mean, in `groups` of rows with like predictions."""
+        from polyak.model.effect_plots import plot_calibration
+
+        target = self.roles.get("target") if y is None else y
+        roles = _roles(layout, target=target, weights=weights, offset=offset, exposure=exposure)
+        return plot_calibration(self, data, roles, groups)
 
     def plot(self, *others: Fitted, labels: Sequence[str] | None = None) -> Any:
         """Draw the gap against passes on log axes, for this run and any others on the same problem."""
@@ -74,7 +159,7 @@ class Model(Fitted):
 
     def plot_coefficients(self, level: float = 0.95, limit: int = 40) -> Any:
         """Draw the coefficients with their intervals, or the foremost `limit` of them."""
-        return plot_coefficients(self.summary(level, limit))
+        return plot_coefficients(Summary(self, level, limit, fold=False))
 
     def save(self, path: str | PathLike[str]) -> None:
         """Write a file that `polyak.load` reads. It replaces an existing one only once it is complete."""

@@ -1,6 +1,7 @@
 """One layout, drawn as plain text, for Rich, and as HTML."""
 
 import textwrap
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from html import escape
 from typing import Any, NamedTuple
@@ -52,7 +53,7 @@ class Page(NamedTuple):
 
     def _styled_lines(self) -> Iterator[tuple[str, str]]:
         rows = [row for section in self.sections for row in section.rows]
-        columns = [[_shortened(printable(row[0])) for row in rows]]
+        columns = [[shortened(printable(row[0])) for row in rows]]
         columns += [_aligned([row[c] for row in rows]) for c in range(1, len(self.header) - 1)]
         widths = [max(map(cells, [name, *column])) for name, column in zip(self.header, columns, strict=False)]
 
@@ -78,6 +79,22 @@ class Page(NamedTuple):
             yield _wrapped(note, width, "- ", "  "), ""
 
 
+class Printed(ABC):
+    """A result that shows its page in a terminal and in a notebook."""
+
+    @abstractmethod
+    def page(self) -> Page: ...
+
+    def __repr__(self) -> str:
+        return self.page().text()
+
+    def __rich__(self) -> Any:
+        return self.page().rich()
+
+    def _repr_html_(self) -> str:
+        return self.page().html()
+
+
 def _aligned(numbers: list[str]) -> list[str]:
     """Line up the decimal points, in a column that has any."""
     tails = [len(number) - (number + ".").index(".") for number in numbers]
@@ -86,9 +103,9 @@ def _aligned(numbers: list[str]) -> list[str]:
     return [number + " " * (longest - tail) * ("e" not in number) for number, tail in zip(numbers, tails, strict=True)]
 
 
-def _shortened(name: str) -> str:
-    half = _LONGEST_NAME // 2
-    return name if len(name) <= _LONGEST_NAME else f"{name[: half - 3]}...{name[-half:]}"
+def shortened(name: str, longest: int = _LONGEST_NAME) -> str:
+    half = longest // 2
+    return name if len(name) <= longest else f"{name[: half - 3]}...{name[-half:]}"
 
 
 def _wrapped(text: str, width: int, first: str, later: str) -> str:

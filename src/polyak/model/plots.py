@@ -14,8 +14,8 @@ _MARKED_POINTS = 30  # more markers than this would run together
 _DRAWN_CURVES, _NAMED_CURVES = 50, 8  # of a path: more would hide each other, and outnumber the legend's colours
 
 
-def new_figure(columns: int = 1, size: tuple[float, float] = (6.4, 4.2)) -> tuple[Any, Any]:
-    figure, axes = require("matplotlib.pyplot", "plots").subplots(1, columns, figsize=size, layout="constrained")
+def new_figure(columns: int = 1, size: tuple[float, float] = (6.4, 4.2), rows: int = 1) -> tuple[Any, Any]:
+    figure, axes = require("matplotlib.pyplot", "plots").subplots(rows, columns, figsize=size, layout="constrained")
     for panel in np.ravel(axes):
         panel.spines[["top", "right"]].set_visible(False)
         panel.grid(alpha=0.25)

@@ -13,7 +13,7 @@ from polyak.errors import InputError
 from polyak.features.dataset import Encoding
 from polyak.features.load import restore_encoding
 from polyak.inference.error_bars import ErrorBars
-from polyak.model.fitted import Fitted, history_of
+from polyak.model.fitted import Fitted, Likelihood, history_of
 from polyak.model.statefile import damaged, read_state, write_state
 
 F = TypeVar("F", bound=Fitted)
@@ -26,6 +26,7 @@ def save(model: Fitted, path: str | PathLike[str], solver: dict[str, Any] | None
         "loss": loss_state(model.loss),
         "encoding": model.encoding.to_state(),
         "history": np.array(model.history.tolist()),
+        "likelihood": model.likelihood and asdict(model.likelihood),
         "errors": None if model.errors is None else model.errors.to_state(),
     }
     write_state(path, {"model": state} | ({} if solver is None else {"solver": solver}))
@@ -42,6 +43,7 @@ def restore(kind: type[F], path: str | PathLike[str]) -> F:
             "loss": restore_loss(state["loss"]),
             "encoding": _restore_encoding(state["encoding"]),
             "history": history_of(state["history"]),
+            "likelihood": Likelihood(**state["likelihood"]) if state.get("likelihood") else None,
             "errors": None if state["errors"] is None else ErrorBars.from_state(state["errors"]),
         }
         model = kind(**state)
@@ -92,6 +94,8 @@ def check_field_types(restored: Any) -> None:
 
 def _check_types(model: Fitted) -> None:
     check_field_types(model)
+    if model.likelihood:
+        check_field_types(model.likelihood)
     if not all(isinstance(value, int | float) for value in model.details.values()):
         raise TypeError("a detail is not a number")
     if not all(isinstance(text, str) for text in (*model.notes, *(name or "" for name in model.roles.values()))):

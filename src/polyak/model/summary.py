@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyak.errors import InputError, check_level, require
+from polyak.features.dataset import TermSpan
 from polyak.inference.error_bars import Cause
 from polyak.model.facts import facts, title
 from polyak.model.fitted import Fitted
-from polyak.model.page import Page, Section
+from polyak.model.page import Page, Printed, Section
+from polyak.model.terms import ratio_name, term_table
 from polyak.model.text import listing, number_text, p_text
 
 _LIMIT, _LARGEST = 200, 40  # the lines that fit a screen or two, and those shown of a table that has more
+_SMALL_TERM = 30  # columns, up to which a term stays whole in a long table
 _FEW = 30  # degrees of freedom that widen an interval visibly
 _RANKING_LEVEL = 0.999  # far enough out for few df to count against a coefficient, as they do in its p-value
 _EXPLANATIONS = {
@@ -32,6 +35,7 @@ class Lines(NamedTuple):
     """Some of a model's parameters, each with all that is known of it."""
 
     output: np.ndarray
+    column: np.ndarray  # of theta
     name: list[str]
     estimate: np.ndarray
     stderr: np.ndarray
@@ -43,41 +47,56 @@ class Lines(NamedTuple):
     note: list[str]
 
 
-class Summary:
-    def __init__(self, model: Fitted, level: float = 0.95, limit: int | None = _LIMIT) -> None:
+class Summary(Printed):
+    """Unless `fold` is off, a table that is over the limit gives each large term one line."""
+
+    def __init__(
+        self, model: Fitted, level: float = 0.95, limit: int | None = _LIMIT, exp: bool = False, fold: bool = True
+    ) -> None:
         check_level(level)
         if not (limit is None or (isinstance(limit, Integral) and limit >= 1)):
             raise InputError(f"`limit` must be a whole number of at least 1, or None, not {limit!r}")
-        self.model, self.level, self.limit = model, level, limit
+        if exp:
+            model.refuse_kernel("`exp`")
+        self.model, self.level, self.limit, self.fold = model, level, limit, fold
+        self.ratio = ratio_name(model) if exp else None
 
-    def __str__(self) -> str:
-        return self._page().text()
+    def to_dict(self, references: bool = False) -> dict[str, Any]:
+        """A column for each field, and a row for the intercept and each of `model.names`; for softmax, by class.
 
-    __repr__ = __str__
+        `references` adds a row for each reference level.
+        """
+        model, listed = self.model, np.ones(self.model.theta.shape, bool)
+        listed[:, 0], listed[:, model.references + 1] = model.has_intercept, references
+        columns, terms = self._lines(np.flatnonzero(listed))._asdict(), model.encoding.term_spans()
+        labels = np.array(["intercept", *(term.label for term in terms for _ in term.span)], object)
+        levels = np.array([None, *(level for term in terms for level in term.levels)], object)
+        outputs, places = columns.pop("output"), columns.pop("column")
+        columns |= {"term": labels[places].tolist(), "level": levels[places].tolist()}
+        if len(listed) == 1 or model.classes is None:
+            return columns
+        return {"class": model.classes[outputs].tolist(), **columns}
 
-    def __rich__(self) -> Any:
-        return self._page().rich()
-
-    def _repr_html_(self) -> str:
-        return self._page().html()
-
-    def to_dict(self) -> dict[str, Any]:
-        """A column for each field, and a row for the intercept and each of `model.names`; for softmax, by class."""
-        listed = np.ones(self.model.theta.shape, bool)
-        listed[:, 0], listed[:, self.model.references + 1] = self.model.has_intercept, False
-        columns = self._lines(np.flatnonzero(listed))._asdict()
-        outputs, classes = columns.pop("output"), self.model.classes
-        return columns if len(listed) == 1 or classes is None else {"class": classes[outputs].tolist(), **columns}
-
-    def to_polars(self) -> Any:
+    def to_polars(self, references: bool = False) -> Any:
         import polars as pl
 
-        return pl.DataFrame(self.to_dict())
+        return pl.DataFrame(self.to_dict(references), schema_overrides={"level": pl.String})
 
-    def to_pandas(self) -> Any:
-        return require("pandas", "test").DataFrame(self.to_dict())
+    def to_pandas(self, references: bool = False) -> Any:
+        return require("pandas", "test").DataFrame(self.to_dict(references))
 
     to_frame = to_polars
+
+    @cached_property
+    def folded(self) -> list[TermSpan]:
+        """The terms that take one line each. A shrunk term always does, as its coefficients mean little alone."""
+        model = self.model
+        if not model.encoding.has_units or model.has_kernel:
+            return []
+        terms = model.encoding.term_spans()
+        lines = sum(len(term.span) for term in terms if term.label not in model.shrinkage) * len(model.theta)
+        is_long = self.fold and self.limit is not None and lines + model.has_intercept > self.limit
+        return [term for term in terms if term.label in model.shrinkage or (is_long and len(term.span) > _SMALL_TERM)]
 
     @cached_property
     def lines(self) -> Lines:
@@ -119,6 +138,8 @@ class Summary:
         model, listed = self.model, np.ones(self.model.theta.shape, bool)
         listed[:, 0] = model.has_intercept
         listed[:, model.gap_columns + 1] = False
+        for term in self.folded:
+            listed[:, term.span.start + 1 : term.span.stop + 1] = False
         listed[0] &= not self._has_base_class
         return np.flatnonzero(listed)
 
@@ -148,12 +169,17 @@ class Summary:
         labels = ["", *(cause.label for cause in Cause), "reference"]
         notes = [labels[code] for code in np.where(fixed, len(labels) - 1, causes).tolist()]
         names = [self._names[j] for j in columns.tolist()]
-        return Lines(outputs, names, estimate, stderr, z, p, estimate - reach, estimate + reach, df, notes)
+        lower, upper = estimate - reach, estimate + reach
+        if self.ratio:
+            with np.errstate(over="ignore", invalid="ignore"):
+                estimate, lower, upper = np.exp([estimate, lower, upper])
+                stderr = stderr * estimate  # by the delta method
+        return Lines(outputs, columns, names, estimate, stderr, z, p, lower, upper, df, notes)
 
-    def _page(self) -> Page:
+    def page(self) -> Page:
         model, lines = self.model, self.lines
-        rows = [self._cells(*line) for line in zip(*lines[1:], strict=True)]
-        header = ["", "estimate", ""]
+        rows = [self._cells(*line) for line in zip(*lines[2:], strict=True)]
+        header = ["", self.ratio or "estimate", ""]
         if model.errors:
             tail = 50 * (1 - self.level)
             ratio = "t" if model.errors.kind == "random_scaling" or np.isfinite(lines.df).any() else "z"
@@ -163,11 +189,24 @@ class Summary:
             heading = self.class_name(output) and f"Class {self.class_name(output)}"
             heading += f" against {self.class_name(0)}" * self._has_base_class
             sections.append(Section(heading, [rows[i] for i in np.flatnonzero(lines.output == output)]))
+        if folded := self._folded_rows():
+            is_apart = len(model.theta) > 1 or not sections  # a term's test is for all classes at once
+            last = Section("Whole terms" * bool(sections), []) if is_apart else sections.pop()
+            sections.append(Section(last.heading, last.rows + folded))
         return Page(title(model), facts(model), header, sections, self._notes())
+
+    def _folded_rows(self) -> list[list[str]]:
+        rows, table = [], term_table(self.model, self.folded) if self.folded else {}
+        for term, label, df, sd, p in zip(self.folded, *table.values(), strict=True):
+            size = f"{len(term.span):,} coefficients"
+            remark = f"{df:.1f} effective df" if label in self.model.shrinkage else size
+            numbers = ["", "", "", p_text(p), "", ""] if self.model.errors else [""]
+            rows.append([label, *numbers, remark + f", sd {sd:.3g}" * bool(np.isfinite(sd))])
+        return rows
 
     def _cells(self, name: str, *fields: Any) -> list[str]:
         (estimate, stderr, z, p, lower, upper, df), note = map(float, fields[:-1]), fields[-1]
-        numbers = [number_text(estimate, stderr)]
+        numbers = ["1" if self.ratio and estimate == 1 else number_text(estimate, stderr)]
         if self.model.errors:
             ratio = f"{z:.2f}" if abs(z) < 1e5 else f"{z:.1e}" if np.isfinite(z) else ""
             ends = [number_text(end, stderr) for end in (lower, upper)]
@@ -178,6 +217,8 @@ class Summary:
         model, bars = self.model, self.model.errors
         for_all = "For all, use summary(limit=None), its data frame, or `polyak summary --all`."
         notes = [f"{self.omission} are shown. {for_all}"] if self.omission else []
+        if any(term.label not in model.shrinkage for term in self.folded):
+            notes.append(f"A large term takes one line. {for_all}" if not notes else "A large term takes one line.")
         if bars is None:
             return notes + model.notes
         for cause in (Cause(code) for code in np.unique(bars.causes) if code in _EXPLANATIONS):

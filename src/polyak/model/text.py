@@ -36,6 +36,11 @@ def number_text(value: float, error: float = math.nan) -> str:
     return f"{value:.{max(-last, 0)}f}"
 
 
+def total_text(total: float) -> str:
+    """Write a sum over the rows, such as a deviance, whose differences matter down to about a tenth."""
+    return "" if math.isnan(total) else f"{total:,.1f}" if 1e4 <= abs(total) < 1e12 else f"{total:.6g}"
+
+
 def p_text(p: float, equals: str = "") -> str:
     if math.isnan(p):
         return ""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from polyak.errors import InputError
+from polyak.features.dataset import TermSpan
 from polyak.inference.error_bars import NORMAL_DF, ErrorBars
 from polyak.model.fitted import Fitted
 from polyak.model.text import listing, p_text
@@ -15,6 +16,8 @@ _STEADY_DF = 4  # with fewer, one level's heavy tails would drown the test of it
 _ANCHORS = 10  # levels to try measuring the others from, if the reference level is too rare
 _SINGULAR = 1e-13  # an eigenvalue of the contrasts' correlations that is rounding
 _CONTRADICTION = 1e-5  # a relative miss, in a direction with no variance, that is more than rounding
+
+_Named = str | Mapping | TermSpan
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,17 +103,34 @@ class _Contrasts:
         self.outputs = range(len(model.theta) > 1, len(model.theta))
 
     def of(self, hypothesis: Any) -> tuple[np.ndarray, list[str]]:
-        named = [hypothesis] if isinstance(hypothesis, str | Mapping) else hypothesis
-        if not (isinstance(named, list | tuple) and named and all(isinstance(item, str | Mapping) for item in named)):
+        named = [hypothesis] if isinstance(hypothesis, _Named) else hypothesis
+        if not (isinstance(named, list | tuple) and named and all(isinstance(item, _Named) for item in named)):
             return self._matrix(hypothesis), []
         rows, left_out = [], np.zeros(self.model.theta.shape, bool)
         for item in named:
             if isinstance(item, str) and item in self.categories:
                 rows += self._levels(item, left_out)
+            elif term := self._term(item):
+                rows += self._whole(term, left_out)
             else:
                 factors = {item: 1.0} if isinstance(item, str) else item
                 rows += [self._row(k, {self._place(name): factors[name] for name in factors}) for k in self.outputs]
         return np.array(rows), _names(self.model, left_out)
+
+    def _term(self, item: Any) -> TermSpan | None:
+        if isinstance(item, str) and item not in self.places:
+            return next((term for term in self.model.encoding.term_spans() if term.label == item), None)
+        return item if isinstance(item, TermSpan) else None
+
+    def _whole(self, term: TermSpan, left_out: np.ndarray) -> list[np.ndarray]:
+        if term.label in self.model.shrinkage:
+            raise InputError(f"{term.label} is shrunk, so its test is not Wald's; `terms` gives it")
+        for category in self.categories.values():
+            if range(category.start, category.stop) == term.span:
+                return self._levels(category.name, left_out)
+        if not (columns := [j for j in term.span if self.model.estimated[j]]):
+            raise InputError(f"the coefficients of {term.label} are all held at zero")
+        return [self._row(k, {j + 1: 1.0}) for k in self.outputs for j in columns]
 
     def _levels(self, name: str, left_out: np.ndarray) -> list[np.ndarray]:
         """Compare each level with the reference, or with another level if that gives steadier contrasts."""

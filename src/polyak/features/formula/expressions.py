@@ -44,6 +44,13 @@ class Expression(Derived):
             case ast.Call(ast.Name("I"), [ast.Compare() | ast.BoolOp() | ast.UnaryOp(ast.Not())]):
                 self.is_truth = True
 
+    @property
+    def is_logarithm(self) -> bool:
+        match self.tree:
+            case ast.Call(ast.Name("log")):
+                return True
+        return False
+
     def derive(self, series: Values, schema: Schema, batch: Batch) -> tuple[Column, pl.Series]:
         rows = _Evaluation(self, series, schema, batch)
         with np.errstate(all="ignore"):

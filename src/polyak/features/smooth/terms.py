@@ -76,6 +76,11 @@ class Smooth(Term):
         parts += [list(map(str, range(1, size + 1))) for size in self.sizes[len(parts) :]]
         return [f"{self.call}[{', '.join(cell)}]" for cell in product(*parts)]
 
+    def level_names(self) -> Sequence[str | None]:
+        if self.axes:
+            return super().level_names()
+        return [":".join(map(str, cell)) for cell in product(*(group.level_names() for group in self.groups))]
+
     def prior(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the precision of its coefficients, up to a factor, and the combinations that are held at zero."""
         along = [*(np.eye(group.width) for group in self.groups), *(splines.axis_precision(a.knots) for a in self.axes)]

@@ -40,6 +40,9 @@ class Words(OfColumn):
     def names(self) -> list[str]:
         return [f"{self.column}: {word}" for word in self.words]
 
+    def level_names(self) -> list[str]:
+        return self.words
+
     def label(self, written: Labels) -> str:
         return self.call
 

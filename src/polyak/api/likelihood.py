@@ -1,0 +1,132 @@
+"""Record the sums from which a model's likelihood, null deviance and comparisons follow.
+
+Most come from the sums of the targets that every fit has already. The rest read the targets, weights and offsets, but
+not the columns. Only the dispersion of the gamma and Tweedie losses takes a pass.
+"""
+
+import math
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from polyak.api.task import Task
+from polyak.engine.jit import kernel
+from polyak.engine.loss import VALUE, Loss
+from polyak.io.block import Block
+from polyak.io.source import add_up
+from polyak.model.fitted import Fitted, Likelihood
+from polyak.model.likelihood import has_deviance
+from polyak.objective.problem import Problem
+from polyak.objective.rows import block_margins, loss_terms
+from polyak.solvers.monitor import Solution
+
+_PIECE = 16_384  # rows whose temporaries stay in a core's cache
+_SETTLED = 1e-9  # the share of the null loss that a Newton step may still gain, as that gain is then known well enough
+_MOST_STEPS, _LONGEST_STEP = 60, 2.0  # of the null model's intercept; a longer step could overshoot an exponential
+_KEPT_DIGITS = 1e-5  # a sum of squares about the mean that is a smaller share of that about zero has lost too many
+_SMALL_COUNTS = 256  # counts whose saturated likelihood is looked up, as the log-gamma function is slow
+
+
+def record_likelihood(model: Fitted, task: Task, problem: Problem, solution: Solution) -> None:
+    """With separation, `solution` comes before the prior, so its deviance is the least that any coefficients give."""
+    if not has_deviance(problem.loss):
+        return
+    options, design, targets = task.options, task.problem.design, task.problem.design.targets
+    counted = options.weight_kind == "frequency"
+    are_modelled = counted or options.inference == "classical" or model.loss.name == "binomial"
+    model.likelihood = Likelihood(
+        deviance=2 * max(float(solution.objective - problem.penalty.value(solution.theta)), 0.0) * targets.weight,
+        null_deviance=2 * _null_loss(task.problem),
+        saturated=_saturated(task),
+        observations=targets.weight if counted else float(design.size),
+        pearson=_pearson(model, task),
+        fingerprint=[targets.weight, targets.squares, *targets.totals.tolist()],
+        bounded=bool(problem.penalty.has_bounds),
+        clustered=options.cluster is not None,
+        reweighted=task.class_weights is not None or not (options.weights is None or are_modelled),
+    )
+
+
+def _null_loss(problem: Problem) -> float:
+    """The summed loss with only the offsets and, if the fit has one, an intercept."""
+    design, loss, targets = problem.design, problem.loss, problem.design.targets
+    fitted, has_offsets = design.has_intercept, targets.offsets != 0 or targets.exposure != targets.weight
+    if loss.classifies and not has_offsets:
+        totals = targets.totals if problem.outputs > 1 else np.r_[targets.weight - targets.totals[0], targets.totals]
+        return float(-totals @ np.log(totals / targets.weight) if fitted else targets.weight * np.log(len(totals)))
+    about_mean = targets.squares - fitted * float(targets.totals[0]) ** 2 / targets.weight
+    if loss.name == "squared" and not has_offsets and about_mean > _KEPT_DIGITS * targets.squares:
+        return about_mean / 2
+    intercept, longest = float(problem.start()[0, 0]), math.inf if loss.quadratic else _LONGEST_STEP
+    for _ in range(_MOST_STEPS):
+        value, slope, curvature = design.scan(partial(_in_pieces, partial(_null_terms, loss, intercept)))
+        step = -slope / curvature if fitted and curvature > 0 else 0.0
+        if (gain := -slope * step / 2) <= _SETTLED * value:
+            return float(value - gain)
+        intercept += min(max(step, -longest), longest)
+    return math.nan
+
+
+def _null_terms(loss: Loss, intercept: float, block: Block) -> np.ndarray:
+    margins = block.offsets + intercept if len(block.offsets) else np.full(block.size, intercept)
+    return loss_terms(loss, block.y, margins[None])[VALUE:, 0] @ block.full_weights()
+
+
+def _saturated(task: Task) -> float:
+    """The part of the log-likelihood that involves neither the fitted means nor the dispersion."""
+    name, scan, weights = task.problem.loss.name, task.problem.design.scan, task.options.weights
+    if name == "squared" and weights is not None and task.options.weight_kind != "frequency":
+        return scan(lambda block: float(np.log(block.weights).sum()) / 2)
+    if name == "gamma":
+        return scan(partial(_in_pieces, lambda block: -float(np.log(block.y) @ block.full_weights())))
+    if name == "poisson":
+        return scan(lambda block: _poisson_peaks(block.y, block.weights, np.zeros(_SMALL_COUNTS)))
+    return scan(lambda block: _binomial_peaks(block.y, block.weights)) if name == "binomial" else 0.0
+
+
+@kernel
+def _poisson_peaks(y: np.ndarray, weights: np.ndarray, known: np.ndarray) -> float:
+    """Sum the log probabilities of the counts, each at a mean equal to itself. `known` is scratch space of zeros."""
+    total = 0.0
+    for i in range(len(y)):
+        count = int(min(y[i], len(known) - 1))
+        peak = known[count] if count == y[i] else 0.0
+        if peak == 0 and y[i] > 0:
+            peak = y[i] * math.log(y[i]) - y[i] - math.lgamma(y[i] + 1)
+            known[count] = peak if count == y[i] else known[count]
+        total += peak * (weights[i] if len(weights) else 1.0)
+    return total
+
+
+@kernel
+def _binomial_peaks(y: np.ndarray, weights: np.ndarray) -> float:
+    """Sum the log probabilities of the successes, each at a chance equal to its own proportion."""
+    total = 0.0
+    for i in range(len(y)):
+        if 0 < y[i] < 1:
+            trials = weights[i] if len(weights) else 1.0
+            wins, losses = trials * y[i], trials * (1 - y[i])
+            total += math.lgamma(trials + 1) - math.lgamma(wins + 1) - math.lgamma(losses + 1)
+            total += wins * math.log(y[i]) + losses * math.log(1 - y[i])
+    return total
+
+
+def _pearson(model: Fitted, task: Task) -> float:
+    """Σ weight·(y − mean)²/variance, where an F test will need it and the deviance is no substitute."""
+    loss = model.loss
+    if not loss.log_link or loss.unit_dispersion or task.options.passes is not None or np.any(model.l2 + model.l1):
+        return math.nan
+    model.passes += 1
+    squares = partial(_pearson_squares, model.theta, getattr(loss, "power", 2.0))
+    return float(task.problem.design.source.reduce(partial(_in_pieces, squares)))
+
+
+def _pearson_squares(theta: np.ndarray, power: float, block: Block) -> float:
+    z = block_margins(block, theta)[:, 0]
+    with np.errstate(all="ignore"):
+        return float(((block.y * np.exp(-z) - 1) ** 2 * np.exp((2 - power) * z)) @ block.full_weights())
+
+
+def _in_pieces(task: Any, block: Block) -> Any:
+    return reduce(add_up, (task(block.between(a, a + _PIECE)) for a in range(0, max(block.size, 1), _PIECE)))

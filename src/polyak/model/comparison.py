@@ -1,0 +1,147 @@
+"""Test whether a larger model fits the same rows better than a smaller one."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from polyak.errors import InputError
+from polyak.model.fitted import Fitted
+from polyak.model.likelihood import akaike, parameters, recorded
+from polyak.model.page import Page, Printed, Section
+from polyak.model.text import listing, p_text, total_text
+from polyak.model.wald import wald_test
+
+_SAME_SUMS = 1e-9  # the relative difference that another order of the rows could cause
+_SAME_DEVIANCE = 1e-5  # the relative difference that the solver's tolerance could cause
+_LEAST_DF = 0.05  # effective degrees of freedom, under which two smooth models are of one size
+_LEAST_DISPERSION = 1e-300  # keeps the ratio of a perfect fit defined
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison(Printed):
+    """Each pair is for the smaller model and then the larger. What does not apply is NaN."""
+
+    parameters: tuple[float, float]
+    deviance: tuple[float, float]
+    aic: tuple[float, float]
+    df: float
+    test: str | None = None  # "likelihood ratio", "F" or "Wald"; None if no test holds
+    statistic: float = math.nan
+    denominator_df: float = math.inf
+    p: float = math.nan
+    notes: tuple[str, ...] = ()
+
+    def page(self) -> Page:
+        columns = zip(("small", "large"), self.parameters, self.deviance, self.aic, strict=True)
+        rows = [[name, f"{count:,.5g}", *map(total_text, totals), ""] for name, count, *totals in columns]
+        df = f"{self.df:.4g}" + (f" and {self.denominator_df:,.0f}" if self.denominator_df < math.inf else "")
+        result = f"{self.test} {self.statistic:.5g} on {df} df, p {p_text(self.p, '= ')}" if self.test else "none"
+        header = ["", "parameters", "deviance", "AIC", ""]
+        return Page("Comparison of two models", [("Test", result)], header, [Section("", rows)], list(self.notes))
+
+
+def compare(small: Fitted, large: Fitted) -> Comparison:
+    """Test the smaller of two models of the same rows against the larger, as R's `anova` does.
+
+    That is a likelihood-ratio test, or an F test if the loss has a dispersion. Clusters and sampling weights spoil
+    those, so a Wald test with the larger model's error bars then stands in. Models that are not nested get no test,
+    and are left to be ranked by their AIC.
+    """
+    _check_comparable(small, large)
+    small, large = sorted((small, large), key=lambda model: parameters(model, "`compare`"))
+    counts = parameters(small, "`compare`"), parameters(large, "`compare`")
+    deviances = recorded(small, "`compare`").deviance, recorded(large, "`compare`").deviance
+    found = Comparison(counts, deviances, (_aic(small), _aic(large)), counts[1] - counts[0])
+    if reason := _why_not_nested(small, large, found):
+        return replace(found, notes=(f"The models are not nested, as {reason}. Compare their AIC or `score`.",))
+    if any(np.any(model.l1) or recorded(model, "`compare`").bounded for model in (small, large)):
+        return replace(found, notes=("No test holds with an l1 penalty or with bounds. Use `score` on other rows.",))
+    if reason := _why_no_ratio(small) or _why_no_ratio(large):
+        return _by_wald(small, large, found, reason)
+    notes = []
+    if small.shrinkage or large.shrinkage:
+        notes.append("With effective degrees of freedom the test is approximate, and its p tends to be too low.")
+    if not _is_subset(small, large):
+        notes.append("The test holds if the small model is a special case of the large, which their terms do not show.")
+    return replace(_by_ratio(large, found), notes=tuple(notes))
+
+
+def _check_comparable(small: Fitted, large: Fitted) -> None:
+    if not (isinstance(small, Fitted) and isinstance(large, Fitted)):
+        raise InputError("`compare` takes two fitted models")
+    sums = [recorded(model, "`compare`").fingerprint for model in (small, large)]
+    if small.loss != large.loss:
+        raise InputError(f"the models have different losses, {small.loss} and {large.loss}")
+    if small.rows != large.rows:
+        raise InputError(
+            f"the models were fitted on different rows, {small.rows:,} and {large.rows:,}; if gaps are the cause, "
+            "drop the rows that have one before fitting either"
+        )
+    weight, squares = sums[0][:2]  # these bound the sum of the targets, which may itself cancel to nothing
+    slack = _SAME_SUMS * np.array([weight, squares] + [math.sqrt(weight * squares)] * (len(sums[0]) - 2))
+    if (np.abs(np.subtract(*sums)) > slack).any():
+        raise InputError("the models were fitted on different rows, targets or weights")
+    if stopped := [model.reason for model in (small, large) if not model.converged]:
+        raise InputError(f"`compare` needs models that have converged, but one stopped short: {stopped[0]}")
+
+
+def _why_not_nested(small: Fitted, large: Fitted, found: Comparison) -> str | None:
+    own, others = ({name for term in m.encoding.term_spans() for name in term.inputs} for m in (small, large))
+    if small.encoding.has_units and large.encoding.has_units and own - others:
+        return f"only the smaller uses {listing(sorted(own - others))}"
+    if found.df < _LEAST_DF:
+        return "they are of one size"
+    return "the larger fits worse" if found.deviance[1] > found.deviance[0] * (1 + _SAME_DEVIANCE) else None
+
+
+def _is_subset(small: Fitted, large: Fitted) -> bool:
+    """Say whether the large model has every column of the small. The names of a matrix's columns show nothing."""
+    named = small.encoding.has_units and large.encoding.has_units
+    alike = all(small.roles.get(role, "") == large.roles.get(role, "") for role in ("offset", "exposure"))
+    has_all = (small.encoding.positions_in(large.encoding) >= 0).all()
+    return bool(named and alike and has_all and small.has_intercept <= large.has_intercept)
+
+
+def _why_no_ratio(model: Fitted) -> str | None:
+    sums = recorded(model, "`compare`")
+    if sums.clustered:
+        return "the rows of a cluster are not independent"
+    # An F test does not depend on the scale of the weights, and reads them as inverse variances.
+    return "the weights do not count observations" if sums.reweighted and model.loss.unit_dispersion else None
+
+
+def _by_ratio(large: Fitted, found: Comparison) -> Comparison:
+    from scipy.special import chdtrc, fdtrc
+
+    sums, gain = recorded(large, "`compare`"), max(found.deviance[0] - found.deviance[1], 0.0)
+    if large.loss.unit_dispersion:
+        return replace(found, test="likelihood ratio", statistic=gain, p=float(chdtrc(found.df, gain)))
+    spread, left = sums.pearson if large.loss.log_link else sums.deviance, sums.observations - found.parameters[1]
+    if left <= 0 or math.isnan(spread):
+        cause = "it has as many parameters as rows" if left <= 0 else "its `passes` were limited"
+        raise InputError(f"an F test needs the dispersion of the larger model, but {cause}")
+    ratio = gain / found.df / max(spread / left, _LEAST_DISPERSION)
+    return replace(found, test="F", statistic=ratio, denominator_df=left, p=float(fdtrc(found.df, left, ratio)))
+
+
+def _by_wald(small: Fitted, large: Fitted, found: Comparison, reason: str) -> Comparison:
+    because = f"A likelihood ratio and the AIC do not hold, since {reason}."
+    if recorded(small, "`compare`").clustered > recorded(large, "`compare`").clustered:
+        raise InputError("only the smaller model has clusters; fit the larger with the same `cluster`")
+    if not _is_subset(small, large) or large.shrinkage.keys() - small.shrinkage.keys():
+        return replace(found, notes=(f"{because} Test the coefficients that differ with the larger model's `wald`.",))
+    extra = (large.encoding.positions_in(small.encoding) < 0) & large.estimated
+    names = [name for name, is_extra in zip(large.encoding.names(), extra, strict=True) if is_extra]
+    names += ["intercept"] * (large.has_intercept > small.has_intercept)
+    test = wald_test(large, [{name: 1.0} for name in names], 0.0)
+    note = f"{because} This tests the added coefficients with the larger model's error bars."
+    tested = replace(found, test="Wald", statistic=test.statistic, df=test.df, denominator_df=test.denominator_df)
+    return replace(tested, p=test.p, notes=(note,))
+
+
+def _aic(model: Fitted) -> float:
+    with suppress(InputError):  # the Tweedie loss has a deviance but no density
+        return akaike(model)
+    return math.nan

@@ -1,0 +1,205 @@
+"""Terms, effects, explanations and their plots, against statsmodels and the model's own margins."""
+
+import io
+import json
+from datetime import datetime, timedelta
+
+import matplotlib.pyplot as plt
+import numpy as np
+import polars as pl
+import pytest
+import scipy.sparse
+import statsmodels.formula.api as smf
+
+import polyak
+from polyak import InputError
+from polyak.cli import run
+from polyak.features.dataset import Roles
+from polyak.model import calibration
+
+RICH = "y ~ poly(x, 2) + log(size) + g * h + x:g + bins(age, [30, 50]) + x:size + when + I(age > 60)"
+
+
+@pytest.fixture(scope="module")
+def table():
+    rng, n = np.random.default_rng(1), 900
+    x, size, g = rng.normal(size=n), rng.lognormal(3, 1.5, n), rng.choice(["a", "b", "=c"], n)
+    margin = x - 0.3 * x**2 + 0.2 * np.log(size) + (g == "b")
+    columns = {"x": x, "size": size, "g": g, "h": rng.choice(["u", "v"], n), "age": rng.integers(18, 80, n)}
+    return pl.DataFrame(columns).with_columns(
+        when=pl.Series([datetime(2024, 1, 1) + timedelta(days=int(d)) for d in rng.integers(365, size=n)]),
+        shop=pl.Series([f"s{k}" for k in rng.integers(60, size=n)]),
+        years=(years := rng.uniform(0.2, 2, n)),
+        y=margin + rng.normal(size=n),
+        count=rng.poisson(years * np.exp(margin / 2)),
+        label=np.array(["p", "q", "r"])[np.digitize(margin + rng.logistic(size=n), [0, 1.5])],
+    )
+
+
+@pytest.fixture(scope="module")
+def rich(table):
+    return polyak.fit(table, formula=RICH, inference="classical")
+
+
+@pytest.fixture(autouse=True)
+def _close_figures():
+    yield
+    plt.close("all")
+
+
+def test_each_term_has_the_f_test_of_dropping_it(table):
+    model = polyak.fit(table, formula="y ~ poly(x, 2) + age + g + h + size:g", inference="classical")
+    terms = {"poly(x, 2)": "x + I(x**2)", "age": "age", "g": "g", "h": "h", "size:g": "size:g"}
+    whole = smf.ols(f"y ~ {' + '.join(terms.values())}", table.to_pandas()).fit()
+    found = {term: (df, p) for term, df, _, p in model.terms().rows()}
+    assert found.keys() == terms.keys()
+    for label in terms:
+        rest = " + ".join(own for other, own in terms.items() if other != label)
+        _, p, df = whole.compare_f_test(smf.ols(f"y ~ {rest}", table.to_pandas()).fit())
+        assert found[label] == pytest.approx((df, p), rel=1e-4, abs=1e-14)
+    assert model.wald("poly(x, 2)").df == 2
+
+
+def test_an_effect_runs_along_the_raw_column_with_the_interval_of_its_contrast(table):
+    model = polyak.fit(table, formula="y ~ log(size) + x + I(x**2)", inference="classical")
+    theirs = smf.ols("y ~ np.log(size) + x + I(x**2)", table.to_pandas()).fit()
+    curve = model.effects("log(size)")
+    assert curve["size"][[0, -1]].to_list() == pytest.approx([table["size"].min(), table["size"].max()])
+    assert (curve["size"] < table["size"].median()).sum() > 15  # an even grid would put one point there
+    test = theirs.t_test(np.outer(np.log(curve["size"]), [0, 1, 0, 0]))
+    assert curve.drop("size").to_numpy() == pytest.approx(np.c_[test.effect, test.conf_int()], rel=1e-6)
+    both = model.effects(["x", "I(x**2)"], 0.9, at={"x": [-1, 2]}, relative_to={"x": 0.5})
+    test = theirs.t_test([[0, 0, x - 0.5, x**2 - 0.25] for x in (-1, 2)])
+    assert both.drop("x").to_numpy() == pytest.approx(np.c_[test.effect, test.conf_int(0.1)], rel=1e-6)
+    assert model.effects("size").equals(curve)
+
+
+def test_effects_are_the_shares_that_explain_gives(rich, table):
+    for term in ("poly(x, 2)", "log(size)", "g", "g:h", "x:g", "x:size", "when"):
+        effect = rich.effects(term)
+        points = effect.drop("effect", "lower", "upper")
+        rows = points.join(table.drop(points.columns).head(1), how="cross")
+        assert effect["effect"].to_numpy() == pytest.approx(rich.explain(rows)[term].to_numpy(), abs=1e-8)
+        assert (effect["lower"] <= effect["upper"]).all()
+    bands = rich.effects("age")  # both terms that read only it
+    assert bands.columns[:2] == ["I(age > 60)", "bins(age, [30, 50])"]
+    assert rich.effects("bins(age, [30,50])").row(0) == ("(-inf, 30)", 0, 0, 0)
+
+
+@pytest.mark.parametrize(
+    "options", [{"formula": RICH}, {"formula": "count ~ x + g", "loss": "poisson", "exposure": "years"}]
+)
+def test_shares_sum_to_the_margin_even_with_gaps(table, options):
+    gappy = table.with_columns(x=pl.when(pl.col("age") < 70).then("x"))
+    model = polyak.fit(gappy, **options)
+    shares = model.explain(gappy)
+    assert model.gap_theta is not None and shares["intercept"].n_unique() == 2
+    assert shares.sum_horizontal().to_numpy() == pytest.approx(model.margins(gappy), abs=1e-9)
+    assert ("offset" in shares) == ("exposure" in options) and "x=(missing)" not in model.terms()["term"]
+    assert model.explain(gappy.head(0)).columns == shares.columns
+
+
+def test_softmax_and_matrices(table):
+    model = polyak.fit(table, formula="label ~ x + g")
+    shares = model.explain(table.head(5))
+    assert shares.drop("row", "class").sum_horizontal().to_numpy() == pytest.approx(
+        model.margins(table.head(5)).ravel()
+    )
+    assert model.terms()["df"].to_list() == [2, 4]
+    odds = model.effects("g", exp=True).filter(g="b")
+    assert odds["effect"].to_numpy() == pytest.approx(np.exp(model.coef[:, model.names.index("g=b")]))
+    assert len(model.plot_effects().axes[0].get_legend().texts) == 2
+    X = table.select("x", "age").to_numpy()
+    model = polyak.fit(X, table["y"].to_numpy())
+    assert model.explain(scipy.sparse.csr_array(X)).drop("intercept").to_numpy() == pytest.approx(X * model.coef)
+    assert model.effects("x1").row(0)[1:] == pytest.approx((model.coef[1], *model.intervals()[1]))
+    assert model.effects("x1", at={"x1": [3]})["effect"][0] == pytest.approx(3 * model.coef[1])
+
+
+def test_a_column_may_have_one_of_our_names(table):
+    model = polyak.fit(table.select("y", effect="x", offset="age"), target="y")
+    assert model.effects("effect").columns == ["effect'", "effect", "lower", "upper"]
+    assert model.explain({"effect": [1], "offset": [30]}).columns == ["intercept", "effect", "offset'"]
+
+
+def test_ratios_and_exported_tables(table):
+    model = polyak.fit(table, formula="count ~ x + g", loss="poisson")
+    plain, ratios = model.summary().to_polars(), model.summary(exp=True).to_polars(references=True)
+    assert plain["name"].to_list() == ["intercept", *model.names]
+    assert ratios.select("term", "level").rows() == [
+        ("intercept", None),
+        ("x", None),
+        ("g", "=c"),
+        ("g", "a"),
+        ("g", "b"),
+    ]
+    assert ratios.filter(note="reference")["estimate"].to_list() == [1]
+    ends = ["estimate", "lower", "upper"]
+    assert ratios.filter(note="")[ends].to_numpy() == pytest.approx(np.exp(plain[ends].to_numpy()))
+    assert "relativity" in str(polyak.fit(table, formula="log(size) ~ g").summary(exp=True))
+    with pytest.raises(InputError, match="`exp` needs"):
+        polyak.fit(table, formula="y ~ g").summary(exp=True)
+
+
+def test_a_long_summary_folds_its_large_terms(table):
+    model = polyak.fit(table, formula="y ~ shop + x + g")
+    text = str(model.summary(limit=50))
+    assert "shop=" not in text and "60 coefficients" in text and all(f"g={level}" in text for level in ("a", "b", "=c"))
+    assert str(model.summary()).count("shop=") == 60 and len(model.summary(limit=50).to_dict()["name"]) == 63
+
+
+def test_each_term_gets_a_panel(rich):
+    figure = rich.plot_effects()
+    panels = {axes.get_title(): axes for axes in figure.axes if axes.get_title()}
+    assert list(panels) == rich.terms()["term"].to_list()
+    assert panels["log(size)"].get_xscale() == "log" and len(panels["x:g"].get_legend().texts) == 3
+    figure.savefig(io.BytesIO(), dpi=20)
+
+
+def test_calibration_compares_rates_in_groups_however_the_rows_are_batched(table, monkeypatch):
+    model = polyak.fit(table, formula="count ~ x + size", loss="poisson", exposure="years")
+    rows = table.with_columns(mean=model.predict(table)).sort(pl.col("mean") / pl.col("years"))
+    half = (pl.col("years").cum_sum() - pl.col("years") / 2) > pl.col("years").sum() / 2
+    rates = rows.group_by(half.alias("half")).agg(pl.sum("mean", "count") / pl.sum("years")).sort("half")
+    line = model.plot_calibration(table, groups=2).axes[0].lines[0]
+    assert line.get_xydata() == pytest.approx(rates.drop("half").to_numpy())
+    monkeypatch.setattr(calibration, "_MOST_CELLS", 400)
+    monkeypatch.setattr(calibration, "_POOLED_CELLS", 300)
+    (pooled,) = calibration.calibration(model, table.iter_slices(100), Roles(target="count"), 2)
+    assert pooled.observed == pytest.approx(rates["count"].to_numpy(), rel=0.03)
+
+
+def test_refusals(rich, table):
+    with pytest.raises(InputError, match="no term 'z'; its terms are"):
+        rich.effects("z")
+    with pytest.raises(InputError, match="one point"):
+        rich.effects("g", relative_to={"g": ["a", "b"]})
+    with pytest.raises(InputError, match="none to calibrate"):
+        polyak.fit(table, formula="y ~ x", loss="quantile").plot_calibration(table)
+    kernel = polyak.fit(table.select("x", "y"), target="y", kernel="rbf")
+    for action in (kernel.terms, kernel.plot_effects, lambda: kernel.effects("x"), lambda: kernel.explain(table)):
+        with pytest.raises(InputError, match="kernel"):
+            action()
+
+
+def test_the_command_line_gives_the_same(table, tmp_path, monkeypatch, capsys):
+    def output(*words):
+        assert run(list(words)) == 0
+        return capsys.readouterr().out
+
+    monkeypatch.chdir(tmp_path)
+    table.write_csv("rows.csv")
+    small, large = (polyak.fit(table, formula=f"count ~ {rest}", loss="poisson") for rest in ("g", "poly(x, 2) + g"))
+    small.save("small")
+    large.save("large")
+    levels = pl.read_csv(output("summary", "large", "--effects", "g", "--exp").encode())
+    assert levels["g"][0] == "'=c" and levels["upper"].to_list() == large.effects("g", exp=True)["upper"].to_list()
+    record = json.loads(output("summary", "large", "--terms", "--compare", "small", "--test", "poly(x, 2)", "--json"))
+    assert (record["aic"], record["comparison"]["p"]) == (large.aic, polyak.compare(small, large).p)
+    assert record["terms"][0]["p"] == record["tests"]["poly(x, 2)"]["p"]
+    assert "poly(x, 2)" in output("summary", "large", "--terms")
+    shares = pl.read_csv(output("predict", "large", "rows.csv", "--explain").encode())
+    assert shares.sum_horizontal().to_numpy() == pytest.approx(large.margins(table))
+    for flags in (["--term", "g", "--exp"], ["--calibration", "rows.csv"]):
+        assert "<svg" in (tmp_path / output("plot", "large", *flags, "-o", "figure.svg").strip()).read_text()
+    assert run(["plot", "large", "--exp"]) == run(["summary", "large", "--effects", "g", "--terms"]) == 2
