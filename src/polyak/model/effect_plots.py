@@ -20,6 +20,7 @@ from polyak.model.text import printable
 _MOST_PANELS, _ACROSS, _PANEL = 24, 3, (3.6, 2.8)  # the last is in inches
 _MOST_LEVELS, _MOST_CURVES = 24, 10  # whose names fit a panel, and that the colours tell apart
 _LABEL = 26  # the characters of a level that fit beside a panel
+_TICKS = 5  # more numbers than this would touch under a panel
 _SKEWED = 20  # a positive number gets a log axis if it ends this many times above a quarter of its points
 _ERRORS = 1.96  # the reach of a 95% interval
 
@@ -137,6 +138,7 @@ class _Panel:
             self.axes.legend(frameon=False, fontsize="x-small")
         size = "small" if len(shown) <= _MOST_LEVELS // 2 else "xx-small"
         self.axes.set_yticks(range(len(shown)), [keys[i] for i in shown], fontsize=size)
+        self.axes.locator_params("x", nbins=_TICKS)
         self.axes.axvline(self.neutral, color="0.4", linewidth=0.8)
         label = self.name + f", at both ends of {len(keys):,}" * (len(shown) < len(keys))
         self.axes.set(xlabel=label, xlim=self._limits(self.values[..., shown]), ylim=(len(shown) - 0.5, -0.5))

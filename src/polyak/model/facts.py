@@ -53,6 +53,7 @@ def _penalty(model: Fitted) -> str:
     ]
     if np.any(model.l1):
         parts.append(f"{np.count_nonzero(model.coef):,} of {model.coef.size:,} coefficients are not zero")
+    parts += ["on each s() and re() term, chosen by marginal likelihood"] * bool(model.shrinkage)
     return "; ".join(parts) or "none"
 
 
