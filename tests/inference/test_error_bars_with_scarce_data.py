@@ -184,3 +184,18 @@ def test_the_summary_heads_a_t_statistic_t(zones):
         text = str(polyak.fit(zones[6:], target="y", inference=kind).summary())
         assert next(row for row in text.splitlines() if "std. error" in row).split()[3] == letter
         assert "Weights" not in text
+
+
+@pytest.mark.parametrize("loss", ["logistic", "poisson"])
+@pytest.mark.parametrize("rows", [3000, 30_000])
+def test_a_slope_in_a_group_with_few_of_the_events_is_covered(rows, loss):
+    covered = []
+    for seed in range(120 if rows == 3000 else 60):
+        rng = np.random.default_rng(seed)
+        x, group = rng.normal(size=rows), np.arange(rows) < 200
+        rate = np.exp(np.where(group, -4, -1) + 0.5 * x)  # about four events in the group
+        y = rng.poisson(rate) if loss == "poisson" else rng.random(rows) < rate / (1 + rate)
+        lower, upper = polyak.fit(np.c_[group, x * ~group, x * group], y, loss=loss).intervals()[2]
+        covered += [lower <= 0.5 <= upper] if np.isfinite(lower) else []
+    assert len(covered) > 50
+    assert np.mean(covered) >= 0.93

@@ -6,7 +6,8 @@ For a level of m rows this is m − 1, which makes the interval Student's own. N
 any other contrast has at least 1 / Σ qᵢhᵢ/(1 − hᵢ). That sum is a quadratic form, whose matrix we call the scarcity.
 
 Leverages sum to the number of parameters, so in a long table few rows have any to speak of. A sketch finds those,
-and the others all get the mean leverage.
+and the others all get the mean leverage. It also finds the rows of any group that has few events, where the sandwich is
+too noisy to be let below the model's own variance.
 """
 
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ import numpy as np
 
 from polyak.inference.bread import SKETCH, Bread, project
 from polyak.inference.error_bars import LEAST_DF
-from polyak.inference.sums import TINY, Scorer, Sums, pieces
+from polyak.inference.sums import TINY, Scorer, Scores, Sums, pieces
 from polyak.io.source import add_up
 from polyak.objective.rows import DesignRows
 
@@ -25,6 +26,8 @@ NEGLIGIBLE = 0.005  # a leverage that changes no interval by more than 1%
 ORDINARY = 0.03  # a leverage that costs no interval more than a point of coverage
 STANDS_OUT = 3  # times the mean leverage
 LEAST_RESIDUAL = 1e-4  # of 1 − h; at that, a row with 1% of a variance takes its df down to LEAST_DF
+FEW_EVENTS = 40  # up to here the sandwich is never let below the model's own variance, and then the floor falls away
+_SPARSE_GROUP = 2  # a margin with this many times the mean variance rests on fewer events than the table's others
 KURTOSIS = 3.0  # the rows that are not examined are taken to have normal columns
 _TILE_VALUES, _TILE_ROWS = 1 << 17, 256  # a tile fits in the cache, unless it would then be too short for BLAS
 
@@ -36,6 +39,7 @@ class Meat(NamedTuple):
     most_df: float = np.inf  # of any contrast
     df: np.ndarray | float = np.inf  # of each reported parameter
     scarcity: np.ndarray | float = 0.0
+    floor: np.ndarray | float = 0.0  # the meat that the model expects of the groups with few events
 
 
 class Influence(NamedTuple):
@@ -45,6 +49,7 @@ class Influence(NamedTuple):
     scarcity: np.ndarray | float
     moments: np.ndarray  # for each parameter: these rows' share of the bread, Σ q and Σ q²/(1 − h)
     observations: float
+    floor: np.ndarray | float = 0.0
 
 
 @dataclass(frozen=True)
@@ -66,11 +71,26 @@ class Leverage:
         """The factor for the plain meat."""
         return 0.0 if self.sums.meat is None else 1 / (1 - self.mean)
 
+    @property
+    def dispersion(self) -> float:
+        """For the floor. Overdispersion among large counts says nothing of small ones, so it is left out."""
+        found = self.sums.squares.trace() / max(self.sums.expected, TINY)
+        return float(min(found, 1.0) if self.scorer.loss.unit_dispersion else found)
+
+    @property
+    def few_events(self) -> float:
+        """The value of uᵀH⁻¹u beyond which a row's margin rests on few events. In a level of k events it is 1/k."""
+        if not (self.kind == "robust" and self.scorer.loss.can_separate):
+            return np.inf
+        curvature = max(self.sums.curvature.trace(), TINY)
+        event = curvature / max(self.dispersion * self.sums.expected, TINY)
+        return float(max(event / FEW_EVENTS, _SPARSE_GROUP * self.bread.rank / curvature))
+
     def influence(self, rows: DesignRows) -> Influence:
         if self.inflation and not self.everyone:
-            rows = rows.take(
-                sketched(self.scorer, self.bread, rows) > np.clip(STANDS_OUT * self.mean, NEGLIGIBLE, ORDINARY)
-            )
+            lengths, stiffness = _sketched_parts(self.scorer, self.bread, rows)
+            stands_out = lengths * stiffness > np.clip(STANDS_OUT * self.mean, NEGLIGIBLE, ORDINARY)
+            rows = rows.take(stands_out | (lengths > self.few_events))
         return reduce(add_up, map(self._examine, pieces(rows)))
 
     def meat(self, influence: Influence) -> Meat:
@@ -82,21 +102,24 @@ class Leverage:
         concentration = concentration + (KURTOSIS * rest**2 / others if others >= 1 else 0)
         df = np.clip((variance + rest) ** 2 / np.maximum(concentration, TINY), 1, max(count, 1))
         matrix = self.inflation * plain + influence.meat
-        return Meat(self.kind, "robust (sandwich, HC2)", matrix, count / KURTOSIS, df, influence.scarcity)
+        return Meat(
+            self.kind, "robust (sandwich, HC2)", matrix, count / KURTOSIS, df, influence.scarcity, influence.floor
+        )
 
     def _examine(self, rows: DesignRows) -> Influence:
         scorer, bread, sums = self.scorer, self.bread, self.sums
         moments = np.zeros((3, len(bread.variances)))
         if not rows.size:
             return Influence(0.0, 0.0, moments, 0.0)
-        _, squares, curvatures, importance, copies, directions, _ = scorer.scores(rows)
-        stiffness, leverages = importance * curvatures, np.empty(rows.size)
+        _, squares, curvatures, importance, copies, directions, _ = scores = scorer.scores(rows)
+        stiffness, (lengths, leverages) = importance * curvatures, np.empty((2, rows.size))
         relative = importance * sums.curvature.trace() / max(sums.expected, TINY)  # to a typical row's
         length = max(_TILE_ROWS, _TILE_VALUES // len(bread.root))
         for part in (slice(start, start + length) for start in range(0, rows.size, length)):
             tile = rows.take(part)
             whitened = project(tile, bread.root, directions[:, part])
-            leverages[part] = np.minimum(stiffness[part] * np.vecdot(whitened, whitened), 1 - LEAST_RESIDUAL)
+            lengths[part] = np.vecdot(whitened, whitened)
+            leverages[part] = np.minimum(stiffness[part] * lengths[part], 1 - LEAST_RESIDUAL)
             shares = project(tile, bread.response, directions[:, part])
             shares *= shares
             shares *= scorer.outputs * stiffness[part, None]
@@ -111,14 +134,27 @@ class Leverage:
         high = leverages > (1 - LEAST_DF if self.kind == "hc0" else ORDINARY)
         odds = (copies * stiffness * scorer.outputs * leverages / (1 - leverages))[high]
         scarcity = scorer.outer(rows.take(high), directions[:, high], odds) if len(odds) else 0.0
-        return Influence(meat, scarcity, moments, float(copies.sum()))
+        return Influence(meat, scarcity, moments, float(copies.sum()), self._floor(rows, scores, lengths))
+
+    def _floor(self, rows: DesignRows, scores: Scores, lengths: np.ndarray) -> np.ndarray | float:
+        """Rows count from the threshold on, and fully from twice that, so that the sketch's error matters little."""
+        heights = np.clip(lengths / self.few_events - 1, 0, 1)
+        if not (few := heights > 0).any():
+            return 0.0
+        expected = scores._replace(copies=self.dispersion * heights * scores.copies * scores.importance)
+        return self.scorer.hessian(rows.take(few), expected.take(few))
 
 
 def sketched(scorer: Scorer, bread: Bread, rows: DesignRows) -> np.ndarray:
     """Return each row's leverage, roughly."""
+    return np.asarray(_sketched_parts(scorer, bread, rows).prod(axis=0))
+
+
+def _sketched_parts(scorer: Scorer, bread: Bread, rows: DesignRows) -> np.ndarray:
+    """Return the two factors of each row's leverage: uᵀH⁻¹u, roughly, and its weighted curvature."""
     scorer, width, found = scorer.for_curvature(), max(SKETCH, rows.block.rows.stored // max(rows.block.size, 1)), []
     for tile in pieces(rows, max(_TILE_ROWS, _TILE_VALUES // width)):
         scores = scorer.scores(tile)
         thin = project(tile, bread.sketch, scores.directions)
-        found.append(np.einsum("ij,ij->i", thin, thin) * scores.importance * scores.curvatures)
-    return np.concatenate(found)
+        found.append([np.einsum("ij,ij->i", thin, thin), scores.importance * scores.curvatures])
+    return np.concatenate(found, axis=1)
