@@ -103,3 +103,12 @@ def test_gaps_can_be_refused():
     assert polyak.fit(table.dropna(), target="y", missing="error").converged
     with pytest.raises(polyak.InputError, match="no complete row"):
         polyak.fit(table.assign(age=table.age.where(table.weight.isna())), target="y", missing="drop")
+
+
+def test_a_bound_that_does_not_bind_leaves_the_coefficients_of_the_complete_rows():
+    rng = np.random.default_rng(11)
+    age, other, noise = rng.normal(size=(3, 2000))
+    weight, known = age + other, rng.random(2000) < 0.7
+    table, y = pd.DataFrame({"age": age, "weight": np.where(known, weight, np.nan)}), weight + noise
+    expected = np.linalg.lstsq(np.c_[np.ones(2000), age, weight][known], y[known])[0]
+    np.testing.assert_allclose(polyak.fit(table, y, lower={"weight": 0}).coef, expected[1:], atol=1e-5)

@@ -134,3 +134,13 @@ def test_proportions_separate_at_both_ends():
     assert found[2:6] == pytest.approx([0.35, 0.35, 0.55, 0.55], abs=1e-4)
     assert 0.005 < found[0] < 0.05
     assert 0.95 < found[-1] < 0.995
+
+
+@pytest.mark.parametrize("options", [{"passes": 1}, {"passes": 10}, {"passes": 20}, {"l1": 1e-3, "exempt": ["shop"]}])
+def test_the_prior_also_holds_within_a_budget_and_beside_a_lasso(options):
+    rng = np.random.default_rng(7)
+    shop, price = np.r_[["a"] * 5, rng.choice(list("bcd"), 595)], rng.normal(size=600)
+    table, sold = pd.DataFrame({"shop": shop, "price": price}), (price > rng.logistic(size=600)) & (shop != "a")
+    expected = polyak.fit(table, sold).predict(table[:5])
+    assert expected.min() > 1e-3
+    np.testing.assert_allclose(polyak.fit(table, sold, **options).predict(table[:5]), expected, rtol=0.05)

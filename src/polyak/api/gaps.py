@@ -91,7 +91,7 @@ def _is_unpenalised(task: Task) -> bool:
         return False
     if options.may_add_ridge and why_ridge(task, needs_covariance(options)):
         return False
-    return stated_penalty(options, Columns(task.dataset.encoding)).is_none
+    return bool(stated_penalty(options, Columns(task.dataset.encoding)).exempt.all())
 
 
 def _pose_complete(dataset: Dataset, options: Options, marks: _Marks) -> Task:

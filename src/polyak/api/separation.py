@@ -20,6 +20,7 @@ from polyak.objective.problem import Problem
 from polyak.objective.rows import DesignRows
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import MATRIX_LIMIT
+from polyak.solvers.textbook.stochastic import is_kept
 
 _DEVIATION = 2.5  # of the prior on a level's effect on the margin
 _DAMPING = 1e-2  # a curvature in the mean margin, which has no prior, so that no step along it is endless
@@ -51,6 +52,8 @@ def separable_below(problem: Problem) -> float:
 def find_separation(rank: Rank, solution: Solution, monitor: Monitor, observations: float) -> Separation | None:
     """Return None if the optimum is finite, or if the solution is too far from it to tell."""
     problem, step = rank.problem, solution.step
+    if not monitor.unlimited and is_kept(problem):  # so few rows are held in memory, where they cost no pass
+        problem, monitor = problem.on(problem.design.sample(problem.design.size).block), Monitor(monitor.goal)
     design, loss = problem.design, problem.loss
     candidates, dispersion = problem.free & unrestrained(problem), loss.dispersion(solution.objective)
     candidates[0] &= problem.outputs == 1  # only the differences from the first class matter
@@ -61,9 +64,13 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, observatio
         return None
     if monitor.remaining < _PASSES or step.size > MATRIX_LIMIT:
         return None
-    if design.reduce(partial(_largest_move, step), max) < _FAR_MOVE:
-        return None
     certain = max(_CERTAIN * dispersion, monitor.goal.floor)
+    # A lasso's steps are damped, and it takes many, so its separated rows may be too far gone for the step to show.
+    is_gone = partial(_has_certain_rows, loss, solution.theta, certain)
+    if design.reduce(partial(_largest_move, step), max) < _FAR_MOVE and not (
+        problem.penalty.has_l1 and design.reduce(is_gone, max)
+    ):
+        return None
     overlap = design.reduce(partial(_overlap_gram, loss, solution.theta, step, certain))
     pivots = in_doubt(overlap, np.flatnonzero(candidates), _NULL)
     if not len(pivots):
@@ -146,6 +153,11 @@ def _posterior_mode(
 
 def _largest_move(step: np.ndarray, rows: DesignRows) -> float:
     return float(np.abs(rows.products(step)).max(initial=0))
+
+
+def _has_certain_rows(loss: Loss, theta: np.ndarray, certain: float, rows: DesignRows) -> bool:
+    terms = rows.terms(loss, theta)
+    return bool((np.abs(terms[SLOPE]) + terms[CURVATURE] <= certain).any())
 
 
 def _is_moved(step: np.ndarray, rows: DesignRows) -> np.ndarray:
