@@ -56,7 +56,9 @@ def drive(solver: Solver, patience: float = np.inf) -> Solution:
     """Take iterates until one is within its allowance, or until the budget or `patience` more passes are spent."""
     monitor, design = solver.monitor, solver.problem.design
     goal, limit, stop = monitor.goal, design.reads.count + patience, solver.gives_up
+    lowest = None
     for at in solver.iterates():
+        lowest = at if lowest is None or at.objective < lowest.objective else lowest
         certified = at.proved <= at.allowance
         gap = at.proved if certified else at.gap
         monitor.record(at.objective, goal.relative(gap, at.objective))
@@ -74,6 +76,8 @@ def drive(solver: Solver, patience: float = np.inf) -> Solution:
         break
     if gap <= at.allowance:
         stop = Stop.CONVERGED
+    elif stop is Stop.BUDGET and lowest and lowest.objective < at.objective and solver.problem.loss.kinked:
+        at, gap = lowest, lowest.gap  # a step down a rounded loss may go up the exact one
     # A run that rounding keeps from a twentieth of a standard error has still met `tol`.
     converged = stop is Stop.CONVERGED or (stop is Stop.STUCK and gap <= goal.allowance(at.objective))
     verdict = goal.relative(gap, at.objective), bool(certified), bool(converged), stop.value, solver.name

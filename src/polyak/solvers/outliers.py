@@ -24,7 +24,7 @@ _WIDENING = 100  # of the distance, after a solution has come too close
 _INFLATED = 4  # how many times the objective may exceed what it would be with the targets held around the solution
 _TIES = 100  # residuals within this many allowances are those of rows that are fitted exactly, and show no scale
 _SAMPLE_ROWS, _ROUNDS = 2000, 8
-_FEWEST_PASSES = 7  # of a budget, to leave some for checking the answer
+_FEWEST_PASSES = 3  # to measure a solution, improve on it, and check the answer
 
 
 def has_linear_tails(loss: Loss) -> bool:
@@ -46,7 +46,14 @@ def despite_outliers(
     """Run the solver, on winsorised targets if the loss is robust and some targets are far out."""
     if not has_linear_tails(problem.loss):
         return solver(problem, monitor, start)
-    window, verified = _first_window(problem) if monitor.remaining >= _FEWEST_PASSES else None, None
+    window, verified = _first_window(problem) if monitor.remaining >= 2 else None, None
+    if window and start is None and not monitor.unlimited:
+        # One pass is not misled by outliers, and shows where the window belongs with no passes spent on widening it.
+        budget, monitor.budget = monitor.budget, monitor.passes + 1
+        first, monitor.budget = solver(problem, monitor, None), budget
+        if first.converged or monitor.remaining < _FEWEST_PASSES:
+            return first
+        start, window = first.theta, _tighter_window(problem, first.theta, np.inf, 0.0)
     for _ in range(_ROUNDS):
         recorded, budget = len(monitor.history), monitor.budget
         monitor.budget -= window is not None  # for the check

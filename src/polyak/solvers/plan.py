@@ -42,6 +42,7 @@ from polyak.solvers.working_set import WorkingSets, suits_working_sets
 # Passes before giving up, when the caller sets no limit. Each of Newton's may bring a factorisation.
 _PATIENCE, _NEWTON_PATIENCE, _DUAL_PATIENCE, _LEAST_PATIENCE = 3000, 1000, 300, 20
 _FEW_PASSES = 7  # in a budget, under which the first is best spent on a stream solver
+_FEW_KINKED_PASSES = 20  # the same for a kink, whose rounding takes about this long to narrow from a cold start
 # Hessians that Newton's method usually takes: to be sure, and for a kink without and with an l1 term.
 _SURE_REBUILDS, _KINK_REBUILDS, _KINK_LASSO_REBUILDS = 6, 30, 200
 _KEPT_ROWS, _KEPT_ROWS_A_PARAMETER = 4000, 20  # that a stream solver would hold in any case
@@ -91,7 +92,8 @@ def plan(problem: Problem, monitor: Monitor, cold: bool) -> Iterator[Stage]:
     """The stages in order. Each is worked out only once those before it have failed."""
     if is_tiny(problem):
         yield Stage(solve_directly, "the problem is tiny least squares")
-    if cold and monitor.remaining < _FEW_PASSES and problem.design.source.sequential:
+    few = _FEW_KINKED_PASSES if problem.loss.kinked and prefers_matrix(problem) else _FEW_PASSES
+    if cold and monitor.remaining < few and problem.design.source.sequential:
         yield Stage(_stream, "few passes are allowed")
     if prefers_working_sets(problem, monitor):
         yield Stage(WorkingSets(solve_on_all_columns), "most of a wide lasso's coefficients are zero")
@@ -140,7 +142,7 @@ def _stream(problem: Problem, monitor: Monitor, start: np.ndarray | None) -> Sol
     is_small = problem.design.size <= max(_KEPT_ROWS, _KEPT_ROWS_A_PARAMETER * problem.free.size)
     if not (is_small and prefers_matrix(problem) and not splits_by_output(problem)):
         return one_pass(problem, monitor)
-    solution = solve_by_plan(problem.on(Block.join(list(problem.design.blocks()))), Monitor(monitor.goal), None)
+    solution = solve(problem.on(Block.join(list(problem.design.blocks()))), Monitor(monitor.goal), None)
     monitor.record(solution.objective, solution.gap)
     return solution
 

@@ -85,15 +85,17 @@ def take_snapshot(
     )  # fmt: skip
     if isinstance(solver, RunningFullCurvature) and isinstance(columns, MatrixColumns | FrameColumns):
         basis = sign * columns.restate(np.eye(solver.width + 1))[1].T
-        model.defer_errors(partial(_error_bars, solver.moment(), basis, scarce))
+        model.defer_errors(partial(_error_bars, solver.moment(), basis, scarce, bool(encoding.gaps)))
     return model
 
 
-def _error_bars(solver: RunningFullCurvature, basis: np.ndarray, scarce: np.ndarray) -> ErrorBars | str:
+def _error_bars(solver: RunningFullCurvature, basis: np.ndarray, scarce: np.ndarray, filled: bool) -> ErrorBars | str:
     """The basis takes the solver's parameters to the model's, of which `scarce` marks those with a rare reference."""
     theta, penalty, held = solver.theta, solver.penalty, solver.held()
     if solver.inherited:
         return "the stream began from a model, whose rows are gone"
+    if filled:
+        return "filled gaps can bias every coefficient; leave out the rows that have them, or use polyak.fit"
     if solver.loss.kinked or penalty.has_l1 or (len(theta) > 1 and not penalty.is_none):
         return "a stream gives none for a loss with a kink, a lasso or a penalised softmax"
     scorer, settled = Scorer(solver.loss, theta), None

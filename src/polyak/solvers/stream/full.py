@@ -16,9 +16,9 @@ from polyak.io.block import Block
 from polyak.io.source import MemorySource
 from polyak.objective.design import Design, sweep_rows
 from polyak.objective.problem import Point, Problem
-from polyak.solvers.pilot import entry_squares
 from polyak.solvers.stream.solver import LOSS, WEIGHT, StreamSolver
 from polyak.solvers.stream.stage import Quadratic, RaritySampler, StageProblem, StageResult
+from polyak.solvers.stream.units import column_units
 
 MOST_PARAMETERS = 256  # of an endless stream: beyond it, the matrices cost more than single rows can repay
 PILOT = 4096  # rows that are solved afresh at each stage, until a quadratic can be trusted to stand for them
@@ -43,7 +43,7 @@ class FullCurvature(StreamSolver):
     gradient: np.ndarray  # there, of the summed loss of the rows folded
     hessian: np.ndarray  # of that loss
     diagonal: np.ndarray  # of the Hessian of all rows up to the last stage, with the penalty and the prior
-    units: np.ndarray  # each column's mean square where it is off its centre, which is 1 for a flag however rare
+    units: np.ndarray  # the square of the change in each column whose effect the prior is on; see `units`
     folded: int = 0  # rows that are no longer held
     solved: int = 0  # rows at the end of the last stage
     pilot_end: int = PILOT
@@ -100,7 +100,7 @@ class FullCurvature(StreamSolver):
     def _pose(self, block: Block) -> StageProblem:
         design = Design(MemorySource(block), outputs=len(self.free), centring=self.centring)
         if not (self.folded and self.units.all()):
-            self.units = np.where(self.folded * self.units, self.units, entry_squares(design))
+            self.units = np.where(self.folded * self.units, self.units, column_units(design))
         if self.learns_delta or self.loss.kinked:
             few = design.sample(PILOT)
             fitted = self.rows > _HIDDEN_NOISE * self.free.size
@@ -139,11 +139,16 @@ class FullCurvature(StreamSolver):
         self.stage_end = max(self.pilot_end, self.rows + self.rows // STAGE_SHARE)
 
 
+def rounding_width(noise: float, variance: float) -> float:
+    """It shrinks with a margin's variance, which is in units of the noise's."""
+    return float(_ROUNDING * noise * min(1.0, variance) ** 0.5)
+
+
 def round_kink(loss: Loss, block: Block, noise: float, variance: float) -> tuple[Loss, Block]:
-    """Round a loss's kink over a width that shrinks with a margin's variance, which is in units of the noise's."""
+    """Round a loss's kink, if it has one, over `rounding_width`."""
     if not loss.kinked:
         return loss, block
-    width = _ROUNDING * noise * min(1.0, variance) ** 0.5
+    width = rounding_width(noise, variance)
     # More of one side is rounded than of the other. That would be a bias of the same order, so the margins even it up.
     level = loss.level if isinstance(loss, Quantile) else block.y if isinstance(loss, Hinge) else 0.5
     offsets = (block.offsets if len(block.offsets) else np.zeros(block.size)) + (0.5 - level) * width

@@ -12,7 +12,7 @@ from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import prefers_matrix, splits_by_output
 from polyak.solvers.stream.diagonal import DiagonalCurvature
-from polyak.solvers.stream.full import PILOT, FullCurvature
+from polyak.solvers.stream.full import PILOT, FullCurvature, rounding_width
 from polyak.solvers.stream.solver import ENDLESS, StreamSolver
 
 _PILOT_ROWS_A_PARAMETER = 20  # fewer would overfit, and the quadratics would be taken far from the end
@@ -39,7 +39,11 @@ def one_pass(problem: Problem, monitor: Monitor) -> Solution:
         monitor.record(progressive + (penalty.value(solver.theta) if narrow else 0.0))
     theta, details = solver.theta.copy(), {"progressive_loss": progressive}
     objective = progressive + penalty.value(theta)
-    return Solution(theta, objective, np.nan, False, False, "one pass was all there was", solver.name, details=details)
+    solution = Solution(theta, objective, np.nan, False, False, "one pass was all there was", solver.name)
+    solution.details = details
+    if isinstance(solver, FullCurvature) and problem.loss.kinked:  # a wider rounding would lead later passes away
+        solution.loss = problem.loss.smoothed(rounding_width(solver.noise, problem.free.size / solver.rows))
+    return solution
 
 
 def _growing_blocks(problem: Problem) -> Iterator[Block]:

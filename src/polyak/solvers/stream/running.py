@@ -17,11 +17,13 @@ from polyak.objective.problem import Point
 from polyak.objective.rows import DesignRows
 from polyak.solvers.stream import tiles
 from polyak.solvers.stream.full import PILOT, SEPARATION_PRIOR, STAGE_SHARE, FullCurvature
-from polyak.solvers.stream.solver import Knowledge
+from polyak.solvers.stream.solver import WEIGHT, Knowledge
 from polyak.solvers.stream.stage import Quadratic, StageProblem, StageResult
 from polyak.solvers.stream.tiles import DIAGONAL, LASSO, MOVES, OFFSET, RIDGE, ROW_WEIGHT, SETTLED, TARGET, THETA
+from polyak.solvers.stream.units import inherited_units
 
 _HELD_VALUES, _LONGEST_STAGE = 1 << 20, 1 << 15  # these bound the memory
+_PILOT_EVENTS, _LONGEST_PILOT = 5, 1 << 16  # events for each parameter that a pilot waits for, up to this many rows
 _EARLY_ROWS = 4  # for each parameter, until which a stage doubles the rows
 _ROWS_A_TILE_ROW = 32  # a tile is this small a share of the rows so far
 _DAMPING = 0.01  # of the correlations that precondition the steps, which a stale inverse could else mislead
@@ -85,6 +87,7 @@ class RunningFullCurvature(FullCurvature):
         # The rows' gradient is unknown, but it balanced the penalty's.
         self.gradient = -known.weight * (self.penalty.gradient(known.theta) + self.penalty.l1 * np.sign(known.theta))
         self.diagonal = np.einsum("kpkp->kp", self.hessian) + known.weight * self.penalty.diagonal
+        self.units = inherited_units(self.hessian[-1, :, -1])
         self.pilot_end = known.rows + 1 if known.rows > PILOT else PILOT
         self._precondition(self.past.hessian)
         self._make_room(self.held(), 1)
@@ -95,6 +98,8 @@ class RunningFullCurvature(FullCurvature):
             plain = self.centring.uncentred(self.theta)
             self.centre = Design(MemorySource(self.held())).centring.centre
             self.vectors[THETA] = self.centring.centred(plain)
+        if not self.folded and self._awaits_events():
+            self.pilot_end = max(self.pilot_end, self.rows + 1)
         with use_threads(1):
             super().end_stage()
 
@@ -119,6 +124,13 @@ class RunningFullCurvature(FullCurvature):
     def _separation_prior(self) -> float:
         """It lasts, as a level may first appear at any time and is used to predict at once."""
         return SEPARATION_PRIOR
+
+    def _awaits_events(self) -> bool:
+        """Whether a quadratic would be taken at a fit to too few events. An intercept's curvature counts them."""
+        if not self.loss.can_separate or self.rows >= min(_LONGEST_PILOT, _HELD_VALUES // (self.width + 1)):
+            return False
+        events = self.diagonal[:, 0].min() * self.rows / self.totals[WEIGHT]
+        return bool(events < _PILOT_EVENTS * (self.width + 1))
 
     def _absorb(self, block: Block) -> None:
         start = self.rows - self.folded

@@ -1,0 +1,77 @@
+"""Streams and budgets of passes, on data that could mislead them, against exact fits by statsmodels."""
+
+import numpy as np
+import polars as pl
+import pytest
+import statsmodels.api as sm
+
+import polyak
+
+
+def parameters(model):
+    return np.r_[model.intercept, model.coef]
+
+
+@pytest.mark.parametrize("difference", [1e-2, 1e-3])
+@pytest.mark.parametrize("route", ["stream", "one pass", "going on"])
+def test_an_effect_of_the_difference_between_two_columns_is_not_shrunk(route, difference):
+    rng = np.random.default_rng(0)
+    common, own = rng.normal(size=(2, 20_000))
+    X, y = np.c_[common, common + difference * own], own > rng.logistic(size=len(own))
+    if route == "one pass":
+        model = polyak.fit(X, y, passes=1)
+    else:
+        first = 5000 * (route == "going on")
+        start = polyak.fit(X[:first], y[:first]) if first else None
+        model = polyak.Online("logistic", start=start).update(X[first:], y[first:]).model
+    exact = sm.Logit(y, sm.add_constant(X)).fit(disp=0)
+    assert (np.abs(parameters(model) - exact.params) < exact.bse).all()
+
+
+def test_a_stream_finds_the_effect_of_a_duration_from_start_and_end_times():
+    rng = np.random.default_rng(1)
+    start, minutes = 1.7e9 + rng.uniform(0, 1e8, 3000), rng.exponential(size=3000)
+    model = polyak.Online("squared").update(np.c_[start, start + 60 * minutes], minutes + rng.normal(size=3000)).model
+    np.testing.assert_allclose(60 * model.coef, [-1, 1], atol=0.06)
+
+
+def test_a_stream_with_rare_events_lands_on_the_exact_fit():
+    rng = np.random.default_rng(2)
+    X, y = rng.normal(size=(100_000, 15)), rng.logistic(size=100_000) > 7
+    model = polyak.Online("logistic").update(X, y).model
+    exact = sm.Logit(y, sm.add_constant(X)).fit(disp=0, cov_type="HC0")
+    assert (np.abs(parameters(model) - exact.params) < 0.4 * exact.bse).all()
+    assert (model.stderr > 0.95 * exact.bse[1:]).all()
+
+
+def test_a_stream_gives_no_intervals_beside_filled_gaps():
+    rng = np.random.default_rng(3)
+    age, noise, other = rng.normal(size=(3, 1000))
+    weight = age + other
+    table = pl.DataFrame({"age": age, "weight": np.where(rng.random(1000) < 0.3, np.nan, weight)})
+    assert "filled gaps" in polyak.Online("squared").update(table, weight + noise).model.why_no_errors
+
+
+@pytest.mark.parametrize("passes", [1, 3, 6, 8, 12])
+@pytest.mark.parametrize("outlier", [100, 1e12])
+@pytest.mark.parametrize("rows", [1500, 20_000])
+def test_a_quantile_is_found_within_any_budget_of_passes(rows, outlier, passes):
+    rng = np.random.default_rng(4)
+    X = rng.normal(size=(rows, 2))
+    y, is_far = X @ [1, 2] + rng.normal(size=rows), rng.random(rows) < 0.03
+    exact = sm.QuantReg(np.where(is_far, 100, y), sm.add_constant(X)).fit(0.9)
+    model = polyak.fit(X, np.where(is_far, outlier, y), loss=polyak.Quantile(0.9), passes=passes)
+    assert model.passes <= passes
+    assert (np.abs(parameters(model) - exact.params) < exact.bse).all()
+
+
+@pytest.mark.parametrize("passes", [3, 6, 8, 12])
+def test_more_passes_do_not_spoil_a_hinge_fit(passes):
+    rng = np.random.default_rng(5)
+    X = rng.normal(size=(20_000, 2))
+    y = X @ [1, 2] + rng.normal(size=len(X)) > 1
+
+    def hinge(model):
+        return np.maximum(0, 1 - (2 * y - 1) * (X @ model.coef + model.intercept)).mean()
+
+    assert hinge(polyak.fit(X, y, loss="hinge", passes=passes)) <= hinge(polyak.fit(X, y, loss="hinge", passes=1))
