@@ -162,3 +162,15 @@ def test_nist_digits(name, data):
         (table["estimate"], table["stderr"]), (peer.params, peer.bse), certified, strict=True
     ):
         assert digits(ours, truth) >= max(digits(theirs, truth) - 1, 5)
+
+
+@pytest.mark.parametrize("origin", [0, 1e7])
+def test_bands_among_many_levels_match_statsmodels(origin):
+    """Such rows take their variance from pairs of values, unless a column far from zero makes those cancel."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=3000), "a": rng.integers(60, size=3000), "b": np.arange(3000) % 20})
+    table["y"] = table.x + rng.normal(size=3000)
+    theirs = sm.formula.ols("y ~ x + C(a) + C(b)", table).fit().get_prediction().conf_int()
+    table["x"] += origin
+    ours = polyak.fit(table, "y", categorical=["a", "b"], inference="classical").predict_interval(table)
+    np.testing.assert_allclose(ours, theirs, atol=1e-6)

@@ -73,23 +73,24 @@ class ErrorBars:
         fresh = parameters.reshape(self.causes.shape) & (self.causes == 0)
         self.causes[fresh], self.stderr[fresh] = cause, np.nan
 
-    def of_contrasts(self, product: Product, magnitude: Product) -> tuple[np.ndarray, np.ndarray]:
+    def of_contrasts(self, product: Product, magnitude: Product, squares: Product) -> tuple[np.ndarray, np.ndarray]:
         """Return the standard errors and df of some contrasts. The df are NaN for those that the data does not support.
 
-        `magnitude` is `product` for the contrasts' absolute values. A contrast may be well supported although its
-        coefficients are not, as is the difference between two common levels when the reference level is rare.
+        `magnitude` is `product` for the contrasts' absolute values, and `squares` gives each product's squared length.
+        A contrast may be well supported although its coefficients are not, as is the difference between two common
+        levels when the reference level is rare.
         """
         biased = np.isin(self.causes, (Cause.SHRUNK, Cause.RARE, Cause.UNCONVERGED)).reshape(-1, 1)
-        spread = product(self.root)
-        df = np.full(spread.shape[:-1], self.most_df, float)
+        variances = squares(self.root)
+        df = np.full(variances.shape, self.most_df, float)
         if biased.any():
             df[magnitude(1.0 * biased)[..., 0] > 0] = np.nan
         if self.null.size:
             df[(np.abs(product(self.null)) > _CANCELLED * magnitude(np.abs(self.null))).any(axis=-1)] = np.nan
         if self.scarcity.size:
-            whole, scarce = (np.vecdot(part, part) for part in map(product, (self.bread, self.scarcity)))
+            whole, scarce = squares(self.bread), squares(self.scarcity)
             df = np.minimum(df, np.divide(whole, scarce, out=df.copy(), where=scarce * self.most_df > whole))
-        return np.sqrt(np.vecdot(spread, spread)), np.where(df < LEAST_DF, np.nan, np.maximum(df, 1))
+        return np.sqrt(variances), np.where(df < LEAST_DF, np.nan, np.maximum(df, 1))
 
     def critical(self, level: float, df: np.ndarray) -> np.ndarray:
         """The half-width of an interval at this level, in standard errors."""
