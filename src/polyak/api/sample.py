@@ -20,6 +20,7 @@ _WITH_TARGET = 2  # a hash is of either projection of a row, or of the first wit
 _ROUNDS = 2  # of `projections` for a hash, each of which takes a pass
 _WRAPS = 10_007  # turns of a hash in one standard deviation: enough to scatter rows, too few to be moved by rounding
 _RUNG = 0.8  # from one ceiling to the next
+_SPARE = 1.1  # rows sorted for each that may be kept, which allows for a few equal ones
 _MOST_ALIKE = 3  # distinct rows to a hash, beyond which it samples whole kinds of rows
 _GLANCE = 20  # a sample this many times smaller can show that, and save a pass
 _HEAVY = 50  # times the usual copies of a row, beyond which its luck would shape the sample
@@ -147,15 +148,31 @@ def _merged(limit: int, parts: list[Tally]) -> Tally:
     """Merge equal rows, and lower the ceiling until at most `limit` are left. The parts' order does not matter."""
     blocks, *vectors, ceilings = zip(*parts, strict=True)
     block, (copies, hashes, keys), ceiling = Block.join(blocks), map(np.concatenate, vectors), min(ceilings)
-    order = np.argsort(keys)
-    # Beside a huge outlier, standardised targets that differ can round to one key.
-    starts = np.flatnonzero(np.diff(keys[order], prepend=np.nan) + np.abs(np.diff(block.y[order], prepend=0)))
-    firsts = order[starts]
-    distinct = hashes[firsts]
-    while np.count_nonzero(kept := distinct < ceiling) > limit:
-        ceiling *= _RUNG
-    if kept.sum() == block.size:
+    # Sorting is the cost, so it is first tried on few more rows than can be kept. That will do unless many are equal.
+    lowest_crowded = _rungs(ceiling, hashes, _SPARE * limit)[-2:][0]
+    for trial in sorted({lowest_crowded, ceiling}):
+        order, is_first = _sorted_runs(np.flatnonzero(hashes < trial), keys, block.y)
+        if len(firsts := order[is_first]) > limit:
+            break
+    ceiling = _rungs(trial, distinct := hashes[firsts], limit)[-1]
+    if np.count_nonzero(kept := distinct < ceiling) == block.size:
         return Tally(block, copies, hashes, keys, ceiling)
-    weights, copies = (np.add.reduceat(vector[order], starts)[kept] for vector in (block.weights, copies))
-    firsts = firsts[kept]
-    return Tally(block.take(firsts)._replace(weights=frozen(weights)), copies, hashes[firsts], keys[firsts], ceiling)
+    runs, firsts = np.cumsum(is_first) - 1, firsts[kept]
+    weights, copies = (np.bincount(runs, vector[order])[kept] for vector in (block.weights, copies))
+    return Tally(block.take(firsts)._replace(weights=frozen(weights)), copies, distinct[kept], keys[firsts], ceiling)
+
+
+def _rungs(ceiling: float, hashes: np.ndarray, limit: float) -> list[float]:
+    """List the ceilings from this one down to the first that has at most `limit` hashes under it."""
+    ceilings = [ceiling]
+    while np.count_nonzero(hashes < ceilings[-1]) > limit:
+        ceilings.append(ceilings[-1] * _RUNG)
+    return ceilings
+
+
+def _sorted_runs(picks: np.ndarray, keys: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sort these rows by their keys, and mark each that differs from the one before."""
+    order, is_first = picks[np.argsort(keys[picks])], np.ones(len(picks), bool)
+    keys, y = keys[order], y[order]  # beside a huge outlier, standardised targets that differ can round to one key
+    is_first[1:] = (keys[1:] != keys[:-1]) | (y[1:] != y[:-1])
+    return order, is_first

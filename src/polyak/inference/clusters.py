@@ -42,9 +42,9 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
         table, (stored, used), leverages[turn] = design.reduce(partial(_tabulate, scorer, screen, labels, turn))
         matrix += table.reshape(len(table), -1).T @ table.reshape(len(table), -1)
         spread += used.sum(axis=0)
+        parameters = np.column_stack([np.ones(len(stored), bool), stored])
         for g in np.flatnonzero((leverages[turn] > high) & (kind == "robust")):
-            gradient = table[g][:, np.append(True, stored[g])].ravel()
-            influential.append(Cluster(turn.start + g, np.flatnonzero(stored[g]), gradient))
+            influential.append(Cluster(turn.start + g, stored[g].nonzero()[0], table[g][:, parameters[g]].ravel()))
 
     # A column that occurs in one cluster is an effect nested in it, whose noise no residual shows.
     nested = np.tile(np.r_[False, (spread == 1) & (design.centring.centre == 0)], scorer.outputs)

@@ -4,6 +4,8 @@ A cluster pulls the fit towards itself, so its gradient is too small. The jackkn
 leaving the cluster out would cause. That needs the cluster's own Hessian, but only over the columns that it stores.
 """
 
+from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
@@ -21,6 +23,7 @@ from polyak.objective.rows import DesignRows
 
 _WORK, _WHOLE_HESSIANS = 1e9, 10  # the most Σ parameters³ over the clusters: about a second, or so many whole Hessians
 _NESTED = 0.999  # a cluster with this share of the curvature in some direction is alone in determining it
+_STACK_VALUES = 1 << 16  # of Hessians worked on at once: enough to hide the cost of a call
 _JITTER = 1e-12  # lets a cluster's singular Hessian be factorised
 
 
@@ -47,21 +50,25 @@ def jackknifed(
     clusters = clusters[: np.count_nonzero(work <= max(_WORK, _WHOLE_HESSIANS * len(matrix) ** 3))]
     hessians = design.reduce(partial(_hessians, scorer, labels, clusters)) if clusters else ()
     moments, inverse = np.zeros((4, len(bread.variances))), bread.root @ bread.root.T
-    for (label, columns, gradient), hessian in zip(clusters, hessians, strict=True):
+    for stack in _stacks(clusters):
+        columns, gradients = clusters[stack[0]].columns, np.array([clusters[k].gradient for k in stack])
         places = ((design.width + 1) * np.arange(scorer.outputs)[:, None] + np.append(0, columns + 1)).ravel()
-        square = places[:, None], places
-        # The cluster's Hessian is axes·axesᵀ, and along each axis it has the share h of the whole Hessian.
-        axes = np.linalg.cholesky(hessian + np.diag(_JITTER * hessian.diagonal() + TINY))
-        h, rotation = np.linalg.eigh(axes.T @ inverse[square] @ axes)
-        axes, residual = axes @ rotation, np.maximum(1 - h, LEAST_RESIDUAL)
+        square, own = (places[:, None], places), np.array([hessians[k] for k in stack])
+        diagonals = np.einsum("gii->gi", own)
+        diagonals += _JITTER * diagonals + TINY
+        # Each cluster's Hessian is axes·axesᵀ, and along each axis it has the share h of the whole Hessian.
+        axes = np.linalg.cholesky(own)
+        h, rotations = np.linalg.eigh(axes.mT @ inverse[square] @ axes)
+        axes, residual = axes @ rotations, np.maximum(1 - h, LEAST_RESIDUAL)
         gains = (h < _NESTED) / residual
-        left_out = gradient + axes @ (gains * (gradient @ inverse[square] @ axes))
-        matrix[square] += meat.most_df / (meat.most_df + 1) * left_out * left_out[:, None]
-        matrix[square] -= factor * gradient * gradient[:, None]
-        scarcity[square] += (axes * ((h > ORDINARY) * h / residual)) @ axes.T
-        shares = (axes.T @ bread.response[places]) ** 2
-        variance, others[label] = gains @ shares, 0
-        moments += shares.sum(axis=0), variance, variance**2, variance**4
+        along = gains * ((gradients @ inverse[square])[:, None] @ axes)[:, 0]
+        left_out = gradients + (axes @ along[..., None])[..., 0]
+        matrix[square] += meat.most_df / (meat.most_df + 1) * left_out.T @ left_out - factor * gradients.T @ gradients
+        scarcity[square] += ((axes * ((h > ORDINARY) * h / residual)[:, None]) @ axes.mT).sum(axis=0)
+        shares = (axes.mT @ bread.response[places]) ** 2
+        variances = (gains[:, None] @ shares)[:, 0]
+        moments += np.sum([shares.sum(axis=1), variances, variances**2, variances**4], axis=1)
+    others[[cluster.label for cluster in clusters]] = 0
 
     # Two clusters' steps are correlated through the coefficient, by the product of their variances. That leaves m − 1
     # df to the mean of m equal clusters. The other clusters share the rest of a variance by their leverages.
@@ -70,6 +77,16 @@ def jackknifed(
     concentration = squares + (squares**2 - fourths) + KURTOSIS * rest**2 * unevenness
     df = np.clip((total + rest) ** 2 / np.maximum(concentration, TINY), 1, meat.most_df)
     return meat._replace(matrix=matrix, df=df, scarcity=scarcity)
+
+
+def _stacks(clusters: list[Cluster]) -> Iterator[list[int]]:
+    """Yield the positions of clusters that store the same columns, and so can be worked on at once."""
+    alike = defaultdict(list)
+    for k, cluster in enumerate(clusters):
+        alike[cluster.columns.tobytes()].append(k)
+    for positions in alike.values():
+        length = max(1, _STACK_VALUES // len(clusters[positions[0]].gradient) ** 2)
+        yield from (positions[start : start + length] for start in range(0, len(positions), length))
 
 
 def _hessians(scorer: Scorer, labels: np.ndarray, clusters: list[Cluster], rows: DesignRows) -> tuple[np.ndarray, ...]:
