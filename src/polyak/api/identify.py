@@ -33,7 +33,7 @@ def identified_model(
     unlisted = ~(problem.movable | rank.aliased) & (problem.penalty.exempt.all() or problem.penalty.is_prior)
     model = assemble(task, problem, solution, monitor, rank.to_user(solution.theta))
     model.references, model.aliased, model.separated = (
-        np.flatnonzero(marks[1:]) for marks in (unlisted, rank.aliased, separated)
+        marks[1:].nonzero()[0] for marks in (unlisted, rank.aliased, separated)
     )
     model.notes = notes
     return model

@@ -87,7 +87,7 @@ def stated_penalty(options: Options, columns: Columns) -> Penalty:
         for name, given in (("l2", options.l2), ("l1", options.l1))
     )
     lower, upper = columns.vector("lower", options.lower, -np.inf), columns.vector("upper", options.upper, np.inf)
-    if np.any(lower > upper) or np.any(lower == np.inf) or np.any(upper == -np.inf):
+    if np.count_nonzero((lower > upper) | (lower == np.inf) | (upper == -np.inf)):
         raise InputError("`lower` and `upper` leave no value for some coefficient")
     return Penalty.of(columns.encoding.width, l2 * mask, l1 * mask, lower, upper)
 

@@ -98,7 +98,7 @@ def in_doubt(gram: np.ndarray, columns: np.ndarray, limit: float) -> np.ndarray:
     """Those of these columns that the ones before them determine, as far as a Gram matrix can tell."""
     sizes = np.sqrt(gram.diagonal()[columns])
     scale = np.divide(1, sizes, out=np.zeros(len(sizes)), where=sizes > 0)
-    scaled = gram[np.ix_(columns, columns)] * scale * scale[:, None]
+    scaled = gram[columns[:, None], columns] * scale * scale[:, None]
     scaled.flat[:: len(columns) + 1] += _JITTER
     # Each row of the inverse holds a column's regression on those before it, divided by the size of the residual.
     inverse = lapack.dtrtri(np.linalg.cholesky(scaled), lower=True)[0]

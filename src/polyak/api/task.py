@@ -157,10 +157,10 @@ def _target_values(limit: int, block: Block) -> Values:
     """Return the least and greatest target, and the distinct ones unless there are more than `limit`."""
     y = block.y
     lowest, highest = y.min(initial=np.inf), y.max(initial=-np.inf)
-    if not limit or len(np.unique(y[:_GLANCE])) > limit:
+    if not limit or len(set(y[:_GLANCE].tolist())) > limit:
         return lowest, highest, None
     two_valued = len(y) and np.count_nonzero(y == lowest) + np.count_nonzero(y == highest) >= len(y)
-    values = np.unique([lowest, highest] if two_valued else y)
+    values = np.array(sorted({lowest, highest})) if two_valued else np.unique(y)
     return lowest, highest, values if len(values) <= limit else None
 
 

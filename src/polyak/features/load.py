@@ -76,7 +76,7 @@ def surveyed(
     part: Any, roles: Roles, keep: Callable[[Sequence[np.ndarray]], None], on_progress: Progress | None = None
 ) -> Any:
     """Read one partition and pass its drafts to `keep`. Return its survey, or None if it has no batches."""
-    require_same_order({"X": part, **split_roles(roles)[1]})
+    require_same_order({"X": part, **_vectors(roles)})
     with closing(read_batches(part, reading_for(roles))) as stream:
         if (first := next(stream, None)) is None:
             return None
@@ -175,7 +175,7 @@ def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Encoded:
 
 def checked(roles: Roles, data: Any) -> Roles:
     """Refuse roles that do not suit the data. In the result, one column's name has become a list of one."""
-    require_same_order({"X": data, **split_roles(roles)[1]})
+    require_same_order({"X": data, **_vectors(roles)})
     if is_frame(data) or is_matrix(data) or is_dask(data):
         _require_effect(roles, Layout())
     changes: dict[str, Any] = {}
@@ -187,12 +187,12 @@ def checked(roles: Roles, data: Any) -> Roles:
 
 def _partitions(data: Any, roles: Roles) -> Iterator[tuple[Any, Roles]]:
     """Dask columns must be computed along with their rows, as a shuffle gives another order each time it runs."""
-    shared, vectors = split_roles(roles)
-    if not (is_dask(data) and any(map(is_dask, vectors.values()))):
+    if not (is_dask(data) and any(map(is_dask, _vectors(roles).values()))):
         yield data, roles
         return
     from polyak.io.cluster.partitions import one_by_one
 
+    shared, vectors = split_roles(roles)
     for part, *own in one_by_one(data, vectors):
         if part.shape[0]:
             yield part, replace(shared, **dict(zip(vectors, own, strict=True)))
@@ -226,10 +226,13 @@ def reading_for(roles: Roles) -> Reading:
 
 def split_roles(roles: Roles) -> tuple[Roles, dict[str, Any]]:
     """Return the roles that every partition shares, and those given as one value a row."""
-    given = {role: value for role in VECTORS if not isinstance(value := getattr(roles, role), str | None)}
-    vectors = {role: value for role, value in given.items() if not is_constant(role, value)}
-    blanks: dict[str, Any] = dict.fromkeys(vectors)
+    blanks: dict[str, Any] = dict.fromkeys(vectors := _vectors(roles))
     return replace(roles, **blanks) if vectors else roles, vectors
+
+
+def _vectors(roles: Roles) -> dict[str, Any]:
+    given = {role: value for role in VECTORS if (value := getattr(roles, role)) is not None}
+    return {role: value for role, value in given.items() if not (isinstance(value, str) or is_constant(role, value))}
 
 
 def _named(roles: Roles, response: Any = None) -> list[str]:

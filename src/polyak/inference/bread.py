@@ -89,7 +89,7 @@ def square_root(matrix: np.ndarray) -> np.ndarray:
     """Return R, with as few columns as will do, such that RRᵀ is this positive semi-definite matrix."""
     sizes = np.sqrt(np.maximum(matrix.diagonal(), 0))
     triangle, order = _pivoted_cholesky(matrix, sizes, len(matrix) * float(np.finfo(float).eps))
-    return triangle[np.argsort(order)] * sizes[:, None]
+    return triangle[order.argsort()] * sizes[:, None]
 
 
 def project(rows: DesignRows, matrix: np.ndarray, directions: np.ndarray | None = None) -> np.ndarray:

@@ -107,7 +107,7 @@ class Estimate:
             df=self._padded(meat.df * np.ones(len(root)), np.inf).reshape(outputs, -1),
             causes=np.zeros(len(padded), np.uint8).reshape(outputs, -1),
             root=self._padded(root),
-            null=np.hstack([np.empty((len(padded), 0)), *null.values()]),
+            null=np.concatenate([np.empty((len(padded), 0)), *null.values()], axis=1),
             most_df=float(min(meat.most_df, NORMAL_DF)),
             noise=float(trace) / (2 * sums.weight),
         )
@@ -154,7 +154,9 @@ class Estimate:
 
     def _padded(self, values: np.ndarray, fill: float = 0) -> np.ndarray:
         """Return a copy with the rows for softmax's first class put back."""
-        missing = len(values) // self.scorer.outputs * (len(self.free) > 1)
+        if len(self.free) == 1:
+            return values.copy()
+        missing = len(values) // self.scorer.outputs
         return np.concatenate([np.full((missing, *values.shape[1:]), fill, values.dtype), values])
 
 
@@ -166,7 +168,8 @@ def _floored(whitened: np.ndarray, sums: Sums, bread: Bread, groups: np.ndarray 
     `groups` is the like for those parts of the table that have few events.
     """
     outputs = len(sums.squares)
-    classes = np.vstack([-np.ones(outputs), np.eye(outputs)])
+    classes = np.eye(outputs + 1, outputs, -1)
+    classes[0] = -1
     squares, curvature = (np.maximum(np.vecdot(classes @ m, classes), TINY) for m in (sums.squares, sums.curvature))
     dispersion = squares / curvature
     heights = np.minimum(1, FEW_EVENTS * dispersion / curvature)  # curvature/dispersion counts events, at any weights
@@ -180,4 +183,4 @@ def _floored(whitened: np.ndarray, sums: Sums, bread: Bread, groups: np.ndarray 
     floor = floor.reshape(sums.hessian.shape) + (1 - heights.max()) * groups
     shortfall = bread.root.T @ floor @ bread.root - whitened @ whitened.T
     sizes, axes = np.linalg.eigh(shortfall)
-    return np.hstack([whitened, axes[:, sizes > 0] * np.sqrt(sizes[sizes > 0])])
+    return np.concatenate([whitened, axes[:, sizes > 0] * np.sqrt(sizes[sizes > 0])], axis=1)

@@ -32,7 +32,7 @@ class Scores(NamedTuple):
     shares: np.ndarray  # softmax's probabilities as [class, row], or else the directions again
 
     def take(self, which: np.ndarray | slice) -> "Scores":
-        return Scores(*(values[..., which] for values in self))
+        return Scores(*[values[..., which] for values in self])
 
 
 class Sums(NamedTuple):

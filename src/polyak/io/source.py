@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 # Stored values in a block: enough to repay waking a thread, and few enough that Ctrl-C is heard between blocks.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 150_000, 16_000_000
+_ROW_WORK = 8  # what a row costs besides its values
 _SHUFFLED_VALUES = 1_000_000  # gathered at once, which hides the cost of a call and takes little memory
 
 
@@ -74,13 +75,13 @@ class MemorySource(Source):
         self.stored = block.rows.stored
 
     def blocks(self) -> Iterator[Block]:
-        work = self.stored + 8 * self.size
-        threads = max(1, min(thread_count(), work // _SMALLEST_BLOCK))
-        count = min(threads * -(-work // (threads * _LARGEST_BLOCK)), self.size)
-        if count <= 1:
+        if (count := self._block_count()) <= 1:
             return iter([self.resident])
         cuts = (self.size * k // count for k in range(count + 1))
         return (self.resident.between(start, stop) for start, stop in pairwise(cuts))
+
+    def reduce(self, task: Callable[[Block], T], combine: Callable[[T, T], T] = add_up) -> T:
+        return task(self.resident) if self._block_count() <= 1 else super().reduce(task, combine)
 
     def shuffled(self, rng: np.random.Generator) -> Iterator[Block]:
         order = rng.permutation(self.size)
@@ -97,6 +98,11 @@ class MemorySource(Source):
     def sample(self, size: int, seed: int) -> Block:
         return _sample(size / self.size, seed, self.resident)[0]
 
+    def _block_count(self) -> int:
+        work = self.stored + _ROW_WORK * self.size
+        threads = min(thread_count(), work // _SMALLEST_BLOCK) if work >= _SMALLEST_BLOCK else 1
+        return min(threads * -(-work // (threads * _LARGEST_BLOCK)), self.size)
+
 
 def _sample(share: float, seed: int, block: Block) -> list[Block]:
     """Return one row at random from each stretch of 1/share rows."""
@@ -104,5 +110,5 @@ def _sample(share: float, seed: int, block: Block) -> list[Block]:
         return [block]
     rng = np.random.default_rng([seed, block.first])
     cuts = (np.arange(int(share * block.size) + 2) / share).astype(np.int64)
-    picks = cuts[:-1] + (rng.random(len(cuts) - 1) * np.diff(cuts)).astype(np.int64)
+    picks = cuts[:-1] + (rng.random(len(cuts) - 1) * (cuts[1:] - cuts[:-1])).astype(np.int64)
     return [block.take(picks[picks < block.size])]

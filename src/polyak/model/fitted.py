@@ -176,4 +176,5 @@ class Fitted:
 
 def history_of(records: Any) -> np.recarray:
     """Turn rows of (passes, seconds, objective, gap) into a table with those fields."""
-    return np.array(records, np.float64).reshape(-1, len(HISTORY.descr)).view(HISTORY)[:, 0].view(np.recarray)
+    table = np.array(records, np.float64, order="C").reshape(-1, len(HISTORY))
+    return np.recarray(len(table), HISTORY, table)

@@ -78,7 +78,7 @@ def check_offsets(loss: Loss, offset: Any, exposure: Any) -> None:
 
 
 def _margins(block: Block, theta: np.ndarray) -> np.ndarray:
-    parts = list(in_parallel(lambda part: block_margins(part, theta), MemorySource(block).blocks()))
+    parts = MemorySource(block).reduce(lambda part: [block_margins(part, theta)])
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

@@ -12,9 +12,9 @@ class Cholesky:
 
     def __init__(self, matrix: np.ndarray, free: np.ndarray) -> None:
         diagonal = matrix.diagonal()
-        self.size, self.live = len(matrix), np.flatnonzero(free & (diagonal > 0))
+        self.size, [self.live] = len(matrix), (free & (diagonal > 0)).nonzero()
         self.scale = 1 / np.sqrt(diagonal[self.live])
-        matrix = matrix if len(self.live) == len(matrix) else matrix[np.ix_(self.live, self.live)]
+        matrix = matrix if len(self.live) == len(matrix) else matrix[self.live[:, None], self.live]
         matrix *= self.scale
         matrix *= self.scale[:, None]
         self.jitter, self.root = 0.0, matrix

@@ -45,7 +45,9 @@ class DesignRows:
 
     @property
     def weights(self) -> np.ndarray:
-        return self.multipliers * (self._picked(self.block.weights) if len(self.block.weights) else np.ones(self.size))
+        if len(self.block.weights):
+            return self.multipliers * self._picked(self.block.weights)
+        return np.full(self.size, self.multipliers, float)
 
     def take(self, which: np.ndarray | slice) -> "DesignRows":
         """Some of these rows, with no copy of their values."""
@@ -59,7 +61,7 @@ class DesignRows:
         """u·theta, as [output, row]."""
         plain = self.centring.uncentred(theta)
         if self.subset is None and len(theta) == 1:
-            return block_margins(self.block._replace(offsets=ABSENT), plain).T
+            return block_margins(Block(self.block.rows, self.block.y), plain).T
         out = np.empty((len(theta), self.size))
         picked_margins(self.block.rows, self.picks, frozen(plain), out)
         return out
@@ -138,6 +140,8 @@ def block_margins(block: Block, theta: np.ndarray) -> np.ndarray:
 
 def has_any(columns: Sequence[int] | np.ndarray, block: Block) -> np.ndarray:
     """Mark the rows that have a 1 in any of these columns of indicators."""
+    if not len(columns):
+        return np.zeros(block.size, bool)
     chosen = np.zeros((1, block.rows.shape[1] + 1))
     chosen[0, 1:][columns] = 1
     return block_margins(block._replace(offsets=ABSENT), chosen)[:, 0] > 0

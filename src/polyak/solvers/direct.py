@@ -24,7 +24,7 @@ def solve_directly(problem: Problem, monitor: Monitor, start: np.ndarray | None 
     rows, live, theta = problem.design.visit(), problem.free[0], np.zeros(problem.free.shape)
     y = rows.y - rows.margins(theta)[0]
     middle, matrix = y[len(y) // 2] * problem.design.has_intercept, _with_ridge(problem, rows)
-    right = np.r_[(y - middle) * np.sqrt(rows.weights / problem.design.weight), np.zeros(live.sum())]
+    right = np.concatenate([(y - middle) * np.sqrt(rows.weights / problem.design.weight), np.zeros(matrix.shape[1])])
     packed, size = lapack.dgeqrf(np.column_stack([matrix, right]))[0], matrix.shape[1]
     root = np.asfortranarray(packed[:size, :size])
     if _is_singular(root, matrix):
@@ -48,7 +48,7 @@ def _with_ridge(problem: Problem, rows: DesignRows) -> np.ndarray:
     live, matrix = problem.free[0], rows.dense(rows.weights / problem.design.weight)
     if not np.isfinite(matrix).all():
         problem.design.check_finite()
-    return np.vstack([matrix[:, live], np.diag(np.sqrt(problem.penalty.l2[live]))])
+    return np.concatenate([matrix[:, live], np.diag(np.sqrt(problem.penalty.l2[live]))])
 
 
 def _is_singular(root: np.ndarray, matrix: np.ndarray) -> bool:

@@ -57,7 +57,7 @@ class Monitor:
 
     @property
     def remaining(self) -> float:
-        return self.budget - self.passes
+        return self.budget if self.unlimited else self.budget - self.passes
 
     @property
     def unlimited(self) -> bool:

@@ -1,5 +1,6 @@
 """The state of a stochastic method, advanced block by block."""
 
+import math
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -104,13 +105,14 @@ class Run(Iterates):
         mean_weight = problem.design.weight / problem.design.size
         while len(order):
             ahead = (stop - self.steps for stops, _ in self.watchers for stop in stops[bisect(stops, self.steps) :][:1])
-            part, order = np.split(order, [batch * min([chunk, *ahead])])
+            length = batch * min([chunk, *ahead])
+            part, order = order[:length], order[length:]
             schedule = self.method.schedule(self.step, self.steps, -(-len(part) // batch))
             visits = Visits(part, batch, mean_weight, boosts, self.table, float(problem.design.has_intercept))
             advance(*block[:4], problem.loss.part, self.rule, self.iterate, visits, schedule, self.tile)
             self.steps += schedule.shape[1]
             with np.errstate(all="ignore"):
-                if not np.isfinite(np.vdot(self.vectors[W], self.vectors[W])):
+                if not math.isfinite(np.vdot(self.vectors[W], self.vectors[W])):
                     return False
             for stops, see in self.watchers:
                 if self.steps in stops:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -147,9 +148,10 @@ def _epoch(run: Run, pauses: tuple[float, ...]) -> Iterator[None]:
     for block in [design.visit(0).block] if design.in_memory else design.blocks(rng):
         order, boosts = run.draw(block)
         cuts = sorted({int(share * block.size) // batch * batch for share in pauses} - {0})
-        for index, part in enumerate(np.split(order, cuts)):
-            if index:
+        for start, stop in pairwise([0, *cuts, None]):
+            if start:
                 yield
+            part = order[start:stop]
             if not run.advance(design.visit(len(part)).block if design.in_memory else block, part, boosts):
                 raise _diverged(run, f"the coefficients overflowed within {run.steps} steps")
 

@@ -30,7 +30,7 @@ class Change(NamedTuple):
 
     def restore(self, theta: np.ndarray) -> np.ndarray:
         w = theta[:, 1:] @ self.basis.T if self.basis.ndim == 2 else theta[:, 1:] * self.basis
-        return np.column_stack([theta[:, 0] - w @ self.centre, w])
+        return np.concatenate([theta[:, :1] - w @ self.centre[:, None], w], axis=1)
 
     def enter(self, theta: np.ndarray) -> np.ndarray:
         w = theta[:, 1:]
