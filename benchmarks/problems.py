@@ -99,6 +99,19 @@ def large_table(n=3_000_000):
     return table
 
 
+def one_category(n, levels):
+    """Three numbers, a date and a category, with a numeric target."""
+    rng = np.random.default_rng(0)
+    X, codes = rng.normal(size=(n, 3)).round(3), rng.integers(levels, size=n)
+    table = pd.DataFrame(X, columns=["a", "b", "c"]).assign(level="k" + pd.Series(codes).astype(str))
+    table["day"] = pd.to_datetime(rng.integers(15_000, 19_000, n), unit="D")
+    return table.assign(y=(X.sum(axis=1) + rng.normal(size=levels)[codes] + rng.normal(size=n)).round(3))
+
+
+def california_table():
+    return pd.read_csv(DATA / "california-housing.csv.gz")
+
+
 def coin_flips(rng, log_odds):
     return (rng.random(len(log_odds)) * (1 + np.exp(-log_odds)) < 1).astype(int)
 

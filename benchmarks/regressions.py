@@ -42,6 +42,15 @@ def path(X, y):
     return partial(polyak.path, X, 1.0 * y, loss="squared", ratio=0.01, folds=None, standardize=False, tol=1e-4)
 
 
+def intervals(table):
+    return partial(fit(table, "y", {})().predict_interval, table)
+
+
+def clustered(name, count):
+    X, y = problems.shaped(name)
+    return fit(X, y, {"cluster": np.random.default_rng(0).integers(count, size=len(y))})
+
+
 def predict(X, y):
     return partial(fit(X, y, {"inference": None})().predict, X)
 
@@ -64,11 +73,11 @@ def folder():
     return tempfile.TemporaryDirectory()
 
 
-def on_file(table, name, **options):
+def on_file(table, name, layout=None, **options):
     import polars as pl
 
     file, frame = Path(folder().name, name), pl.from_pandas(table)
-    frame.write_csv(file) if file.suffix == ".csv" else frame.write_parquet(file)
+    frame.write_csv(file, **layout or {}) if file.suffix == ".csv" else frame.write_parquet(file)
     return fit(file, None, options)
 
 
@@ -82,6 +91,12 @@ def few_rows():
 
 
 CLAIMS = {"target": "ClaimNb", "loss": "poisson", "exposure": "Exposure"}
+LAYOUTS = {
+    "plain": {},
+    "quoted TSV": {"separator": "\t", "quote_style": "always"},
+    "US dates": {"datetime_format": "%m/%d/%Y"},
+    "German": {"separator": ";", "decimal_comma": True, "datetime_format": "%d.%m.%Y"},
+}
 JOBS = {
     **{
         f"ridge, {loss}, {name}": lambda name=name, loss=loss: fit(*ridge(name, loss))
@@ -98,6 +113,16 @@ JOBS = {
     "default, least squares, flights": lambda: fit(*problems.flight_delays(), {}),
     "default, more columns than rows": lambda: fit(*problems.shaped("more columns than rows"), {}),
     "default, claims frame": lambda: fit(problems.claims_table(), None, CLAIMS),
+    "default, 200-row frame": lambda: fit(problems.one_category(200, 5), "y", {}),
+    "default, one large category": lambda: fit(problems.one_category(1_000_000, 20_000), "y", {}),
+    "default, gaps, California": lambda: fit(problems.california_table(), "median_house_value", {}),
+    **{
+        f"no error bars, {name}": lambda name=name: fit(*problems.shaped(name), {"inference": None})
+        for name in list(problems.SHAPES)[:2]
+    },
+    "chosen ridge, a9a": lambda: fit(*problems.libsvm("a9a"), {"l2": "auto"}),
+    "40 clusters, 2,000 rows": lambda: clustered("2,000 rows", 40),
+    **{f"{count} clusters, heavy tails": lambda count=count: clustered("heavy tails", count) for count in (50, 5000)},
     "softmax, reuters": lambda: fit(*problems.libsvm("reuters-r8"), {"loss": "softmax", "l2": 2e-4}),
     "softmax, fashion": lambda: fit(*first(20_000, *problems.fashion_classes()), {"loss": "softmax", "l2": 1e-3}),
     "hinge, imdb": lambda: fit(*ridge("imdb", "hinge", tol=1e-4)),
@@ -113,15 +138,22 @@ JOBS = {
     "one pass, flights": lambda: fit(*problems.flights(), {"passes": 1}),
     "one pass, imdb": lambda: fit(*ridge("imdb", passes=1)),
     "sgd epoch, flights": lambda: fit(*ridge("flights", method="sgd", passes=1)),
+    "sgd, 100 rows": lambda: fit(*problems.shaped("100 rows"), {"method": "sgd", "passes": 5}),
     "saga epoch, imdb": lambda: fit(*ridge("imdb", method="saga", passes=1)),
     **{f"Online, flights, {size}": lambda size=size: stream(*problems.flights(), size, 300) for size in (1, 1000)},
     "Online, imdb, 100": lambda: stream(*problems.libsvm("imdb"), 100, 250),
     "kernel, every row": lambda: fit(*first(8000, *problems.libsvm("a9a")), {"kernel": "rbf"}),
     "kernel, centres": lambda: fit(*problems.wishart(120_000, 8), {"kernel": "rbf"}),
     "CSV, claims": lambda: on_file(problems.claims_table(), "claims.csv", **CLAIMS),
+    **{
+        f"CSV, {name}": lambda layout=layout: on_file(problems.one_category(300_000, 5), "t.csv", layout, target="y")
+        for name, layout in LAYOUTS.items()
+    },
     "Parquet, claims": lambda: on_file(problems.claims_table(), "claims.parquet", **CLAIMS),
     "CSV, large table, one pass": lambda: on_file(problems.large_table(1_000_000), "large.csv", target="y", passes=1),
     "predict, claims frame": lambda: partial(fit(t := problems.claims_table(), None, CLAIMS)().predict, t),
+    "predict, 200-row frame": lambda: predict(problems.one_category(200, 5), "y"),
+    "predict intervals, 900 levels": lambda: intervals(problems.one_category(100_000, 900)),
     "predict, wishart": lambda: predict(*problems.wishart()),
 }
 
