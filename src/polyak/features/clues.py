@@ -1,7 +1,7 @@
 """What the values of a column show of how it should be read. Clues add up in any order, so rows may come in any."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
 
@@ -64,9 +64,9 @@ _YEAR_FIRST = r"^([0-9]{4}|\D*$)"  # such a date, like a word, can show no sign
 _PLAIN, _GROUPED = r"^([1-9][0-9]*|0|[A-Za-z]*)$", "^[$€£¥-]*[1-9][0-9]?[0-9]?[{}][0-9][0-9][0-9]$".format
 _DULL = {Sign.AMOUNT: "^[^.,．，]*$", Sign.DOUBTFUL_POINT: _GROUPED("."), Sign.DOUBTFUL_COMMA: _GROUPED(",")}
 
-_DOUBTS = {
-    "number": (*MARKS, Sign.DOUBTFUL_COMMA, "the comma may mark decimals or thousands: set `decimal`"),
-    "date": (*ORDERS, Sign.DOUBTFUL_DATE, "either the day or the month may come first: set `date_format`"),
+_DOUBTS: dict[Kind, tuple[Iterable[Sign], Sign, str]] = {
+    "number": (MARKS, Sign.DOUBTFUL_COMMA, "the comma may mark decimals or thousands: set `decimal`"),
+    "date": (ORDERS, Sign.DOUBTFUL_DATE, "either the day or the month may come first: set `date_format`"),
 }
 _SLIPS = {
     "number": "which is not a number like the rest: list the column under `categorical`, or under `numeric` to read "
@@ -154,7 +154,7 @@ class Clues:
         """Raise an error if some values contradict each other, are ambiguous or could not be read."""
         start, signs = f"column {column.name!r} has", self.signs
         if column.kind in _DOUBTS and column.decimal is None and column.day_first is None:
-            one, other, doubtful, doubt = _DOUBTS[column.kind]
+            (one, other), doubtful, doubt = _DOUBTS[column.kind]
             if one in signs and other in signs:
                 raise InputError(f"{start} {signs[one]} but {signs[other]}: write them alike, or see `categorical`")
             if doubtful in signs:

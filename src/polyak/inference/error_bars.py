@@ -20,6 +20,11 @@ _no_matrix = partial(np.empty, (0, 0))
 Product = Callable[[np.ndarray], np.ndarray]  # of some contrasts with a matrix that has a row for each parameter
 
 
+def squared_lengths(product: Product, matrix: np.ndarray) -> np.ndarray:
+    products = product(matrix)
+    return np.asarray(np.vecdot(products, products))
+
+
 class Cause(IntEnum):
     """Why a parameter has no interval. Where several apply, the first is given."""
 
@@ -73,14 +78,17 @@ class ErrorBars:
         fresh = parameters.reshape(self.causes.shape) & (self.causes == 0)
         self.causes[fresh], self.stderr[fresh] = cause, np.nan
 
-    def of_contrasts(self, product: Product, magnitude: Product, squares: Product) -> tuple[np.ndarray, np.ndarray]:
+    def of_contrasts(
+        self, product: Product, magnitude: Product, squares: Product | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Return the standard errors and df of some contrasts. The df are NaN for those that the data does not support.
 
-        `magnitude` is `product` for the contrasts' absolute values, and `squares` gives each product's squared length.
+        `magnitude` is `product` for the contrasts' absolute values, and `squares` a quicker way to its squared lengths.
         A contrast may be well supported although its coefficients are not, as is the difference between two common
         levels when the reference level is rare.
         """
         biased = np.isin(self.causes, (Cause.SHRUNK, Cause.RARE, Cause.UNCONVERGED)).reshape(-1, 1)
+        squares = squares or partial(squared_lengths, product)
         variances = squares(self.root)
         df = np.full(variances.shape, self.most_df, float)
         if biased.any():

@@ -10,6 +10,7 @@ from polyak.engine.losses import Logistic
 from polyak.engine.rows import frozen
 from polyak.errors import check_level
 from polyak.inference.bread import project
+from polyak.inference.error_bars import squared_lengths
 from polyak.inference.lengths import PairedLengths
 from polyak.io.block import Block
 from polyak.model.fitted import Fitted
@@ -43,7 +44,7 @@ class Bands:
             own = np.eye(z.shape[1], dtype=bool)[:, None]
             rest = np.where(own, -np.inf, z)
             centres, slopes = z.T - np.logaddexp.reduce(rest, axis=2), own - loss.mean(rest)
-        squares = partial(self._squares_by_pairs, block) if by_pairs else partial(_squares, block, slopes)
+        squares = partial(self._squares_by_pairs, block) if by_pairs else None
         stderr, df = bars.of_contrasts(partial(_product, block, slopes), partial(_magnitude, block, slopes), squares)
         reach = stderr * bars.critical(self.level, df)
         reach[:, self.model.encoding.lacks_level(block.rows) | has_any(self.model.gap_columns, block)] = np.nan
@@ -58,13 +59,8 @@ class Bands:
         squares = self._paired[id(root)].of(block.rows)
         cancelled = np.flatnonzero(np.isnan(squares))
         for picks in np.array_split(cancelled, 1 + len(cancelled) * len(root) // _PIECE_VALUES):
-            squares[picks] = _squares(block.take(picks), np.ones((1, len(picks), 1)), root)[0]
+            squares[picks] = squared_lengths(partial(project, DesignRows.uncentred(block).take(picks)), root)
         return squares[None]
-
-
-def _squares(block: Block, slopes: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    products = _product(block, slopes, matrix)
-    return np.asarray(np.vecdot(products, products))
 
 
 def _product(block: Block, slopes: np.ndarray, matrix: np.ndarray) -> np.ndarray:

@@ -74,9 +74,7 @@ def wald_test(model: Fitted, hypothesis: Any, value: Any) -> WaldTest:
 def _df(bars: ErrorBars, contrasts: np.ndarray) -> np.ndarray:
     """Return each contrast's df, or NaN. A lone coefficient has its own, and others the better of two lower bounds."""
     sizes = np.abs(contrasts)
-    stderr, df = bars.of_contrasts(
-        contrasts.__matmul__, sizes.__matmul__, lambda root: ((contrasts @ root) ** 2).sum(axis=1)
-    )
+    stderr, df = bars.of_contrasts(contrasts.__matmul__, sizes.__matmul__)
     own, touched = np.where(bars.causes > 0, np.nan, bars.df).ravel(), sizes > 0
     # The rows' shares of a variance obey the triangle inequality in the fourth norm.
     with np.errstate(all="ignore"):
