@@ -151,7 +151,7 @@ def test_json_lines_may_leave_out_keys_and_hold_what_python_writes(write, monkey
 
 
 def test_a_workbook_with_a_title_a_total_and_other_sheets(tmp_path):
-    frame = pl.DataFrame({"zip": ["007", "010", "007"], "dose": [1e-12, 0.1 + 0.2, 1.234], "y": [1, 5, 2]})
+    frame = pl.DataFrame({"code": ["007", "010", "007"], "dose": [1e-12, 0.1 + 0.2, 1.234], "y": [1, 5, 2]})
     frame = frame.with_columns(day=pl.Series([datetime.date(2024, 1, k) for k in (1, 2, 3)]))
     with xlsxwriter.Workbook(tmp_path / "a.xlsx", {"default_date_format": "dd/mm/yy"}) as book:
         book.add_worksheet("Cover").write(0, 0, "Confidential")
@@ -228,10 +228,10 @@ def test_a_level_called_total_is_predicted_like_any_other(write):
     assert encoded(encoding, write("a", "brand,x\nEsso,1\nEsso,2\nTotal,3\n"))[-1].tolist() == [3, 0, 1]
 
 
-@pytest.mark.parametrize("order", [["zip", "n", "y"], ["n", "zip", "y"], ["y", "n", "zip"]])
+@pytest.mark.parametrize("order", [["code", "n", "y"], ["n", "code", "y"], ["y", "n", "code"]])
 def test_leading_zeros_count_however_late_they_come(write, order):
-    frame = pl.DataFrame({"zip": ["94103"] * 999 + ["00501"], "n": [1, 20] * 500, "y": range(1000)})[order]
-    assert read(write("a", frame.write_csv())).encoding.names() == ["n", "zip=00501", "zip=94103"]
+    frame = pl.DataFrame({"code": ["94103"] * 999 + ["00501"], "n": [1, 20] * 500, "y": range(1000)})[order]
+    assert read(write("a", frame.write_csv())).encoding.names() == ["n", "code=00501", "code=94103"]
 
 
 def test_a_model_of_a_matrix_never_guesses_where_indices_start(write):

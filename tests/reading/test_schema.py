@@ -204,7 +204,7 @@ def test_a_fit_with_no_feature_left_is_refused_unless_asked_for():
 
 
 def test_every_change_to_the_data_is_stated(files):
-    lines = ["male;NA;1,5;01/02/99;3;007;;yes", "Male;EU;2;13/02/99;big;120;;Yes", "male;EU;2;13/02/99;4;120;;no"]
+    lines = ["male;NA;1,5;01/02/99;3;007;;yes", "Male;DE;2;13/02/99;big;120;;Yes", "male;DE;2;13/02/99;4;120;;no"]
     notes = " ".join(read(files("sex;region;x;t;size;zip;blank;y", lines), numeric=["size"]).notes)
     for statement in [
         "merged in 'sex': 1, such as 'Male' as 'male'",

@@ -126,8 +126,8 @@ def test_pandas_bins_periods_and_categories_of_numbers():
 
 
 def test_digits_stored_as_text_are_codes():
-    dataset = read({"zip": ["75001", "10115"], "y": [0, 1]})
-    assert dataset.encoding.names() == ["zip=10115", "zip=75001"]
+    dataset = read({"code": ["75001", "10115"], "y": [0, 1]})
+    assert dataset.encoding.names() == ["code=10115", "code=75001"]
     assert "most levels are numbers" in dataset.notes[0]
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.columns import BLANKS, Column, Kind
+from polyak.features.columns import BLANKS, GAPS_BUT_NA, Column, Kind
 from polyak.features.dataset import Roles
 from polyak.features.dates import looks_like_date, parse_dates, parse_formatted, short_years
 from polyak.features.levels import narrowed, tidy
@@ -32,6 +32,10 @@ class Sign(IntEnum):
     MONTH_FIRST = auto()  # 01/13/2024
     DOUBTFUL_DATE = auto()  # 01/02/2024
     FORMATTED = auto()  # a date follows `date_format`
+    CLOCK = auto()  # some had the type of a time of day or a duration
+    NA = auto()  # some were "NA" in a text file
+    NA_AS_GAP = auto()  # and were read before anything showed them to be a place
+    PLACE = auto()  # some were in the company that shows "NA" to be North America or Namibia
     UNREAD = auto()  # a value is not of the kind as which it was read
     SPELT = auto()  # values were spelt as levels while they were read, to be hashed or to drop rows
     REPEATS = auto()  # it looked like a row identifier at first, and is none
@@ -42,6 +46,8 @@ MARKS, ORDERS = {Sign.POINT: ".", Sign.COMMA: ","}, {Sign.DAY_FIRST: True, Sign.
 SAMPLE, _KEYS = 200, 500  # values that are enough for a first guess at a column's kind, and for the last word on it
 # The share of its values that make a column one of a kind. The rest are then more likely slips than levels.
 _SHARES = {"number": 0.9, "date": 0.9, "boolean": 1.0, "category": 0.0}
+# R writes NA for a gap, even among capitals such as YES and NO, so only these neighbours make it a place.
+_PLACES = {"EU", "EMEA", "APAC", "APJ", "ANZ", "ASIA", "LATAM", "MEA", "MENA", "OC", "ZA"}
 
 _TEXT = pl.first().str
 _WITH_POINT, _WITH_COMMA = map(_TEXT.contains, NUMBER_PATTERNS.values())
@@ -122,6 +128,17 @@ class Clues:
                 dull = "|".join([_PLAIN, *(pattern for sign, pattern in _DULL.items() if self.has(sign))])
                 self._find(_NUMBER_SIGNS, text, (~part.str.contains(dull)).arg_true(), batch)
 
+    def look_for_places(self, text: pl.Series, is_folder: bool = False) -> None:
+        """Find whether "NA" is a level of text from a file. In a folder's name it is, as Hive spells gaps otherwise."""
+        if is_folder or not _PLACES.isdisjoint(text.gather_every(max(1, len(text) // _KEYS)).to_list()):
+            self.note(Sign.PLACE)
+        if not self.has(Sign.NA) and (text == "NA").any():
+            self.note(Sign.NA, *[Sign.NA_AS_GAP] * (not self.has(Sign.PLACE)))
+
+    @property
+    def na_is_place(self) -> bool:
+        return self.has(Sign.NA) and self.has(Sign.PLACE) and not self.has(Sign.TYPED)
+
     def count_unread(self, text: pl.Series, rows: pl.Series, batch: Batch, roles: Roles) -> None:
         self._find(_NUMBER_SIGNS | {Sign.UNREAD: pl.first().is_not_null()}, text, rows, batch)
         self.rows += count_kinds(text.gather(rows), roles)
@@ -135,6 +152,8 @@ class Clues:
 
     def misreading(self, column: Column) -> str | None:
         """If some values were read otherwise than `column` says, tell how the user could have prevented it."""
+        if column.na_values == GAPS_BUT_NA and self.has(Sign.NA_AS_GAP):
+            return "set `na_values`"
         for reading in self.readings - {column}:
             firsts = list(filter(None, [reading.first_year, column.first_year]))
             has_other_mark = (reading.decimal or ".") != (column.decimal or ".")
@@ -170,6 +189,10 @@ class Clues:
             yield f"Values read as gaps for not being numbers, {self.unread:,} in all"
         if column.decimal == "," and self.has(Sign.COMMA, Sign.DOUBTFUL_POINT, Sign.DOUBTFUL_COMMA):
             yield "Read with a decimal comma"
+        if column.decimal == "." and self.has(Sign.DOUBTFUL_POINT) and not self.has(Sign.POINT):
+            yield "Read with a decimal point, though it may group thousands (see `decimal`)"
+        if column.na_values == GAPS_BUT_NA:
+            yield "'NA' is read as a level, and not as a gap (see `na_values`)"
         if column.kind == "date":
             yield "Dates are counted in days since 1970"
         if column.day_first is not None and self.has(Sign.DOUBTFUL_DATE):

@@ -9,7 +9,7 @@ import polars as pl
 from msgspec import Struct, structs
 
 from polyak.errors import InputError
-from polyak.features.dates import days_since_1970, parse_dates
+from polyak.features.dates import days_since_1970, parse_clocks, parse_dates
 from polyak.features.levels import GAP, MAYBE_UNTIDY, as_text, factorise, narrowed, tidy
 from polyak.features.numbers import parse_numbers
 from polyak.io.batch import Batch
@@ -18,7 +18,9 @@ Kind = Literal["number", "boolean", "date", "category"]
 
 _GAP_WORDS = ["", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "#n/a", "<na>", "\\n"]
 # These also mean "no value" among numbers and dates, but may be real levels of a category.
-BLANKS = frozenset([*_GAP_WORDS, "none", "nil", "missing", "-", "--", "–", "—", "."])
+BLANKS = frozenset([*_GAP_WORDS, "none", "nil", "missing", "-", "--", "–", "—", ".", "#div/0!", "#num!", "#value!"])
+# The gaps of a column in which NA is a place.
+GAPS_BUT_NA = tuple(sorted({"NaN", *_GAP_WORDS, *map(str.upper, _GAP_WORDS)} - {"NA"}))
 _MAYBE_ODD = f"{MAYBE_UNTIDY}|(?i:^({'|'.join(map(re.escape, _GAP_WORDS))})$)"
 _TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
 
@@ -34,6 +36,7 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     date_format: str | None = None
     na_values: tuple[str, ...] | None = None  # the words for gaps, if they are not the usual ones
     lenient: bool = False  # text that is not a number counts as a gap
+    clock: bool = False  # text such as 14:30:00 is a number of seconds
     typed: bool = False  # the source has nulls for its gaps, so "NA" is a level like any other
     declared: bool = False  # the levels are those of a categorical type, and are not tidied
 
@@ -47,6 +50,8 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         if self.na_values:
             text = text.set(text.str.strip_chars().is_in(self.na_values).fill_null(False), None)
         numbers = parse_numbers(text, self.decimal or ".") if self.kind == "number" else self._parse_distinct(text)
+        if self.clock and numbers.null_count() > text.null_count():
+            numbers = numbers.fill_null(parse_clocks(text))
         if numbers.null_count() == text.null_count():
             return self._without_sentinels(numbers), None
         unread = numbers.is_null() & text.is_not_null()

@@ -19,6 +19,7 @@ _TIME = (
 )
 _PATTERN = rf"(?i)^(?P<date>{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED})(?:[t, ]+{_TIME})?$"
 _SHORT_YEAR = r"^\w{1,2}[-/. ]+\w+[-/., ]+([0-9]{2})(?:[tT, ]|$)|^\pL+[-/. ]+[0-9]{1,2}[-/., ]+([0-9]{2})(?:[tT, ]|$)"
+_CLOCK = r"^ *(?:(-?[0-9]+) days?,? \+?)?([0-9]+):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))? *$"
 _USUAL_FIRST_YEAR = 1970  # of the hundred years in which most software puts a year of two digits
 
 looks_like_date = re.compile(_PATTERN).match
@@ -51,6 +52,12 @@ def parse_formatted(text: pl.Series, date_format: str) -> pl.Series:
     except pl.exceptions.PolarsError as error:
         raise InputError(f"`date_format` {date_format!r} cannot be used: {str(error).splitlines()[0]}") from None
     return dates.set((dates.dt.year() < 100).fill_null(False), None)  # %Y is no licence for two digits
+
+
+def parse_clocks(text: pl.Series) -> pl.Series:
+    """Return the seconds in times of day and durations, such as "14:30" and "2 days 01:00:00", or else null."""
+    days, hours, minutes, seconds = text.str.extract_groups(_CLOCK).struct.unnest().cast(pl.Float64)
+    return 60 * (60 * (24 * days.fill_null(0) + hours) + minutes) + seconds.fill_null(0)
 
 
 def short_years(text: pl.Series, date_format: str | None) -> set[int]:

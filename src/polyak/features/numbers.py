@@ -9,6 +9,7 @@ from polyak.features.levels import narrowed
 
 def _number_pattern(mark: str, grouping: str) -> str:
     whole = rf"[1-9][0-9]{{0,2}}(?:[{grouping} '’\u00a0\u202f][0-9]{{3}})+|[0-9]+"
+    whole += "|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}" * (grouping == ",")  # India writes 12,34,567
     digits = rf"(?:(?:{whole})(?:[{mark}][0-9]*)?|[{mark}][0-9]+)(?:[eE][+-]?[0-9]+)?"
     amount = rf"(?:[$€£¥]\s?-?)?{digits}(?:\s?[$€£¥%])?"
     return rf"^(?:[+−-]?{amount}|{amount}-|\({amount}\))$"

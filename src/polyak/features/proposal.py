@@ -109,7 +109,8 @@ def _why_left_out(tallies: FeatureTallies, name: str, schema: Schema) -> str | N
     if numbers and numbers.present:
         is_constant = numbers.least == numbers.most and numbers.present == tallies.rows
         distinct = numbers.distinct
-        identifies = distinct and (is_named_index(name) or is_identifier(distinct.count(), numbers.present))
+        is_index = is_named_index(name) or name in tallies.indexes
+        identifies = distinct and (is_index or is_identifier(distinct.count(), numbers.present))
     elif levels and all(counts := levels.count_values(schema[name])):
         is_constant = levels.counts.max() == tallies.rows
         identifies = levels.may_identify and is_identifier(*counts, bool(is_named_id(name)))

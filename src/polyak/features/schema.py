@@ -17,7 +17,7 @@ from msgspec import structs
 
 from polyak.errors import InputError
 from polyak.features.clues import MARKS, ORDERS, SAMPLE, Clues, Sign, count_kinds
-from polyak.features.columns import Column, Kind, Schema, Values, is_text, keys_of, typed_kind
+from polyak.features.columns import GAPS_BUT_NA, Column, Kind, Schema, Values, is_text, keys_of, typed_kind
 from polyak.features.dataset import ReadAgain, Roles
 from polyak.features.dates import hundred_years
 from polyak.features.levels import GAP, as_text
@@ -26,6 +26,8 @@ from polyak.io.batch import Batch, listing
 
 is_named_id = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$|^ID[a-z]").search  # user_id, PassengerId, IDpol
 _is_digits = re.compile(r"(%\w){2,}").fullmatch  # a date format with nothing between its fields
+_is_named_postcode = re.compile(r"(?i:(^|[\W_])(zip|zip.?code|post(al)?.?code)$)").search
+_OF_ONE_READING = (Sign.PARSED, Sign.UNREAD, Sign.NA_AS_GAP)  # these tell how rows were read, and not what they hold
 _EXACT_INTEGERS = 2.0**53  # beyond this, a float has lost digits of the code that it was parsed from
 
 
@@ -38,7 +40,7 @@ class SchemaReader:
         self.na_values = None if roles.na_values is None else tuple(roles.na_values)
         self.clues: defaultdict[str, Clues] = defaultdict(Clues)
         for name, clues in (roles.hindsight or {}).items():
-            signs = {sign: place for sign, place in clues.signs.items() if sign not in (Sign.PARSED, Sign.UNREAD)}
+            signs = {sign: place for sign, place in clues.signs.items() if sign not in _OF_ONE_READING}
             self.clues[name] = Clues(clues.kind, True, signs, set(clues.years))
 
     def observe(self, batch: Batch, names: Collection[str]) -> Batch:
@@ -84,6 +86,8 @@ class SchemaReader:
     def count_levels(self, name: str, keys: pl.Series, counts: np.ndarray) -> None:
         """Take the clues of a column that was read as a category from its distinct values, which is quicker."""
         clues = self.clues[name]
+        if clues.has(Sign.NA):
+            clues.look_for_places(keys.filter(counts > 0))
         if not (clues.has(Sign.DECLARED) or name in self.roles.categorical):
             clues.rows += count_kinds(keys, self.roles, counts)
             if 2 * clues.rows["number"] > clues.rows.total():
@@ -104,7 +108,7 @@ class SchemaReader:
             if remedy := clues.misreading(column):
                 raise self.read_again(column.name, remedy)
             is_open = column.kind == "number" and column.decimal is None and clues.has(Sign.DOUBTFUL_COMMA)
-            if is_open and Sign.PARSED in shown:  # as they were written, those numbers may settle it
+            if is_open and Sign.PARSED in shown and shown.isdisjoint(MARKS):  # their spelling may settle it
                 raise self.read_again(column.name, "set `decimal`")
         for column, clues in seen:
             clues.refuse_doubts(column)
@@ -130,8 +134,11 @@ class SchemaReader:
         clues = self.clues[values.name]
         if clues.kind is None and (kind := known.kind if known else self._stated_kind(values.name)):
             clues.kind, clues.is_final = kind, True
-        if not clues.is_final and is_named_id(values.name) and values.name != self.roles.target:
+        is_named_code = is_named_id(values.name) or _is_named_postcode(values.name)
+        if not clues.is_final and is_named_code and values.name != self.roles.target:
             clues.note(Sign.CODE)
+        if values.dtype in (pl.Time, pl.Duration):
+            clues.note(Sign.CLOCK)
         if is_written:
             self._observe_text(values, clues, batch)
         elif not clues.is_final:
@@ -151,13 +158,16 @@ class SchemaReader:
             clues.note(Sign.FORMATTED)
 
     def _observe_text(self, values: pl.Series, clues: Clues, batch: Batch) -> None:
+        known = self.known.get(values.name)
         clues.note(Sign.TEXT, *[Sign.TYPED] * (not batch.untyped))
         if values.dtype != pl.String and values.name not in batch.packed:
             clues.note(Sign.DECLARED)
             clues.declare(tuple(values.dtype.categories.to_list()) if isinstance(values.dtype, pl.Enum) else ())
             clues.kind = clues.kind or "category"
+        elif batch.untyped and clues.kind in (None, "category") and not (known or self.roles.na_values is not None):
+            clues.look_for_places(values, values.name in batch.from_folders)
         rows = Counter[Kind]() if clues.kind else self._first_counts(values, batch)
-        kind, known = rows.most_common(1)[0][0] if rows else clues.kind, self.known.get(values.name)
+        kind = rows.most_common(1)[0][0] if rows else clues.kind
         if kind in ("number", "date") and not (known and known.decimal):
             clues.look(kind, as_text(values), batch, self.roles.date_format)
         if rows:
@@ -167,6 +177,8 @@ class SchemaReader:
         """Count the kinds in a sample, which must not miss the values of a column that is nearly all gaps."""
         if rows := count_kinds(values, self.roles):
             return rows
+        if self.clues[values.name].na_is_place:
+            return Counter(["category"])
         distinct = as_text(values.unique(maintain_order=True)).head(SAMPLE)
         levels = Column(values.name, "category", na_values=self.na_values, typed=not batch.untyped).levels(distinct)
         return count_kinds(distinct, self.roles) or Counter(["category"] if (levels != GAP).any() else [])
@@ -192,7 +204,9 @@ class SchemaReader:
         """What is known of a column stands. The options, its own signs and those of the others settle the rest."""
         clues, known, roles = self.clues[name], self.known.get(name), self.roles
         assert clues.kind
-        column = known or Column(name, clues.kind, na_values=self.na_values, lenient=name in self.numeric)
+        na_values = GAPS_BUT_NA if clues.kind == "category" and clues.na_is_place else self.na_values
+        clock = clues.kind == "number" and (name in roles.numeric or clues.has(Sign.CLOCK))
+        column = known or Column(name, clues.kind, na_values=na_values, lenient=name in self.numeric, clock=clock)
         if column.kind == "category":  # new data is taken at its word only as far as the data of the fit was
             typed = clues.has(Sign.TYPED) and (not known or known.typed)
             declared = clues.has(Sign.DECLARED) and (known.declared if known else roles.hash_bits is None)

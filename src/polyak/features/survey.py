@@ -89,7 +89,7 @@ class Survey:
         if roles.cluster is not None:
             groups = keys_of(batch.frame[roles.cluster])
             column = Column(groups.name, "category", na_values=reader.na_values, typed=not batch.untyped)
-            batch.refuse(_gaps(groups, column), groups, "but every row needs a cluster")
+            batch.refuse(_gaps(groups, column), groups, "but every row needs a cluster (see `na_values`)")
             self.clusters.append(self.groups.code(groups))
         weights = read_weights(roles, series, batch)
         numbers, codes, bags = self.features.add(series, schema, weights, batch)

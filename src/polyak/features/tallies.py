@@ -205,6 +205,7 @@ class FeatureTallies:
         calls = {variable.label: variable.tally() for variable in formula.stated if isinstance(variable, TermFunction)}
         self.calls: dict[str, CallTally] = {label: tally for label, tally in calls.items() if tally is not None}
         self.extents: dict[str, tuple[float, float]] = {}  # of the columns that tallied numbers are derived from
+        self.indexes: set[str] = set()  # saved with no name
         self.incidental: set[str] = set()  # named by a folder, and no feature unless it varies
         self.prose = ProseWatch(name for name, clues in (roles.hindsight or {}).items() if clues.has(Sign.PROSE))
 
@@ -240,6 +241,7 @@ class FeatureTallies:
     ) -> tuple[list[pl.Series], dict[Key, np.ndarray], dict[str, Bags]]:
         """Tally columns that have been read. Returns the numbers, the codes of each category and cross, and bags."""
         self.rows += batch.frame.height
+        self.indexes |= {batch.index} if batch.index else set()
         self.incidental |= set(batch.from_folders) - self.wanted
         names = [name for name in self.tallied if name in series]
         numbers = [series[name] for name in names if schema[name].kind != "category"]
@@ -259,6 +261,7 @@ class FeatureTallies:
         return numbers, {key: own for key, own in codes.items() if own is not None}, bags
 
     def merge(self, other: "FeatureTallies") -> None:
+        self.indexes |= other.indexes
         for name, numbers in other.numbers.items():
             self._number_tally(name).merge(numbers)
         for key, levels in other.levels.items():
@@ -311,7 +314,8 @@ class FeatureTallies:
 
     def _number_tally(self, name: str) -> NumberTally:
         if name not in self.numbers:
-            self.numbers[name] = NumberTally(bool(may_count_rows(name)) and name not in self.wanted)
+            is_suspect = name in self.indexes or bool(may_count_rows(name))
+            self.numbers[name] = NumberTally(is_suspect and name not in self.wanted)
         return self.numbers[name]
 
     def _level_tally(self, key: Key) -> LevelTally:

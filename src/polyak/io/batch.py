@@ -27,6 +27,7 @@ class Batch:
     untyped: bool = False  # from a text file, where digits are numbers whichever way they were parsed
     packed: Collection[str] = ()  # plain text, which only the reader has put in a categorical type
     from_folders: Collection[str] = ()  # columns that the file's path supplied, perhaps by accident
+    index: str | None = None  # the column that stands where a saved index would
     notes: tuple[str, ...] = ()
     kept: np.ndarray | None = None  # where the rows stood before some were left out
     layout: Layout = field(default_factory=Layout)  # those of the reader's options that took effect

@@ -15,6 +15,7 @@ from polyak.io.reading import Reading
 
 _SEPARATORS = "\t;|,"  # ties go to the one least likely to occur within values
 _NO_SEPARATOR = "\x1f"  # stands in for the separator of a single column
+_MAY_BE_GROUPED = re.compile(r"(?=.*\.)(?:(?:-?[1-9]\d{0,2}\.\d{3}|-?\d{0,3});)++")
 _SAMPLE_BYTES = 1 << 17  # or more, so that it holds several lines however long they are
 _has_decimal_comma = re.compile(r"-?[0-9]+,(?:[0-9]{1,2}|[0-9]{4,})").fullmatch
 
@@ -71,6 +72,8 @@ def sniff(chunk: bytes, name: str, reading: Reading) -> Dialect:
     plain = {column for column, values in columns.items() if _are_plain(values)}
     if any(_has_decimal_comma(field) for row in sample[:TITLE_ROWS] for field in row):
         plain = set()  # their spelling will be asked for, as 150.000 may have no fraction
+    if separator == ";":  # which goes with decimal commas, so the schema must see 250.000 as it is written
+        plain -= {column for column in plain if _MAY_BE_GROUPED.fullmatch(";".join(columns[column]) + ";")}
     whole = {column for column in plain if "".join(columns[column]).isdigit()}
     return Dialect(separator, header, len(text[: ends[header.start]].encode()), plain, whole)
 

@@ -71,9 +71,14 @@ def _sorted_out(pattern: Path) -> tuple[list[str], list[str]]:
     # A link such as `latest` repeats rows, unless a folder named like year=2024 gives them another value.
     distinct = {(path.resolve(), *(part for part in path.parts if "=" in part)): path for path in reversed(found)}
     skipped = {path.name for path in set(seen).difference(distinct.values())}
-    return [str(path) for path in sorted(distinct.values())], sorted(
+    return [str(path) for path in sorted(distinct.values(), key=_place)], sorted(
         skipped, key=lambda name: (bool(_HIDDEN.match(name)), name)
     )
+
+
+def _place(path: Path) -> Path:
+    """Dask numbers its parts without padding, and means part.2 to come before part.10."""
+    return path.parent / re.sub(r"(?<=^part\.)\d+", lambda number: number[0].zfill(12), path.name)
 
 
 def _walk(folder: Path, above: set[Path]) -> Iterator[tuple[Path, bool]]:

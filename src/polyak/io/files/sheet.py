@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 import polars as pl
 
@@ -28,6 +29,7 @@ class Header:
     is_written: bool = True
     spare: Sequence[str] = ()  # columns with no name that start empty, which are only the margin of a sheet
     notes: Sequence[str] = ()
+    index: str | None = None  # a first column with no name, which is how pandas and R save their row numbers
 
 
 def find_header(rows: list[Row], width: int, name: str, reading: Reading) -> Header:
@@ -38,9 +40,11 @@ def find_header(rows: list[Row], width: int, name: str, reading: Reading) -> Hea
         return Header(_numbered(width, name, reading), 0, is_written=False)
     whole = {k: row for k, row in enumerate(rows) if len(row) == width}
     filled = [j for j, column in enumerate(zip(*whole.values(), strict=True)) if any(map(str.strip, column))]
-    at = next((k for k, row in whole.items() if filled and not _is_title([row[j] for j in filled])), None)
-    if at is None:
+    starts = [k for k, row in whole.items() if filled and not _is_title([row[j] for j in filled])]
+    if not starts:
         raise InputError(f"{name} has no header row: if its first row is data, set `header` to False")
+    comments = len(list(takewhile(lambda k: rows[k][0].startswith("#"), starts)))  # NumPy's header is one of them
+    at = next((k for k in starts[: comments + 1] if reading.expected([*map(str.strip, rows[k])])), starts[0])
     header, below = rows[at], [row for k, row in whole.items() if k > at]
     if at and len(above := rows[at - 1]) > max(1, width / 2) and all(above) and any(map(_is_number, header)):
         raise InputError(f"the header of {name} has {len(above)} fields, but its rows have {width}")
@@ -51,7 +55,8 @@ def find_header(rows: list[Row], width: int, name: str, reading: Reading) -> Hea
     names = [field.strip() or f"column_{k}" for k, field in enumerate(header, 1)]
     check_names(names, name)
     spare = [names[j] for j in set(range(width)).difference(filled)]
-    return Header(names, at + 1, spare=spare, notes=_titles(rows[:at], name))
+    index = None if header[filled[0]].strip() else names[filled[0]]
+    return Header(names, at + 1, spare=spare, notes=_titles(rows[:at], name), index=index)
 
 
 def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> Iterator[Batch]:
@@ -64,14 +69,14 @@ def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> 
         if written_in := [name for name in header.spare if (batch.frame[name].cast(pl.String) != "").any()]:
             notes.append(f"Left out of {batch.origin} for having no name: {listing(sorted(written_in))}.")
         # Look past a batch only when it matters: on a pipe, that holds back rows that are ready.
-        if _ends_in_label(frame, reading) and not (peeked := next(batches, None)):
+        if (label := _total_label(frame, reading)) and not (peeked := next(batches, None)):
             fate = "looks like a total, but was read as data"
-            if _ends_in_sums(frame, is_whole=not batch.first):  # blanked, so that predictions still match the rows
+            if _ends_in_sums(frame, label, is_whole=not batch.first):  # blanked, so that predictions match the rows
                 frame, fate = pl.concat([frame[:-1], frame.clear(1)], rechunk=True), "is a total, and was left out"
             notes.append(f"Row {batch.first + frame.height} of {batch.origin} {fate}.")
         frame = frame.with_columns(unread).drop(header.spare, strict=False) if unread else frame
         layout = replace(batch.layout, header=reading.layout.header, width=width)
-        yield replace(batch, frame=frame, untyped=True, notes=(*batch.notes, *notes), layout=layout)
+        yield replace(batch, frame=frame, untyped=True, notes=(*batch.notes, *notes), layout=layout, index=header.index)
         notes = []
 
 
@@ -114,17 +119,18 @@ def _numbered(width: int, name: str, reading: Reading) -> list[str]:
     return names
 
 
-def _ends_in_label(frame: pl.DataFrame, reading: Reading) -> bool:
-    """Say whether the last row is labelled as a total, by a word that is not one of the model's levels."""
-    label = str(frame[-1, 0]).strip() if frame.height else ""
-    if label.strip(" :").lower() not in _TOTALS:
-        return False
-    return not any(answering([label], reading.levels[name]) for name in answering(frame.columns[:1], reading.levels))
+def _total_label(frame: pl.DataFrame, reading: Reading) -> str | None:
+    """Find the column in which the last row's first word labels it as a total, unless that is a level of the model."""
+    cells = zip(frame.columns, frame.row(-1), strict=True) if frame.height else ()
+    words = ((name, cell) for name, cell in cells if isinstance(cell, str) and any(map(str.isalpha, cell)))
+    column, word = next(words, ("", ""))
+    levels = (answering([word], reading.levels[name]) for name in answering([column], reading.levels))
+    return column if word.strip(" :").lower() in _TOTALS and not any(levels) else None
 
 
-def _ends_in_sums(frame: pl.DataFrame, is_whole: bool) -> bool:
+def _ends_in_sums(frame: pl.DataFrame, label: str, is_whole: bool) -> bool:
     """Say whether the last row has a label of its own, and either a column's sum or a column's only empty cell."""
-    if (frame.to_series()[:-1] == frame[-1, 0]).any() or (is_whole and frame.height < 3):
+    if (frame[label][:-1] == frame[-1, label]).any() or (is_whole and frame.height < 3):
         return False
     numbers = frame.cast(pl.Float64, strict=False)
     for last, above in zip(numbers.row(-1), numbers[:-1].sum().row(0), strict=True):
