@@ -187,15 +187,15 @@ def test_the_summary_heads_a_t_statistic_t(zones):
 
 
 @pytest.mark.parametrize("loss", ["logistic", "poisson"])
-@pytest.mark.parametrize("rows", [3000, 30_000])
-def test_a_slope_in_a_group_with_few_of_the_events_is_covered(rows, loss):
-    covered = []
+@pytest.mark.parametrize(("rows", "clusters"), [(3000, 0), (30_000, 0), (3000, 50)])
+def test_a_slope_in_a_group_with_few_of_the_events_is_covered(rows, clusters, loss):
+    covered, cluster = [], np.arange(rows) % clusters if clusters else None
     for seed in range(120 if rows == 3000 else 60):
         rng = np.random.default_rng(seed)
         x, group = rng.normal(size=rows), np.arange(rows) < 200
         rate = np.exp(np.where(group, -4, -1) + 0.5 * x)  # about four events in the group
         y = rng.poisson(rate) if loss == "poisson" else rng.random(rows) < rate / (1 + rate)
-        lower, upper = polyak.fit(np.c_[group, x * ~group, x * group], y, loss=loss).intervals()[2]
+        lower, upper = polyak.fit(np.c_[group, x * ~group, x * group], y, loss=loss, cluster=cluster).intervals()[2]
         covered += [lower <= 0.5 <= upper] if np.isfinite(lower) else []
     assert len(covered) > 50
     assert np.mean(covered) >= 0.93

@@ -12,7 +12,7 @@ from polyak.engine.jit import kernel
 from polyak.engine.rows import Rows, entry, frozen, span
 from polyak.inference.bread import Bread
 from polyak.inference.jackknife import Cluster, jackknifed
-from polyak.inference.leverage import LEAST_RESIDUAL, STANDS_OUT, Meat, sketched
+from polyak.inference.leverage import LEAST_RESIDUAL, STANDS_OUT, Leverage, Meat, sketched
 from polyak.inference.sums import TINY, Scorer, Sums, pieces
 from polyak.objective.design import Design
 from polyak.objective.rows import DesignRows
@@ -37,9 +37,9 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
     screen = bread if kind == "robust" and count > _FEW else None
     high = 0.0 if count <= _FEW else np.clip(STANDS_OUT * bread.df / scorer.outputs / count, *_HIGH)
     matrix, spread, leverages = np.zeros(sums.hessian.shape), np.zeros(design.width), np.zeros(len(sizes))
-    influential = []
+    influential, rowwise = [], Leverage(scorer, bread, sums, kind)
     for turn in turns(len(sizes), len(matrix)):
-        table, (stored, used), leverages[turn] = design.reduce(partial(_tabulate, scorer, screen, labels, turn))
+        table, (stored, used), leverages[turn], floor = design.reduce(partial(_tabulate, rowwise, screen, labels, turn))
         matrix += table.reshape(len(table), -1).T @ table.reshape(len(table), -1)
         spread += used.sum(axis=0)
         parameters = np.column_stack([np.ones(len(stored), bool), stored])
@@ -54,7 +54,7 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
     # A coefficient has only those clusters to go on in which its column occurs.
     df = np.tile(np.maximum(with_references(design, np.r_[count, spread]) - 1, 1), scorer.outputs)
     description = f"cluster-robust ({_NAMES[kind]}, {count:,} clusters)"
-    meat = Meat("cluster", description, factor * matrix, count - 1, df, alone @ alone.T / LEAST_RESIDUAL)
+    meat = Meat("cluster", description, factor * matrix, count - 1, df, alone @ alone.T / LEAST_RESIDUAL, floor)
     return jackknifed(meat, factor, design, scorer, bread, labels, influential, leverages) if kind == "robust" else meat
 
 
@@ -68,9 +68,13 @@ def with_references(design: Design, support: np.ndarray) -> np.ndarray:
 
 
 def _tabulate(
-    scorer: Scorer, screen: Bread | None, labels: np.ndarray, turn: slice, rows: DesignRows
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """For each cluster of a turn: its gradient, which columns it stores and uses, and its leverage or else its size."""
+    rowwise: Leverage, screen: Bread | None, labels: np.ndarray, turn: slice, rows: DesignRows
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | float]:
+    """For each cluster of a turn: its gradient, which columns it stores and uses, and its leverage or else its size.
+
+    Last comes the floor for groups with few events, over the rows of all turns.
+    """
+    scorer = rowwise.scorer
     groups, count = labels[rows.block.first :][: rows.size] - turn.start, turn.stop - turn.start
     width = len(rows.centring.centre)
     table, marks = np.zeros((count, scorer.outputs, width + 1)), np.zeros((2, count, width), bool)
@@ -81,7 +85,7 @@ def _tabulate(
         factors = frozen(scores.copies * scores.importance * scores.slopes * scores.directions)
         _add_by_group(piece.block.rows, piece.picks, factors, own, rows.centring.centre, table, marks)
         np.add.at(leverages, own, scores.copies * (sketched(scorer, screen, piece) if screen else 1))
-    return table, marks, leverages
+    return table, marks, leverages, rowwise.floor(rows)
 
 
 @kernel

@@ -93,6 +93,13 @@ class Leverage:
             rows = rows.take(stands_out | (lengths > self.few_events))
         return reduce(add_up, map(self._examine, pieces(rows)))
 
+    def floor(self, rows: DesignRows) -> np.ndarray | float:
+        """The `floor` of `influence` alone."""
+        if self.few_events == np.inf:
+            return 0.0
+        rows = rows.take(_sketched_parts(self.scorer, self.bread, rows)[0] > self.few_events)
+        return reduce(add_up, map(self._examine, pieces(rows))).floor
+
     def meat(self, influence: Influence) -> Meat:
         plain, count = 0.0 if self.sums.meat is None else self.sums.meat, self.sums.observations
         if self.kind == "hc0":
