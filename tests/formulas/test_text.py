@@ -11,6 +11,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 
 import polyak
+from polyak.api import priors, separation
 from polyak.cli import run
 from polyak.features.columns import Column
 from polyak.features.dataset import Roles
@@ -18,6 +19,8 @@ from polyak.features.formula.parse import parse
 from polyak.features.load import encode, load, restore_encoding
 from polyak.features.text import tokens, vocabulary
 from polyak.io import frames, spool
+from polyak.io.files import columnar
+from polyak.io.read import read_batches
 
 SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprst" for vowel in "aeiouéя"]
 WORDS = np.array([a + b for a in SYLLABLES for b in SYLLABLES])
@@ -212,3 +215,44 @@ def test_a_damaged_vocabulary_is_refused(damage):
     state["terms"][-1].update(damage)
     with pytest.raises(polyak.InputError, match="damaged"):
         restore_encoding(state)
+
+
+def test_smooths_beside_more_words_than_a_hessian_could_hold(monkeypatch):
+    monkeypatch.setattr(priors, "MATRIX_LIMIT", 100)
+    old, new = (reviews(800, seed).with_columns(pl.col("y") + (3 * pl.col("x")).sin()) for seed in (0, 1))
+    line, curve = (polyak.fit(old, target="y", smooth=smooth) for smooth in (False, True))
+    assert curve.formula == "y ~ s(x) + re(shop) + text(body)"
+    assert curve.score(new)["loss"] < 0.5 * line.score(new)["loss"]
+
+
+@pytest.mark.parametrize("loss", ["logistic", "softmax"])
+def test_a_separated_level_beside_many_words_stays_finite(loss, monkeypatch):
+    monkeypatch.setattr(separation, "MATRIX_LIMIT", 100)
+    frame = reviews().with_columns(y=pl.Series(np.random.default_rng(7).integers(2 + (loss == "softmax"), size=400)))
+    assert not any("weak prior" in note for note in polyak.fit(frame, target="y", loss=loss).notes)
+    is_rare = (pl.col("y") == 1) & (pl.col("x") > 1.5)
+    model = polyak.fit(frame.with_columns(rare=is_rare), target="y", loss=loss)
+    assert model.converged and 1 < np.max(model.coef[..., model.names.index("rare")]) < 10
+    assert any("weak prior" in note for note in model.notes)
+
+
+def test_many_classes_are_fitted_as_by_scikit_learn():
+    """So many classes on sparse rows take the pass that keeps them side by side."""
+    frame = reviews(words=40).with_columns(y=pl.col("y").rank().cast(int) // 45, w=pl.col("x").abs() + 0.5)
+    model = polyak.fit(
+        frame, formula="y ~ x + text(body)", loss="softmax", weights="w", l2=1 / frame["w"].sum(), tol=1e-12
+    )
+    X = sparse.hstack([frame[["x"]].to_numpy(), vectoriser().fit_transform(frame["body"])])
+    peer = LogisticRegression(tol=1e-10, max_iter=1000).fit(X, frame["y"], frame["w"])
+    np.testing.assert_allclose(model.predict(frame), peer.predict_proba(X), atol=1e-4)
+
+
+def test_long_documents_come_in_batches_of_bounded_size(monkeypatch, tmp_path):
+    frame = reviews().with_columns(pl.col("body") + " and so on" * 20)
+    frame.write_parquet(tmp_path / "long.parquet")
+    for module in (frames, columnar):
+        monkeypatch.setattr(module, "BATCH_BYTES", 20_000)
+    for data in (tmp_path / "long.parquet", list(frame.iter_slices(10))):
+        sizes = [batch.frame.height for batch in read_batches(data)]
+        assert sum(sizes) == 400 and max(sizes) <= 100
+        assert loaded(data).encoding.texts == loaded(frame).encoding.texts

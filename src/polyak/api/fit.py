@@ -25,6 +25,7 @@ from polyak.api.separation import find_separation, separable_below
 from polyak.api.solving import minimise, new_monitor, with_huber_scale
 from polyak.api.start import measure_curvature, starting_point
 from polyak.api.task import Task, with_penalty
+from polyak.api.words import choose_word_ridge
 from polyak.engine.threads import use_threads
 from polyak.errors import ConvergenceWarning, InputError
 from polyak.features.load import load
@@ -111,15 +112,14 @@ def _fit_with_gaps(task: Task, progress: Progress) -> Model:
 def _penalty(task: Task, ridge_because: str | None, monitor: Monitor, progress: Progress) -> Penalty:
     """The penalty as stated, unless the options or the default ask for one to be chosen."""
     ridge = bool(ridge_because) or is_auto(task.options.l2)
-    words = ridged_words(task)
-    if not (ridge or is_auto(task.options.l1) or words.any()):
+    words = ridged_words(task).any()
+    if not (ridge or is_auto(task.options.l1) or words):
         return task.problem.penalty
     progress.show("choosing the penalty")
     because = f", because {ridge_because}" if ridge_because else ""
     task.problem = with_huber_scale(task.problem, monitor)
-    if words.any() and not ridge:
-        task.notes.append("The ridge on the words of text() was chosen by cross-validation.")
-        return choose_penalty(task, "l2", monitor, words)
+    if words and not ridge:
+        return choose_word_ridge(task, monitor)
     task.notes.append(f"The {'ridge' if ridge else 'l1 penalty'} was chosen by cross-validation{because}.")
     return choose_penalty(task, "l2" if ridge else "l1", monitor)
 

@@ -26,9 +26,11 @@ _FEW_ENTRIES, _FEW_KINDS = 5, 30  # rows this short repeat by chance, if they ar
 class Folds:
     """A bounded sample of a problem's rows, which can be split `count` ways."""
 
-    def __init__(self, problem: Problem, copies: Copies, passes: float, count: int = 5) -> None:
+    def __init__(
+        self, problem: Problem, copies: Copies, passes: float, count: int = 5, most_values: int = _MOST_VALUES
+    ) -> None:
         design, self.count = problem.design, count
-        limit = min(_MOST_ROWS, max(_MOST_VALUES * design.size // max(design.stored, 1), _LEAST_ROWS))
+        limit = min(_MOST_ROWS, max(most_values * design.size // max(design.stored, 1), _LEAST_ROWS))
         read = problem.on_sample(limit) if passes < _PASSES_TO_SAMPLE else problem
         self.spread = Spread.of(read.design)
         block, counts, *_ = distinct_rows(read, self.spread, copies, limit)

@@ -7,6 +7,7 @@ import numpy as np
 
 from polyak.api.error_bars import scorer_for
 from polyak.api.task import Task
+from polyak.api.words import without_words
 from polyak.engine.loss import CURVATURE
 from polyak.engine.losses import Huber
 from polyak.errors import InputError
@@ -32,10 +33,12 @@ def with_priors(task: Task) -> Penalty:
     problem, priors = task.problem, task.dataset.encoding.priors
     if not priors:
         return problem.penalty
-    if problem.free.size > MATRIX_LIMIT:
-        widest = max(task.dataset.encoding.term_spans(), key=lambda term: len(term.span))
+    words = problem.design.vocabularies
+    if (size := problem.free.size - problem.outputs * sum(map(len, words))) > MATRIX_LIMIT:
+        others = (term for term in task.dataset.encoding.term_spans() if term.span not in words)
+        widest = max(others, key=lambda term: len(term.span))
         raise InputError(
-            f"a model with s() or re() may have {MATRIX_LIMIT:,} coefficients, and this has {problem.free.size:,}; "
+            f"a model with s() or re() may have {MATRIX_LIMIT:,} coefficients, and this has {size:,}; "
             f"its largest term is {widest.label}, with {len(widest.span):,} columns"
         )
     curvature = _typical_curvature(winsorised(problem) if problem.loss != Huber() else problem)
@@ -51,6 +54,8 @@ def with_best_strengths(
     task: Task, problem: Problem, monitor: Monitor, start: np.ndarray | None
 ) -> tuple[Problem, Solution]:
     """Return the problem with its strengths chosen, and a point near its optimum."""
+    if problem.design.vocabularies:
+        return _beside_words(task, problem, monitor, start)
     working = rounded(winsorised(problem))
     dispersion = partial(_dispersion, task, working.design.sample(_DISPERSION_ROWS))
     solution, penalty = choose_strengths(working, monitor, working.start() if start is None else start, dispersion)
@@ -60,6 +65,13 @@ def with_best_strengths(
             working = replace(working, loss=problem.loss.smoothed(2 * width), penalty=penalty)
             solution, penalty = choose_strengths(working, monitor, solution.theta, dispersion)
     return replace(problem, penalty=penalty), solution
+
+
+def _beside_words(task: Task, problem: Problem, monitor: Monitor, start: np.ndarray | None) -> tuple[Problem, Solution]:
+    """Words are too many for the Hessian that the choice needs, so it takes their share of the target for noise."""
+    narrow, near = with_best_strengths(task, without_words(problem), monitor, None)
+    theta = np.pad(near.theta, [(0, 0), (0, problem.design.width - narrow.design.width)]) if start is None else start
+    return replace(problem, penalty=replace(problem.penalty, blocks=narrow.penalty.blocks)), replace(near, theta=theta)
 
 
 def describe_priors(model: Fitted, problem: Problem) -> None:

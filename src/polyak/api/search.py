@@ -43,6 +43,7 @@ class Family:
 
     kind: str
     shape: np.ndarray  # the intercept's 0 comes first
+    floor: float | np.ndarray = 0.0  # is added at every strength
 
     @classmethod
     def of(cls, kind: str, mask: float | np.ndarray, units: np.ndarray) -> "Family":
@@ -50,7 +51,7 @@ class Family:
         return cls(kind, np.r_[0, mask * (np.sqrt(units) if kind == "l1" else units)])
 
     def at(self, problem: Problem, strength: float) -> Problem:
-        return with_penalty(problem, replace(problem.penalty, **{self.kind: strength * self.shape}))
+        return with_penalty(problem, replace(problem.penalty, **{self.kind: strength * self.shape + self.floor}))
 
     def strongest(self, problem: Problem) -> float:
         """Return the l1 that just zeroes every coefficient, or the l2 that lets the objective fall by a hundredth."""
@@ -69,7 +70,7 @@ class CrossValidation:
 
     def __init__(self, problem: Problem, folds: Folds, family: Family, tol: float, enough: float = np.inf) -> None:
         sample = folds.sample
-        if family.kind == "l2" and shrinks_in_row_space(ridged := family.at(sample, 1.0)):
+        if family.kind == "l2" and not np.any(family.floor) and shrinks_in_row_space(ridged := family.at(sample, 1.0)):
             sample = in_row_space(ridged)[0]  # one product of the rows then serves every fold and strength
             family = Family("l2", sample.penalty.l2)
         splits = list(folds.splits(sample, enough))
@@ -90,9 +91,9 @@ class CrossValidation:
             yield family.at(training, self._strength * scale)
 
 
-def choose_penalty(task: Task, kind: str, monitor: Monitor, among: float | np.ndarray = 1.0) -> Penalty:
-    """Return the task's penalty with the l1 or l2 that has the least held-out loss, on the columns marked."""
-    problem, mask = task.problem, among * Columns(task.dataset.encoding).penalised(task.options.exempt)
+def choose_penalty(task: Task, kind: str, monitor: Monitor) -> Penalty:
+    """Return the task's penalty with the l1 or l2 that has the least held-out loss."""
+    problem, mask = task.problem, Columns(task.dataset.encoding).penalised(task.options.exempt)
     folds = Folds(problem, task.copies, monitor.remaining)
     standard, as_given = folds.spread.units(problem.design), np.ones(problem.design.width)
     scalings = [standard] if has_mixed_units(task) else [as_given, standard] if kind == "l2" else [as_given]

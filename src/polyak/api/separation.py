@@ -22,7 +22,7 @@ from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import MATRIX_LIMIT
 from polyak.solvers.textbook.stochastic import is_kept
 
-_DEVIATION = 2.5  # of the prior on a level's effect on the margin
+PRIOR_DEVIATION = 2.5  # of the prior on a level's effect on the margin
 _DAMPING = 1e-2  # a curvature in the mean margin, which has no prior, so that no step along it is endless
 _SETTLED = 0.05  # a gap in the log-likelihood within which only separated rows still move far
 _FAR_MOVE = 0.1  # of a margin. Newton's step moves one down an exponential tail by about 1, and others by about 0.
@@ -104,7 +104,7 @@ class _Prior:
         deviations = design.reduce(partial(_deviations, frozen(gram[0, 1:] + design.centring.centre))) / design.weight
         # This unit is the step of any column with two values, and 2.5 standard deviations of a normal one.
         units = np.divide(2 * variances, deviations, out=np.zeros(design.width), where=deviations > 0)
-        scale = np.r_[0, units] * exempt / _DEVIATION
+        scale = np.r_[0, units] * exempt / PRIOR_DEVIATION
         held = np.flatnonzero(~problem.movable & (scale > 0))
         changes = residual_vectors(gram, np.flatnonzero(problem.movable & exempt), held) * scale
         return cls(scale, gram[0], np.linalg.qr(changes.T)[0])

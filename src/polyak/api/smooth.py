@@ -98,7 +98,8 @@ def _helpful_pairs(task: Task, model: Fitted, variables: dict[str, str]) -> list
     mains = sorted(filter(None, mains), key=lambda main: (-main.effect, main.label))[:_MOST_COLUMNS]
     pairs = [(a, b) for a, b in combinations(mains, 2) if a.cells * b.cells <= _MOST_CELLS]
     gains = [_gain(a, b, slopes, curvatures, dispersion) if dispersion > 0 else 0.0 for a, b in pairs]
-    chosen, room = list[str](), _MOST_PARAMETERS / problem.outputs - model.encoding.width
+    width = model.encoding.width - sum(map(len, model.encoding.vocabularies))
+    chosen, room = list[str](), _MOST_PARAMETERS / problem.outputs - width
     for k in np.argsort(gains)[::-1]:
         a, b = pairs[k]
         if gains[k] > _LEAST_GAIN and len(chosen) < _MOST_PAIRS and a.cells * b.cells <= room:

@@ -9,7 +9,7 @@ import numpy as np
 
 from polyak.engine.jit import inline, kernel
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, excess, outputs, safe_curvature, tile_terms
-from polyak.engine.rows import Rows, accumulate, distances, frozen, products
+from polyak.engine.rows import Rows, accumulate_all, all_products, distances, frozen, products
 
 _TILE_VALUES = 2200  # a tile is read twice, so it should stay in the first-level cache
 
@@ -72,7 +72,8 @@ def sweep(
                     slopes[t] *= scale[t]
                 slope_sum += slopes[t]
             gradient[k, 0] += slope_sum
-            accumulate(rows, first, count, slopes, gradient[k, 1:])
+        if len(gradient):
+            accumulate_all(rows, first, count, tile[SLOPE], gradient)
     return total, above, raised
 
 
@@ -81,9 +82,9 @@ def tile_margins(
     rows: Rows, offsets: np.ndarray, theta: np.ndarray, output_count: int, first: int, count: int, tile: np.ndarray
 ) -> None:
     shifts = offsets[first:]
+    all_products(rows, first, count, theta, output_count, tile[MARGIN])
     for k in range(output_count):
         z, intercept = tile[MARGIN, k], theta[k, 0]
-        products(rows, first, count, theta[k, 1:], z)
         for t in range(count):
             z[t] += intercept + (shifts[t] if len(offsets) else 0.0)
 

@@ -88,7 +88,7 @@ class GrowingEncoder:
     def after(cls, encoding: TableEncoding, rows: int = 1) -> "GrowingEncoder":
         """Go on from an encoding that was fitted on so many rows. Its columns are the solver's first, unshifted."""
         if encoding.derived or encoding.hidden or encoding.response or encoding.texts:
-            raise InputError("a stream cannot go on from a formula with functions, or numbers only in crosses")
+            raise InputError("a stream cannot go on from text, a formula's functions, or numbers only in crosses")
         unknown = (-np.inf, np.inf) if rows else (np.inf, -np.inf)
         tallies = np.array([(rows, rows * term.fill, *(term.extent or unknown)) for term in encoding.numbers], float)
         own, origin = TableEncoding.from_state(encoding.to_state()), np.zeros(len(tallies))

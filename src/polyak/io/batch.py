@@ -14,6 +14,7 @@ from polyak.errors import InputError
 from polyak.io.reading import Layout, folded, listing
 
 BATCH_CELLS = 2_000_000  # enough to hide the cost of a call, yet a few tens of megabytes
+BATCH_BYTES = 8 * BATCH_CELLS  # so that a batch of long documents is no larger than one of numbers
 MOST_COLUMNS = 50_000
 PAIRED_TARGET = "(y)"  # the column that carries the second half of an (X, y) pair
 

@@ -9,7 +9,7 @@ import polars as pl
 
 from polyak.errors import InputError
 from polyak.io.arrays import is_gap, require_same_order
-from polyak.io.batch import PAIRED_TARGET, Batch, batch_rows, check_names
+from polyak.io.batch import BATCH_BYTES, PAIRED_TARGET, Batch, batch_rows, check_names
 from polyak.io.fork import require_polars_threads
 from polyak.io.reading import EVERYTHING, Reading
 
@@ -67,16 +67,17 @@ def to_series(values: Any, name: str) -> pl.Series:
 def frame_batches(frames: Iterable[Any], reading: Reading = EVERYTHING) -> Iterator[Batch]:
     """Yield frames or (frame, y) pairs, regrouped so that the size in which they arrive does not matter."""
     held: list[pl.DataFrame] = []
-    rows = first = 0
+    rows = first = size = 0
     for item in frames:
         frame = _joined(item[0], item[1], reading) if isinstance(item, tuple) else to_frame(item, reading)
-        if held and (frame.schema != held[0].schema or rows >= batch_rows(frame.width)):
+        if held and (frame.schema != held[0].schema or rows >= batch_rows(frame.width) or size >= BATCH_BYTES):
             yield Batch(pl.concat(held), first=first)
             held, rows, first = [], 0, first + rows
         while frame.height > 2 * (step := batch_rows(frame.width)):
             yield Batch(pl.concat([*held, frame[:step]]), first=first)
             frame, held, rows, first = frame[step:], [], 0, first + rows + step
         if frame.height:
+            size = size * bool(held) + int(frame.estimated_size())
             held.append(frame)
             rows += frame.height
     if held:

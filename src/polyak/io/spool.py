@@ -159,7 +159,7 @@ class CachedSource(Source):
         if changes:  # which may alter the columns
             before, after = cache.blocks[0].between(0, 1).rows, self._changed(cache.blocks[0].between(0, 1)).rows
             self.width = after.shape[1]
-            self.stored += self.size * (after.stored - before.stored)
+            self.stored = max(self.stored + self.size * (after.stored - before.stored), self.size)
 
     def blocks(self) -> Iterator[Block]:
         touched = 0

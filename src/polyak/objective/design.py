@@ -14,6 +14,7 @@ import numpy as np
 
 from polyak.engine.loss import Loss
 from polyak.engine.rows import Coded, Rows, Sparse, frozen
+from polyak.engine.rows.interleaved import Interleaved
 from polyak.engine.select import select_columns, transposed_gram
 from polyak.engine.sweep import NO_CURVATURES, RowCurvatures, new_tile, sweep
 from polyak.engine.threads import in_parallel
@@ -194,6 +195,13 @@ class Design:
         other.centring, other._targets = Centring(frozen(self.centring.centre[columns])), self.targets
         return other
 
+    def without_words(self) -> "Design":
+        """The columns that come before the vocabularies, with no copy of the rows."""
+        count = self.vocabularies[0].start
+        other = self.map(partial(_first_columns, count))
+        other.centring, other.vocabularies = Centring(frozen(self.centring.centre[:count])), ()
+        return other
+
     def _hold(self, source: Source) -> None:
         self.source, self.size, self.width, self.stored = source, source.size, source.width, source.stored
         self._targets = self._counts = None
@@ -244,10 +252,19 @@ def sweep_rows(
     plain = rows.centring.uncentred(theta)
     gradient, block = np.zeros(plain.shape if with_gradient else (0, 0)), rows.block
     found = collector.prepare(rows) if collector else NO_CURVATURES
-    sums = sweep(*block[:4], loss.part, frozen(plain), new_tile(len(plain), block.rows), gradient, found)
+    stored: Any = block.rows
+    tile, plain = new_tile(len(plain), stored), frozen(plain)
+    if with_gradient and Interleaved.suits(stored, len(plain)):
+        stored, plain = Interleaved(stored, np.empty(len(plain))), frozen(plain.T).T
+        gradient = gradient.reshape(plain.T.shape).T
+    sums = sweep(stored, *block[1:4], loss.part, plain, tile, gradient, found)
     with np.errstate(all="ignore"):  # a trial point may overflow; the caller then rejects it
-        gradient = rows.centring.centred_gradient(gradient) if with_gradient else gradient
+        gradient = rows.centring.centred_gradient(np.ascontiguousarray(gradient)) if with_gradient else gradient
         return sums, gradient, collector.digest(rows, found) if collector else None
+
+
+def _first_columns(count: int, block: Block) -> Block:
+    return block._replace(rows=select_columns(block.rows, np.arange(count)))
 
 
 def _sum_targets(outputs: int, block: Block) -> Targets:

@@ -6,8 +6,10 @@ rows from outside data validates them first.
 
 from polyak.engine.rows.access import (
     accumulate,
+    accumulate_all,
     add,
     add_twice,
+    all_products,
     distances,
     dot,
     entry,
@@ -30,8 +32,10 @@ __all__ = [
     "Rows",
     "Sparse",
     "accumulate",
+    "accumulate_all",
     "add",
     "add_twice",
+    "all_products",
     "distances",
     "dot",
     "entry",

@@ -107,6 +107,20 @@ def accumulate(rows: Any, first: int, count: int, factors: np.ndarray, out: np.n
         add(rows, first + t, factors[t], out)
 
 
+@generic
+def all_products(rows: Any, first: int, count: int, theta: np.ndarray, outputs: int, out: np.ndarray) -> None:
+    """`products` for each output of theta[output, 1 + column], without its intercept."""
+    for k in range(outputs):
+        products(rows, first, count, theta[k, 1:], out[k])
+
+
+@generic
+def accumulate_all(rows: Any, first: int, count: int, factors: np.ndarray, out: np.ndarray) -> None:
+    """`accumulate` for each output of out[output, 1 + column]."""
+    for k in range(len(out)):
+        accumulate(rows, first, count, factors[k], out[k, 1:])
+
+
 @inline
 def fetch_bytes(array: np.ndarray, start: Any, size: Any) -> None:
     # The hardware follows a long row by itself once it has seen the start.

@@ -71,8 +71,8 @@ class WordTally:
     def _insert(self, hashes: np.ndarray, frequencies: np.ndarray, words: np.ndarray) -> None:
         """Give counters to new hashes, which are in order. If that makes too many, lower all until enough are zero."""
         at = np.searchsorted(self.hashes, hashes)
-        pairs = (self.hashes, hashes), (self.frequencies, frequencies), (self.words, words)
-        self.hashes, self.frequencies, self.words = (np.insert(old, at, new) for old, new in pairs)
+        self.hashes, self.words = np.insert(self.hashes, at, hashes), np.insert(self.words, at, words)
+        self.frequencies = np.insert(self.frequencies, at, frequencies)
         if (excess := len(self.hashes) - self.capacity) > 0:
             self.frequencies -= np.partition(self.frequencies, excess - 1)[excess - 1]
             kept, self.has_overflowed = self.frequencies > 0, True

@@ -8,12 +8,13 @@ import polars as pl
 
 from polyak.engine.threads import thread_count
 from polyak.errors import InputError, require
-from polyak.io.batch import Batch, batch_rows
+from polyak.io.batch import BATCH_BYTES, Batch, batch_rows
 from polyak.io.files.content import Content
 from polyak.io.frames import frame_batches, stored_index, to_frame
 from polyak.io.reading import Reading, listing
 
 PARQUET, ARROW_FILE, ARROW_STREAM = b"PAR1", b"ARROW1", b"\xff\xff\xff\xff"
+_DOCUMENT_BYTES = 64  # stored for each row, which is more than any label or code takes
 
 
 def columnar_batches(content: Content, reading: Reading) -> Iterator[Batch]:
@@ -54,6 +55,8 @@ def _parquet(file: IO[bytes], content: Content, reading: Reading) -> Iterator[Ba
     wanted = _wanted(names, reading)
     # Text is usually stored as a dictionary. Leaving it so saves spelling out, and then hashing, every value.
     text = [field.name for field in schema if field.type in (pa.string(), pa.large_string(), pa.string_view())]
+    documents = _long_text(plain.metadata, {*text} & {*wanted})
+    text = [name for name in text if name not in documents]  # whose dictionary would grow to the whole row group
     options = {"buffer_size": 1 << 16, "pre_buffer": False}
     # Spark's timestamps would be read as nanoseconds, which wrap round in the year 2262.
     reader = ParquetFile(
@@ -62,12 +65,21 @@ def _parquet(file: IO[bytes], content: Content, reading: Reading) -> Iterator[Ba
     first, size, notes = 0, batch_rows(len(wanted)), _index_notes(index)
     for group in range(reader.num_row_groups):  # a reader of several keeps all that it has read
         rows = reader.metadata.row_group(group).num_rows
-        even = rows // max(1, round(rows / size)) + 1  # a short remainder would leave a thread idle in every pass
+        count = max(round(rows / size), sum(sizes[group] for sizes in documents.values()) // BATCH_BYTES + 1)
+        even = rows // count + 1  # a short remainder would leave a thread idle in every pass
         for record in reader.iter_batches(even, [group], wanted, use_threads=thread_count() > 1):
             frame = _padded(to_frame(record.replace_schema_metadata(schema.metadata), reading, text), names)
             done = (first + frame.height) / reader.metadata.num_rows
             yield Batch(frame, content.name, first, done, packed=text, notes=() if first else notes)
             first += frame.height
+
+
+def _long_text(metadata: Any, text: set[str]) -> dict[str, list[int]]:
+    """Find the columns of text that hold documents, and give their bytes in each row group."""
+    leaves = {name: k for k in range(metadata.num_columns) if (name := metadata.schema.column(k).path) in text}
+    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
+    sizes = {name: [group.column(k).total_uncompressed_size for group in groups] for name, k in leaves.items()}
+    return {name: own for name, own in sizes.items() if sum(own) > _DOCUMENT_BYTES * metadata.num_rows}
 
 
 def _arrow(file: IO[bytes], content: Content, reading: Reading) -> Iterator[Batch]:

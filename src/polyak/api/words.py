@@ -1,0 +1,62 @@
+"""The ridge that text() brings, and what keeps the columns beside it finite."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from polyak.api.folds import Folds
+from polyak.api.penalties import Columns, ridged_words
+from polyak.api.rank import find_rank, unrestrained
+from polyak.api.search import Family, search
+from polyak.api.separation import PRIOR_DEVIATION, find_separation, separable_below
+from polyak.api.task import Task, with_penalty
+from polyak.objective.penalty import Penalty
+from polyak.objective.problem import Problem
+from polyak.solvers.monitor import Monitor
+from polyak.solvers.newton import MATRIX_LIMIT
+from polyak.solvers.plan import solve
+
+_MOST_VALUES = 4_000_000  # in the sample: some 50,000 documents, which keeps a large file's fit within 600 MB
+
+
+def choose_word_ridge(task: Task, monitor: Monitor) -> Penalty:
+    """Return the task's penalty with the ridge on its words that has the least held-out loss.
+
+    The words are too many for the usual cure of separation. So the other columns get a weak prior in the folds, which
+    are easier to separate, and keep it only if they separate the whole data too.
+    """
+    problem, words = task.problem, ridged_words(task)
+    folds = Folds(problem, task.copies, monitor.remaining, most_values=_MOST_VALUES)
+    units = folds.spread.units(problem.design)
+    others = unrestrained(problem)[1:] * (1 - words) * Columns(task.dataset.encoding).penalised(task.options.exempt)
+    is_determined, dispersion = _examine(task) if others.any() and problem.loss.can_separate else (True, 0.0)
+    prior = np.r_[0, others * units] * dispersion / (PRIOR_DEVIATION**2 * task.observations)
+    family = Family("l2", np.r_[0, words * units], prior)
+    strength, _ = search(problem, folds, family)
+    task.notes.append("The ridge on the words of text() was chosen by cross-validation.")
+    if is_determined:
+        return replace(family, floor=0.0).at(problem, strength).penalty
+    task.notes.append("The other columns have a weak prior, as the data may leave some with no finite value.")
+    return family.at(problem, strength).penalty
+
+
+def without_words(problem: Problem) -> Problem:
+    design = problem.design.without_words()
+    kept = np.arange(design.width + 1)
+    penalty = replace(problem.penalty.select(kept), blocks=problem.penalty.blocks)
+    return replace(problem, design=design, penalty=penalty, free=problem.free[:, kept])
+
+
+def _examine(task: Task) -> tuple[bool, float]:
+    """Fit the other columns alone. Say whether their optimum is known to be finite, and give the loss's dispersion."""
+    narrow, monitor = without_words(task.problem), Monitor()
+    if narrow.free.size > MATRIX_LIMIT:
+        return False, 1.0
+    rank = find_rank(with_penalty(narrow, narrow.penalty), np.inf, may_replace=True)
+    monitor.goal.good_enough = separable_below(rank.problem)
+    solution, loss = solve(rank.problem, monitor), narrow.loss
+    is_separable = solution.objective <= monitor.goal.good_enough
+    is_determined = solution.converged and not (
+        is_separable or find_separation(rank, solution, monitor, task.observations)
+    )
+    return is_determined, 1.0 if loss.unit_dispersion or loss.classifies else loss.dispersion(solution.objective)
