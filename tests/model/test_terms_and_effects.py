@@ -203,3 +203,28 @@ def test_the_command_line_gives_the_same(table, tmp_path, monkeypatch, capsys):
     for flags in (["--term", "g", "--exp"], ["--calibration", "rows.csv"]):
         assert "<svg" in (tmp_path / output("plot", "large", *flags, "-o", "figure.svg").strip()).read_text()
     assert run(["plot", "large", "--exp"]) == run(["summary", "large", "--effects", "g", "--terms"]) == 2
+
+
+def test_shrunk_terms_take_one_line_and_count_their_effective_df(table):
+    model = polyak.fit(table, formula="y ~ s(x) + re(shop) + g")
+    text, terms = str(model.summary(limit=None)), {row[0]: row[1:] for row in model.terms().rows()}
+    assert text.count("effective df") == 2 and "s(x)[" not in text and "shop=" not in text
+    assert 2 < terms["s(x)"][0] < 12 and terms["s(x)"][2] < 1e-16 and terms["re(shop)"][1] < 0.3
+    assert model.deviance == pytest.approx(((table["y"] - model.predict(table)) ** 2).sum())
+    assert model.aic == pytest.approx(2 * (2 + sum(df for df, *_ in terms.values())) - 2 * model.loglik)
+    curve, x = model.effects("s(x)"), table["x"]
+    truth = curve["x"] - 0.3 * curve["x"] ** 2 - (x - 0.3 * x**2).mean()
+    assert truth.is_between(curve["lower"], curve["upper"]).mean() > 0.8
+    assert sorted(model.effects("shop")["shop"]) == sorted(table["shop"].unique())
+    assert polyak.compare(polyak.fit(table, formula="y ~ x + g"), model).p < 1e-6
+    assert polyak.compare(model, polyak.fit(table, formula="y ~ s(x) + re(shop) + g + s(age)")).p > 0.05
+
+
+def test_the_effects_of_text_are_its_words(table):
+    rows = table.with_columns(note=pl.when(pl.col("y") > 0).then(pl.lit("very good")).otherwise(pl.lit("very bad")))
+    model = polyak.fit(rows, formula="y ~ text(note) + h", l2=0.01)
+    assert model.effects("note").sort("effect")["level"].to_list() == ["bad", "very", "good"]
+    assert (
+        model.effects("note", at=rows.head(3))["effect"].to_list()
+        == model.explain(rows.head(3))["text(note)"].to_list()
+    )

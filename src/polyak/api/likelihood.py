@@ -5,7 +5,7 @@ not the columns. Only the dispersion of the gamma and Tweedie losses takes a pas
 """
 
 import math
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ _PIECE = 16_384  # rows whose temporaries stay in a core's cache
 _SETTLED = 1e-9  # the share of the null loss that a Newton step may still gain, as that gain is then known well enough
 _MOST_STEPS, _LONGEST_STEP = 60, 2.0  # of the null model's intercept; a longer step could overshoot an exponential
 _KEPT_DIGITS = 1e-5  # a sum of squares about the mean that is a smaller share of that about zero has lost too many
-_SMALL_COUNTS = 256  # counts whose saturated likelihood is looked up, as the log-gamma function is slow
+_SMALL_COUNTS = 128  # counts whose saturated likelihood is looked up, as the log-gamma function is slow
 
 
 def record_likelihood(model: Fitted, task: Task, problem: Problem, solution: Solution) -> None:
@@ -61,6 +61,12 @@ def _null_loss(problem: Problem) -> float:
     intercept, longest = float(problem.start()[0, 0]), math.inf if loss.quadratic else _LONGEST_STEP
     for _ in range(_MOST_STEPS):
         value, slope, curvature = design.scan(partial(_in_pieces, partial(_null_terms, loss, intercept)))
+        if fitted and loss.name in ("poisson", "gamma", "tweedie"):
+            # Along the intercept the rows act as a single one with this weight, whose loss is all that can be gained.
+            weight = curvature + (_power(loss) - 1) * slope
+            return float(
+                value - weight * loss_terms(loss, np.array([1 - slope / weight]), np.zeros((1, 1)))[VALUE, 0, 0]
+            )
         step = -slope / curvature if fitted and curvature > 0 else 0.0
         if (gain := -slope * step / 2) <= _SETTLED * value:
             return float(value - gain)
@@ -81,20 +87,22 @@ def _saturated(task: Task) -> float:
     if name == "gamma":
         return scan(partial(_in_pieces, lambda block: -float(np.log(block.y) @ block.full_weights())))
     if name == "poisson":
-        return scan(lambda block: _poisson_peaks(block.y, block.weights, np.zeros(_SMALL_COUNTS)))
+        return scan(lambda block: _poisson_peaks(block.y, block.weights, _small_peaks()))
     return scan(lambda block: _binomial_peaks(block.y, block.weights)) if name == "binomial" else 0.0
+
+
+@cache
+def _small_peaks() -> np.ndarray:
+    return np.array([k * math.log(k or 1) - k - math.lgamma(k + 1) for k in range(_SMALL_COUNTS)])
 
 
 @kernel
 def _poisson_peaks(y: np.ndarray, weights: np.ndarray, known: np.ndarray) -> float:
-    """Sum the log probabilities of the counts, each at a mean equal to itself. `known` is scratch space of zeros."""
+    """Sum the log probabilities of the counts, each at a mean equal to itself. `known` has those of small counts."""
     total = 0.0
     for i in range(len(y)):
         count = int(min(y[i], len(known) - 1))
-        peak = known[count] if count == y[i] else 0.0
-        if peak == 0 and y[i] > 0:
-            peak = y[i] * math.log(y[i]) - y[i] - math.lgamma(y[i] + 1)
-            known[count] = peak if count == y[i] else known[count]
+        peak = known[count] if count == y[i] else y[i] * math.log(y[i]) - y[i] - math.lgamma(y[i] + 1)
         total += peak * (weights[i] if len(weights) else 1.0)
     return total
 
@@ -115,17 +123,23 @@ def _binomial_peaks(y: np.ndarray, weights: np.ndarray) -> float:
 def _pearson(model: Fitted, task: Task) -> float:
     """Σ weight·(y − mean)²/variance, where an F test will need it and the deviance is no substitute."""
     loss = model.loss
-    if not loss.log_link or loss.unit_dispersion or task.options.passes is not None or np.any(model.l2 + model.l1):
+    if loss.name not in ("gamma", "tweedie") or task.options.passes is not None or np.any(model.l2 + model.l1):
         return math.nan
     model.passes += 1
-    squares = partial(_pearson_squares, model.theta, getattr(loss, "power", 2.0))
+    squares = partial(_pearson_squares, model.theta, _power(loss))
     return float(task.problem.design.source.reduce(partial(_in_pieces, squares)))
+
+
+def _power(loss: Loss) -> float:
+    """The variance of a Poisson, gamma or Tweedie target is the mean to this power."""
+    return float(getattr(loss, "power", 1.0 if loss.unit_dispersion else 2.0))
 
 
 def _pearson_squares(theta: np.ndarray, power: float, block: Block) -> float:
     z = block_margins(block, theta)[:, 0]
     with np.errstate(all="ignore"):
-        return float(((block.y * np.exp(-z) - 1) ** 2 * np.exp((2 - power) * z)) @ block.full_weights())
+        residuals = (block.y - np.exp(z)) * np.exp(-power / 2 * z)
+        return float(residuals @ (residuals * block.weights if len(block.weights) else residuals))
 
 
 def _in_pieces(task: Any, block: Block) -> Any:

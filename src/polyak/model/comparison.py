@@ -50,19 +50,24 @@ def compare(small: Fitted, large: Fitted) -> Comparison:
     and are left to be ranked by their AIC.
     """
     _check_comparable(small, large)
-    small, large = sorted((small, large), key=lambda model: parameters(model, "`compare`"))
+    if (is_subset := _is_subset(small, large)) == _is_subset(large, small):
+        small, large = sorted((small, large), key=lambda model: parameters(model, "`compare`"))
+    elif not is_subset:
+        small, large = large, small
     counts = parameters(small, "`compare`"), parameters(large, "`compare`")
     deviances = recorded(small, "`compare`").deviance, recorded(large, "`compare`").deviance
-    found = Comparison(counts, deviances, (_aic(small), _aic(large)), counts[1] - counts[0])
+    # The choice of an added term's smoothness also fits the noise, and takes about one more degree of freedom.
+    df = counts[1] - counts[0] + len(large.shrinkage.keys() - small.shrinkage.keys())
+    found = Comparison(counts, deviances, (_aic(small), _aic(large)), df)
     if reason := _why_not_nested(small, large, found):
-        return replace(found, notes=(f"The models are not nested, as {reason}. Compare their AIC or `score`.",))
+        return replace(found, notes=(f"No test holds, as {reason}. Compare their AIC, or `score` both.",))
     if any(np.any(model.l1) or recorded(model, "`compare`").bounded for model in (small, large)):
         return replace(found, notes=("No test holds with an l1 penalty or with bounds. Use `score` on other rows.",))
     if reason := _why_no_ratio(small) or _why_no_ratio(large):
         return _by_wald(small, large, found, reason)
     notes = []
     if small.shrinkage or large.shrinkage:
-        notes.append("With effective degrees of freedom the test is approximate, and its p tends to be too low.")
+        notes.append("The test is approximate, as it counts the effective degrees of freedom of shrunk terms.")
     if not _is_subset(small, large):
         notes.append("The test holds if the small model is a special case of the large, which their terms do not show.")
     return replace(_by_ratio(large, found), notes=tuple(notes))
@@ -90,10 +95,11 @@ def _check_comparable(small: Fitted, large: Fitted) -> None:
 def _why_not_nested(small: Fitted, large: Fitted, found: Comparison) -> str | None:
     own, others = ({name for term in m.encoding.term_spans() for name in term.inputs} for m in (small, large))
     if small.encoding.has_units and large.encoding.has_units and own - others:
-        return f"only the smaller uses {listing(sorted(own - others))}"
+        return f"they are not nested: only the smaller uses {listing(sorted(own - others))}"
     if found.df < _LEAST_DF:
-        return "they are of one size"
-    return "the larger fits worse" if found.deviance[1] > found.deviance[0] * (1 + _SAME_DEVIANCE) else None
+        return "neither model is the larger"
+    is_worse = found.deviance[1] > found.deviance[0] * (1 + _SAME_DEVIANCE)
+    return "the larger fits worse, so they are not nested" if is_worse and not large.shrinkage else None
 
 
 def _is_subset(small: Fitted, large: Fitted) -> bool:

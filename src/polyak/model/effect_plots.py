@@ -117,8 +117,8 @@ class _Panel:
         reach = max(heights.max(), 1 / heights.min()) if self.neutral else 0
         norm = LogNorm(1 / reach, reach) if self.neutral else CenteredNorm()
         mesh = self.axes.pcolormesh(x, y, heights, shading="gouraud", cmap="RdBu_r", norm=norm)
-        bar = self.axes.figure.colorbar(mesh, label=self.name, format="%.3g")
-        bar.ax.yaxis.set_minor_formatter("{x:.2g}" if 0 < reach < 3 else "")
+        ticks = np.geomspace(1 / reach, reach, _TICKS) if self.neutral else None
+        self.axes.figure.colorbar(mesh, label=self.name, ticks=ticks, format="%.3g").minorticks_off()
         self.axes.grid(False)
         for axis, name in zip((self.axes.xaxis, self.axes.yaxis), self.numbers, strict=True):
             self._number_axis(axis, name)
@@ -144,11 +144,12 @@ class _Panel:
         self.axes.set(xlabel=label, xlim=self._limits(self.values[..., shown]), ylim=(len(shown) - 0.5, -0.5))
 
     def _number_axis(self, axis: Any, name: str) -> None:
-        from matplotlib.dates import ConciseDateFormatter
+        from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
         axis.set_label_text(_text(name))
         points = self.points[name].unique().sort()
         if points.dtype.is_temporal():
+            axis.set_major_locator(AutoDateLocator(minticks=2, maxticks=_TICKS + 1))
             axis.set_major_formatter(ConciseDateFormatter(axis.get_major_locator()))
         elif points[0] > 0 and _SKEWED * points[len(points) // 4] < points[-1]:
             self.axes.set(**{f"{axis.axis_name}scale": "log"})

@@ -1,6 +1,5 @@
 """What a fit found, as plain data. Predictions, summaries, tests, plots and files are all made from this record."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -9,7 +8,7 @@ import numpy as np
 
 from polyak.engine.loss import Loss
 from polyak.errors import InputError, check_level
-from polyak.features.dataset import Encoding, TermSpan
+from polyak.features.dataset import Encoding
 from polyak.features.kernels.expansion import Expansion
 from polyak.inference.error_bars import ErrorBars
 
@@ -95,13 +94,16 @@ class Fitted:
         marks[np.r_[self.references, self.aliased, self.gap_columns].astype(np.intp)] = False
         return marks
 
-    def term_df(self, terms: Sequence[TermSpan]) -> np.ndarray:
-        """Count each term's degrees of freedom: effective ones for s() and re(), and NaN under a ridge."""
+    @cached_property
+    def column_df(self) -> np.ndarray:
+        """Each encoded column's degrees of freedom: NaN under a ridge. A shrunk term's first column has them all."""
         counts = self.estimated * max(len(self.theta) - 1.0, 1.0)
         counts = np.where(np.asarray(self.l1) > 0, np.count_nonzero(self.theta[:, 1:], axis=0), counts)
         counts[self.estimated & (np.asarray(self.l2) > 0)] = np.nan
-        shrunk = {label: found["df"] for label, found in self.shrinkage.items()}
-        return np.array([shrunk[t.label] if t.label in shrunk else counts[t.span].sum() for t in terms], float)
+        for term in self.encoding.term_spans() if self.shrinkage else ():
+            if term.label in self.shrinkage:
+                counts[term.span], counts[term.span.start] = 0, self.shrinkage[term.label]["df"]
+        return counts
 
     def refuse_kernel(self, purpose: str) -> None:
         if self.has_kernel:

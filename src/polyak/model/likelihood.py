@@ -31,10 +31,12 @@ def recorded(model: Fitted, purpose: str, measured: bool = True) -> Likelihood:
 def log_likelihood(model: Fitted, purpose: str = "`loglik`") -> float:
     """A dispersion is set to the mean deviance, which for least squares is its maximum-likelihood estimate."""
     sums, name = recorded(model, purpose), model.loss.name
-    if model.loss.unit_dispersion:
+    if name in ("logistic", "binomial", "softmax", "poisson"):
         return sums.saturated - sums.deviance / 2
     if name not in ("squared", "gamma"):
-        raise InputError(f"{purpose} needs a density in closed form, which the {name} loss lacks; use `deviance`")
+        raise InputError(
+            f"{purpose} needs a density in closed form, and none is known for the {name} loss; use `deviance`"
+        )
     if not sums.deviance:
         return math.inf
     if name == "squared":
@@ -53,6 +55,6 @@ def parameters(model: Fitted, purpose: str) -> float:
     """Count the degrees of freedom that the coefficients use."""
     recorded(model, purpose)
     outputs = max(len(model.theta) - 1, 1)
-    if math.isnan(total := model.has_intercept * outputs + model.term_df(model.encoding.term_spans()).sum()):
+    if math.isnan(total := model.has_intercept * outputs + model.column_df.sum()):
         raise InputError(f"{purpose} needs a count of parameters, which a ridge blurs; fit with l2=0, or use `score`")
     return float(total)

@@ -49,8 +49,8 @@ def fitted_terms(model: Fitted, purpose: str) -> list[TermSpan]:
 
 def term_table(model: Fitted, terms: Sequence[TermSpan]) -> dict[str, Any]:
     sd = [model.shrinkage.get(term.label, {}).get("sd", math.nan) for term in terms]
-    labels = [term.label for term in terms]
-    return {"term": labels, "df": model.term_df(terms), "sd": np.array(sd), "p": _p_values(model, terms)}
+    labels, df = [term.label for term in terms], np.array([model.column_df[term.span].sum() for term in terms])
+    return {"term": labels, "df": df, "sd": np.array(sd), "p": _p_values(model, terms)}
 
 
 def _p_values(model: Fitted, terms: Sequence[TermSpan]) -> np.ndarray:
