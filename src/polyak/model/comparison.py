@@ -86,7 +86,7 @@ def _check_comparable(small: Fitted, large: Fitted) -> None:
         )
     weight, squares = sums[0][:2]  # these bound the sum of the targets, which may itself cancel to nothing
     slack = _SAME_SUMS * np.array([weight, squares] + [math.sqrt(weight * squares)] * (len(sums[0]) - 2))
-    if (np.abs(np.subtract(*sums)) > slack).any():
+    if (np.abs(np.subtract(sums[0], sums[1])) > slack).any():
         raise InputError("the models were fitted on different rows, targets or weights")
     if stopped := [model.reason for model in (small, large) if not model.converged]:
         raise InputError(f"`compare` needs models that have converged, but one stopped short: {stopped[0]}")

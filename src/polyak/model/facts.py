@@ -67,9 +67,9 @@ def _quality(model: Fitted) -> tuple[str, str]:
     if not has_deviance(loss):
         return "Mean loss", f"{mean_loss:.6g}{remark}"
     weight, sums = model.details.get("total_weight", model.rows), model.likelihood
-    total = sums.deviance if sums else 2 * mean_loss * weight
+    mean = sums.deviance / weight if sums else 2 * mean_loss
     null = f"; null {total_text(sums.null_deviance)}" if sums else ""
-    return "Deviance", f"{total_text(total)}, a mean of {total / weight:.5g}{remark}{null}"
+    return "Deviance", f"{total_text(mean * weight)}, a mean of {mean:.5g}{remark}{null}"
 
 
 def _likelihood(model: Fitted) -> list[tuple[str, str]]:
