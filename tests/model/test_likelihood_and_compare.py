@@ -134,3 +134,9 @@ def test_what_has_no_answer_is_refused(table):
             polyak.compare(fit(), other)
     penalised = fit(l2=0.1)
     assert penalised.deviance == pytest.approx(((table.squared - penalised.predict(table)) ** 2).sum())
+
+
+def test_a_separated_level_leaves_the_deviance_of_the_other_rows(table):
+    rows = table.assign(logistic=table.logistic * (table.g != "c"))
+    model, rest = polyak.fit(rows, formula="logistic ~ x + g"), rows[rows.g != "c"]
+    assert model.deviance == pytest.approx(-2 * smf.logit("logistic ~ x + g", rest).fit(disp=0).llf, rel=1e-5)
