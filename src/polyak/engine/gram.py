@@ -19,16 +19,16 @@ def gram(rows: Rows, picks: np.ndarray, weights: np.ndarray, shift: np.ndarray, 
     size = rows.shape[1] + 1
     picks, weights, total = frozen(picks, np.int64), frozen(weights, np.float64), np.zeros((size, size))
     if not multiplies_densely(rows):
-        _add_outer_products(rows, picks, weights, shift, total)
+        _add_outer_products(rows, picks, weights, shift if np.count_nonzero(shift) else shift[:0], total)
         total += total.T
         total.flat[:: size + 1] /= 2
         return total
     length = min(max(256, 2 * size, 32_768 // size), max(1, len(picks)))
     tile = np.empty((length, size), np.float32 if single else np.float64)
-    for start in range(0, len(picks), length):
-        part = tile[: len(picks) - start]
-        expand(rows, picks[start : start + length], weights[start : start + length], shift, part)
-        with np.errstate(over="ignore", invalid="ignore"):  # callers check the sum
+    with np.errstate(over="ignore", invalid="ignore"):  # callers check the sum
+        for start in range(0, len(picks), length):
+            part = tile[: len(picks) - start]
+            expand(rows, picks[start : start + length], weights[start : start + length], shift, part)
             total += part.T @ part
     return total
 
@@ -57,18 +57,18 @@ def expand(rows: Rows, picks: np.ndarray, weights: np.ndarray, shift: np.ndarray
 
 @kernel
 def _add_outer_products(rows: Rows, picks: np.ndarray, weights: np.ndarray, shift: np.ndarray, out: np.ndarray) -> None:
-    """Each pair of a row's entries is added once, on either side of the diagonal."""
+    """Each pair of a row's entries is added once, on either side of the diagonal. An empty shift is zero."""
     for t in range(len(picks)):
         i = _pick(rows, picks, t)
         out[0, 0] += weights[t]
         start, stop = span(rows, i)
         for a in range(start, stop):
             j, x = entry(rows, i, a)
-            factor, line = weights[t] * (x - shift[j]), out[j + uint64(1)]
+            factor, line = weights[t] * (x - shift[j] if len(shift) else x), out[j + uint64(1)]
             line[0] += factor
             for b in range(a, stop):
                 other, value = entry(rows, i, b)
-                line[other + uint64(1)] += factor * (value - shift[other])
+                line[other + uint64(1)] += factor * (value - shift[other] if len(shift) else value)
 
 
 @kernel

@@ -28,6 +28,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS: Any = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", **without_reference_counts()}
 INLINED: Any = {**_OPTIONS, "forceinline": True}
 
+_LAYOUT = 0x403  # the bits of an array's flags for C order, Fortran order and being writeable
 _NOT_COMPILED = ("__init__.py", "threads.py")  # the engine's files whose edits change no machine code
 _CODE_SETTINGS = ("CPU_NAME", "CPU_FEATURES", "ENABLE_AVX", "OPT", "LOOP_VECTORIZE", "SLP_VECTORIZE", "BOUNDSCHECK")
 
@@ -59,29 +60,25 @@ def kernel(function: F) -> F:
     lock = threading.Lock()
 
     def call(*args: Any) -> Any:
-        key = _kinds(args)
-        if key not in compiled:
+        if (loop := compiled.get(key := _kinds(args))) is None:
             with lock:
-                if key not in compiled:
-                    compiled[key] = _specialise(cast(FunctionType, function), args)
-        return compiled[key](*args)
+                loop = compiled[key] = compiled.get(key) or _specialise(cast(FunctionType, function), args)
+        return loop(*args)
 
     return cast(F, update_wrapper(call, function))
 
 
 def _kinds(values: tuple[Any, ...]) -> Any:
     """Return a key that separates whatever Numba would compile separately, at a tenth of `numba.typeof`'s cost."""
-    layout = 0x403  # the C-order, Fortran-order and writeable bits
-    return tuple(
-        (value.dtype, value.ndim, value.flags.num & layout)
-        if isinstance(value, np.ndarray)
-        else (type(value), _kinds(value))
-        if isinstance(value, tuple)
-        else value
-        if callable(value)
-        else type(value)
-        for value in values
-    )
+    key: list[Any] = []
+    for value in values:
+        if isinstance(value, np.ndarray):
+            key += value.dtype, value.ndim, value.flags.num & _LAYOUT
+        elif isinstance(value, tuple):
+            key += type(value), _kinds(value)
+        else:
+            key.append(value if callable(value) else type(value))
+    return tuple(key)
 
 
 def _specialise(function: FunctionType, args: tuple[Any, ...]) -> Callable[..., Any]:

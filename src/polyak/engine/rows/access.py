@@ -10,8 +10,8 @@ from polyak.engine.machine import CACHE_LINE, prefetch
 
 def frozen(array: Any, dtype: Any = None) -> np.ndarray:
     """A C-ordered, read-only view, so that writable and read-only input share one compiled kernel."""
-    view = np.ascontiguousarray(array, dtype).view(np.ndarray)
-    view.flags.writeable = False
+    view = np.ascontiguousarray(array, dtype).view()
+    view.setflags(write=False)
     return view
 
 
