@@ -104,7 +104,7 @@ def distinct_rows(problem: Problem, spread: Spread, copies: Copies, limit: int) 
 
 def has_distinct_rows(design: Design, count: int) -> bool:
     """Whether at least `count` rows differ from each other, which a few of them will nearly always show."""
-    theta = np.random.default_rng(0).random((2, design.width + 1))  # a lone product's rounding would vary by row
+    theta = np.cos(np.arange(2 * design.width + 2)).reshape(2, -1)  # a lone product's rounding would vary by row
     samples = map(design.sample, (2 * count, design.size))
     return any(len(np.unique(rows.products(theta)[0] + rows.y)) >= count for rows in samples)
 

@@ -101,10 +101,12 @@ def _add_by_group(
     for t in range(len(picks)):
         start, stop = span(rows, picks[t])
         stored, used = marks[0, groups[t]], marks[1, groups[t]]
+        for k in range(start, stop):  # apart from the sums, so that both loops vectorise
+            j, x = entry(rows, picks[t], k)
+            stored[j], used[j] = True, used[j] | (x != 0)
         for output in range(len(factors)):
             total, factor = table[groups[t], output], factors[output, t]
             total[0] += factor
             for k in range(start, stop):
                 j, x = entry(rows, picks[t], k)
                 total[j + uint64(1)] += factor * (x - centre[j])
-                stored[j], used[j] = True, used[j] | (x != 0)

@@ -145,9 +145,9 @@ class Leverage:
 
     def _floor(self, rows: DesignRows, scores: Scores, lengths: np.ndarray) -> np.ndarray | float:
         """Rows count from the threshold on, and fully from twice that, so that the sketch's error matters little."""
-        heights = np.clip(lengths / self.few_events - 1, 0, 1)
-        if not (few := heights > 0).any():
+        if not (few := lengths > (threshold := self.few_events)).any():
             return 0.0
+        heights = np.minimum(lengths / threshold - 1, 1)
         expected = scores._replace(copies=self.dispersion * heights * scores.copies * scores.importance)
         return self.scorer.hessian(rows.take(few), expected.take(few))
 

@@ -15,6 +15,7 @@ T = TypeVar("T")
 
 # Stored values in a block: enough to repay waking a thread, and few enough that Ctrl-C is heard between blocks.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 150_000, 16_000_000
+_FEW = 1000  # random numbers that are kept, as seeding a generator is a noticeable part of a small fit
 _ROW_WORK = 8  # what a row costs besides its values
 _SHUFFLED_VALUES = 1_000_000  # gathered at once, which hides the cost of a call and takes little memory
 
@@ -108,7 +109,15 @@ def _sample(share: float, seed: int, block: Block) -> list[Block]:
     """Return one row at random from each stretch of 1/share rows."""
     if share >= 1:
         return [block]
-    rng = np.random.default_rng([seed, block.first])
     cuts = (np.arange(int(share * block.size) + 2) / share).astype(np.int64)
-    picks = cuts[:-1] + (rng.random(len(cuts) - 1) * (cuts[1:] - cuts[:-1])).astype(np.int64)
+    picks = cuts[:-1] + (_draws(seed, block.first, len(cuts) - 1) * (cuts[1:] - cuts[:-1])).astype(np.int64)
     return [block.take(picks[picks < block.size])]
+
+
+def _draws(seed: int, first: int, count: int) -> np.ndarray:
+    return _few_draws(seed, first)[:count] if count <= _FEW else np.random.default_rng([seed, first]).random(count)
+
+
+@functools.lru_cache(maxsize=8)
+def _few_draws(seed: int, first: int) -> np.ndarray:
+    return np.random.default_rng([seed, first]).random(_FEW)

@@ -178,5 +178,5 @@ class Fitted:
 
 def history_of(records: Any) -> np.recarray:
     """Turn rows of (passes, seconds, objective, gap) into a table with those fields."""
-    table = np.array(records, np.float64, order="C").reshape(-1, len(HISTORY))
-    return np.recarray(len(table), HISTORY, table)
+    table = np.array(records, np.float64, order="C").reshape(-1, len(HISTORY.names or ()))
+    return np.recarray(len(table), HISTORY, buf=table.data)
