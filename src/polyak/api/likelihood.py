@@ -53,7 +53,7 @@ def _null_loss(problem: Problem) -> float:
     design, loss, targets = problem.design, problem.loss, problem.design.targets
     fitted, has_offsets = design.has_intercept, targets.offsets != 0 or targets.exposure != targets.weight
     if loss.classifies and not has_offsets:
-        totals = targets.totals if problem.outputs > 1 else np.r_[targets.weight - targets.totals[0], targets.totals]
+        totals = targets.totals if problem.outputs > 1 else np.append(targets.weight - targets.totals, targets.totals)
         return float(-totals @ np.log(totals / targets.weight) if fitted else targets.weight * np.log(len(totals)))
     about_mean = targets.squares - fitted * float(targets.totals[0]) ** 2 / targets.weight
     if loss.name == "squared" and not has_offsets and about_mean > _KEPT_DIGITS * targets.squares:
