@@ -94,8 +94,11 @@ class Leverage:
         return reduce(add_up, map(self._examine, pieces(rows)))
 
     def floor(self, rows: DesignRows) -> np.ndarray | float:
-        """The `floor` of `influence` alone."""
+        """The `floor` of `influence` alone. A block is passed over if no one value in it gives that variance."""
         if self.few_events == np.inf:
+            return 0.0
+        variances = np.vecdot(self.bread.root, self.bread.root).reshape(self.scorer.outputs, -1)
+        if (variances * np.r_[1, rows.extents()[1] ** 2]).max() < self.few_events:
             return 0.0
         rows = rows.take(_sketched_parts(self.scorer, self.bread, rows)[0] > self.few_events)
         return reduce(add_up, map(self._examine, pieces(rows))).floor

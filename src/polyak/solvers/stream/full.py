@@ -16,6 +16,7 @@ from polyak.io.block import Block
 from polyak.io.source import MemorySource
 from polyak.objective.design import Design, sweep_rows
 from polyak.objective.problem import Point, Problem
+from polyak.solvers.pilot import entry_squares
 from polyak.solvers.stream.solver import LOSS, WEIGHT, StreamSolver
 from polyak.solvers.stream.stage import Quadratic, RaritySampler, StageProblem, StageResult
 from polyak.solvers.stream.units import column_units
@@ -93,6 +94,11 @@ class FullCurvature(StreamSolver):
     def _holds_rare_rows(self) -> bool:
         return not self.loss.quadratic
 
+    @property
+    def _may_be_dependent(self) -> bool:
+        """Whether to look for columns that others nearly determine."""
+        return True
+
     def _absorb(self, block: Block) -> None:
         self._blocks.append(block)
         self.totals[WEIGHT] += block.total_weight
@@ -100,7 +106,8 @@ class FullCurvature(StreamSolver):
     def _pose(self, block: Block) -> StageProblem:
         design = Design(MemorySource(block), outputs=len(self.free), centring=self.centring)
         if not (self.folded and self.units.all()):
-            self.units = np.where(self.folded * self.units, self.units, column_units(design))
+            units = column_units(design) if self._may_be_dependent else entry_squares(design)
+            self.units = np.where(self.folded * self.units, self.units, units)
         if self.learns_delta or self.loss.kinked:
             few = design.sample(PILOT)
             fitted = self.rows > _HIDDEN_NOISE * self.free.size

@@ -26,6 +26,7 @@ _HELD_VALUES, _LONGEST_STAGE = 1 << 20, 1 << 15  # these bound the memory
 _PILOT_EVENTS, _LONGEST_PILOT = 5, 1 << 16  # events for each parameter that a pilot waits for, up to this many rows
 _EARLY_ROWS = 4  # for each parameter, until which a stage doubles the rows
 _ROWS_A_TILE_ROW = 32  # a tile is this small a share of the rows so far
+_INFLATED = 10  # a variance inflation factor, which the damping below caps at about 50 for a pair of columns
 _DAMPING = 0.01  # of the correlations that precondition the steps, which a stale inverse could else mislead
 
 
@@ -124,6 +125,11 @@ class RunningFullCurvature(FullCurvature):
     def _separation_prior(self) -> float:
         """It lasts, as a level may first appear at any time and is used to predict at once."""
         return SEPARATION_PRIOR
+
+    @property
+    def _may_be_dependent(self) -> bool:
+        """The last stage's inverse correlations say, which spares most streams the search at every stage."""
+        return bool(np.einsum("kpkp->kp", self.coupling).max() > _INFLATED)
 
     def _awaits_events(self) -> bool:
         """Whether a quadratic would be taken at a fit to too few events. An intercept's curvature counts them."""
