@@ -66,8 +66,9 @@ _DATE_SIGNS = {
     Sign.DOUBTFUL_DATE: (_FIRST <= 12) & (_SECOND <= 12) & (_FIRST != _SECOND),
 }
 _YEAR_FIRST = r"^([0-9]{4}|\D*$)"  # such a date, like a word, can show no sign
+_NOT_PLAIN = r"(?m)[^0-9A-Za-z\n-]|.-|^0[0-9]"  # among lines that are otherwise whole numbers and words
 # Once a sign has been seen, numbers like these can show nothing new. One pattern then spares most rows the others.
-_PLAIN, _GROUPED = r"^([1-9][0-9]*|0|[A-Za-z]*)$", "^[$€£¥-]*[1-9][0-9]?[0-9]?[{}][0-9][0-9][0-9]$".format
+_PLAIN, _GROUPED = r"^(-?[1-9][0-9]*|0|[A-Za-z]*)$", "^[$€£¥-]*[1-9][0-9]?[0-9]?[{}][0-9][0-9][0-9]$".format
 _DULL = {Sign.AMOUNT: "^[^.,．，]*$", Sign.DOUBTFUL_POINT: _GROUPED("."), Sign.DOUBTFUL_COMMA: _GROUPED(",")}
 
 _DOUBTS: dict[Kind, tuple[Iterable[Sign], Sign, str]] = {
@@ -124,7 +125,7 @@ class Clues:
             if not self.has(*ORDERS):
                 self._find(_DATE_SIGNS, text, firsts, batch)
         for part in parts if kind == "number" else ():
-            if not self.has(*MARKS):
+            if not self.has(*MARKS) and part.str.join("\n").str.contains(_NOT_PLAIN).item():
                 dull = "|".join([_PLAIN, *(pattern for sign, pattern in _DULL.items() if self.has(sign))])
                 self._find(_NUMBER_SIGNS, text, (~part.str.contains(dull)).arg_true(), batch)
 

@@ -29,14 +29,16 @@ def parse_dates(text: pl.Series, day_first: bool, first_year: int | None, date_f
     """Return the days, or null for what is no date. A year of two digits falls in the hundred from `first_year`."""
     first_year = first_year or _USUAL_FIRST_YEAR
     parts = text.str.extract_groups(_PATTERN).struct.unnest()
-    date = pl.col("date").str.replace_all(r"[-/., ]+", "-").str.replace(r"([A-Za-z]{3})[A-Za-z]*", "$1")
+    date = pl.col("date")
+    dashed = date.str.replace_all(r"[-/., ]+", "-").str.replace(r"([A-Za-z]{3})[A-Za-z]*", "$1")
+    dotted = date.str.contains(".", literal=True)  # nobody writes 12.31.2024
+    parts = parts.with_columns(date=dashed, day_first=dotted | day_first)
     year = date.str.extract(r"^\w{1,3}-\w+-([0-9]{2})$").cast(pl.Int32)
     widened = date.str.head(-2) + (first_year + (year - first_year) % 100).cast(pl.String)
-    dotted = pl.col("date").str.contains(".", literal=True)  # nobody writes 12.31.2024
-    parts = parts.with_columns(date=pl.coalesce(widened, date), day_first=dotted | day_first)
+    parts = parts.with_columns(date=pl.coalesce(widened, date))
     numbered = pl.when("day_first").then(_days("%d-%m-%Y")).otherwise(_days("%m-%d-%Y"))
     year_last = pl.coalesce(numbered, _days("%d-%b-%Y"), _days("%b-%d-%Y"))
-    days = pl.when(pl.col("date").str.contains("^[0-9]{4}")).then(_days("%Y-%m-%d")).otherwise(year_last)
+    days = pl.when(date.str.contains("^[0-9]{4}")).then(_days("%Y-%m-%d")).otherwise(year_last)
     found = parts.select(days + _time_of_day()).to_series()
     if date_format is None:
         return found

@@ -146,7 +146,7 @@ class SchemaReader:
 
     def _observe_typed(self, values: pl.Series, clues: Clues, batch: Batch) -> None:
         may_be_code = (batch.untyped or clues.has(Sign.CODE)) and not clues.has(Sign.AMOUNT)
-        if may_be_code and values.dtype.is_float() and any(map(_has_fractions, (values.head(SAMPLE), values))):
+        if may_be_code and values.dtype.is_float() and _has_fractions(values):
             clues.note(Sign.AMOUNT)
         if clues.kind or _is_empty(values):
             return
@@ -235,14 +235,14 @@ def _is_parsed(values: pl.Series, batch: Batch) -> bool:
 
 
 def _has_fractions(values: pl.Series) -> bool:
-    return bool((np.floor(numbers := values.to_numpy()) < numbers).any())
+    """The first few values usually show one, if any does."""
+    numbers = values.to_numpy()
+    return any((np.floor(part) < part).any() for part in (numbers[:SAMPLE], numbers))
 
 
 def _is_empty(values: pl.Series) -> bool:
-    if not values.dtype.is_float():
-        return not values.count()
-    numbers = values.to_numpy()
-    return all(map(math.isnan, numbers[:1])) and bool(np.isnan(numbers).all())
+    """Polars' least value is NaN only if all are."""
+    return not values.count() or (values.dtype.is_float() and math.isnan(values.min()))  # type: ignore[arg-type]
 
 
 def _followed(conventions: dict[Sign, Any], own: Collection[Sign], others: Collection[Sign]) -> Any:

@@ -57,10 +57,11 @@ class NumberTally:
         values = numbers.to_numpy()
         least, most = values.min(), values.max()
         if not (math.isfinite(least) and math.isfinite(most)):
-            refuse_infinite(numbers, batch)
             known = ~np.isnan(values)
             values, weights = values[known], weights[known] if len(weights) else weights
             least, most = values.min(initial=math.inf), values.max(initial=-math.inf)
+            if least == -math.inf or most == math.inf:
+                refuse_infinite(numbers, batch)
         self.present += len(values)
         self.weight += float(weights.sum()) if len(weights) else len(values)
         self.total += float((values * weights if len(weights) else values).sum())

@@ -142,7 +142,7 @@ def _parse_quickly(chunk: bytes, quotes: np.ndarray, dialect: Dialect, numeric: 
     names, separators = dialect.header.names, partial(_separators, chunk, quotes, dialect.separator)
     if numeric & dialect.whole and len(padded := _code_places(chunk, dialect.separator)):
         # Each row has one separator fewer than it has fields, so its first field and its last are counted alike.
-        fields = np.searchsorted(np.flatnonzero(separators()), padded)
+        _count_before(padded, separators(), fields := np.empty_like(padded))
         columns = set(np.flatnonzero(np.bincount(fields % max(1, len(names) - 1))).tolist())
         numeric -= {names[j] for j in columns | ({-1} if 0 in columns else set())}
     frame = _parse(chunk, dialect, numeric)
@@ -165,6 +165,16 @@ def _unmark_between(quotes: np.ndarray, marks: np.ndarray) -> None:
     for k in range(1, len(quotes), 2):
         for place in range(quotes[k - 1], quotes[k]):
             marks[place] = False
+
+
+@kernel
+def _count_before(places: np.ndarray, marks: np.ndarray, counts: np.ndarray) -> None:
+    start = count = 0
+    for k in range(len(places)):
+        between = marks[start : places[k]]
+        for j in range(len(between)):
+            count += between[j]
+        start, counts[k] = places[k], count
 
 
 def _code_places(chunk: bytes, separator: str) -> np.ndarray:
