@@ -24,7 +24,7 @@ _MOST_POINTS = 1_000_000
 _MILLISECONDS_A_DAY = 86_400_000
 
 
-class Grid:
+class TermGrid:
     """Its axes are the table's own columns, but for derived levels and for arithmetic on several columns."""
 
     def __init__(self, encoding: TableEncoding, spans: Sequence[TermSpan]) -> None:

@@ -10,7 +10,7 @@ import scipy.sparse
 from polyak.errors import InputError, check_level
 from polyak.features.dataset import Roles, TermSpan
 from polyak.features.encoding import TableEncoding
-from polyak.features.grids import Grid
+from polyak.features.grids import TermGrid
 from polyak.features.kernels.coordinates import as_matrix
 from polyak.io.block import Block
 from polyak.model.fitted import Fitted
@@ -53,7 +53,7 @@ def effect_of(
     """The sum is measured from its value at `base`. If `centred`, plain numbers are measured from their means."""
     check_level(level)
     columns = np.concatenate([np.asarray(term.span, np.intp) for term in terms])
-    grid = Grid(model.encoding, terms) if isinstance(model.encoding, TableEncoding) else None
+    grid = TermGrid(model.encoding, terms) if isinstance(model.encoding, TableEncoding) else None
     if at is not None:
         points, rows = _at(grid, terms, at)
     elif grid and grid.is_known:
@@ -73,7 +73,7 @@ def effect_of(
     return Effect(points, values)
 
 
-def _at(grid: Grid | None, terms: Sequence[TermSpan], values: Any) -> tuple[pl.DataFrame, Any]:
+def _at(grid: TermGrid | None, terms: Sequence[TermSpan], values: Any) -> tuple[pl.DataFrame, Any]:
     if grid:
         return grid.at(values)
     try:

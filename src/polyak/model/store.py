@@ -94,11 +94,16 @@ def check_field_types(restored: Any) -> None:
 
 def _check_types(model: Fitted) -> None:
     check_field_types(model)
-    if model.likelihood:
-        check_field_types(model.likelihood)
+    if sums := model.likelihood:
+        check_field_types(sums)
+        sizes = sums.observations, model.details.get("total_weight", model.rows)
+        if not (0 <= sums.deviance < np.inf and min(sizes) > 0 and np.array(sums.fingerprint, float).ndim == 1):
+            raise ValueError("the sums of its likelihood are impossible")
     if not all(isinstance(value, int | float) for value in model.details.values()):
         raise TypeError("a detail is not a number")
-    if not all(isinstance(text, str) for text in (*model.notes, *(name or "" for name in model.roles.values()))):
+    if not all(
+        isinstance(text, str) for text in (*model.notes, *(name for name in model.roles.values() if name is not None))
+    ):
         raise TypeError("a note or a column's name is not text")
 
 
