@@ -12,16 +12,9 @@ from sklearn import linear_model, svm
 from sklearn.datasets import load_svmlight_file
 from sklearn.metrics import log_loss
 from support import reference
+from support.families import FAMILIES
 
 import polyak
-
-FAMILIES = {
-    "squared": sm.families.Gaussian(),
-    "logistic": sm.families.Binomial(),
-    "poisson": sm.families.Poisson(),
-    "gamma": sm.families.Gamma(sm.families.links.Log()),
-    "tweedie": sm.families.Tweedie(var_power=1.5),
-}
 
 
 def design(frame, names):

@@ -8,17 +8,11 @@ import pandas as pd
 import pytest
 import scipy.sparse as sp
 import statsmodels.api as sm
+from support.families import FAMILIES
 
 import polyak
 from polyak.io import spool
 
-FAMILIES = {
-    "squared": sm.families.Gaussian(),
-    "logistic": sm.families.Binomial(),
-    "poisson": sm.families.Poisson(),
-    "gamma": sm.families.Gamma(sm.families.links.Log()),
-    "tweedie": sm.families.Tweedie(var_power=1.5),
-}
 # loss: file, separator, target, features
 TABLES = {
     "squared": ("california-housing.csv.gz", ",", "median_house_value", ["longitude", "population", "ocean_proximity"]),

@@ -5,20 +5,12 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy import stats
+from support.families import FAMILIES
 
 import polyak
 from polyak import InputError
-
-FAMILIES = {
-    "squared": sm.families.Gaussian(),
-    "logistic": sm.families.Binomial(),
-    "poisson": sm.families.Poisson(),
-    "gamma": sm.families.Gamma(sm.families.links.Log()),
-    "tweedie": sm.families.Tweedie(var_power=1.5),
-}
 
 
 @pytest.fixture(scope="module")
