@@ -15,7 +15,7 @@ from polyak.errors import InputError, UnseenLevelWarning, UnusualValueWarning
 from polyak.features.clues import count_kinds
 from polyak.features.columns import Column, Schema, Values, is_text, refuse_infinite
 from polyak.features.dataset import Roles
-from polyak.features.encoding import TableEncoding, number_matrix
+from polyak.features.encoding import TableEncoding
 from polyak.features.formula.variables import Variable, derive
 from polyak.features.levels import JOINT, factorise
 from polyak.features.roles import (
@@ -27,6 +27,7 @@ from polyak.features.roles import (
     with_columns,
 )
 from polyak.features.schema import SchemaReader
+from polyak.features.table_rows import encoded_rows, number_matrix
 from polyak.features.terms import UNSEEN
 from polyak.io.batch import Batch, listing
 from polyak.io.block import Block
@@ -57,7 +58,7 @@ def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Rol
         numbers = number_matrix([series[term.column] for term in encoding.numbers], batch.frame.height)
         complete = surprises.count(numbers, positions, series, batch)
         bags = [term.bags(series[term.column], schema[term.column]) for term in encoding.texts]
-        rows = encoding.rows(numbers, positions, bags, complete=complete)
+        rows = encoded_rows(encoding, numbers, positions, bags, complete=complete)
         yield _with_roles(rows, reader.roles, series, schema, batch, role_columns.rows)
     role_columns.finish()
     surprises.warn()

@@ -12,7 +12,8 @@ import numpy as np
 import polars as pl
 
 from polyak.features.dataset import Crossing
-from polyak.features.terms import Factor, Pair, Term
+from polyak.features.factors import Pair
+from polyak.features.terms import Factor, Term
 
 
 def crossings(spans: Iterable[tuple[Term, range]]) -> Iterator[Crossing]:

@@ -1,4 +1,4 @@
-"""The columns of a model fitted on a table: a schema and a list of terms, and the rows that they make."""
+"""The columns of a model fitted on a table: a schema and a list of terms."""
 
 import math
 from collections import Counter
@@ -10,24 +10,22 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import polars as pl
 
-from polyak.engine.rows import Coded, Dense, Rows, Sparse, frozen
+from polyak.engine.rows import frozen
 from polyak.errors import InputError
 from polyak.features import coding
 from polyak.features.columns import Column, Schema
 from polyak.features.dataset import Category, Crossing, Encoding, Gap, TermPrior, TermSpan
+from polyak.features.factors import Hashed, OneHot, Pair
 from polyak.features.formula.variables import Derived, Variable, derived_schema, quoted
 from polyak.features.levels import GAP, JOINT
+from polyak.features.product import Product
 from polyak.features.smooth.terms import Smooth, Spline
-from polyak.features.terms import UNSEEN, Factor, GapFlag, Hashed, Number, OneHot, Pair, PolyColumn, Product, Term
-from polyak.features.text.term import Words, side_by_side
-from polyak.features.text.tokens import Bags
+from polyak.features.terms import Factor, GapFlag, Number, PolyColumn, Term
+from polyak.features.text.term import Words
 from polyak.io.reading import Layout
 
 _FAR = 2  # fitted ranges beyond either end. New rows of a long-tailed column seldom get that far, but other units do.
-_BAND = 3000  # rows that stay in cache while their columns are read in turn; a power of two would collide there
-_BAND_VALUES, _LEAST_BAND = 100_000, 4096  # the same for the slots that they write, unless Python would then cost more
 
 # These are the terms that a model file may hold.
 AnyTerm = Number | PolyColumn | GapFlag | OneHot | Pair | Hashed | Product | Smooth | Spline | Words
@@ -93,6 +91,10 @@ class TableEncoding(Encoding):
     @cached_property
     def texts(self) -> list[Words]:
         return [term for term in self.terms if isinstance(term, Words)]
+
+    @cached_property
+    def without_text(self) -> "TableEncoding":
+        return replace(self, terms=self.terms[: -len(self.texts)])
 
     @cached_property
     def vocabularies(self) -> Sequence[range]:  # type: ignore[override]
@@ -182,49 +184,6 @@ class TableEncoding(Encoding):
         """Read labels as text, even from a file in which all happen to be digits."""
         return replace(self, target=Column("", "category", typed=True))
 
-    def rows(
-        self, numbers: np.ndarray, positions: Sequence[np.ndarray], bags: Sequence[Bags] = (), *, complete: bool
-    ) -> Rows:
-        """Make rows from a column for each of `numbers`, `complete` if free of NaN, and a position in each factor."""
-        if self.texts:
-            others = self._without_text
-            words = (term.rows(own) for term, own in zip(self.texts, bags, strict=True))
-            return side_by_side([others.compressed(*others.entries(numbers, positions)), *words])
-        if self.singles == len(self.terms):
-            return Dense(frozen(self._dense(numbers, complete)))
-        is_coded = self.singles + len(self.categories) == len(self.terms)
-        if not is_coded or any(position.min() == UNSEEN for position in positions):
-            return self.compressed(*self.entries(numbers, positions))
-        codes = np.empty((len(numbers), len(positions)), np.int32)
-        for k, category in enumerate(self.categories):
-            np.add(positions[k], category.start, out=codes[:, k])
-        return Coded(frozen(self._dense(numbers, complete)), frozen(codes.view(np.uint32)), self.width)
-
-    def entries(self, numbers: np.ndarray, positions: Sequence[np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
-        """Return the column, or `UNSEEN`, and the value in each slot of each row."""
-        slots = list(accumulate((term.slots for term in self.terms), initial=0))
-        columns, values = np.empty((len(numbers), slots[-1]), np.int32), np.empty((len(numbers), slots[-1]))
-        firsts, length = (
-            np.repeat(self.starts[:-1], np.diff(slots)),
-            max(_LEAST_BAND, _BAND_VALUES // max(slots[-1], 1)),
-        )
-        for band in (slice(start, start + length) for start in range(0, len(numbers), length)):
-            by_name, remaining = self._by_name(numbers[band]), (position[band] for position in positions)
-            columns[band], values[band, : self.singles] = firsts, self._dense(numbers[band], False)
-            for k, term in enumerate(self.terms[self.singles :], self.singles):
-                own = band, slice(slots[k], slots[k + 1])
-                term.write(by_name, [next(remaining) for _ in term.factors], columns[own], values[own])
-        return columns, values
-
-    def compressed(self, columns: np.ndarray, values: np.ndarray) -> Sparse:
-        """This is the only storage in which a row can lack a level, or hold something other than 1 in it."""
-        counts = np.full(len(columns), columns.shape[1])
-        if columns.min(initial=0) == UNSEEN:
-            stored = columns != UNSEEN
-            counts, columns, values = stored.sum(axis=1), columns[stored], values[stored]
-        starts = frozen(np.r_[0, np.cumsum(counts)], np.uint64)
-        return Sparse(frozen(values.ravel()), frozen(columns.ravel(), np.int32).view(np.uint32), starts, self.width)
-
     def to_state(self) -> dict[str, Any]:
         return {"kind": "table", **msgspec.to_builtins(self)}
 
@@ -255,33 +214,12 @@ class TableEncoding(Encoding):
     def __getstate__(self) -> dict[str, Any]:
         return vars(replace(self))  # without what is cached
 
-    @cached_property
-    def _without_text(self) -> "TableEncoding":
-        return replace(self, terms=self.terms[: -len(self.texts)])
-
     def _check_derived(self) -> None:
         if self.derived or self.response is not None:
             known = {column.name: column for column in self.roles} | dict(self.schema)
             found = derived_schema(filter(None, [*self.variables.values(), self.derived_target]), known)
             if any(found[column.name].kind != column.kind for column in self.derived):
                 raise ValueError("a derived column is not of the kind that its call gives")
-
-    def _dense(self, numbers: np.ndarray, complete: bool) -> np.ndarray:
-        """Evaluate the terms that have one column each."""
-        count, terms = numbers.shape[1] - len(self.hidden), self.terms[: self.singles]
-        if complete and len(terms) == count == numbers.shape[1]:
-            return numbers
-        dense, fills = np.empty((len(numbers), len(terms))), np.array([term.fill for term in self.numbers[:count]])
-        for start in range(0, len(numbers), _BAND):
-            band, out = numbers[start : start + _BAND], dense[start : start + _BAND]
-            out[:, :count], by_name = band[:, :count], self._by_name(band)
-            np.copyto(out[:, :count], fills, where=np.isnan(band[:, :count]))
-            for j, term in enumerate(terms[count:], count):
-                out[:, j] = term.values(by_name)
-        return dense
-
-    def _by_name(self, numbers: np.ndarray) -> dict[str, np.ndarray]:
-        return {term.column: values for term, values in zip(self.numbers, numbers.T, strict=True)}
 
     def _spans(self, kind: Any) -> list[tuple[Any, range]]:
         """List the terms of a kind, each with its columns."""
@@ -295,11 +233,3 @@ def _parsed(label: str) -> Variable:
     if not isinstance(found := variable(label), Derived) or found.name != label:
         raise InputError(f"{label!r:.200} does not derive a column")
     return found
-
-
-def number_matrix(columns: Sequence[pl.Series], size: int) -> np.ndarray:
-    """Put float64 columns side by side in C order, with NaN for gaps."""
-    matrix, vectors = np.empty((size, len(columns))), [values.to_numpy() for values in columns]
-    for start in range(0, size if vectors else 0, _BAND):
-        matrix[start : start + _BAND] = np.array([vector[start : start + _BAND] for vector in vectors]).T
-    return frozen(matrix)

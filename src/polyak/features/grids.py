@@ -13,10 +13,11 @@ from polyak.errors import InputError
 from polyak.features.columns import Column
 from polyak.features.dataset import Roles, TermSpan
 from polyak.features.encoding import TableEncoding
+from polyak.features.factors import OneHot, Pair
 from polyak.features.kernels.coordinates import as_matrix
 from polyak.features.levels import GAP, separated
 from polyak.features.load import encode
-from polyak.features.terms import Factor, GapFlag, OneHot, Pair
+from polyak.features.terms import Factor, GapFlag
 
 _POINTS = 101, 31, 9  # along each number, if there are one, two, or more
 _REFINEMENTS = 4  # each narrows the finest step up to fifty times, which resolves any tail

@@ -11,13 +11,16 @@ from polyak.engine.rows import Sparse, frozen
 from polyak.errors import InputError
 from polyak.features.columns import Column, refuse_infinite
 from polyak.features.dataset import Roles
-from polyak.features.encoding import TableEncoding, number_matrix
+from polyak.features.encoding import TableEncoding
+from polyak.features.factors import Hashed, OneHot
 from polyak.features.formula.variables import quoted
 from polyak.features.hashing import DistinctCount
+from polyak.features.identifiers import is_identifier, is_named_index, may_count_rows
 from polyak.features.levels import factorise
 from polyak.features.schema import SchemaReader
-from polyak.features.tallies import MOST_LEVELS, is_identifier, is_named_index, may_count_rows
-from polyak.features.terms import UNSEEN, GapFlag, Hashed, Number, OneHot
+from polyak.features.table_rows import compressed, entries, number_matrix
+from polyak.features.tallies import MOST_LEVELS
+from polyak.features.terms import UNSEEN, GapFlag, Number
 from polyak.io.batch import Batch
 from polyak.io.frames import to_frame
 from polyak.io.reading import Reading
@@ -157,13 +160,13 @@ class GrowingEncoder:
         positions = [
             f.positions(levels).take(codes) for f, (codes, levels) in zip(encoding.factors, parsed.factors, strict=True)
         ]
-        columns, values = encoding.entries(parsed.numbers, positions)
+        columns, values = entries(encoding, parsed.numbers, positions)
         count, unflagged = len(self.origin), np.isnan(parsed.numbers)
         unflagged[:, [gap.column for gap in encoding.gaps]] = False
         np.copyto(values[:, :count], self.means, where=unflagged)
         values[:, :count] = np.nan_to_num(values[:, :count] - self.origin)
         columns[:, count:][values[:, count:] == 0] = UNSEEN
-        rows = encoding.compressed(columns, values)
+        rows = compressed(encoding, columns, values)
         return rows._replace(columns=frozen(self.order[rows.columns], np.uint32))
 
     def layout(self) -> tuple[TableEncoding, np.ndarray, np.ndarray]:

@@ -16,12 +16,16 @@ from polyak.errors import InputError
 from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema
 from polyak.features.encoding import TableEncoding, storage_order
+from polyak.features.factors import Hashed, OneHot, crossed
+from polyak.features.feature_tallies import FeatureTallies
 from polyak.features.formula.algebra import Cross
 from polyak.features.formula.variables import Derived, TermFunction, Variable, quoted
+from polyak.features.identifiers import is_identifier, is_named_index
 from polyak.features.levels import GAP, in_order, one_spelling
+from polyak.features.product import Product
 from polyak.features.schema import SchemaReader, is_named_id
-from polyak.features.tallies import FeatureTallies, LevelTally, is_identifier, is_named_index
-from polyak.features.terms import Factor, GapFlag, Hashed, Number, OneHot, Product, crossed
+from polyak.features.tallies import LevelTally
+from polyak.features.terms import Factor, GapFlag, Number
 from polyak.features.text.call import Text
 from polyak.io.batch import listing
 

@@ -20,15 +20,17 @@ from polyak.errors import InputError
 from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema, Values, keys_of, refuse_infinite
 from polyak.features.dataset import Findings, ReadAgain, Roles
-from polyak.features.encoding import TableEncoding, number_matrix
+from polyak.features.encoding import TableEncoding
+from polyak.features.factors import Hashed, OneHot
+from polyak.features.feature_tallies import FeatureTallies, Key
 from polyak.features.formula.algebra import Formula
 from polyak.features.formula.variables import Derived, WrongKind, derive, derived_schema, quoted
 from polyak.features.levels import GAP, Vocabulary, factorise
 from polyak.features.proposal import found_levels, propose
 from polyak.features.roles import counted, numeric_roles, read_offsets, read_weights
 from polyak.features.schema import SchemaReader
-from polyak.features.tallies import MOST_LEVELS, FeatureTallies, Key, LevelTally
-from polyak.features.terms import Hashed, OneHot
+from polyak.features.table_rows import encoded_rows, number_matrix
+from polyak.features.tallies import MOST_LEVELS, LevelTally
 from polyak.features.text.call import Text
 from polyak.features.text.tokens import Bags
 from polyak.features.text.vocabulary import WordTally, count_again
@@ -182,7 +184,7 @@ class Survey:
             drafted, gaps = dict(zip(keys, codes, strict=True)), np.zeros(len(y), np.uint32)
             placed = [own.take(drafted.get(key, gaps)) for key, own in positions]
             bags = [self._bags(term.call, index, arrays) for term in encoding.texts]
-            rows = encoding.rows(numbers, placed, bags, complete=not encoding.gaps)
+            rows = encoded_rows(encoding, numbers, placed, bags, complete=not encoding.gaps)
             return Block(rows, y if recode is None else frozen(recode[y.astype(np.intp)], np.float64), weights, offsets)
 
         return finished
@@ -192,7 +194,7 @@ class Survey:
         encoding = found.encoding
         positions = [np.zeros(1, np.int32)] * len(encoding.factors)
         bags = [Bags.empty(1)] * len(encoding.texts)
-        blank = encoding.rows(np.zeros((1, len(encoding.numbers))), positions, bags, complete=True)
+        blank = encoded_rows(encoding, np.zeros((1, len(encoding.numbers))), positions, bags, complete=True)
         return blank.stored * found.rows + sum(sum(term.frequencies) for term in encoding.texts), blank
 
     def _bags(self, call: str, index: int, draft: Sequence[np.ndarray]) -> Bags:

@@ -103,7 +103,7 @@ def _class_numbers(target: np.ndarray, classes: np.ndarray) -> np.ndarray:
     labels = list(dict.fromkeys(target.tolist())) if distinct is None else distinct.tolist()
     strangers = [label for label in labels if label not in places and isinstance(label, str)]
     if strangers and classes.dtype.kind == "U":
-        from polyak.features.terms import OneHot  # which imports Polars
+        from polyak.features.factors import OneHot  # which imports Polars
 
         spellings = zip(strangers, map(OneHot("", levels=classes.tolist()).respell, strangers), strict=True)
         places |= {label: places[spelt] for label, spelt in spellings if spelt in places}

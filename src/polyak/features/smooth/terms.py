@@ -10,8 +10,9 @@ from msgspec import Struct
 
 from polyak.engine.jit import kernel
 from polyak.engine.rows import frozen
+from polyak.features.factors import Hashed, OneHot
 from polyak.features.smooth import splines
-from polyak.features.terms import Factor, Hashed, Labels, Numbers, OneHot, Term
+from polyak.features.terms import Factor, Labels, Numbers, Term
 
 
 class Axis(Struct, forbid_unknown_fields=True):

@@ -1,0 +1,129 @@
+"""The terms that have a column for each level: a category, a cross of categories, and either one hashed."""
+
+from collections import defaultdict
+from functools import cached_property
+from typing import Annotated
+
+import numpy as np
+import polars as pl
+from msgspec import Meta
+
+from polyak.features.columns import Column, Schema
+from polyak.features.hashing import MOST_HASH_BITS, buckets, hash_text
+from polyak.features.levels import GAP, JOINT, are_one_word, joined, separated
+from polyak.features.terms import UNSEEN, Factor, Keys
+
+
+class OneHot(Factor):
+    """A category."""
+
+    column: str
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.column,)
+
+    def keys(self, table: Keys) -> pl.Series:
+        return table[self.column]
+
+    def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
+        column, known = schema[self.column], self.places
+        if not known:
+            return column.levels(keys)
+        odd = {k: key for k, key in enumerate(keys.to_list()) if key == GAP or (key not in known and key is not None)}
+        levels = map(column.level, odd.values())
+        spelt = list(levels if column.declared else map(self.respell, levels))
+        return keys.fill_null(GAP).clone().scatter(list(odd), spelt) if odd else keys.fill_null(GAP)
+
+    def locate(self, keys: pl.Series, schema: Schema) -> np.ndarray:
+        """Nearly all keys are levels as they stand, so only the others are spelt."""
+        found = self.positions(keys.fill_null(GAP).to_list())
+        if len(
+            odd := np.flatnonzero((found == UNSEEN) & keys.is_not_null().to_numpy() | keys.eq_missing(GAP).to_numpy())
+        ):
+            found[odd] = super().locate(keys.gather(odd), schema)
+        return found
+
+    def respell(self, level: str) -> str:
+        """Match a tidy level to the one known level that differs from it only by an accident of typing."""
+        if level in self.places or len(alike := self._alike.get(level.lower(), [])) != 1:
+            return level
+        [(tidied, known)] = alike
+        return known if tidied == level or are_one_word([tidied, level]) else level
+
+    def grow(self, level: str, schema: Schema) -> str:
+        level = level if schema[self.column].declared else self.respell(level)
+        if level not in self.places:
+            self._alike[level.lower()].append((level, level))
+        return super().grow(level, schema)
+
+    @cached_property
+    def _alike(self) -> defaultdict[str, list[tuple[str, str]]]:
+        alike = defaultdict(list)
+        plain = Column(self.column, "category", na_values=()).levels(pl.Series(self.levels, dtype=pl.String))
+        for tidied, level in zip(plain.to_list(), self.levels, strict=True):
+            alike[tidied.lower()].append((tidied, level))
+        return alike
+
+
+class Pair(Factor):
+    """Categories crossed, with a level for each cell that occurs."""
+
+    left: OneHot
+    right: "OneHot | Pair"  # a pair, with no levels of its own, if there are more than two
+    pooled: bool = False  # whether the cells that hold a reference level share the one level `GAP`
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.left.columns + self.right.columns
+
+    @property
+    def parts(self) -> list[Factor]:
+        return [self.left, *self.right.parts]
+
+    def names(self) -> list[str]:
+        columns, name = self.columns, "{}={}".format
+        cells = ([part or "(missing)" for part in level.split(JOINT, len(columns) - 1)] for level in self.levels)
+        return [
+            ":".join(map(name, columns, cell)) if cell[1:] else name(":".join(columns), "(reference)") for cell in cells
+        ]
+
+    def keys(self, table: Keys) -> pl.Series:
+        return joined(part.keys(table) for part in self.parts)
+
+    def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
+        levels = joined(part.spell(own, schema) for part, own in self._split(keys))
+        return levels.set(pl.Series(self.at_reference(levels).sum(axis=0) > 0), GAP) if self.pooled else levels
+
+    def sort(self, levels: pl.Series) -> list[str]:
+        places = [part.positions(own.to_list()) for part, own in self._split(levels)]
+        return levels.gather(np.lexsort(places[::-1])).to_list()
+
+    def at_reference(self, levels: pl.Series) -> np.ndarray:
+        """Mark, for each of `parts`, the cells in which it has its reference level."""
+        return np.array([own.eq_missing(part.levels[0]).to_numpy() for part, own in self._split(levels)])
+
+    def _split(self, cells: pl.Series) -> "zip[tuple[Factor, pl.Series]]":
+        return zip(self.parts, separated(cells, len(self.columns)), strict=True)
+
+
+class Hashed(Factor):
+    """A category or a pair whose levels are put in buckets, so that any number of them fit in memory."""
+
+    inner: OneHot | Pair  # which has no levels
+    bits: Annotated[int, Meta(ge=1, le=MOST_HASH_BITS)]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.inner.columns
+
+    def keys(self, table: Keys) -> pl.Series:
+        return self.inner.keys(table)
+
+    def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
+        levels = self.inner.spell(keys, schema)
+        return buckets(levels, hash_text(levels), self.bits)
+
+
+def crossed(factors: list[OneHot]) -> OneHot | Pair:
+    return Pair(factors[0], crossed(factors[1:])) if factors[1:] else factors[0]
