@@ -127,9 +127,9 @@ def test_prose_is_text_by_default_and_only_its_words_are_shrunk(tmp_path):
     model = polyak.fit(frame, target="y")
     coef = dict(zip(model.names, model.coef, strict=True))
     assert model.formula == "y ~ x + shop + text(body)"
-    assert (max(model.names[4:], key=coef.get), min(model.names[4:], key=coef.get)) == ("body: good", "body: bad")
+    assert (max(model.names[3:], key=coef.get), min(model.names[3:], key=coef.get)) == ("body: good", "body: bad")
     residuals = frame["y"].to_numpy() - model.predict(frame)
-    assert abs(residuals @ frame["x"].to_numpy()) < 0.05 and coef["shop=a"] == 0
+    assert abs(residuals @ frame["x"].to_numpy()) < 0.05 and model.names[:3] == ["x", "shop=b", "shop=c"]
     assert np.std(new["y"].to_numpy() - model.predict(new)) < 0.6  # the words' effect has a deviation of 1
     np.testing.assert_allclose(polyak.fit(frame, formula=model.formula).coef, model.coef, atol=1e-9)
     np.testing.assert_allclose(polyak.fit(frame.sort("y"), target="y").coef, model.coef, atol=5e-3)

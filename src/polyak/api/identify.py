@@ -30,7 +30,8 @@ def identified_model(
     elif solution.objective <= monitor.goal.good_enough:
         separated = problem.movable
         notes.append("The classes are separable, so the unpenalised coefficients have no finite optimum.")
-    unlisted = ~(problem.movable | rank.aliased) & (problem.penalty.exempt.all() or problem.penalty.is_prior)
+    is_own = problem.penalty.is_prior or bool(problem.design.vocabularies)  # a penalty that some terms bring
+    unlisted = ~(problem.movable | rank.aliased) & (problem.penalty.exempt.all() or is_own)
     model = assemble(task, problem, solution, monitor, rank.to_user(solution.theta))
     model.references, model.aliased, model.separated = (
         marks[1:].nonzero()[0] for marks in (unlisted, rank.aliased, separated)
