@@ -93,7 +93,8 @@ class Smooth(Term):
         parts += [splines.evaluate(axis.knots, self.degree, numbers[axis.column]) for axis in self.axes]
         if len(parts) == 1:
             parts.append((np.zeros(len(values), np.int32), np.ones((1, len(values)))))
-        _multiply(*map(frozen, (*parts[0], *parts[1])), self.width // self.sizes[0], columns, values)
+        first_a, a, first_b, b = map(frozen, (*parts[0], *parts[1]))
+        _multiply(first_a, a, first_b, b, self.width // self.sizes[0], columns, values)
 
 
 class Spline(Smooth, kw_only=True):

@@ -65,7 +65,7 @@ class Bags(NamedTuple):
         return np.bincount(self.words, minlength=len(self.hashes))
 
 
-class Chunk(NamedTuple):
+class Tokenised(NamedTuple):
     """The bags of some documents, in which no hash is listed twice, with what it takes to spell their words."""
 
     bags: Bags
@@ -77,7 +77,7 @@ class Chunk(NamedTuple):
         return [text[start:stop] for start, stop in zip(*self.spans[picks].T.tolist(), strict=True)]
 
 
-def tokenise(values: pl.Series, column: Column, ngrams: int) -> Iterator[Chunk]:
+def tokenise(values: pl.Series, column: Column, ngrams: int) -> Iterator[Tokenised]:
     """Find the words of a column, and its phrases of up to `ngrams` words. A gap is a document with none."""
     text = as_text(values).fill_null("")
     sizes = text.str.len_bytes()
@@ -108,7 +108,7 @@ def _code_points(texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
     return np.frombuffer("".join(texts).encode("utf-32-le"), np.uint32), ends
 
 
-def _chunk(documents: list[str], ngrams: int) -> Chunk:
+def _chunk(documents: list[str], ngrams: int) -> Tokenised:
     points, ends = _code_points(documents)
     known = 0
     while (known := _next_unknown(points, _KINDS, known)) < len(points):
@@ -124,7 +124,7 @@ def _chunk(documents: list[str], ngrams: int) -> Chunk:
     distinct = _count(characters, tokens, ends, ngrams, slots, np.empty(most, np.int64), spans, bags)
     entries = bags.starts[-1]
     bags = Bags(bags.hashes[:distinct], words[:entries], counts[:entries], bags.starts)
-    return Chunk(bags, frozen(characters[:length]), spans[:distinct])
+    return Tokenised(bags, frozen(characters[:length]), spans[:distinct])
 
 
 def _kind(character: str) -> int:
