@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from polyak.engine.rows import Rows, Sparse
+from polyak.engine.rows import Rows
 from polyak.errors import InputError
 from polyak.io.source import Source
 
@@ -131,11 +131,7 @@ class Encoding(ABC):
 
     def lacks_level(self, rows: Rows) -> np.ndarray:
         """Mark the rows that have a level, or a pair of levels, that the fit never saw."""
-        if not (self.categories and isinstance(rows, Sparse)):
-            return np.zeros(rows.shape[0], bool)
-        edges = [edge for category in self.categories for edge in (category.start, category.stop)]
-        levels_before = np.r_[0, np.cumsum(np.searchsorted(edges, rows.columns, "right") % 2)]
-        return np.diff(levels_before[rows.starts]) < len(self.categories)
+        return np.zeros(rows.shape[0], bool)
 
 
 class Findings(NamedTuple):

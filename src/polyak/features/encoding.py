@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from polyak.engine.rows import frozen
+from polyak.engine.rows import Rows, Sparse, frozen
 from polyak.errors import InputError
 from polyak.features import coding
 from polyak.features.columns import Column, Schema
@@ -174,6 +174,15 @@ class TableEncoding(Encoding):
         left = "" if target is None else f"{self.written.get(target) or quoted(target)} "
         labels = dict.fromkeys(term.label(self.written) for term in self.terms if not isinstance(term, GapFlag))
         return f"{left}~ {' + '.join(labels) or '1'}{'' if intercept else ' - 1'}"
+
+    def lacks_level(self, rows: Rows) -> np.ndarray:
+        """A term with levels stores one entry in each row that it knows, and a smooth term's entries sum to 1."""
+        if not isinstance(rows, Sparse):
+            return super().lacks_level(rows)
+        widths = np.diff(self.starts)
+        smooth, keyed = np.array([(isinstance(term, Smooth), term.factor is not None) for term in self.terms]).T
+        shares = np.where(smooth.repeat(widths)[rows.columns], rows.values, keyed.repeat(widths)[rows.columns])
+        return np.rint(np.diff(np.r_[0, np.cumsum(shares, dtype=float)][rows.starts])) < np.sum(smooth | keyed)
 
     def with_fills(self, fills: Mapping[str, float]) -> "TableEncoding":
         """Fill the gaps of these columns with other values. Products keep the fills that they had."""

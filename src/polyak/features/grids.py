@@ -9,6 +9,7 @@ import numpy as np
 import polars as pl
 import scipy.sparse
 
+from polyak.engine.rows import Rows
 from polyak.errors import InputError
 from polyak.features.columns import Column
 from polyak.features.dataset import Roles, TermSpan
@@ -72,14 +73,15 @@ class TermGrid:
         frame = reduce(lambda a, b: a.join(b, how="cross", maintain_order="left_right"), parts).select(list(self.axes))
         return pl.DataFrame([_typed(values, self.axes[values.name]) for values in frame]), _encoded(self._plain, frame)
 
-    def at(self, values: Any) -> tuple[pl.DataFrame, scipy.sparse.csr_array]:
-        """The same for the user's points, in the table's own columns."""
+    def at(self, values: Any) -> tuple[pl.DataFrame, scipy.sparse.csr_array, np.ndarray]:
+        """The same for the user's points, in the table's own columns, and a mark for each that has an unseen level."""
         try:
-            frame = pl.DataFrame(values)
+            frame = pl.DataFrame(values, strict=False)
         except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
             raise InputError(f"the points must be a frame, or a mapping to values of one length: {error}") from None
-        rows = _encoded(self._raw, frame)
-        return frame.select(list(self._raw.schema)), rows
+        parts = _parts(self._raw, frame)
+        unseen = np.concatenate([self._raw.lacks_level(rows) for rows in parts])
+        return frame.select(list(self._raw.schema)), _stacked(parts), unseen
 
     def at_means(self) -> scipy.sparse.csr_array | None:
         """The one row in which each number has its mean, if the terms read only numbers."""
@@ -127,8 +129,15 @@ def _verbatim(column: Column) -> Column:
 
 
 def _encoded(encoding: TableEncoding, frame: pl.DataFrame) -> scipy.sparse.csr_array:
-    parts = [scipy.sparse.csr_array(as_matrix(block.rows)) for block, _ in encode(encoding, frame, Roles())]
-    return scipy.sparse.vstack(parts, format="csr")
+    return _stacked(_parts(encoding, frame))
+
+
+def _parts(encoding: TableEncoding, frame: pl.DataFrame) -> list[Rows]:
+    return [block.rows for block, _ in encode(encoding, frame, Roles())]
+
+
+def _stacked(parts: Sequence[Rows]) -> scipy.sparse.csr_array:
+    return scipy.sparse.vstack([scipy.sparse.csr_array(as_matrix(rows)) for rows in parts], format="csr")
 
 
 def _typed(values: pl.Series, kind: str) -> pl.Series:

@@ -54,14 +54,15 @@ def effect_of(
     check_level(level)
     columns = np.concatenate([np.asarray(term.span, np.intp) for term in terms])
     grid = TermGrid(model.encoding, terms) if isinstance(model.encoding, TableEncoding) else None
+    unseen = np.zeros(1, bool)
     if at is not None:
-        points, rows = _at(grid, terms, at)
+        points, rows, unseen = _at(grid, terms, at)
     elif grid and grid.is_known:
         points, rows = grid.points()
     else:  # there is nothing to run along, so each column is listed with its coefficient
         points = pl.DataFrame({"level": level_names(model, terms)})
         rows, centred = scipy.sparse.eye_array(len(columns), format="csr"), False
-    origin = None if base is None else _at(grid, terms, base)[1]
+    origin, unseen_origin = (None, False) if base is None else _at(grid, terms, base)[1:]
     if origin is not None and origin.shape[0] != 1:
         raise InputError(f"`relative_to` must be one point, not {origin.shape[0]}")
     if centred and grid and not any(term.label in model.shrinkage for term in terms):
@@ -69,16 +70,17 @@ def effect_of(
     if origin is not None:
         rows = rows - origin[np.zeros(rows.shape[0], np.intp)]
     values = _with_bounds(model, rows, columns, level)
+    np.copyto(values[1:], np.nan, where=unseen | unseen_origin)
     values[..., abs(rows) @ np.isin(columns, model.gap_columns) > 0] = np.nan  # levels that no complete row had
     return Effect(points, values)
 
 
-def _at(grid: TermGrid | None, terms: Sequence[TermSpan], values: Any) -> tuple[pl.DataFrame, Any]:
+def _at(grid: TermGrid | None, terms: Sequence[TermSpan], values: Any) -> tuple[pl.DataFrame, Any, np.ndarray]:
     if grid:
         return grid.at(values)
     try:
-        points = pl.DataFrame(values).select([term.label for term in terms])
-        return points, scipy.sparse.csr_array(points.cast(pl.Float64).to_numpy())
+        points = pl.DataFrame(values, strict=False).select([term.label for term in terms])
+        return points, scipy.sparse.csr_array(points.cast(pl.Float64).to_numpy()), np.zeros(1, bool)
     except (TypeError, ValueError, pl.exceptions.PolarsError):
         raise InputError(f"the points must map {', '.join(term.label for term in terms)} to numbers") from None
 
