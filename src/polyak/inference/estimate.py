@@ -129,6 +129,9 @@ class Estimate:
             scarcity = bread.response.T @ square_root(meat.scarcity)
             lone = np.vecdot(scarcity, scarcity) > 1 / LEAST_DF
             bars.withhold(self._padded(lone), Cause.ONE_CLUSTER if meat.kind == "cluster" else Cause.ONE_ROW)
+            for k, block in enumerate(self.blocks):  # nor can a term be tested if it lies mostly within clusters
+                if np.mean(bars.causes.ravel()[block.positions(self.free)] == Cause.ONE_CLUSTER) > 1 / 2:
+                    bars.block_p[k] = np.nan
             bars.bread = self._padded(bread.reported_root)
             bars.scarcity = self._padded(scarcity * np.sqrt(bread.variances)[:, None])
         if self.converged or sums.gradient is None or not (given := bars.stderr.ravel() > 0).any():
