@@ -191,3 +191,27 @@ def test_smooth_takes_a_matrix_through_an_estimator():
 def test_what_cannot_be_smoothed_is_refused_by_name(options, message):
     with pytest.raises(polyak.InputError, match=message):
         polyak.fit(table(200)[0], **options)
+
+
+@pytest.mark.filterwarnings("ignore::polyak.UnseenLevelWarning")
+@pytest.mark.parametrize("terms", ["re(g)", "s(x, g)", "s(x, by=g)", "x:g"])
+def test_a_level_that_the_fit_never_saw_gets_no_interval_from_any_term(terms):
+    model = polyak.fit(table(400)[0], formula=f"y ~ w + {terms}")
+    new = {"x": [0, 2.5, 0, 2.5], "w": [0, 1, 0, 1], "g": ["b", "b", "new", "new"]}
+    term, unseen = model.terms()["term"][-1], [False, False, True, True]
+    assert np.isnan(model.predict_interval(new)[:, 0]).tolist() == unseen
+    assert model.effects(term, at=new)["lower"].is_nan().to_list() == unseen
+    assert model.effects(term, relative_to={"x": 1, "g": "new"})["upper"].is_nan().all()
+
+
+def test_levels_within_clusters_cannot_be_tested_but_those_across_them_can():
+    rows = table(600)[0].assign(site=np.arange(600) % 20)
+    rows["y"] += rows.site % 3
+    shrinkage = polyak.fit(rows, formula="y ~ s(x) + re(g) + re(C(site))", cluster="site").shrinkage
+    assert np.isnan(shrinkage["re(C(site))"]["p"])
+    assert shrinkage["re(g)"]["p"] < 1e-3
+
+
+def test_a_stream_refuses_to_go_on_from_a_shrunk_category():
+    with pytest.raises(polyak.InputError, match="a stream cannot go on"):
+        polyak.Online("squared", start=polyak.fit(table(200)[0], formula="y ~ w + re(g)"))

@@ -90,7 +90,7 @@ class GrowingEncoder:
     @classmethod
     def after(cls, encoding: TableEncoding, rows: int = 1) -> "GrowingEncoder":
         """Go on from an encoding that was fitted on so many rows. Its columns are the solver's first, unshifted."""
-        if encoding.derived or encoding.hidden or encoding.response or encoding.texts:
+        if encoding.derived or encoding.hidden or encoding.response or encoding.texts or encoding.priors:
             raise InputError("a stream cannot go on from text, a formula's functions, or numbers only in crosses")
         unknown = (-np.inf, np.inf) if rows else (np.inf, -np.inf)
         tallies = np.array([(rows, rows * term.fill, *(term.extent or unknown)) for term in encoding.numbers], float)
