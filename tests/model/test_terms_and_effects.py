@@ -228,3 +228,14 @@ def test_the_effects_of_text_are_its_words(table):
         model.effects("note", at=rows.head(3))["effect"].to_list()
         == model.explain(rows.head(3))["text(note)"].to_list()
     )
+
+
+def test_a_cross_is_found_as_its_formula_wrote_it(table):
+    model = polyak.fit(table, formula="y ~ g * x")
+    assert model.effects("g:x").equals(model.effects("x:g"))
+
+
+def test_the_reference_of_an_exempt_category_is_no_parameter(table):
+    lasso = polyak.fit(table, formula="y ~ x + g", l1=1e-12, exempt=["g"])
+    assert lasso.terms()["df"].to_list() == [1, 2]
+    assert lasso.aic == pytest.approx(polyak.fit(table, formula="y ~ x + g").aic)

@@ -98,6 +98,8 @@ class Fitted:
     def column_df(self) -> np.ndarray:
         """Each encoded column's degrees of freedom: NaN under a ridge. A shrunk term's first column has them all."""
         counts = self.estimated * max(len(self.theta) - 1.0, 1.0)
+        if np.any(self.l1) or np.any(self.l2):  # then even the references of exempt terms are listed, at zero
+            counts *= self.theta[:, 1:].any(axis=0)
         counts = np.where(np.asarray(self.l1) > 0, np.count_nonzero(self.theta[:, 1:], axis=0), counts)
         counts[self.estimated & (np.asarray(self.l2) > 0)] = np.nan
         for term in self.encoding.term_spans() if self.shrinkage else ():

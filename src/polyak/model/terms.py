@@ -16,7 +16,7 @@ from polyak.model.wald import wald_test
 
 
 def find_terms(model: Fitted, wanted: Any, purpose: str) -> list[TermSpan]:
-    """Find terms by their labels, however those are spaced. A column's name stands for the terms that read only it."""
+    """Find terms by their labels, in any spacing or order. A column's name stands for the terms that read only it."""
     model.refuse_kernel(purpose)
     terms, names = model.encoding.term_spans(), [wanted] if isinstance(wanted, str) else wanted
     if not (isinstance(names, list | tuple) and names and all(isinstance(name, str) for name in names)):
@@ -32,8 +32,9 @@ def find_terms(model: Fitted, wanted: Any, purpose: str) -> list[TermSpan]:
     return [terms[k] for k in sorted(chosen)]
 
 
-def _bare(label: str) -> str:
-    return label.replace(" ", "").replace('"', "'")
+def _bare(label: str) -> list[str]:
+    """A cross is labelled with its numbers first, which need not be how its formula had it."""
+    return sorted(label.replace(" ", "").replace('"', "'").split(":"))
 
 
 def _flags_gaps(model: Fitted, term: TermSpan) -> bool:
