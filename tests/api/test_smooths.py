@@ -215,3 +215,13 @@ def test_levels_within_clusters_cannot_be_tested_but_those_across_them_can():
 def test_a_stream_refuses_to_go_on_from_a_shrunk_category():
     with pytest.raises(polyak.InputError, match="a stream cannot go on"):
         polyak.Online("squared", start=polyak.fit(table(200)[0], formula="y ~ w + re(g)"))
+
+
+def test_the_classical_test_of_noise_agrees_with_the_robust_one_where_the_model_holds():
+    rows, truth = table(2000)
+    rows["y"] = np.random.default_rng(1).poisson(np.exp(truth / 2))
+    rows["h"] = np.arange(2000) % 7
+    options = {"formula": "y ~ s(x) + w + g + s(z) + re(C(h))", "loss": "poisson"}
+    classical, robust = (polyak.fit(rows, inference=kind, **options).shrinkage for kind in ("classical", "robust"))
+    for term in ("s(z)", "re(C(h))"):
+        assert classical[term]["p"] == pytest.approx(robust[term]["p"], abs=0.06)

@@ -1,6 +1,6 @@
 """From sums over the rows to error bars, leaving out every interval that would not hold. All routes end here."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -111,7 +111,7 @@ class Estimate:
             most_df=float(min(meat.most_df, NORMAL_DF)),
             noise=float(trace) / (2 * sums.weight),
         )
-        bars.block_p = np.array([self._tested(block, bars, bread, sums) for block in self.blocks])
+        bars.block_p = np.array([self._tested(block, bars, bread, sums, meat) for block in self.blocks])
         for cause, directions in sorted(null.items()):
             bars.withhold(np.count_nonzero(directions, axis=1) > 0, cause)
         return self._judged(bars, sums, bread, meat, stderr / np.sqrt(bread.variances))
@@ -146,7 +146,9 @@ class Estimate:
     def _priors(self, sums: Sums) -> np.ndarray:
         return prior_sums(self.blocks, sums.weight, self.free.shape[1], self.scorer.outputs)
 
-    def _tested(self, block: QuadraticBlock, bars: ErrorBars, bread: Bread, sums: Sums) -> float:
+    def _tested(self, block: QuadraticBlock, bars: ErrorBars, bread: Bread, sums: Sums, meat: Meat) -> float:
+        if not isinstance(meat.matrix, np.ndarray):  # a classical covariance scales the prior by its own dispersion
+            block = replace(block, noise=(meat.matrix + self.rounding) / sums.weight)
         own = block.positions(self.free)
         inverse, root = bread.root[own - (self.free.size - len(bread.root))], bars.root[own]
         theta = self.scorer.theta.ravel()[own]
