@@ -225,3 +225,16 @@ def test_the_classical_test_of_noise_agrees_with_the_robust_one_where_the_model_
     classical, robust = (polyak.fit(rows, inference=kind, **options).shrinkage for kind in ("classical", "robust"))
     for term in ("s(z)", "re(C(h))"):
         assert classical[term]["p"] == pytest.approx(robust[term]["p"], abs=0.06)
+
+
+def test_the_band_of_a_faint_curve_does_not_collapse_with_its_estimate():
+    covered, at = [], np.linspace(0.2, 5.8, 15)
+    for seed in range(25):
+        rng = np.random.default_rng(seed)
+        x = rng.uniform(0, 6, 600)
+        band = polyak.fit({"x": x, "y": np.sin(x) + 3 * rng.normal(size=600)}, formula="y ~ s(x)").effects(
+            "x", at={"x": at}
+        )
+        truth = np.sin(at) - np.sin(x).mean()
+        covered.append((band["lower"].to_numpy() <= truth) & (truth <= band["upper"].to_numpy()))
+    assert np.mean(covered) > 0.8  # against under 0.6 if the chosen smoothness is taken for known

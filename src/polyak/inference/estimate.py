@@ -7,11 +7,12 @@ import numpy as np
 from polyak.inference.bread import Bread, square_root
 from polyak.inference.error_bars import LEAST_DF, NORMAL_DF, Cause, ErrorBars, Identified
 from polyak.inference.leverage import FEW_EVENTS, Leverage, Meat
-from polyak.inference.priors import p_value, prior_sums
+from polyak.inference.priors import doubts, p_value, prior_sums
 from polyak.inference.sums import TINY, Scorer, Sums, estimated
 from polyak.io.block import Block
 from polyak.io.source import add_up
 from polyak.objective.centring import Centring
+from polyak.objective.evidence import Evidence
 from polyak.objective.penalty import QuadraticBlock
 from polyak.objective.rows import DesignRows
 
@@ -92,6 +93,8 @@ class Estimate:
             root, trace = bread.reported_root @ whitened, np.vdot(whitened, whitened)
         else:
             root, trace = bread.reported_root * np.sqrt(meat.matrix + self.rounding), meat.matrix * bread.df
+        shrunk = [self._shrunk(block, root, bread, sums, meat) for block in self.blocks]
+        root = np.column_stack([root, *(doubt for _, doubt in shrunk)]) if shrunk else root
         stderr = np.sqrt(np.vecdot(root, root))
         if not np.isfinite(stderr).all():
             return _OVERFLOW
@@ -110,8 +113,8 @@ class Estimate:
             null=np.concatenate([np.empty((len(padded), 0)), *null.values()], axis=1),
             most_df=float(min(meat.most_df, NORMAL_DF)),
             noise=float(trace) / (2 * sums.weight),
+            block_p=np.array([p for p, _ in shrunk]),
         )
-        bars.block_p = np.array([self._tested(block, bars, bread, sums, meat) for block in self.blocks])
         for cause, directions in sorted(null.items()):
             bars.withhold(np.count_nonzero(directions, axis=1) > 0, cause)
         return self._judged(bars, sums, bread, meat, stderr / np.sqrt(bread.variances))
@@ -146,13 +149,17 @@ class Estimate:
     def _priors(self, sums: Sums) -> np.ndarray:
         return prior_sums(self.blocks, sums.weight, self.free.shape[1], self.scorer.outputs)
 
-    def _tested(self, block: QuadraticBlock, bars: ErrorBars, bread: Bread, sums: Sums, meat: Meat) -> float:
+    def _shrunk(
+        self, block: QuadraticBlock, root: np.ndarray, bread: Bread, sums: Sums, meat: Meat
+    ) -> tuple[float, np.ndarray]:
+        """Return a term's p-value, and the columns that the choice of its strength adds to the covariance's root."""
         if not isinstance(meat.matrix, np.ndarray):  # a classical covariance scales the prior by its own dispersion
             block = replace(block, noise=(meat.matrix + self.rounding) / sums.weight)
         own = block.positions(self.free)
-        inverse, root = bread.root[own - (self.free.size - len(bread.root))], bars.root[own]
-        theta = self.scorer.theta.ravel()[own]
-        return p_value(block, theta, sums.weight * inverse @ inverse.T, root @ root.T, bars.most_df)
+        inverse, root = (matrix[own - (self.free.size - len(root))] for matrix in (bread.root, root))
+        evidence = Evidence.of(block, sums.weight * inverse @ inverse.T, self.scorer.theta.ravel()[own])
+        p = p_value(block, evidence, root @ root.T, min(meat.most_df, NORMAL_DF))
+        return p, bread.reported_root @ (sums.weight * inverse.T @ doubts(block, evidence))
 
     def _ridge(self, sums: Sums) -> np.ndarray:
         return estimated(self.l2 * sums.weight * self.free)

@@ -12,6 +12,8 @@ from polyak.objective.evidence import Evidence
 from polyak.objective.penalty import QuadraticBlock
 
 _TESTED_DF = 5  # of the alternative; fixed, so that choosing the smoothness cannot flatter a term
+_NEGLIGIBLE = 0.05  # a share of a variance, which is not worth a column in its root
+_UNINFORMED = 1e-8  # the rows' share of the precision along an axis that other terms mimic, which moves no margin
 
 
 def prior_sums(blocks: Sequence[QuadraticBlock], weight: float, size: int, outputs: int) -> np.ndarray:
@@ -23,15 +25,31 @@ def prior_sums(blocks: Sequence[QuadraticBlock], weight: float, size: int, outpu
     return added if outputs == 1 else np.kron(np.eye(outputs)[None], added)
 
 
-def p_value(block: QuadraticBlock, theta: np.ndarray, inverse: np.ndarray, covariance: np.ndarray, df: float) -> float:
-    """Test that a term is zero, from its coefficients and its parts of the mean Hessian's inverse and the covariance.
+def doubts(block: QuadraticBlock, evidence: Evidence) -> np.ndarray:
+    """Return the axes along which other strengths would add variance, scaled by its square root.
+
+    A faint curve is often shrunk to a line or to zero, and a band that took this for known would shrink with it. So the
+    squared error is averaged over the strengths that the rows allow, with a flat prior on the term's deviation.
+    """
+    if not block.noise:
+        return evidence.axes[:, :0]
+    strengths = evidence.strengths()
+    likelihoods = evidence.log_likelihood(strengths, block.noise)
+    weights = np.exp(likelihoods - likelihoods.max()) / np.sqrt(strengths)
+    variances = 1 / (evidence.information + np.outer(strengths, evidence.prior))  # over those at the chosen strength
+    added = weights @ ((evidence.scores * (variances - 1)) ** 2 + block.noise * (variances - 1)) / weights.sum()
+    matters = (added > _NEGLIGIBLE * block.noise) & (evidence.information > _UNINFORMED)
+    return evidence.axes[:, matters] * np.sqrt(added[matters])
+
+
+def p_value(block: QuadraticBlock, evidence: Evidence, covariance: np.ndarray, df: float) -> float:
+    """Test that a term is zero, from what the rows say of it and its part of the covariance.
 
     The statistic sums the rows' squared scores, weighted to favour smooth directions. Its law is a weighted sum of
     chi-squares, which is matched in three moments (Pearson 1959). `df` is that of the covariance.
     """
     from scipy.special import fdtrc
 
-    evidence = Evidence.of(block, inverse, theta)
     strengths = evidence.strengths()
     strength = strengths[np.abs(evidence.degrees_of_freedom(strengths) - _TESTED_DF).argmin()]
     scale = 1 / np.sqrt(evidence.information + strength * evidence.prior)
