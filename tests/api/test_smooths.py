@@ -238,3 +238,16 @@ def test_the_band_of_a_faint_curve_does_not_collapse_with_its_estimate():
         truth = np.sin(at) - np.sin(x).mean()
         covered.append((band["lower"].to_numpy() <= truth) & (truth <= band["upper"].to_numpy()))
     assert np.mean(covered) > 0.8  # against under 0.6 if the chosen smoothness is taken for known
+
+
+@pytest.mark.parametrize(
+    ("written", "fitted"),
+    [
+        (". + s(x) + re(g)", "w + s(x) + re(g)"),
+        (". + s(x, by=g) + re(C(w))", "g + s(x, by=g) + re(C(w))"),
+        (". + x + s(x) + s(x, w)", "x + w + g + s(x) + s(x, w)"),
+    ],
+)
+def test_the_dot_does_not_bring_a_column_that_would_undo_its_shrinking(written, fitted):
+    rows = table(300)[0].drop(columns="z").round({"w": 0})
+    assert polyak.fit(rows, formula=f"y ~ {written}").formula == f"y ~ {fitted}"

@@ -70,6 +70,9 @@ class Formula:
     def terms(self, names: Iterable[str]) -> list[Cross]:
         """Multiply out, with these columns for the dot. As in R, terms of lower order come first."""
         terms = self._expand([(Named(name),) for name in names])
+        if replaced := {(variable.replaces,) for variable in self.stated if variable.replaces}:
+            replaced = replaced.difference(map(_key, self._expand([])))
+            terms = [cross for cross in terms if _key(cross) not in replaced]
         if self.restated:  # `. + C(x)` has x once
             by_name = {variable.name: variable for variable in self.restated.values()}
             renamed = ([self.restated.get(v.label) or by_name.get(v.name, v) for v in cross] for cross in terms)

@@ -94,7 +94,7 @@ def _tree(node: ast.expr, mentioned: list[str]) -> Tree:
         case ast.BinOp(left, operator, right) if type(operator) in _SYMBOLS:
             return Operation(_SYMBOLS[type(operator)], _tree(left, mentioned), _tree(right, mentioned))
         case ast.BoolOp(ast.Or()):
-            raise InputError("| is not supported: give each category after it as a term, as in y ~ x + C(g)")
+            raise InputError("| is not supported: write re(g) for random effects of g, or C(g) for fixed ones")
         case ast.Name() | ast.Call():
             mentioned += (found := _variable(node)).columns
             return [(found,)]

@@ -36,6 +36,7 @@ class Variable:
     reference: str | None = None
     is_truth = False  # whether it is sure to be true or false, whatever the table holds
     has_prior = False  # whether the fit chooses how far to shrink its terms
+    replaces: str | None = None  # the label of a term that the dot does not bring beside it
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ from msgspec import Meta
 
 from polyak.errors import InputError
 from polyak.features.columns import Schema, Values
+from polyak.features.formula.categories import AsCategory
 from polyak.features.formula.variables import TermFunction, Variable
 from polyak.features.smooth import splines
 from polyak.features.smooth.quantiles import Histogram
@@ -53,6 +54,7 @@ class SmoothCall(TermFunction):
         if (other := z or by) and other.name == x.name:
             raise InputError("its two columns must differ")
         self.x, self.z, self.by, self.k = x, z, by, k
+        self.replaces = None if z else x.label
 
     def tally(self) -> _Histograms:
         return _Histograms(variable.name for variable in self.arguments)
@@ -86,6 +88,7 @@ class ShrunkCall(TermFunction):
 
     def __init__(self, g: Variable) -> None:
         self.g = g
+        self.replaces = (g.arguments[0] if isinstance(g, AsCategory) else g).label
 
     def terms(self, mains: Mapping[str, Any], tally: None, notes: list[str]) -> list[Any]:
         if not mains[self.g.name].factor:
