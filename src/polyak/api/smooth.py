@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from heapq import heappop, heappush
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -29,9 +30,12 @@ _GLANCE_ROWS, _PAIR_ROWS = 5000, 100_000  # to see whether a number has more tha
 _WEEK, _YEAR = 7, 365  # days; a calendar term needs more than one turn of its cycle to be told from the trend
 _MOST_PAIRS, _MOST_COLUMNS = 12, 30  # the pairs that are added, and the strongest columns that they are sought among
 _MOST_PARAMETERS, _MOST_CELLS = 2000, 600  # in the whole model once it has pairs, and in one pair
-_BINS, _AXIS_CELLS = 8, 12  # along a number: when a pair is scored, and at most when it is fitted
-_LEAST_GAIN = 3.0  # in log marginal likelihood, which one pair of noise in a hundred reaches
+_AXIS_CELLS = 12  # along a number, at most
+_LEAST_GAIN = 2.0  # in log marginal likelihood; a pair of noise that reaches it is shrunk to little
 _PRIOR_ROWS = 4.0 ** np.arange(1, 7)  # the strengths, in rows a cell, at which a pair is scored
+_TAKEN = (
+    0.5  # of a chosen pair's effects; all would take the noise of its cells too, and so hide the pairs that overlap it
+)
 _ROUGH = 1e-4  # the tolerance of the fit whose residuals are searched
 _DAMPING = 0.01
 
@@ -62,7 +66,11 @@ def choose_formula(
     if len(variables) < 2:
         return stating(variables)
     with opened(stating(variables, inference=None, tol=_ROUGH, start=None)) as (task, progress):
-        return stating([*variables, *_helpful_pairs(task, fit(task, progress), variables)])
+        model = fit(task, progress)
+        return stating(
+            [*variables, *_helpful_pairs(task, model, variables)],
+            start=options.start if options.start is not None else model,
+        )
 
 
 def _main_terms(task: Task) -> dict[str, str]:
@@ -96,15 +104,23 @@ def _helpful_pairs(task: Task, model: Fitted, variables: dict[str, str]) -> list
     dispersion = np.vdot(slopes, slopes) / max(curvatures.sum(), 1e-300)
     mains = [_Main.of(span, rows, model) for span in model.encoding.term_spans() if span.label in variables]
     mains = sorted(filter(None, mains), key=lambda main: (-main.effect, main.label))[:_MOST_COLUMNS]
-    pairs = [(a, b) for a, b in combinations(mains, 2) if a.cells * b.cells <= _MOST_CELLS]
-    gains = [_gain(a, b, slopes, curvatures, dispersion) if dispersion > 0 else 0.0 for a, b in pairs]
     width = model.encoding.width - sum(map(len, model.encoding.vocabularies))
     chosen, room = list[str](), _MOST_PARAMETERS / problem.outputs - width
-    for k in np.argsort(gains)[::-1]:
-        a, b = pairs[k]
-        if gains[k] > _LEAST_GAIN and len(chosen) < _MOST_PAIRS and a.cells * b.cells <= room:
+    # A pair's gain falls as others take their share of the slopes, so only the best so far need be scored again.
+    queue = [(-np.inf, j, k) for j, k in combinations(range(len(mains)), 2)] * bool(dispersion > 0)
+    while queue and len(chosen) < _MOST_PAIRS:
+        _, j, k = heappop(queue)
+        a, b = mains[j], mains[k]
+        if a.cells * b.cells > min(room, _MOST_CELLS):
+            continue
+        cells = a.codes * (b.codes.max() + 1) + b.codes
+        gain, effects = _cell_effects(cells, slopes, curvatures, dispersion)
+        if gain > _LEAST_GAIN and queue and gain < -queue[0][0]:
+            heappush(queue, (-gain, j, k))
+        elif gain > _LEAST_GAIN:
             chosen.append(f"s({variables[a.label]}, {variables[b.label]})")
             room -= a.cells * b.cells
+            slopes -= _TAKEN * curvatures * effects[:, cells]
     return chosen
 
 
@@ -126,20 +142,22 @@ class _Main(NamedTuple):
         if isinstance(term, Number):
             codes, cells = places > places.min(), 2
         elif term.axes:
-            bins, cells = min(_BINS, term.width), min(_AXIS_CELLS, len(term.axes[0].knots))
+            bins, cells = min(_AXIS_CELLS, term.width), min(_AXIS_CELLS, len(term.axes[0].knots))
             codes = places * (bins / term.width)
         else:
             codes, cells = places, term.width
         return cls(span.label, codes.astype(np.intp), cells, float(shares.var()))
 
 
-def _gain(a: _Main, b: _Main, slopes: np.ndarray, curvatures: np.ndarray, dispersion: float) -> float:
-    """The log marginal likelihood of an independent effect in each cell, at the best of a few strengths."""
-    cells = a.codes * (b.codes.max() + 1) + b.codes
-    scores, information = (np.concatenate([np.bincount(cells, own) for own in sums]) for sums in (slopes, curvatures))
-    priors = _PRIOR_ROWS[:, None] * curvatures.mean()
+def _cell_effects(
+    cells: np.ndarray, slopes: np.ndarray, curvatures: np.ndarray, dispersion: float
+) -> tuple[float, np.ndarray]:
+    """The log marginal likelihood of an independent effect in each cell, at its best strength, and those effects."""
+    scores, information = (np.array([np.bincount(cells, own) for own in sums]) for sums in (slopes, curvatures))
+    priors = _PRIOR_ROWS[:, None, None] * information.sum() / curvatures.size
     precisions = information + priors
-    return float((scores**2 / (dispersion * precisions) + np.log(priors / precisions)).sum(axis=1).max() / 2)
+    gains = (scores**2 / (dispersion * precisions) + np.log(priors / precisions)).sum(axis=(1, 2)) / 2
+    return float(gains.max()), scores / precisions[gains.argmax()]
 
 
 def _calendar_parts(days: np.ndarray) -> Iterator[str]:

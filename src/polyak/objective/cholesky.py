@@ -40,6 +40,14 @@ class Cholesky:
             out[self.live] = self.scale * lapack.dtrtrs(self.root, rng.normal(size=len(self.live)), True, 1)[0]
         return out
 
+    def inverse(self, positions: np.ndarray) -> np.ndarray:
+        """These rows and columns of the inverse, for parameters that can move."""
+        among, lower = np.searchsorted(self.live, positions), np.tril(lapack.dpotri(self.root, lower=True)[0])
+        part = lower[among][:, among]
+        part = part + part.T
+        part.flat[:: len(part) + 1] /= 2
+        return part * self.scale[among] * self.scale[among, None]
+
     def solve(self, vector: np.ndarray) -> np.ndarray:
         out = np.zeros(len(vector))
         if len(self.live):

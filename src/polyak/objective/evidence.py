@@ -39,6 +39,10 @@ class Evidence(NamedTuple):
     def degrees_of_freedom(self, strength: float | np.ndarray) -> np.ndarray:
         return (self.information / (self.information + np.multiply.outer(strength, self.prior) + 1e-300)).sum(axis=-1)
 
+    def estimates(self, strengths: np.ndarray) -> np.ndarray:
+        """A row for each strength, with the optimum along each axis."""
+        return self.scores / (self.information + np.multiply.outer(strengths, self.prior) + 1e-300)
+
     def strengths(self) -> np.ndarray:
         """A grid of all that make a difference, on fixed rungs so that it does not depend on the present one."""
         informed = (self.information > _FLAT) & (self.prior > 0)

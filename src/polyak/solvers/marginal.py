@@ -9,11 +9,10 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from scipy.linalg import lapack
 
 from polyak.objective.cholesky import Cholesky
 from polyak.objective.evidence import Evidence
-from polyak.objective.penalty import Penalty
+from polyak.objective.penalty import Penalty, QuadraticBlock
 from polyak.objective.problem import Point, Problem
 from polyak.solvers.driver import Iterate, Solver, Stop, drive
 from polyak.solvers.line_search import Trial, search
@@ -24,7 +23,11 @@ Dispersion = Callable[[Problem, np.ndarray, float], float]  # from a problem, it
 
 _MOST_STEPS, _TRIALS = 25, 25
 _SETTLED = 0.05  # a gain in log likelihood, from a term's best strength or from a step, that is no longer worth having
-_BOLD_STEPS = 3  # after these, strengths move half way, or terms that can stand in for each other would keep swapping
+_TRIFLING = 0.005  # and one for which a strength is not even moved
+# In log odds or log means: how far a new strength may move a term, since the quadratic model holds no further, and the
+# largest deviation of a prior, since classes that a curve separates would take it to infinity.
+_REACH, _WIDEST_PRIOR = 2.0, 5.0
+_UNSEEN, _LARGEST_Z = 0.02, 3.0  # the rows' share of a direction's precision, and the z that is believed below it
 _CHEAP_ROUNDS = 3  # of choosing strengths on one Hessian, at most, while they cost less than a pass
 _LARGER_SAMPLE = 2  # than a descent's own, since here the Hessian decides more than the speed
 _LEAST_NOISE = 1e-12  # of the first dispersion, for targets that are fitted exactly
@@ -45,14 +48,18 @@ class _PerformanceIteration(Solver):
     def __init__(self, problem: Problem, monitor: Monitor, start: np.ndarray, dispersion: Dispersion) -> None:
         super().__init__(problem, monitor)
         self.model, self.start, self.dispersion = NewtonModel(problem, thorough=True), start, dispersion
-        self.model.sample_size, self.model.single = _LARGER_SAMPLE * self.model.sample_size, False
-        self.df = 1.0
+        self.df, self.has_log_scale = 1.0, problem.loss.can_separate or problem.loss.log_link
+        # Without such a scale, nothing would bound the harm that a poor sample can do.
+        self.model.sample_size = (
+            _LARGER_SAMPLE * self.model.sample_size if self.has_log_scale else 4 * problem.design.size
+        )
+        self.model.single = False
 
     def iterates(self) -> Iterator[Iterate]:
         model, point, hessian, first = self.model, self._evaluate(self.start), None, 0.0
         if not np.isfinite(point.value):
             self.problem.design.check_finite()
-        for count in range(_MOST_STEPS):
+        for _ in range(_MOST_STEPS):
             if hessian is None or not (self.problem.loss.quadratic and model.exact):
                 hessian = model.measure_hessian(point)[0]
             first = first or self.dispersion(self.problem, point.theta, 1.0) or 1.0
@@ -63,7 +70,7 @@ class _PerformanceIteration(Solver):
                 ahead = point.theta + newton[1] * self.problem.loss.quadratic
                 dispersion = max(self.dispersion(self.problem, ahead, self.df), _LEAST_NOISE * first)
                 noise = dispersion / self.problem.design.weight
-                gain = self._choose(newton[0], point.theta + newton[1], noise, 1.0 if count < _BOLD_STEPS else 0.5)
+                gain = self._choose(newton[0], point.theta.ravel(), (point.theta + newton[1]).ravel(), noise)
                 newton = self._newton(hessian, slopes, point.theta)
                 if gain <= _SETTLED:
                     break
@@ -98,22 +105,45 @@ class _PerformanceIteration(Solver):
             self.model.factor = factor
         return factor, -factor.solve((slopes + penalty.gradient(theta)).ravel()).reshape(theta.shape)
 
-    def _choose(self, factor: Cholesky, optimum: np.ndarray, noise: float, share: float) -> float:
-        """Move each strength this share of the way to its best, and return the most that any one's best would gain."""
-        problem, blocks, gain = self.problem, [], 0.0
-        root = np.zeros((factor.size, len(factor.live)))
-        root[factor.live] = np.tril(lapack.dtrtri(factor.root, lower=True)[0]).T * factor.scale[:, None]
+    def _choose(self, factor: Cholesky, current: np.ndarray, optimum: np.ndarray, noise: float) -> float:
+        """Give each block in turn its best strength, and return the most that any one gained.
+
+        Each sees the moves before it, by Woodbury's identity. Terms that can stand in for each other would otherwise
+        keep swapping.
+        """
+        problem, blocks, most = self.problem, [], 0.0
+        positions = [block.positions(problem.free) for block in problem.penalty.blocks]
+        order = np.concatenate(positions)
+        inverse, theta = factor.inverse(order), optimum[order]
         self.df = float(len(factor.live))
-        for block in problem.penalty.blocks:
-            own = block.positions(problem.free)
-            evidence = Evidence.of(block, root[own] @ root[own].T, optimum.ravel()[own])
-            strengths = np.r_[evidence.strengths(), block.strength]
-            likelihoods = evidence.log_likelihood(strengths, noise)
-            best = int(likelihoods[:-1].argmax())
-            strength = float(strengths[best] ** share * block.strength ** (1 - share))
-            gain = max(gain, float(likelihoods[best] - likelihoods[-1]))
-            df = float(evidence.degrees_of_freedom(strength))
+        for block, own in zip(problem.penalty.blocks, positions, strict=True):
+            size = len(own)
+            evidence = Evidence.of(block, inverse[:size, :size], theta[:size])
+            strength, gain = self._best(block, evidence, inverse[:size, :size] @ evidence.axes, current[own], noise)
+            links, inverse, theta = inverse[size:, :size], inverse[size:, size:], theta[size:]
+            if strength != block.strength:
+                links, added = links @ evidence.axes, (strength - block.strength) * evidence.prior
+                pulls = links * (added / (evidence.information + strength * evidence.prior + 1e-300))
+                inverse -= pulls @ links.T
+                theta -= pulls @ evidence.scores
+            df, most = float(evidence.degrees_of_freedom(strength)), max(most, gain)
             blocks.append(replace(block, strength=strength, df=df, noise=noise))
-            self.df -= len(own) - df
+            self.df -= size - df
         self.model.problem = self.problem = replace(problem, penalty=replace(problem.penalty, blocks=tuple(blocks)))
-        return gain
+        return most
+
+    def _best(
+        self, block: QuadraticBlock, evidence: Evidence, directions: np.ndarray, current: np.ndarray, noise: float
+    ) -> tuple[float, float]:
+        """One block's best strength, and its gain in log likelihood. `directions` turn estimates into parameters."""
+        if not self.model.exact:  # a large score with next to no information comes from rows that the sample lacks
+            least = np.minimum(evidence.scores**2 / (noise * _LARGEST_Z**2), _UNSEEN)
+            evidence = evidence._replace(information=np.maximum(evidence.information, least))
+        strengths = np.r_[evidence.strengths(), block.strength]
+        likelihoods = evidence.log_likelihood(strengths, noise)
+        if self.has_log_scale:
+            moves = np.abs(evidence.estimates(strengths) @ directions.T - current).max(axis=1)
+            too_weak = strengths < min(noise / _WIDEST_PRIOR**2, block.strength)
+            likelihoods[too_weak | (moves > max(_REACH, moves[-1]))] = -np.inf
+        gain = float(likelihoods.max() - likelihoods[-1])
+        return float(strengths[likelihoods.argmax()]) if gain > _TRIFLING else block.strength, gain
