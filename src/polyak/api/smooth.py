@@ -33,9 +33,7 @@ _MOST_PARAMETERS, _MOST_CELLS = 2000, 600  # in the whole model once it has pair
 _AXIS_CELLS = 12  # along a number, at most
 _LEAST_GAIN = 2.0  # in log marginal likelihood; a pair of noise that reaches it is shrunk to little
 _PRIOR_ROWS = 4.0 ** np.arange(1, 7)  # the strengths, in rows a cell, at which a pair is scored
-_TAKEN = (
-    0.5  # of a chosen pair's effects; all would take the noise of its cells too, and so hide the pairs that overlap it
-)
+_TAKEN = 0.5  # of a chosen pair's effects; all would take its cells' noise too, and hide the pairs that overlap it
 _ROUGH = 1e-4  # the tolerance of the fit whose residuals are searched
 _DAMPING = 0.01
 
@@ -67,10 +65,8 @@ def choose_formula(
         return stating(variables)
     with opened(stating(variables, inference=None, tol=_ROUGH, start=None)) as (task, progress):
         model = fit(task, progress)
-        return stating(
-            [*variables, *_helpful_pairs(task, model, variables)],
-            start=options.start if options.start is not None else model,
-        )
+        start = model if options.start is None else options.start
+        return stating([*variables, *_helpful_pairs(task, model, variables)], start=start)
 
 
 def _main_terms(task: Task) -> dict[str, str]:
@@ -102,8 +98,8 @@ def _helpful_pairs(task: Task, model: Fitted, variables: dict[str, str]) -> list
     )
     slopes, curvatures = terms[SLOPE] * rows.weights, terms[CURVATURE] * rows.weights
     dispersion = np.vdot(slopes, slopes) / max(curvatures.sum(), 1e-300)
-    mains = [_Main.of(span, rows, model) for span in model.encoding.term_spans() if span.label in variables]
-    mains = sorted(filter(None, mains), key=lambda main: (-main.effect, main.label))[:_MOST_COLUMNS]
+    found = [_Main.of(span, rows, model) for span in model.encoding.term_spans() if span.label in variables]
+    mains = sorted(filter(None, found), key=lambda main: (-main.effect, main.label))[:_MOST_COLUMNS]
     width = model.encoding.width - sum(map(len, model.encoding.vocabularies))
     chosen, room = list[str](), _MOST_PARAMETERS / problem.outputs - width
     # A pair's gain falls as others take their share of the slopes, so only the best so far need be scored again.

@@ -50,10 +50,8 @@ class _PerformanceIteration(Solver):
         self.model, self.start, self.dispersion = NewtonModel(problem, thorough=True), start, dispersion
         self.df, self.has_log_scale = 1.0, problem.loss.can_separate or problem.loss.log_link
         # Without such a scale, nothing would bound the harm that a poor sample can do.
-        self.model.sample_size = (
-            _LARGER_SAMPLE * self.model.sample_size if self.has_log_scale else 4 * problem.design.size
-        )
-        self.model.single = False
+        rows = _LARGER_SAMPLE * self.model.sample_size if self.has_log_scale else 4 * problem.design.size
+        self.model.sample_size, self.model.single = rows, False
 
     def iterates(self) -> Iterator[Iterate]:
         model, point, hessian, first = self.model, self._evaluate(self.start), None, 0.0
