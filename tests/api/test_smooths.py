@@ -174,9 +174,25 @@ def test_smooth_takes_a_matrix_through_an_estimator():
     assert Regressor(smooth=True).fit(X[:1500], y[:1500]).score(X[1500:], y[1500:]) > 0.99
 
 
+def test_smooth_takes_clusters():
+    rows = table()[0].assign(site=np.arange(1500) // 15)
+    model = polyak.fit(rows, target="y", smooth=True, cluster="site")
+    assert "site" not in model.formula
+    assert model.shrinkage["s(x)"]["p"] < 1e-6
+
+
+def test_a_curve_that_separates_the_classes_stays_moderate():
+    rows = table()[0]
+    model = polyak.fit(rows.assign(y=(rows.x > 2) & (rows.x < 4)), formula="y ~ s(x)")
+    chances = model.predict_proba(pd.DataFrame({"x": [1.0, 3.0, 5.0]}))[:, 1]
+    assert model.converged
+    np.testing.assert_allclose(chances, [0, 1, 0], atol=0.01)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"target": "y", "smooth": True, "intercept": False}, "leave the level to the intercept"),
         ({"formula": "y ~ s(g)"}, r"re\(g\)"),
         ({"formula": "y ~ re(x)"}, r"re\(C\(x\)\)"),
         ({"formula": "y ~ s(x, by=w)"}, "must be a category"),

@@ -56,6 +56,7 @@ CONFLICTS = (
     Conflict(['weight_kind="frequency"'], _SCALING, "random scaling sees each row as one draw"),
     Conflict(["`start`", "`passes` above 1"], _SCALING, "random scaling holds only if no row is reused"),
     # Smooths
+    Conflict(["intercept=False"], ["`smooth`"], "its terms have a mean of zero, and leave the level to the intercept"),
     Conflict(
         ["`formula`", "`interactions`"], ["`smooth`"], "it writes the formula itself; edit `model.formula` instead"
     ),
@@ -109,6 +110,8 @@ def _traits(given: Mapping[str, Any], face: Face) -> Iterator[str]:
         yield f"{name}=None" if value is None else f"`{name}`"
         if isinstance(value, str):
             yield f'{name}="{value}"'
+        elif isinstance(value, bool):
+            yield f"{name}={value}"
         elif isinstance(value, Real):
             yield f"{name}={float(value):g}"
         elif value is not None and name in ("l1", "l2"):

@@ -63,7 +63,7 @@ def choose_formula(
 
     if len(variables) < 2:
         return stating(variables)
-    with opened(stating(variables, inference=None, tol=_ROUGH, start=None)) as (task, progress):
+    with opened(stating(variables, inference=None, cluster=None, tol=_ROUGH, start=None)) as (task, progress):
         model = fit(task, progress)
         start = model if options.start is None else options.start
         return stating([*variables, *_helpful_pairs(task, model, variables)], start=start)

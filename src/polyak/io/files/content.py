@@ -100,6 +100,19 @@ class Content:
             raise InputError(f"{self.name} must be unpacked first: {error}") from None
 
 
+class _Pipe(io.RawIOBase):
+    """Comes back to Python between the pieces of a long read, or a Ctrl-C between two would wait for the last."""
+
+    def __init__(self, stream: io.BufferedReader) -> None:
+        self._stream = stream
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        return self._stream.readinto1(buffer)
+
+
 @contextmanager
 def opened(path: str) -> Iterator[Content]:
     """Open a file or standard input. Failures to read it, now or inside the block, are reported under its name."""
@@ -107,7 +120,8 @@ def opened(path: str) -> Iterator[Content]:
     with ExitStack() as stack:
         try:
             raw: Any = sys.stdin.buffer if path == STDIN else stack.enter_context(Path(path).open("rb"))
-            yield Content(name, raw, size_of(path), stack)
+            size = size_of(path)
+            yield Content(name, raw if size else io.BufferedReader(_Pipe(raw)), size, stack)
         except EOFError:
             raise InputError(f"{name} is truncated: the archive ends before its data does") from None
         except UnicodeError as error:
