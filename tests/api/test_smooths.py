@@ -184,7 +184,7 @@ def test_smooth_takes_clusters():
 def test_a_curve_that_separates_the_classes_stays_moderate():
     rows = table()[0]
     model = polyak.fit(rows.assign(y=(rows.x > 2) & (rows.x < 4)), formula="y ~ s(x)")
-    chances = model.predict_proba(pd.DataFrame({"x": [1.0, 3.0, 5.0]}))[:, 1]
+    chances = model.predict(pd.DataFrame({"x": [1.0, 3.0, 5.0]}))
     assert model.converged
     np.testing.assert_allclose(chances, [0, 1, 0], atol=0.01)
 
