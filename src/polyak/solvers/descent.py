@@ -160,7 +160,7 @@ class Descent(Solver):
 
     def _lands(self, proposal: Proposal, allowance: float) -> bool:
         """Whether the step is sure to end well within the allowance, which will shrink with the objective."""
-        left = max(1 - proposal.fall / self.objective, 0)
+        left = min(max(1 - proposal.fall / self.objective, 0), 1)
         return proposal.gap_after <= _SURE_LANDING * allowance * left**2
 
     def _land(self, proposal: Proposal, at: Iterate) -> Iterate:
