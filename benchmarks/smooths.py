@@ -135,7 +135,7 @@ TABLES = {
     "credit": from_r("modeldata", "credit_data", "Status"),
     "churn": from_r("modeldata", "mlc_churn", "churn"),
     "computers": from_r("Ecdat", "Computers", "price"),
-    "bike sharing": from_r("ISLR2", "Bikeshare", "bikers", "casual", "registered"),
+    "Ames": from_r("modeldata", "ames", "Sale_Price"),
 }
 
 
