@@ -174,6 +174,27 @@ def test_smooth_takes_a_matrix_through_an_estimator():
     assert Regressor(smooth=True).fit(X[:1500], y[:1500]).score(X[1500:], y[1500:]) > 0.99
 
 
+def test_many_terms_that_stand_in_for_each_other_settle():
+    rng = np.random.default_rng(0)
+    size = rng.lognormal(size=600)
+    rows = pd.DataFrame({f"x{j}": (size * rng.lognormal(0, 0.05, 600) * 4).round() for j in range(12)})
+    rows["y"] = 1e5 * (np.log(size) + 0.1 * rng.normal(size=600))
+    model = polyak.fit(rows[:500], target="y", smooth=True)
+    assert model.converged and model.passes < 20
+    assert np.std(model.predict(rows[500:]) - rows.y[500:]) < 0.2 * rows.y.std()
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + re(g)", "y ~ x + s(x, g)"])
+def test_missing_reaches_a_category_that_only_a_prior_uses(formula):
+    rows = table()[0]
+    rows.loc[:99, "g"] = None
+    with pytest.raises(polyak.InputError, match="gaps in g"):
+        polyak.fit(rows, formula=formula, missing="error")
+    dropped, complete = polyak.fit(rows, formula=formula, missing="drop"), polyak.fit(rows[100:], formula=formula)
+    assert dropped.rows == 1400
+    np.testing.assert_allclose(dropped.predict(rows[100:]), complete.predict(rows[100:]), atol=0.05)
+
+
 def test_smooth_takes_clusters():
     rows = table()[0].assign(site=np.arange(1500) // 15)
     model = polyak.fit(rows, target="y", smooth=True, cluster="site")

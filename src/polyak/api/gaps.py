@@ -108,6 +108,8 @@ def _pose_complete(dataset: Dataset, options: Options, marks: _Marks) -> Task:
         unused.update(levels[counts[levels] == 0].tolist())
         first = int(levels[counts[levels].astype(bool).argmax()])
         categories.append(replace(category, reference=first) if category.reference in unused else category)
+    for prior in dataset.encoding.priors:  # which holds an empty level at zero by itself
+        unused.difference_update(prior.span)
     design.categories, task.unused = categories, sorted(unused)
     return task
 

@@ -130,6 +130,9 @@ class TableEncoding(Encoding):
                 if any(GAP in part.places for part in factor.parts):
                     levels += [j for j, cell in zip(span, factor.levels, strict=True) if GAP in cell.split(JOINT)]
                 covered.update(factor.columns if term is factor else ())
+        for smooth, span in self._spans(Smooth):
+            if not covered.issuperset(name for group in smooth.groups for name in group.columns):
+                levels += [span[cell] for cell in smooth.cells_with_gaps()]
         return levels
 
     @cached_property

@@ -23,11 +23,15 @@ Dispersion = Callable[[Problem, np.ndarray, float], float]  # from a problem, it
 
 _MOST_STEPS, _TRIALS = 25, 25
 _SETTLED = 0.05  # a gain in log likelihood, from a term's best strength or from a step, that is no longer worth having
+_SETTLED_ON_SAMPLE = 0.3  # which leaves the best strength itself about this uncertain
 _TRIFLING = 0.005  # and one for which a strength is not even moved
 # In log odds or log means: how far a new strength may move a term, since the quadratic model holds no further, and the
 # largest deviation of a prior, since classes that a curve separates would take it to infinity.
 _REACH, _WIDEST_PRIOR = 2.0, 5.0
 _UNSEEN, _LARGEST_Z = 0.02, 3.0  # the rows' share of a direction's precision, and the z that is believed below it
+# Under a strong prior, the rows' information is a small difference, and so mostly rounding. These limit how far a
+# strength falls in one round, and how much of that fall the blocks after it see.
+_DEEPEST_FALL, _SEEN_FALL = 1e-7, 1e-3
 _CHEAP_ROUNDS = 3  # of choosing strengths on one Hessian, at most, while they cost less than a pass
 _LARGER_SAMPLE = 2  # than a descent's own, since here the Hessian decides more than the speed
 _LEAST_NOISE = 1e-12  # of the first dispersion, for targets that are fitted exactly
@@ -60,6 +64,7 @@ class _PerformanceIteration(Solver):
         for _ in range(_MOST_STEPS):
             if hessian is None or not (self.problem.loss.quadratic and model.exact):
                 hessian = model.measure_hessian(point)[0]
+            settled = _SETTLED if model.exact else _SETTLED_ON_SAMPLE
             first = first or self.dispersion(self.problem, point.theta, 1.0) or 1.0
             slopes = point.gradient - self.problem.penalty.gradient(point.theta)
             newton = self._newton(hessian, slopes, point.theta)
@@ -70,12 +75,12 @@ class _PerformanceIteration(Solver):
                 noise = dispersion / self.problem.design.weight
                 gain = self._choose(newton[0], point.theta.ravel(), (point.theta + newton[1]).ravel(), noise)
                 newton = self._newton(hessian, slopes, point.theta)
-                if gain <= _SETTLED:
+                if gain <= settled:
                     break
             penalty, step = self.problem.penalty, newton[1]
             value = point.mean_loss + penalty.value(point.theta)
             slope = float(np.vdot(slopes + penalty.gradient(point.theta), step))
-            gap, allowance = max(-slope / 2 / max(self.df, 1), gain * noise), _SETTLED * noise
+            gap, allowance = max(-slope / 2 / max(self.df, 1), gain * noise), settled * noise
             if gap <= allowance:
                 yield Iterate(point.theta + step, value + slope / 2, gap, allowance)
             if trial := search(partial(self._try, point.theta, step), value, slope, _TRIALS):
@@ -120,8 +125,8 @@ class _PerformanceIteration(Solver):
             strength, gain = self._best(block, evidence, inverse[:size, :size] @ evidence.axes, current[own], noise)
             links, inverse, theta = inverse[size:, :size], inverse[size:, size:], theta[size:]
             if strength != block.strength:
-                links, added = links @ evidence.axes, (strength - block.strength) * evidence.prior
-                pulls = links * (added / (evidence.information + strength * evidence.prior + 1e-300))
+                links, seen = links @ evidence.axes, max(strength, _SEEN_FALL * block.strength) * evidence.prior
+                pulls = links * ((seen - block.strength * evidence.prior) / (evidence.information + seen + 1e-300))
                 inverse -= pulls @ links.T
                 theta -= pulls @ evidence.scores
             df, most = float(evidence.degrees_of_freedom(strength)), max(most, gain)
@@ -137,7 +142,8 @@ class _PerformanceIteration(Solver):
         if not self.model.exact:  # a large score with next to no information comes from rows that the sample lacks
             least = np.minimum(evidence.scores**2 / (noise * _LARGEST_Z**2), _UNSEEN)
             evidence = evidence._replace(information=np.maximum(evidence.information, least))
-        strengths = np.r_[evidence.strengths(), block.strength]
+        strengths = evidence.strengths()
+        strengths = np.r_[strengths[strengths > _DEEPEST_FALL * block.strength], block.strength]
         likelihoods = evidence.log_likelihood(strengths, noise)
         if self.has_log_scale:
             moves = np.abs(evidence.estimates(strengths) @ directions.T - current).max(axis=1)

@@ -11,6 +11,7 @@ from msgspec import Struct
 from polyak.engine.jit import kernel
 from polyak.engine.rows import frozen
 from polyak.features.factors import Hashed, OneHot
+from polyak.features.levels import GAP
 from polyak.features.smooth import splines
 from polyak.features.terms import Factor, Labels, Numbers, Term
 
@@ -81,6 +82,10 @@ class Smooth(Term):
         if self.axes:
             return super().level_names()
         return [":".join(map(str, cell)) for cell in product(*(group.level_names() for group in self.groups))]
+
+    def cells_with_gaps(self) -> list[int]:
+        parts = [*(group.levels for group in self.groups), *map(range, self.sizes[len(self.groups) :])]
+        return [k for k, cell in enumerate(product(*parts)) if GAP in cell]
 
     def prior(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the precision of its coefficients, up to a factor, and the combinations that are held at zero."""
