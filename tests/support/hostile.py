@@ -99,12 +99,13 @@ def verdict(seed):
     best = reference.minimum(
         model.loss, X, y, model.theta, **shared, intercept=options["intercept"], lower=options.get("lower")
     )
+    null = reference.objective(model.loss, X, y, 0 * model.theta, **shared)
     if len(columns := model.separated):  # a prior holds these back, and the claim is that all the others are optimal
         others = X @ (model.theta[:, 1:] * ~np.isin(np.arange(X.shape[1]), columns)).T
         held = {"weights": shared["weights"], "offset": (others + np.reshape(shared["offset"], (-1, 1))).squeeze()}
         start = model.theta[:, np.r_[0, columns + 1]]
         ours = reference.minimum(model.loss, X[:, columns], y, start, **held, intercept=options["intercept"])
-    null = reference.objective(model.loss, X, y, 0 * model.theta, **shared)
+        ours -= 1e-13 * null  # two runs of the reference towards an optimum at infinity agree no better
     gap = (ours - best) / max(best, 1e-9 * null)
     noise = 2e-8 if model.loss.kinked else 1e-9  # of the reference: its solvers, and sums that it does not centre
     if gap > options.get("tol", 1e-6) + noise:

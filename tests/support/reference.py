@@ -102,14 +102,19 @@ def _split_lbfgs(smooth, start, lasso, lower):
         upper[1, :, 1:] = 0
     first = np.r_[np.maximum(start, 0), np.maximum(-start, 0)].ravel()
     options = {"maxiter": 300, "ftol": 1e-15, "gtol": 1e-14}
-    with np.errstate(all="ignore"):
-        found = optimize.minimize(both, first, jac=True, bounds=optimize.Bounds(0, upper.ravel()), options=options)
-    return np.fmin(both(found.x)[0], both(first)[0])
+    least, bounds = both(first)[0], optimize.Bounds(0, upper.ravel())
+    for _ in range(5):  # down an exponential tail its memory goes stale, and it stops early
+        with np.errstate(all="ignore"):
+            first = optimize.minimize(both, first, jac=True, bounds=bounds, options=options).x
+        before, least = least, np.fmin(both(first)[0], least)
+        if not least < before * (1 - 1e-4):
+            break
+    return least
 
 
 def _newton(loss, Z, y, shares, ridge, offset, smooth, theta):
     value, gradient = smooth(theta)
-    for _ in range(40):
+    for _ in range(200):
         hessian = (Z.T * shares * terms(loss, y, Z @ theta[0] + offset)[2]) @ Z + np.diag(ridge)
         size = np.sqrt(hessian.diagonal()) + 1e-150
         step = np.linalg.lstsq(hessian / size / size[:, None], gradient[0] / size, rcond=1e-13)[0] / size
@@ -138,7 +143,7 @@ def _kinked_minimum(loss, Z, y, shares, ridge, lasso, offset, start, lower):
     unit, order = max(best, 1e-9 * null), np.argsort(np.abs(residuals) / (np.abs(Z).sum(axis=1) + 1e-300))
     sizes = np.sqrt(shares @ Z**2 + ridge) + lasso
     per_move = np.divide(unit / (high - low).max(), sizes, out=np.zeros(len(sizes)), where=sizes > 0)
-    for count, stretch in ((3 * len(start) + 200, 1), (12 * len(start) + 800, 1), (len(y), 1), (len(y), 1e-3)):
+    for count, stretch in ((3 * len(start) + 200, 1), (12 * len(start) + 800, 1), (len(y), 1), (len(y), 1e-3), (len(y), 1e3)):
         near, slopes = order[:count], np.where(residuals > 0, high, low)
         slopes[near] = low[near]
         # The variables are the move, each near row's positive part, and each coefficient's magnitude, in units of 1.
