@@ -129,6 +129,7 @@ JOBS = {
     "hinge, a9a": lambda: fit(*ridge("a9a", "hinge", tol=1e-4)),
     "hinge, few rows": lambda: fit(*few_rows(), {"loss": "hinge", "l2": 1.0}),
     "quantile, flights": lambda: fit(*first(50_000, *problems.flight_delays()), {"loss": "quantile"}),
+    "quantile, 1,000 rows": lambda: fit(*first(1000, *problems.flight_delays()), {"loss": "quantile"}),
     "huber, flights": lambda: fit(*problems.flight_delays(), {"loss": "huber"}),
     "lasso, flights": lambda: fit(*problems.flight_delays(), {"l1": 0.1}),
     "lasso, logistic, imdb": lambda: fit(*problems.libsvm("imdb"), {"l1": 4e-5}),
@@ -180,7 +181,7 @@ SHORTCUTS = {
     "dual ascent": ({"plan._prefers_dual": never}, "hinge, (imdb|a9a)|one thread"),
     "row space": ({"row_space._MOST_ROWS": 0}, "more columns|few rows"),
     "working sets": ({"plan._LASSO_COLUMNS": np.inf}, "lasso, logistic"),
-    "interior points first": ({"plan._INTERIOR_ROWS": 0}, "quantile|hinge, a9a"),
+    "interior points first": ({"plan._INTERIOR_ROWS": 0}, "quantile, 1,000"),
     "compressed least squares": ({"sequence.compressed": never}, "path, (flights|wishart)"),
     "one Hessian along a path": ({"sequence._continues": never}, "path, (flights|wishart)"),
 }
