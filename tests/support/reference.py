@@ -143,7 +143,8 @@ def _kinked_minimum(loss, Z, y, shares, ridge, lasso, offset, start, lower):
     unit, order = max(best, 1e-9 * null), np.argsort(np.abs(residuals) / (np.abs(Z).sum(axis=1) + 1e-300))
     sizes = np.sqrt(shares @ Z**2 + ridge) + lasso
     per_move = np.divide(unit / (high - low).max(), sizes, out=np.zeros(len(sizes)), where=sizes > 0)
-    for count, stretch in ((3 * len(start) + 200, 1), (12 * len(start) + 800, 1), (len(y), 1), (len(y), 1e-3), (len(y), 1e3)):
+    whole = [(len(y), stretch) for stretch in (1, 1e-3, 1e3)]
+    for count, stretch in ((3 * len(start) + 200, 1), (12 * len(start) + 800, 1), *whole):
         near, slopes = order[:count], np.where(residuals > 0, high, low)
         slopes[near] = low[near]
         # The variables are the move, each near row's positive part, and each coefficient's magnitude, in units of 1.
