@@ -28,7 +28,6 @@ _TRIFLING = 0.005  # and one for which a strength is not even moved
 # In log odds or log means: how far a new strength may move a term, since the quadratic model holds no further, and the
 # largest deviation of a prior, since classes that a curve separates would take it to infinity.
 _REACH, _WIDEST_PRIOR = 2.0, 5.0
-_UNSEEN, _LARGEST_Z = 0.02, 3.0  # the rows' share of a direction's precision, and the z that is believed below it
 # Under a strong prior, the rows' information is a small difference, and so mostly rounding. These limit how far a
 # strength falls in one round, and how much of that fall the blocks after it see.
 _DEEPEST_FALL, _SEEN_FALL = 1e-7, 1e-3
@@ -139,9 +138,6 @@ class _PerformanceIteration(Solver):
         self, block: QuadraticBlock, evidence: Evidence, directions: np.ndarray, current: np.ndarray, noise: float
     ) -> tuple[float, float]:
         """One block's best strength, and its gain in log likelihood. `directions` turn estimates into parameters."""
-        if not self.model.exact:  # a large score with next to no information comes from rows that the sample lacks
-            least = np.minimum(evidence.scores**2 / (noise * _LARGEST_Z**2), _UNSEEN)
-            evidence = evidence._replace(information=np.maximum(evidence.information, least))
         strengths = evidence.strengths()
         strengths = np.r_[strengths[strengths > _DEEPEST_FALL * block.strength], block.strength]
         likelihoods = evidence.log_likelihood(strengths, noise)
