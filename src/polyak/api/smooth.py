@@ -23,6 +23,7 @@ from polyak.features.terms import Factor, GapFlag, Number
 from polyak.io.arrays import matrix_rows
 from polyak.io.read import can_reread, is_matrix
 from polyak.model.fitted import Fitted
+from polyak.objective.evidence import Evidence
 from polyak.objective.rows import DesignRows
 from polyak.solvers.smoothing import rounded
 
@@ -150,10 +151,10 @@ def _cell_effects(
 ) -> tuple[float, np.ndarray]:
     """The log marginal likelihood of an independent effect in each cell, at its best strength, and those effects."""
     scores, information = (np.array([np.bincount(cells, own) for own in sums]) for sums in (slopes, curvatures))
-    priors = _PRIOR_ROWS[:, None, None] * information.sum() / curvatures.size
-    precisions = information + priors
-    gains = (scores**2 / (dispersion * precisions) + np.log(priors / precisions)).sum(axis=(1, 2)) / 2
-    return float(gains.max()), scores / precisions[gains.argmax()]
+    a_row = np.full(scores.size, information.sum() / curvatures.size)
+    evidence = Evidence(np.empty(0), information.ravel(), a_row, scores.ravel())  # the cells are its axes already
+    gains = evidence.log_likelihood(_PRIOR_ROWS, dispersion)
+    return float(gains.max()), evidence.estimates(_PRIOR_ROWS)[gains.argmax()].reshape(scores.shape)
 
 
 def _calendar_parts(days: np.ndarray) -> Iterator[str]:

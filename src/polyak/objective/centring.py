@@ -22,9 +22,6 @@ class Centring:
     def centred_gradient(self, gradient: np.ndarray) -> np.ndarray:
         return self._with_slopes(np.subtract, gradient)
 
-    def uncentred_gradient(self, gradient: np.ndarray) -> np.ndarray:
-        return self._with_slopes(np.add, gradient)
-
     def _with_intercept(self, combine: np.ufunc, theta: np.ndarray) -> np.ndarray:
         if not self.moves:
             return theta

@@ -7,7 +7,7 @@ from scipy.linalg import eigh
 
 from polyak.objective.penalty import QuadraticBlock
 
-_FLAT = 1e-9  # the share of the most penalised direction's precision under which a direction has no prior
+_FLAT = 1e-9  # the rows' share of a direction's precision, under which they say nothing of it
 # Strengths run from the first multiple of where the roughest direction is half shrunk, to the second of the smoothest.
 _WEAKEST, _STRONGEST = 1e-3, 1e3
 _GRID_STEP = 0.1  # in the strength's logarithm, which changes no term's degrees of freedom by over 3%
@@ -37,11 +37,11 @@ class Evidence(NamedTuple):
         return cls(axes, np.maximum(1 - block.strength * prior, 0), prior, theta @ axes)
 
     def degrees_of_freedom(self, strength: float | np.ndarray) -> np.ndarray:
-        return (self.information / (self.information + np.multiply.outer(strength, self.prior) + 1e-300)).sum(axis=-1)
+        return (self.information / self._precisions(strength)).sum(axis=-1)
 
     def estimates(self, strengths: np.ndarray) -> np.ndarray:
         """A row for each strength, with the optimum along each axis."""
-        return self.scores / (self.information + np.multiply.outer(strengths, self.prior) + 1e-300)
+        return self.scores / self._precisions(strengths)
 
     def strengths(self) -> np.ndarray:
         """A grid of all that make a difference, on fixed rungs so that it does not depend on the present one."""
@@ -55,3 +55,6 @@ class Evidence(NamedTuple):
         priors = np.multiply.outer(strengths, self.prior) + 1e-300
         precisions = self.information + priors
         return (self.scores**2 / (noise * precisions) + np.log(priors / precisions)).sum(axis=-1) / 2
+
+    def _precisions(self, strengths: float | np.ndarray) -> np.ndarray:
+        return self.information + np.multiply.outer(strengths, self.prior) + 1e-300
