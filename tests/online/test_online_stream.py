@@ -42,7 +42,7 @@ def learnt(learner, data, y, cuts):
 
 @pytest.fixture(params=STREAMS)
 def stream(request, monkeypatch):
-    monkeypatch.setattr("polyak.api.online.choice.MOST_PARAMETERS", 40)
+    monkeypatch.setattr("polyak.solvers.stream.forms.MOST_PARAMETERS", 40)
     options, data, y = STREAMS[request.param]
     return lambda: polyak.Online("logistic", **options), data, y
 

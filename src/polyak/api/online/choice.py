@@ -8,11 +8,8 @@ from polyak.engine.loss import Loss, outputs
 from polyak.errors import InputError
 from polyak.io.block import Block
 from polyak.objective.penalty import Penalty
-from polyak.solvers.stream.diagonal import DiagonalCurvature
-from polyak.solvers.stream.full import MOST_PARAMETERS
-from polyak.solvers.stream.running import RunningFullCurvature
+from polyak.solvers.stream.forms import meets_columns_singly, new_solver, widened
 from polyak.solvers.stream.solver import StreamSolver
-from polyak.solvers.stream.textbook import TextbookSteps
 from polyak.solvers.textbook.settings import Method
 
 _SPARE = 4  # one spare column for this many saves a wide solver a copy at every new level
@@ -25,6 +22,7 @@ class SolverChoice:
     l1: float
     intercept: bool
     method: str | Method
+    half_life: float | str | None = None
 
     def free(self, width: int, references: slice = slice(0)) -> np.ndarray:
         """Unless a penalty or a textbook method makes them count, references and softmax's first class stay at 0."""
@@ -39,11 +37,7 @@ class SolverChoice:
     def solver(self, free: np.ndarray, centred: int) -> StreamSolver:
         """Return a solver that has yet to `begin` or `inherit`. Every row stores the first `centred` columns."""
         penalty = Penalty.of(free.shape[1] - 1, self.l2, self.l1)
-        if isinstance(self.method, Method):
-            return TextbookSteps.new(self.loss, penalty, free, method=self.method)
-        if self.method == "auto" and free.size <= MOST_PARAMETERS:
-            return RunningFullCurvature.new(self.loss, penalty, free)
-        return DiagonalCurvature.new(self.loss, penalty, free, centred=centred * self.intercept)
+        return new_solver(self.loss, penalty, free, centred * self.intercept, self.method, self.half_life)
 
     def learn_growing(self, solver: StreamSolver, block: Block, arrivals: np.ndarray, centred: int) -> StreamSolver:
         """Learn sparse rows whose last columns first appear in the rows `arrivals`. Return the solver that goes on."""
@@ -51,12 +45,10 @@ class SolverChoice:
         while start < block.size:
             later = arrivals[np.searchsorted(arrivals, start, "right") :]
             stop, needed = int(later[0]) if len(later) else block.size, width - len(later)
-            if isinstance(solver, RunningFullCurvature) and len(solver.free) * (needed + 1) > MOST_PARAMETERS:
-                solver = DiagonalCurvature.after(solver, centred * self.intercept)
-            if not isinstance(solver, RunningFullCurvature):  # only that must meet each column just as it comes
+            if not meets_columns_singly(solver, needed):
                 stop, needed = block.size, width + width // _SPARE * (width > solver.width)
             if needed > solver.width:
-                solver.widen(Penalty.of(needed, self.l2, self.l1))
+                solver = widened(solver, Penalty.of(needed, self.l2, self.l1), centred * self.intercept)
             part = block.between(start, stop)
             solver.learn(part._replace(rows=part.rows._replace(width=solver.width)))  # type: ignore[call-arg]
             start = stop

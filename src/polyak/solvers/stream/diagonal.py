@@ -81,6 +81,12 @@ class DiagonalCurvature(StreamSolver):
         self.extents = np.where(curvature[:, 1:].any(axis=0), np.inf, 0.0)
         self.sums, self.penalised, self.unit = known.centre * known.rows, known.weight, known.rows / known.weight
 
+    def knowledge(self) -> Knowledge:
+        variances, weight = self.beliefs[..., VARIANCE], float(self.totals[WEIGHT])
+        precision = np.divide(1, variances, out=np.zeros(variances.shape), where=variances > 0)
+        curvature = np.maximum(precision - self.penalised * self.penalty.l2, 0)
+        return Knowledge(self.theta.copy(), self.centre.copy(), curvature, self.rows, weight)
+
     def end_stage(self) -> None:
         means, variances, count = self.beliefs[:, 1:, MEAN], self.beliefs[:, 1:, VARIANCE], self.centred
         change = self.sums[:count] / self.rows - self.centre[:count]

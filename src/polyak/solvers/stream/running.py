@@ -12,13 +12,14 @@ from polyak.engine.threads import use_threads
 from polyak.io.block import Block
 from polyak.io.source import MemorySource
 from polyak.objective.design import Design
+from polyak.objective.hessian import Hessian
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Point
 from polyak.objective.rows import DesignRows
 from polyak.solvers.stream import tiles
-from polyak.solvers.stream.full import PILOT, SEPARATION_PRIOR, STAGE_SHARE, FullCurvature
+from polyak.solvers.stream.full import PILOT, SEPARATION_PRIOR, STAGE_SHARE, FullCurvature, round_kink
 from polyak.solvers.stream.solver import WEIGHT, Knowledge
-from polyak.solvers.stream.stage import Quadratic, StageProblem, StageResult
+from polyak.solvers.stream.stage import DAMPING, Quadratic, StageProblem, StageResult
 from polyak.solvers.stream.tiles import DIAGONAL, LASSO, MOVES, OFFSET, RIDGE, ROW_WEIGHT, SETTLED, TARGET, THETA
 from polyak.solvers.stream.units import inherited_units
 
@@ -85,6 +86,8 @@ class RunningFullCurvature(FullCurvature):
         super().inherit(known)
         self.solved = self.folded = known.rows
         self.anchor, self.centre, self.hessian = known.theta, known.centre, known.curvature
+        if self.hessian.shape == self.free.shape:
+            self.hessian = np.diag(self.hessian.ravel()).reshape(self.coupling.shape)
         # The rows' gradient is unknown, but it balanced the penalty's.
         self.gradient = -known.weight * (self.penalty.gradient(known.theta) + self.penalty.l1 * np.sign(known.theta))
         self.diagonal = np.einsum("kpkp->kp", self.hessian) + known.weight * self.penalty.diagonal
@@ -92,6 +95,13 @@ class RunningFullCurvature(FullCurvature):
         self.pilot_end = known.rows + 1 if known.rows > PILOT else PILOT
         self._precondition(self.past.hessian)
         self._make_room(self.held(), 1)
+
+    def knowledge(self) -> Knowledge:
+        hessian, weight = self.past.hessian, float(self.weight_and_loss[WEIGHT])
+        if (held := self.held()).size:
+            loss, held = round_kink(self.loss, held, self.noise, self.free.size / self.rows)
+            hessian = hessian + Hessian(loss, self.theta, damping=DAMPING).whole(DesignRows(held, self.centring))
+        return Knowledge(self.theta.copy(), self.centre.copy(), hessian.reshape(self.hessian.shape), self.rows, weight)
 
     def end_stage(self) -> None:
         self.totals, self.partial = self.weight_and_loss, np.zeros(2)

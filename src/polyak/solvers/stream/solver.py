@@ -13,6 +13,7 @@ from polyak.io.block import Block
 from polyak.objective.centring import Centring
 from polyak.objective.penalty import Penalty
 from polyak.objective.rows import block_margins
+from polyak.solvers.stream.row import OneRow
 
 WEIGHT, LOSS = range(2)
 FEW_VALUES = 4096  # for fewer, one NumPy call costs less than the dispatch of a compiled loop
@@ -95,6 +96,22 @@ class StreamSolver(ABC):
             self.rows, start = self.rows + count, start + count
             if self.rows == self.stage_end:
                 self.end_stage()
+
+    def learn_one(self, row: OneRow, y: float, weight: float = 1.0, offset: float = 0.0) -> None:
+        block = row.labelled(y, weight, offset)
+        self.learn(block._replace(rows=block.rows._replace(width=self.width)))  # type: ignore[call-arg]
+
+    def margins_one(self, row: OneRow) -> list[float]:
+        """Return x·w + b for each output."""
+        return block_margins(row.block, self.centring.uncentred(self.theta))[0].tolist()
+
+    def knowledge(self) -> Knowledge | None:
+        """Return what another solver could `inherit`, if this one measures its curvature."""
+        return None
+
+    def parts(self) -> list["StreamSolver"]:
+        """Return any solvers that it runs, and then itself."""
+        return [self]
 
     def end_stage(self) -> None:
         """Do the work that is too dear to do for every row, and set the end of the next stage."""

@@ -1,0 +1,35 @@
+"""One row at a time, in microseconds: its storage is reused, and its compiled loops are looked up once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from polyak.engine.rows import Sparse, frozen
+from polyak.io.block import Block
+
+_FIRST_ROOM = 64  # entries, which doubles whenever a row has more
+
+
+class OneRow:
+    """A sparse block of one row, which is overwritten in place. Solvers copy what they keep of it."""
+
+    def __init__(self, room: int = _FIRST_ROOM) -> None:
+        self._values, self._columns = np.zeros(room), np.zeros(room, np.uint32)
+        self._starts, self._notes = np.zeros(2, np.uint64), np.zeros((3, 1))
+        rows = Sparse(frozen(self._values), frozen(self._columns), frozen(self._starts), 0)
+        self.block = Block(rows, *map(frozen, self._notes))
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """A copy starts empty, as copied views would no longer share their memory."""
+        return OneRow, ()
+
+    def fill(self, columns: Sequence[int], values: Sequence[float]) -> None:
+        """The columns must be distinct and within the solver's width, and the values finite. Nothing checks this."""
+        if (count := len(columns)) > len(self._values):
+            OneRow.__init__(self, 2 * count)
+        self._columns[:count], self._values[:count], self._starts[1] = columns, values, count
+
+    def labelled(self, y: float, weight: float, offset: float) -> Block:
+        notes = self._notes
+        notes[0, 0], notes[1, 0], notes[2, 0] = y, weight, offset
+        return self.block
