@@ -27,7 +27,7 @@ def table(n=1500, seed=0, noise=0.5):
 @pytest.mark.parametrize("degree", [1, 2])
 def test_the_splines_are_scipys_and_stay_level_beyond_the_knots(degree):
     knots, x = [0.0, 0.1, 0.15, 2.0, 50.0], np.r_[np.random.default_rng(0).lognormal(0, 2, 200), -5, 0, 2, 50, np.nan]
-    first, values = splines.evaluate(knots, degree, x)
+    first, values = splines.basis("x", knots, degree).values({"x": x})
     ours = np.zeros((len(x), len(knots) + degree - 1))
     np.put_along_axis(ours, first[:, None] + np.arange(degree + 1), values.T, axis=1)
     theirs = BSpline.design_matrix(np.clip(x[:-1], 0, 50), np.pad(knots, degree, "edge"), degree).toarray()

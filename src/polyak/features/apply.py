@@ -2,7 +2,8 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from datetime import datetime
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,12 @@ from polyak.engine.jit import kernel
 from polyak.engine.rows import Dense, Rows, frozen
 from polyak.errors import InputError, UnseenLevelWarning, UnusualValueWarning
 from polyak.features.clues import count_kinds
-from polyak.features.columns import Column, Schema, Values, is_text, refuse_infinite
+from polyak.features.columns import Column, Schema, Values, is_text, key_of, refuse_infinite
 from polyak.features.dataset import Roles
 from polyak.features.encoding import TableEncoding
 from polyak.features.formula.variables import Variable, derive
 from polyak.features.levels import JOINT, factorise
+from polyak.features.one_row import check_row, find
 from polyak.features.roles import (
     RoleColumns,
     given_target,
@@ -29,12 +31,14 @@ from polyak.features.roles import (
 from polyak.features.schema import SchemaReader
 from polyak.features.table_rows import encoded_rows, number_matrix
 from polyak.features.terms import UNSEEN
+from polyak.io.arrays import plain_value
 from polyak.io.batch import Batch, listing
 from polyak.io.block import Block
 
 Encoded = Iterator[tuple[Block, np.ndarray | None]]
 
-_WARNINGS = {
+_MICROSECONDS_A_DAY = 86_400e6
+SURPRISES = {
     "unseen": ("levels not seen in the fit have no effect", UnseenLevelWarning),
     "gaps": ("gaps in columns that had none in the fit are filled with the mean", UnusualValueWarning),
     "far": ("some values lie far outside the range of the fit", UnusualValueWarning),
@@ -99,27 +103,61 @@ def name_columns(encoding: TableEncoding, matrix: np.ndarray) -> pl.DataFrame:
     return pl.DataFrame(dict(zip(names, matrix.T, strict=True)))
 
 
+def record_columns(encoding: TableEncoding, rows: Sequence[Any]) -> dict[Any, Any]:
+    """Gather rows that are each a dict. An absent key is a gap, and no row's types change how another row is read."""
+    rows = list(map(check_row, rows))
+    table: dict[Any, Any] = {}
+    for name, column in encoding.schema.items():
+        table[name] = values = [plain_value(find(row, name, encoding.schema)) for row in rows]
+        if len({type(value) for value in values} - {type(None)}) > 1 or any(isinstance(v, datetime) for v in values):
+            if column.kind == "category":
+                table[name] = [key_of(value, name) for value in values]
+            else:
+                numbers = np.array(list(map(column.number, values)))
+                table[name] = (
+                    np.rint(numbers * _MICROSECONDS_A_DAY).astype("M8[us]") if column.kind == "date" else numbers
+                )
+    others = dict.fromkeys(key for row in rows for key in row if str(key) not in table)
+    return table | {key: [row.get(key) for row in rows] for key in others}
+
+
+def watched_factors(encoding: TableEncoding) -> dict[tuple[str, ...], str]:
+    """Name, by their columns, the factors whose new levels are news. Those of a cross of known categories are not."""
+    watched, covered = {}, set[str]()
+    for factor in encoding.factors:
+        if not covered.issuperset(factor.columns):
+            watched[factor.columns] = ":".join(factor.columns)
+        covered.update(factor.columns)
+    return watched
+
+
+def unflagged_numbers(encoding: TableEncoding) -> set[str]:
+    """Name the numbers that had no gaps in the fit."""
+    flagged = [{*encoding.inputs(encoding.numbers[gap.column].columns)} for gap in encoding.gaps]
+    names = (term.column for term in encoding.numbers)
+    return {name for name in names if not any(own.issubset(encoding.inputs([name])) for own in flagged)}
+
+
 class _Surprises:
     """Counts the values in new data that are unlike any in the fit."""
 
     def __init__(self, encoding: TableEncoding) -> None:
         self.encoding, self.bounds = encoding, encoding.usual_ranges
-        self.flagged = [{*encoding.inputs(encoding.numbers[gap.column].columns)} for gap in encoding.gaps]
+        self.watched, self.unflagged = watched_factors(encoding), unflagged_numbers(encoding)
         self.rows: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self.examples: dict[tuple[str, str], Any] = {}
 
     def count(self, numbers: np.ndarray, positions: list[np.ndarray], series: Values, batch: Batch) -> bool:
         """Returns whether the numbers are all usual, and so free of gaps."""
-        encoding, covered = self.encoding, set[str]()
+        encoding, watched = self.encoding, dict(self.watched)
 
         def given(name: str) -> pl.Series:
             return batch.frame[name] if name in encoding.schema else series[name]
 
         for factor, own in zip(encoding.factors, positions, strict=True):
-            if not covered.issuperset(factor.columns) and own.min() == UNSEEN:
-                keys = factor.keys({name: given(name) for name in factor.columns}).alias(":".join(factor.columns))
+            if (label := watched.pop(factor.columns, None)) and own.min() == UNSEEN:
+                keys = factor.keys({name: given(name) for name in factor.columns}).alias(label)
                 self._add("unseen", own == UNSEEN, keys.str.replace_all(JOINT, ":") if factor.columns[1:] else keys)
-            covered.update(factor.columns)
         is_unusual = np.zeros(len(self.bounds), bool)
         _mark_unusual(numbers, self.bounds, is_unusual)
         for j in np.flatnonzero(is_unusual):
@@ -127,13 +165,13 @@ class _Surprises:
             if (outside := (values <= lower) | (values >= upper)).any():
                 refuse_infinite(series[name], batch)
                 self._add("far", outside, given(name))
-            if not any(flagged.issubset(encoding.inputs([name])) for flagged in self.flagged):
+            if name in self.unflagged:
                 self._add("gaps", np.isnan(values), given(name))
         return not is_unusual.any()
 
     def warn(self) -> None:
         for kind, counts in self.rows.items():
-            problem, warning = _WARNINGS[kind]
+            problem, warning = SURPRISES[kind]
             cases = [
                 f"{name!r} in {rows:,} of the rows" + f", such as {self.examples[kind, name]!r:.60}" * (kind != "gaps")
                 for name, rows in counts.most_common()

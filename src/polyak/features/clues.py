@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.columns import BLANKS, GAPS_BUT_NA, Column, Kind
+from polyak.features.columns import BLANKS, DOUBTS, GAPS_BUT_NA, Column, Kind
 from polyak.features.dataset import Roles
 from polyak.features.dates import looks_like_date, parse_dates, parse_formatted, short_years
 from polyak.features.levels import narrowed, tidy
@@ -71,9 +71,9 @@ _NOT_PLAIN = r"(?m)[^0-9A-Za-z\n-]|.-|^0[0-9]"  # among lines that are otherwise
 _PLAIN, _GROUPED = r"^(-?[1-9][0-9]*|0|[A-Za-z]*)$", "^[$€£¥-]*[1-9][0-9]?[0-9]?[{}][0-9][0-9][0-9]$".format
 _DULL = {Sign.AMOUNT: "^[^.,．，]*$", Sign.DOUBTFUL_POINT: _GROUPED("."), Sign.DOUBTFUL_COMMA: _GROUPED(",")}
 
-_DOUBTS: dict[Kind, tuple[Iterable[Sign], Sign, str]] = {
-    "number": (MARKS, Sign.DOUBTFUL_COMMA, "the comma may mark decimals or thousands: set `decimal`"),
-    "date": (ORDERS, Sign.DOUBTFUL_DATE, "either the day or the month may come first: set `date_format`"),
+_DOUBTS: dict[Kind, tuple[Iterable[Sign], Sign]] = {
+    "number": (MARKS, Sign.DOUBTFUL_COMMA),
+    "date": (ORDERS, Sign.DOUBTFUL_DATE),
 }
 _SLIPS = {
     "number": "which is not a number like the rest: list the column under `categorical`, or under `numeric` to read "
@@ -173,12 +173,12 @@ class Clues:
     def refuse_doubts(self, column: Column) -> None:
         """Raise an error if some values contradict each other, are ambiguous or could not be read."""
         start, signs = f"column {column.name!r} has", self.signs
-        if column.kind in _DOUBTS and column.decimal is None and column.day_first is None:
-            (one, other), doubtful, doubt = _DOUBTS[column.kind]
+        if column.kind in _DOUBTS and not column.is_settled:
+            (one, other), doubtful = _DOUBTS[column.kind]
             if one in signs and other in signs:
                 raise InputError(f"{start} {signs[one]} but {signs[other]}: write them alike, or see `categorical`")
             if doubtful in signs:
-                raise InputError(f"{start} {signs[doubtful]}, where {doubt}")
+                raise InputError(f"{start} {signs[doubtful]}, where {DOUBTS[column.kind]}")
         if column.kind != "category" and Sign.UNREAD in signs and not column.lenient:
             raise InputError(f"{start} {signs[Sign.UNREAD]}, {_SLIPS[column.kind]}")
 

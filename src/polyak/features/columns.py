@@ -1,28 +1,39 @@
 """How one column is read. A model's schema holds one of these for each column that it uses."""
 
+import datetime
+import math
 import re
 from collections.abc import Mapping
-from typing import Literal
+from decimal import Decimal
+from functools import lru_cache
+from numbers import Real
+from typing import Any, Literal
 
 import numpy as np
 import polars as pl
 from msgspec import Struct, structs
 
 from polyak.errors import InputError
-from polyak.features.dates import days_since_1970, parse_clocks, parse_dates
-from polyak.features.levels import GAP, MAYBE_UNTIDY, as_text, factorise, narrowed, tidy
-from polyak.features.numbers import parse_numbers
+from polyak.features import dates
+from polyak.features.levels import GAP, MAYBE_UNTIDY, as_text, factorise, narrow, narrowed, tidy
+from polyak.features.numbers import marks_of, parse_number, parse_numbers
+from polyak.io.arrays import plain_value
 from polyak.io.batch import Batch
 
 Kind = Literal["number", "boolean", "date", "category"]
 
-_GAP_WORDS = ["", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "#n/a", "<na>", "\\n"]
+GAP_WORDS = ["", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "#n/a", "<na>", "\\n"]
 # These also mean "no value" among numbers and dates, but may be real levels of a category.
-BLANKS = frozenset([*_GAP_WORDS, "none", "nil", "missing", "-", "--", "–", "—", ".", "#div/0!", "#num!", "#value!"])
+BLANKS = frozenset([*GAP_WORDS, "none", "nil", "missing", "-", "--", "–", "—", ".", "#div/0!", "#num!", "#value!"])
 # The gaps of a column in which NA is a place.
-GAPS_BUT_NA = tuple(sorted({"NaN", *_GAP_WORDS, *map(str.upper, _GAP_WORDS)} - {"NA"}))
-_MAYBE_ODD = f"{MAYBE_UNTIDY}|(?i:^({'|'.join(map(re.escape, _GAP_WORDS))})$)"
-_TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
+GAPS_BUT_NA = tuple(sorted({"NaN", *GAP_WORDS, *map(str.upper, GAP_WORDS)} - {"NA"}))
+_MAYBE_ODD = f"{MAYBE_UNTIDY}|(?i:^({'|'.join(map(re.escape, GAP_WORDS))})$)"
+TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
+CONVENTIONS = {"number": "decimal", "date": "day_first"}  # the part of a `Column` that values may leave in doubt
+DOUBTS = {
+    "number": "the comma may mark decimals or thousands: set `decimal`",
+    "date": "either the day or the month may come first: set `date_format`",
+}
 
 
 class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -51,7 +62,7 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
             text = text.set(text.str.strip_chars().is_in(self.na_values).fill_null(False), None)
         numbers = parse_numbers(text, self.decimal or ".") if self.kind == "number" else self._parse_distinct(text)
         if self.clock and numbers.null_count() > text.null_count():
-            numbers = numbers.fill_null(parse_clocks(text))
+            numbers = numbers.fill_null(dates.parse_clocks(text))
         if numbers.null_count() == text.null_count():
             return self._without_sentinels(numbers), None
         unread = numbers.is_null() & text.is_not_null()
@@ -59,11 +70,35 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         blanks = [word for word in words if tidy(word).lower() in BLANKS]
         return self._without_sentinels(numbers), unread & ~text.is_in(blanks) if len(blanks) < len(words) else None
 
+    def number(self, value: Any) -> float:
+        """Do for one value what `numbers` does for many. A gap is NaN, and what cannot be read is refused."""
+        if type(value) is not str and (value := plain_value(value)) is None:
+            return math.nan
+        if self.kind == "date" and self.date_format and isinstance(value, Real):
+            value = key_of(value, self.name)
+        number = self._text_number(value) if isinstance(value, str) else self._typed_number(value)
+        if number is None or math.isinf(number):
+            problem = f"is expected to hold {self.kind}s" if number is None else "numbers must be finite"
+            raise InputError(f"column {self.name!r} has {value!r:.60}, but {problem}")
+        is_sentinel = self.na_values and self.kind == "number" and number in sentinels(self.na_values)
+        return math.nan if is_sentinel else number
+
+    def conventions(self, value: Any) -> list[Any]:
+        """List the decimal marks, or the orders of day and month, that a value allows, if its spelling shows any."""
+        if not isinstance(value, str):
+            return []
+        return marks_of(value) if self.kind == "number" else dates.orders_of(value) if self.kind == "date" else []
+
+    @property
+    def is_settled(self) -> bool:
+        """Say whether the fit showed the convention that its text follows."""
+        return self.decimal is not None or self.day_first is not None
+
     def level(self, key: str) -> str:
         """Spell a value of a category as a level."""
         level = key if self.declared else tidy(key)
         if level in (self.na_values or ()) or (
-            self.na_values is None and not self.typed and level.lower() in _GAP_WORDS
+            self.na_values is None and not self.typed and level.lower() in GAP_WORDS
         ):
             return GAP
         return "(empty)" if self.typed and not level else level
@@ -90,29 +125,62 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
             limit = 2**31 - 1 if values.dtype == pl.Date else 2**63 - 1  # how DuckDB and Postgres write infinity
             ticks = values.to_physical()
             batch.refuse((ticks >= limit) | (ticks <= -limit), ticks, "which is an infinite date")
-            return days_since_1970(values)
+            return dates.days_since_1970(values)
         if values.dtype == pl.Time:
             values = values.cast(pl.Duration("ns"))
         return values.dt.total_microseconds() / 1e6 if values.dtype == pl.Duration else values.cast(pl.Float64)
 
+    def _typed_number(self, value: Any) -> float | None:
+        if isinstance(value, datetime.date) or self.kind == "date":
+            return dates.days_of(value) if isinstance(value, datetime.date) and self.kind == "date" else None
+        if isinstance(value, datetime.time):
+            value = datetime.datetime.combine(datetime.date.min, value, None) - datetime.datetime.min
+        if isinstance(value, datetime.timedelta):
+            return value.total_seconds()
+        return float(Decimal(value) if isinstance(value, int) else value) if isinstance(value, Real | Decimal) else None
+
+    def _text_number(self, text: str) -> float | None:
+        if self.na_values and text.strip() in self.na_values:
+            return math.nan
+        shown = [] if self.is_settled else self.conventions(text)
+        if len(shown) > 1 and (self.kind == "date" or "," in text):
+            raise InputError(f"column {self.name!r} has {text!r:.60}, where {DOUBTS[self.kind]}")
+        if self.kind == "number":
+            number = parse_number(text, self.decimal or (shown[0] if shown else "."))
+        elif self.kind == "date":
+            year = None if self.first_year else dates.short_year(narrow(text))
+            first_year = self.first_year if year is None else dates.hundred_years([year])
+            number = dates.parse_date(narrow(text), self.day_first or any(shown), first_year, self.date_format)
+        else:
+            number = TRUTH.get(tidy(text))
+        if number is None and self.clock:
+            number = dates.parse_clock(text)
+        return math.nan if number is None and (self.lenient or tidy(text).lower() in BLANKS) else number
+
     def _parse_distinct(self, text: pl.Series) -> pl.Series:
         codes, distinct = factorise(text)
         if self.kind == "date":
-            numbers = parse_dates(narrowed(distinct), bool(self.day_first), self.first_year, self.date_format)
+            numbers = dates.parse_dates(narrowed(distinct), bool(self.day_first), self.first_year, self.date_format)
         else:
-            numbers = pl.Series([_TRUTH.get(tidy(value or "")) for value in distinct.to_list()], dtype=pl.Float64)
+            numbers = pl.Series([TRUTH.get(tidy(value or "")) for value in distinct.to_list()], dtype=pl.Float64)
         return numbers.gather(codes).alias(text.name)
 
     def _without_sentinels(self, numbers: pl.Series) -> pl.Series:
         """Blank the numbers, such as -999, that `na_values` lists."""
         if not (self.na_values and self.kind == "number"):
             return numbers
-        sentinels = pl.Series(self.na_values).cast(pl.Float64, strict=False).drop_nulls().to_list()
-        return numbers.set(numbers.is_in(sentinels).fill_null(False), float("nan"))
+        return numbers.set(numbers.is_in(sentinels(self.na_values)).fill_null(False), float("nan"))
 
 
 Schema = Mapping[str, Column]
 Values = dict[str, pl.Series]  # columns that have been read: float64 for numbers, and keys for categories
+Cells = dict[str, Any]  # the same for one row: a float, with NaN for a gap, or a category's key, with None for one
+
+
+@lru_cache
+def sentinels(na_values: tuple[str, ...]) -> list[float]:
+    """Find the numbers, such as -999, among the words for gaps."""
+    return [float(word) for word in na_values if re.fullmatch(r"(?i)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)", word)]
 
 
 def is_text(values: pl.Series) -> bool:
@@ -140,6 +208,29 @@ def keys_of(values: pl.Series) -> pl.Series:
     values = values.fill_nan(None)
     whole = values.cast(pl.Int64, strict=False)
     return whole if whole.eq_missing(values).all() else values
+
+
+def key_of(value: Any, name: str) -> str | None:
+    """Write one value of a category as Polars writes the result of `keys_of`, or return None for a gap."""
+    match value := plain_value(value):
+        case str() | None:
+            return value
+        case bool():
+            return str(value).lower()
+        case float() if value.is_integer() and abs(value) < 2**63:
+            return str(int(value))
+        case float():
+            return format(Decimal(repr(value)), "f") if 1e-5 <= abs(value) < 1 else repr(value).replace("e-0", "e-")
+        case datetime.datetime():
+            zoned = value if value.utcoffset() is None else value.astimezone(datetime.UTC)
+            return zoned.isoformat(" ", "microseconds")
+        case datetime.time():
+            return value.strftime("%H:%M:%S")
+        case int() | Decimal() | datetime.date():
+            return str(value)
+        case bytes() if value.isascii():
+            return value.decode()
+    raise InputError(f"column {name!r} has {value!r:.60}, but a {type(value).__name__} cannot be a level")
 
 
 def refuse_infinite(numbers: pl.Series, batch: Batch) -> None:

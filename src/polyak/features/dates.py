@@ -3,6 +3,7 @@
 import datetime
 import re
 from collections.abc import Collection
+from contextlib import suppress
 
 import polars as pl
 
@@ -17,10 +18,18 @@ _TIME = (
     r"(?P<hour>[01]?[0-9]|2[0-4]):(?P<minute>[0-5][0-9])(?::(?P<second>[0-6][0-9](?:\.[0-9]+)?))? ?(?P<half>[ap]m)?"
     r" ?(?:z|utc|gmt|(?P<sign>[+-])(?P<zone_hour>[0-9]{2}):?(?P<zone_minute>[0-9]{2})?)?"
 )
+_TIME_FIELDS = ("hour", "minute", "second", "zone_hour", "zone_minute")
 _PATTERN = rf"(?i)^(?P<date>{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED})(?:[t, ]+{_TIME})?$"
 _SHORT_YEAR = r"^\w{1,2}[-/. ]+\w+[-/., ]+([0-9]{2})(?:[tT, ]|$)|^\pL+[-/. ]+[0-9]{1,2}[-/., ]+([0-9]{2})(?:[tT, ]|$)"
 _CLOCK = r"^ *(?:(-?[0-9]+) days?,? \+?)?([0-9]+):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))? *$"
 _USUAL_FIRST_YEAR = 1970  # of the hundred years in which most software puts a year of two digits
+EPOCH = datetime.datetime(1970, 1, 1)
+MONTHS = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"]
+# How Python's `strptime` writes the directives that only Polars knows.
+_DIRECTIVES = {
+    "%F": "%Y-%m-%d", "%T": "%H:%M:%S", "%R": "%H:%M", "%D": "%m/%d/%y", "%e": "%d", "%k": "%H", "%l": "%I", "%h": "%b",
+    "%P": "%p", "%.f": ".%f", "%:z": "%z", "%#z": "%z", "%+": "%Y-%m-%dT%H:%M:%S.%f%z", "%B": "%b",
+}  # fmt: skip
 
 looks_like_date = re.compile(_PATTERN).match
 
@@ -48,6 +57,54 @@ def parse_dates(text: pl.Series, day_first: bool, first_year: int | None, date_f
     return days_since_1970(stated).fill_null(found)
 
 
+def parse_date(text: str, day_first: bool, first_year: int | None, date_format: str | None) -> float | None:
+    """Do for one value what `parse_dates` does for many."""
+    first_year = first_year or _USUAL_FIRST_YEAR
+    if date_format and (stated := _parse_one_formatted(text, date_format)):
+        if "%y" in date_format:
+            stated = stated.replace(year=first_year + (stated.year - first_year) % 100)
+        return days_of(stated)
+    if not (parts := looks_like_date(text)):
+        return None
+    fields = re.split(r"[-/., ]+", parts["date"])
+    if len(fields[0]) == 4 and fields[0].isdigit():
+        year, month, day = fields
+    elif fields[0].isdigit() and (day_first or "." in parts["date"] or not fields[1].isdigit()):
+        day, month, year = fields
+    else:
+        month, day, year = fields
+    try:
+        date = datetime.datetime(
+            first_year + (int(year) - first_year) % 100 if len(year) == 2 else int(year),
+            int(month) if month.isdigit() else MONTHS.index(month[:3].title()) + 1,
+            int(day),
+        )
+    except ValueError:
+        return None
+    hour, minute, second, zone_hour, zone_minute = (float(parts[field] or 0) for field in _TIME_FIELDS)
+    hour = hour % 12 + 12 * (parts["half"].lower() == "pm") if parts["half"] else hour
+    zone = (-1 if parts["sign"] == "-" else 1) * (60 * zone_hour + zone_minute)
+    return (date - EPOCH).days + (60 * (60 * hour + minute - zone) + second) / 86_400
+
+
+def orders_of(text: str) -> list[bool]:
+    """List the values of `day_first` under which a date such as 01/02/2024 is possible, if they would differ."""
+    if not (fields := re.match(r"\s*([0-9]{1,2})[-/]([0-9]{1,2})[-/]", text)) or int(fields[1]) == int(fields[2]):
+        return []
+    return [day_first for day_first, month in ((True, fields[2]), (False, fields[1])) if int(month) <= 12]
+
+
+def _parse_one_formatted(text: str, date_format: str) -> datetime.datetime | None:
+    layout = re.sub(r"%[-_0]?([.:#]?)[369]?(.)", lambda m: _DIRECTIVES.get(f"%{m[1]}{m[2]}", f"%{m[2]}"), date_format)
+    if layout == "%s":
+        return EPOCH + datetime.timedelta(seconds=int(text)) if re.fullmatch("-?[0-9]{1,11}", text) else None
+    text = re.sub(rf"(?i)\b{_MONTH}", lambda name: name[0][:3], text)  # Polars takes a month's name in either form
+    for own in dict.fromkeys([layout, layout.replace(".%f", "")]):  # and lets a fraction of a second be absent
+        with suppress(ValueError):
+            return datetime.datetime.strptime(text, own)
+    return None
+
+
 def parse_formatted(text: pl.Series, date_format: str) -> pl.Series:
     try:
         dates = text.str.to_datetime(date_format.replace(".%f", "%.f"), time_unit="us", strict=False)
@@ -60,6 +117,20 @@ def parse_clocks(text: pl.Series) -> pl.Series:
     """Return the seconds in times of day and durations, such as "14:30" and "2 days 01:00:00", or else null."""
     days, hours, minutes, seconds = text.str.extract_groups(_CLOCK).struct.unnest().cast(pl.Float64)
     return 60 * (60 * (24 * days.fill_null(0) + hours) + minutes) + seconds.fill_null(0)
+
+
+def parse_clock(text: str) -> float | None:
+    """Do for one value what `parse_clocks` does for many."""
+    if not (fields := re.match(_CLOCK, text)):
+        return None
+    days, hours, minutes, seconds = map(float, fields.groups("0"))
+    return 60 * (60 * (24 * days + hours) + minutes) + seconds
+
+
+def short_year(text: str) -> int | None:
+    """Find the year of one date, if it is written with two digits."""
+    found = re.match(_SHORT_YEAR.replace(r"\pL", "[A-Za-z]"), text)
+    return None if found is None else int(found[1] or found[2])
 
 
 def short_years(text: pl.Series, date_format: str | None) -> set[int]:
@@ -88,13 +159,21 @@ def days_since_1970(dates: pl.Series) -> pl.Series:
     return days + microseconds / 1e6 / 86_400  # rounded as `parse_dates` rounds, so files and frames agree
 
 
+def days_of(date: datetime.date) -> float:
+    """Do for one value what `days_since_1970` does for many. A time with no zone is in UTC."""
+    if not isinstance(date, datetime.datetime):
+        return float((date - EPOCH.date()).days)
+    since = date - (EPOCH if date.utcoffset() is None else EPOCH.replace(tzinfo=datetime.UTC))
+    return since.days + (since.seconds * 1_000_000 + since.microseconds) / 1e6 / 86_400
+
+
 def _days(layout: str) -> pl.Expr:
     return pl.col("date").str.to_date(layout, strict=False).to_physical().cast(pl.Float64)
 
 
 def _time_of_day() -> pl.Expr:
     hour, minute, second, zone_hour, zone_minute = (
-        pl.col(part).cast(pl.Float64).fill_null(0) for part in ("hour", "minute", "second", "zone_hour", "zone_minute")
+        pl.col(field).cast(pl.Float64).fill_null(0) for field in _TIME_FIELDS
     )
     half = pl.col("half").str.to_lowercase()
     hour = pl.when(half == "am").then(hour % 12).when(half == "pm").then(hour % 12 + 12).otherwise(hour)

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 from msgspec import Meta
 
-from polyak.features.columns import Column, Schema
-from polyak.features.hashing import MOST_HASH_BITS, buckets, hash_text
-from polyak.features.levels import GAP, JOINT, are_one_word, joined, separated
+from polyak.features.columns import Cells, Schema
+from polyak.features.hashing import MOST_HASH_BITS, bucket, buckets, hash_text
+from polyak.features.levels import GAP, JOINT, are_one_word, joined, separated, tidy
 from polyak.features.terms import UNSEEN, Factor, Keys
 
 
@@ -44,6 +44,12 @@ class OneHot(Factor):
             found[odd] = super().locate(keys.gather(odd), schema)
         return found
 
+    def level(self, cells: Cells, schema: Schema) -> str:
+        key, column = cells[self.column], schema[self.column]
+        if key is None or (key and key in self.places):
+            return key or GAP
+        return column.level(key) if column.declared else self.respell(column.level(key))
+
     def respell(self, level: str) -> str:
         """Match a tidy level to the one known level that differs from it only by an accident of typing."""
         if level in self.places or len(alike := self._alike.get(level.lower(), [])) != 1:
@@ -60,8 +66,7 @@ class OneHot(Factor):
     @cached_property
     def _alike(self) -> defaultdict[str, list[tuple[str, str]]]:
         alike = defaultdict(list)
-        plain = Column(self.column, "category", na_values=()).levels(pl.Series(self.levels, dtype=pl.String))
-        for tidied, level in zip(plain.to_list(), self.levels, strict=True):
+        for tidied, level in zip(map(tidy, self.levels), self.levels, strict=True):
             alike[tidied.lower()].append((tidied, level))
         return alike
 
@@ -95,6 +100,11 @@ class Pair(Factor):
         levels = joined(part.spell(own, schema) for part, own in self._split(keys))
         return levels.set(pl.Series(self.at_reference(levels).sum(axis=0) > 0), GAP) if self.pooled else levels
 
+    def level(self, cells: Cells, schema: Schema) -> str:
+        levels = [part.level(cells, schema) for part in self.parts]
+        is_pooled = self.pooled and any(own == part.levels[0] for own, part in zip(levels, self.parts, strict=True))
+        return GAP if is_pooled else JOINT.join(levels)
+
     def sort(self, levels: pl.Series) -> list[str]:
         places = [part.positions(own.to_list()) for part, own in self._split(levels)]
         return levels.gather(np.lexsort(places[::-1])).to_list()
@@ -123,6 +133,9 @@ class Hashed(Factor):
     def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
         levels = self.inner.spell(keys, schema)
         return buckets(levels, hash_text(levels), self.bits)
+
+    def level(self, cells: Cells, schema: Schema) -> str:
+        return bucket(self.inner.level(cells, schema), self.bits)
 
 
 def crossed(factors: list[OneHot]) -> OneHot | Pair:

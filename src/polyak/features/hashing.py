@@ -10,6 +10,8 @@ from polyak.features.levels import GAP
 
 MOST_HASH_BITS = 24
 _KEPT_HASHES = 1 << 16  # the relative error of a count is one over the root of this
+_FNV_START, _FNV_PRIME, _WORD = 0xCBF29CE484222325, 0x100000001B3, (1 << 64) - 1
+_MIXES, _LAST_SHIFT = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)), 31
 
 
 def hash_text(text: pl.Series) -> np.ndarray:
@@ -22,14 +24,24 @@ def hash_text(text: pl.Series) -> np.ndarray:
 
 def scramble(bits: np.ndarray) -> np.ndarray:
     """Apply SplitMix64's last step, after which every bit depends on every other."""
-    bits = (bits ^ (bits >> uint64(30))) * uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> uint64(27))) * uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> uint64(31))
+    for shift, factor in _MIXES:
+        bits = (bits ^ (bits >> uint64(shift))) * uint64(factor)
+    return bits ^ (bits >> uint64(_LAST_SHIFT))
 
 
 def buckets(levels: pl.Series, hashes: np.ndarray, bits: int) -> pl.Series:
     """Name the level that stands for each of `levels` once hashed, such as "#713". A gap stays a gap."""
     return ("#" + pl.Series(hashes % uint64(1 << bits)).cast(pl.String)).set(levels == GAP, GAP)
+
+
+def bucket(level: str, bits: int) -> str:
+    """Do for one level what `hash_text` and `buckets` do for many."""
+    state = _FNV_START
+    for byte in level.encode():
+        state = (state ^ byte) * _FNV_PRIME & _WORD
+    for shift, factor in _MIXES:
+        state = (state ^ state >> shift) * factor & _WORD
+    return level and f"#{(state ^ state >> _LAST_SHIFT) % (1 << bits)}"
 
 
 class DistinctCount:
@@ -65,8 +77,8 @@ class DistinctCount:
 def _fnv1a(content: np.ndarray, ends: np.ndarray, hashes: np.ndarray) -> None:
     start = 0
     for i in range(len(ends)):
-        state = uint64(0xCBF29CE484222325)
+        state = uint64(_FNV_START)
         for k in range(start, ends[i]):
-            state = (state ^ uint64(content[k])) * uint64(0x100000001B3)
+            state = (state ^ uint64(content[k])) * uint64(_FNV_PRIME)
         hashes[i] = state
         start = ends[i]

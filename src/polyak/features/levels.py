@@ -94,10 +94,15 @@ def narrowed(text: pl.Series) -> pl.Series:
     return text.str.strip_chars()
 
 
+def narrow(value: str) -> str:
+    """Do for one value what `narrowed` does for many."""
+    return (value if value.isascii() or not _is_wide(value) else unicodedata.normalize("NFKC", value)).strip()
+
+
 def tidy(value: str) -> str:
     """Spell a value so that a file's " 7" and "TRUE" equal a frame's 7.0 and True."""
-    text = unicodedata.normalize("NFKC" if _is_wide(value) else "NFC", value).strip().replace("\r\n", "\n")
-    if whole := _WHOLE.fullmatch(text):
+    text = (value.strip() if value.isascii() else unicodedata.normalize("NFC", narrow(value))).replace("\r\n", "\n")
+    if "." in text and (whole := _WHOLE.fullmatch(text)):
         return whole[1]
     return text.lower() if text.lower() in ("true", "false") else text
 

@@ -18,7 +18,7 @@ from polyak.features.matrix import VECTORS, LibsvmEncoding, MatrixEncoding, enco
 from polyak.features.matrix_survey import MatrixSurvey
 from polyak.io.arrays import MatrixBatch, is_constant, require_same_order
 from polyak.io.block import ABSENT, Block
-from polyak.io.read import can_reread, is_dask, is_frame, is_matrix, peek, read_batches
+from polyak.io.read import can_reread, is_dask, is_frame, is_matrix, is_records, peek, read_batches
 from polyak.io.reading import Layout, Reading
 from polyak.io.spool import Spool
 
@@ -154,11 +154,13 @@ def _encode_for_matrix(encoding: Any, data: Any, roles: Roles) -> Encoded:
 
 
 def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Encoded:
-    from polyak.features.apply import encode_by_name, name_columns
+    from polyak.features.apply import encode_by_name, name_columns, record_columns
 
     if is_matrix(data):
         data = data.astype(float).filled(np.nan) if np.ma.is_masked(data) else data
         data = name_columns(encoding, data.toarray() if hasattr(data, "tocsr") else np.asarray(data))
+    elif is_records(data):
+        data = record_columns(encoding, data)
     columns = [*encoding.columns, *encoding.roles, *filter(None, [encoding.target])]
     text = [column.name for column in columns if column.kind == "category" or column.decimal == ","]
     levels = {part.columns[0]: part.levels for term in encoding.factors for part in term.parts if not part.columns[1:]}

@@ -4,7 +4,7 @@ import re
 
 import polars as pl
 
-from polyak.features.levels import narrowed
+from polyak.features.levels import narrow, narrowed
 
 
 def _number_pattern(mark: str, grouping: str) -> str:
@@ -19,6 +19,10 @@ NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", "."
 looks_like_number = re.compile("|".join(NUMBER_PATTERNS.values())).match
 _PROBE = 100  # values that tell whether a column is likely to be whole numbers; only its speed depends on this
 _DRESSING = "$€£¥() \t\u00a0\u202f'’+−,."
+UNDRESSED = {mark: dict.fromkeys(_DRESSING, "") | {mark: ".", "%": "e-2"} for mark in NUMBER_PATTERNS}
+_NEGATIVE = r"^[(−-]|[^eE]-|-$"  # accountants write (5) and 5-
+_FITS = {mark: re.compile(pattern).match for mark, pattern in NUMBER_PATTERNS.items()}
+_TRANSLATIONS = {mark: str.maketrans(changes) for mark, changes in UNDRESSED.items()}
 
 
 def parse_numbers(text: pl.Series, mark: str) -> pl.Series:
@@ -33,10 +37,30 @@ def parse_numbers(text: pl.Series, mark: str) -> pl.Series:
     rows, dressed = rows.filter(fits), dressed.filter(fits)
     if not len(rows):
         return numbers
-    changes = dict.fromkeys(_DRESSING, "") | {mark: ".", "%": "e-2"}
-    sizes = dressed.str.strip_chars("-").str.replace_many(changes).cast(pl.Float64, strict=False).abs()
-    is_negative = dressed.str.contains(r"^[(−-]|[^eE]-|-$")  # accountants write (5) and 5-
-    return numbers.scatter(rows, (-sizes).zip_with(is_negative, sizes))
+    sizes = dressed.str.strip_chars("-").str.replace_many(UNDRESSED[mark]).cast(pl.Float64, strict=False).abs()
+    return numbers.scatter(rows, (-sizes).zip_with(dressed.str.contains(_NEGATIVE), sizes))
+
+
+def parse_number(text: str, mark: str) -> float | None:
+    """Do for one value what `parse_numbers` does for many."""
+    if text.isascii() and "_" not in text and (mark == "." or "." not in text):
+        try:
+            return float(text.replace(mark, "."))
+        except ValueError:
+            pass
+    if not _FITS[mark](text := narrow(text)):
+        return None
+    try:
+        size = abs(float(text.strip("-").translate(_TRANSLATIONS[mark])))
+    except ValueError:  # such as 1e3%
+        return None
+    return -size if re.search(_NEGATIVE, text) else size
+
+
+def marks_of(text: str) -> list[str]:
+    """List the decimal marks under which text that has a point or a comma is a number."""
+    text = narrow(text)
+    return [mark for mark, fits in _FITS.items() if fits(text)] if "." in text or "," in text else []
 
 
 def _bare_numbers(text: pl.Series, mark: str) -> pl.Series:

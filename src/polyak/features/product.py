@@ -1,9 +1,11 @@
 """The term that multiplies another by a number."""
 
-import numpy as np
+from collections.abc import Sequence
+from functools import cached_property
 
 from polyak.features.factors import Hashed, OneHot, Pair
-from polyak.features.terms import Factor, Labels, Number, Numbers, PolyColumn, Term
+from polyak.features.shapes import Flag, Slope
+from polyak.features.terms import Factor, Labels, Number, PolyColumn, Term
 
 
 class Product(Term):
@@ -31,5 +33,6 @@ class Product(Term):
         left, right = self.left.label(written), self.right.label(written)
         return f"I({left} ** 2)" if left == right else f"{left}:{right}"  # in a formula, x:x is only x
 
-    def values(self, numbers: Numbers) -> np.ndarray:
-        return self.left.values(numbers) * self.right.values(numbers)
+    @cached_property
+    def slopes(self) -> Sequence[Slope | Flag]:
+        return [*self.left.slopes, *self.right.slopes]

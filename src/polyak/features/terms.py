@@ -1,25 +1,25 @@
 """The terms of a model, each of which turns columns of a table into features.
 
-A term gives each row a value, a level, or both. The row's feature is then that value, or 1, in the column of that
-level, or in the term's only column. So a new term says just how to find one or the other. Fitting, prediction,
-growing, merging and saving are the same for all.
+A term is a product of `slopes`, `factors` and `curves`. A slope gives each row a value, a factor gives it a level, and
+a curve gives it a few neighbouring splines. The term has a column for each combination of levels and splines. So a new
+term only lists its shapes. Fitting, prediction of many rows or one, SQL, growing and saving are the same for all.
 """
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
 from itertools import repeat
 
 import numpy as np
 import polars as pl
 from msgspec import Struct
 
-from polyak.features.columns import Schema
+from polyak.features.columns import Cells, Schema
 from polyak.features.formula.variables import quoted
 from polyak.features.levels import GAP, JOINT, in_order
+from polyak.features.shapes import Flag, Numbers, Pieces, Slope
 
 UNSEEN = -1
 
-Numbers = Mapping[str, np.ndarray]  # the numeric columns of some rows, with NaN for gaps
 Keys = Mapping[str, pl.Series]  # the categories of some rows, as they were written
 Labels = Mapping[str, str]  # how a formula writes each column that is not written by its name
 
@@ -41,6 +41,15 @@ class Term(Struct, tag=str.lower, dict=True, omit_defaults=True, forbid_unknown_
     def factors(self) -> tuple["Factor", ...]:
         """These find the levels that it needs of each row."""
         return () if self.factor is None else (self.factor,)
+
+    @property
+    def slopes(self) -> Sequence[Slope | Flag]:
+        """Their product is its value."""
+        return ()
+
+    @property
+    def curves(self) -> Sequence[Pieces]:
+        return ()
 
     @property
     def slots(self) -> int:
@@ -70,7 +79,7 @@ class Term(Struct, tag=str.lower, dict=True, omit_defaults=True, forbid_unknown_
         return [] if self.factor else self.names()
 
     def values(self, numbers: Numbers) -> np.ndarray | float:
-        return 1.0
+        return reduce(np.multiply, [slope.values(numbers) for slope in self.slopes]) if self.slopes else 1.0
 
     def write(self, numbers: Numbers, positions: Sequence[np.ndarray], columns: np.ndarray, values: np.ndarray) -> None:
         """Write its slots of some rows. `columns` arrive holding its first, and `positions` are those in `factors`."""
@@ -92,8 +101,9 @@ class Number(OfColumn):
     fill: float  # stands in for a gap
     extent: tuple[float, float] | None = None  # the least and the greatest value in the fit
 
-    def values(self, numbers: Numbers) -> np.ndarray:
-        return np.where(np.isnan(numbers[self.column]), self.fill, numbers[self.column])
+    @property
+    def slopes(self) -> Sequence[Slope]:
+        return [Slope(self.column, self.fill)]
 
 
 class PolyColumn(Term):
@@ -106,7 +116,7 @@ class PolyColumn(Term):
     raw: bool = False  # if so, the recurrence lacks its last term, and gives plain powers
 
     def __post_init__(self) -> None:
-        if len(self.norms) != len(self.centres) + 1 or min(self.norms) <= 0:
+        if not self.centres or len(self.norms) != len(self.centres) + 1 or min(self.norms) <= 0:
             raise ValueError(f"the recurrence of {self.call} is impossible")
 
     @property
@@ -119,12 +129,13 @@ class PolyColumn(Term):
     def label(self, written: Labels) -> str:
         return self.call
 
-    def values(self, numbers: Numbers) -> np.ndarray:
-        x = self.of.values(numbers)
-        before, current = np.zeros(len(x)), np.full(len(x), 1 / self.norms[0])
-        for centre, norm, next_norm in zip(self.centres, self.norms, self.norms[1:], strict=False):
-            before, current = current, ((x - centre) * current - (not self.raw) * norm * before) / next_norm
-        return current
+    @cached_property
+    def slopes(self) -> Sequence[Slope]:
+        """A polynomial is a product over its roots, which are the eigenvalues of its recurrence."""
+        middle, units = self.centres[0], [self.norms[0] * self.norms[1], *self.norms[2:]]
+        recurrence = np.diag(np.subtract(self.centres, middle)) + (not self.raw) * np.diag(self.norms[1:-1], -1)
+        roots = (middle + np.linalg.eigvalsh(recurrence)).tolist()
+        return [Slope(self.of.column, self.of.fill, root, unit) for root, unit in zip(roots, units, strict=True)]
 
 
 class GapFlag(OfColumn):
@@ -136,8 +147,9 @@ class GapFlag(OfColumn):
     def label(self, written: Labels) -> str:
         return self.names()[0]
 
-    def values(self, numbers: Numbers) -> np.ndarray:
-        return np.isnan(numbers[self.column])
+    @cached_property
+    def slopes(self) -> Sequence[Flag]:
+        return [Flag(self.column)]
 
 
 class Factor(Term, kw_only=True):
@@ -164,6 +176,10 @@ class Factor(Term, kw_only=True):
         raise NotImplementedError
 
     def spell(self, keys: pl.Series, schema: Schema) -> pl.Series:
+        raise NotImplementedError
+
+    def level(self, cells: Cells, schema: Schema) -> str:
+        """Spell the level of one row, as `spell` does for many."""
         raise NotImplementedError
 
     def sort(self, levels: pl.Series) -> list[str]:

@@ -153,6 +153,13 @@ def is_gap(value: Any) -> bool:
     return not isinstance(value, np.ndarray) and bool(value != value)
 
 
+def plain_value(value: Any) -> Any:
+    """Return a NumPy scalar as Python's own, and any gap as None."""
+    if isinstance(value, np.generic):  # times in nanoseconds would otherwise become whole numbers
+        value = (value.astype(f"{value.dtype.kind}8[us]") if value.dtype.kind in "Mm" else value).item()
+    return None if is_gap(value) else value
+
+
 def require_same_order(given: Mapping[str, Any]) -> None:
     """Refuse pandas objects that have the same index labels in different orders, which could be matched either way."""
     indexed = [(name, value.index) for name, value in given.items() if hasattr(type(value), "iat")]

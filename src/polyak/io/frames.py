@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.io.arrays import is_gap, require_same_order
+from polyak.io.arrays import plain_value, require_same_order
 from polyak.io.batch import BATCH_BYTES, PAIRED_TARGET, Batch, batch_rows, check_names
 from polyak.io.fork import require_polars_threads
 from polyak.io.reading import EVERYTHING, Reading
@@ -25,6 +25,9 @@ def to_frame(data: Any, reading: Reading = EVERYTHING, packed: Collection[str] =
         return data
     if isinstance(data, np.ndarray):
         pairs = [(name, data[name]) for name in data.dtype.names or ()]
+    elif isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
+        keys = dict.fromkeys(key for row in data for key in row)
+        pairs = [(str(key), [row.get(key) for row in data]) for key in keys]  # an absent key is a gap
     elif hasattr(data, "column_names"):
         pairs = list(_arrow_columns(data, reading, packed))
     elif isinstance(data, Mapping) or hasattr(data, "iloc"):
@@ -186,8 +189,7 @@ def _from_numpy(array: np.ndarray, name: str) -> pl.Series:
         array = array.astype(f"{array.dtype.kind}8[us]")
     if array.dtype.kind not in "OT":
         return pl.Series(name, array)
-    plain = (value.item() if isinstance(value, np.generic) else value for value in array.tolist())
-    values = [None if is_gap(value) else value for value in plain]
+    values = list(map(plain_value, array.tolist()))
     try:
         return pl.Series(name, values, strict=True)
     except (TypeError, ValueError, OverflowError, pl.exceptions.PolarsError):  # mixed types, which only text can hold

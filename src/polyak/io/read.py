@@ -100,9 +100,19 @@ def is_frame(data: Any) -> bool:
     """Say whether this is a table held in memory."""
     if isinstance(data, np.ndarray):
         return data.dtype.names is not None
+    if isinstance(data, list | tuple):
+        return is_records(data)
     if _library(data.__class__):
         return hasattr(type(data), "columns") and isinstance(data, Sized)
     return isinstance(data, Mapping) and not hasattr(data, "tocsr")
+
+
+def is_records(data: Any) -> bool:
+    """Say whether this is a list of rows that are each a dict. A batch may be a dict too, but holds only columns."""
+    if not (isinstance(data, list | tuple) and data and isinstance(data[0], Mapping)):
+        return False
+    values = data[0].values()
+    return not values or any(isinstance(value, str | bytes) or not isinstance(value, Sized) for value in values)
 
 
 def is_dask(data: Any) -> bool:

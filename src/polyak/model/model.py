@@ -1,6 +1,7 @@
 """The result of a fit, and everything that a user does with it."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from os import PathLike
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,8 @@ from polyak.model.wald import WaldTest, wald_test
 if TYPE_CHECKING:
     import polars as pl
 
+    from polyak.model.serving import RowPredictor
+
 
 class Model(Fitted):
     """A fitted model. It predicts, tests, tabulates, draws and saves itself.
@@ -32,6 +35,14 @@ class Model(Fitted):
     def predict(self, data: Any, offset: Any = None, exposure: Any = None, **layout: Any) -> np.ndarray:
         """Return the mean response: P(classes[1]) for logistic, each class's for softmax, and the margin for hinges."""
         return to_means(self.loss, self.margins(data, offset, exposure, **layout))
+
+    def predict_one(self, row: Any, offset: Any = None, exposure: Any = None) -> Any:
+        """Return what `predict` gives for one row, which is a dict of raw values. An absent key is a gap.
+
+        It takes microseconds and builds no frame, so it also works in a process that was forked.
+        """
+        predictor = self._row_predictor
+        return predictor.mean(predictor.margin(row, offset, exposure))
 
     def classify(self, data: Any, offset: Any = None, **layout: Any) -> np.ndarray:
         """Return the most likely label of each row."""
@@ -164,6 +175,15 @@ class Model(Fitted):
     def save(self, path: str | PathLike[str]) -> None:
         """Write a file that `polyak.load` reads. It replaces an existing one only once it is complete."""
         save(self, path)
+
+    @cached_property
+    def _row_predictor(self) -> "RowPredictor":
+        from polyak.model.serving import RowPredictor
+
+        return RowPredictor(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_row_predictor"}
 
     def __repr__(self) -> str:
         state = "converged" if self.converged else f"stopped: {self.reason}"

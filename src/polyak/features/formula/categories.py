@@ -1,23 +1,26 @@
 """The functions of a formula that make a category: `C`, `bins`, and the parts of a date."""
 
 import ast
+from bisect import bisect_right
 from itertools import pairwise
-from math import isfinite
+from math import isfinite, isnan
+from operator import itemgetter
 
 import numpy as np
 import polars as pl
 from msgspec import structs
 
 from polyak.errors import InputError
-from polyak.features.columns import Column, Schema, Values, keys_of, refuse_infinite
+from polyak.features.columns import Column, Schema, Values, key_of, keys_of, refuse_infinite
+from polyak.features.dates import MONTHS
 from polyak.features.formula.expressions import Expression
-from polyak.features.formula.variables import Derived, Variable, WrongKind
+from polyak.features.formula.variables import Derived, Deriver, Variable, WrongKind
 from polyak.io.batch import Batch
 
 _PARTS = {  # the number of the first level, and all of them in order
     "hour": (0, [str(hour) for hour in range(24)]),
     "weekday": (1, ["Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun"]),
-    "month": (1, ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"]),
+    "month": (1, MONTHS),
     "year": (0, []),
 }
 
@@ -33,7 +36,13 @@ class AsCategory(Derived):
         if column.kind == "category":
             return structs.replace(column, name=self.name), values
         keys = keys_of(values)
-        return Column(self.name, "category", typed=True), keys.cast(pl.Boolean) if column.kind == "boolean" else keys
+        return _listed(self), keys.cast(pl.Boolean) if column.kind == "boolean" else keys
+
+    def deriver(self, schema: Schema) -> tuple[Column, Deriver]:
+        if (column := schema[name := self.arguments[0].name]).kind == "category":
+            return structs.replace(column, name=self.name), itemgetter(name)
+        cast = bool if column.kind == "boolean" else float
+        return _listed(self), lambda cells: None if isnan(x := cells[name]) else key_of(cast(x), name)
 
 
 def as_category(variable: Variable) -> AsCategory:
@@ -54,11 +63,20 @@ class Bins(Derived):
         self.levels = [f"(-inf, {ends[0]})", *(f"[{a}, {b})" for a, b in pairwise([*ends, "inf"]))]
 
     def derive(self, series: Values, schema: Schema, batch: Batch) -> tuple[Column, pl.Series]:
+        refuse_infinite(values := series[self._number(schema)], batch)
+        numbers = values.to_numpy()
+        return _numbered(self, np.where(np.isnan(numbers), np.nan, np.searchsorted(self.edges, numbers, "right")))
+
+    def deriver(self, schema: Schema) -> tuple[Column, Deriver]:
+        name = self._number(schema)
+        return _listed(
+            self
+        ), lambda cells: None if isnan(x := cells[name]) else self.levels[bisect_right(self.edges, x)]
+
+    def _number(self, schema: Schema) -> str:
         if schema[name := self.arguments[0].name].kind == "category":
             raise WrongKind(f"{self.label} needs numbers, but {name!r} is a category: see `numeric`")
-        refuse_infinite(series[name], batch)
-        numbers = series[name].to_numpy()
-        return _numbered(self, np.where(np.isnan(numbers), np.nan, np.searchsorted(self.edges, numbers, "right")))
+        return name
 
 
 class DatePart(Expression):
@@ -71,11 +89,23 @@ class DatePart(Expression):
     def derive(self, series: Values, schema: Schema, batch: Batch) -> tuple[Column, pl.Series]:
         numbers = super().derive(series, schema, batch)[1]
         if not self.levels:
-            return Column(self.name, "category", typed=True), keys_of(numbers)
+            return _listed(self), keys_of(numbers)
         return _numbered(self, numbers.to_numpy() - self.first)
+
+    def deriver(self, schema: Schema) -> tuple[Column, Deriver]:
+        number = super().deriver(schema)[1]
+        return _listed(self), lambda cells: None if isnan(x := number(cells)) else self.level(int(x))
+
+    def level(self, number: int) -> str:
+        return self.levels[number - self.first] if self.levels else str(number)
+
+
+def _listed(variable: Variable) -> Column:
+    """Its levels are ours, so none of them is a word for a gap."""
+    return Column(variable.name, "category", typed=True)
 
 
 def _numbered(variable: Variable, places: np.ndarray) -> tuple[Column, pl.Series]:
     """Give each row the level at its place, or a gap for NaN."""
     levels = pl.Series(variable.levels, dtype=pl.Enum(variable.levels))
-    return Column(variable.name, "category", typed=True), levels.gather(pl.Series(places).cast(pl.UInt32, strict=False))
+    return _listed(variable), levels.gather(pl.Series(places).cast(pl.UInt32, strict=False))

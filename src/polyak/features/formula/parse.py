@@ -13,8 +13,9 @@ import msgspec
 
 from polyak.errors import InputError
 from polyak.features.formula.algebra import Formula, Operation, Tree
+from polyak.features.formula.arithmetic import CALENDAR, OF_NUMBERS, OF_PAIRS
 from polyak.features.formula.categories import AsCategory, Bins, DatePart
-from polyak.features.formula.expressions import CALENDAR, OF_NUMBERS, OF_PAIRS, Expression
+from polyak.features.formula.expressions import Expression
 from polyak.features.formula.poly import Poly
 from polyak.features.formula.syntax import sides, summands, tree_of, written
 from polyak.features.formula.variables import Derived, Named, TermFunction, Variable

@@ -1,19 +1,21 @@
 """What a formula adds and crosses: a column, a column that is derived from others, or a call that makes terms."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.columns import Column, Schema, Values
+from polyak.features.columns import Cells, Column, Schema, Values
 from polyak.io.batch import Batch
 
 BARE_NAME = r"\.?[^\W\d][\w.]*"  # as in R, it may hold dots
 KEYWORDS = {"and": "and", "or": "or", "not": "not", "True": "True", "False": "False", "TRUE": "True", "FALSE": "False"}
 _is_bare = re.compile(BARE_NAME).fullmatch
+
+Deriver = Callable[[Cells], Any]
 
 
 def quoted(name: str) -> str:
@@ -72,6 +74,10 @@ class Derived(Variable):
         """Return how the new column is read, and its values: float64 with NaN for gaps, or the keys of a category."""
         raise NotImplementedError
 
+    def deriver(self, schema: Schema) -> tuple[Column, Deriver]:
+        """Return how the new column is read, and a function that does for one row what `derive` does for many."""
+        raise NotImplementedError
+
 
 class CallTally(Protocol):
     """What a call remembers of the rows. It must not depend on their order, nor grow with their number."""
@@ -113,8 +119,18 @@ def derive(variables: Iterable[Variable], series: Values, schema: dict[str, Colu
                 series[variable.name] = values.alias(variable.name)
 
 
+def derivers(variables: Iterable[Variable], schema: dict[str, Column]) -> dict[str, Deriver]:
+    """Add the derived columns to `schema`, and return their functions of one row in the order in which to call them."""
+    found: dict[str, Deriver] = {}
+    for variable in variables:
+        if isinstance(variable, Derived):
+            found |= derivers(variable.arguments, schema)
+            if all(argument.name in schema for argument in variable.arguments):
+                schema[variable.name], found[variable.name] = variable.deriver(schema)
+    return found
+
+
 def derived_schema(variables: Iterable[Variable], schema: Schema) -> dict[str, Column]:
     """Add the derived columns to a schema, or raise WrongKind."""
-    empty = {name: pl.Series(name, [], pl.String if c.kind == "category" else pl.Float64) for name, c in schema.items()}
-    derive(variables, empty, whole := dict(schema), Batch(pl.DataFrame()))
+    derivers(variables, whole := dict(schema))
     return whole

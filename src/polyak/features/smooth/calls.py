@@ -70,7 +70,7 @@ class SmoothCall(TermFunction):
         if self.by in numbers:
             raise InputError(f"in {self.label}, `by` must be a category: write by=C({self.by.label})")
         axis = self._axis(self.x, histogram := numbers[self.x], self.k or _CURVE_KNOTS)
-        first, values = splines.evaluate(axis.knots, 2, histogram.values)
+        first, values = splines.basis(axis.column, axis.knots, 2).values({axis.column: histogram.values})
         sums = np.bincount((first + np.arange(3)[:, None]).ravel(), (values * histogram.weights).ravel())
         # The curves have a mean of zero, so their heights are the category's own effects.
         return [*groups, Spline(self.label, groups, (axis,), means=(sums / sums.sum()).tolist())]

@@ -8,22 +8,21 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from polyak.engine.jit import kernel
-from polyak.engine.rows import frozen
+from polyak.features.shapes import Pieces
 
 _SLOPE = 1e-2  # first differences' share of a curve's prior, which leaves a line in the ranks freer than any bend
 _LINE = 1e-3  # the share of its roughness that a line in the column's own units keeps, so that it is the last to go
 _LEVEL = 1.0  # in a surface, the precision of an axis's mean level, over that of a step across the whole axis
 
 
-def evaluate(knots: Sequence[float], degree: int, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The first spline that is not zero at each x, and the values of it and the next `degree`, as [spline, row].
-
-    Beyond the outer knots the splines stay as they are there, and at a gap they are all zero.
-    """
-    first, values = np.empty(len(x), np.int32), np.empty((degree + 1, len(x)))
-    _evaluate(frozen([knots[0], *knots, knots[-1]], np.float64), frozen(x, np.float64), first, values)
-    return first, values
+def basis(column: str, knots: list[float], degree: int) -> Pieces:
+    """Write the linear or quadratic B-splines as polynomials."""
+    if degree == 1:
+        return Pieces(column, knots, np.tile([[1.0, -1.0], [0.0, 1.0]], (len(knots) - 1, 1, 1)))
+    ends, widths = np.array([knots[0], *knots, knots[-1]]), np.diff(knots)
+    falling = np.outer(widths / (ends[2:-1] - ends[:-3]), [1, -2, 1])
+    rising = np.outer(widths / (ends[3:] - ends[1:-2]), [0, 0, 1])
+    return Pieces(column, knots, np.stack([falling, [1, 0, 0] - falling - rising, rising], axis=1))
 
 
 def curve_precision(knots: Sequence[float]) -> np.ndarray:
@@ -43,20 +42,3 @@ def axis_precision(knots: Sequence[float]) -> np.ndarray:
     """The prior along one axis of a surface: a random walk, whose level is held too."""
     steps = np.diff(np.eye(len(knots)), axis=0)
     return steps.T @ steps + _LEVEL / len(knots) ** 3
-
-
-@kernel
-def _evaluate(knots: np.ndarray, x: np.ndarray, first: np.ndarray, values: np.ndarray) -> None:
-    """The knots have their ends repeated once. `values` has two rows for linear splines, and three for quadratic."""
-    for i in range(len(x)):
-        present = x[i] == x[i]
-        at, k = min(max(x[i], knots[0]), knots[-1]) if present else knots[0], 0
-        for j in range(2, len(knots) - 2):
-            k += knots[j] <= at
-        before, low, high, after = knots[k], knots[k + 1], knots[k + 2], knots[k + 3]
-        rising, first[i] = (at - low) / (high - low), k
-        if len(values) == 2:
-            values[0, i], values[1, i] = present * (1 - rising), rising
-        else:
-            left, right = (1 - rising) * (high - at) / (high - before), rising * (at - low) / (after - low)
-            values[0, i], values[1, i], values[2, i] = present * left, 1 - left - right, right

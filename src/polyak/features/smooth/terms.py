@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import product
 
 import numpy as np
@@ -12,8 +12,9 @@ from polyak.engine.jit import kernel
 from polyak.engine.rows import frozen
 from polyak.features.factors import Hashed, OneHot
 from polyak.features.levels import GAP
+from polyak.features.shapes import Numbers, Pieces
 from polyak.features.smooth import splines
-from polyak.features.terms import Factor, Labels, Numbers, Term
+from polyak.features.terms import Factor, Labels, Term
 
 
 class Axis(Struct, forbid_unknown_fields=True):
@@ -52,9 +53,13 @@ class Smooth(Term):
     def factors(self) -> tuple[Factor, ...]:
         return self.groups
 
+    @cached_property
+    def curves(self) -> Sequence[Pieces]:
+        return [splines.basis(axis.column, axis.knots, self.degree) for axis in self.axes]
+
     @property
     def sizes(self) -> list[int]:
-        return [*(group.width for group in self.groups), *(len(axis.knots) + self.degree - 1 for axis in self.axes)]
+        return [*(group.width for group in self.groups), *(curve.width for curve in self.curves)]
 
     @property
     def width(self) -> int:
@@ -95,7 +100,7 @@ class Smooth(Term):
     def write(self, numbers: Numbers, positions: Sequence[np.ndarray], columns: np.ndarray, values: np.ndarray) -> None:
         # A level that the fit never saw, like a gap in a number, has no effect.
         parts = [(np.maximum(own, 0), 1.0 * (own >= 0)[None]) for own in positions]
-        parts += [splines.evaluate(axis.knots, self.degree, numbers[axis.column]) for axis in self.axes]
+        parts += [curve.values(numbers) for curve in self.curves]
         if len(parts) == 1:
             parts.append((np.zeros(len(values), np.int32), np.ones((1, len(values)))))
         first_a, a, first_b, b = map(frozen, (*parts[0], *parts[1]))

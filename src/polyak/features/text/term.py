@@ -9,8 +9,9 @@ import polars as pl
 from polyak.engine.jit import kernel
 from polyak.engine.rows import Sparse, frozen
 from polyak.features.columns import Column
+from polyak.features.levels import GAP
 from polyak.features.terms import Labels, OfColumn
-from polyak.features.text.tokens import Bags, hash_words, tokenise
+from polyak.features.text.tokens import Bags, bag_of, hash_words, tokenise
 from polyak.features.text.vocabulary import places
 
 MOST_NGRAMS = 5  # longer phrases hardly ever recur
@@ -62,6 +63,11 @@ class Words(OfColumn):
         values, columns, starts = np.empty(size), np.empty(size, np.uint32), np.zeros(len(bags.starts), np.uint64)
         _weigh(bags, known, self.idf, values, columns, starts)
         return Sparse(frozen(values), frozen(columns), frozen(starts), self.width)
+
+    def entries(self, document: str | None, column: Column) -> list[tuple[int, float]]:
+        """List the columns of one document's words, each with its weight."""
+        row = self.rows(bag_of("" if document is None or column.level(document) == GAP else document, self.ngrams))
+        return list(zip(row.columns.tolist(), row.values.tolist(), strict=True))
 
     @cached_property
     def _lookup(self) -> tuple[np.ndarray, np.ndarray]:

@@ -88,6 +88,10 @@ def tokenise(values: pl.Series, column: Column, ngrams: int) -> Iterator[Tokenis
         yield _chunk([folded(document) for document in text[start:stop].to_list()], ngrams)
 
 
+def bag_of(document: str, ngrams: int) -> Bags:
+    return _chunk([folded(document)], ngrams).bags
+
+
 def folded(text: str) -> str:
     """Make Straße and STRASSE alike, and so ﬁ and fi, and both ways of writing é."""
     if text.isascii():
