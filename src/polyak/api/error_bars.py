@@ -38,14 +38,18 @@ def prepare_error_bars(task: Task, problem: Problem, monitor: Monitor) -> None:
             raise InputError(_CLUSTER_PASSES.format(needed))
 
 
+def why_no_errors(task: Task, problem: Problem) -> str | None:
+    """Give any reason that does not depend on the solution."""
+    filled = 'filled gaps can bias every coefficient; missing="drop" gives those of the complete rows'
+    return obstacle(task, problem) or (filled if task.is_filled else None)
+
+
 def add_error_bars(
     model: Fitted, task: Task, problem: Problem, solution: Solution, monitor: Monitor, identified: Identified
 ) -> None:
     """Attach error bars to the model, or the reason why it has none."""
-    if reason := obstacle(task, problem):
+    if reason := why_no_errors(task, problem):
         model.set_errors(reason)
-    elif task.is_filled:
-        model.set_errors('filled gaps can bias every coefficient; missing="drop" gives those of the complete rows')
     elif solution.objective <= monitor.goal.good_enough:
         model.set_errors("the classes are separable, so the optimum is infinite")
     elif task.options.inference == "random_scaling":

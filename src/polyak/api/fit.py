@@ -78,6 +78,10 @@ def fit_task(task: Task, progress: Progress) -> Model:
     task.problem = replace(task.problem, penalty=stated_penalty(options, Columns(task.dataset.encoding)))
     by_default = options.may_add_ridge
     task.problem = replace(task.problem, penalty=with_priors(task))
+    if any(category.absorbed for category in task.problem.design.wide):
+        from polyak.api.absorb.fit import fit_absorbing
+
+        return fit_absorbing(task, monitor)
     because = why_ridge(task, needs_covariance(options)) if by_default else None
 
     rank = _ranked(task, _penalty(task, because, monitor, progress), monitor)

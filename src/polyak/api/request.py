@@ -50,8 +50,8 @@ def obstacle(task: Task, problem: Problem) -> str | None:
 
 
 def _too_wide(problem: Problem, explicit: bool) -> str | None:
-    source, outputs = problem.design.source, max(1, problem.outputs - 1)
-    size = outputs * (source.width + 1)
+    source, outputs, wide = problem.design.source, max(1, problem.outputs - 1), problem.design.wide
+    size = outputs * (1 + (wide[0].start if any(category.absorbed for category in wide) else source.width))
     if (needed := _MATRICES * 8 * size**2) > MEMORY_BUDGET:
         return (
             f"the covariance of {size:,} parameters needs {needed / 2**30:,.1f} GiB to work out, over the limit of "

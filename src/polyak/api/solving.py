@@ -32,12 +32,17 @@ def new_monitor(task: Task, progress: Progress) -> Monitor:
     return monitor
 
 
+def set_precision(task: Task, problem: Problem, monitor: Monitor) -> None:
+    """By default, a fit that can have standard errors comes within a small part of one."""
+    has_errors = task.options.tol is None and problem.penalty.is_prior and not problem.loss.kinked
+    observations = max(problem.design.size, task.observations)
+    monitor.goal.precision = _STANDARD_ERRORS**2 / (2 * observations) if has_errors else np.inf
+
+
 def minimise(task: Task, problem: Problem, monitor: Monitor, start: np.ndarray | None = None) -> Solution:
     """The start and the solution are in the coordinates of the problem's design."""
     options = task.options
-    has_errors = options.tol is None and problem.penalty.is_prior and not problem.loss.kinked
-    observations = max(problem.design.size, task.observations)
-    monitor.goal.precision = _STANDARD_ERRORS**2 / (2 * observations) if has_errors else np.inf
+    set_precision(task, problem, monitor)
     monitor.history.clear()
     with checkpointed(problem, options, monitor):
         if (method := options.stochastic) is None:

@@ -3,6 +3,7 @@
 Among many clusters, only those of high leverage repay the jackknife, and the others get the usual factor of CR1.
 """
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -10,8 +11,8 @@ from numpy import uint64
 
 from polyak.engine.jit import kernel
 from polyak.engine.rows import Rows, entry, frozen, span
-from polyak.inference.bread import Bread
-from polyak.inference.jackknife import Cluster, jackknifed
+from polyak.inference.bread import Bread, square_root
+from polyak.inference.jackknife import Cluster, cluster_hessians, jackknifed
 from polyak.inference.leverage import LEAST_RESIDUAL, STANDS_OUT, Leverage, Meat, sketched
 from polyak.inference.sums import TINY, Scorer, Sums, pieces
 from polyak.objective.design import Design
@@ -20,7 +21,9 @@ from polyak.objective.rows import DesignRows
 _TABLE_VALUES = 4_000_000  # clusters × parameters held at once; more clusters take turns
 _FEW = 150  # clusters that are all jackknifed; among more, CR1's intervals are within 2% for an ordinary one
 _HIGH = 0.01, 0.15  # the range of the leverage, well above the mean, from which a cluster is not ordinary
-_NAMES = {"robust": "CR3", "cr1": "CR1", "hc0": "CR0"}
+_LEAST_SHARE = 0.25  # of the mean of the one-way variances, that a two-way one keeps if the clusters are many
+ONE_CLUSTER = "all the rows are in one cluster"
+KIND_NAMES = {"robust": "CR3", "cr1": "CR1", "hc0": "CR0"}
 
 
 def turns(clusters: int, parameters: int) -> list[slice]:
@@ -33,9 +36,9 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
     """Return the meat of this kind, or the reason why there is none. The labels count from 0."""
     sizes = np.bincount(labels)
     if (count := int(np.count_nonzero(sizes))) < 2:
-        return "all the rows are in one cluster"
+        return ONE_CLUSTER
     screen = bread if kind == "robust" and count > _FEW else None
-    high = 0.0 if count <= _FEW else np.clip(STANDS_OUT * bread.df / scorer.outputs / count, *_HIGH)
+    high = high_leverage(bread.df / scorer.outputs, count)
     matrix, spread, leverages = np.zeros(sums.hessian.shape), np.zeros(design.width), np.zeros(len(sizes))
     influential, rowwise = [], Leverage(scorer, bread, sums, kind)
     for turn in turns(len(sizes), len(matrix)):
@@ -53,9 +56,39 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
     factor = 1.0 if kind == "hc0" else count / (count - 1) * (sums.observations - 1) / (sums.observations - fitted)
     # A coefficient has only those clusters to go on in which its column occurs.
     df = np.tile(np.maximum(with_references(design, np.r_[count, spread]) - 1, 1), scorer.outputs)
-    description = f"cluster-robust ({_NAMES[kind]}, {count:,} clusters)"
+    description = f"cluster-robust ({KIND_NAMES[kind]}, {count:,} clusters)"
     meat = Meat("cluster", description, factor * matrix, count - 1, df, alone @ alone.T / LEAST_RESIDUAL, floor)
-    return jackknifed(meat, factor, design, scorer, bread, labels, influential, leverages) if kind == "robust" else meat
+    hessians = partial(cluster_hessians, design, scorer, labels)
+    return jackknifed(meat, factor, hessians, bread, influential, leverages) if kind == "robust" else meat
+
+
+def high_leverage(df: float, clusters: int) -> float:
+    """Return the leverage above which a cluster is jackknifed."""
+    return 0.0 if clusters <= _FEW else float(np.clip(STANDS_OUT * df / clusters, *_HIGH))
+
+
+def two_way(meat_of: Callable[[np.ndarray, str], Meat | str], labels: np.ndarray, kind: str) -> Meat | str:
+    """Return the meat for one column of labels, or for two: the sum of theirs, less that of their cells.
+
+    That is the rule of Cameron, Gelbach and Miller (2011). A difference of few clusters' sums can be far too small, or
+    negative, so no direction is then let below the mean of its one-way variances.
+    """
+    if labels.ndim == 1:
+        return meat_of(labels, kind)
+    cells = np.unique(labels[:, 0].astype(np.int64) * (int(labels[:, 1].max()) + 1) + labels[:, 1], return_inverse=True)
+    first, second = (meat_of(np.ascontiguousarray(own), kind) for own in labels.T)
+    if isinstance(first, str) or isinstance(second, str):
+        return ONE_CLUSTER
+    both = meat_of(cells[1].astype(labels.dtype), "cr1" if kind == "robust" else kind)
+    assert not isinstance(both, str)
+    most_df, root = min(first.most_df, second.most_df), square_root(np.asarray(first.matrix + second.matrix) / 2)
+    sizes = np.maximum(np.linalg.norm(root, axis=1), TINY)  # so that no column's unit decides the rank
+    whitening = np.linalg.pinv(root / sizes[:, None]) / sizes
+    shares, axes = np.linalg.eigh(whitening @ both.matrix @ whitening.T)
+    root = root @ axes * np.sqrt(np.maximum(2 - shares, 1.0 if most_df < _FEW and kind == "robust" else _LEAST_SHARE))
+    counts = " and ".join(f"{meat.most_df + 1:,.0f}" for meat in (first, second))
+    description, df = f"two-way cluster-robust ({KIND_NAMES[kind]}, {counts} clusters)", np.minimum(first.df, second.df)
+    return Meat("cluster", description, root @ root.T, most_df, df, first.scarcity + second.scarcity, first.floor)
 
 
 def with_references(design: Design, support: np.ndarray) -> np.ndarray:

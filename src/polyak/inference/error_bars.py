@@ -37,10 +37,16 @@ class Cause(IntEnum):
     RARE = 7
     UNCONVERGED = 8
     DRIFTING = 9
+    ABSORBED = 10
+    SMALL_GROUPS = 11
 
     @property
     def label(self) -> str:
         return self.name.lower().replace("_", " ")
+
+
+# A parameter that lacks an interval for one of these reasons takes it from every contrast that involves it.
+_SPOILING = Cause.SHRUNK, Cause.RARE, Cause.UNCONVERGED, Cause.ABSORBED, Cause.SMALL_GROUPS
 
 
 @dataclass(frozen=True)
@@ -87,7 +93,7 @@ class ErrorBars:
         A contrast may be well supported although its coefficients are not, as is the difference between two common
         levels when the reference level is rare.
         """
-        biased = np.isin(self.causes, (Cause.SHRUNK, Cause.RARE, Cause.UNCONVERGED)).reshape(-1, 1)
+        biased = np.isin(self.causes, _SPOILING).reshape(-1, 1)
         squares = squares or partial(squared_lengths, product)
         variances = squares(self.root)
         df = np.full(variances.shape, self.most_df, float)
@@ -118,9 +124,9 @@ class ErrorBars:
 
         return 2 * stdtr(np.minimum(df, NORMAL_DF), -np.abs(ratios))
 
-    def covariance(self) -> np.ndarray:
-        """The covariance of the flattened theta, with NaN for the parameters that have no interval."""
-        root = np.where(self.causes.reshape(-1, 1) > 0, np.nan, self.root)
+    def covariance(self, parameters: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """The covariance of these entries of the flattened theta, with NaN for those that have no interval."""
+        root = np.where(self.causes.reshape(-1, 1)[parameters] > 0, np.nan, self.root[parameters])
         return root @ root.T
 
     def to_state(self) -> dict[str, Any]:

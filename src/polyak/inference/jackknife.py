@@ -5,10 +5,10 @@ leaving the cluster out would cause. That needs the cluster's own Hessian, but o
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -36,10 +36,8 @@ class Cluster(NamedTuple):
 def jackknifed(
     meat: Meat,
     factor: float,
-    design: Design,
-    scorer: Scorer,
+    hessians_of: Callable[[list[Cluster]], Any],
     bread: Bread,
-    labels: np.ndarray,
     clusters: list[Cluster],
     leverages: np.ndarray,
 ) -> Meat:
@@ -48,11 +46,12 @@ def jackknifed(
     clusters = sorted(clusters, key=lambda cluster: -leverages[cluster.label])
     work = np.cumsum([float(len(cluster.gradient)) ** 3 for cluster in clusters])
     clusters = clusters[: np.count_nonzero(work <= max(_WORK, _WHOLE_HESSIANS * len(matrix) ** 3))]
-    hessians = design.reduce(partial(_hessians, scorer, labels, clusters)) if clusters else ()
+    hessians = hessians_of(clusters) if clusters else ()
     moments, inverse = np.zeros((4, len(bread.variances))), bread.root @ bread.root.T
+    firsts = np.arange(0, len(matrix), len(bread.centring.centre) + 1)  # of each output
     for stack in _stacks(clusters):
         columns, gradients = clusters[stack[0]].columns, np.array([clusters[k].gradient for k in stack])
-        places = ((design.width + 1) * np.arange(scorer.outputs)[:, None] + np.append(0, columns + 1)).ravel()
+        places = (firsts[:, None] + np.append(0, columns + 1)).ravel()
         square, own = (places[:, None], places), np.array([hessians[k] for k in stack])
         diagonals = np.einsum("gii->gi", own)
         diagonals += _JITTER * diagonals + TINY
@@ -79,6 +78,11 @@ def jackknifed(
     return meat._replace(matrix=matrix, df=df, scarcity=scarcity)
 
 
+def cluster_hessians(design: Design, scorer: Scorer, labels: np.ndarray, clusters: list[Cluster]) -> Any:
+    """One pass, for each cluster's Hessian over its own columns."""
+    return design.reduce(partial(_hessians, scorer, labels, clusters))
+
+
 def _stacks(clusters: list[Cluster]) -> Iterator[list[int]]:
     """Yield the positions of clusters that store the same columns, and so can be worked on at once."""
     alike = defaultdict(list)
@@ -90,7 +94,6 @@ def _stacks(clusters: list[Cluster]) -> Iterator[list[int]]:
 
 
 def _hessians(scorer: Scorer, labels: np.ndarray, clusters: list[Cluster], rows: DesignRows) -> tuple[np.ndarray, ...]:
-    """Return each cluster's Hessian over its own columns."""
     wanted = [cluster.label for cluster in clusters]
     places = np.full(max(wanted) + 2, len(wanted), np.min_scalar_type(len(wanted)))  # small integers sort fastest
     places[wanted] = np.arange(len(wanted))

@@ -1,5 +1,6 @@
 """Error bars from reading the rows again at the solution, or from a sample of them if no pass is left."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from polyak.engine.gram import multiplies_densely
 from polyak.engine.rows import Coded, Sparse
-from polyak.inference.clusters import cluster_meat, turns, with_references
+from polyak.inference.clusters import cluster_meat, turns, two_way, with_references
 from polyak.inference.error_bars import Cause, ErrorBars
 from polyak.inference.estimate import Estimate
 from polyak.inference.leverage import Leverage
@@ -27,7 +28,9 @@ def passes_needed(kind: str, clusters: np.ndarray | None, parameters: int) -> in
     """One pass makes the sums, and the next finds leverages or the clusters' gradients. The jackknife needs a third."""
     if clusters is None:
         return 1 + (kind != "classical")
-    return 1 + len(turns(int(clusters.max()) + 1, parameters)) + (kind == "robust")
+    counts = [int(own.max()) + 1 for own in np.atleast_2d(clusters.T)]
+    cells = len(turns(min(math.prod(counts), len(clusters)), parameters)) if len(counts) > 1 else 0
+    return 1 + cells + sum(len(turns(count, parameters)) + (kind == "robust") for count in counts)
 
 
 def from_passes(
@@ -51,7 +54,7 @@ def from_passes(
     if clusters is None:
         leverage = Leverage(scorer, bread, sums, kind)
         return estimate.error_bars(sums, bread, leverage.meat(design.reduce(leverage.influence)))
-    meat = cluster_meat(design, scorer, bread, sums, clusters, kind)
+    meat = two_way(partial(cluster_meat, design, scorer, bread, sums), clusters, kind)
     return meat if isinstance(meat, str) else estimate.error_bars(sums, bread, meat)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any, TypeVar
@@ -56,6 +57,20 @@ class Source(ABC):
     def reduce(self, task: Callable[[Block], T], combine: Callable[[T, T], T] = add_up) -> T:
         """Combine task(block) over all blocks in one pass. Tasks must pickle, as they may run in another process."""
         return functools.reduce(combine, in_parallel(task, self.blocks()))
+
+    def accumulate(self, new: Callable[[], T], add: Callable[[T, Block], Any], combine: Callable[[T, T], T]) -> T:
+        """One pass for a total that is too large to make afresh for each block. Each thread adds to one of its own."""
+        totals: dict[int, T] = {}
+
+        def add_next(numbered: tuple[int, Block]) -> None:
+            thread = numbered[0] % threads  # `in_parallel` finishes each round of blocks before it starts the next
+            if thread not in totals:
+                totals[thread] = new()
+            add(totals[thread], numbered[1])
+
+        threads = thread_count()
+        deque(in_parallel(add_next, enumerate(self.blocks())), 0)
+        return functools.reduce(combine, (totals[thread] for thread in sorted(totals)))
 
     def sample(self, size: int, seed: int) -> Block:
         """Return about `size` rows, drawn evenly from the whole source and held in memory."""

@@ -63,6 +63,7 @@ class Fitted:
     plan: list[str] = field(default_factory=list)  # each solver that ran, and why
     details: dict[str, float] = field(default_factory=dict)  # such as the chosen step or the progressive loss
     shrinkage: dict[str, dict[str, float]] = field(default_factory=dict)  # df, sd and p of each s() and re() term
+    absorbed: dict[str, int] = field(default_factory=dict)  # the df of each term behind the formula's |
     notes: list[str] = field(default_factory=list)
     # Of the summed loss, for the columns less `centre`: what a stream needs in order to go on. See `api/start.py`.
     curvature: np.ndarray | None = None
@@ -73,13 +74,17 @@ class Fitted:
 
     @cached_property
     def shown(self) -> np.ndarray:
-        """The encoded columns that `names` and `coef` list."""
-        return np.delete(np.arange(self.encoding.width), self.references)
+        """The encoded columns that `names` and `coef` list. Absorbed levels are left to `effects`."""
+        listed = np.ones(self.encoding.width, bool)
+        listed[self.references] = False
+        for category in self.encoding.categories if self.absorbed else ():
+            listed[category.start : category.stop] &= not category.absorbed
+        return np.flatnonzero(listed)
 
     @cached_property
     def names(self) -> list[str]:
         names = self.encoding.names()
-        return [names[j] for j in self.shown] if len(self.references) else names
+        return [names[j] for j in self.shown] if len(self.shown) < len(names) else names
 
     @property
     def formula(self) -> str | None:
@@ -96,15 +101,16 @@ class Fitted:
 
     @cached_property
     def column_df(self) -> np.ndarray:
-        """Each encoded column's degrees of freedom: NaN under a ridge. A shrunk term's first column has them all."""
+        """Each encoded column's degrees of freedom: NaN under a ridge. A shrunk or absorbed term's first has all."""
         counts = self.estimated * max(len(self.theta) - 1.0, 1.0)
         if np.any(self.l1) or np.any(self.l2):  # then even the references of exempt terms are listed, at zero
             counts *= self.theta[:, 1:].any(axis=0)
         counts = np.where(np.asarray(self.l1) > 0, np.count_nonzero(self.theta[:, 1:], axis=0), counts)
         counts[self.estimated & (np.asarray(self.l2) > 0)] = np.nan
-        for term in self.encoding.term_spans() if self.shrinkage else ():
-            if term.label in self.shrinkage:
-                counts[term.span], counts[term.span.start] = 0, self.shrinkage[term.label]["df"]
+        known = self.absorbed | {label: term["df"] for label, term in self.shrinkage.items()}
+        for term in self.encoding.term_spans() if known else ():
+            if term.label in known:
+                counts[term.span.start : term.span.stop], counts[term.span.start] = 0, known[term.label]
         return counts
 
     def refuse_kernel(self, purpose: str) -> None:
@@ -140,7 +146,7 @@ class Fitted:
         listed = (np.arange(count)[:, None] * size + np.r_[0, self.shown + 1]).ravel()
         if self.errors is None or not len(self.errors.root):
             return np.broadcast_to(np.nan, (len(listed), len(listed)))  # a view, as a wide model's would not fit
-        return self.errors.covariance()[np.ix_(listed, listed)]
+        return self.errors.covariance(listed)
 
     def intervals(self, level: float = 0.95) -> np.ndarray:
         """Return confidence intervals for `coef`, with a last axis of (lower, upper)."""
@@ -171,7 +177,7 @@ class Fitted:
         return self.errors.stderr if self.errors else np.full(self.theta.shape, np.nan)
 
     def _like_coef(self, values: np.ndarray) -> np.ndarray:
-        listed = values[:, 1:][:, self.shown] if len(self.references) else values[:, 1:]
+        listed = values[:, 1:][:, self.shown] if len(self.references) or self.absorbed else values[:, 1:]
         return listed if len(listed) > 1 else listed[0]
 
     def _like_intercept(self, values: np.ndarray) -> float | np.ndarray:

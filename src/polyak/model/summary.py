@@ -28,6 +28,7 @@ _EXPLANATIONS = {
     Cause.RARE: "too few of the rows that were examined bear on it; robust error bars with more passes may serve",
     Cause.UNCONVERGED: "the fit stopped too far from its optimum; allow more passes or a smaller tol",
     Cause.DRIFTING: "it had not settled by the end of the pass; it needs more rows or a larger step",
+    Cause.SMALL_GROUPS: "the noise in the absorbed effects inflates it by more than an interval could allow for",
 }
 
 
@@ -68,6 +69,8 @@ class Summary(Printed):
         """
         model, listed = self.model, np.ones(self.model.theta.shape, bool)
         listed[:, 0], listed[:, model.references + 1] = model.has_intercept, references
+        for category in model.encoding.categories if model.absorbed else ():
+            listed[:, category.start + 1 : category.stop + 1] &= not category.absorbed
         columns, terms = self._lines(np.flatnonzero(listed))._asdict(), model.encoding.term_spans()
         labels = np.array(["intercept", *(term.label for term in terms for _ in term.span)], object)
         levels = np.array([None, *(level for term in terms for level in term.levels)], object)
@@ -89,14 +92,14 @@ class Summary(Printed):
 
     @cached_property
     def folded(self) -> list[TermSpan]:
-        """The terms that take one line each. A shrunk term always does, as its coefficients mean little alone."""
+        """The terms that take one line each. One that is shrunk or absorbed always does."""
         model = self.model
         if not model.encoding.has_units or model.has_kernel:
             return []
-        terms = model.encoding.term_spans()
-        lines = sum(len(term.span) for term in terms if term.label not in model.shrinkage) * len(model.theta)
+        terms, whole = model.encoding.term_spans(), {*model.shrinkage, *model.absorbed}
+        lines = sum(len(term.span) for term in terms if term.label not in whole) * len(model.theta)
         is_long = self.fold and self.limit is not None and lines + model.has_intercept > self.limit
-        return [term for term in terms if term.label in model.shrinkage or (is_long and len(term.span) > _SMALL_TERM)]
+        return [term for term in terms if term.label in whole or (is_long and len(term.span) > _SMALL_TERM)]
 
     @cached_property
     def lines(self) -> Lines:
@@ -198,7 +201,7 @@ class Summary(Printed):
     def _folded_rows(self) -> list[list[str]]:
         rows, table = [], term_table(self.model, self.folded) if self.folded else {}
         for term, label, df, sd, p in zip(self.folded, *table.values(), strict=True):
-            size = f"{len(term.span):,} coefficients"
+            size = f"{len(term.span):,} {'levels absorbed' if label in self.model.absorbed else 'coefficients'}"
             remark = f"{df:.1f} effective df" if label in self.model.shrinkage else size
             numbers = ["", "", "", p_text(p), "", ""] if self.model.errors else [""]
             rows.append([label, *numbers, remark + f", sd {sd:.3g}" * bool(np.isfinite(sd))])
@@ -217,7 +220,7 @@ class Summary(Printed):
         model, bars = self.model, self.model.errors
         for_all = "For all, use summary(limit=None), its data frame, or `polyak summary --all`."
         notes = [f"{self.omission} are shown. {for_all}"] if self.omission else []
-        if any(term.label not in model.shrinkage for term in self.folded):
+        if any(term.label not in {*model.shrinkage, *model.absorbed} for term in self.folded):
             notes.append(f"A large term takes one line. {for_all}" if not notes else "A large term takes one line.")
         if bars is None:
             return notes + model.notes

@@ -63,6 +63,8 @@ def _p_values(model: Fitted, terms: Sequence[TermSpan]) -> np.ndarray:
     for k, term in enumerate(terms):
         if term.label in model.shrinkage:
             found[k] = model.shrinkage[term.label]["p"]
+        elif term.label in model.absorbed:  # whose levels have no covariance; `compare` tests them
+            continue
         elif len(own := np.flatnonzero(model.estimated[term.span]) + term.span.start) == len(model.theta) == 1:
             found[k] = singles[own[0]]
         else:

@@ -93,6 +93,12 @@ class Design:
         return self.source.resident is not None
 
     @property
+    def wide(self) -> Sequence[Category]:
+        """The absorbed and shrunk categories, if theirs are the last columns, so that they can be eliminated."""
+        wide = [category for category in self.categories if getattr(category, "is_wide", False)]
+        return wide if wide and wide[-1].stop == self.width else ()
+
+    @property
     def storage(self) -> Rows:
         """Some rows that show how all are stored."""
         return (self.source.resident or self.sample(_CENTRE_ROWS).block).rows

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from copy import copy
 from functools import partial
 from itertools import accumulate
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from distributed import Client, Future
@@ -32,9 +32,10 @@ class ClusterSource(Source):
         self._changes: tuple[Change, ...] = ()
 
     def reduce(self, task: Callable[[Block], T], combine: Callable[[T, T], T] = add_up) -> T:
-        if not self._held:
-            raise PolyakError("the rows on the cluster have been released")
-        return one_round(self._client, self._held, partial(_on_partition, self._changes, task, combine), combine)
+        return self._round(partial(_on_partition, self._changes, task, combine), combine)
+
+    def accumulate(self, new: Callable[[], T], add: Callable[[T, Block], Any], combine: Callable[[T, T], T]) -> T:
+        return self._round(partial(_total_of_partition, self._changes, new, add), combine)
 
     def map(self, change: Change) -> "ClusterSource":
         changed = copy(self)
@@ -65,6 +66,11 @@ class ClusterSource(Source):
     def close(self) -> None:
         self._held.clear()  # shared with every source mapped from this one
 
+    def _round(self, task: Callable[[Block], T], combine: Callable[[T, T], T]) -> T:
+        if not self._held:
+            raise PolyakError("the rows on the cluster have been released")
+        return one_round(self._client, self._held, task, combine)
+
 
 def _on_partition(
     changes: tuple[Change, ...], task: Callable[[Block], T], combine: Callable[[T, T], T], whole: Block
@@ -77,6 +83,14 @@ def _on_partition(
         return task(block)
 
     return MemorySource(whole).reduce(changed_task, combine)
+
+
+def _total_of_partition(
+    changes: tuple[Change, ...], new: Callable[[], T], add: Callable[[T, Block], Any], whole: Block
+) -> T:
+    total = new()
+    _on_partition(changes, partial(add, total), lambda first, _: first, whole)  # a worker's task has one thread
+    return total
 
 
 def _kept_rows(changes: tuple[Change, ...], keep: Callable[[Block], np.ndarray], whole: Block) -> Block:

@@ -1,0 +1,1 @@
+"""Fits whose formula absorbs categories, as in `y ~ x | g + h`."""

@@ -1,0 +1,52 @@
+"""Give error bars to the narrow columns of a fit whose wide categories were eliminated."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from polyak.api.error_bars import scorer_for
+from polyak.api.request import kind_of
+from polyak.api.task import Task
+from polyak.inference.census import is_nested
+from polyak.inference.error_bars import Cause, ErrorBars, Identified
+from polyak.inference.estimate import UNCONVERGED, Estimate
+from polyak.inference.wide import LevelCounts, wide_error_bars, with_levels
+from polyak.solvers.monitor import Solution
+from polyak.solvers.wide.system import WideSystem, narrow_penalty
+
+
+def level_counts(task: Task, levels: list[float], df: float, singletons: float = 0.0) -> LevelCounts:
+    """`levels` has the df of each wide category if it stood alone beside an intercept, and `df` that of them all."""
+    design, clusters = task.problem.design, task.dataset.clusters
+    ways = () if clusters is None else np.atleast_2d(clusters.T)
+    unnested = sum(own for k, own in enumerate(levels) if not any(is_nested(design, k, labels) for labels in ways))
+    has_own_intercept = any(category.absorbed for category in design.wide)
+    return LevelCounts(task.observations - singletons, df, min(unnested + has_own_intercept, df), singletons)
+
+
+def eliminated_error_bars(
+    task: Task,
+    system: WideSystem,
+    solution: Solution,
+    counts: LevelCounts,
+    free: np.ndarray,
+    identified: Identified,
+    spread: np.ndarray | float = 0.0,
+) -> ErrorBars | str:
+    """`free` and `identified` are for the narrow parameters, and the result is laid out like the whole theta."""
+    if not solution.converged:
+        return UNCONVERGED
+    problem, layout, theta = system.problem, system.layout, solution.theta
+    penalty, scorer = narrow_penalty(problem.penalty, layout), scorer_for(task, problem, theta[:, : layout.narrow])
+    rounding = np.finfo(float).eps ** 2 * problem.design.targets.squares if problem.loss.quadratic else 0.0
+    estimate = Estimate(scorer, layout.centring, free[None], penalty.l2, kind_of(task.options), identified, True)
+    estimate = replace(estimate, rounding=rounding, blocks=penalty.blocks)
+    with np.errstate(over="ignore", invalid="ignore"):
+        bars = wide_error_bars(estimate, system, theta[0, layout.narrow :], counts, task.dataset.clusters, spread)
+    if isinstance(bars, str):
+        return bars
+    wide = problem.design.wide
+    if any(category.absorbed for category in wide):  # the intercept is then only their mean
+        bars.withhold(np.arange(layout.narrow) == 0, Cause.ABSORBED)
+    causes = np.array([Cause.ABSORBED if category.absorbed else Cause.SHRUNK for category in wide], np.uint8)
+    return with_levels(bars, causes.repeat([category.stop - category.start for category in wide]))

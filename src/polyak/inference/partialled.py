@@ -1,0 +1,137 @@
+"""Sums over the rows of a wide design, once its levels have been partialled out of the narrow columns.
+
+A narrow coefficient's error is that of a regression on those residual columns alone (Frisch, Waugh and Lovell). So each
+row is made short and dense, and no matrix is ever over the levels.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy import uint64
+
+from polyak.engine.jit import kernel
+from polyak.engine.rows import Dense, frozen
+from polyak.inference.bread import Bread
+from polyak.inference.jackknife import Cluster
+from polyak.inference.leverage import LEAST_RESIDUAL, ORDINARY
+from polyak.inference.sums import Scorer, Scores
+from polyak.io.block import Block
+from polyak.objective.rows import DesignRows
+from polyak.objective.wide import WideLayout, WideRows
+
+
+class Noise(NamedTuple):
+    """Sums that need no columns. They are those of `Sums`."""
+
+    squares: float
+    curvature: float
+    pearson: float
+    information: float
+
+
+class RowSums(NamedTuple):
+    meat: np.ndarray
+    scarcity: np.ndarray
+    moments: np.ndarray  # for each parameter, Σ q and Σ q²/(1 − h), as in `leverage.py`
+
+
+@dataclass(frozen=True)
+class Partialled:
+    """Its methods are tasks for a pass. The scorer's theta is for the narrow columns."""
+
+    layout: WideLayout
+    scorer: Scorer
+    table: np.ndarray  # [level, column]: the projection, and last the level's effect
+    bread: Bread
+
+    def noise(self, block: Block) -> Noise:
+        sums = np.zeros(len(Noise._fields))
+        for _, _, (_, squares, curvatures, importance, copies, *_) in self._pieces(block):
+            sums += _noise(squares, curvatures, importance, copies)
+        return Noise(*sums)
+
+    def row_sums(self, inverses: np.ndarray, others: float, corrected: bool, block: Block) -> tuple[Noise, RowSums]:
+        """A row's leverage comes from its level of the largest category, the other levels, and the narrow columns.
+
+        `inverses` are those of that category's curvatures, and `others` is the share that each row leaves to the rest.
+        """
+        size, largest = self.layout.narrow, self.layout.by_size[0]
+        noise, (meat, scarcity), moments = np.zeros(len(Noise._fields)), np.zeros((2, size, size)), np.zeros((2, size))
+        for rows, columns, (_, squares, curvatures, importance, copies, *_) in self._pieces(block):
+            noise += _noise(squares, curvatures, importance, copies)
+            stiffness, columns = importance * curvatures, np.ascontiguousarray(columns.T)
+            room = 1 - stiffness * inverses.take(rows.levels(largest))
+            room = np.maximum(room * (1 - others), LEAST_RESIDUAL)
+            leverages = np.minimum(
+                stiffness * np.square(self.bread.root.T @ columns).sum(axis=0) / room, 1 - LEAST_RESIDUAL
+            )
+            residuals = room * (1 - leverages)
+            meat += (columns * (copies * importance**2 * squares / (residuals if corrected else 1))) @ columns.T
+            high = columns[:, leverages > ORDINARY]
+            scarcity += (high * (copies * stiffness * leverages / (1 - leverages))[leverages > ORDINARY]) @ high.T
+            shares = np.square(self.bread.response.T @ columns) * (stiffness * importance)
+            moments += shares @ copies, np.square(shares) @ (copies / residuals)
+        return Noise(*noise), RowSums(meat, scarcity, moments)
+
+    def add_by_cluster(self, labels: np.ndarray, first: int, table: np.ndarray, block: Block) -> None:
+        """Add each row's gradient, and then its leverage, to its cluster's line. Line 0 is for cluster `first`."""
+        for rows, columns, (slopes, _, curvatures, importance, copies, *_) in self._pieces(block):
+            own, weights = frozen(labels[rows.block.first :][: len(slopes)]), copies * importance
+            _add_by_cluster(columns, columns @ self.bread.root, weights, slopes, curvatures, own, first, table)
+
+    def hessians(self, labels: np.ndarray, clusters: list[Cluster], block: Block) -> np.ndarray:
+        """Return the narrow Hessian of each of these clusters."""
+        wanted = [cluster.label for cluster in clusters]
+        places, out = np.full(max(wanted) + 2, -1), np.zeros((len(wanted), self.layout.narrow, self.layout.narrow))
+        places[wanted] = np.arange(len(wanted))
+        for rows, columns, (_, _, curvatures, importance, copies, *_) in self._pieces(block):
+            own = places.take(labels[rows.block.first :][: len(copies)], mode="clip")
+            _add_outer_products(columns, copies * importance * curvatures, own, out)
+        return out
+
+    def _pieces(self, block: Block) -> Iterator[tuple[WideRows, np.ndarray, Scores]]:
+        """Yield some rows, their residual columns as [row, parameter], and their scores."""
+        size, bare = self.layout.narrow, replace(self.scorer, theta=np.zeros((1, 1)))
+        for rows in self.layout.pieces(block):
+            columns, margins = rows.narrow.dense(), rows.narrow.margins(self.scorer.theta)
+            rows.gather(self.table, columns, factor=-1.0)
+            rows.gather(self.table, margins.reshape(-1, 1), column=size)
+            only_margins = rows.block._replace(rows=Dense(np.empty((len(columns), 0))), offsets=margins[0])
+            yield rows, columns, bare.scores(DesignRows.uncentred(only_margins))
+
+
+def _noise(squares: np.ndarray, curvatures: np.ndarray, importance: np.ndarray, copies: np.ndarray) -> Noise:
+    weights = copies * importance
+    return Noise((weights * importance) @ squares, weights @ curvatures, weights @ squares, copies @ curvatures)
+
+
+@kernel
+def _add_by_cluster(
+    columns: np.ndarray,
+    whitened: np.ndarray,
+    weights: np.ndarray,
+    slopes: np.ndarray,
+    curvatures: np.ndarray,
+    labels: np.ndarray,
+    first: int,
+    table: np.ndarray,
+) -> None:
+    size = columns.shape[1]
+    for i in range(len(labels)):
+        if (line := uint64(labels[i] - first)) < len(table):
+            length = 0.0
+            for j in range(size):
+                table[line, uint64(j)] += weights[i] * slopes[i] * columns[i, j]
+                length += whitened[i, j] ** 2 if j < whitened.shape[1] else 0.0
+            table[line, uint64(size)] += weights[i] * curvatures[i] * length
+
+
+@kernel
+def _add_outer_products(columns: np.ndarray, weights: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(places)):
+        for j in range(columns.shape[1] if places[i] >= 0 else 0):
+            factor, line = weights[i] * columns[i, j], out[places[i], j]
+            for k in range(len(line)):
+                line[k] += factor * columns[i, k]

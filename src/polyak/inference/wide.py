@@ -1,0 +1,140 @@
+"""Error bars for the narrow columns of a fit that has wide categories, in memory that is linear in their levels.
+
+The bread inverts the Hessian that eliminating the levels leaves, and the meat comes from the partialled rows. A ridge
+on the levels is a prior, whose spread joins the meat. The levels themselves get no error bars here.
+"""
+
+from dataclasses import replace
+from functools import partial
+from operator import iadd
+from typing import NamedTuple
+
+import numpy as np
+
+from polyak.inference.clusters import KIND_NAMES, ONE_CLUSTER, high_leverage, turns, two_way
+from polyak.inference.error_bars import ErrorBars
+from polyak.inference.estimate import Estimate
+from polyak.inference.jackknife import Cluster, jackknifed
+from polyak.inference.leverage import Meat
+from polyak.inference.partialled import Partialled
+from polyak.inference.sums import TINY, Sums
+from polyak.solvers.wide.system import WideSystem
+
+_NO_SAY = 1e-9  # of the mean leverage, under which a cluster holds only rows that their own levels fit exactly
+
+
+class LevelCounts(NamedTuple):
+    """What the levels take from the data. A singleton, which is alone in some level, is left out of the first three."""
+
+    observations: float
+    df: float  # of the levels
+    unnested_df: float  # of those categories that do not lie within the clusters
+    singletons: float = 0.0
+
+
+def wide_error_bars(
+    estimate: Estimate,
+    system: WideSystem,
+    effects: np.ndarray,
+    counts: LevelCounts,
+    clusters: np.ndarray | None = None,
+    spread: np.ndarray | float = 0.0,
+) -> ErrorBars | str:
+    """The estimate is of the narrow parameters, and `spread` is what the levels' priors add to their meat."""
+    system.eliminate()
+    design, size = system.problem.design, system.layout.narrow
+    left = counts.observations - counts.df
+    sums = Sums(system.schur * design.weight, None, None, left, design.weight, np.zeros((1, 1)), 0.0)
+    if isinstance(bread := estimate.bread(sums), str):
+        return f"{bread}, once the levels have taken {counts.df:,.0f}" if counts.df else bread
+    table = np.empty((len(effects), size + 1))
+    table[:, :size], table[:, size] = system.projection, effects
+    rows = Partialled(system.layout, replace(estimate.scorer, fisher=False), table, bread)
+    meat: Meat | str
+    if clusters is not None:
+        meat = two_way(partial(_cluster_meat, system, rows, counts), clusters, estimate.kind)
+    elif estimate.kind == "classical":
+        design.reads.add(1.0)
+        noise, share = design.source.reduce(rows.noise), left / (counts.observations + counts.singletons)
+        sums = sums._replace(pearson=noise.pearson, information=noise.information * share)
+        meat = estimate.classical(sums, bread)
+    else:
+        sums, meat = _robust_meat(system, rows, counts, sums, estimate)
+    if isinstance(meat, str):
+        return meat
+    if isinstance(meat.matrix, np.ndarray):
+        meat = meat._replace(matrix=meat.matrix + spread)
+    return estimate.error_bars(sums, bread, meat)
+
+
+def with_levels(bars: ErrorBars, causes: np.ndarray) -> ErrorBars:
+    """Lay out the error bars of the narrow parameters like the whole theta, with this cause for each level."""
+
+    def extended(matrix: np.ndarray) -> np.ndarray:
+        whole = np.zeros((len(matrix) and len(matrix) + len(causes), matrix.shape[1]))  # unwritten pages cost nothing
+        whole[: len(matrix)] = matrix
+        return whole
+
+    matrices = {name: extended(getattr(bars, name)) for name in ("root", "null", "bread", "scarcity")}
+    vectors = {"stderr": np.full(len(causes), np.nan), "df": np.full(len(causes), np.inf), "causes": causes}
+    vectors = {name: np.r_[getattr(bars, name)[0], added][None] for name, added in vectors.items()}
+    return replace(bars, **matrices, **vectors)  # type: ignore[arg-type]
+
+
+def _robust_meat(
+    system: WideSystem, rows: Partialled, counts: LevelCounts, sums: Sums, estimate: Estimate
+) -> tuple[Sums, Meat]:
+    """This is HC2, in which the levels of all but the largest category lend every row the same leverage."""
+    design, levels, corrected = system.problem.design, system.levels, estimate.kind != "hc0"
+    diagonal = system.diagonal[levels.largest] * design.weight
+    unexplained = (
+        counts.observations + counts.singletons - diagonal @ levels.inverse
+    )  # the df that the largest category leaves
+    others = float(np.clip(1 - sums.observations / unexplained, 0, 1))
+    design.reads.add(1.0)
+    noise, (matrix, scarcity, moments) = design.source.reduce(partial(rows.row_sums, levels.inverse, others, corrected))
+    # The floor for rare events reads the rows' total curvature from the intercept's entry, which the levels have taken.
+    hessian = sums.hessian.copy()
+    hessian[0, 0] = hessian[0, 0] if estimate.free[0, 0] else noise.curvature
+    sums = sums._replace(hessian=hessian, squares=hessian[:1, :1] * noise.squares / max(noise.curvature, TINY))
+    if not corrected:
+        return sums, Meat("hc0", "HC0 (sandwich, uncorrected)", matrix, scarcity=scarcity)
+    df = np.clip(moments[0] ** 2 / np.maximum(moments[1], TINY), 1, max(sums.observations, 1))
+    return sums, Meat("robust", "robust (sandwich, HC2)", matrix, sums.observations, df, scarcity)
+
+
+def _cluster_meat(
+    system: WideSystem, rows: Partialled, counts: LevelCounts, labels: np.ndarray, kind: str
+) -> Meat | str:
+    """Levels that lie within the clusters cost no degree of freedom, as each cluster's sum is blind to them."""
+    design, bread, size = system.problem.design, rows.bread, system.layout.narrow
+    matrix, leverages, gradients = np.zeros((size, size)), np.empty(int(labels.max()) + 1), {}
+    for turn in turns(len(leverages), size + 1):
+        design.reads.add(1.0)
+        new = partial(np.zeros, (turn.stop - turn.start, size + 1))
+        table = design.source.accumulate(new, partial(rows.add_by_cluster, labels, turn.start), iadd)
+        matrix += table[:, :size].T @ table[:, :size]
+        leverages[turn] = table[:, size]
+        high = np.flatnonzero(table[:, size] > high_leverage(bread.df, len(leverages))) if kind == "robust" else ()
+        gradients |= {turn.start + g: table[g, :size].copy() for g in high}
+    if (count := int(np.count_nonzero(leverages > _NO_SAY * leverages.mean()))) < 2:
+        return ONE_CLUSTER
+    factor, rest = count / (count - 1), counts.observations - bread.df
+    if kind == "hc0":
+        factor = for_levels = 1.0
+    else:
+        factor, for_levels = factor * (counts.observations - 1) / rest, rest / (rest - counts.unnested_df)
+    meat = Meat(
+        "cluster", f"cluster-robust ({KIND_NAMES[kind]}, {count:,} clusters)", factor * matrix, count - 1, count - 1
+    )
+    if gradients:
+
+        def hessians(clusters: list[Cluster]) -> np.ndarray:
+            design.reads.add(1.0)
+            return design.source.reduce(partial(rows.hessians, labels, clusters))
+
+        influential = [Cluster(label, np.arange(size - 1), gradient) for label, gradient in gradients.items()]
+        meat = jackknifed(
+            meat._replace(scarcity=np.zeros((size, size))), factor, hessians, bread, influential, leverages
+        )
+    return meat._replace(matrix=for_levels * meat.matrix)

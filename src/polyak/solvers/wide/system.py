@@ -1,0 +1,215 @@
+"""The objective's quadratic model at a point, with the wide levels eliminated.
+
+The Hessian is [[A, Bᵀ], [B, W]], where W is over the levels. The projection Γ = W⁻¹B holds each narrow column's
+regression on the levels, and A − BᵀΓ is the Hessian that is left for the narrow columns.
+"""
+
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from polyak.engine.loss import CURVATURE, SLOPE, VALUE, Loss
+from polyak.io.block import Block
+from polyak.objective.cholesky import Cholesky
+from polyak.objective.penalty import Penalty
+from polyak.objective.problem import Point, Problem
+from polyak.objective.rows import loss_terms
+from polyak.objective.wide import WideLayout, WideRows
+from polyak.solvers.wide.levels import ROUNDING, LevelSolution, LevelSystem
+from polyak.solvers.wide.links import LANES, Links
+
+FINE = 1e-9  # the error of a projection, as a share of what it leaves of its column, that no error bar can notice
+
+
+class NewtonStep(NamedTuple):
+    step: np.ndarray  # shaped like theta
+    gain: float  # how far the model falls along it
+    error: float  # an estimate of how much further it could fall
+
+
+@dataclass
+class _Moments:
+    """Sums over the rows. The table has B, whose first column is the diagonal of W, and then the levels' gradient."""
+
+    value: float
+    gradient: np.ndarray
+    hessian: np.ndarray
+    table: np.ndarray
+
+    @classmethod
+    def zeros(cls, layout: WideLayout) -> "_Moments":
+        size = layout.narrow
+        return cls(0.0, np.zeros(size), np.zeros((size, size)), np.zeros((layout.levels, size + LANES - size % LANES)))
+
+    def merge(self, other: "_Moments") -> "_Moments":
+        for name in vars(self):
+            vars(self)[name] += vars(other)[name]
+        return self
+
+
+@dataclass(frozen=True)
+class _Expansion:
+    """The point about which each row's loss is replaced by a parabola."""
+
+    layout: WideLayout
+    loss: Loss
+    theta: np.ndarray  # of the narrow columns
+    effects: np.ndarray | None
+    near_targets: bool
+    kept: np.ndarray | None  # the curvatures, if the rows are in memory and so have room for them
+
+    def add(self, moments: _Moments, block: Block) -> None:
+        for rows in self.layout.pieces(block):
+            piece = rows.block
+            heights, slopes, curvatures = self._terms(rows)
+            if self.kept is not None:
+                self.kept[piece.first :][: piece.size] = curvatures
+            moments.value += float(heights.sum())
+            moments.hessian += rows.narrow.gram(curvatures)
+            rows.add_moments(curvatures, slopes, moments.table, moments.gradient)
+
+    def weigh(self, block: Block) -> np.ndarray:
+        if self.loss.name == "squared":
+            return block.weights
+        if self.kept is not None:
+            return self.kept[block.first :][: block.size]
+        return np.concatenate([self._terms(rows)[-1] for rows in self.layout.pieces(block)])
+
+    def _terms(self, rows: WideRows) -> np.ndarray:
+        block, margins = rows.block, rows.margins(self.theta, self.effects)
+        with np.errstate(all="ignore"):  # a trial point may overflow, and is then rejected
+            terms = loss_terms(self.loss, block.y, margins)[:, 0]
+            if self.near_targets:
+                near = np.log((block.y + np.exp(margins)) / 2)
+                terms[SLOPE:] = loss_terms(self.loss, block.y, near)[SLOPE:, 0]
+                terms[SLOPE] += terms[CURVATURE] * (margins - near)[0]
+            return terms[VALUE:] * block.weights if len(block.weights) else terms[VALUE:]
+
+
+class WideSystem:
+    """All is in the units of the mean loss, but for `levels`, which is in sums over the rows."""
+
+    def __init__(
+        self, problem: Problem, theta: np.ndarray, earlier: "WideSystem | None" = None, near_targets: bool = False
+    ) -> None:
+        """Take one pass. An earlier system gives a start to the solves.
+
+        With `near_targets`, the parabola of a log link is taken halfway from the row's mean to its target. That suits
+        a first step, which would otherwise overshoot every level whose targets are large.
+        """
+        design, self.theta, self.near_targets = problem.design, theta, near_targets
+        self.layout = layout = WideLayout.of(design)
+        effects, is_kept = theta[0, layout.narrow :], design.in_memory and problem.loss.name != "squared"
+        kept, effects = np.empty(design.size) if is_kept else None, effects if effects.any() else None
+        expansion = _Expansion(layout, problem.loss, theta[:, : layout.narrow], effects, near_targets, kept)
+        design.reads.add(1.0)
+        self._moments = design.source.accumulate(partial(_Moments.zeros, layout), expansion.add, _Moments.merge)
+        self._links = Links(design, layout, expansion.weigh)
+        self._pose(problem, earlier)
+
+    def with_penalty(self, penalty: Penalty) -> "WideSystem":
+        """This takes no pass, but for the solves that follow a change in the levels' ridge."""
+        other = copy(self)
+        other._pose(replace(self.problem, penalty=penalty), self)
+        if np.array_equal(other.levels.ridge, self.levels.ridge):
+            other.levels, other._solved, other._tolerance = self.levels, self._solved, self._tolerance
+        return other
+
+    @property
+    def diagonal(self) -> np.ndarray:
+        """The curvature of the loss in each level."""
+        return self._moments.table[:, 0] / self.problem.design.weight
+
+    @property
+    def hessian(self) -> np.ndarray:
+        """The loss's Hessian over the narrow columns, before the elimination."""
+        return self._moments.hessian / self.problem.design.weight
+
+    @property
+    def step_tolerance(self) -> float:
+        """The share of error to which the levels' own step has been solved."""
+        return self._tolerance[1]
+
+    @property
+    def projection(self) -> np.ndarray:
+        """Γ, as [level, 1 + narrow column]. It is as exact as the last `eliminate` has made it."""
+        return self._solution.values[:, : self.layout.narrow]
+
+    @property
+    def schur(self) -> np.ndarray:
+        """The loss's Hessian over the narrow columns, after the elimination. The levels' ridge is part of it."""
+        size = self.layout.narrow
+        return (self._moments.hessian - self._solution.energies[:size, :size]) / self.problem.design.weight
+
+    def eliminate(self, tolerance: float = FINE, for_step: float = 1.0) -> None:
+        """Solve for the projection, and for the levels' own step, to these shares of error."""
+        if tolerance >= self._tolerance[0] and for_step >= self._tolerance[1]:
+            return
+        size, right = self.layout.narrow, self._moments.table
+        if self.levels.ridge.any():
+            right = right.copy()
+            right[:, size] += self.levels.ridge * self.theta[0, size:]
+        tolerances, totals = np.ones(right.shape[1]), np.full(right.shape[1], np.nan)
+        tolerances[:size][self.free], tolerances[size] = tolerance, for_step
+        totals[:size] = self._moments.hessian.diagonal()
+        self._solved = self.levels.solve(right, tolerances, self._start, totals)
+        self._start, self._tolerance = self._solved.values, (tolerance, for_step)
+
+    def newton_step(self, free: np.ndarray | None = None) -> NewtonStep:
+        """Minimise the model as far as the last `eliminate` allows, moving only these of the narrow parameters."""
+        size, weight, (values, energies, errors) = self.layout.narrow, self.problem.design.weight, self._solution
+        gradient = self.point.gradient[0, :size] - energies[:size, size] / weight
+        factor = self.factor(self.free if free is None else free)
+        narrow = -factor.solve(gradient)
+        mixture = np.r_[narrow, 1.0, np.zeros(len(errors) - size - 1)]
+        gain = float(energies[size, size] / weight - gradient @ narrow) / 2
+        # The narrow Hessian is a difference of larger sums, so its rounding goes with those.
+        rounding = ROUNDING * (gain + float(np.abs(narrow) @ np.sqrt(self.hessian.diagonal())) ** 2)
+        error = float(np.abs(mixture) @ np.sqrt(errors)) ** 2 / weight + rounding
+        return NewtonStep(np.r_[narrow, values @ -mixture][None], gain, error)
+
+    def solve(self, right: np.ndarray, tolerance: float) -> np.ndarray:
+        """Multiply each row, laid out like theta, by the inverse of the objective's Hessian."""
+        size, factor = self.layout.narrow, self.factor(self.free)
+        levels = self.levels.solve(right[:, size:].T * self.problem.design.weight, tolerance).values
+        narrow = np.array([factor.solve(row) for row in right[:, :size] - right[:, size:] @ self.projection])
+        return np.column_stack([narrow, levels.T - narrow @ self.projection.T])
+
+    def _pose(self, problem: Problem, earlier: "WideSystem | None") -> None:
+        size, weight, moments = self.layout.narrow, problem.design.weight, self._moments
+        self.problem, self.free = problem, problem.free[0, :size].copy()
+        self.free[0] &= not any(category.absorbed for category in problem.design.wide)  # which span the intercept
+        ridge = problem.penalty.l2[size:] * weight
+        self.levels: LevelSystem = LevelSystem(self._links, moments.table[:, 0], ridge, earlier and earlier.levels)
+        self._start: np.ndarray | None = earlier and earlier._start
+        if earlier and self._start is not None and earlier.theta is not self.theta:
+            self._start = self._start.copy()
+            self._start[:, size] = 0  # the step has been taken
+        self._solved: LevelSolution | None = None
+        self._tolerance = np.inf, np.inf
+        with np.errstate(all="ignore"):
+            pull, mean_loss = problem.penalty.gradient(self.theta), moments.value / weight
+            gradient = (np.r_[moments.gradient, moments.table[:, size]] / weight + pull) * problem.free
+            self.point = Point(
+                self.theta, mean_loss + problem.penalty.value(self.theta, pull), gradient, mean_loss, 0, 0
+            )
+
+    @property
+    def _solution(self) -> LevelSolution:
+        if self._solved is None:
+            self.eliminate()
+        assert self._solved is not None
+        return self._solved
+
+    def factor(self, free: np.ndarray) -> Cholesky:
+        """Factorise the objective's narrow Hessian, after the elimination, over these parameters."""
+        narrow_penalty(self.problem.penalty, self.layout).add_curvature(matrix := self.schur)
+        return Cholesky(matrix, free)
+
+
+def narrow_penalty(penalty: Penalty, layout: WideLayout) -> Penalty:
+    size = layout.narrow
+    return Penalty(*(part[:size] for part in (penalty.l2, penalty.l1, penalty.lower, penalty.upper)), penalty.blocks)
