@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,14 @@ class QuadraticBlock:
         return np.arange(free.size).reshape(free.shape)[free.any(axis=1), self.parameters].ravel()
 
 
+class Shrinkage(NamedTuple):
+    """Consecutive levels whose one ridge, which is in `Penalty.l2`, stands for a normal prior on them."""
+
+    parameters: slice
+    df: float = np.nan  # as those of a `QuadraticBlock`
+    noise: float = np.nan
+
+
 @dataclass(frozen=True)
 class Penalty:
     """Each vector has one entry per parameter of an output. Entry 0 is the intercept's: unpenalised and unbounded.
@@ -43,6 +51,7 @@ class Penalty:
     lower: np.ndarray
     upper: np.ndarray
     blocks: tuple[QuadraticBlock, ...] = ()
+    shrunk: tuple[Shrinkage, ...] = ()
 
     @classmethod
     def of(cls, width: int, l2: Any = 0.0, l1: Any = 0.0, lower: Any = -np.inf, upper: Any = np.inf) -> "Penalty":
@@ -73,10 +82,11 @@ class Penalty:
     def is_none(self) -> bool:
         return self.smooth and not (self.blocks or self.l2.any())
 
-    @property
+    @cached_property
     def is_prior(self) -> bool:
-        """Whether it is nothing but blocks, if that. Error bars can allow for those, as they stand for priors."""
-        return self.is_none or (self.smooth and not self.l2.any())
+        """Whether it is nothing but blocks and shrunk levels, if that. Error bars can allow for those, as priors."""
+        levels = sum(np.count_nonzero(self.l2[term.parameters]) for term in self.shrunk)
+        return self.is_none or (self.smooth and np.count_nonzero(self.l2) == levels)
 
     @cached_property
     def is_ridge(self) -> bool:
@@ -98,6 +108,17 @@ class Penalty:
 
     def with_l2(self, l2: np.ndarray) -> "Penalty":
         return replace(self, l2=l2)
+
+    @property
+    def ridges(self) -> np.ndarray:
+        """The ridge of each term in `shrunk`."""
+        return self.l2[[term.parameters.start for term in self.shrunk]]
+
+    def with_ridges(self, ridges: np.ndarray) -> "Penalty":
+        l2 = self.l2.copy()
+        for term, ridge in zip(self.shrunk, ridges, strict=True):
+            l2[term.parameters] = ridge
+        return self.with_l2(l2)
 
     def select(self, parameters: np.ndarray) -> "Penalty":
         """The penalty on these parameters alone, which needs it to have no blocks."""
