@@ -215,7 +215,7 @@ def test_a_curve_that_separates_the_classes_stays_moderate():
     [
         ({"target": "y", "smooth": True, "intercept": False}, "leave the level to the intercept"),
         ({"formula": "y ~ s(g)"}, r"re\(g\)"),
-        ({"formula": "y ~ re(x)"}, r"re\(C\(x\)\)"),
+        ({"formula": "y ~ x + re(x)"}, r"re\(C\(x\)\)"),
         ({"formula": "y ~ s(x, by=w)"}, "must be a category"),
         ({"formula": "y ~ s(x):g"}, "cannot be crossed"),
         ({"formula": "y ~ s(I(0 * x))"}, "varies"),

@@ -44,8 +44,9 @@ def with_priors(task: Task) -> Penalty:
     curvature = _typical_curvature(winsorised(problem) if problem.loss != Huber() else problem)
     strength, pin = _FIRST_ROWS * curvature / task.observations, np.sqrt(_PINNED * curvature)
     blocks = (
-        QuadraticBlock(slice(span.start + 1, span.stop + 1), precision, strength, pin * means)
+        QuadraticBlock(slice(span.start + 1, span.stop + 1), shape, strength, pin * means)
         for _, span, precision, means in priors
+        for shape in [np.eye(len(span)) if precision is None else precision]
     )
     return replace(problem.penalty, blocks=tuple(blocks))
 

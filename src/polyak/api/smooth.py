@@ -131,14 +131,14 @@ class _Main(NamedTuple):
     def of(cls, span: TermSpan, rows: DesignRows, model: Fitted) -> "_Main | None":
         """Weighting a term's columns by their positions gives each row's level, or its place among the knots."""
         (term, *_), own = span.terms, slice(span.span.start + 1, span.span.stop + 1)
-        if not isinstance(term, Smooth | Number):
+        if not isinstance(term, Smooth | Number | Factor):
             return None
         theta = np.zeros((2, model.theta.shape[1]))
         theta[0, own], theta[1, own] = np.arange(len(span.span)) + isinstance(term, Number), model.theta[-1, own]
         places, shares = DesignRows.uncentred(rows.block).products(theta)
         if isinstance(term, Number):
             codes, cells = places > places.min(), 2
-        elif term.axes:
+        elif isinstance(term, Smooth):
             bins, cells = min(_AXIS_CELLS, term.width), min(_AXIS_CELLS, len(term.axes[0].knots))
             codes = places * (bins / term.width)
         else:

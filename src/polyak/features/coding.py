@@ -19,6 +19,8 @@ from polyak.features.terms import Factor, Term
 def crossings(spans: Iterable[tuple[Term, range]]) -> Iterator[Crossing]:
     earlier: defaultdict[tuple[str, ...], list[tuple[Term, range]]] = defaultdict(list)
     for term, span in spans:
+        if isinstance(term, Factor) and (term.shrunk or term.absorbed):  # these keep all their levels
+            continue
         alike = earlier[tuple(sorted(term.multipliers))]
         if term.factor and len(term.columns) > 1 and (departs := _departures(term.factor)) is not None:
             margins: dict[frozenset[str], range] = {}  # the first term that spans each margin, unless a larger one does
@@ -36,9 +38,9 @@ def crossings(spans: Iterable[tuple[Term, range]]) -> Iterator[Crossing]:
 
 def has_reference(factor: Factor) -> bool:
     """Say whether its first cell is the one that an intercept makes redundant."""
-    return (
-        not isinstance(factor, Pair) or factor.pooled or bool(factor.at_reference(pl.Series(factor.levels[:1])).all())
-    )
+    if isinstance(factor, Pair) and not (factor.pooled or factor.at_reference(pl.Series(factor.levels[:1])).all()):
+        return False
+    return not (factor.shrunk or factor.absorbed)
 
 
 def _categories(term: Term) -> tuple[str, ...]:

@@ -52,6 +52,12 @@ class Category:
     start: int
     stop: int
     reference: int | None  # the column held at zero in an unpenalised fit
+    shrunk: bool = False  # whether it has a ridge of its own, and no matrix over its levels
+    absorbed: bool = False
+
+    @property
+    def is_wide(self) -> bool:
+        return self.shrunk or self.absorbed
 
 
 class Crossing(NamedTuple):
@@ -88,8 +94,8 @@ class TermPrior(NamedTuple):
 
     label: str
     span: range
-    precision: np.ndarray
-    means: np.ndarray  # each row, times the coefficients, is the mean of a curve, which is held at zero
+    precision: np.ndarray | None = None  # None for independent levels, of which there may be millions
+    means: np.ndarray = np.empty((0, 0))  # each row, times the coefficients, is a curve's mean, which is held at zero
 
 
 class Encoding(ABC):

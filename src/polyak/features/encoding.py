@@ -32,8 +32,10 @@ AnyTerm = Number | PolyColumn | GapFlag | OneHot | Pair | Hashed | Product | Smo
 
 
 def storage_order(term: Term) -> tuple[bool, ...]:
-    """Terms of one column come first, led by each `Number`, as `Coded` rows keep them. Words come last."""
-    return isinstance(term, Words), isinstance(term, Smooth), term.factor is not None, not isinstance(term, Number)
+    """Terms of one column come first, led by each `Number`, as `Coded` rows keep them. What may be wide comes last."""
+    wide = (term.absorbed, term.shrunk) if isinstance(term, Factor) else (False, False)
+    narrow = isinstance(term, Smooth), term.factor is not None, not isinstance(term, Number)
+    return isinstance(term, Words), *wide, *narrow
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ class TableEncoding(Encoding):
 
     @cached_property
     def priors(self) -> Sequence[TermPrior]:  # type: ignore[override]
-        return [TermPrior(term.call, span, *term.prior()) for term, span in self._spans(Smooth)]
+        curves = [TermPrior(term.call, span, *term.prior()) for term, span in self._spans(Smooth)]
+        return curves + [TermPrior(term.label(self.written), span) for term, span in self._spans(Factor) if term.shrunk]
 
     @cached_property
     def texts(self) -> list[Words]:
@@ -111,9 +114,11 @@ class TableEncoding(Encoding):
 
     @cached_property
     def categories(self) -> Sequence[Category]:  # type: ignore[override]
+        """Which of the re() terms are too wide for a matrix, and so count as `shrunk`, is for a fit to say."""
         return [
-            Category(":".join(term.columns), span.start, span.stop, span.start if coding.has_reference(term) else None)
+            Category(":".join(term.columns), span.start, span.stop, reference, absorbed=term.absorbed)
             for term, span in self._spans(Factor)
+            for reference in [span.start if coding.has_reference(term) else None]
         ]
 
     @cached_property

@@ -1,6 +1,7 @@
 """The terms that have a column for each level: a category, a cross of categories, and either one hashed."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Annotated
 
@@ -11,7 +12,10 @@ from msgspec import Meta
 from polyak.features.columns import Cells, Schema
 from polyak.features.hashing import MOST_HASH_BITS, bucket, buckets, hash_text
 from polyak.features.levels import GAP, JOINT, are_one_word, joined, separated, tidy
-from polyak.features.terms import UNSEEN, Factor, Keys
+from polyak.features.terms import UNSEEN, Factor, Keys, Term
+
+FEW_LEVELS = 50  # up to which a category is one that its user means to read, level by level
+_MANY_LEVELS, _THIN = 1000, 10  # too many levels to read; and a level's observations, under which it is mostly noise
 
 
 class OneHot(Factor):
@@ -136,6 +140,17 @@ class Hashed(Factor):
 
     def level(self, cells: Cells, schema: Schema) -> str:
         return bucket(self.inner.level(cells, schema), self.bits)
+
+
+def are_many(levels: int, observations: float) -> bool:
+    """Say whether a category has so many levels that an estimate for each, unshrunk, would predict poorly."""
+    return levels > _MANY_LEVELS or (levels > FEW_LEVELS and observations < _THIN * levels)
+
+
+def many_levelled(terms: Iterable[Term], observations: float) -> list[Factor]:
+    """List the categories to shrink by default. Once one has many levels, that is each one with more than a few."""
+    large = [term for term in terms if isinstance(term, Factor) and term.width > FEW_LEVELS]
+    return large if any(are_many(term.width, observations) for term in large) else []
 
 
 def crossed(factors: list[OneHot]) -> OneHot | Pair:

@@ -16,7 +16,7 @@ from polyak.errors import InputError
 from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema
 from polyak.features.encoding import TableEncoding, storage_order
-from polyak.features.factors import Hashed, OneHot, crossed
+from polyak.features.factors import Hashed, OneHot, crossed, many_levelled
 from polyak.features.feature_tallies import FeatureTallies
 from polyak.features.formula.algebra import Cross
 from polyak.features.formula.variables import Derived, TermFunction, Variable, quoted
@@ -24,6 +24,7 @@ from polyak.features.identifiers import is_identifier, is_named_index
 from polyak.features.levels import GAP, in_order, one_spelling
 from polyak.features.product import Product
 from polyak.features.schema import SchemaReader, is_named_id
+from polyak.features.smooth.calls import ShrunkCall
 from polyak.features.tallies import LevelTally
 from polyak.features.terms import Factor, GapFlag, Number
 from polyak.features.text.call import Text
@@ -46,7 +47,7 @@ def propose(tallies: FeatureTallies, schema: Schema, reader: SchemaReader, notes
     terms = list({id(term): term for term in lowered}.values())  # a call may bring one of `mains` along
     used = {own.name for variable in variables.values() for own in variable.tallied}
     terms += _gap_flags(tallies, [variable for variable in kept.values() if variable.name in used], notes)
-    terms.sort(key=lambda term: (*storage_order(term), isinstance(term, Product)))
+    terms = _in_storage_order(terms, [] if tallies.formula.is_exact else many_levelled(terms, tallies.rows))
     if tallies.hash_bits is not None and not any(term.factors for term in terms):
         raise InputError("`hash_bits` applies to categories, and the table has none")
 
@@ -85,6 +86,17 @@ def found_levels(
         order = column.levels(pl.Series(declared))
         declared = order.filter(order.is_in(real.implode())).to_list()
     return [*(declared if len(declared) == len(real) else sort(real).to_list()), *[GAP] * bool(gaps)]
+
+
+def _in_storage_order(terms: list[Any], proposed: list[Factor]) -> list[Any]:
+    """The categories that are shrunk, or may come to be, follow the others by size. So the widest can be eliminated."""
+    shrunk = {id(term) for term in terms if isinstance(term, Factor) and term.shrunk} | {*map(id, proposed)}
+
+    def place(term: Any) -> tuple[Any, ...]:
+        words, absorbed, *rest = storage_order(term)
+        return words, absorbed, term.width * (id(term) in shrunk), *rest, isinstance(term, Product)
+
+    return sorted(terms, key=place)
 
 
 def _kept(tallies: FeatureTallies, schema: Schema, reader: SchemaReader, notes: list[str]) -> dict[str, Variable]:
@@ -150,16 +162,24 @@ def _lowered(
 ) -> list[Any]:
     """Make the terms for one term of a formula: each product of its numbers, within the cells of its categories."""
     own = [pieces[variable.label] for variable in cross]
+    if len(cross) == 1 and isinstance(cross[0], ShrunkCall):
+        return [structs.replace(_cells(own[0], tallies, schema, notes), shrunk=True)]
     if len(cross) == 1:
         return own[0]
     if alone := [variable.label for variable in cross if isinstance(variable, TermFunction) and not variable.crosses]:
         raise InputError(f"{alone[0]} cannot be crossed, as it is in {':'.join(v.label for v in cross)}")
     factors, numbers = [terms[0] for terms in own if terms[0].factor], [terms for terms in own if not terms[0].factor]
-    if len(factors) > 1:
-        tally = tallies.finished(tuple(factor.columns[0] for factor in factors))
-        factors = [_with_levels(tally.term if tallies.hash_bits else crossed(factors), tally, schema, notes)]
+    factors = factors and [_cells(factors, tallies, schema, notes)]
     chains = ([*chosen, *factors] for chosen in product(*numbers))
     return [reduce(lambda right, left: Product(left, right), reversed(chain)) for chain in chains]
+
+
+def _cells(factors: list[Any], tallies: FeatureTallies, schema: Schema, notes: list[str]) -> Factor:
+    """Cross some categories, with a level for each cell that occurs."""
+    if len(factors) == 1:
+        return factors[0]
+    tally = tallies.finished(tuple(factor.columns[0] for factor in factors))
+    return _with_levels(tally.term if tallies.hash_bits else crossed(factors), tally, schema, notes)
 
 
 def _gap_flags(tallies: FeatureTallies, variables: list[Variable], notes: list[str]) -> list[GapFlag]:

@@ -159,6 +159,8 @@ class Factor(Term, kw_only=True):
     """
 
     levels: list[str] = []
+    shrunk: bool = False  # whether its levels have a prior, as in re(g)
+    absorbed: bool = False  # whether they are fixed effects, as in `| g`
 
     @property
     def factor(self) -> "Factor":
@@ -166,6 +168,13 @@ class Factor(Term, kw_only=True):
 
     def names(self) -> list[str]:
         return [f"{':'.join(self.columns)}={level or '(missing)'}" for level in self.levels]
+
+    def label(self, written: Labels) -> str:
+        """Within re(), any column is a category with no need of C()."""
+        if not self.shrunk:
+            return super().label(written)
+        needed = {name: own for name in self.columns if (own := written.get(name, "")) != f"C({quoted(name)})"}
+        return f"re({super().label(needed)})"
 
     @property
     def parts(self) -> "list[Factor]":

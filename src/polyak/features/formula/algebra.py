@@ -33,6 +33,7 @@ class Formula:
     is_exact: bool = True  # if not, it is polyak's proposal
     # What stands in for a variable, by its label: for C(x) the column x read as a category, and for a truth, C() of it.
     restated: dict[str, Variable] = field(default_factory=dict)
+    groups: Sequence[str] = ()  # the columns that are categories because re() takes them
 
     @staticmethod
     def of(roles: Roles) -> "Formula":
@@ -61,7 +62,8 @@ class Formula:
     def categorical(self) -> list[str]:
         """These columns are read as categories, whatever they hold."""
         columns = [*self.restated.values(), self.response]
-        return [column.name for column in columns if isinstance(column, Named) and column.label != quoted(column.name)]
+        named = (column for column in columns if isinstance(column, Named))
+        return [*(column.name for column in named if column.label != quoted(column.name)), *self.groups]
 
     @property
     def has_dot(self) -> bool:
@@ -102,7 +104,7 @@ class Formula:
     def _expand(self, dot: list[Cross]) -> list[Cross]:
         terms: dict[tuple[str, ...], Cross] = {}
         for sign, tree in self.summands:
-            for cross in _expanded(tree, dot):
+            for cross in expanded(tree, dot):
                 if sign == "+":
                     terms.setdefault(_key(cross), cross)
                 else:
@@ -110,13 +112,13 @@ class Formula:
         return list(terms.values())
 
 
-def _expanded(tree: Tree, dot: list[Cross]) -> list[Cross]:
+def expanded(tree: Tree, dot: list[Cross]) -> list[Cross]:
     if not isinstance(tree, Operation):
         return dot if tree is None else tree
-    left = _expanded(tree.left, dot)
+    left = expanded(tree.left, dot)
     if isinstance(tree.right, int):
         return reduce(_crossed, [left] * min(tree.right, len(left))) if left else []
-    right = _expanded(tree.right, dot)
+    right = expanded(tree.right, dot)
     if tree.symbol == "-":
         removed = set(map(_key, right))
         return [cross for cross in left if _key(cross) not in removed]

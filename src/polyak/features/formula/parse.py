@@ -12,7 +12,7 @@ from typing import Any, get_args
 import msgspec
 
 from polyak.errors import InputError
-from polyak.features.formula.algebra import Formula, Operation, Tree
+from polyak.features.formula.algebra import Cross, Formula, Operation, Tree, expanded
 from polyak.features.formula.arithmetic import CALENDAR, OF_NUMBERS, OF_PAIRS
 from polyak.features.formula.categories import AsCategory, Bins, DatePart
 from polyak.features.formula.expressions import Expression
@@ -52,7 +52,7 @@ def parse(text: str) -> Formula:
         with _pointing_at(term):
             trees.append((sign, _tree(tree_of(term), mentioned)))
     formula = Formula(trees, _response(left) if left else None, intercept, list(dict.fromkeys(mentioned)))
-    return _checked(replace(formula, restated=_restated(formula)))
+    return _checked(replace(formula, restated=_restated(formula), groups=_groups(formula)))
 
 
 def variable(label: str) -> Variable:
@@ -96,10 +96,22 @@ def _tree(node: ast.expr, mentioned: list[str]) -> Tree:
             return Operation(_SYMBOLS[type(operator)], _tree(left, mentioned), _tree(right, mentioned))
         case ast.BoolOp(ast.Or()):
             raise InputError("| is not supported: write re(g) for random effects of g, or C(g) for fixed ones")
+        case ast.Call(ast.Name("re")):
+            return _shrunk(node, mentioned)
         case ast.Name() | ast.Call():
             mentioned += (found := _variable(node)).columns
             return [(found,)]
     raise InputError("terms are joined by + - : * / and ^, so put arithmetic and comparisons inside I()")
+
+
+def _shrunk(call: ast.Call, mentioned: list[str]) -> list[Cross]:
+    """Each term inside re() is shrunk by itself, so re(a/b) is re(a) + re(a:b)."""
+    if len(call.args) != 1 or call.keywords:
+        raise InputError("it is called as re(g), or as re(g:h) for a cross")
+    crosses = expanded(_tree(call.args[0], mentioned), [()])
+    if not all(crosses) or any(isinstance(variable, TermFunction) for cross in crosses for variable in cross):
+        raise InputError("re() takes the names of categories, or calls that give one")
+    return [(ShrunkCall(*cross),) for cross in crosses]
 
 
 def _variable(node: ast.expr) -> Variable:
@@ -107,6 +119,8 @@ def _variable(node: ast.expr) -> Variable:
     match node:
         case ast.Name(name):
             return Named(name)
+        case ast.Call(ast.Name("re")):
+            raise InputError(f"{written(node)} makes several columns, so it can stand only as a term")
         case ast.Call(ast.Name(name)) if name in FUNCTIONS:
             found = _called(name, node)
         case ast.Call(ast.Name(name)) if name in CALENDAR:
@@ -184,6 +198,19 @@ def _restated(formula: Formula) -> dict[str, Variable]:
         if first.reference is None:
             chosen[column.name] = column
     return {label: chosen[own.name] for label, own in columns.items() if own and own.name not in barred}
+
+
+def _groups(formula: Formula) -> list[str]:
+    """List the columns that re() takes by name, unless another term might want them as numbers."""
+    names, barred = list[str](), set[str]()
+    for variable in formula.stated:
+        is_shrunk = isinstance(variable, ShrunkCall)
+        for own in variable.arguments if is_shrunk else [variable]:
+            if is_shrunk and isinstance(own, Named):
+                names.append(own.name)
+            elif not _as_column(own):
+                barred.update(own.columns)
+    return [name for name in dict.fromkeys(names) if name not in barred]
 
 
 def _checked(formula: Formula) -> Formula:

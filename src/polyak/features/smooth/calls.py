@@ -82,20 +82,21 @@ class SmoothCall(TermFunction):
 
 
 class ShrunkCall(TermFunction):
-    """re(g) shrinks each level of a category towards their common mean."""
+    """re(g) shrinks each level of a category towards their common mean, and re(g:h) each cell that occurs."""
 
     has_prior = True
 
-    def __init__(self, g: Variable) -> None:
-        self.g = g
-        self.replaces = (g.arguments[0] if isinstance(g, AsCategory) else g).label
+    def __init__(self, *groups: Variable) -> None:
+        self.arguments = groups
+        self.label = self.name = f"re({':'.join(group.label for group in groups)})"
+        if len(groups) == 1:
+            self.replaces = (groups[0].arguments[0] if isinstance(groups[0], AsCategory) else groups[0]).label
 
     def terms(self, mains: Mapping[str, Any], tally: None, notes: list[str]) -> list[Any]:
-        if not mains[self.g.name].factor:
-            raise InputError(
-                f"{self.label} needs a category, and {self.g.label} is a number: write re(C({self.g.label}))"
-            )
-        return [Smooth(self.label, (mains[self.g.name],))]
+        """Return the categories, which are then crossed like any others."""
+        if numbers := [group.label for group in self.arguments if not mains[group.name].factor]:
+            raise InputError(f"{self.label} needs a category, and {numbers[0]} is a number: write re(C({numbers[0]}))")
+        return [mains[group.name] for group in self.arguments]
 
 
 def _surface_knots(histogram: Histogram) -> int:

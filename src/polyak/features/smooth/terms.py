@@ -27,7 +27,7 @@ class Axis(Struct, forbid_unknown_fields=True):
 
 
 class Smooth(Term):
-    """A surface over two numbers or categories, or the levels of one category, with a column for each cell.
+    """A surface over two numbers or categories, with a column for each cell.
 
     Along a number it is piecewise linear. Its prior is the product of a random walk along each number, and of
     independent levels in each category.
