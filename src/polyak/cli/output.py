@@ -4,13 +4,14 @@ import json
 import math
 import re
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from polyak.model.text import printable
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130  # exit statuses
-_FORMULA = re.compile(r"(?![-+]\d+\.?\d*$)\s*[-+=@]")
+# A sign before a number, a word or other signs, as in -3, +ve or +/-, can run nothing.
+_FORMULA = re.compile(r"(?![-+](?:\d+\.?\d*|[A-Za-z]+|[-+/]*)\Z)\s*[-+=@]")
 
 
 def spreadsheet_text(text: str) -> str:
@@ -20,11 +21,16 @@ def spreadsheet_text(text: str) -> str:
 
 def for_spreadsheets(frame: Any) -> Any:
     """Make the names and the text of a Polars frame safe to write as CSV."""
+    return with_text(frame, spreadsheet_text)
+
+
+def with_text(frame: Any, change: Callable[[str], str]) -> Any:
+    """Change the names and the text of a Polars frame."""
     import polars as pl
 
-    texts = (values for values in frame if values.dtype == pl.String)
-    safe = (own.replace({text: spreadsheet_text(text) for text in own.drop_nulls().unique()}) for own in texts)
-    return frame.with_columns(*safe).rename(spreadsheet_text)
+    texts = (values.cast(pl.String) for values in frame if values.dtype in (pl.String, pl.Categorical, pl.Enum))
+    changed = (own.replace({text: change(text) for text in own.drop_nulls().unique()}) for own in texts)
+    return frame.with_columns(*changed).rename(change)
 
 
 def show(text: object) -> None:

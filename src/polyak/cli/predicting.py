@@ -2,18 +2,18 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import polyak
 from polyak.api.options import Options
-from polyak.atomic import atomic_write
 from polyak.cli.command import Flag, Flags, command
 from polyak.cli.flags import AS_JSON, FILES, MODEL_FILE, OUTPUT, WHILE_READING, flags_for
 from polyak.cli.guards import check_outputs, prepare_to_read
-from polyak.cli.output import for_spreadsheets, show_json, show_table, spreadsheet_text
+from polyak.cli.output import show_json, show_table
+from polyak.cli.tables import prediction_table, table_writer
 from polyak.errors import InputError
 
 if TYPE_CHECKING:
@@ -28,7 +28,8 @@ _NEW_DATA: Flags = {
     **WHILE_READING,
 }
 _PREDICT: Flags = {
-    "output": Flag(Path, "CSV", "Write here, not to the screen.", OUTPUT),
+    "output": Flag(Path, "FILE", "Write here, not to the screen: CSV, or Parquet if named .parquet.", OUTPUT),
+    "keep": Flag(list[str], "COLUMNS", "Copy these columns of the input, such as an id, before the predictions."),
     "interval": Flag(float, "LEVEL", "Add an interval for the mean at this level, such as 0.95."),
     "explain": Flag(bool, "", "Write each term's share of the margin, in place of the prediction.", ("--explain",)),
 }
@@ -43,23 +44,29 @@ def predict(
     model_file: Path,
     files: list[str],
     output: Path | None = None,
+    keep: list[str] | None = None,
     interval: float | None = None,
     explain: bool = False,
     **flags: Any,
 ) -> None:
-    """Write a CSV row of predictions for each row of the files."""
+    """Write a row of predictions for each row of the files, or of a pipe as it arrives."""
     prepare_to_read(flags.get("threads"))
     if explain and interval is not None:
         raise InputError("--explain writes no prediction for --interval to go with")
     check_outputs([model_file, *files], output=output)
     if not output and sys.stdout.isatty():
         flags.setdefault("progress", False)  # the bar would be drawn among the rows
-    destination, rows = atomic_write(output) if output else nullcontext(sys.stdout.buffer), 0
-    with _reading(model_file, flags) as (model, roles, bar), destination as file:
-        for table in _explained(model, files, roles) if explain else _tables(model, files, roles, interval):
-            file.write(table.write_csv(include_header=not rows).encode())
-            file.flush()
-            rows += table.height
+    from polyak.cli.translate import items
+    from polyak.features.kept import Kept
+    from polyak.model.effects import explanations
+
+    data, rows = Kept(files, items(keep or [])), 0
+    with _reading(model_file, flags) as (model, roles, bar), table_writer(output) as write:
+        lines = len(model.theta) if explain else 1  # for each row of the input
+        for table in explanations(model, data, roles) if explain else _tables(model, data, roles, interval):
+            kept = data.take(table.height // lines) if data.names and table.height else None
+            write(table, kept if kept is None or lines == 1 else kept[[k // lines for k in range(table.height)]])
+            rows += table.height // lines
             bar.reading(rows, None)
 
 
@@ -91,32 +98,10 @@ def _reading(model_file: Path, flags: dict[str, Any]) -> Iterator[tuple["Model",
         yield model, options.roles, bar
 
 
-def _tables(model: "Model", files: list[str], roles: "Roles", level: float | None) -> Iterator[Any]:
-    import polars as pl
-
+def _tables(model: "Model", data: Any, roles: "Roles", level: float | None) -> Iterator[Any]:
     from polyak.model.bands import Bands
-    from polyak.model.prediction import batches, class_codes
+    from polyak.model.prediction import batches
 
     bands = None if level is None else Bands(model, level)
-    labels = pl.Series([] if model.classes is None else [_label(value) for value in model.classes.tolist()])
-    for block, _, margins in batches(model, files, roles):
-        results = {"prediction": model.loss.mean(margins)}
-        if bands:
-            bounds = bands.around(block, margins)
-            results |= {"lower": bounds[..., 0], "upper": bounds[..., 1]}
-        columns: dict[str, Any] = results
-        if margins.ndim == 2:
-            columns = {f"{name}_{label}": results[name][:, k] for k, label in enumerate(labels) for name in results}
-        if len(labels):
-            columns["label"] = labels.gather(class_codes(margins))
-        yield pl.DataFrame(columns)
-
-
-def _explained(model: "Model", files: list[str], roles: "Roles") -> Iterator[Any]:
-    from polyak.model.effects import explanations
-
-    return map(for_spreadsheets, explanations(model, files, roles))
-
-
-def _label(value: Any) -> str:
-    return spreadsheet_text(value) if isinstance(value, str) else str(value).lower()
+    for block, _, margins in batches(model, data, roles):
+        yield prediction_table(model.loss, model.classes, margins, bands.around(block, margins) if bands else None)

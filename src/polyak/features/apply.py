@@ -34,6 +34,7 @@ from polyak.features.terms import UNSEEN
 from polyak.io.arrays import plain_value
 from polyak.io.batch import Batch, listing
 from polyak.io.block import Block
+from polyak.io.reading import answering
 
 Encoded = Iterator[tuple[Block, np.ndarray | None]]
 
@@ -68,13 +69,14 @@ def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Rol
     surprises.warn()
 
 
-def encode_by_position(width: int, batches: Iterable[Batch], roles: Roles) -> Encoded:
-    """Serve a model fitted on a matrix, whose columns have no names to match."""
+def encode_by_position(width: int, batches: Iterable[Batch], roles: Roles, kept: Sequence[str]) -> Encoded:
+    """Serve a model fitted on a matrix, whose columns have no names to match. The table may have the `kept` as well."""
     role_columns, reader, names = RoleColumns(roles), None, list[str]()
     for batch in map(role_columns.attach, batches):
         if reader is None:
             others = {*role_columns.names.values(), *batch.from_folders}
             names = [name for name in batch.frame.columns if name not in others]
+            names = names if len(names) == width else [name for name in names if name not in answering(kept, names)]
             if len(names) != width:
                 fitted = f"the model was fitted on a matrix of {width} columns"
                 raise InputError(f"{fitted}, but the table has {len(names)}: {listing(names)}")

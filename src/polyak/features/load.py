@@ -14,6 +14,7 @@ import numpy as np
 from polyak.engine.rows import Dense, frozen
 from polyak.errors import InputError
 from polyak.features.dataset import Dataset, Encoding, Findings, ReadAgain, Roles
+from polyak.features.kept import Kept
 from polyak.features.matrix import VECTORS, LibsvmEncoding, MatrixEncoding, encode_matrices, load_matrix
 from polyak.features.matrix_survey import MatrixSurvey
 from polyak.io.arrays import MatrixBatch, is_constant, require_same_order
@@ -114,9 +115,10 @@ def encode(encoding: Encoding, data: Any, roles: Roles) -> Encoded:
     A gap in the target is NaN among numbers and None among labels. LIBSVM files and (X, y) pairs bring their own
     target, which is returned whatever `roles` says.
     """
+    kept = data if isinstance(data, Kept) else Kept(data)
     encode_part = _encode_for_matrix if isinstance(encoding, MatrixEncoding) else _encode_for_table
-    parts = _partitions(data, checked(roles, data))
-    blocks = (encoded for part, own in parts for encoded in encode_part(encoding, part, own))
+    parts = _partitions(kept.data, checked(roles, kept.data))
+    blocks = (encoded for part, own in parts for encoded in encode_part(encoding, part, own, kept))
     yield next(blocks, None) or (Block(Dense(frozen(np.empty((0, encoding.width)))), ABSENT), ABSENT)  # for no rows
     yield from blocks
 
@@ -139,21 +141,22 @@ def restore_encoding(state: Any) -> Encoding:
         raise InputError(f"the description of the model's columns is damaged: {reason}") from None
 
 
-def _encode_for_matrix(encoding: Any, data: Any, roles: Roles) -> Encoded:
+def _encode_for_matrix(encoding: Any, data: Any, roles: Roles, kept: Kept) -> Encoded:
     if is_matrix(data):
         yield from encoding.encode(data, roles)
         return
-    with closing(read_batches(data, Reading(_layout(roles), named=_named(roles)))) as stream:
-        first, batches = peek(stream)
+    reading = Reading(_layout(roles), named=_named(roles), prompt=True)
+    with closing(read_batches(data, kept.reading(reading))) as stream:
+        first, batches = peek(kept.set_aside(stream))
         if isinstance(first, MatrixBatch):
             yield from encode_matrices(encoding, batches, roles)
         else:
             from polyak.features.apply import encode_by_position
 
-            yield from encode_by_position(encoding.width, batches, roles)
+            yield from encode_by_position(encoding.width, batches, roles, kept.names)
 
 
-def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Encoded:
+def _encode_for_table(encoding: Any, data: Any, roles: Roles, kept: Kept) -> Encoded:
     from polyak.features.apply import encode_by_name, name_columns, record_columns
 
     if is_matrix(data):
@@ -167,9 +170,9 @@ def _encode_for_table(encoding: Any, data: Any, roles: Roles) -> Encoded:
     if (response := encoding.derived_target) and isinstance(roles.target, str) and response.columns == (roles.target,):
         roles = replace(roles, target=response.name)  # a model of log(y) is never scored against y itself
     only = [*encoding.schema, *_named(roles, response)]
-    reading = Reading(_layout(roles), text, only=only, fitted=encoding.layout, levels=levels)
-    with closing(read_batches(data, reading)) as stream:
-        first, batches = peek(stream)
+    reading = Reading(_layout(roles), text, only=only, fitted=encoding.layout, levels=levels, prompt=True)
+    with closing(read_batches(data, kept.reading(reading))) as stream:
+        first, batches = peek(kept.set_aside(stream))
         if isinstance(first, MatrixBatch):
             raise InputError("the model was fitted on a table, so files and batches must have named columns")
         yield from encode_by_name(encoding, batches, roles)

@@ -1,6 +1,6 @@
 """What each term adds to the margin: along its columns, and in given rows."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from polyak.io.block import Block
 from polyak.model.fitted import Fitted
 from polyak.model.prediction import batches
 from polyak.model.terms import find_terms, level_names, ratio_name
+from polyak.model.text import distinct_names
 from polyak.objective.rows import has_any
 
 _PIECE_VALUES = 1 << 22  # points × parameters worked on at once
@@ -31,7 +32,7 @@ class Effect(NamedTuple):
         outputs = len(model.theta)
         own = dict(zip(("effect", "lower", "upper"), self.values.reshape(3, -1), strict=True))
         classes = {"class": np.repeat(model.classes, self.points.height)} if outputs > 1 else {}  # type: ignore[arg-type]
-        names = _distinct(self.points.columns, [*classes, *own])
+        names = distinct_names(self.points.columns, [*classes, *own])
         points = pl.concat([self.points] * outputs)
         return pl.DataFrame(classes | dict(zip(names, points, strict=True)) | own)
 
@@ -107,7 +108,7 @@ def explanations(model: Fitted, data: Any, roles: Roles) -> Iterator[pl.DataFram
     model.refuse_kernel("`explain`")
     terms, outputs, done = model.encoding.term_spans(), len(model.theta), 0
     owners = np.repeat(np.arange(len(terms)), [len(term.span) for term in terms])
-    labels = _distinct((term.label for term in terms), ["intercept", "offset", *["row", "class"] * (outputs > 1)])
+    labels = distinct_names((term.label for term in terms), ["intercept", "offset", *["row", "class"] * (outputs > 1)])
     has_offset = roles.offset is not None or roles.exposure is not None or model.roles.keys() & {"offset", "exposure"}
     for block, _, _ in batches(model, data, roles):
         shares = _shares(model, owners, len(terms), block).reshape(-1, len(terms) + 2).T
@@ -130,14 +131,3 @@ def _shares(model: Fitted, owners: np.ndarray, count: int, block: Block) -> np.n
             shares[own, output, 1:-1] = sums.toarray() if scipy.sparse.issparse(sums) else sums
     shares[..., -1] = block.offsets[:, None] if len(block.offsets) else 0
     return shares
-
-
-def _distinct(names: Iterable[str], taken: Sequence[str]) -> list[str]:
-    """Add primes to a name from the data that clashes with one of ours, or with an earlier one."""
-    seen, found = set(taken), []
-    for name in names:
-        while name in seen:
-            name += "'"
-        seen.add(name)
-        found.append(name)
-    return found

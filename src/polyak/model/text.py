@@ -2,7 +2,7 @@
 
 import math
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 _MOST_DECIMALS, _MOST_DIGITS = 7, 9  # after and before the point; beyond these an exponent is easier to read
 
@@ -21,6 +21,17 @@ def cells(text: str) -> int:
 
 def listing(names: Sequence[str], most: int = 6) -> str:
     return ", ".join(map(printable, names[:most])) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def distinct_names(names: Iterable[str], taken: Sequence[str]) -> list[str]:
+    """Add primes to a name from the data that clashes with one of ours, or with an earlier one."""
+    seen, found = set(taken), []
+    for name in names:
+        while name in seen:
+            name += "'"
+        seen.add(name)
+        found.append(name)
+    return found
 
 
 def number_text(value: float, error: float = math.nan) -> str:

@@ -2,9 +2,11 @@
 
 import codecs
 import io
+import select
 import shutil
 import sys
 import tempfile
+import time
 import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -19,16 +21,20 @@ CHUNK_BYTES = 8 << 20  # enough to keep all of Polars' threads busy
 LONGEST_LINE = 8 << 20
 ZIP = b"PK\x03\x04"
 _START_BYTES = 1 << 16  # enough to tell the format
+_SILENCE = 0.002  # seconds, within which a program that is only copying has refilled a pipe
+_LONGEST_WAIT = 0.05  # seconds for which a row may be held while others keep coming
 
 
 class Content:
     """An open file. Whatever it needs in order to be read is closed with `stack`."""
 
-    def __init__(self, name: str, raw: Any, size: int, stack: ExitStack) -> None:
+    def __init__(self, name: str, raw: Any, size: int, stack: ExitStack, pipe: "_Pipe | None" = None) -> None:
+        """The `pipe` behind `raw` is given if its text is wanted as it arrives."""
         self.name, self._raw, self._size, self._stack = name, raw, size, stack
         self._stream, self.start = raw, b""
         self._stream = self._decompressed()
-        self.start = self._stream.read(_START_BYTES)
+        self._pipe = pipe if self._stream is raw else None  # an archive is written in large pieces anyway
+        self.start = self._read(_START_BYTES)
 
     def done(self) -> float | None:
         """Return the share that has been read, unless this is a pipe."""
@@ -50,8 +56,12 @@ class Content:
         if encoding is not None or self.start.count(b"\r") > 2 * self.start.count(b"\n"):
             decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding or "utf-8")(), translate=True)
         rest = (decoder.decode(self.start).encode() if decoder else self.start).removeprefix(codecs.BOM_UTF8)
-        for size in chain([max(0, CHUNK_BYTES - len(self.start))], repeat(CHUNK_BYTES)):
-            is_last = len(block := self._stream.read(size)) < size
+        if self._pipe and (end := rest.rfind(b"\n") + 1):
+            yield rest[:end]
+            rest = rest[end:]
+        for size in chain([max(1, CHUNK_BYTES - len(self.start))], repeat(CHUNK_BYTES)):
+            block = self._read(size)
+            is_last = not block if self._pipe else len(block) < size
             block = decoder.decode(block, is_last).encode() if decoder else block
             if len(rest) - rest.rfind(b"\n") - 1 + block.find(b"\n") % (len(block) + 1) > LONGEST_LINE:
                 raise InputError(f"{self.name} has a line longer than the limit of {LONGEST_LINE >> 20} MB")
@@ -62,6 +72,15 @@ class Content:
             if is_last:
                 return
             rest += block[end:]
+
+    def _read(self, size: int) -> bytes:
+        """Read so many bytes, or from a pipe that is followed, those that come with the next one."""
+        if not self._pipe:
+            return self._stream.read(size)
+        parts, deadline = [self._stream.read1(size)], time.monotonic() + _LONGEST_WAIT
+        while parts[-1] and (size := size - len(parts[-1])) and time.monotonic() < deadline and self._pipe.has_more():
+            parts.append(self._stream.read1(size))
+        return b"".join(parts)
 
     def _decompressed(self) -> Any:
         raw, magic = self._raw, self._raw.peek(10)
@@ -112,16 +131,22 @@ class _Pipe(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         return self._stream.readinto1(buffer)
 
+    def has_more(self) -> bool:
+        try:
+            return bool(select.select([self._stream], [], [], _SILENCE)[0])
+        except (OSError, ValueError):  # Windows cannot tell of a pipe, nor anything of a stream in memory
+            return False
+
 
 @contextmanager
-def opened(path: str) -> Iterator[Content]:
+def opened(path: str, prompt: bool = False) -> Iterator[Content]:
     """Open a file or standard input. Failures to read it, now or inside the block, are reported under its name."""
     name = "standard input" if path == STDIN else path
     with ExitStack() as stack:
         try:
             raw: Any = sys.stdin.buffer if path == STDIN else stack.enter_context(Path(path).open("rb"))
-            size = size_of(path)
-            yield Content(name, raw if size else io.BufferedReader(_Pipe(raw)), size, stack)
+            pipe = None if (size := size_of(path)) else _Pipe(raw)
+            yield Content(name, io.BufferedReader(pipe) if pipe else raw, size, stack, pipe if prompt else None)
         except EOFError:
             raise InputError(f"{name} is truncated: the archive ends before its data does") from None
         except UnicodeError as error:

@@ -52,7 +52,7 @@ def _batches(path: str, reading: Reading) -> Iterator[Batch | MatrixBatch]:
     if path != STDIN and Path(path).is_dir():
         yield from delta_batches(path, reading)
         return
-    with opened(path) as content:
+    with opened(path, reading.prompt) as content:
         if content.start.startswith((PARQUET + b"\x15", ARROW_FILE + b"\0", ARROW_STREAM)):
             yield from columnar_batches(content, reading)
         elif content.start.startswith(WORKBOOKS):
