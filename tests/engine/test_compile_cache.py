@@ -6,6 +6,7 @@ import numba
 import numpy as np
 import pytest
 
+from polyak.api.progress import Progress
 from polyak.engine import jit, numba_internals
 from polyak.engine.order import shuffle
 
@@ -72,8 +73,18 @@ def test_kernels_run_and_are_cached_without_numbas_private_api(folder, monkeypat
     def absent(path, owner=None):
         raise AttributeError(path)
 
-    assert numba_internals.without_reference_counts()
+    assert numba_internals.without_reference_counts() and numba_internals.only_for_inlining()
     monkeypatch.setattr(numba_internals, "_private", absent)
-    assert not numba_internals.without_reference_counts()
+    assert not (numba_internals.without_reference_counts() or numba_internals.only_for_inlining())
     monkeypatch.delitem(jit._OPTIONS, "_nrt")
     assert [was_loaded(), was_loaded()] == [False, True]
+
+
+def test_the_progress_bar_tells_of_compiling_but_not_of_loading(folder, monkeypatch):
+    stages, progress = [], Progress(True)
+    monkeypatch.setattr(progress, "_draw", lambda stage, *_: stages.append(stage))
+    assert not was_loaded()
+    assert stages == ["compiling", "fitting"]
+    assert was_loaded()
+    progress.close()
+    assert len(stages) == 2

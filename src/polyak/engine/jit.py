@@ -5,11 +5,12 @@ function calls the method of its first argument, and a `kernel` is a loop writte
 specialises each kernel for the parts it is given, so one loop serves every combination at hand-written speed.
 """
 
+import gc
 import hashlib
 import inspect
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache, update_wrapper
 from pathlib import Path
 from types import FunctionType
@@ -20,13 +21,14 @@ import numpy as np
 from llvmlite import binding as llvm
 from numba.extending import overload, register_jitable
 
-from polyak.engine.numba_internals import improve_cache, without_reference_counts
+from polyak.engine.numba_internals import improve_cache, only_for_inlining, without_reference_counts
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 # These two fast-math flags let sums vectorise, yet leave NaN and infinity detectable.
-_OPTIONS: Any = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", **without_reference_counts()}
-INLINED: Any = {**_OPTIONS, "forceinline": True}
+_OPTIONS: Any = {"fastmath": {"reassoc", "contract"}, "error_model": "numpy", "no_cfunc_wrapper": True}
+_OPTIONS |= without_reference_counts()
+INLINED: Any = {**_OPTIONS, "forceinline": True, **only_for_inlining()}
 
 _LAYOUT = 0x403  # the bits of an array's flags for C order, Fortran order and being writeable
 _NOT_COMPILED = ("__init__.py", "threads.py")  # the engine's files whose edits change no machine code
@@ -59,13 +61,34 @@ def kernel(function: F) -> F:
     compiled: dict[Hashable, Callable[..., Any]] = {}
     lock = threading.Lock()
 
-    def call(*args: Any) -> Any:
+    def loop_for(args: tuple[Any, ...]) -> Callable[..., Any]:
         if (loop := compiled.get(key := _kinds(args))) is None:
-            with lock:
+            with lock, _without_collection():
                 loop = compiled[key] = compiled.get(key) or _specialise(cast(FunctionType, function), args)
-        return loop(*args)
+        return loop
 
+    def call(*args: Any) -> Any:
+        return (compiled.get(_kinds(args)) or loop_for(args))(*args)
+
+    call.loop_for = loop_for  # type: ignore[attr-defined]
     return cast(F, update_wrapper(call, function))
+
+
+def specialised(loop: F, args: tuple[Any, ...]) -> F:
+    """Return a kernel's code for arguments of just these types, which is a few microseconds quicker to call."""
+    return cast(F, loop.loop_for(args)) if hasattr(loop, "loop_for") else loop
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """The compiler makes many lasting objects, and Python would spend a tenth of its time looking them over."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _kinds(values: tuple[Any, ...]) -> Any:

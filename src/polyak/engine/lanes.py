@@ -17,7 +17,7 @@ from polyak.engine.jit import INLINED
 
 LANES = 8
 _DOUBLES, _WORD = ir.VectorType(ir.DoubleType(), LANES), ir.IntType(32)
-_FAST = ("reassoc", "contract")
+FAST = ("reassoc", "contract")
 
 
 class LanesType(types.Type):
@@ -31,7 +31,7 @@ class _LanesModel(models.PrimitiveModel):
         super().__init__(manager, kind, _DOUBLES)
 
 
-def _lowered(emit: Any) -> Any:
+def lowered(emit: Any) -> Any:
     """Pair a plain function, used when the compiler is off, with the intrinsic that replaces it."""
 
     def pair(plain: Any) -> Any:
@@ -42,9 +42,9 @@ def _lowered(emit: Any) -> Any:
     return pair
 
 
-def _repeat(builder: Any, value: Any) -> Any:
-    empty = ir.Constant(ir.VectorType(value.type, LANES), ir.Undefined)
-    zeros = ir.Constant(ir.VectorType(_WORD, LANES), None)
+def repeated(builder: Any, value: Any, lanes: int = LANES) -> Any:
+    empty = ir.Constant(ir.VectorType(value.type, lanes), ir.Undefined)
+    zeros = ir.Constant(ir.VectorType(_WORD, lanes), None)
     return builder.shuffle_vector(builder.insert_element(empty, value, _WORD(0)), empty, zeros)
 
 
@@ -54,7 +54,7 @@ def _access(context: Any, builder: Any, signature: Any, args: Any) -> tuple[Any,
     stored = ir.VectorType(context.get_data_type(signature.args[0].dtype), LANES)
     address = builder.bitcast(builder.gep(data, [args[1]]), stored.as_pointer())
     positions = ir.Constant(ir.VectorType(_WORD, LANES), list(range(LANES)))
-    return stored, address, builder.icmp_signed("<", positions, _repeat(builder, builder.trunc(args[2], _WORD)))
+    return stored, address, builder.icmp_signed("<", positions, repeated(builder, builder.trunc(args[2], _WORD)))
 
 
 def _call(builder: Any, name: str, returns: Any, *args: Any) -> Any:
@@ -93,7 +93,7 @@ def _store(_: Any, array: Any, start: Any, count: Any, value: Any) -> Any:
 
 
 def _spread(_: Any, value: Any) -> Any:
-    return LanesType()(types.float64), lambda context, builder, signature, args: _repeat(builder, args[0])
+    return LanesType()(types.float64), lambda context, builder, signature, args: repeated(builder, args[0])
 
 
 def _total(_: Any, value: Any) -> Any:
@@ -121,28 +121,28 @@ def _four_totals(_: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
     return LanesType()(a, b, c, d), emit
 
 
-@_lowered(_load)
+@lowered(_load)
 def load(array: np.ndarray, start: int, count: int) -> Any:
     """The first `count` lanes from a flat position in a C-ordered array, and zeros in the rest."""
     return np.pad(array.ravel()[start : start + count].astype(np.float64), (0, LANES - count))
 
 
-@_lowered(_store)
+@lowered(_store)
 def store(array: np.ndarray, start: int, count: int, value: Any) -> None:
     array.ravel()[start : start + count] = value[:count]
 
 
-@_lowered(_spread)
+@lowered(_spread)
 def spread(value: float) -> Any:
     return np.full(LANES, value)
 
 
-@_lowered(_total)
+@lowered(_total)
 def total(value: Any) -> float:
     return value.sum()
 
 
-@_lowered(_four_totals)
+@lowered(_four_totals)
 def four_totals(a: Any, b: Any, c: Any, d: Any) -> Any:
     """The totals of four values, in the first four lanes."""
     return np.tile([a.sum(), b.sum(), c.sum(), d.sum()], 2)
@@ -155,7 +155,7 @@ def _define(operation: Any, instruction: str) -> None:
 
     @lower_builtin(operation, LanesType, LanesType)
     def _emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return getattr(builder, instruction)(*args, flags=_FAST)
+        return getattr(builder, instruction)(*args, flags=FAST)
 
 
 for _operation in ((operator.add, "fadd"), (operator.iadd, "fadd"), (operator.sub, "fsub"), (operator.mul, "fmul")):

@@ -22,6 +22,38 @@ def without_reference_counts() -> dict[str, bool]:
     return {}
 
 
+def only_for_inlining() -> dict[str, Any]:
+    """Return the options under which a function is translated, but gets machine code only as part of its callers.
+
+    Numba would optimise and assemble each function, and then again inside each caller at every level above it. That
+    is over half of the time that a loop takes to compile.
+    """
+    try:
+        compiler, library = _private("core.compiler.Compiler"), _private("core.codegen.JITCodeLibrary")
+        for method in ("_optimize_functions", "_optimize_final_module", "_get_module_for_linking"):
+            _private(method, library)
+    except AttributeError:
+        return {}
+
+    class InlinedLibrary(library):  # type: ignore[misc, valid-type]
+        def _optimize_functions(self, module: Any) -> None:
+            module.data_layout = self._final_module.data_layout
+
+        def _optimize_final_module(self) -> None:
+            self._finalized = True
+            self._get_module_for_linking()  # callers get the copy that this keeps
+            for function in self._final_module.functions:
+                if not function.is_declaration:
+                    function.linkage = "available_externally"
+
+    class InlinedCompiler(compiler):  # type: ignore[misc, valid-type]
+        def compile_extra(self, function: Any) -> Any:
+            self.state.library = InlinedLibrary(self.state.targetctx.codegen(), function.__qualname__)
+            return super().compile_extra(function)
+
+    return {"pipeline_class": InlinedCompiler}
+
+
 def improve_cache(dispatcher: Any) -> None:
     """Give the dispatcher's cached code a checksum, and load it with only Numba's runtime set up.
 

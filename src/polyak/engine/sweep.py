@@ -12,6 +12,7 @@ from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, excess, outputs,
 from polyak.engine.rows import Rows, accumulate_all, all_products, distances, frozen, products
 
 _TILE_VALUES = 2200  # a tile is read twice, so it should stay in the first-level cache
+_TILE_MARGINS = 4800  # and the terms of many outputs in the second
 
 
 class RowCurvatures(NamedTuple):
@@ -31,7 +32,8 @@ NO_CURVATURES = RowCurvatures(frozen(np.empty(0)), frozen(np.empty(0)), np.empty
 def new_tile(output_count: int, rows: Rows) -> np.ndarray:
     """Scratch space for a kernel that works on several rows at a time."""
     per_row = max(1, rows.stored // max(1, rows.shape[0]))
-    length = min(max(_TILE_VALUES // per_row // 16 * 16, 8 if output_count == 1 else 16), 128)
+    fitting = min(_TILE_VALUES // per_row, _TILE_MARGINS // output_count) // 16 * 16
+    length = min(max(fitting, 8 if output_count == 1 else 16), 128)
     return np.empty((4, output_count, length))
 
 
@@ -122,7 +124,8 @@ def _record(
         distances(rows, first, count, found.shift, found.precision, sizes)
         products(rows, first, count, found.probe[1:], along)
         for t in range(count):
-            sizes[t] += (along[t] + found.probe[0]) ** 2
+            probed = along[t] + found.probe[0]
+            sizes[t] += probed * probed
 
 
 @kernel

@@ -20,7 +20,7 @@ U = TypeVar("U")
 
 _allowed: ContextVar[int | None] = ContextVar("threads", default=None)
 _blas_lock = threading.Lock()
-_blas_limits: list[Any] = []
+_blas_limits: list[list[tuple[Any, int]]] = []  # for each fit under way, the libraries' counts that it is to restore
 
 
 def thread_count() -> int:
@@ -60,14 +60,16 @@ def use_threads(count: int | None) -> Iterator[None]:
     """
     token = _allowed.set(min(count or thread_count(), _cores()))
     with _blas_lock:
-        _blas_limits.append(None if _blas_limits else _blas().limit(limits=1))
+        _blas_limits.append([] if _blas_limits else [(library, library.num_threads) for library in _blas()])
+        for library, _ in _blas_limits[-1]:
+            library.set_num_threads(1)
     try:
         yield
     finally:
         _allowed.reset(token)
         with _blas_lock:
-            if (limit := _blas_limits.pop()) is not None:
-                limit.restore_original_limits()
+            for library, before in _blas_limits.pop():
+                library.set_num_threads(before)
 
 
 def in_parallel(task: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
@@ -99,7 +101,7 @@ def _pool(process: int) -> ThreadPoolExecutor:
 
 
 @cache
-def _blas() -> ThreadpoolController:
+def _blas() -> list[Any]:
     import scipy.linalg  # noqa: F401  (SciPy brings its own BLAS, which must be loaded to be found)
 
-    return ThreadpoolController().select(user_api="blas")
+    return list(ThreadpoolController().select(user_api="blas").lib_controllers)

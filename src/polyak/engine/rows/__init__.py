@@ -19,6 +19,7 @@ from polyak.engine.rows.access import (
     products,
     span,
     squared_length,
+    write_centred,
 )
 from polyak.engine.rows.coded import Coded
 from polyak.engine.rows.dense import Dense
@@ -45,4 +46,5 @@ __all__ = [
     "products",
     "span",
     "squared_length",
+    "write_centred",
 ]

@@ -68,6 +68,17 @@ def add_twice(rows: Any, i: Any, a: float, first: np.ndarray, b: float, second: 
 
 
 @generic
+def write_centred(rows: Any, i: Any, factor: float, shift: np.ndarray, out: np.ndarray) -> None:
+    """Write factor·(xᵢ − shift) at the start of `out`, with zeros for the columns that the row leaves out."""
+    for j in range(len(shift)):
+        out[j] = 0
+    start, stop = span(rows, i)
+    for k in range(start, stop):
+        j, x = entry(rows, i, k)
+        out[j] = factor * (x - shift[j])
+
+
+@generic
 def squared_length(rows: Any, i: Any) -> float:
     summed = 0.0
     start, stop = span(rows, i)
@@ -82,7 +93,7 @@ def distance(rows: Any, i: Any, shift: np.ndarray, precision: np.ndarray) -> flo
     start, stop = span(rows, i)
     for k in range(start, stop):
         j, x = entry(rows, i, k)
-        summed += precision[j] * (x - shift[j]) ** 2
+        summed += precision[j] * (x - shift[j]) * (x - shift[j])
     return summed
 
 

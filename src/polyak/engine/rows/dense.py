@@ -44,6 +44,12 @@ class Dense(NamedTuple):
         add(self, i, a, first)
         add(self, i, b, second)
 
+    def write_centred(self, i: Any, factor: float, shift: np.ndarray, out: np.ndarray) -> None:
+        x, (start, body, rest), a = self.matrix, _layout(self, i), spread(factor)
+        for j in range(0, body, LANES):
+            store(out, j, LANES, a * (load(x, start + j, LANES) - load(shift, j, LANES)))
+        store(out, body, rest, a * (load(x, start + body, rest) - load(shift, body, rest)))
+
     # Four rows at a time share each load of `w` and each store to `out`. These two alternate on a tile that is in
     # cache, so each asks for half of the next tile: memory then never stands idle.
     def products(self, first: int, count: int, w: np.ndarray, out: np.ndarray) -> None:
