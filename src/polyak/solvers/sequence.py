@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from polyak.objective.problem import Problem
+from polyak.solvers.active_set import WarmActiveSet, prefers_active_set
 from polyak.solvers.compress import compressed
 from polyak.solvers.descent import Descent
 from polyak.solvers.direct import is_tiny
@@ -24,15 +25,19 @@ from polyak.solvers.plan import (
 from polyak.solvers.working_set import WorkingSets
 
 _PATIENCE = 300  # passes from a neighbour's solution, after which the surer solvers get their turn
+_PENALTIES = 8  # that one Hessian of a lasso usually serves
 
 
 def solve_sequence(problems: Iterable[Problem], monitor: Monitor) -> Iterator[Solution]:
-    theta, twin, continuation = None, None, _Continuation()
-    sets = [Stage(WorkingSets(continuation), "most of a wide lasso's coefficients are zero")]
+    theta, twin, continuation, active = None, None, _Continuation(), WarmActiveSet()
+    sets = [Stage(WorkingSets(continuation, _PENALTIES), "most of a wide lasso's coefficients are zero")]
+    resumed = [Stage(active, "the last penalty's factor is at hand"), Stage(solve_on_all_columns, "that was slow")]
 
     def solve_next(problem: Problem, monitor: Monitor, start: np.ndarray | None) -> Solution:
-        if not twin and prefers_working_sets(problem, monitor):
+        if not (twin or active.holds(problem)) and prefers_working_sets(problem, monitor):
             return follow(sets, problem, monitor, start)
+        if active.holds(problem) or prefers_active_set(problem, _PENALTIES):
+            return follow(resumed, problem, monitor, start)
         return (continuation if _continues(problem) and not is_tiny(problem) else solve_by_plan)(
             problem, monitor, start
         )
