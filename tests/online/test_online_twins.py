@@ -6,53 +6,70 @@ import pytest
 from polyak.engine.losses import Squared
 from polyak.engine.rows import Dense, frozen
 from polyak.solvers.stream import tiles
-from polyak.solvers.stream.filter import GrowingPrior, filter_rows, mean_margins
+from polyak.solvers.stream.filter import Fading, GrowingPrior, filter_rows, mean_margins
 
 
-def test_tile_steps():
+@pytest.mark.parametrize("rate", [0.0, 0.1])
+def test_tile_steps(rate):
     rng, rows, size, length = np.random.default_rng(0), 23, 4, 5
     X, centre, notes = rng.normal(size=(rows, size - 1)), rng.normal(size=size - 1), rng.uniform(0.5, 2, (3, rows))
     coupling, ridge, lasso = np.linalg.inv(0.5 + 0.5 * np.eye(size)), np.r_[0, 0.1, 0.1, 0.1], np.r_[0, 0.02, -0.02, 0]
-    vectors, totals = np.zeros((tiles.STEP + 1, 1, size)), np.zeros(2)
+    vectors, totals, forecasts = np.zeros((tiles.STEP + 1, 1, size)), np.zeros(2), np.zeros((rows - 2, 1))
     vectors[[tiles.DIAGONAL, tiles.MOVES]], vectors[tiles.RIDGE], vectors[tiles.LASSO] = 1, ridge, lasso
+    held, written, prior = np.zeros_like(X), np.zeros_like(notes), np.full(size, 0.3)
+    tiles.hold_rows(Dense(frozen(X)), *map(frozen, notes), 0, held, written)
     arguments = vectors, coupling.reshape(1, size, 1, size).copy(), np.ones((length, size)), np.empty((6, 1, length))
-    partial = tiles.step_tiles(Squared().part, X, notes, centre, (0, rows, length), *arguments, totals)
+    places = 0, rows, length, 2
+    partial = tiles.step_tiles(
+        Squared().part, held, written, centre, places, rate, prior, *arguments, totals, forecasts
+    )
 
     (y, weights, offsets), centred = notes, np.column_stack([np.ones(rows), X - centre])
-    theta, diagonal, loss = np.zeros(size), np.ones(size), 0.0
+    theta, diagonal, loss, margins = np.zeros(size), np.ones(size), 0.0, []
     for start in range(0, rows, length):
         U, v, settled = centred[start : start + length], weights[start : start + length], theta
         residuals = U @ theta + (offsets - y)[start : start + length]
         gradient = (v * residuals) @ U + v.sum() * (ridge * theta + lasso)
-        diagonal = diagonal + v @ U**2 + v.sum() * ridge
+        diagonal = prior + np.exp(-rate * len(v)) * (diagonal - prior) + v @ U**2 + v.sum() * ridge
         step = -coupling @ (gradient / diagonal**0.5) / diagonal**0.5
         theta = theta + step * (gradient @ step) / (gradient @ step - v @ (U @ step) ** 2)
         loss += v @ residuals**2 / 2
+        margins += [*residuals + y[start : start + length]]
     assert vectors[tiles.THETA, 0] == pytest.approx(theta)
     assert vectors[tiles.SETTLED, 0] == pytest.approx(settled)
     assert totals + partial == pytest.approx([weights.sum(), loss])
+    assert forecasts[:, 0] == pytest.approx(margins[2:])
 
 
-@pytest.mark.parametrize("growing", [False, True])
-def test_the_filter(growing):
+@pytest.mark.parametrize(("growing", "rate", "l1"), [(False, 0.0, 0.0), (True, 0.0, 0.0), (True, 0.1, 0.05)])
+def test_the_filter(growing, rate, l1):
     rng = np.random.default_rng(0)
     X, centre, (y, weights, offsets) = rng.normal(size=(30, 4)), rng.normal(size=4), rng.uniform(0.5, 2, (3, 30))
-    precision = np.r_[1.0, np.full(4, 0.0 if growing else 2.0)]
-    beliefs, sums, totals = np.zeros((1, 5, 2)), np.zeros(4), np.zeros(2)
+    precision, lasso = np.r_[1.0, np.full(4, 0.0 if growing else 2.0)], frozen(np.full(4 * (l1 > 0), l1))
+    beliefs, sums, totals, forecasts = np.zeros((1, 5, 2)), np.zeros(4), np.zeros(2), np.zeros((30, 1))
     beliefs[0, :, 1] = np.divide(1, precision, out=np.zeros(5), where=precision > 0)
-    prior, rows = GrowingPrior(np.zeros(4 * growing), 1.5, 0.0, np.ones((1, 5), bool)), Dense(frozen(X))
-    vectors = map(frozen, (y, weights, offsets))
-    filter_rows(rows, *vectors, Squared().part, centre, beliefs, prior, sums, np.empty((5, 1, 1)), totals)
+    prior, rows = GrowingPrior(np.zeros((4 * growing, 2)), 1.5, 0.0, np.ones((1, 5), bool)), Dense(frozen(X))
+    state = beliefs, prior, Fading(rate, 0, np.zeros(4), 0.0), lasso, sums, np.empty((5, 1, 1)), totals, forecasts
+    filter_rows(rows, *map(frozen, (y, weights, offsets)), Squared().part, centre, *state)
 
-    mean, extents, loss = np.zeros(5), np.zeros(4), 0.0
-    for x, target, weight in zip(X - centre, y - offsets, weights, strict=True):
-        added, extents = growing * np.r_[0, 2 / 1.5 * np.maximum(x**2 - extents, 0)], np.maximum(extents, x**2)
+    def taken_by_lasso():
+        thresholds = np.r_[0, l1 * mass / precision[1:]]
+        return np.clip(mean, -thresholds, thresholds)
+
+    mean, extents, residuals = np.zeros(5), np.zeros(4), []
+    for n, (x, target, weight) in enumerate(zip(X - centre, y - offsets, weights, strict=True), 1):
+        mass = weights[:n].mean() * (-np.expm1(-rate * n) / rate if rate else n)
+        precision = precision + np.expm1(-rate) * (precision - np.r_[1, 2 * extents] / 1.5)
+        rises = growing * np.maximum(x**2 - extents, 0) / n
+        added, extents = np.r_[0, 2 / 1.5 * rises], extents + rises
         mean, precision = mean * precision / (precision + added), precision + added
-        u = np.r_[1, x]
-        residual, gain = u @ mean - target, 1 / (1 / weight + u**2 @ (1 / precision))
-        mean, precision = mean - residual * gain * u / precision, precision / (1 - gain * u**2 / precision)
-        loss += weight * residual**2 / 2
+        u, taken = np.r_[1, x], taken_by_lasso()
+        residual, gain = u @ (mean - taken) - target, 1 / (1 / weight + u**2 @ (1 / precision))
+        mean = mean - (residual + u * taken) * gain * u / precision
+        precision = precision / (1 - gain * u**2 / precision)
+        residuals.append(residual)
     assert pytest.approx(np.array([mean, 1 / precision])) == beliefs[0].T
-    assert np.r_[totals, sums] == pytest.approx([weights.sum(), loss, *X.sum(axis=0)])
-    mean_margins(rows, beliefs, out := np.empty((30, 1)))
-    assert out[:, 0] == pytest.approx(mean[0] + X @ mean[1:])
+    assert np.r_[totals, sums] == pytest.approx([weights.sum(), weights @ np.square(residuals) / 2, *X.sum(axis=0)])
+    assert forecasts[:, 0] == pytest.approx(y + residuals)
+    mean_margins(rows, centre, beliefs, lasso, float(mass), out := np.empty((30, 1)))
+    assert out[:, 0] == pytest.approx(np.column_stack([np.ones(30), X - centre]) @ (mean - taken_by_lasso()))

@@ -39,6 +39,7 @@ ALL_ROWS = (Face.FIT, Face.PATH, *THEOREMS)  # the faces that can read the rows 
 
 _AUTO = ('l1="auto"', 'l2="auto"')
 _LASSO, _NAMED_METHOD, _KERNEL = "an `l1` penalty", "a textbook `method` by name", ["`kernel`"]
+_METHOD_OBJECT = "a textbook `method`"
 _STEPWISE = "a stream or a textbook `method`"
 _SCALING = ['inference="random_scaling"']
 _PRIORS = ("`smooth`", "s() or re()")
@@ -82,6 +83,7 @@ CONFLICTS = (
     Conflict(['method="diagonal"'], ALL_ROWS, "it is for streams"),
     Conflict([*_AUTO, "`l1` by column", "`l2` by column"], STREAMS, "a penalty must be one number there"),
     Conflict([_NAMED_METHOD], STREAMS, "give auto, diagonal or an object such as SGD(step=0.1)"),
+    Conflict(["`half_life`"], [_METHOD_OBJECT], "its own step sets how fast it forgets"),
     Conflict([_BARE_START], STREAMS, "a stream weighs its start by the curvature that a model holds"),
     Conflict(['class_weight="balanced"'], STREAMS, "the classes' shares are not known in advance"),
     Conflict(['inference="hc0"', 'inference="classical"', *_SCALING], STREAMS, "its error bars are the robust ones"),
@@ -122,6 +124,7 @@ def _traits(given: Mapping[str, Any], face: Face) -> Iterator[str]:
         "independent rows": "cluster" not in given,
         _LASSO: not (isinstance(l1, Real) and l1 == 0),
         _NAMED_METHOD: isinstance(method, str) and method not in ("auto", "diagonal"),
+        _METHOD_OBJECT: not isinstance(method, str),
         _STEPWISE: face in STREAMS or "method" in given,
         _PRIORS[1]: "formula" in given and any(variable.has_prior for variable in parsed(given["formula"]).stated),
         _BARE_START: "start" in given and not hasattr(given["start"], "theta"),

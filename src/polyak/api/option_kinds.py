@@ -43,6 +43,12 @@ def _is_penalty(value: Any) -> bool:
     return value == "auto" if isinstance(value, str) else True
 
 
+def _is_half_life(value: Any) -> bool:
+    if isinstance(value, Real) and not isinstance(value, bool):
+        return 1 <= float(value) < math.inf
+    return isinstance(value, str) and value == "auto"
+
+
 def _is_switch(value: Any) -> bool:
     import numpy as np
 
@@ -91,6 +97,7 @@ SWITCH = ValueKind("", "True or False", _is_switch, bool)
 POSITIVE = ValueKind(
     "NUMBER", "a positive number", lambda value: isinstance(value, Real) and 0 < float(value) < math.inf
 )
+HALF_LIFE = ValueKind("ROWS", 'a number of rows that is at least 1, or "auto"', _is_half_life)
 FILE = ValueKind("FILE", "a path", lambda value: isinstance(value, str | PathLike))
 MODEL = ValueKind("MODEL", "a fitted model, or an array")
 CLIENT = ValueKind("ADDRESS", "a Dask client")

@@ -130,6 +130,9 @@ class Options(Parameters):
         "A model to start from, matched by the names of its terms and levels. A fit also takes an array.",
         (Face.FIT, Face.STREAM),
     )
+    half_life: float | str | None = _method(
+        None, kinds.HALF_LIFE, "Follow a drift: a row's weight halves with each so many later rows.", (Face.STREAM,)
+    )
     checkpoint: str | PathLike[str] | None = _method(
         None, kinds.FILE, "Keep the run's state here, so that the same call resumes if it was stopped.", _FIT
     )

@@ -43,7 +43,7 @@ def _value(name: str, given: Any) -> Any:
             return _one_or_by_name(name, items(given))
         case "A:B":
             return [_pair(text) for text in items(given)]
-        case "COLUMN|NUMBER":
+        case "COLUMN|NUMBER" | "ROWS":
             return _number_or_text(given)
         case "MODEL":
             return polyak.load(given)

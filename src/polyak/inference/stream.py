@@ -11,37 +11,48 @@ from polyak.inference.estimate import UNCONVERGED, Estimate
 from polyak.inference.sums import Scorer, Sums, estimated
 from polyak.solvers.stream.full import MOST_PARAMETERS
 from polyak.solvers.stream.running import RunningFullCurvature
-from polyak.solvers.stream.solver import WEIGHT, StreamSolver
+from polyak.solvers.stream.solver import StreamSolver, remembered
+from polyak.solvers.stream.tracking import DriftTracker
 
 FEW_ROWS = 30  # below this, a level's interval needs a correction for leverage, and so rows that are no longer held
 # In random order, the estimate's travel from where rows were folded is about one variance for each parameter and each
 # e-fold of the rows. This allows for several times that, and for chance when there are few parameters.
 _TRAVEL_A_PARAMETER, _SPARE_TRAVEL = 3, 40
+_LONGEST_LAG = 4.5  # in standard errors, which a column's lag passes by chance less than once in 100,000 looks
 _LONGEST_MOVE = 1.0  # of a typical row's margin, beyond which its quadratic says little about a curved loss
 NO_ERROR_BARS = f"a stream gives them only with the automatic method, no kernel and up to {MOST_PARAMETERS} parameters"
 _OUT_OF_ORDER = (
-    "the rows are not in random order or the truth drifts, so the stream's summary of earlier rows does not hold at "
-    "this estimate; shuffle the rows, or use polyak.fit"
+    "the truth drifts or the rows are not in random order, so the stream's summary of earlier rows does not hold at "
+    'this estimate; to follow a drift give a `half_life`, such as "auto", and otherwise shuffle the rows or use '
+    "polyak.fit"
+)
+_TOO_FAST = "the truth moves too far within a half-life for the stream's summary of earlier rows; try a shorter one"
+_FOLLOWING = (
+    'half_life="auto" has found a drift and follows a changing mixture of models; for error bars, give a number of '
+    "rows, such as half_life={:.0f}"
 )
 
 
 def has_error_bars(solver: StreamSolver) -> bool:
     """Whether it keeps the sums that they need."""
-    return isinstance(solver, RunningFullCurvature)
+    return isinstance(solver.parts()[0], RunningFullCurvature)
 
 
 def error_bars_later(
     solver: StreamSolver, basis: np.ndarray, scarce: np.ndarray, filled: bool
 ) -> Callable[[], ErrorBars | str]:
     """Return a function that gives the present error bars, or why there are none, whatever is learnt meanwhile."""
-    assert isinstance(solver, RunningFullCurvature)
-    return partial(_error_bars, solver.moment(), basis, scarce, filled)
+    if isinstance(solver, DriftTracker) and not solver.is_steady:
+        return partial(_FOLLOWING.format, min(solver.followed.half_life, solver.solvers[1].half_life))
+    first = solver.parts()[0]
+    assert isinstance(first, RunningFullCurvature)
+    return partial(_error_bars, first.moment(), basis, scarce, filled)
 
 
 def _error_bars(solver: RunningFullCurvature, basis: np.ndarray, scarce: np.ndarray, filled: bool) -> ErrorBars | str:
     """The basis takes the solver's parameters to the model's, of which `scarce` marks those with a rare reference."""
     theta, penalty, held = solver.theta, solver.penalty, solver.held()
-    if solver.inherited:
+    if not solver.has_meat:
         return "the stream began from a model, whose rows are gone"
     if filled:
         return "filled gaps can bias every coefficient; leave out the rows that have them, or use polyak.fit"
@@ -49,33 +60,41 @@ def _error_bars(solver: RunningFullCurvature, basis: np.ndarray, scarce: np.ndar
         return "a stream gives none for a loss with a kink, a lasso or a penalised softmax"
     scorer, settled = Scorer(solver.loss, theta), None
     if solver.folded:
+        # Rows of unequal weights are worth this many equal ones.
+        count = remembered(solver.folded, solver.rate) ** 2 / remembered(solver.folded, 2 * solver.rate)
         flat = estimated(np.arange(theta.size).reshape(theta.shape))
         hessian, meat = (sums.reshape(theta.size, -1)[np.ix_(flat, flat)] for sums in (solver.hessian, solver.meat))
-        gradient, weight = estimated(solver.past.at(theta)[1]), solver.totals[WEIGHT] - held.total_weight
-        settled = Sums.of(hessian, meat, gradient, solver.folded, weight, scorer.outputs)
+        gradient, weight = estimated(solver.past.at(theta)[1]), max(solver.mass - held.total_weight, 0.0)
+        settled = Sums.of(hessian, meat, gradient, count, weight, scorer.outputs)
     with use_threads(1):
         estimate = Estimate(scorer, solver.centring, solver.free, penalty.l2, identified=Identified(basis))
         bars = estimate.from_held(held, settled)
     if solver.folded and (bars == UNCONVERGED or _is_out_of_order(solver, bars)):
-        return _OUT_OF_ORDER
+        return _TOO_FAST if solver.rate else _OUT_OF_ORDER
     if bars == UNCONVERGED:
         return "the estimate has not settled: the rows are too few, or not in random order"
     if solver.folded and isinstance(bars, ErrorBars):
         # A flag's curvature over the intercept's is the share of the rows that have it.
         folded = np.einsum("kpkp->p", solver.hessian)
-        rare = (folded > 0) & (folded * solver.folded < FEW_ROWS * folded[0] * np.r_[0, solver.units])
+        rare = (folded > 0) & (folded * count < FEW_ROWS * folded[0] * np.r_[0, solver.units])
         bars.withhold((bars.stderr > 0) & (scarce | (np.abs(basis) @ rare > 0)), Cause.RARE)
     return bars
 
 
 def _is_out_of_order(solver: RunningFullCurvature, bars: ErrorBars | str) -> bool:
-    """Whether the estimate is further from where rows were folded than rows in random order would leave it."""
-    travel, loss = solver.travel_to(solver.theta)[0], solver.loss
+    """Whether the estimate is further from where rows were folded than rows in random order would leave it.
+
+    The travel shows a move in many directions at once. The lag shows one along a single column far sooner: in random
+    order it is a sum of the rows' gradients, whose variance is at most the meat. With a half-life a drift is expected.
+    """
+    (travel, lag), loss = solver.travel_to(solver.theta), solver.loss
     if (loss.classifies or loss.log_link) and travel > _LONGEST_MOVE**2 * np.einsum("kk->", solver.hessian[:, 0, :, 0]):
         return True
-    if isinstance(bars, str) or bars.noise is None:
+    if isinstance(bars, str) or bars.noise is None or solver.rate:
         return False
     parameters = np.count_nonzero(solver.free)
-    variance = 2 * bars.noise * solver.totals[WEIGHT] / parameters
+    variance = 2 * bars.noise * solver.mass / parameters
     allowed = (_TRAVEL_A_PARAMETER * parameters + _SPARE_TRAVEL) * max(1.0, np.log(solver.rows / solver.pilot_end))
-    return bool(travel > allowed * variance)
+    # The meat is too small in a level that has had no event yet, so the Hessian gives it a floor.
+    meat = np.maximum(np.einsum("kpkp->kp", solver.meat), variance * np.einsum("kpkp->kp", solver.hessian))
+    return bool(travel > allowed * variance or (lag**2 > _LONGEST_LAG**2 * meat)[solver.free].any())

@@ -10,6 +10,7 @@ from polyak.engine.loss import Loss
 from polyak.errors import InputError, check_level
 from polyak.features.dataset import Encoding
 from polyak.features.kernels.expansion import Expansion
+from polyak.inference.anytime import anytime_critical
 from polyak.inference.error_bars import ErrorBars
 
 HISTORY = np.dtype([(name, np.float64) for name in ("passes", "seconds", "objective", "gap")])
@@ -148,17 +149,27 @@ class Fitted:
             return np.broadcast_to(np.nan, (len(listed), len(listed)))  # a view, as a wide model's would not fit
         return self.errors.covariance(listed)
 
-    def intervals(self, level: float = 0.95) -> np.ndarray:
-        """Return confidence intervals for `coef`, with a last axis of (lower, upper)."""
-        return self._like_coef(self.theta_intervals(level))
+    def intervals(self, level: float = 0.95, *, anytime: bool = False) -> np.ndarray:
+        """Return confidence intervals for `coef`, with a last axis of (lower, upper).
 
-    def intercept_interval(self, level: float = 0.95) -> np.ndarray:
-        bounds = self.theta_intervals(level)[:, 0]
+        With `anytime`, each holds at this level however often it is looked at as rows are added.
+        """
+        return self._like_coef(self.theta_intervals(level, anytime))
+
+    def intercept_interval(self, level: float = 0.95, *, anytime: bool = False) -> np.ndarray:
+        bounds = self.theta_intervals(level, anytime)[:, 0]
         return bounds if len(bounds) > 1 else bounds[0]
 
-    def theta_intervals(self, level: float) -> np.ndarray:
+    def theta_intervals(self, level: float, anytime: bool = False) -> np.ndarray:
         check_level(level)
-        reach = self._stderr * (self.errors.critical(level, self.errors.df) if self.errors else 1)
+        if anytime and "half_life" in self.details:
+            raise InputError("anytime intervals are for one fixed truth, so they cannot be had with a `half_life`")
+        bars, reach = self.errors, self._stderr
+        if bars and anytime:
+            observations = self.details.get("total_weight", self.rows) if "frequency" in self.weighting else self.rows
+            reach = reach * np.where(reach > 0, anytime_critical(bars, level, observations), 1)
+        elif bars:
+            reach = reach * bars.critical(level, bars.df)
         return np.stack([self.theta - reach, self.theta + reach], axis=-1)
 
     def set_errors(self, errors: ErrorBars | str) -> None:

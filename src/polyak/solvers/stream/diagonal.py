@@ -1,16 +1,19 @@
 """The stream solver with diagonal curvature, for any number of columns. A row costs its non-zeros."""
 
+import math
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from polyak.engine.rows import Dense, Sparse, frozen
-from polyak.io.block import Block
+from polyak.engine.rows import Dense, frozen
+from polyak.io.block import ABSENT, Block
 from polyak.objective.centring import Centring
+from polyak.objective.penalty import Penalty
 from polyak.objective.rows import DesignRows
-from polyak.solvers.stream.filter import MEAN, VARIANCE, GrowingPrior, filter_rows, mean_margins
+from polyak.solvers.stream.filter import EXTENT, MEAN, VARIANCE, Fading, GrowingPrior, filter_rows, mean_margins
 from polyak.solvers.stream.full import FullCurvature
+from polyak.solvers.stream.row import OneRow, Run, run_on_block, run_on_one_row
 from polyak.solvers.stream.solver import WEIGHT, Knowledge, StreamSolver
 
 _HEAD = 256  # first rows, whose targets set the scale of a loss that needs one
@@ -21,13 +24,14 @@ _STAGES, _STAGES_WITH_RIDGE = 4, 32  # a stage adds one part in this many to the
 
 @dataclass(kw_only=True, eq=False)
 class DiagonalCurvature(StreamSolver):
-    """A column's prior comes from the largest value that it has shown, so neither units nor late columns matter."""
+    """A column's prior comes from the large values that it has shown, so neither units nor late columns matter."""
 
-    AXES = StreamSolver.AXES | {"beliefs": "kp2", "extents": "c", "sums": "c", "head": "*"}
+    AXES = StreamSolver.AXES | {"beliefs": "kp2", "extents": "c2", "stamps": "c", "sums": "c", "head": "*"}
     name = "SGD with a step for each column"
 
     beliefs: np.ndarray  # [output, parameter, MEAN or VARIANCE], before any l1 term or bound
     extents: np.ndarray  # see `GrowingPrior`
+    stamps: np.ndarray  # see `Fading`
     sums: np.ndarray  # Σ x, where it is needed
     head: np.ndarray  # target less offset, of the first rows
     centred: int = 0  # how many leading columns may be centred, as every row stores them
@@ -36,33 +40,41 @@ class DiagonalCurvature(StreamSolver):
 
     def __post_init__(self) -> None:
         self._tile = np.empty((5, len(self.free), 1))
+        self._l1 = frozen(self.penalty.l1[1:]) if self.penalty.has_l1 else ABSENT
 
     @classmethod
     def after(cls, full: FullCurvature, centred: int) -> Self:
         """Take over from a solver that new levels have outgrown."""
         if full.rows > full.solved:
             full.end_stage()
-        solver, weight = cls.new(full.loss, full.penalty, full.free, centred=centred), full.totals[WEIGHT]
-        curvature = np.maximum(full.diagonal - weight * full.penalty.l2 - full.prior(), 0)
-        solver.inherit(Knowledge(full.theta, full.centre, curvature, full.rows, float(weight)))
+        solver = cls.new(full.loss, full.penalty, full.free, centred=centred, half_life=full.half_life)
+        curvature = np.maximum(full.diagonal - full.mass * full.penalty.l2 - full.prior(), 0) * full.rows / full.memory
+        solver.inherit(Knowledge(full.theta, full.centre, curvature, full.rows, float(full.totals[WEIGHT])))
         solver.totals, solver.inherited, solver.unit = full.totals, full.inherited, solver.unit * full.noise
         solver.extents[:] = 0  # so that each column gets this form's own prior when it is next seen
         return solver
 
     @property
     def theta(self) -> np.ndarray:
-        """Each belief's mode under the penalty's kinks. The intercept makes up for what that takes from the mean."""
+        """Each belief's mode under the penalty's kinks. The intercept makes up for what bounds take from the mean."""
         means = self.beliefs[..., MEAN]
         if self.penalty.smooth:
             return means
-        change = self.penalty.proximal(means, self.totals[WEIGHT] * self.beliefs[..., VARIANCE]) - means
-        return means + Centring((self.sums / self.rows - self.centre) * self.free[:, :1]).uncentred(change)
+        lasso = Penalty.of(self.width, l1=self.penalty.l1[1:]).proximal(means, self.mass * self.beliefs[..., VARIANCE])
+        change = self.penalty.clip(lasso) - lasso
+        return lasso + Centring((self.sums / self.rows - self.centre) * self.free[:, :1]).uncentred(change)
 
     def margins(self, block: Block) -> np.ndarray:
-        if not self.penalty.smooth:
-            return super().margins(block)
-        mean_margins(block.rows, self.beliefs, out := np.empty((block.size, len(self.free))))
-        return out - self.beliefs[:, 1 : self.centred + 1, MEAN] @ self.centre[: self.centred] if self.centred else out
+        out = np.empty((block.size, len(self.free)))
+        mean_margins(block.rows, self.centre[: self.centred], self.beliefs, self._l1, self.mass, out)
+        return out
+
+    def margins_one(self, row: OneRow) -> list[float]:
+        out, mass = np.empty((1, len(self.free))), self.mass if len(self._l1) else 0.0
+        run_on_one_row(
+            None, mean_margins, row.block.rows, self.centre[: self.centred], self.beliefs, self._l1, mass, out
+        )
+        return out[0].tolist()
 
     def begin(self, first: Block) -> None:
         self.unit = 1 / first.total_weight
@@ -73,54 +85,71 @@ class DiagonalCurvature(StreamSolver):
     def inherit(self, known: Knowledge) -> None:
         super().inherit(known)
         curvature = np.einsum("kpkp->kp", known.curvature) if known.curvature.ndim > 2 else known.curvature
-        precision = curvature + known.weight * self.penalty.l2
+        precision = curvature * self.memory / self.rows + self.mass * self.penalty.l2
         variances = np.divide(self.free, precision, out=np.zeros(self.free.shape), where=curvature > 0)
         self.centre[: self.centred] = known.centre[: self.centred]
         means = Centring(self.centre - known.centre).centred(known.theta)
-        self.beliefs = np.stack([means + np.sign(means) * self.penalty.l1 * known.weight * variances, variances], -1)
-        self.extents = np.where(curvature[:, 1:].any(axis=0), np.inf, 0.0)
-        self.sums, self.penalised, self.unit = known.centre * known.rows, known.weight, known.rows / known.weight
+        self.beliefs = np.stack([means + np.sign(means) * self.penalty.l1 * self.mass * variances, variances], -1)
+        self.extents[curvature[:, 1:].any(axis=0), EXTENT] = np.inf
+        self.sums, self.penalised, self.unit = known.centre * known.rows, self.mass, known.rows / known.weight
+        self.stamps[:] = known.rows
 
     def knowledge(self) -> Knowledge:
-        variances, weight = self.beliefs[..., VARIANCE], float(self.totals[WEIGHT])
+        variances = self.beliefs[..., VARIANCE]
         precision = np.divide(1, variances, out=np.zeros(variances.shape), where=variances > 0)
         curvature = np.maximum(precision - self.penalised * self.penalty.l2, 0)
-        return Knowledge(self.theta.copy(), self.centre.copy(), curvature, self.rows, weight)
+        return Knowledge(self.theta.copy(), self.centre.copy(), curvature, math.ceil(self.memory), self.mass)
 
     def end_stage(self) -> None:
         means, variances, count = self.beliefs[:, 1:, MEAN], self.beliefs[:, 1:, VARIANCE], self.centred
         change = self.sums[:count] / self.rows - self.centre[:count]
-        change *= self.extents[:count] > 0  # rounding must not make a constant column vary
+        change *= self.extents[:count, EXTENT] > 0  # rounding must not make a constant column vary
         self.centre[:count] += change
         self.beliefs[:, 0, MEAN] += means[:, :count] @ change
         if self.rows == len(self.head):
-            unit = self._measure_noise(self.head - np.median(self.head)) * self.rows / float(self.totals[WEIGHT])
+            noise = 1.0 if self.loss.classifies else self._measure_noise(self.head - np.median(self.head))
+            unit = noise * self.rows / float(self.totals[WEIGHT])
             self.beliefs[..., VARIANCE] *= unit / self.unit
             self.unit = unit
-        if ridge := float(self.penalty.l2[-1]):
-            shrink = 1 / (1 + ridge * (self.totals[WEIGHT] - self.penalised) * variances)
+        ridge = 0.0 if self.rate else float(self.penalty.l2[-1])  # `Fading` applies it otherwise
+        if ridge:
+            shrink = 1 / (1 + ridge * (self.mass - self.penalised) * variances)
             means *= shrink
             variances *= shrink
-            self.penalised = float(self.totals[WEIGHT])
+        self.penalised = self.mass
         self.stage_end += 1 + self.rows // (_STAGES_WITH_RIDGE if ridge else _STAGES)
+
+    def widen(self, penalty: Penalty, precision: float = 0.0) -> None:
+        before = self.width
+        super().widen(penalty)
+        self.__post_init__()
+        if precision:
+            self.beliefs[:, before + 1 :, VARIANCE] = self.free[:, before + 1 :] / precision
+            self.extents[before:, EXTENT] = np.inf
 
     def check(self) -> None:
         super().check()
         if not (0 <= self.centred <= self.width and self.unit > 0):
             raise ValueError("the solver's centring or its unit is out of range")
 
-    def _absorb(self, block: Block) -> None:
+    def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         if self.rows == len(self.head) < _HEAD:
             residuals = block.y - block.offsets if len(block.offsets) else block.y
             self.head = np.concatenate([self.head, residuals[: _HEAD - self.rows]])
-        if isinstance(block.rows, Sparse) and 0 < self.centred == len(self.extents):  # the stream began dense
+        if 0 < self.centred == len(self.extents) and block.rows.stored < block.size * self.centred:  # it began dense
             for rows in DesignRows.uncentred(block).split(1 + block.size * self.width // _MOST_DENSE):
-                self._filter(block.take(rows.picks)._replace(rows=Dense(frozen(rows.dense()[:, 1:]))))
+                if rows.size:
+                    dense = block.take(rows.picks)._replace(rows=Dense(frozen(rows.dense()[:, 1:])))
+                    self._filter(dense, self.rows + int(rows.picks[0]), forecasts[rows.picks[0] :], run_on_block)
         else:
-            self._filter(block)
+            self._filter(block, self.rows, forecasts, run)
 
-    def _filter(self, block: Block) -> None:
-        prior = GrowingPrior(self.extents, _PRIOR * self.unit, float(self.penalty.l2[-1]) * self.penalised, self.free)
+    def _filter(self, block: Block, seen: int, forecasts: np.ndarray, run: Run) -> None:
+        l2, part = float(self.penalty.l2[-1]), self.loss.part
+        prior = GrowingPrior(self.extents, _PRIOR * self.unit, l2 * self.penalised, self.free)
         centre = self.centre if self.centred else self.centre[:0]
-        sums = self.sums if len(self.extents) and (self.centred or self.penalty.has_l1) else self.sums[:0]
-        filter_rows(*block[:4], self.loss.part, centre, self.beliefs, prior, sums, self._tile, self.totals)
+        sums = self.sums if self.centred and len(self.extents) else self.sums[:0]
+        run(
+            part, filter_rows, *block[:4], part, centre, self.beliefs, prior, Fading(self.rate, seen, self.stamps, l2),
+            self._l1, sums, self._tile, self.totals, forecasts,
+        )  # fmt: skip

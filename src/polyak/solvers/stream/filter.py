@@ -2,6 +2,9 @@
 
 Each coefficient moves by its own uncertainty. A column's step shrinks with the curvature that it has seen, so frequent
 levels settle while rare ones still move, whatever the columns' units.
+
+Under a lasso a belief's mean is what the rows alone would make the coefficient, and the coefficient is that mean after
+a soft threshold. Each row's loss is expanded about the coefficients, as in follow-the-regularised-leader.
 """
 
 from typing import Any, NamedTuple
@@ -10,20 +13,36 @@ import numpy as np
 
 from polyak.engine.jit import inline, kernel
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, outputs, proximal, terms, tile_terms
+from polyak.engine.machine import exp
 from polyak.engine.rows import Rows, add, entry, span
+from polyak.solvers.stream.solver import LOSS, WEIGHT, remembered
 
 MEAN, VARIANCE = range(2)
+EXTENT, COUNT = range(2)
 _SHORT_MOVE = 0.5  # of a margin, within which one Newton step is as good as the exact implicit step
 _LEAST_SHARE = 1e-9  # of a variance that one row may leave, so that rounding cannot make it negative
 
 
 class GrowingPrior(NamedTuple):
-    """A prior on each coefficient that tightens with the largest value that its column has shown."""
+    """A prior on each coefficient that tightens with the large values that its column has shown.
 
-    extents: np.ndarray  # the largest (x − centre)² of each column; empty if no prior is to change
+    A column's EXTENT is a running mean of (x − centre)² over the COUNT of its non-zeros, but one that never falls.
+    The largest value would not do, as one outlier would then outweigh thousands of rows.
+    """
+
+    extents: np.ndarray  # [column, EXTENT or COUNT]; empty if no prior is to change
     variance: float  # of a column's effect on the margin at that value, times √(entries in the row)
     ridge: float  # the precision that a new column has from the penalty
     free: np.ndarray
+
+
+class Fading(NamedTuple):
+    """Forgetting, which each belief catches up with when its column is next seen. Its mean stays until then."""
+
+    rate: float  # a row's weight falls by the factor e^−rate with each later row
+    seen: int  # rows before these
+    stamps: np.ndarray  # the count of rows when each column last caught up
+    l2: float  # the ridge of the mean loss, of which each row brings its share
 
 
 @kernel
@@ -36,18 +55,27 @@ def filter_rows(
     centre: np.ndarray,
     beliefs: np.ndarray,
     prior: GrowingPrior,
+    fading: Fading,
+    l1: np.ndarray,
     sums: np.ndarray,
     tile: np.ndarray,
     totals: np.ndarray,
+    forecasts: np.ndarray,
 ) -> None:
     """Update beliefs[output, parameter, MEAN or VARIANCE], which are for the rows (1, x − centre).
 
-    Each row is added to `sums` unless that is empty. Its weight, and its loss before it is learnt, go to `totals`.
+    Each row's weight, and its loss before it is learnt, go to `totals`. Unless they are empty, `sums` gets the row,
+    `forecasts` its margins, and `l1` is each column's lasso.
     """
     spreads = tile[-1]
     for i in range(len(y)):
         weight = weights[i] if len(weights) else 1.0
         start, stop = span(rows, i)
+        totals[WEIGHT] += weight
+        mass = totals[WEIGHT]
+        if fading.rate:
+            mass *= remembered(fading.seen + i + 1, fading.rate) / (fading.seen + i + 1)
+            _fade(rows, i, outputs(loss), centre, beliefs, prior, fading, totals[WEIGHT])
         if len(prior.extents):
             _tighten(rows, i, outputs(loss), centre, beliefs, prior)
         if len(sums):
@@ -57,12 +85,13 @@ def filter_rows(
             z, spread = beliefs[k, 0, MEAN] + (offsets[i] if len(offsets) else 0.0), beliefs[k, 0, VARIANCE]
             for position in range(start, stop):
                 j, x = _centred(rows, i, position, centre)
-                z += x * own[j, MEAN]
+                z += x * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
                 spread += x * x * own[j, VARIANCE]
             tile[MARGIN, k, 0], spreads[k, 0] = z, spread
+            if len(forecasts):
+                forecasts[i, k] = z
         tile_terms(loss, y[i:], 1, tile)
-        totals[0] += weight
-        totals[1] += weight * tile[VALUE, 0, 0] + 0 * tile[MARGIN, 0, 0]  # a margin that is not finite must show
+        totals[LOSS] += weight * tile[VALUE, 0, 0] + 0 * tile[MARGIN, 0, 0]  # a margin that is not finite must show
 
         for k in range(outputs(loss)):
             z, reach = tile[MARGIN, k, 0], weight * spreads[k, 0]
@@ -80,20 +109,25 @@ def filter_rows(
             for position in range(start, stop):
                 j, x = _centred(rows, i, position, centre)
                 lever = x * own[j, VARIANCE]
-                own[j, MEAN] -= pull * lever
+                own[j, MEAN] -= pull * lever + gain * lever * x * _shrinkage(own, j, l1, mass)
                 own[j, VARIANCE] *= max(1 - gain * lever * x, _LEAST_SHARE)
 
 
 @kernel
-def mean_margins(rows: Rows, beliefs: np.ndarray, out: np.ndarray) -> None:
-    """Fill out[row, output] from the beliefs' means and uncentred rows, at the cost of the rows' entries alone."""
-    for i in range(len(out)):
-        start, stop = span(rows, i)
-        for k in range(len(beliefs)):
-            z, own = beliefs[k, 0, MEAN], beliefs[k, 1:]
+def mean_margins(
+    rows: Rows, centre: np.ndarray, beliefs: np.ndarray, l1: np.ndarray, mass: float, out: np.ndarray
+) -> None:
+    """Fill out[row, output] at the cost of the rows' entries and the centred columns alone."""
+    for k in range(len(beliefs)):
+        origin, own = beliefs[k, 0, MEAN], beliefs[k, 1:]
+        for j in range(len(centre)):
+            origin -= centre[j] * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
+        for i in range(len(out)):
+            start, stop = span(rows, i)
+            z = origin
             for position in range(start, stop):
                 j, x = entry(rows, i, position)
-                z += x * own[j, MEAN]
+                z += x * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
             out[i, k] = z
 
 
@@ -104,14 +138,26 @@ def _centred(rows: Rows, i: int, position: int, centre: np.ndarray) -> tuple[int
 
 
 @inline
+def _shrinkage(beliefs: np.ndarray, j: int, l1: np.ndarray, mass: float) -> float:
+    """Return what the lasso of rows with this total weight takes from a belief's mean."""
+    if not len(l1):
+        return 0.0
+    threshold = l1[j] * mass * beliefs[j, VARIANCE]
+    return max(-threshold, min(beliefs[j, MEAN], threshold))
+
+
+@inline
 def _tighten(rows: Rows, i: int, count: int, centre: np.ndarray, beliefs: np.ndarray, prior: GrowingPrior) -> None:
-    """Tighten the prior of every column in which the row sets a record."""
+    """Tighten the prior of every column whose extent the row exceeds."""
     start, stop = span(rows, i)
     strength, extents = np.sqrt(stop - start) / prior.variance, prior.extents
     for position in range(start, stop):
         j, x = _centred(rows, i, position, centre)
-        if x * x > extents[j]:
-            added, extents[j] = strength * (x * x - extents[j]), x * x
+        extents[j, COUNT] += x != 0
+        if x * x > extents[j, EXTENT]:
+            rise = (x * x - extents[j, EXTENT]) / extents[j, COUNT]
+            extents[j, EXTENT] += rise
+            added = strength * rise
             for k in range(count):
                 belief = beliefs[k, 1:][j]
                 if belief[VARIANCE]:
@@ -120,3 +166,38 @@ def _tighten(rows: Rows, i: int, count: int, centre: np.ndarray, beliefs: np.nda
                     belief[VARIANCE] *= shrink
                 elif prior.free[k, 1:][j]:
                     belief[VARIANCE] = 1 / (added + prior.ridge)
+
+
+@inline
+def _fade(
+    rows: Rows,
+    i: int,
+    count: int,
+    centre: np.ndarray,
+    beliefs: np.ndarray,
+    prior: GrowingPrior,
+    fading: Fading,
+    weight: float,
+) -> None:
+    """Draw the precisions of the row's columns back towards their priors'. `weight` is that of all rows so far."""
+    (start, stop), now = span(rows, i), fading.seen + i + 1
+    strength, ridge = np.sqrt(stop - start) / prior.variance, fading.l2 * weight / now / fading.rate
+    for k in range(count):
+        _relax(beliefs[k, 0], exp(-fading.rate), 1 / prior.variance, 0.0)
+    for position in range(start, stop):
+        j, x = _centred(rows, i, position, centre)
+        kept, fading.stamps[j] = exp(fading.rate * (fading.stamps[j] - now)), now
+        extent = (
+            prior.extents[j, EXTENT] if prior.extents[j, EXTENT] < np.inf else x * x
+        )  # an inherited column has none
+        for k in range(count):
+            _relax(beliefs[k, 1:][j], kept, strength * extent, ridge)
+
+
+@inline
+def _relax(belief: np.ndarray, kept: float, floor: float, ridge: float) -> None:
+    """Replace all but the share `kept` of a precision by the floor's, and by the ridge's, which pulls towards zero."""
+    own = kept + (1 - kept) * floor * belief[VARIANCE]
+    scale = 1 / max(own + (1 - kept) * ridge * belief[VARIANCE], _LEAST_SHARE)
+    belief[MEAN] *= own * scale if belief[VARIANCE] else 1.0
+    belief[VARIANCE] *= scale

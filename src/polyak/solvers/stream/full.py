@@ -17,7 +17,8 @@ from polyak.io.source import MemorySource
 from polyak.objective.design import Design, sweep_rows
 from polyak.objective.problem import Point, Problem
 from polyak.solvers.pilot import entry_squares
-from polyak.solvers.stream.solver import LOSS, WEIGHT, StreamSolver
+from polyak.solvers.stream.row import Run
+from polyak.solvers.stream.solver import LOSS, WEIGHT, StreamSolver, remembered
 from polyak.solvers.stream.stage import Quadratic, RaritySampler, StageProblem, StageResult
 from polyak.solvers.stream.units import column_units
 
@@ -69,7 +70,7 @@ class FullCurvature(StreamSolver):
         """Return a precision about zero for each parameter, which is worth a few rows at first and then fades."""
         size, mean_weight = self.width + 1, self.totals[WEIGHT] / self.rows
         lasting = self._separation_prior * (self.loss.classifies or self.loss.can_separate)
-        fading = size**0.5 / 2 / self.noise / (1 + (self.rows / (3 * size)) ** 3)
+        fading = size**0.5 / 2 / self.noise / (1 + (self.memory / (3 * size)) ** 3)
         return mean_weight * np.concatenate([[lasting], (lasting + fading) * self.units])
 
     def end_stage(self) -> None:
@@ -99,7 +100,7 @@ class FullCurvature(StreamSolver):
         """Whether to look for columns that others nearly determine."""
         return True
 
-    def _absorb(self, block: Block) -> None:
+    def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         self._blocks.append(block)
         self.totals[WEIGHT] += block.total_weight
 
@@ -110,22 +111,23 @@ class FullCurvature(StreamSolver):
             self.units = np.where(self.folded * self.units, self.units, units)
         if self.learns_delta or self.loss.kinked:
             few = design.sample(PILOT)
-            fitted = self.rows > _HIDDEN_NOISE * self.free.size
+            fitted = self.memory > _HIDDEN_NOISE * self.free.size
             residuals = few.y - few.margins(self.theta * fitted)[0]
             self.noise = self._measure_noise(residuals if fitted or few.size == 1 else residuals - np.median(residuals))
-        loss, block = round_kink(self.loss, block, self.noise, self.free.size / self.rows)
-        penalty = self.penalty.with_l2(self.penalty.l2 + self.prior() / self.totals[WEIGHT])
+        loss, block = round_kink(self.loss, block, self.noise, self.free.size / self.memory)
+        penalty = self.penalty.with_l2(self.penalty.l2 + self.prior() / self.mass)
         problem = Problem(design.on(block) if loss.kinked else design, loss, penalty, self.free)
-        return StageProblem(problem, self.past, self.totals[WEIGHT])
+        return StageProblem(problem, self.past, self.mass)
 
     def _sampler(self) -> RaritySampler:
         """The precisions are for sums over the rows held. The pilot's Hessian is exact."""
         held, size = self.rows - self.folded, self.width + 1
-        share = held / self.solved
+        known = remembered(self.solved, self.rate)
+        share = held / known
         precision = np.minimum(1 / (self.diagonal.sum(axis=0) * share), _LARGEST) * self.free.any(axis=0)
-        wanted = max(_SAMPLED_SHARE, 1 / size) * held + _SAMPLED_LEVERAGE * size * held / self.rows
+        wanted = max(_SAMPLED_SHARE, 1 / size) * held + _SAMPLED_LEVERAGE * size * held / self.memory
         wanted = wanted if self.solved >= self.pilot_end else _LARGEST
-        bar = max(self.solved / _RARE_ROWS, _RARE_LENGTH * size) / (self.diagonal[:, 0].sum() * share)
+        bar = max(known / _RARE_ROWS, _RARE_LENGTH * size) / (self.diagonal[:, 0].sum() * share)
         bar = bar if self._holds_rare_rows else np.inf
         return RaritySampler(len(self.free), precision, int(wanted), held, 1.0, self.rows, True, bar=bar)
 

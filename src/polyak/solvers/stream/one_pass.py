@@ -74,6 +74,6 @@ def _with_diagonal_curvature(problem: Problem) -> StreamSolver:
     precision = np.maximum(squares, np.where(ridge > 0, ridge, squares[:, :1]))
     beliefs = np.stack([theta, problem.free / np.maximum(precision, 1e-300)], axis=-1)
     means = centre + sums[:, 1:].sum(axis=0) / sums[:, 0].sum()
-    fields = {"beliefs": beliefs, "sums": means * design.size, "extents": np.empty(0), "stage_end": ENDLESS}
+    fields = {"beliefs": beliefs, "sums": means * design.size, "extents": np.empty((0, 2)), "stage_end": ENDLESS}
     centring = {"centre": centre, "centred": design.width * design.centring.moves}
     return DiagonalCurvature.new(problem.loss, problem.penalty, problem.free, **fields, **centring)

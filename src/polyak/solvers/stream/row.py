@@ -1,13 +1,17 @@
 """One row at a time, in microseconds: its storage is reused, and its compiled loops are looked up once."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
+from polyak.engine.jit import _specialise
 from polyak.engine.rows import Sparse, frozen
 from polyak.io.block import Block
 
+Run = Callable[..., Any]  # calls a kernel with some arguments
 _FIRST_ROOM = 64  # entries, which doubles whenever a row has more
+_LOOPS: dict[tuple[Any, ...], Run] = {}
 
 
 class OneRow:
@@ -29,7 +33,20 @@ class OneRow:
             OneRow.__init__(self, 2 * count)
         self._columns[:count], self._values[:count], self._starts[1] = columns, values, count
 
-    def labelled(self, y: float, weight: float, offset: float) -> Block:
-        notes = self._notes
+    def labelled(self, y: float, weight: float, offset: float, width: int) -> Block:
+        notes, block = self._notes, self.block
         notes[0, 0], notes[1, 0], notes[2, 0] = y, weight, offset
+        if block.rows[-1] != width:
+            self.block = block._replace(rows=block.rows._replace(width=width))  # type: ignore[call-arg]
         return self.block
+
+
+def run_on_one_row(part: Any, kernel: Any, *args: Any) -> Any:
+    """Call a kernel without sorting its arguments by type. With a `OneRow`, only the loss's `part` can differ."""
+    if (loop := _LOOPS.get(key := (kernel, type(part)))) is None:
+        loop = _LOOPS[key] = _specialise(kernel.__wrapped__, args) if hasattr(kernel, "__wrapped__") else kernel
+    return loop(*args)
+
+
+def run_on_block(part: Any, kernel: Any, *args: Any) -> Any:
+    return kernel(*args)

@@ -1,5 +1,6 @@
 """Full curvature for a stream that may be asked for its model after any row."""
 
+import math
 from copy import copy
 from dataclasses import dataclass
 from typing import Self
@@ -18,13 +19,17 @@ from polyak.objective.problem import Point
 from polyak.objective.rows import DesignRows
 from polyak.solvers.stream import tiles
 from polyak.solvers.stream.full import PILOT, SEPARATION_PRIOR, STAGE_SHARE, FullCurvature, round_kink
-from polyak.solvers.stream.solver import WEIGHT, Knowledge
+from polyak.solvers.stream.row import Run
+from polyak.solvers.stream.solver import WEIGHT, Knowledge, remembered
 from polyak.solvers.stream.stage import DAMPING, Quadratic, StageProblem, StageResult
-from polyak.solvers.stream.tiles import DIAGONAL, LASSO, MOVES, OFFSET, RIDGE, ROW_WEIGHT, SETTLED, TARGET, THETA
+from polyak.solvers.stream.tiles import DIAGONAL, LASSO, MOVES, RIDGE, ROW_WEIGHT, SETTLED, TARGET, THETA
 from polyak.solvers.stream.units import inherited_units
 
 _HELD_VALUES, _LONGEST_STAGE = 1 << 20, 1 << 15  # these bound the memory
 _PILOT_EVENTS, _LONGEST_PILOT = 5, 1 << 16  # events for each parameter that a pilot waits for, up to this many rows
+_SHORTEST_STAGE = 1024  # a stage lasts a half-life or this many rows, since its end costs as much as so many steps, …
+_MOST_HALF_LIVES = 8  # … but neither it nor a wait for events lasts longer than this
+_LEAST_WEIGHT = 1e-200  # of a row that is held for its rarity, however old
 _EARLY_ROWS = 4  # for each parameter, until which a stage doubles the rows
 _ROWS_A_TILE_ROW = 32  # a tile is this small a share of the rows so far
 _INFLATED = 10  # a variance inflation factor, which the damping below caps at about 50 for a pair of columns
@@ -38,7 +43,7 @@ class RunningFullCurvature(FullCurvature):
     _holds_rare_rows = True  # even under a quadratic loss, for the sake of their error bars
     AXES = FullCurvature.AXES | {
         "vectors": "9kp", "coupling": "kpkp", "buffer": "*c", "notes": "3*", "partial": "2",
-        "meat": "kpkp", "lag": "kp",
+        "meat": "kpkp", "lag": "kp", "floor": "p",
     }  # fmt: skip
 
     vectors: np.ndarray  # these four are described in `tiles`
@@ -48,7 +53,9 @@ class RunningFullCurvature(FullCurvature):
     partial: np.ndarray  # the weight and loss of the last tile, if that is not full
     meat: np.ndarray  # Σ (weight·gradient)² as a matrix, over the rows folded
     lag: np.ndarray  # Σ Hₛ·(anchor − θₛ) over stages s, each of which folded a Hessian Hₛ at θₛ
+    floor: np.ndarray  # the `prior` at the last stage
     travel: float = 0.0  # Σ (anchor − θₛ)ᵀ·Hₛ·(anchor − θₛ)
+    has_meat: bool = True  # for all rows, including any that were inherited
 
     def __post_init__(self) -> None:
         self._rows = np.ones((tiles.LONGEST_TILE, self.width + 1))
@@ -68,9 +75,13 @@ class RunningFullCurvature(FullCurvature):
         return Block(Dense(frozen(self.buffer[:count])), y, weights, offsets)
 
     def moment(self) -> Self:
-        """Return a copy that later rows leave alone. It shares the arrays that are only appended to or replaced."""
+        """Return a copy that later rows leave alone. It shares the arrays that are only appended to or replaced.
+
+        Its rows have the weights that their ages leave them, so it must learn no more.
+        """
         twin = copy(self)
         twin.vectors, twin.totals = self.vectors.copy(), self.weight_and_loss
+        twin._age()
         return twin
 
     def travel_to(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
@@ -85,26 +96,32 @@ class RunningFullCurvature(FullCurvature):
     def inherit(self, known: Knowledge) -> None:
         super().inherit(known)
         self.solved = self.folded = known.rows
-        self.anchor, self.centre, self.hessian = known.theta, known.centre, known.curvature
+        share = self.memory / self.rows  # as if they had come one by one
+        self.anchor, self.centre, self.hessian = known.theta.copy(), known.centre.copy(), share * known.curvature
         if self.hessian.shape == self.free.shape:
             self.hessian = np.diag(self.hessian.ravel()).reshape(self.coupling.shape)
+        self.has_meat = known.meat is not None
+        if known.meat is not None:
+            self.meat = known.meat * remembered(self.rows, 2 * self.rate) / self.rows
         # The rows' gradient is unknown, but it balanced the penalty's.
-        self.gradient = -known.weight * (self.penalty.gradient(known.theta) + self.penalty.l1 * np.sign(known.theta))
-        self.diagonal = np.einsum("kpkp->kp", self.hessian) + known.weight * self.penalty.diagonal
+        self.gradient = -self.mass * (self.penalty.gradient(known.theta) + self.penalty.l1 * np.sign(known.theta))
+        self.diagonal = np.einsum("kpkp->kp", self.hessian) + self.mass * self.penalty.diagonal
         self.units = inherited_units(self.hessian[-1, :, -1])
         self.pilot_end = known.rows + 1 if known.rows > PILOT else PILOT
         self._precondition(self.past.hessian)
         self._make_room(self.held(), 1)
 
     def knowledge(self) -> Knowledge:
-        hessian, weight = self.past.hessian, float(self.weight_and_loss[WEIGHT])
-        if (held := self.held()).size:
-            loss, held = round_kink(self.loss, held, self.noise, self.free.size / self.rows)
+        now = self.moment()
+        hessian = now.past.hessian
+        if (held := now.held()).size:
+            loss, held = round_kink(self.loss, held, self.noise, self.free.size / self.memory)
             hessian = hessian + Hessian(loss, self.theta, damping=DAMPING).whole(DesignRows(held, self.centring))
-        return Knowledge(self.theta.copy(), self.centre.copy(), hessian.reshape(self.hessian.shape), self.rows, weight)
+        return Knowledge(now.theta, self.centre, hessian.reshape(self.hessian.shape), math.ceil(self.memory), now.mass)
 
     def end_stage(self) -> None:
         self.totals, self.partial = self.weight_and_loss, np.zeros(2)
+        self._age()
         if not self.folded and self.free[:, 0].any():
             plain = self.centring.uncentred(self.theta)
             self.centre = Design(MemorySource(self.held())).centring.centre
@@ -114,13 +131,14 @@ class RunningFullCurvature(FullCurvature):
         with use_threads(1):
             super().end_stage()
 
-    def widen(self, penalty: Penalty) -> None:
+    def widen(self, penalty: Penalty, precision: float = 0.0) -> None:
         before = self.width + 1
         super().widen(penalty)
         self.__post_init__()
         self.vectors[MOVES, :, before:] = self.free[:, before:] & (penalty.l1[before:] == 0)
         self.vectors[RIDGE] = penalty.l2
         np.einsum("kpkp->kp", self.coupling)[:, before:] = 1
+        np.einsum("kpkp->kp", self.hessian)[:, before:] = self.vectors[DIAGONAL, :, before:] = precision
 
     def check(self) -> None:
         super().check()
@@ -146,32 +164,35 @@ class RunningFullCurvature(FullCurvature):
         if not self.loss.can_separate or self.rows >= min(_LONGEST_PILOT, _HELD_VALUES // (self.width + 1)):
             return False
         events = self.diagonal[:, 0].min() * self.rows / self.totals[WEIGHT]
-        return bool(events < _PILOT_EVENTS * (self.width + 1))
+        return bool(events < _PILOT_EVENTS * (self.width + 1) and self.rows < _MOST_HALF_LIVES * self.half_life)
 
-    def _absorb(self, block: Block) -> None:
-        start = self.rows - self.folded
-        self._copy(block, start)
-        length = min(1 + self.solved // _ROWS_A_TILE_ROW, tiles.LONGEST_TILE)
-        places = start - (self.rows - self.solved) % length, start + len(block.y), length
-        self.partial[:] = tiles.step_tiles(
-            self.loss.part, self.buffer, self.notes, self.centre, places,
-            self.vectors, self.coupling, self._rows, self._tile, self.totals,
+    def _age(self) -> None:
+        """Give all rows their present weights. Those held were stored as of their arrival or of the last stage."""
+        if not self.rate:
+            return
+        since, count = self.rows - self.solved, self.rows - self.folded
+        shares = np.exp(-self.rate * np.minimum(np.arange(count)[::-1], since))
+        self.notes = self.notes.copy()
+        self.notes[ROW_WEIGHT, :count] = np.maximum(self.notes[ROW_WEIGHT, :count] * shares, _LEAST_WEIGHT)
+        kept = math.exp(-self.rate * since)
+        self.gradient, self.hessian, self.lag = kept * self.gradient, kept * self.hessian, kept * self.lag
+        self.travel, self.meat = kept * self.travel, kept**2 * self.meat
+
+    def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
+        start, part = self.rows - self.folded, self.loss.part
+        run(None, tiles.hold_rows, *block[:4], start, self.buffer, self.notes)
+        length = min(1 + int(min(self.solved, self.half_life) // _ROWS_A_TILE_ROW), tiles.LONGEST_TILE)
+        places = start - (self.rows - self.solved) % length, start + len(block.y), length, start
+        self.partial[0], self.partial[1] = run(
+            part, tiles.step_tiles, part, self.buffer, self.notes, self.centre, places, self.rate, self.floor,
+            self.vectors, self.coupling, self._rows, self._tile, self.totals, forecasts,
         )  # fmt: skip
-
-    def _copy(self, block: Block, start: int) -> None:
-        places = slice(start, start + len(block.y))
-        dense = isinstance(block.rows, Dense)
-        self.buffer[places] = block.rows[0] if dense else DesignRows.uncentred(block).dense()[:, 1:]
-        self.notes[TARGET, places] = block.y
-        self.notes[ROW_WEIGHT, places] = block.weights if len(block.weights) else 1.0
-        if len(block.offsets):
-            self.notes[OFFSET, places] = block.offsets
 
     def _make_room(self, kept: Block, length: int) -> None:
         """New arrays leave those of any shallow copy as they were."""
         self.buffer, self.notes = np.zeros((kept.size + length, self.width)), np.zeros((3, kept.size + length))
         if kept.size:
-            self._copy(kept, 0)
+            tiles.hold_rows(*kept[:4], 0, self.buffer, self.notes)
         self.stage_end = self.rows + length
 
     def _count_loss(self, stage: StageProblem, point: Point) -> None:
@@ -187,7 +208,9 @@ class RunningFullCurvature(FullCurvature):
         self._precondition(result.hessian)
         length = self.rows if self.rows < _EARLY_ROWS * self.free.size else self.rows // STAGE_SHARE
         longest = min(_LONGEST_STAGE, max(PILOT, _HELD_VALUES // (self.width + 1)))
-        self._make_room(kept, min(length, longest))
+        fresh = min(max(self.half_life, _SHORTEST_STAGE), _MOST_HALF_LIVES * self.half_life)
+        self.floor = self.prior()
+        self._make_room(kept, int(min(length, longest, fresh)))
 
     def _precondition(self, hessian: np.ndarray) -> None:
         """Prepare the tiles' steps from the anchor. A coefficient that the lasso holds at zero waits for a stage."""

@@ -1,23 +1,26 @@
 """The interface of the stream solver's forms. Each works in stages, whose ends depend only on the count of rows."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
+from polyak.engine.jit import inline, kernel
 from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import Huber
-from polyak.engine.rows import Dense, frozen
+from polyak.engine.rows import Dense, Sparse, dot, frozen
 from polyak.io.block import Block
 from polyak.objective.centring import Centring
 from polyak.objective.penalty import Penalty
 from polyak.objective.rows import block_margins
-from polyak.solvers.stream.row import OneRow
+from polyak.solvers.stream.row import OneRow, Run, run_on_block, run_on_one_row
 
 WEIGHT, LOSS = range(2)
 FEW_VALUES = 4096  # for fewer, one NumPy call costs less than the dispatch of a compiled loop
 ENDLESS = 2**62  # the length of a stage that never ends
+NO_FORECASTS = np.empty((0, 0))
 _HUBER_DELTA = 1.345 / 0.6745  # in median residuals, which is 95% efficient for normal noise
 
 
@@ -29,6 +32,7 @@ class Knowledge(NamedTuple):
     curvature: np.ndarray  # [output, parameter, output, parameter], or only its diagonal
     rows: int
     weight: float
+    meat: np.ndarray | None = None  # Σ (weight·gradient)², shaped like a whole curvature, lets error bars go on
 
 
 @dataclass(kw_only=True, eq=False)
@@ -48,6 +52,7 @@ class StreamSolver(ABC):
     inherited: float = 0.0  # the weight of rows that came as `Knowledge`, whose loss was not measured
     rows: int = 0
     stage_end: int = 1
+    half_life: float = math.inf  # the later rows that halve a row's weight
 
     @classmethod
     def new(cls, loss: Loss, penalty: Penalty, free: np.ndarray, **fields: Any) -> Self:
@@ -78,6 +83,26 @@ class StreamSolver(ABC):
         weight, loss = self.weight_and_loss.tolist()
         return loss / (weight - self.inherited) if weight > self.inherited else np.nan
 
+    @property
+    def rate(self) -> float:
+        """Each later row multiplies a row's weight by e^−rate."""
+        return math.log(2) / self.half_life
+
+    @property
+    def memory(self) -> float:
+        """The count of rows, each by the share of its weight that it still has."""
+        return remembered(self.rows, self.rate)
+
+    @property
+    def mass(self) -> float:
+        """The weight that the rows still have, which turns the penalty of their mean loss into that of their sum."""
+        return float(self.totals[WEIGHT]) * (self.memory / self.rows if self.rows else 1.0)
+
+    @property
+    def details(self) -> dict[str, float]:
+        """What a model should record of how it was learnt."""
+        return {"half_life": self.half_life} if self.rate else {}
+
     def begin(self, first: Block) -> None:  # noqa: B027  (a textbook method starts at zero)
         """Choose a start from the stream's first row, which is still to be learnt."""
 
@@ -87,23 +112,27 @@ class StreamSolver(ABC):
         self.totals[WEIGHT] = self.inherited = known.weight
         self.learns_delta = False
 
-    def learn(self, block: Block) -> None:
-        """Take finite rows of the present width."""
+    def learn(self, block: Block, forecasts: np.ndarray = NO_FORECASTS, run: Run = run_on_block) -> None:
+        """Take finite rows of the present width. `forecasts` gets the margins[row, output] that they had before."""
         start, size = 0, len(block.y)
         while start < size:
             count = min(size - start, self.stage_end - self.rows)
-            self._absorb(block if count == size else block.between(start, start + count))
+            if count == size:
+                self._absorb(block, forecasts, run)
+            else:
+                self._absorb(block.between(start, start + count), forecasts[start:], run)
             self.rows, start = self.rows + count, start + count
             if self.rows == self.stage_end:
                 self.end_stage()
 
     def learn_one(self, row: OneRow, y: float, weight: float = 1.0, offset: float = 0.0) -> None:
-        block = row.labelled(y, weight, offset)
-        self.learn(block._replace(rows=block.rows._replace(width=self.width)))  # type: ignore[call-arg]
+        self.learn(row.labelled(y, weight, offset, len(self.centre)), NO_FORECASTS, run_on_one_row)
 
     def margins_one(self, row: OneRow) -> list[float]:
         """Return x·w + b for each output."""
-        return block_margins(row.block, self.centring.uncentred(self.theta))[0].tolist()
+        theta, out = self.theta, np.empty(len(self.free))
+        run_on_one_row(None, _row_margins, row.block.rows, self.centre, theta, out)
+        return out.tolist()
 
     def knowledge(self) -> Knowledge | None:
         """Return what another solver could `inherit`, if this one measures its curvature."""
@@ -125,8 +154,11 @@ class StreamSolver(ABC):
                 return (block.rows.matrix - self.centre) @ theta[:, 1:].T + theta[:, 0]
         return block_margins(block, self.centring.uncentred(theta))
 
-    def widen(self, penalty: Penalty) -> None:
-        """Append the columns that this penalty has beyond the solver's. They were zero in all rows so far."""
+    def widen(self, penalty: Penalty, precision: float = 0.0) -> None:
+        """Append the columns that this penalty has beyond the solver's. They were zero in all rows so far.
+
+        A `precision` is that of a prior on each of their coefficients, in the units of the summed loss.
+        """
         count = len(penalty.l2) - self.free.shape[1]
         moves = np.ones(len(self.free), bool)
         moves[0] = len(moves) == 1 or self.free[0].any()  # softmax may be holding its first class at zero
@@ -139,6 +171,8 @@ class StreamSolver(ABC):
         expected = outputs(self.loss.part), len(self.penalty.l2)
         if self.free.shape != expected or self.free.dtype != bool or not 0 < self.rows < self.stage_end:
             raise ValueError("the solver's sizes disagree")
+        if not self.half_life >= 1:
+            raise ValueError("the solver's half-life is out of range")
         if self.learns_delta and not isinstance(self.loss, Huber):
             raise ValueError("the solver's loss has no delta to learn")
         for name, axes in self.AXES.items():
@@ -147,7 +181,7 @@ class StreamSolver(ABC):
                 raise ValueError(f"the solver's `{name}` has the wrong shape or type")
 
     @abstractmethod
-    def _absorb(self, block: Block) -> None:
+    def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         """Learn rows that lie within one stage."""
 
     def _first_intercept(self, first: Block) -> float:
@@ -163,6 +197,21 @@ class StreamSolver(ABC):
         if self.learns_delta:
             self.loss = replace(self.loss, delta=_HUBER_DELTA * typical)  # type: ignore[call-arg]
         return typical if self.loss.kinked and not self.loss.classifies else 1.0
+
+
+@inline
+def remembered(rows: int, rate: float) -> float:
+    """Return the sum of so many weights, of which the first is about 1 and each is e^−rate times the one before."""
+    return -math.expm1(-rate * rows) / rate if rate else float(rows)
+
+
+@kernel
+def _row_margins(row: Sparse, centre: np.ndarray, theta: np.ndarray, out: np.ndarray) -> None:
+    for k in range(len(out)):
+        z, slopes = theta[k, 0] + dot(row, 0, theta[k, 1:]), theta[k, 1:]
+        for j in range(len(centre)):
+            z -= centre[j] * slopes[j]
+        out[k] = z
 
 
 def typical_size(values: np.ndarray) -> float:

@@ -14,7 +14,8 @@ from polyak.errors import DivergenceError, InputError
 from polyak.io.block import ABSENT, Block
 from polyak.objective.centring import Centring
 from polyak.objective.rows import DesignRows
-from polyak.solvers.stream.solver import ENDLESS, LOSS, Knowledge, StreamSolver
+from polyak.solvers.stream.row import Run, run_on_block
+from polyak.solvers.stream.solver import ENDLESS, LOSS, NO_FORECASTS, Knowledge, StreamSolver
 from polyak.solvers.textbook.run import Iterates
 from polyak.solvers.textbook.settings import Method
 
@@ -70,7 +71,7 @@ class TextbookSteps(StreamSolver):
             self.scalars[SHARES] = ranks**power / power
             self.vectors[SUM] = self.scalars[SHARES] * self.anchor
 
-    def learn(self, block: Block) -> None:
+    def learn(self, block: Block, forecasts: np.ndarray = NO_FORECASTS, run: Run = run_on_block) -> None:
         """The steps are taken on a copy, so that a divergence leaves no trace."""
         trial = copy(self)
         StreamSolver.learn(trial, block)
@@ -95,7 +96,7 @@ class TextbookSteps(StreamSolver):
         self.anchor, self.vectors, self.scalars = theta, run.vectors, run.scalars
         self.totals[LOSS] = np.nan  # the loop computes slopes only
 
-    def _absorb(self, block: Block) -> None:
+    def _absorb(self, block: Block, forecasts: np.ndarray, _: Run) -> None:
         method, intercept, run = self.method, bool(self.free[:, 0].any()), Iterates(self.method, self.vectors[W])
         run.vectors[:], run.scalars[:] = self.vectors, self.scalars
         lazy = Lazy(run.vectors, run.scalars, float(self.penalty.l2[-1]), run.radius, intercept, bool(method.average))

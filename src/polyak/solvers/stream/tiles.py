@@ -6,6 +6,8 @@ import numpy as np
 
 from polyak.engine.jit import inline, kernel
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, outputs, tile_terms
+from polyak.engine.machine import exp
+from polyak.engine.rows import Rows, add
 from polyak.engine.sweep import damped_curvature
 
 LONGEST_TILE = 64  # rows, which share the cost of one product with the preconditioner
@@ -19,25 +21,41 @@ BEFORE, CHANGE = CURVATURE + 1, CURVATURE + 2  # spare layers of the tile: margi
 
 
 @kernel
+def hold_rows(
+    rows: Rows, y: np.ndarray, weights: np.ndarray, offsets: np.ndarray, start: int, held: np.ndarray, notes: np.ndarray
+) -> None:
+    """Write rows from this place on, where `held` is still zero."""
+    for i in range(len(y)):
+        add(rows, i, 1.0, held[start + i])
+        notes[TARGET, start + i] = y[i]
+        notes[ROW_WEIGHT, start + i] = weights[i] if len(weights) else 1.0
+        notes[OFFSET, start + i] = offsets[i] if len(offsets) else 0.0
+
+
+@kernel
 def step_tiles(
     loss: Any,
     held: np.ndarray,
     notes: np.ndarray,
     centre: np.ndarray,
-    places: tuple[int, int, int],
+    places: tuple[int, int, int, int],
+    rate: float,
+    prior: np.ndarray,
     vectors: np.ndarray,
     coupling: np.ndarray,
     rows: np.ndarray,
     tile: np.ndarray,
     totals: np.ndarray,
+    forecasts: np.ndarray,
 ) -> tuple[float, float]:
-    """Step through the tiles of held rows that start at range(*places). `rows` and `tile` are scratch space.
+    """Step through the tiles of held rows that start at range(*places[:3]). `rows` and `tile` are scratch space.
 
     The preconditioner is D^−½ · coupling · D^−½, where the Hessian's diagonal D is kept up to date and the inverse
     `coupling` of its correlations is from the last stage. Full tiles add their weight and loss to `totals`; those of
-    a last, partial tile are returned.
+    a last, partial tile are returned. Each row fades D towards the `prior` by e^−rate. Unless it is empty, `forecasts`
+    gets the margins of the rows from places[3] on, as they were at the start of their tiles.
     """
-    first, stop, length = places
+    first, stop, length, fresh = places
     for start in range(first, stop, length):
         count, weight = min(length, stop - start), 0.0
         y, weights = notes[TARGET, start:], notes[ROW_WEIGHT, start : start + count]
@@ -48,9 +66,11 @@ def step_tiles(
             weight += weights[t]
             for k in range(outputs(loss)):
                 tile[MARGIN, k, t] = tile[BEFORE, k, t] = _dot(rows[t], vectors[SETTLED, k]) + notes[OFFSET, start + t]
+                if len(forecasts) and start + t >= fresh:
+                    forecasts[start + t - fresh, k] = tile[BEFORE, k, t]
         tile_terms(loss, y, count, tile)
         before = _dot(weights, tile[VALUE, 0])
-        inertia, drag = _find_step(rows, weights, weight, vectors, coupling, tile)
+        inertia, drag = _find_step(rows, weights, weight, 1 - exp(-rate * count), prior, vectors, coupling, tile)
         bend = 0.0
         for k in range(outputs(loss)):
             for t in range(count):
@@ -91,7 +111,14 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
 
 @inline
 def _find_step(
-    rows: np.ndarray, weights: np.ndarray, weight: float, vectors: np.ndarray, coupling: np.ndarray, tile: np.ndarray
+    rows: np.ndarray,
+    weights: np.ndarray,
+    weight: float,
+    lost: float,
+    prior: np.ndarray,
+    vectors: np.ndarray,
+    coupling: np.ndarray,
+    tile: np.ndarray,
 ) -> tuple[float, float]:
     """Fill in the STEP, and return its squared length in the metric of past rows and the penalty's slope along it."""
     count, size = vectors.shape[1], vectors.shape[2]
@@ -100,6 +127,7 @@ def _find_step(
         for j in range(size):
             gradient[j] = weight * _penalty_slope(vectors, k, j)
             raised[j] = weight * vectors[RIDGE, k, j] + vectors[DIAGONAL, k, j]
+            raised[j] -= lost * (vectors[DIAGONAL, k, j] - prior[j])
         for t in range(len(weights)):
             row, slope = rows[t], tile[SLOPE, k, t]
             pull = weights[t] * slope
