@@ -86,6 +86,8 @@ def stated_penalty(options: Options, columns: Columns) -> Penalty:
         0.0 if is_auto(given) else columns.vector(name, given, 0.0)
         for name, given in (("l2", options.l2), ("l1", options.l1))
     )
+    if absorbed := [category.start for category in columns.encoding.categories if category.absorbed]:
+        mask = mask * (np.arange(columns.encoding.width) < absorbed[0]) if np.any(l2) else 0.0
     lower, upper = columns.vector("lower", options.lower, -np.inf), columns.vector("upper", options.upper, np.inf)
     if np.count_nonzero((lower > upper) | (lower == np.inf) | (upper == -np.inf)):
         raise InputError("`lower` and `upper` leave no value for some coefficient")

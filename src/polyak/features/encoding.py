@@ -180,8 +180,12 @@ class TableEncoding(Encoding):
 
     def formula(self, target: str | None, intercept: bool) -> str:
         left = "" if target is None else f"{self.written.get(target) or quoted(target)} "
-        labels = dict.fromkeys(term.label(self.written) for term in self.terms if not isinstance(term, GapFlag))
-        return f"{left}~ {' + '.join(labels) or '1'}{'' if intercept else ' - 1'}"
+        terms = [term for term in self.terms if not isinstance(term, GapFlag)]
+        count = len(terms) - sum(category.absorbed for category in self.categories)
+        front, back = (
+            dict.fromkeys(term.label(self.written) for term in own) for own in (terms[:count], terms[count:])
+        )
+        return f"{left}~ {' + '.join(front) or '1'}{'' if intercept else ' - 1'}{' | ' * bool(back)}{' + '.join(back)}"
 
     def lacks_level(self, rows: Rows) -> np.ndarray:
         """A term with levels stores one entry in each row that it knows, and a smooth term's entries sum to 1."""

@@ -14,10 +14,10 @@ from polyak.features.columns import Column, Schema, Values
 from polyak.features.dataset import Roles
 from polyak.features.factors import Hashed, OneHot, crossed
 from polyak.features.formula.algebra import Cross, Formula
+from polyak.features.formula.categories import Groups
 from polyak.features.formula.variables import CallTally, TermFunction, Variable
 from polyak.features.identifiers import may_count_rows
 from polyak.features.schema import SchemaReader
-from polyak.features.smooth.calls import ShrunkCall
 from polyak.features.tallies import LevelTally, NumberTally
 from polyak.features.text.call import Text
 from polyak.features.text.prose import ProseWatch
@@ -136,7 +136,7 @@ class FeatureTallies:
     def _cells(self, schema: Schema) -> Iterator[Key]:
         """List the categories that each term crosses. A column with no values yet may prove one or not."""
         for cross in self.terms:
-            variables = cross[0].arguments if isinstance(cross[0], ShrunkCall) else cross
+            variables = cross[0].arguments if isinstance(cross[0], Groups) else cross
             names = [v.name for v in variables if not isinstance(v, TermFunction) and v.name not in self.numbers]
             unknown = [name for name in names if name not in schema] if len(names) > 1 else []
             for count in range(len(unknown) + 1):

@@ -12,6 +12,7 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
+from polyak.features.integer_codes import IntegerCodes
 
 GAP = ""  # the level of a missing value
 JOINT = "\x1f"  # stands between the levels of categories that are crossed
@@ -21,14 +22,16 @@ _OTHER_WIDTHS = "[\u00a0\u2000-\u200a\u202f\u3000\uff01-\uff5e]"  # special spac
 MAYBE_UNTIDY = r"[^ -~]|^ | $|\.0+$|(?i:^(true|false)$)"
 _is_wide, _WHOLE = re.compile(_OTHER_WIDTHS).search, re.compile(r"(-?[0-9]+)\.0+")
 _WORD = re.compile(r"\D*[^\W\d_]{3}\D*|no", re.IGNORECASE)
+_MANY_ROWS = 10_000  # whose text would take longer than loading the compiled loop for integers
 _NO_VALUES = pl.Series([None], dtype=pl.String)
 
 
 class Vocabulary:
-    """Numbers text values in order of arrival. Null is 0."""
+    """Numbers text values in order of arrival. Null is 0. While all are whole numbers, they are kept as such."""
 
     def __init__(self) -> None:
         self._values, self._size = _NO_VALUES, 1
+        self.integers: IntegerCodes | None = None
 
     @cached_property
     def _anchor(self) -> pl.Series:
@@ -37,6 +40,12 @@ class Vocabulary:
 
     def code(self, text: pl.Series) -> np.ndarray:
         """Return the code of each value. A categorical series may also bring in values that none of its rows has."""
+        may_be_integers = self.integers is not None or (self._size == 1 and len(text) >= _MANY_ROWS)
+        if may_be_integers and text.dtype.is_integer() and text.dtype not in (pl.UInt64, pl.Int128):
+            return self._code_integers(text)
+        if self.integers is not None:
+            known, self.integers = self.values(), None
+            self.code(known)
         if isinstance(text.dtype, pl.Categorical | pl.Enum) and text.count():
             given = text.to_physical().cast(pl.UInt32)
             if (size := int(given.max()) + 1) < len(text):  # type: ignore[arg-type]
@@ -49,12 +58,27 @@ class Vocabulary:
 
     def values(self) -> pl.Series:
         """Return the text of each code."""
-        if len(self._values) < self._size:
+        if len(self._values) < self._size and self.integers is not None:
+            self._values = self.keys().cast(pl.String)
+        elif len(self._values) < self._size:
             self._values = _numbered(self._anchor, self._size).scatter(0, None)
         return self._values
 
+    def keys(self) -> pl.Series:
+        """Return the same in whichever form is quickest to code again."""
+        return self.values() if self.integers is None else pl.Series(np.r_[0, self.integers.numbers]).scatter(0, None)
+
+    def _code_integers(self, numbers: pl.Series) -> np.ndarray:
+        self.integers = self.integers or IntegerCodes()
+        codes = found = self.integers.code(numbers.drop_nulls().to_numpy())
+        if numbers.has_nulls():
+            codes = np.zeros(len(numbers), np.uint32)
+            codes[numbers.is_not_null().to_numpy()] = found
+        self._size = self.integers.count + 1
+        return codes
+
     def __reduce__(self) -> tuple[object, ...]:
-        return Vocabulary, (), self.values()
+        return Vocabulary, (), self.keys()
 
     def __setstate__(self, values: pl.Series) -> None:
         self.code(values)

@@ -9,6 +9,7 @@ from functools import reduce
 from itertools import product
 from typing import Any
 
+import numpy as np
 import polars as pl
 from msgspec import structs
 
@@ -19,12 +20,12 @@ from polyak.features.encoding import TableEncoding, storage_order
 from polyak.features.factors import Hashed, OneHot, crossed, many_levelled
 from polyak.features.feature_tallies import FeatureTallies
 from polyak.features.formula.algebra import Cross
+from polyak.features.formula.categories import Groups
 from polyak.features.formula.variables import Derived, TermFunction, Variable, quoted
 from polyak.features.identifiers import is_identifier, is_named_index
 from polyak.features.levels import GAP, in_order, one_spelling
 from polyak.features.product import Product
 from polyak.features.schema import SchemaReader, is_named_id
-from polyak.features.smooth.calls import ShrunkCall
 from polyak.features.tallies import LevelTally
 from polyak.features.terms import Factor, GapFlag, Number
 from polyak.features.text.call import Text
@@ -148,7 +149,11 @@ def _main_term(
         if variable.reference is not None:
             raise InputError(f"{variable.label} names a reference level, but `hash_bits` leaves only buckets")
         return _with_levels(tally.term, tally, {}, notes)
-    levels = found_levels(tally, column, variable.levels or reader.clues[variable.columns[0]].order, in_order, notes)
+    order = variable.levels or reader.clues[variable.columns[0]].order
+    if order or (numbers := tally.integers(column)) is None:
+        levels = found_levels(tally, column, order, in_order, notes)
+    else:
+        levels = pl.Series(np.sort(numbers)).cast(pl.String).to_list() + [GAP] * bool(tally.counts[0])
     if variable.reference is not None:
         reference = OneHot(column.name, levels=levels).respell(column.level(variable.reference))
         if reference not in levels:
@@ -162,8 +167,8 @@ def _lowered(
 ) -> list[Any]:
     """Make the terms for one term of a formula: each product of its numbers, within the cells of its categories."""
     own = [pieces[variable.label] for variable in cross]
-    if len(cross) == 1 and isinstance(cross[0], ShrunkCall):
-        return [structs.replace(_cells(own[0], tallies, schema, notes), shrunk=True)]
+    if len(cross) == 1 and isinstance(cross[0], Groups):
+        return [structs.replace(_cells(own[0], tallies, schema, notes), **{cross[0].flag: True})]
     if len(cross) == 1:
         return own[0]
     if alone := [variable.label for variable in cross if isinstance(variable, TermFunction) and not variable.crosses]:

@@ -112,7 +112,7 @@ class Survey:
         self.features.merge(other.features)
         self.labels.merge(other.labels)
         if other.clusters:
-            self.clusters.append(self.groups.code(other.groups.values())[np.concatenate(other.clusters)])
+            self.clusters.append(self.groups.code(other.groups.keys())[np.concatenate(other.clusters)])
         self.offered += other.offered
         self.dropped += other.dropped
         self.notes += other.notes
@@ -160,7 +160,7 @@ class Survey:
         clusters = None
         if self.clusters:
             groups = Column(roles.cluster, "category", typed=True).levels(self.groups.values())
-            clusters = (groups.rank("dense").to_numpy().astype(np.int64) - 2)[np.concatenate(self.clusters)]
+            clusters = (groups.rank("dense").to_numpy().astype(np.int32) - 2).take(np.concatenate(self.clusters))
         return Findings(encoding, labels, clusters, self.dropped, notes + self.reader.notes(settled), rows)
 
     def finisher(self, found: Findings) -> Finisher:

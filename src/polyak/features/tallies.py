@@ -8,7 +8,7 @@ import polars as pl
 
 from polyak.errors import InputError
 from polyak.features.columns import Column, Schema, refuse_infinite
-from polyak.features.factors import Hashed
+from polyak.features.factors import Hashed, OneHot
 from polyak.features.hashing import DistinctCount
 from polyak.features.identifiers import is_identifier
 from polyak.features.levels import GAP, Vocabulary, factorise
@@ -100,7 +100,7 @@ class LevelTally:
         return codes
 
     def merge(self, other: "LevelTally") -> None:
-        codes = self.vocabulary.code(other.keys())
+        codes = self.vocabulary.code(other.vocabulary.keys()[: len(other.counts)])
         self.counts = np.pad(self.counts, (0, max(0, int(codes.max()) + 1 - len(self.counts))))
         np.add.at(self.counts, codes, other.counts)
         self.present += other.present
@@ -120,6 +120,11 @@ class LevelTally:
         """Return the key of each code, or its bucket."""
         return self.vocabulary.values()[: len(self.counts)]
 
+    def integers(self, column: Column) -> np.ndarray | None:
+        """Return the keys after the null, if they are whole numbers that need no spelling."""
+        codes = self.vocabulary.integers
+        return None if codes is None or column.na_values or not isinstance(self.term, OneHot) else codes.numbers
+
     def distinct(self) -> int:
         """Count the keys. Beyond 65,536, the count is an estimate if they were hashed or abandoned."""
         is_kept = not (self.is_abandoned or isinstance(self.term, Hashed))
@@ -129,6 +134,8 @@ class LevelTally:
         """Count the distinct values and the rows that have one, leaving out gaps however they are spelt."""
         if self.is_abandoned:
             return self.distinct(), self.present
+        if (numbers := self.integers(column)) is not None:
+            return len(numbers), self.present
         is_hashed = isinstance(self.term, Hashed)
         counts = self.counts[
             ((self.keys() if is_hashed else column.levels(self.keys())).fill_null(GAP) != GAP).to_numpy()
@@ -146,6 +153,9 @@ class LevelTally:
         return self.keys().fill_null(GAP) if isinstance(term, Hashed) else term.spell(self.keys(), schema)
 
     def positions(self, term: Factor, schema: Schema) -> np.ndarray:
+        numbers = self.integers(schema[term.columns[0]])
+        if isinstance(term, OneHot) and numbers is not None and (found := term.locate_integers(numbers)) is not None:
+            return found
         is_hashed = isinstance(term, Hashed)
         return term.positions(self.levels(term, schema).to_list()) if is_hashed else term.locate(self.keys(), schema)
 

@@ -170,11 +170,11 @@ class Factor(Term, kw_only=True):
         return [f"{':'.join(self.columns)}={level or '(missing)'}" for level in self.levels]
 
     def label(self, written: Labels) -> str:
-        """Within re(), any column is a category with no need of C()."""
-        if not self.shrunk:
+        """Within re() and after |, any column is a category with no need of C()."""
+        if not (self.shrunk or self.absorbed):
             return super().label(written)
         needed = {name: own for name in self.columns if (own := written.get(name, "")) != f"C({quoted(name)})"}
-        return f"re({super().label(needed)})"
+        return f"re({super().label(needed)})" if self.shrunk else super().label(needed)
 
     @property
     def parts(self) -> "list[Factor]":

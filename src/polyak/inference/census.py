@@ -121,10 +121,11 @@ def _add_owners(layout: WideLayout, category: int, labels: np.ndarray, owners: _
 
 @inline
 def _root(parents: np.ndarray, node: int) -> int:
-    while (parent := parents[np.uint32(node)]) != node:
-        parents[np.uint32(node)] = parents[np.uint32(parent)]
-        node = parent
-    return node
+    at = np.uint32(node)
+    while parents[at] != at:
+        parents[at] = parents[np.uint32(parents[at])]
+        at = np.uint32(parents[at])
+    return int(at)
 
 
 @kernel

@@ -120,7 +120,8 @@ def _add_by_cluster(
 ) -> None:
     size = columns.shape[1]
     for i in range(len(labels)):
-        if (line := uint64(labels[i] - first)) < len(table):
+        line = uint64(labels[i] - first)
+        if line < uint64(len(table)):
             length = 0.0
             for j in range(size):
                 table[line, uint64(j)] += weights[i] * slopes[i] * columns[i, j]

@@ -95,7 +95,7 @@ class Design:
     @property
     def wide(self) -> Sequence[Category]:
         """The absorbed and shrunk categories, if theirs are the last columns, so that they can be eliminated."""
-        wide = [category for category in self.categories if getattr(category, "is_wide", False)]
+        wide = [category for category in self.categories if category.is_wide]
         return wide if wide and wide[-1].stop == self.width else ()
 
     @property

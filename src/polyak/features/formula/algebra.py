@@ -33,7 +33,8 @@ class Formula:
     is_exact: bool = True  # if not, it is polyak's proposal
     # What stands in for a variable, by its label: for C(x) the column x read as a category, and for a truth, C() of it.
     restated: dict[str, Variable] = field(default_factory=dict)
-    groups: Sequence[str] = ()  # the columns that are categories because re() takes them
+    groups: Sequence[str] = ()  # the columns that are categories because re() or | takes them
+    absorbed: Sequence[str] = ()  # the columns behind the |, which the dot leaves out
 
     @staticmethod
     def of(roles: Roles) -> "Formula":
@@ -71,7 +72,7 @@ class Formula:
 
     def terms(self, names: Iterable[str]) -> list[Cross]:
         """Multiply out, with these columns for the dot. As in R, terms of lower order come first."""
-        terms = self._expand([(Named(name),) for name in names])
+        terms = self._expand([(Named(name),) for name in names if name not in self.absorbed])
         if replaced := {(variable.replaces,) for variable in self.stated if variable.replaces}:
             replaced = replaced.difference(map(_key, self._expand([])))
             terms = [cross for cross in terms if _key(cross) not in replaced]

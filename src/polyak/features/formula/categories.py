@@ -2,9 +2,11 @@
 
 import ast
 from bisect import bisect_right
+from collections.abc import Mapping
 from itertools import pairwise
 from math import isfinite, isnan
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -14,7 +16,7 @@ from polyak.errors import InputError
 from polyak.features.columns import Column, Schema, Values, key_of, keys_of, refuse_infinite
 from polyak.features.dates import MONTHS
 from polyak.features.formula.expressions import Expression
-from polyak.features.formula.variables import Derived, Deriver, Variable, WrongKind
+from polyak.features.formula.variables import Derived, Deriver, TermFunction, Variable, WrongKind
 from polyak.io.batch import Batch
 
 _PARTS = {  # the number of the first level, and all of them in order
@@ -51,6 +53,32 @@ def as_category(variable: Variable) -> AsCategory:
     category.label, category.name = variable.label, f"C({variable.label})"
     category.arguments = (variable,)
     return category
+
+
+class Groups(TermFunction):
+    """A category, or a cross of some, whose levels are all fitted in one special way."""
+
+    form: str  # how a formula writes it
+    flag: str  # the field of `Factor` that says how
+
+    def __init__(self, *groups: Variable) -> None:
+        self.arguments = groups
+        self.label = self.name = self.form.format(":".join(group.label for group in groups))
+        if len(groups) == 1:
+            self.replaces = (groups[0].arguments[0] if isinstance(groups[0], AsCategory) else groups[0]).label
+
+    def terms(self, mains: Mapping[str, Any], tally: None, notes: list[str]) -> list[Any]:
+        """Return the categories, which are then crossed like any others."""
+        if numbers := [group.label for group in self.arguments if not mains[group.name].factor]:
+            written = self.form.format(f"C({numbers[0]})")
+            raise InputError(f"{self.label} needs a category, and {numbers[0]} is a number: write {written}")
+        return [mains[group.name] for group in self.arguments]
+
+
+class AbsorbedGroups(Groups):
+    """`| g` gives each level an effect with no penalty, and `| g:h` each cell that occurs."""
+
+    form, flag = "| {}", "absorbed"
 
 
 class Bins(Derived):

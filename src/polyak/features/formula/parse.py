@@ -14,10 +14,10 @@ import msgspec
 from polyak.errors import InputError
 from polyak.features.formula.algebra import Cross, Formula, Operation, Tree, expanded
 from polyak.features.formula.arithmetic import CALENDAR, OF_NUMBERS, OF_PAIRS
-from polyak.features.formula.categories import AsCategory, Bins, DatePart
+from polyak.features.formula.categories import AbsorbedGroups, AsCategory, Bins, DatePart, Groups, as_category
 from polyak.features.formula.expressions import Expression
 from polyak.features.formula.poly import Poly
-from polyak.features.formula.syntax import sides, summands, tree_of, written
+from polyak.features.formula.syntax import at_bar, sides, summands, tree_of, written
 from polyak.features.formula.variables import Derived, Named, TermFunction, Variable
 from polyak.features.smooth.calls import ShrunkCall, SmoothCall
 from polyak.features.text.call import Text
@@ -38,12 +38,14 @@ _ELSEWHERE = {
     "cut": "write bins(x, [18, 30, 65])",
     **dict.fromkeys(["factor", "as.factor", "relevel", "Treatment"], "write C(x), or C(x, ref='b')"),
 }
+_CATEGORIES = AsCategory, Bins, DatePart
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
 
 
 @lru_cache(maxsize=8)  # one fit asks several times
 def parse(text: str) -> Formula:
     left, right = sides(text)
+    right, behind_bar = at_bar(right)
     trees, intercept, mentioned = [], True, list[str]()
     for sign, term in summands(right):
         if term in ("0", "1"):
@@ -52,6 +54,7 @@ def parse(text: str) -> Formula:
         with _pointing_at(term):
             trees.append((sign, _tree(tree_of(term), mentioned)))
     formula = Formula(trees, _response(left) if left else None, intercept, list(dict.fromkeys(mentioned)))
+    formula = formula if behind_bar is None else _absorbing(formula, behind_bar)
     return _checked(replace(formula, restated=_restated(formula), groups=_groups(formula)))
 
 
@@ -95,7 +98,7 @@ def _tree(node: ast.expr, mentioned: list[str]) -> Tree:
         case ast.BinOp(left, operator, right) if type(operator) in _SYMBOLS:
             return Operation(_SYMBOLS[type(operator)], _tree(left, mentioned), _tree(right, mentioned))
         case ast.BoolOp(ast.Or()):
-            raise InputError("| is not supported: write re(g) for random effects of g, or C(g) for fixed ones")
+            raise InputError("write re(g) for random effects of g, or end the formula with | g for fixed ones")
         case ast.Call(ast.Name("re")):
             return _shrunk(node, mentioned)
         case ast.Name() | ast.Call():
@@ -112,6 +115,33 @@ def _shrunk(call: ast.Call, mentioned: list[str]) -> list[Cross]:
     if not all(crosses) or any(isinstance(variable, TermFunction) for cross in crosses for variable in cross):
         raise InputError("re() takes the names of categories, or calls that give one")
     return [(ShrunkCall(*cross),) for cross in crosses]
+
+
+def _absorbing(formula: Formula, text: str) -> Formula:
+    """Add the terms behind the bar. Each is a category, even if another term reads its column as a number."""
+    trees, mentioned = [], list(formula.mentioned)
+    if not text:
+        raise InputError("the formula names nothing to absorb after its |")
+    if not formula.intercept:
+        raise InputError("absorbed effects hold an intercept, so it cannot be removed from a formula that has a |")
+    for sign, term in summands(text):
+        with _pointing_at(term):
+            if "^" in term and isinstance(node := tree_of(term), ast.BinOp) and isinstance(node.right, ast.Name):
+                raise InputError("a cross is written g:h")
+            trees.append((sign, _tree(tree_of(term), mentioned)))
+    behind = Formula(trees)
+    if behind.has_dot or any(isinstance(variable, TermFunction) for variable in behind.stated):
+        raise InputError(f"after | come the names of categories, or calls that give one, and not {text!r:.200}")
+    barred = {name for variable in formula.stated if not _as_column(variable) for name in variable.columns}
+
+    def category(variable: Variable) -> Variable:
+        is_one = variable.name not in barred if isinstance(variable, Named) else isinstance(variable, _CATEGORIES)
+        return variable if is_one else as_category(variable)
+
+    terms: list[Cross] = [(AbsorbedGroups(*map(category, cross)),) for cross in behind.terms([])]
+    columns = [own.name for variable in behind.stated if isinstance(own := _as_column(variable) or variable, Named)]
+    summed, mentioned = [*formula.summands, ("+", terms)], list(dict.fromkeys(mentioned))
+    return replace(formula, summands=summed, mentioned=mentioned, absorbed=columns)
 
 
 def _variable(node: ast.expr) -> Variable:
@@ -201,12 +231,12 @@ def _restated(formula: Formula) -> dict[str, Variable]:
 
 
 def _groups(formula: Formula) -> list[str]:
-    """List the columns that re() takes by name, unless another term might want them as numbers."""
+    """List the columns that re() or | takes by name, unless another term might want them as numbers."""
     names, barred = list[str](), set[str]()
     for variable in formula.stated:
-        is_shrunk = isinstance(variable, ShrunkCall)
-        for own in variable.arguments if is_shrunk else [variable]:
-            if is_shrunk and isinstance(own, Named):
+        is_grouped = isinstance(variable, Groups)
+        for own in variable.arguments if is_grouped else [variable]:
+            if is_grouped and isinstance(own, Named):
                 names.append(own.name)
             elif not _as_column(own):
                 barred.update(own.columns)

@@ -10,6 +10,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from copy import deepcopy
+from itertools import accumulate
 
 from polyak.errors import InputError
 from polyak.features.formula.variables import BARE_NAME, KEYWORDS, quoted
@@ -33,6 +34,16 @@ def sides(text: str) -> tuple[str, str]:
     if len(tildes) > 1:
         raise InputError(f"a formula has one ~, but {text!r:.200} has {len(tildes)}")
     return (text[: tildes[0].start()].strip(), text[tildes[0].end() :].strip()) if tildes else ("", text.strip())
+
+
+def at_bar(side: str) -> tuple[str, str | None]:
+    """Split a right side into its terms and what it absorbs, if it has a | outside all brackets."""
+    tokens = list(_TOKEN.finditer(side))
+    depths = accumulate(_NESTING.get(token[0], 0) for token in tokens)
+    bars = [token for token, depth in zip(tokens, depths, strict=True) if token[0] == "|" and not depth]
+    if len(bars) > 1:
+        raise InputError(f"a formula has one | at most, as in y ~ x | g + h, but {side!r:.200} has {len(bars)}")
+    return (side[: bars[0].start()].strip(), side[bars[0].end() :].strip()) if bars else (side, None)
 
 
 def summands(side: str) -> Iterator[tuple[str, str]]:

@@ -9,7 +9,7 @@ from msgspec import Meta
 
 from polyak.errors import InputError
 from polyak.features.columns import Schema, Values
-from polyak.features.formula.categories import AsCategory
+from polyak.features.formula.categories import Groups
 from polyak.features.formula.variables import TermFunction, Variable
 from polyak.features.smooth import splines
 from polyak.features.smooth.quantiles import Histogram
@@ -81,22 +81,10 @@ class SmoothCall(TermFunction):
         return Axis(variable.name, knots.tolist())
 
 
-class ShrunkCall(TermFunction):
+class ShrunkCall(Groups):
     """re(g) shrinks each level of a category towards their common mean, and re(g:h) each cell that occurs."""
 
-    has_prior = True
-
-    def __init__(self, *groups: Variable) -> None:
-        self.arguments = groups
-        self.label = self.name = f"re({':'.join(group.label for group in groups)})"
-        if len(groups) == 1:
-            self.replaces = (groups[0].arguments[0] if isinstance(groups[0], AsCategory) else groups[0]).label
-
-    def terms(self, mains: Mapping[str, Any], tally: None, notes: list[str]) -> list[Any]:
-        """Return the categories, which are then crossed like any others."""
-        if numbers := [group.label for group in self.arguments if not mains[group.name].factor]:
-            raise InputError(f"{self.label} needs a category, and {numbers[0]} is a number: write re(C({numbers[0]}))")
-        return [mains[group.name] for group in self.arguments]
+    has_prior, form, flag = True, "re({})", "shrunk"
 
 
 def _surface_knots(histogram: Histogram) -> int:

@@ -87,7 +87,8 @@ def _eliminate(graph: _Graph, factor: LaplacianFactor, edges: np.ndarray, met: n
         for j in range(count - 1, -1, -1):
             above[j] = total
             total += weights[edges[j]]
-        if (column := vertex - skipped) >= 0:
+        column = vertex - skipped
+        if column >= 0:
             start = factor.starts[column]
             if start + count > len(factor.shares):
                 return False
@@ -112,7 +113,8 @@ def _distinct_edges(graph: _Graph, vertex: int, edges: np.ndarray, met: np.ndarr
     """List a vertex's edges, merging those to the same neighbour, and count them."""
     count, edge = 0, graph.heads[vertex]
     while edge != _END:
-        if (earlier := met[graph.ends[edge]]) != _END:
+        earlier = met[graph.ends[edge]]
+        if earlier != _END:
             graph.weights[earlier] += graph.weights[edge]
         elif graph.weights[edge] > 0:
             met[graph.ends[edge]] = edges[count] = edge
