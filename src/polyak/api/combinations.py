@@ -43,6 +43,7 @@ _METHOD_OBJECT = "a textbook `method`"
 _STEPWISE = "a stream or a textbook `method`"
 _SCALING = ['inference="random_scaling"']
 _PRIORS = ("`smooth`", "s() or re()")
+_ABSORBING = ["a formula with |"]
 _BARE_START = "a `start` that is no model"
 
 CONFLICTS = (
@@ -68,6 +69,16 @@ CONFLICTS = (
     Conflict(
         [*_KERNEL, Face.PATH, *THEOREMS], _PRIORS, "their smoothness is chosen only in a fit with no other penalty"
     ),
+    # Absorbed effects
+    Conflict(
+        [_LASSO, *_AUTO, "`lower`", "`upper`"], _ABSORBING, "the other columns may have only a ridge that is given"
+    ),
+    Conflict(
+        ["`method`", "`passes`", "`checkpoint`", *_SCALING], _ABSORBING, "only the default method eliminates levels"
+    ),
+    Conflict([*_KERNEL, Face.PATH, *THEOREMS, *STREAMS], _ABSORBING, "write C(g) for a column for each level"),
+    Conflict(["intercept=False"], _ABSORBING, "absorbed effects hold an intercept"),
+    Conflict(["text()"], _ABSORBING, "words are too many to stand beside absorbed levels"),
     # Kernels
     Conflict([_LASSO, "`exempt`", "`lower`", "`upper`"], _KERNEL, "only linear models have a coefficient to act on"),
     Conflict(["`start`", "`checkpoint`", "`client`"], _KERNEL, "it is for linear models"),
@@ -119,6 +130,7 @@ def _traits(given: Mapping[str, Any], face: Face) -> Iterator[str]:
         elif value is not None and name in ("l1", "l2"):
             yield f"`{name}` by column"
     l1, method, passes = given.get("l1", 0), given.get("method", "auto"), given.get("passes")
+    labels = [variable.label for variable in parsed(given["formula"]).stated] if "formula" in given else []
     derived = {
         "a linear model": "kernel" not in given,
         "independent rows": "cluster" not in given,
@@ -127,6 +139,8 @@ def _traits(given: Mapping[str, Any], face: Face) -> Iterator[str]:
         _METHOD_OBJECT: not isinstance(method, str),
         _STEPWISE: face in STREAMS or "method" in given,
         _PRIORS[1]: "formula" in given and any(variable.has_prior for variable in parsed(given["formula"]).stated),
+        _ABSORBING[0]: any(label.startswith("|") for label in labels),
+        "text()": any(label.startswith("text(") for label in labels),
         _BARE_START: "start" in given and not hasattr(given["start"], "theta"),
         "`passes` above 1": isinstance(passes, Real) and float(passes) > 1,
     }

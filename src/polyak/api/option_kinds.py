@@ -6,6 +6,8 @@ from numbers import Integral, Real
 from os import PathLike
 from typing import Any, NamedTuple
 
+_MOST_WAYS = 3  # a longer list under `cluster` has a label for each row
+
 
 class ValueKind(NamedTuple):
     word: str  # what the command line calls such a value, which also decides how it reads one
@@ -64,6 +66,20 @@ def _as_name(value: Any) -> Any:
     return str(value) if isinstance(value, Integral) and not isinstance(value, bool) else value
 
 
+def _are_ways(value: Any) -> bool:
+    """Tell a list of clusterings from a list of the rows' clusters."""
+    if not isinstance(value, list | tuple) or len(value) > _MOST_WAYS:
+        return False
+    return all(isinstance(way, str) or hasattr(way, "__len__") for way in value)
+
+
+def _as_ways(value: Any) -> Any:
+    """Two clusterings become a tuple, and nothing else is one."""
+    if not _are_ways(value):
+        return list(value) if isinstance(value, tuple) else _as_name(value)
+    return tuple(value) if len(value) == 2 else value[0]
+
+
 def _as_pairs(value: Any) -> Any:
     return [tuple(map(_as_name, pair)) if isinstance(pair, list | tuple) else pair for pair in value] or ()
 
@@ -85,6 +101,12 @@ PENALTY = ValueKind("PENALTY", 'a number that is not negative, a vector, a mappi
 BOUND = ValueKind("BOUND", "a number, a vector, or a mapping by column")
 CLASS_WEIGHTS = ValueKind("WEIGHTS", 'a mapping by label, or "balanced"')
 PER_ROW = ValueKind("COLUMN", "an array or a column's name", tidy=_as_name)
+CLUSTERS = ValueKind(
+    "COLUMNS",
+    "an array or a column's name, or a list of two",
+    lambda value: not _are_ways(value) or len(value) in (1, 2),
+    _as_ways,
+)
 PER_ROW_OR_NUMBER = ValueKind("COLUMN|NUMBER", "an array, a column's name or a number")
 COLUMNS = ValueKind("COLUMNS", "a list of columns' names", _is_name_or_list, _as_names)
 COLUMNS_OR_POSITIONS = ValueKind("COLUMNS", "a list of columns' names or positions")

@@ -123,7 +123,7 @@ class Options(Parameters):
     class_weight: Mapping[Any, float] | str | None = _objective(
         None, kinds.CLASS_WEIGHTS, "A weight for each class.", _ALL_BUT_ONLINE
     )
-    cluster: Any = _errors(None, kinds.PER_ROW, "Groups of rows whose errors are related.", _FIT)
+    cluster: Any = _errors(None, kinds.CLUSTERS, "Groups of rows whose errors are related, in one way or two.", _FIT)
     start: Any = _method(
         None,
         kinds.MODEL,
@@ -154,6 +154,8 @@ class Options(Parameters):
         from polyak.features.dataset import Roles
 
         given = {role.name: getattr(self, role.name) for role in fields(Roles) if role.name in OPTIONS}
+        if isinstance(self.cluster, tuple):
+            given["cluster"], given["second_cluster"] = self.cluster
         given["formula"] = None if self.formula is None else parsed(self.formula)
         return Roles(**given)
 

@@ -124,6 +124,8 @@ def as_vector(values: Any) -> np.ndarray | None:
 
 def as_groups(cluster: Any) -> Any:
     """Match groups to rows by position, as scikit-learn does, whatever their index. A name stays a name."""
+    if isinstance(cluster, list | tuple) and len(cluster) == 2:
+        return list(map(as_groups, cluster))
     return cluster if isinstance(cluster, str) else as_vector(cluster)
 
 

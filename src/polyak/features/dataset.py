@@ -14,13 +14,14 @@ from polyak.io.source import Source
 
 @dataclass(frozen=True)
 class Roles:
-    """The parts that columns play. The first five are each a column name, an array with one value a row, or None."""
+    """The parts that columns play. The first six are each a column name, an array with one value a row, or None."""
 
     target: Any = None
     weights: Any = None
     offset: Any = None
     exposure: Any = None  # enters the block's offsets as its logarithm
     cluster: Any = None
+    second_cluster: Any = None
     formula: Any = None  # a parsed one, whose left side and plain C() calls are also in `target` and `categorical`
     drop: Sequence[str] = ()
     categorical: Sequence[str] = ()
@@ -34,6 +35,10 @@ class Roles:
     na_values: Sequence[str] | None = None
     date_format: str | None = None
     hindsight: Mapping[str, Any] | None = None  # what an earlier reading of the same table showed of each column
+
+    @property
+    def clusters(self) -> list[Any]:
+        return [way for way in (self.cluster, self.second_cluster) if way is not None]
 
 
 class ReadAgain(InputError):
@@ -140,6 +145,11 @@ class Encoding(ABC):
         return np.zeros(rows.shape[0], bool)
 
 
+def cluster_labels(ways: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Lay out the rows' clusters as a `Dataset` has them."""
+    return np.column_stack(ways) if len(ways) > 1 else ways[0] if ways else None
+
+
 class Findings(NamedTuple):
     """What a survey concludes: a dataset without its source, and how many rows that will have."""
 
@@ -156,6 +166,6 @@ class Dataset:
     source: Source
     encoding: Encoding
     labels: np.ndarray | None = None  # those of a text or boolean target, which y indexes; None if it is numeric
-    clusters: np.ndarray | None = None  # an integer group for each row, indexed by position in the source
+    clusters: np.ndarray | None = None  # each row's group, or its two as [row, way], by position in the source
     dropped: int = 0  # rows left out for want of a target
     notes: list[str] = field(default_factory=list)  # plain statements about how the data was read

@@ -72,7 +72,7 @@ class TableLoader:
         batch.require(interacting, "listed under `interactions`")
         asked_for = {*roles.categorical, *roles.numeric, *interacting}
         roles_taken = self.role_columns.columns | {name: role for role, name in names.items()}
-        taken = {name for name, role in roles_taken.items() if role != "cluster" or name not in asked_for}
+        taken = {name for name, role in roles_taken.items() if not role.endswith("cluster") or name not in asked_for}
         targets = {name for name, role in roles_taken.items() if role == "target"}
         if clash := (taken & asked_for) - (targets - set(interacting)):
             raise InputError(f"column {min(clash)!r} already has a role, so it cannot also be a feature")

@@ -220,7 +220,7 @@ def _require_effect(roles: Roles, applied: Layout) -> None:
 
 def reading_for(roles: Roles) -> Reading:
     """Say how the data of a fit is read."""
-    text = [*roles.categorical, *([roles.cluster] if isinstance(roles.cluster, str) else [])]
+    text = [*roles.categorical, *(way for way in roles.clusters if isinstance(way, str))]
     named = [*_named(roles), *roles.numeric, *(name for pair in roles.interactions for name in pair)]
     if (formula := roles.formula) is None:
         return Reading(_layout(roles), text, set(roles.drop) - set(_named(roles)), named=named)

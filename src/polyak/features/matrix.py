@@ -8,7 +8,7 @@ import numpy as np
 
 from polyak.engine.rows import Rows, Sparse, frozen
 from polyak.errors import InputError
-from polyak.features.dataset import Dataset, Encoding, Roles
+from polyak.features.dataset import Dataset, Encoding, Roles, cluster_labels
 from polyak.io.arrays import (
     MatrixBatch,
     check_finite,
@@ -25,7 +25,7 @@ from polyak.io.arrays import (
 from polyak.io.block import ABSENT, Block
 from polyak.io.source import MemorySource
 
-VECTORS = ("target", "weights", "offset", "exposure", "cluster")
+VECTORS = ("target", "weights", "offset", "exposure", "cluster", "second_cluster")
 _FOR_TABLES = (
     "formula",
     "drop",
@@ -75,18 +75,18 @@ def load_matrix(data: Any, roles: Roles) -> Dataset:
         raise InputError("there is no target: pass y")
     block, target = attach(matrix_rows(data), roles)
     assert target is not None
-    groups = None if roles.cluster is None else one_per_row(roles.cluster, "cluster", block.size)
+    groups = [one_per_row(way, "cluster", block.size) for way in roles.clusters]
     if (len(block.weights) or len(block.offsets)) and not (counted := counted_rows(block, target)).all():
         kept = np.flatnonzero(counted)
         if not len(kept):
             raise InputError("all weights are zero" if roles.exposure is None else "no row has weight and exposure")
         check_finite(block)
-        block, target, groups = block.take(kept), target[kept], None if groups is None else groups[kept]
+        block, target, groups = block.take(kept), target[kept], [own[kept] for own in groups]
     y, labels = code_target(target)
     if labels is not None and (declared := _declared_levels(roles.target)):
         ranks = np.argsort(np.argsort([declared.index(label) for label in labels.tolist()]))
         y, labels = frozen(ranks[y.astype(np.intp)], np.float64), labels[np.argsort(ranks)]
-    clusters = None if groups is None else number_groups(groups)
+    clusters = cluster_labels(list(map(number_groups, groups)))
     return Dataset(MemorySource(block._replace(y=y)), MatrixEncoding(block.rows.shape[1]), labels, clusters)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from polyak.engine.rows import Dense, Rows, Sparse, frozen
 from polyak.errors import InputError
-from polyak.features.dataset import Findings, Roles
+from polyak.features.dataset import Findings, Roles, cluster_labels
 from polyak.features.matrix import LibsvmEncoding, MatrixEncoding, attached, number_groups, refuse_named_options
 from polyak.io.arrays import MatrixBatch, code_target, counted_rows, one_per_row
 from polyak.io.block import Block
@@ -49,7 +49,7 @@ class MatrixSurvey:
         if held:
             keep(_draft(held))
         masks = [np.concatenate(counted)] if counted else []
-        self.groups = [one_per_row(roles.cluster, "cluster", len(mask))[mask] for mask in masks]
+        self.groups = [[one_per_row(way, "cluster", len(mask))[mask] for way in roles.clusters] for mask in masks]
 
     def merge(self, other: "MatrixSurvey") -> None:
         """Take over what a survey of the rows that follow has learnt."""
@@ -68,7 +68,7 @@ class MatrixSurvey:
             LibsvmEncoding(self.width - self.first_index, self.first_index) if width is None else MatrixEncoding(width)
         )
         labels = code_target(np.array(list(self.labels)))[1] if self.labels else None
-        clusters = number_groups(np.concatenate(self.groups)) if self.groups else None
+        clusters = cluster_labels([number_groups(np.concatenate(way)) for way in zip(*self.groups, strict=True)])
         notes = self.notes + ["The indices start at 0."] * (self.first_index == 0)
         return Findings(encoding, labels, clusters, 0, notes, self.rows)
 

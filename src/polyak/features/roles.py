@@ -17,7 +17,7 @@ from polyak.io.batch import PAIRED_TARGET, Batch
 from polyak.io.block import ABSENT
 from polyak.io.frames import to_series
 
-_ROLES = ("target", "weights", "offset", "exposure", "cluster")
+_ROLES = ("target", "weights", "offset", "exposure", "cluster", "second_cluster")
 ATTACHED = frozenset(f"({role})" for role in _ROLES)  # the columns that hold roles given as arrays
 
 
@@ -54,7 +54,7 @@ class RoleColumns:
         for name, role in self.columns.items():
             if role == "target" and name not in batch.frame and (hint := formula_hint(name)):
                 raise InputError(f"the target must be a column{hint}")
-            batch.require([name], f"the {role}")
+            batch.require([name], f"the {role.replace('_', ' ')}")
         return batch
 
     def finish(self) -> None:

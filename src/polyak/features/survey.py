@@ -19,7 +19,7 @@ from polyak.engine.rows import Rows, frozen
 from polyak.errors import InputError
 from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema, Values, keys_of, refuse_infinite
-from polyak.features.dataset import Findings, ReadAgain, Roles
+from polyak.features.dataset import Findings, ReadAgain, Roles, cluster_labels
 from polyak.features.encoding import TableEncoding
 from polyak.features.factors import Hashed, OneHot
 from polyak.features.feature_tallies import FeatureTallies, Key
@@ -40,6 +40,29 @@ from polyak.io.reading import Layout
 from polyak.io.spool import Finisher
 
 
+class _ClusterTally:
+    """Keeps the cluster of every row, by one column."""
+
+    def __init__(self, name: str) -> None:
+        self.name, self.vocabulary, self.codes = name, Vocabulary(), list[np.ndarray]()
+
+    def add(self, batch: Batch, na_values: tuple[str, ...] | None) -> None:
+        groups = keys_of(batch.frame[self.name])
+        column = Column(self.name, "category", na_values=na_values, typed=not batch.untyped)
+        batch.refuse(_gaps(groups, column), groups, "but every row needs a cluster (see `na_values`)")
+        self.codes.append(self.vocabulary.code(groups))
+
+    def merge(self, other: "_ClusterTally") -> None:
+        if other.codes:
+            self.codes.append(self.vocabulary.code(other.vocabulary.keys())[np.concatenate(other.codes)])
+
+    def labels(self) -> np.ndarray:
+        """Number the clusters from 0, with one number for all the spellings of each."""
+        levels = Column(self.name, "category", typed=True).levels(self.vocabulary.values())
+        ranks = levels.rank("dense").to_numpy().astype(np.int32) - 2  # the null is first
+        return np.concatenate([ranks.take(codes) for codes in self.codes])
+
+
 class Survey:
     """It holds no rows, and surveys of separate parts of a table can be merged."""
 
@@ -50,8 +73,7 @@ class Survey:
         self.reader = SchemaReader(roles)
         self.features = FeatureTallies(names, roles, formula)
         self.labels = LevelTally(OneHot(roles.target))
-        self.groups = Vocabulary()
-        self.clusters: list[np.ndarray] = []
+        self.clusters = [_ClusterTally(name) for name in roles.clusters]
         self.offered = self.dropped = 0
         self.is_ragged = False  # whether rows may lack some columns, as in JSON lines
         self.notes: list[str] = []
@@ -88,11 +110,8 @@ class Survey:
         series |= reader.read(batch, [name for name in self.features.names if name not in series], schema)
         with suppress(WrongKind):
             derive(self.features.needed, series, schema, batch)
-        if roles.cluster is not None:
-            groups = keys_of(batch.frame[roles.cluster])
-            column = Column(groups.name, "category", na_values=reader.na_values, typed=not batch.untyped)
-            batch.refuse(_gaps(groups, column), groups, "but every row needs a cluster (see `na_values`)")
-            self.clusters.append(self.groups.code(groups))
+        for clusters in self.clusters:
+            clusters.add(batch, reader.na_values)
         weights = read_weights(roles, series, batch)
         numbers, codes, bags = self.features.add(series, schema, weights, batch)
         self._contents.append(([values.name for values in numbers], list(codes), list(bags)))
@@ -111,8 +130,8 @@ class Survey:
         self.reader.merge(other.reader)
         self.features.merge(other.features)
         self.labels.merge(other.labels)
-        if other.clusters:
-            self.clusters.append(self.groups.code(other.groups.keys())[np.concatenate(other.clusters)])
+        for clusters, later in zip(self.clusters, other.clusters, strict=True):
+            clusters.merge(later)
         self.offered += other.offered
         self.dropped += other.dropped
         self.notes += other.notes
@@ -157,10 +176,7 @@ class Survey:
         self.features.settle_prose(schema, self.reader, notes)
         encoding = propose(self.features, schema, self.reader, notes)
         encoding = self._with_role_columns(encoding, schema, target)
-        clusters = None
-        if self.clusters:
-            groups = Column(roles.cluster, "category", typed=True).levels(self.groups.values())
-            clusters = (groups.rank("dense").to_numpy().astype(np.int32) - 2).take(np.concatenate(self.clusters))
+        clusters = cluster_labels([way.labels() for way in self.clusters])
         return Findings(encoding, labels, clusters, self.dropped, notes + self.reader.notes(settled), rows)
 
     def finisher(self, found: Findings) -> Finisher:
