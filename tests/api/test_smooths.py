@@ -249,11 +249,6 @@ def test_levels_within_clusters_cannot_be_tested_but_those_across_them_can():
     assert shrinkage["re(g)"]["p"] < 1e-3
 
 
-def test_a_stream_refuses_to_go_on_from_a_shrunk_category():
-    with pytest.raises(polyak.InputError, match="a stream cannot go on"):
-        polyak.Online("squared", start=polyak.fit(table(200)[0], formula="y ~ w + re(g)"))
-
-
 def test_the_classical_test_of_noise_agrees_with_the_robust_one_where_the_model_holds():
     rows, truth = table(2000)
     rows["y"] = np.random.default_rng(1).poisson(np.exp(truth / 2))

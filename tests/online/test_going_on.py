@@ -119,8 +119,7 @@ def test_a_start_that_cannot_serve_is_refused():
     for call, message in [
         (lambda: polyak.fit(frame.add_prefix("other "), sold, loss="poisson", start=model), "other columns"),
         (lambda: polyak.Online("squared", start=model), "Poisson"),
-        (lambda: polyak.Online("poisson", start=model, drop="shop"), "settles the columns"),
-        (lambda: polyak.Online("poisson", start=polyak.Online("poisson").update(frame, sold).model), "Online.load"),
+        (lambda: polyak.Online("poisson", start=model, categorical="price"), "has settled"),
     ]:
         with pytest.raises(InputError, match=message):
             call()

@@ -215,10 +215,9 @@ def test_what_a_stream_cannot_do_is_refused(loss, options, message):
         polyak.Online(loss, **options)
 
 
-def test_prediction_needs_rows_and_the_exposure():
+def test_prediction_needs_no_rows_but_the_exposure():
     learner = polyak.Online("poisson")
-    with pytest.raises(InputError, match="no rows yet"):
-        learner.predict(X)
+    assert learner.predict(X[:2], exposure=[1, 3]) == pytest.approx([1, 3])
     learner.update(X[:99], Y[:99], exposure=np.full(99, 2.0))
     with pytest.raises(InputError, match="pass `exposure`"):
         learner.predict(X)

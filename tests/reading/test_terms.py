@@ -9,8 +9,12 @@ from data_support import encoded, read, sparse, table
 
 import polyak
 from polyak.features.dataset import Roles
-from polyak.features.growing import GrowingEncoder
+from polyak.features.growing import frames
+from polyak.features.growing.blueprint import Blueprint
+from polyak.features.growing.encoder import GrowingEncoder
+from polyak.features.growing.outset import empty_encoder, inherited_encoder
 from polyak.features.load import encode
+from polyak.io.batch import Batch
 
 RNG = np.random.default_rng(0)
 FRAME = pd.DataFrame({"g": RNG.choice(list("abc"), 300), "x": RNG.normal(size=300), "h": RNG.choice(list("uv"), 300)})
@@ -52,14 +56,13 @@ def test_rows_with_an_unseen_level_or_pair_can_be_told():
     assert encoding.lacks_level(block.rows).tolist() == [False, True, True, False]
 
 
-def grown(encoder, frames):
+def grown(encoder, chunks):
     """The rows that a solver was given, in the columns and units of the final encoding."""
     parts = []
-    for frame in frames:
-        parsed, _ = encoder.parse(frame, {})
-        encoder.grow(parsed)
-        parts.append(sparse(encoder.rows(parsed)).toarray())
-    encoding, order, origin = encoder.layout()
+    for frame in chunks:
+        parts.append(sparse(frames.grow(encoder, frames.parse(encoder, Batch(frame), []))[0]).toarray())
+    encoding, order = encoder.settled(), encoder.order()
+    origin = np.pad(encoder.origins(), (0, encoding.width - encoding.singles))
     rows = np.vstack([np.pad(part, ((0, 0), (0, encoder.width - part.shape[1]))) for part in parts])
     return encoding, rows[:, order] + origin
 
@@ -67,7 +70,7 @@ def grown(encoder, frames):
 @pytest.mark.parametrize("size", [7, 60])
 def test_a_grown_encoding_gives_the_rows_that_were_learnt(size):
     frame = table(60).drop("y")
-    encoding, rows = grown(GrowingEncoder.of(frame[:size], Roles(), {}, True), frame.iter_slices(size))
+    encoding, rows = grown(empty_encoder(Blueprint(), True, False), frame.iter_slices(size))
     assert sorted(encoding.names()) == sorted(read(table(60)).encoding.names())
     np.testing.assert_allclose(rows, encoded(encoding, frame), atol=1e-9)
 
@@ -75,10 +78,10 @@ def test_a_grown_encoding_gives_the_rows_that_were_learnt(size):
 def test_a_fitted_encoding_grows_with_its_crosses():
     fitted = read(FRAME, interactions=CROSSES).encoding
     before, later = fitted.names(), pl.DataFrame({"g": ["d", "a"], "x": [2.0, None], "h": ["u", "u"]})
-    encoder = GrowingEncoder.from_state(GrowingEncoder.after(fitted, len(FRAME)).to_state())
+    encoder = GrowingEncoder.from_state(inherited_encoder(fitted, Blueprint(), True, None)[0].to_state())
     encoding, rows = grown(encoder, [later])
     assert set(encoding.names()) - set(before) == {"x=(missing)", "g=d", "g=d:h=u", "x:g=d"}
-    np.testing.assert_array_equal(encoder.order[fitted.positions_in(encoding)], np.arange(fitted.width))
+    np.testing.assert_array_equal(encoder.order()[fitted.positions_in(encoding)], np.arange(fitted.width))
     np.testing.assert_allclose(rows, encoded(encoding, later))
     assert fitted.names() == before
 
@@ -86,7 +89,7 @@ def test_a_fitted_encoding_grows_with_its_crosses():
 def test_a_stream_takes_up_a_column_once_its_values_repeat():
     users = [f"u{k % 40}" for k in range(120)]
     frame = pl.DataFrame({"event": [f"e{k}" for k in range(120)], "user": users, "x": np.arange(120) / 7})
-    encoder = GrowingEncoder.of(frame[:30], Roles(), {}, True)
+    encoder = empty_encoder(Blueprint(), True, False)
     assert grown(encoder, [frame[:30]])[0].names() == ["x"]
     encoding, _ = grown(GrowingEncoder.from_state(encoder.to_state()), frame[30:].iter_slices(30))
-    assert sorted(encoding.names()) == sorted(["x", *(f"user={user}" for user in set(users))])
+    assert sorted(encoding.names()) == sorted(["x", "user=(missing)", *(f"user={user}" for user in set(users))])

@@ -1,18 +1,19 @@
-"""Going on from an earlier model: its coefficients start a fit, and with its curvature they start a stream."""
+"""Going on from an earlier model: its coefficients start a fit, which records the curvature that a stream needs."""
 
 from typing import Any
 
 import numpy as np
 
+from polyak.engine.loss import Loss
 from polyak.errors import InputError
 from polyak.features.dataset import Encoding
 from polyak.model.fitted import Fitted
-from polyak.objective.centring import Centring
 from polyak.objective.design import Design
 from polyak.objective.hessian import Hessian
 from polyak.objective.problem import Problem
+from polyak.objective.rows import DesignRows
 from polyak.solvers.stream.full import MOST_PARAMETERS, round_kink
-from polyak.solvers.stream.solver import Knowledge, typical_size
+from polyak.solvers.stream.solver import typical_size
 from polyak.solvers.stream.stage import DAMPING
 
 # The curvature only weighs old rows against new ones, so it comes from a sample that costs a fit next to nothing.
@@ -54,18 +55,33 @@ def _from_array(start: Any, encoding: Encoding, problem: Problem) -> np.ndarray:
 
 def _from_model(start: Fitted, encoding: Encoding, classes: np.ndarray | None, problem: Problem) -> np.ndarray:
     """Match terms, levels and classes by name."""
-    if start.has_kernel or (len(start.theta) > 1) != (problem.outputs > 1):
-        raise InputError("`start` must be a linear model, and be for several classes only if this fit is")
+    if start.has_kernel:
+        raise InputError("`start` must be a linear model, as a kernel's coefficients belong to its own centres")
     by_name = encoding.has_units or start.encoding.has_units
     places = encoding.positions_in(start.encoding) if by_name else np.arange(encoding.width)
-    if (places < 0).all() if by_name else encoding.width != start.encoding.width:
+    if (
+        (places < 0).all() and encoding.width and start.encoding.width
+        if by_name
+        else encoding.width != start.encoding.width
+    ):
         raise InputError("`start` has other columns than this fit")
-    outputs = [0]
-    if classes is not None and start.classes is not None and problem.outputs > 1:
-        earlier = {label: k for k, label in enumerate(start.classes.tolist())}
-        outputs = [earlier.get(label, -1) for label in classes.tolist()]
-    # Whatever is new takes its values from a last row and column of zeros.
-    return np.pad(start.theta, (0, 1))[np.ix_(outputs, np.r_[0, np.where(places < 0, -1, places + 1)])]
+    # Whatever is new takes its values from a last column of zeros.
+    return _for_classes(start, classes, problem.outputs)[:, np.r_[0, np.where(places < 0, -1, places + 1)]]
+
+
+def _for_classes(start: Fitted, classes: np.ndarray | None, outputs: int) -> np.ndarray:
+    """Return a row of parameters for each output of the fit, with a last column of zeros."""
+    theta = np.pad(start.theta, [(0, 0), (0, 1)])
+    if classes is None or start.classes is None:
+        if len(theta) > 1 or outputs > 1:
+            raise InputError("`start` must be a model for several classes if this fit is, and only then")
+        return theta
+    rows = theta if len(theta) > 1 else np.vstack([np.zeros_like(theta), theta])  # one margin compares two classes
+    earlier = dict(zip(start.classes.tolist(), rows, strict=True))
+    if len(theta) == outputs == 1 and not earlier.keys() >= set(classes.tolist()):
+        return theta  # the two labels are only spelt otherwise
+    rows = np.array([earlier.get(label, rows.mean(axis=0)) for label in classes.tolist()])
+    return rows if outputs > 1 else rows[1:] - rows[:1]
 
 
 def measure_curvature(model: Fitted, design: Design) -> None:
@@ -73,32 +89,21 @@ def measure_curvature(model: Fitted, design: Design) -> None:
     whole = model.theta.size <= MOST_PARAMETERS
     share = max(_SAMPLED_SHARE, _SAMPLED_VALUES / max(design.stored, 1))
     rows = design.sample(max(int(share * design.size) + 1, _ROWS_A_PARAMETER * model.theta.size * whole))
-    loss, theta = model.loss, design.centring.centred(_on_all_rows(model))
-    if loss.kinked:
-        noise = 1.0 if loss.classifies else typical_size(rows.y - rows.margins(theta)[0])
-        loss, block = round_kink(loss, rows.block, noise, theta.size / rows.size)
-        rows = design.rows(block)
-    hessian = Hessian(loss, theta, rows.block.total_weight / design.weight, DAMPING)
-    with np.errstate(all="ignore"):  # `knowledge_of` refuses a curvature that overflowed
-        model.curvature = hessian.whole(rows) if whole else hessian.moments(rows)[:, 1].astype(np.float32)
+    model.curvature = curvature_of(model.loss, design.centring.centred(on_all_rows(model)), rows, design.weight, whole)
     model.centre = design.centring.centre if design.centring.moves else None
 
 
-def knowledge_of(model: Fitted, l2: float) -> Knowledge:
-    """Return what the model knows, for a stream with this ridge. Any more ridge that it had counts as curvature."""
-    theta, weight = _on_all_rows(model), float(model.details.get("total_weight", model.rows))
-    centre = np.zeros(model.encoding.width) if model.centre is None else np.array(model.centre, float)
-    shape = (theta.size, theta.size) if theta.size <= MOST_PARAMETERS else theta.shape
-    curvature = np.array(() if model.curvature is None else model.curvature, float)
-    if curvature.shape != shape or centre.shape != (model.encoding.width,) or not np.isfinite(curvature).all():
-        raise InputError("`start` holds no curvature: fit it again, or resume a stream with `Online.load`")
-    if theta.size <= MOST_PARAMETERS:
-        curvature = curvature.reshape(theta.shape * 2)
-    diagonal = np.einsum("kpkp->kp", curvature) if curvature.ndim > 2 else curvature
-    diagonal[:, 1:] += weight * np.maximum(model.l2 - l2, 0)
-    return Knowledge(Centring(centre).centred(theta.copy()), centre, curvature, model.rows, weight)
+def curvature_of(loss: Loss, theta: np.ndarray, rows: DesignRows, weight: float, whole: bool) -> np.ndarray:
+    """Return the Hessian of the summed loss, or only its diagonal, for rows like these that have this total weight."""
+    if loss.kinked:
+        noise = 1.0 if loss.classifies else typical_size(rows.y - rows.margins(theta)[0])
+        loss, block = round_kink(loss, rows.block, noise, theta.size / rows.size)
+        rows = DesignRows(block, rows.centring)
+    hessian = Hessian(loss, theta, rows.block.total_weight / weight, DAMPING)
+    with np.errstate(all="ignore"):  # a stream refuses a curvature that overflowed
+        return hessian.whole(rows) if whole else hessian.moments(rows)[:, 1].astype(np.float32)
 
 
-def _on_all_rows(model: Fitted) -> np.ndarray:
+def on_all_rows(model: Fitted) -> np.ndarray:
     """A stream fills and flags its gaps, so it goes on from the parameters that were fitted in that way."""
     return model.theta if model.gap_theta is None else model.gap_theta

@@ -134,8 +134,7 @@ class SchemaReader:
         clues = self.clues[values.name]
         if clues.kind is None and (kind := known.kind if known else self._stated_kind(values.name)):
             clues.kind, clues.is_final = kind, True
-        is_named_code = is_named_id(values.name) or _is_named_postcode(values.name)
-        if not clues.is_final and is_named_code and values.name != self.roles.target:
+        if not clues.is_final and is_named_code(values.name) and values.name != self.roles.target:
             clues.note(Sign.CODE)
         if values.dtype in (pl.Time, pl.Duration):
             clues.note(Sign.CLOCK)
@@ -227,6 +226,11 @@ class SchemaReader:
             first_year=column.first_year or (hundred_years(clues.years) if clues.years else None),
             date_format=column.date_format or roles.date_format,
         )
+
+
+def is_named_code(name: str) -> bool:
+    """Say whether whole numbers under this name are codes, and not amounts."""
+    return bool(is_named_id(name) or _is_named_postcode(name))
 
 
 def _is_parsed(values: pl.Series, batch: Batch) -> bool:

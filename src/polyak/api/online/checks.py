@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from polyak.api.online.labels import Labels
 from polyak.engine.loss import Loss
 from polyak.engine.rows import frozen
 from polyak.errors import InputError
@@ -30,9 +31,8 @@ def check_values(block: Block, loss: Loss) -> None:
         raise InputError(f"X has values above {_LARGEST:g}, which are too large")
     if len(block.weights) and not _is_moderate(block.weights):
         raise InputError(f"some weights are above {_LARGEST:g}, which is too large")
-    largest = _LARGEST_LOG if loss.log_link else _LARGEST
-    if len(block.offsets) and np.abs(block.offsets).max(initial=0, where=block.offsets > -np.inf) > largest:
-        raise InputError(f"under the {loss.name} loss an offset must lie within ±{largest:g}")
+    if len(block.offsets):
+        check_offset(np.abs(block.offsets).max(initial=0, where=block.offsets > -np.inf), loss)
 
 
 def numeric_target(y: np.ndarray, loss: Loss) -> np.ndarray:
@@ -40,9 +40,35 @@ def numeric_target(y: np.ndarray, loss: Loss) -> np.ndarray:
     if not _is_moderate(numbers):
         row_vector(numbers, "y", len(y))
         raise InputError(f"y has values above {_LARGEST:g}, which are too large")
-    if type(loss).check is not Loss.check:  # a chunk may be all zeros, though a whole data set may not
-        loss.check(numbers.min(), numbers.max() if numbers.max() > 1 else np.inf)
+    if type(loss).check is not Loss.check:
+        check_range(numbers.min(), numbers.max(), loss)
     return numbers
+
+
+def one_number(value: Any, name: str) -> float:
+    """Read a target or a weight that comes by itself."""
+    if type(value) is not float:
+        from polyak.features.columns import Column
+
+        value = Column(name, "boolean" if isinstance(value, bool) else "number").number(value)
+    if not -_LARGEST < value < _LARGEST:
+        raise InputError(f"{name} must be a finite number within ±{_LARGEST:g}, not {value}")
+    return value  # type: ignore[no-any-return]
+
+
+def check_range(least: float, most: float, loss: Loss) -> None:
+    """A chunk may be all zeros, though a whole data set may not."""
+    loss.check(least, most if most > 1 else np.inf)
+
+
+def check_offset(size: float, loss: Loss) -> None:
+    if size > (largest := _LARGEST_LOG if loss.log_link else _LARGEST):
+        raise InputError(f"under the {loss.name} loss an offset must lie within ±{largest:g}")
+
+
+def check_orientation(labels: Labels | None, has_offset: bool) -> None:
+    if has_offset and labels and labels.backwards:
+        raise InputError(f"an offset favours the second of the classes {labels.classes.tolist()}: pass `classes`")
 
 
 def _is_moderate(values: np.ndarray) -> bool:

@@ -24,14 +24,17 @@ class SolverChoice:
     method: str | Method
     half_life: float | str | None = None
 
-    def free(self, width: int, references: slice = slice(0)) -> np.ndarray:
+    @property
+    def holds_references(self) -> bool:
         """Unless a penalty or a textbook method makes them count, references and softmax's first class stay at 0."""
+        return not (self.l2 or self.l1 or isinstance(self.method, Method))
+
+    def free(self, width: int) -> np.ndarray:
         if not (width or self.intercept):
             raise InputError("there is nothing to fit: no columns and no intercept")
         free = np.ones((outputs(self.loss.part), width + 1), bool)
         free[:, 0] = self.intercept
-        if not (self.l2 or self.l1 or isinstance(self.method, Method)):
-            free[:, 1:][:, references] = free[:-1][:1] = False
+        free[:-1][:1] &= not self.holds_references
         return free
 
     def solver(self, free: np.ndarray, centred: int) -> StreamSolver:
@@ -39,17 +42,25 @@ class SolverChoice:
         penalty = Penalty.of(free.shape[1] - 1, self.l2, self.l1)
         return new_solver(self.loss, penalty, free, centred * self.intercept, self.method, self.half_life)
 
-    def learn_growing(self, solver: StreamSolver, block: Block, arrivals: np.ndarray, centred: int) -> StreamSolver:
-        """Learn sparse rows whose last columns first appear in the rows `arrivals`. Return the solver that goes on."""
+    def with_room(self, solver: StreamSolver, width: int, centred: int) -> StreamSolver:
+        """Return the solver that goes on with at least this many columns."""
+        if width <= solver.width:
+            return solver
+        width += 0 if meets_columns_singly(solver, width) else width // _SPARE
+        return widened(solver, Penalty.of(width, self.l2, self.l1), centred * self.intercept)
+
+    def learn(self, solver: StreamSolver, block: Block, arrivals: np.ndarray, centred: int) -> StreamSolver:
+        """Learn rows whose last columns first appear in the rows `arrivals`. Return the solver that goes on."""
         start, width = 0, block.rows.shape[1]
+        if not len(arrivals) and width == solver.width:
+            solver.learn(block)
+            return solver
         while start < block.size:
             later = arrivals[np.searchsorted(arrivals, start, "right") :]
             stop, needed = int(later[0]) if len(later) else block.size, width - len(later)
             if not meets_columns_singly(solver, needed):
-                stop, needed = block.size, width + width // _SPARE * (width > solver.width)
-            if needed > solver.width:
-                solver = widened(solver, Penalty.of(needed, self.l2, self.l1), centred * self.intercept)
-            part = block.between(start, stop)
+                stop, needed = block.size, width
+            solver, part = self.with_room(solver, needed, centred), block.between(start, stop)
             solver.learn(part._replace(rows=part.rows._replace(width=solver.width)))  # type: ignore[call-arg]
             start = stop
         return solver

@@ -1,6 +1,8 @@
 """The classes of a stream, which may be stated or, if there are two, learnt as they come."""
 
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,9 +28,7 @@ class Labels:
                 raise InputError(f"`classes` needs a loss for classes, but the loss is {loss.name}")
             return None
         if start is not None and start.classes is not None:
-            if classes is not None and set(np.asarray(classes, object).flat) != set(start.classes.tolist()):
-                raise InputError(f"`classes` must be those of `start`, which are {start.classes.tolist()[:10]}")
-            return cls(list(map(_label, start.classes.tolist())))
+            return cls._after(start.classes.tolist(), classes, isinstance(loss, Softmax))
         if classes is None and isinstance(loss, Softmax):
             raise InputError("the softmax loss needs `classes`, the list of all labels that the stream may have")
         if classes is None:
@@ -38,6 +38,16 @@ class Labels:
             expected = f"2 to {MAX_CLASSES}" if isinstance(loss, Softmax) else "two (for more, use softmax)"
             raise InputError(f"`classes` must list distinct labels: {expected}, not {classes!r:.80}")
         return cls(_in_order([_label(label) for label in set(given)]))
+
+    @classmethod
+    def _after(cls, earlier: list[Any], classes: Any, may_grow: bool) -> "Labels":
+        """A model from a stream that had shown one label has a stand-in for the other."""
+        known = [None if label == UNSEEN or label != label else _label(label) for label in earlier]
+        given = known if classes is None else list(map(_label, np.asarray(classes, object).flat))
+        new = _in_order(list({*given} - {*known}))
+        if {*known} - {*given, None} or len(new) > (MAX_CLASSES - len(known) if may_grow else known.count(None)):
+            raise InputError(f"`classes` must {'include' if may_grow else 'be'} those of `start`: {earlier[:10]}")
+        return cls(known + new) if may_grow else cls(known).code(np.array(new, object))[1]
 
     @classmethod
     def restored(cls, state: dict[str, Any], outputs: int) -> "Labels":
@@ -56,25 +66,45 @@ class Labels:
         usual = {0: type(low)(1), -1: 1}
         return np.array([low, UNSEEN if isinstance(low, str) else usual.get(low, np.nan)])
 
+    @property
+    def are_text(self) -> bool:
+        return any(isinstance(label, str) for label in self.known)
+
+    @cached_property
+    def codes(self) -> dict[Any, float]:
+        return {label: float(k) for k, label in enumerate(self.known) if label is not None}
+
     def code(self, y: np.ndarray) -> tuple[np.ndarray, "Labels"]:
         """The solver's number for each label, and the labels as they stand after these."""
         if len(self.known) == 2 and None not in self.known:
             high = y == self.known[1]
             if np.count_nonzero(high) + np.count_nonzero(y == self.known[0]) == len(y):
                 return high.astype(np.float64), self
-        values = y.tolist()
-        known = list(self.known)
-        for label in map(_label, dict.fromkeys(values)):
+        values, known, respelt = y.tolist(), list(self.known), {}
+        for label in map(_label, _distinct(values)):
             if label in known:
+                continue
+            if isinstance(label, str) and (tidied := _tidy(label)) in known:  # as a fit read it
+                respelt[label] = float(known.index(tidied))
                 continue
             if None not in known:
                 raise InputError(f"y has the label {label!r}, but the classes are {sorted(known)[:10]}")
             _in_order([label, *(other for other in known if other is not None)])
             # The usual pairs, 0 and 1, −1 and 1, or False and True, come out in order whichever arrives first.
             known[1 if label == 1 and known[1] is None else known.index(None)] = label
-        places = {label: float(k) for k, label in enumerate(known)}
+        places = {label: float(k) for k, label in enumerate(known)} | respelt
         labels = Labels(known, None not in known and known[0] > known[1]) if None in self.known else self
         return np.fromiter(map(places.__getitem__, values), np.float64, len(values)), labels
+
+
+def _distinct(values: list[Any]) -> Iterable[Any]:
+    return dict.fromkeys(values) if all(isinstance(value, Hashable) for value in values[:1]) else values
+
+
+def _tidy(label: str) -> str:
+    from polyak.features.levels import tidy
+
+    return tidy(label)
 
 
 def _label(value: Any) -> Any:

@@ -36,9 +36,12 @@ class Poly(TermFunction):
         if len(tally.points) <= self.degree:
             raise InputError(f"{self.label} needs over {self.degree} distinct values, but has {len(tally.points)}")
         if self.raw:
-            return [PolyColumn(self.label, number, [0.0] * k, [1.0] * (k + 1), True) for k in range(1, self.degree + 1)]
+            return self.powers(number)
         centres, norms = (part.tolist() for part in recurrence(tally.points, tally.masses, tally.size))
         return [PolyColumn(self.label, number, centres[:k], norms[: k + 1]) for k in range(1, self.degree + 1)]
+
+    def powers(self, number: Number) -> list[PolyColumn]:
+        return [PolyColumn(self.label, number, [0.0] * k, [1.0] * (k + 1), True) for k in range(1, self.degree + 1)]
 
 
 class Quadrature:

@@ -1,5 +1,6 @@
 """Telling prose from labels and identifiers, by sums that do not depend on the order of the rows."""
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
@@ -21,8 +22,15 @@ _SENTENCE = r"(?s)((^|\s)\p{Ll}{2}.*){4}|((^|\s)\p{L}[\p{L}\p{M}].*){8}|" + f"([
 _SHORTEST_SENTENCE = 12  # bytes
 # Values that are all but distinct are prose from the first bound. Beyond the second they are too many to read as
 # labels, however often each is repeated.
-_FEWEST_DOCUMENTS, _MOST_LABELS = 20, 1000
+FEWEST_DOCUMENTS, _MOST_LABELS = 20, 1000
 _DISTINCT_SHARE = 0.5
+
+
+def is_sentence(value: str) -> bool:
+    """Do for one value what `Sentences.among` does for many."""
+    words = [word for word in value.split() if word[:2].isalpha() and word[1:]]
+    is_long = sum(word[:2].islower() and word[0].islower() for word in words) >= 4 or len(words) >= 8
+    return is_long or len(re.findall(f"[{UNSPACED}]", value)) >= _SHORTEST_SENTENCE
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,7 @@ class ProseWatch:
         """Follow up a batch whose levels have been tallied. Returns its bags, by the label of their call."""
         for name, levels in columns.items():
             distinct = levels.distinct()
-            is_varied = distinct >= min(_FEWEST_DOCUMENTS, _DISTINCT_SHARE * levels.present)
+            is_varied = distinct >= min(FEWEST_DOCUMENTS, _DISTINCT_SHARE * levels.present)
             if name not in self.tallies and is_varied and distinct >= self._next_look.get(name, 1):
                 self._next_look[name] = 2 * distinct
                 if levels.holds_prose():
@@ -94,7 +102,7 @@ class ProseWatch:
 
     def settle(self, columns: Mapping[str, Levels], reader: SchemaReader) -> list[str]:
         """List the columns that are prose and have words that recur. Raises ReadAgain if one was noticed late."""
-        prose = [name for name, own in columns.items() if own.distinct() >= _FEWEST_DOCUMENTS and own.holds_prose()]
+        prose = [name for name, own in columns.items() if own.distinct() >= FEWEST_DOCUMENTS and own.holds_prose()]
         if missed := [name for name in prose if self._tally(name).values < columns[name].present]:
             for name in missed:
                 reader.clues[name].note(Sign.PROSE)

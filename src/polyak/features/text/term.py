@@ -9,9 +9,8 @@ import polars as pl
 from polyak.engine.jit import kernel
 from polyak.engine.rows import Sparse, frozen
 from polyak.features.columns import Column
-from polyak.features.levels import GAP
 from polyak.features.terms import Labels, OfColumn
-from polyak.features.text.tokens import Bags, bag_of, hash_words, tokenise
+from polyak.features.text.tokens import Bags, Tokenised, hash_words, tokenise, tokenise_one
 from polyak.features.text.vocabulary import places
 
 MOST_NGRAMS = 5  # longer phrases hardly ever recur
@@ -27,11 +26,9 @@ class Words(OfColumn):
     documents: int  # how many had any word
 
     def __post_init__(self) -> None:
-        if not 0 < len({*self.words}) == len(self.words) == len(self.frequencies):
+        if not len({*self.words}) == len(self.words) == len(self.frequencies):
             raise ValueError(f"the vocabulary of {self.call} does not list each word once, with its frequency")
-        if not (
-            0 < self.ngrams <= MOST_NGRAMS and 0 < min(self.frequencies) <= max(self.frequencies) <= self.documents
-        ):
+        if not (0 < self.ngrams <= MOST_NGRAMS and all(0 < count <= self.documents for count in {*self.frequencies})):
             raise ValueError(f"the counts of {self.call} are impossible")
 
     @property
@@ -66,8 +63,27 @@ class Words(OfColumn):
 
     def entries(self, document: str | None, column: Column) -> list[tuple[int, float]]:
         """List the columns of one document's words, each with its weight."""
-        row = self.rows(bag_of("" if document is None or column.level(document) == GAP else document, self.ngrams))
+        row = self.rows(tokenise_one(document, column, self.ngrams).bags)
         return list(zip(row.columns.tolist(), row.values.tolist(), strict=True))
+
+    def grow(self, chunk: Tokenised, most: int) -> np.ndarray:
+        """Add new words as they come, up to `most` in all, and return the first document of each.
+
+        A new word counts as having been in one document, and no count ever changes, so no column changes its scale.
+        """
+        (hashes, columns), bags = self._lookup, chunk.bags
+        new = np.flatnonzero(places(hashes, bags.hashes) < 0)[: max(most - self.width, 0)]
+        if not len(new):
+            return new
+        order = np.argsort(bags.hashes[new])
+        at = np.searchsorted(hashes, added := bags.hashes[new][order])
+        idf = np.append(self.idf, np.full(len(new), 1 + np.log((1 + self.documents) / 2)))
+        vars(self).update(
+            idf=frozen(idf), _lookup=(np.insert(hashes, at, added), np.insert(columns, at, self.width + order))
+        )
+        self.words += chunk.spell(new)
+        self.frequencies += [1] * len(new)
+        return np.searchsorted(bags.starts, np.unique(bags.words, return_index=True)[1][new], "right") - 1
 
     @cached_property
     def _lookup(self) -> tuple[np.ndarray, np.ndarray]:

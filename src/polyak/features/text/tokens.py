@@ -88,8 +88,8 @@ def tokenise(values: pl.Series, column: Column, ngrams: int) -> Iterator[Tokenis
         yield _chunk([folded(document) for document in text[start:stop].to_list()], ngrams)
 
 
-def bag_of(document: str, ngrams: int) -> Bags:
-    return _chunk([folded(document)], ngrams).bags
+def tokenise_one(document: str | None, column: Column, ngrams: int) -> Tokenised:
+    return _chunk(["" if document is None or column.level(document) == GAP else folded(document)], ngrams)
 
 
 def folded(text: str) -> str:

@@ -16,7 +16,8 @@ def from_version_1(content: State) -> None:
     if holder[key]["kind"] == "table":
         holder[key] = _table(holder[key])
         if content.get("solver", {}).get("table"):
-            content["solver"]["table"] = _growing(content["solver"]["table"], holder[key])
+            grown = _growing(content["solver"]["table"], holder[key])
+            content["solver"]["table"] = grown | {"has_intercept": content["model"]["has_intercept"]}
 
 
 def _table(old: State) -> State:
@@ -71,6 +72,14 @@ def _growing(old: State, encoding: State) -> State:
         *flags[flags >= 0],
         *(column for known in old["levels"].values() for column in known.values()),
     ]
-    tallies = np.array([np.ones(count), np.nan_to_num(old["fills"]), np.full(count, -np.inf), np.full(count, np.inf)])
-    kept = {"origin": old["fills"], "reference_rows": old["reference_rows"], "hash_bits": old["hash_bits"]}
-    return {"encoding": encoding, "order": np.array(order, np.intp), "tallies": tallies, "suspects": {}, **kept}
+    flagged = {term["column"] for term in encoding["terms"] if term["type"] == "gapflag"}
+    names, numbers = [term["column"] for term in encoding["terms"][:count]], {}
+    for name, first in zip(names, old["fills"].tolist(), strict=True):
+        seen = {"count": 1, "total": first, "origin": first, "least": -np.inf, "most": np.inf}
+        numbers[name] = {} if np.isnan(first) else seen | {"fill": first if name in flagged else None}
+    return {
+        "blueprint": {"schema": {column["name"]: column for column in encoding["columns"]}, "is_open": False},
+        "encoding": encoding, "order": np.array(order, np.int64), "width": len(order), "centred": count,
+        "numbers": numbers, "watched": {}, "holds_references": False, "is_begun": True,
+        "reference_rows": dict(zip(old["levels"], old["reference_rows"].tolist(), strict=True)),
+    }  # fmt: skip

@@ -1,0 +1,84 @@
+"""A learner's calls on one dict, in microseconds. No frame is built, so they also work in a process that was forked."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from polyak.api.online import checks
+from polyak.api.online.chunks import refuse_target
+from polyak.api.online.stream import Stream
+from polyak.api.online.tables import FrameColumns
+from polyak.engine.loss import Loss
+from polyak.errors import InputError
+from polyak.features.one_row import Row, check_row, find, row_offset
+from polyak.io.arrays import plain_value
+from polyak.model.prediction import as_fitted, check_offsets
+from polyak.model.serving import mean_of_one
+
+
+class SingleRows:
+    def __init__(self, stream: Stream, table: FrameColumns) -> None:
+        """The table is the stream's, or becomes so with the first row that is learnt."""
+        self.stream, self.table, self._loss = stream, table, stream.choice.loss
+        self._mean, self._has_range = mean_of_one(self._loss), type(self._loss).check is not Loss.check
+
+    def predict(self, row: Any, offset: Any, exposure: Any) -> Any:
+        stream, shift = self.stream, 0.0
+        row = row if type(row) is dict else check_row(row)
+        if offset is not None or exposure is not None or "offset" in stream.roles or "exposure" in stream.roles:
+            shift = row_offset(row, {}, **as_fitted(self._loss, stream.roles, offset, exposure))
+        margins = stream.margins_one(self.table.dicts.entries(row))
+        return self._mean(stream.oriented(margins[0], shift) if len(margins) == 1 else margins)
+
+    def learn(self, row: Any, y: Any, weight: Any, offset: Any, exposure: Any) -> None:
+        stream, table, labels, roles = self.stream, self.table, self.stream.labels, self.stream.roles
+        row, target = row if type(row) is dict else check_row(row), None
+        if y is None or table.response or (type(y) is str and y in row and not (labels and y in labels.codes)):
+            target, y = self._named_target(row, y)
+        if labels is None:
+            code = checks.one_number(y, "y")
+            if self._has_range:
+                checks.check_range(code, code, self._loss)
+        elif y.__hash__ is None or (code := labels.codes.get(y)) is None:  # type: ignore[assignment]
+            (wrapped := np.empty(1, object))[0] = y
+            [code], labels = labels.code(wrapped)
+        share, shift = 1.0 if weight is None else self._weight(row, weight), 0.0
+        offset, exposure = (
+            roles.get("offset") if offset is None else offset,
+            roles.get("exposure") if exposure is None else exposure,
+        )
+        if offset is not None or exposure is not None:
+            shift = self._offset(row, code if share else 0.0, offset, exposure)
+        checks.check_orientation(labels, offset is not None or "offset" in roles)
+        if not share or shift == -math.inf:
+            return
+
+        entries = table.dicts.grow(row, lambda: table.played([target, roles.get("target"), weight, offset, exposure]))
+        stream.columns, stream.labels, encoder = table, labels, table.encoder
+        if target or offset is not None or exposure is not None or not roles:
+            stream.note_roles({"target": target or code, "offset": offset, "exposure": exposure})
+        stream.learn_one(entries, encoder.width, encoder.centred, code, share, shift)
+
+    def _named_target(self, row: Row, name: Any) -> tuple[str, Any]:
+        if name is not None and self.table.response:
+            refuse_target(self.table, name)
+        if (name := name or self.stream.roles.get("target")) is None:
+            raise InputError("there is no target: pass y")
+        response = self.table.response
+        if (y := response.value(row) if response else plain_value(find(row, name, ()))) is None:
+            raise InputError(f"the row has no value for the target {name!r}")
+        return name, y
+
+    def _weight(self, row: Row, weight: Any) -> float:
+        if (share := checks.one_number(find(row, weight, ()) if isinstance(weight, str) else weight, "weight")) < 0:
+            raise InputError(f"weight must not be negative, but is {share:g}")
+        return share
+
+    def _offset(self, row: Row, y: float, offset: Any, exposure: Any) -> float:
+        check_offsets(self._loss, offset, exposure)
+        if (shift := row_offset(row, {}, offset, exposure)) > -math.inf:
+            checks.check_offset(abs(shift), self._loss)
+        elif y:
+            raise InputError(f"y must be 0 where the exposure is 0, but is {y:g}")
+        return shift

@@ -1,0 +1,133 @@
+"""The state of a learner, and how rows that have passed every check change it."""
+
+import threading
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from polyak.api.online.choice import SolverChoice
+from polyak.api.online.columns import Columns
+from polyak.api.online.inheriting import is_unweighed, weigh
+from polyak.api.online.labels import Labels
+from polyak.engine.loss import outputs
+from polyak.engine.rows import Dense, Rows, Sparse, frozen
+from polyak.io.block import Block
+from polyak.solvers.stream.row import OneRow
+from polyak.solvers.stream.solver import StreamSolver
+
+if TYPE_CHECKING:
+    from polyak.api.online.tables import FrameColumns
+
+NO_ARRIVALS = frozen(np.empty(0, int))
+
+
+class _Scratch(threading.local):
+    """Each thread has a row of its own, so that several may predict at once."""
+
+    def __init__(self) -> None:
+        self.row = OneRow()
+
+
+_SCRATCH = _Scratch()
+
+
+@dataclass(eq=False)
+class Stream:
+    choice: SolverChoice
+    labels: Labels | None
+    columns: Columns | None = None
+    solver: StreamSolver | None = None
+    roles: dict[str, str | None] = field(default_factory=dict)  # as a model has them
+    dropped: int = 0  # rows left out for want of a target
+
+    def __post_init__(self) -> None:
+        self._is_ready = self.solver is not None and not is_unweighed(self.solver)
+
+    @property
+    def table(self) -> "FrameColumns | None":
+        return self.columns if hasattr(self.columns, "encoder") else None  # type: ignore[return-value]
+
+    def learn(self, block: Block, arrivals: np.ndarray, centred: int) -> None:
+        """Learn rows whose last columns first appear in the rows `arrivals`. Each stores the first `centred`."""
+        self.solver = self.choice.learn(self._ready(block, arrivals, centred), block, arrivals, centred)
+
+    def learn_one(
+        self, entries: tuple[Any, Any], width: int, centred: int, y: float, weight: float, offset: float
+    ) -> None:
+        row, solver = _SCRATCH.row, self.solver
+        row.fill(*entries)
+        if solver is None or not self._is_ready:
+            rows = Sparse(
+                frozen(entries[1], np.float64),
+                frozen(entries[0], np.uint32),
+                frozen([0, len(entries[0])], np.uint64),
+                width,
+            )
+            solver = self._ready(Block(rows, *map(frozen, np.array([[y], [weight], [offset]]))), NO_ARRIVALS, centred)
+        if width > solver.width:
+            solver = self.solver = self.choice.with_room(solver, width, centred)
+        solver.learn_one(row, y, weight, offset)
+
+    def margins_one(self, entries: tuple[Any, Any]) -> list[float]:
+        """Return the solver's margins for a row, which are zero before the first."""
+        if self.solver is None:
+            return [0.0] * outputs(self.choice.loss.part)
+        row = _SCRATCH.row
+        row.fill(*entries)
+        return self.solver.margins_one(row)
+
+    def predict_and_learn(
+        self, rows: Rows, picks: np.ndarray, block: Block, arrivals: np.ndarray, centred: int
+    ) -> np.ndarray:
+        """Return the solver's margins for each of `rows` in turn. Those at `picks` are the block's, and are learnt."""
+        (values, columns, starts, width), found = _as_sparse(rows), []
+        widths = width - len(arrivals) + np.searchsorted(arrivals, np.arange(block.size), "right")
+        offsets = block.offsets if len(block.offsets) else np.zeros(block.size)
+        steps = dict(
+            zip(picks.tolist(), np.column_stack([block.y, block.full_weights(), offsets, widths]).tolist(), strict=True)
+        )
+        if self.solver is not None and block.size:
+            self._ready(block, arrivals, centred)
+        for i, (start, stop) in enumerate(zip(starts.tolist(), starts[1:].tolist(), strict=False)):
+            entries = known = columns[start:stop], values[start:stop]
+            if self.solver is not None and self.solver.width < width:
+                is_known = entries[0] < self.solver.width
+                known = entries[0][is_known], entries[1][is_known]
+            found.append(self.margins_one(known))
+            if step := steps.get(i):
+                self.learn_one(entries, int(step[3]), centred, *step[:3])
+        return np.array(found)
+
+    def note_roles(self, given: dict[str, Any]) -> None:
+        """Record the columns that have played a role. A target keeps its name when its values come by themselves."""
+        for role in ("target", "offset", "exposure"):
+            if isinstance(value := given[role], str) or (value is not None and role not in self.roles):
+                self.roles[role] = value if isinstance(value, str) else None
+            elif value is not None and role != "target":
+                self.roles[role] = None
+
+    def oriented(self, margins: Any, offsets: Any) -> Any:
+        """Turn one output of the solver into the model's margins."""
+        return (-margins if self.labels and self.labels.backwards else margins) + offsets
+
+    def _ready(self, block: Block, arrivals: np.ndarray, centred: int) -> StreamSolver:
+        """Return the solver, for which the first rows may still have something to settle."""
+        if self.solver is None:
+            self.solver = self.choice.solver(
+                self.choice.free(block.rows.shape[1] - np.count_nonzero(arrivals)), centred
+            )
+            self.solver.begin(block.between(0, 1))
+        elif not self._is_ready:
+            self.solver = self.choice.with_room(self.solver, block.rows.shape[1], centred)
+            rows = block.rows if isinstance(block.rows, Dense) else block.rows._replace(width=self.solver.width)  # type: ignore[call-arg]
+            weigh(self.solver, block._replace(rows=rows), centred)
+        self._is_ready = True
+        return self.solver
+
+
+def _as_sparse(rows: Rows) -> Sparse:
+    if isinstance(rows, Sparse):
+        return rows
+    size, width = rows.shape
+    return Sparse(rows[0].ravel(), np.tile(np.arange(width), size), width * np.arange(size + 1), width)

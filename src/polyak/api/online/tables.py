@@ -1,0 +1,99 @@
+"""The columns of a stream of frames or dicts. Only such a stream imports this file, and with it Polars."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from polyak.api.online.columns import Given, is_table, with_roles
+from polyak.engine.rows import Dense, Sparse, frozen
+from polyak.errors import InputError
+from polyak.features.encoding import TableEncoding
+from polyak.features.growing import frames
+from polyak.features.growing.dicts import DictRows
+from polyak.features.growing.encoder import HELD, GrowingEncoder
+from polyak.features.growing.targets import RowResponse, role_values
+from polyak.features.roles import with_columns
+from polyak.io.batch import Batch
+from polyak.io.block import Block
+from polyak.io.frames import to_frame
+from polyak.io.reading import Reading, listing
+
+
+@dataclass(eq=False)
+class FrameColumns:
+    encoder: GrowingEncoder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FrameColumns, (self.encoder,)  # without what is cached
+
+    @property
+    def width(self) -> int:
+        return self.encoder.width
+
+    @cached_property
+    def dicts(self) -> DictRows:
+        return DictRows(self.encoder)
+
+    @cached_property
+    def response(self) -> RowResponse | None:
+        """This derives the target of one row, if the formula's left side is a call."""
+        return None if (call := self.encoder.encoding.derived_target) is None else RowResponse(call)
+
+    def played(self, names: list[Any]) -> list[str]:
+        """List the columns behind the roles, of which those that are text are names."""
+        inputs = self.response.response.columns if self.response else ()
+        return [*inputs, *(name for name in names if isinstance(name, str) and name != self.encoder.encoding.response)]
+
+    def read(self, X: Any, given: Given, text_labels: bool = False) -> tuple[Block, frames.Parsed]:
+        """The block has no columns, as levels get theirs only if the rows are learnt."""
+        if not is_table(X):
+            raise InputError(f"the stream has named columns, so X must be a frame, not a {type(X).__name__}")
+        named = {role: name for role, name in given.items() if isinstance(name, str)}
+        played = self.played(list(named.values()))
+        batch = (
+            X if isinstance(X, Batch) else Batch(to_frame(X, self.reading(played)), ragged=isinstance(X, list | tuple))
+        )
+        batch, values = with_columns(batch, played if "target" in named else named.values()), {}
+        for role, name in named.items():
+            response = self.encoder.encoding.derived_target if role == "target" else None
+            batch.require(response.columns if response else [name], f"the {role}")
+            values[role] = role_values(batch, name, response, text_labels and role == "target")
+        parsed = frames.parse(self.encoder, batch, played)
+        return with_roles(Dense(frozen(np.empty((parsed.size, 0)))), given | values), parsed
+
+    def grow(self, parsed: frames.Parsed) -> tuple[Sparse, np.ndarray]:
+        return frames.grow(self.encoder, parsed)
+
+    def encode(self, parsed: frames.Parsed) -> Sparse:
+        return frames.encode(self.encoder, parsed)
+
+    def reading(self, played: list[str]) -> Reading:
+        """Say which columns of new rows are wanted."""
+        blueprint = self.encoder.blueprint
+        if blueprint.is_open and blueprint.parsed.has_dot:
+            return Reading(drop=set(blueprint.drop).difference(played))
+        return Reading(only=[*blueprint.schema, *blueprint.waiting, *played])
+
+    def restate(self, theta: np.ndarray) -> tuple[TableEncoding, np.ndarray]:
+        origins = self.encoder.origins()
+        theta = self.gather(theta)
+        theta[:, 0] -= theta[:, 1 : len(origins) + 1] @ origins
+        return self.encoder.settled(), theta
+
+    def gather(self, values: np.ndarray) -> np.ndarray:
+        """Take the model's parameters from the solver's, along the last axis. Those that are held get zero."""
+        order = self.encoder.order()
+        gathered = values.take(np.r_[0, order + 1], axis=-1)
+        gathered[..., 1:][..., order == HELD] = 0
+        return gathered
+
+    def notes(self) -> list[str]:
+        blueprint = self.encoder.blueprint
+        statements = {
+            "Left out while their values look like row identifiers": blueprint.resting,
+            "Read as prose, unless listed under `categorical` or `drop`": blueprint.prose,
+            "Left out until they have a value": blueprint.waiting,
+        }
+        return [f"{statement}: {listing(names)}." for statement, names in statements.items() if names]

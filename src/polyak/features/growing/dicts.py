@@ -1,0 +1,152 @@
+"""One row at a time, as a mapping, in the columns of a growing encoder. It needs no frame."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from polyak.errors import InputError
+from polyak.features.columns import Cells, key_of
+from polyak.features.growing.blueprint import Blueprint
+from polyak.features.growing.encoder import HELD, LARGEST, GrowingEncoder
+from polyak.features.growing.kinds import column_for
+from polyak.features.growing.terms import most_words, with_terms
+from polyak.features.identifiers import is_named_index
+from polyak.features.levels import GAP
+from polyak.features.one_row import Row, RowEncoder
+from polyak.features.tallies import MOST_LEVELS
+from polyak.features.terms import GapFlag
+from polyak.features.text.term import Words
+from polyak.features.text.tokens import tokenise_one
+
+Entries = tuple[list[int], list[float]]
+
+
+class DictRows:
+    """It keeps what each row needs of the encoder's terms, and renews that whenever they change."""
+
+    def __init__(self, encoder: GrowingEncoder) -> None:
+        self.encoder = encoder
+        self._renew()
+
+    def entries(self, row: Row) -> Entries:
+        """Encode a row, changing nothing. What has no column yet has no effect."""
+        if self._encoding is not self.encoder.encoding:
+            self._renew()
+        cells = self._reader.read(row)
+        for name, number in self._floating:
+            if cells[name] != cells[name]:
+                cells[name] = number.stand_in
+        return self._stored(cells, *self._reader.entries(cells))
+
+    def grow(self, row: Row, played: Callable[[], list[str]]) -> Entries:
+        """Give columns to what is new in a row, and encode it. If this raises InputError, nothing has changed.
+
+        `played` names the keys that have a role.
+        """
+        encoder = self.encoder
+        if self._encoding is not encoder.encoding or self._blueprint is not encoder.blueprint:
+            self._renew()
+        is_usual = encoder.is_begun and (self._met is None or row.keys() <= self._met)
+        blueprint = self._blueprint if is_usual and not self._blueprint.waiting else self._proposal(row, played())
+        cells = self._reader.read(row)
+        extremes = [name for name, number in self._numbers if not number.least <= cells[name] <= number.most]
+        if extremes or encoder.width >= MOST_LEVELS:
+            self._check(cells, extremes)
+        if encoder.watched or blueprint is not self._blueprint or not encoder.is_begun:
+            self._adopt(row, blueprint)
+            if self._encoding is not encoder.encoding:
+                self._renew()
+                cells, extremes = self._reader.read(row), list(encoder.numbers)
+        for name in extremes:
+            self._note_extreme(name, cells[name])
+        if self._encoding is not encoder.encoding:
+            self._renew()
+        for name, number in self._floating:
+            number.count += 1
+            number.total += cells[name]
+        for k, words, most in self._texts:
+            document = tokenise_one(cells[words.column], self._schema[words.column], words.ngrams)
+            encoder.allot(k, len(words.grow(document, most)))
+        columns, values = self._grower.entries(cells)
+        if encoder.reference_rows:
+            self._count_references(cells)
+        return self._stored(cells, columns, values)
+
+    def _renew(self) -> None:
+        encoder = self.encoder
+        self._encoding, self._blueprint = encoding, blueprint = encoder.encoding, encoder.blueprint
+        self._reader = RowEncoder(encoding, encoder.columns)
+        self._grower = RowEncoder(encoding, encoder.columns, self._add_level)
+        self._schema, self._met = self._reader.schema, {*blueprint.dot, *blueprint.drop}
+        self._met = self._met if blueprint.is_open and blueprint.parsed.has_dot else None  # type: ignore[assignment]
+        self._numbers = list(encoder.numbers.items())
+        self._flagged = {term.column for term in encoding.terms if isinstance(term, GapFlag)}
+        self._floating = [(n, own) for n, own in self._numbers if own.fill is None and n not in self._flagged]
+        self._origins = list(enumerate(encoder.origins()[: len(encoding.numbers) - len(encoding.hidden)]))
+        terms = list(enumerate(encoding.terms))
+        late = ((k, term) for k, term in terms if isinstance(term, GapFlag) and term.column in encoder.late_flags)
+        self._late = [(term.column, encoder.columns[k]) for k, term in late]
+        self._texts = [(k, term, most_words(term)) for k, term in terms if isinstance(term, Words)]
+        self._mains = {term.columns[0]: term for _, term in terms if term is term.factor and not term.columns[1:]}
+
+    def _proposal(self, row: Row, played: list[str]) -> Blueprint:
+        """Return the blueprint that has what this row brings, once the row has been seen to fit it."""
+        before = self._blueprint
+        if odd := [key for key in row if not isinstance(key, str)]:
+            raise InputError(f"the keys of a row must be the names of columns, but one is {odd[0]!r:.60}")
+        indexes = (name for name in row if is_named_index(name) and name not in before.stated)
+        blueprint = before.meeting(row, [*played, *indexes], True)
+        is_untyped = all(isinstance(value, str | None) for name, value in row.items() if name not in played)
+        shown = (name for name in blueprint.waiting if row.get(name) is not None or not self.encoder.is_begun)
+        columns = (column_for(name, row.get(name), blueprint.roles, is_untyped) for name in shown)
+        if (blueprint := blueprint.knowing(filter(None, columns))) is not before:
+            terms = [term for _, term in blueprint.missing_terms(self._encoding.terms)]
+            trial = with_terms(replace(self._encoding, hidden=()), terms, blueprint.schema)
+            self._check(RowEncoder(trial).read(row), [number.column for number in trial.numbers])
+        return blueprint
+
+    def _adopt(self, row: Row, blueprint: Blueprint) -> None:
+        schema, counts = blueprint.schema, {}
+        for name in self.encoder.watched if blueprint is self._blueprint else schema:
+            key = key_of(row.get(name), name) if schema[name].kind == "category" else None
+            counts[name] = [] if key is None or schema[name].level(key) == GAP else [(key, 1)]
+        self.encoder.adopt(blueprint, counts.__getitem__)
+
+    def _check(self, cells: Cells, numbers: list[str]) -> None:
+        for name in numbers:
+            if abs(cells[name]) > LARGEST:
+                raise InputError(f"column {name!r} has {cells[name]:g}, and values above {LARGEST:g} are too large")
+        for factor in self._encoding.factors:
+            if len(factor.levels) >= MOST_LEVELS and cells.keys() >= set(factor.columns):
+                self.encoder.refuse_more_levels(factor, [factor.level(cells, self._schema)])
+
+    def _note_extreme(self, name: str, x: float) -> None:
+        """Take a gap, or a value outside the range so far."""
+        encoder, number = self.encoder, self.encoder.numbers[name]
+        if x == x:
+            number.least, number.most = min(number.least, x), max(number.most, x)
+            encoder.take_first(name, x, name in self._flagged)
+        elif name not in self._flagged:
+            encoder.allot(encoder.add_flag(name))
+
+    def _add_level(self, k: int, factor: Any, level: str) -> None:
+        if factor is self._encoding.terms[k].factor:  # the groups of a smooth stay as they were fitted
+            self.encoder.add_level(k, level)
+
+    def _count_references(self, cells: Cells) -> None:
+        for name in list(self.encoder.reference_rows):
+            if (main := self._mains[name]).level(cells, self._schema) == main.levels[0]:
+                self.encoder.count_reference(name, 1)
+
+    def _stored(self, cells: Cells, columns: list[int], values: list[float]) -> Entries:
+        for k, origin in self._origins:
+            values[k] -= origin
+        for name, (column,) in self._late:
+            if cells[name] == cells[name]:
+                columns.append(column)
+                values.append(-1.0)
+            else:
+                columns[columns.index(column)] = HELD
+        while HELD in columns:
+            del values[k := columns.index(HELD)], columns[k]
+        return columns, values

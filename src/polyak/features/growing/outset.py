@@ -1,0 +1,98 @@
+"""A growing encoder at the outset of a stream: empty, or with the terms of an earlier model."""
+
+import math
+
+import numpy as np
+
+from polyak.errors import InputError
+from polyak.features.dataset import Roles
+from polyak.features.encoding import TableEncoding
+from polyak.features.factors import Hashed
+from polyak.features.formula.variables import Derived
+from polyak.features.growing.blueprint import Blueprint, key_of_cross, key_of_term
+from polyak.features.growing.encoder import HELD, GrowingEncoder, RunningNumber, split_by_term
+from polyak.features.learn import check_options
+from polyak.features.terms import GapFlag, Term
+
+
+def blueprint_of(roles: Roles, formula: str | None) -> Blueprint:
+    check_options(roles)
+    lists = {option: tuple(getattr(roles, option)) for option in ("drop", "categorical", "numeric")}
+    return Blueprint(
+        formula=formula, interactions=tuple((a, b) for a, b in roles.interactions), hash_bits=roles.hash_bits,
+        decimal=roles.decimal, na_values=None if roles.na_values is None else tuple(roles.na_values),
+        date_format=roles.date_format, **lists,
+    )  # fmt: skip
+
+
+def empty_encoder(blueprint: Blueprint, has_intercept: bool, holds_references: bool) -> GrowingEncoder:
+    blueprint.refuse_calls()
+    response = blueprint.parsed.response
+    written = {response.name: response.label} if response else {}
+    encoding = TableEncoding((), (), written=written, response=response.name if isinstance(response, Derived) else None)
+    return GrowingEncoder(blueprint, encoding, has_intercept, holds_references)
+
+
+def inherited_encoder(
+    earlier: TableEncoding, blueprint: Blueprint, has_intercept: bool, references: np.ndarray | None
+) -> tuple[GrowingEncoder, np.ndarray]:
+    """Go on from an encoding, with the terms that the blueprint wants, or with all if it has no formula.
+
+    `references` lists the columns to hold at zero, or is None if a penalty makes every level count. The second result
+    lists the earlier columns that are kept, which become the solver's.
+    """
+    _refuse_other_reading(earlier, blueprint)
+    own, has_dot = TableEncoding.from_state(earlier.to_state()), bool(blueprint.formula) and blueprint.parsed.has_dot
+    dot = tuple(name for name in own.schema if has_dot and name not in blueprint.drop)
+    bits = next((factor.bits for factor in own.factors if isinstance(factor, Hashed)), blueprint.hash_bits)
+    blueprint = blueprint.replacing(
+        schema=dict(own.schema), dot=dot, is_open=has_dot, hash_bits=bits,
+        prose=tuple(term.column for term in own.texts if term.column in dot and term.column not in blueprint.stated),
+    )  # fmt: skip
+    blueprint.refuse_calls(own.terms)
+    order = np.arange(own.width)
+    order[[] if references is None else references] = HELD
+    encoder = GrowingEncoder(blueprint, own, has_intercept, references is not None, split_by_term(order, own))
+    for number in own.numbers:
+        least, most = number.extent or (-math.inf, math.inf)
+        encoder.numbers[number.column] = RunningNumber(least=least, most=most, origin=0.0, fill=number.fill)
+
+    wanted = {key_of_cross(cross) for cross in blueprint.crosses}
+    wanted |= {(by.name,) for cross in blueprint.crosses for call in cross if (by := getattr(call, "by", None))}
+
+    def is_unwanted(term: Term) -> bool:
+        is_unlisted = bool(blueprint.formula) and not isinstance(term, GapFlag) and key_of_term(term) not in wanted
+        return is_unlisted or not set(blueprint.drop).isdisjoint(own.inputs(term.columns))
+
+    read = {name for term in own.terms if not (isinstance(term, GapFlag) or is_unwanted(term)) for name in term.columns}
+    if own.terms and not read:
+        raise InputError("`start` has none of the terms that the stream is to learn")
+    encoder.remove(lambda term: is_unwanted(term) or not read.issuperset(term.columns))
+
+    order = encoder.order().copy()
+    kept = order[order != HELD]
+    order[order != HELD] = np.arange(len(kept))
+    encoder.columns, encoder.width = split_by_term(order, encoder.encoding), len(kept)
+    encoder.centred, encoder.is_begun = len(encoder.numbers) - len(encoder.encoding.hidden), True
+    encoder.add_terms()
+    return encoder, kept
+
+
+def _refuse_other_reading(earlier: TableEncoding, blueprint: Blueprint) -> None:
+    """The options of yesterday's fit may be given again, but none may change what a coefficient means."""
+    response = blueprint.parsed.response
+    if response and (response.name if isinstance(response, Derived) else None) != earlier.response:
+        raise InputError(f"`start` predicts {earlier.response or 'a plain column'}, and not {response.label}")
+    if any(blueprint.hash_bits not in (None, getattr(factor, "bits", None)) for factor in earlier.factors):
+        raise InputError("`hash_bits` must be as it was for `start`")
+    for name, column in earlier.schema.items():
+        is_category = column.kind == "category"
+        differences = {
+            "categorical": name in blueprint.categorical and not is_category,
+            "numeric": name in blueprint.numeric and column.kind != "number",
+            "decimal": column.kind == "number" and blueprint.decimal not in (None, column.decimal),
+            "date_format": column.kind == "date" and blueprint.date_format not in (None, column.date_format),
+            "na_values": blueprint.na_values not in (None, column.na_values),
+        }
+        if option := next(filter(differences.get, differences), None):
+            raise InputError(f"`{option}` would change how column {name!r} is read, which `start` has settled")
