@@ -50,7 +50,8 @@ class Online:
             refuse_unless_streaming(method, loss)
         labels = Labels.of(loss, classes, start)
         loss = Softmax(len(labels.known)) if labels and isinstance(loss, Softmax) else loss
-        choice = SolverChoice(loss, float(settings.l2 or 0), float(settings.l1 or 0), settings.intercept, method)
+        l2, l1 = float(settings.l2 or 0), float(settings.l1 or 0)
+        choice = SolverChoice(loss, l2, l1, settings.intercept, method, settings.half_life)
         self._settings, self._stream = replace(settings, start=None), Stream(choice, labels)
         self.bookmarks: dict[str, Any] = {}  # plain data that is saved with the learner, such as a place in a log
         if start is not None:

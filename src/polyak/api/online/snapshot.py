@@ -76,7 +76,7 @@ def take_snapshot(stream: Stream) -> Model:
         objective=loss + (0.0 if solver.penalty.is_none else solver.penalty.value(solver.theta)),
         converged=False, gap=np.nan, certified=False, passes=1.0, history=_NO_HISTORY,
         reason="a stream gives each row once", method=solver.name, weighting="sampling" * (weight != solver.rows),
-        details={"progressive_loss": loss, "total_weight": weight}, why_no_errors=NO_ERROR_BARS,
+        details={"progressive_loss": loss, "total_weight": weight, **solver.details}, why_no_errors=NO_ERROR_BARS,
     )  # fmt: skip
     if model.has_kernel:
         return model
