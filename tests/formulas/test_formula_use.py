@@ -302,7 +302,7 @@ def test_an_error_points_at_the_faulty_term(formula):
         (lambda: polyak.fit(FRAME, formula="y ~ x", interactions=[("x", "z")]), "write each pair in the formula"),
         (lambda: polyak.fit(iter([FRAME]), formula="y ~ x:flag"), r"write C\(flag\)"),
         (lambda: polyak.fit(np.eye(3), np.ones(3), formula="x0"), "needs named columns"),
-        (lambda: polyak.Online("squared", formula="y ~ x"), "does not apply to a stream"),
+        (lambda: polyak.Online("squared", formula="y ~ s(x)"), "cannot choose how far to shrink"),
     ],
 )
 def test_what_cannot_go_with_a_formula_is_refused(call, message):

@@ -33,6 +33,13 @@ def _is_loss(value: Any) -> bool:
     return value in LOSSES if isinstance(value, str) else isinstance(value, Loss)
 
 
+def _as_model(value: Any) -> Any:
+    from polyak.model.model import Model
+    from polyak.model.store import restore
+
+    return restore(Model, value) if isinstance(value, str | PathLike) else getattr(value, "model", value)
+
+
 def _is_method(value: Any) -> bool:
     from polyak.solvers.textbook.settings import METHODS, Method
 
@@ -121,5 +128,5 @@ POSITIVE = ValueKind(
 )
 HALF_LIFE = ValueKind("ROWS", 'a number of rows that is at least 1, or "auto"', _is_half_life)
 FILE = ValueKind("FILE", "a path", lambda value: isinstance(value, str | PathLike))
-MODEL = ValueKind("MODEL", "a fitted model, or an array")
+MODEL = ValueKind("MODEL", "a model, its file, a learner, or an array", tidy=_as_model)
 CLIENT = ValueKind("ADDRESS", "a Dask client")

@@ -43,14 +43,16 @@ def _declare(*details: Any) -> Any:
 
 _column, _file, _objective, _errors, _method, _kernel, _run = (partial(_declare, section) for section in SECTIONS)
 _ALL, _FIT, _FIT_AND_PATH = tuple(Face), (Face.FIT,), (Face.FIT, Face.PATH)
-_ALL_BUT_ONLINE = (*ALL_ROWS, Face.PARTIAL_FIT)
+_ALL_BUT_ONLINE, _ALL_BUT_PARTIAL_FIT = (*ALL_ROWS, Face.PARTIAL_FIT), (*ALL_ROWS, Face.STREAM)
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
 class Parameters:
     """The options that are not tied to particular rows or files, which the scikit-learn estimators inherit."""
 
-    formula: str | None = _column(None, kinds.FORMULA, 'The model, such as "log(price) ~ area * C(hood)". It is exact.')
+    formula: str | None = _column(
+        None, kinds.FORMULA, 'The model, such as "log(price) ~ area * C(hood)". It is exact.', _ALL_BUT_PARTIAL_FIT
+    )
     smooth: bool = _column(
         False, kinds.SWITCH, "Fit a curve for each number, shrink each category, and add pairs that help."
     )
@@ -59,7 +61,9 @@ class Parameters:
         (), kinds.COLUMNS, "Columns to read as categories, even if they hold numbers.", _ALL
     )
     numeric: Sequence[str] = _column((), kinds.COLUMNS, "Columns to read as numbers; other text is a gap.", _ALL)
-    interactions: Sequence[tuple[str, str]] = _column((), kinds.PAIRS, "Pairs of columns whose products to add.")
+    interactions: Sequence[tuple[str, str]] = _column(
+        (), kinds.PAIRS, "Pairs of columns whose products to add.", _ALL_BUT_PARTIAL_FIT
+    )
     hash_bits: int | None = _column(None, kinds.whole(1), "Hash each category to a number of this many bits.", _ALL)
     missing: str = _column("auto", kinds.choice("auto", "drop", "fill", "error"), "What to do with gaps in numbers.")
     decimal: str | None = _column(None, kinds.MARK, "The decimal mark in text; by default it is found.", _ALL)
@@ -127,7 +131,8 @@ class Options(Parameters):
     start: Any = _method(
         None,
         kinds.MODEL,
-        "A model to start from, matched by the names of its terms and levels. A fit also takes an array.",
+        "An earlier model, matched by the names of its terms and levels. A stream adds to what it knows; a fit only "
+        "sets out from its coefficients, or from an array.",
         (Face.FIT, Face.STREAM),
     )
     half_life: float | str | None = _method(
