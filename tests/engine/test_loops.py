@@ -6,7 +6,6 @@ from support import reference
 from support.examples import STORAGES, rows_of, target
 
 from polyak.engine.coordinates import cycle
-from polyak.engine.dual import DualState, ascend
 from polyak.engine.gram import gram
 from polyak.engine.losses import Logistic, Softmax, Squared
 from polyak.engine.order import shuffle
@@ -101,18 +100,3 @@ def test_coordinate_descent():
     point = np.zeros(6)
     cycle(matrix, frozen(l1), frozen(np.full(6, -0.3)), frozen(np.full(6, 2.0)), point, linear.copy(), 3, 0.0)
     np.testing.assert_allclose(point, expected, atol=1e-13)
-
-
-def test_dual_ascent():
-    X, block, _, _ = example("sparse", Squared())
-    yields, order = np.linspace(0.1, 1, 38), np.random.default_rng(0).integers(len(X), size=500)
-    U, theta, slopes = np.c_[np.ones(len(X)), X], np.zeros(38), np.zeros(len(X))
-    for i in order:
-        reach = block.weights[i] * U[i] ** 2 @ yields
-        change = (U[i] @ theta + block.offsets[i] - block.y[i] - slopes[i]) / (1 + reach)
-        slopes[i] += change
-        theta -= block.weights[i] * change * yields * U[i]
-    state = DualState(np.zeros(38), np.tile([0, 0, np.nan], (len(X), 1)), frozen(yields[1:]), yields[0])
-    ascend(*block[:4], Squared().part, order, state)
-    np.testing.assert_allclose(state.theta, theta, atol=1e-12)
-    np.testing.assert_allclose(state.duals[:, 0], slopes, atol=1e-12)

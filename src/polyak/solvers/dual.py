@@ -1,29 +1,41 @@
-"""Dual coordinate ascent, for wide ridge problems in memory whose rows interact weakly, as text does."""
+"""Dual coordinate ascent, which needs few epochs where the rows overlap weakly, as text does."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
-from polyak.engine.dual import DualState, ascend
+from polyak.engine.dual import CONJUGATE, SIZE, DualState, SoftmaxDualState, ascend
+from polyak.engine.gram import multiplies_densely
 from polyak.engine.order import shuffle
 from polyak.engine.rows import frozen
+from polyak.engine.rows.interleaved import class_lines
+from polyak.engine.threads import thread_count
 from polyak.errors import InputError
-from polyak.objective.certificate import Plane, lower_bound
+from polyak.objective.certificate import Plane, can_certify, lower_bound
 from polyak.objective.problem import Problem
+from polyak.solvers import costs
 from polyak.solvers.driver import Iterate, Solver, Stop, drive
 from polyak.solvers.monitor import Monitor, Solution
 
 _CHUNK_VALUES = 20_000_000  # between chances to hear Ctrl-C
 _SAMPLE_ROWS = 100
-_LEAST_REACH, _INTERCEPT_SHARE = 1e-3, 1 / 4  # the intercept moves by that share of a typical row's reach
-_ROUND_COST = 1 / 50  # the Python around a round of visits, in passes
+# A visit moves an intercept by this share of a typical row's reach, plus this many of its own Newton steps.
+_INTERCEPT_SHARE, _INTERCEPT_NEWTON_STEPS = 0.15, 10
+_NO_CHANCE = -200.0  # the margin of a class that is only padding, whose probability can still be squared
+_NEGLIGIBLE = 0.01  # the share of the last epoch's mean gap under which a row is not worth moving
+_EPOCH_VISITS = 3  # for each row on average, at most, once those to the unsettled rows are counted
 _AGE = 0.8  # epochs by which the gap seen during an epoch lags the one at its end
 _FIRST_EPOCHS = 6  # before the rate of convergence can be judged
+# The dual needs under half the passes of L-BFGS while reach times curvature is small. A classifier with sparse rows
+# that are not many more than its columns fits most rows and loses their curvature, so for it any reach will do.
+_PASSES_SAVED, _STIFFEST, _MOST_ROWS_A_COLUMN = 2.5, 1.1, 2
+_VISIT, _PARAMETER = 30.0, 10.0  # nanoseconds: a row's extra cost in an epoch, and a parameter's in a step of L-BFGS
+_CACHED_COLUMNS = 250_000  # beyond which one output's coefficients fall out of the processor's cache
 
 
 def suits_dual(problem: Problem) -> bool:
     design = problem.design
-    plain = problem.penalty.is_ridge and problem.outputs == 1 and problem.free[0, 1:].all()
+    plain = problem.penalty.is_ridge and problem.free[:, 1:].all()
     return bool(plain and design.in_memory and design.width and not design.centring.moves)
 
 
@@ -34,9 +46,23 @@ def reach(problem: Problem) -> float:
     return float(squares @ (1 / problem.penalty.l2[1:])) / max(few.size, 1) / problem.design.size
 
 
+def outruns_lbfgs(problem: Problem) -> bool:
+    """Whether epochs on one core should beat L-BFGS, which has all the cores for its passes but one for its vectors."""
+    design, loss, a_pass = problem.design, problem.loss, costs.one_pass(problem)
+    if loss.max_curvature is None or (problem.outputs == 1 and design.width > _CACHED_COLUMNS):
+        return False
+    if a_pass + _VISIT * design.size > _PASSES_SAVED * (a_pass / thread_count() + _PARAMETER * problem.free.size):
+        return False
+    fits_most_rows = loss.can_separate and design.size < _MOST_ROWS_A_COLUMN * design.width
+    return (fits_most_rows and not multiplies_densely(design.storage)) or reach(
+        problem
+    ) * loss.max_curvature < _STIFFEST
+
+
 def dual_ascent(problem: Problem, monitor: Monitor, start: np.ndarray | None, patience: float) -> Solution | None:
     """Return None if it ends too far from the optimum to be worth going on from. A start is of no use to it."""
     solution = drive(_DualAscent(problem, monitor, patience))
+    solution.theta = np.ascontiguousarray(solution.theta)
     return solution if solution.gap < 1 or monitor.remaining < 1 else None
 
 
@@ -48,72 +74,96 @@ class _DualAscent(Solver):
 
     def __init__(self, problem: Problem, monitor: Monitor, patience: float) -> None:
         super().__init__(problem, monitor)
-        design, l2 = problem.design, problem.penalty.l2[1:]
+        design = problem.design
         self.limit, self.rng = design.reads.count + patience, np.random.default_rng(problem.seed)
-        self.theta, self.duals = problem.start(), np.zeros((design.size, 3))
-        self.duals[:, 2] = np.nan
-        self.reach, self.lightness = reach(problem), design.size / design.weight
-        steps = frozen(1 / (design.weight * (l2[:1] if l2.min() == l2.max() else l2)))
-        intercept_step = _INTERCEPT_SHARE * max(self.reach, _LEAST_REACH) * self.lightness * design.has_intercept
-        self.state = DualState(self.theta[0], self.duals, steps, intercept_step)
+        # An intercept's Newton step for a unit of summed slope is at most the sum of these two, as it is shortest if
+        # the coefficients stand still, and longest if they can undo it in every row at once.
+        shortest, undone = 1 / _intercept_curvatures(problem), reach(problem) * design.size / design.weight
+        self.intercept_reach = (shortest + undone) * design.has_intercept
+        steps = (_INTERCEPT_NEWTON_STEPS * shortest + _INTERCEPT_SHARE * undone) * design.has_intercept
+        self.state = _first_state(problem, steps)
+        self.theta, self.intercept_steps = self.state.table[:, : problem.outputs].T, steps
 
     def iterates(self) -> Iterator[Iterate]:
-        problem, monitor, theta, total = self.problem, self.monitor, self.theta, self.problem.design.weight
-        order, seen, last_plane = np.arange(problem.design.size), [], None
+        problem, monitor, theta, design = self.problem, self.monitor, self.theta, self.problem.design
+        seen, last_plane, certifies = list[float](), None, can_certify(problem) and not monitor.goal.rough
         while True:
-            seen.append(self._epoch(order) / total)
+            seen.append(self._epoch(_NEGLIGIBLE * seen[-1] * design.weight / design.size if seen else 0.0))
             if not np.isfinite(seen[-1]):
-                problem.design.check_finite()
+                design.check_finite()
                 raise InputError("the loss overflows: the target or the offset is too large for it")
             monitor.goal.set_floor(seen[0])
-            plane = self._plane()
-            dual = plane.height + plane.tilt * theta[0, 0] - problem.penalty.value(theta)  # if the intercept is right
+            height, tilts = self._sums()
+            penalty = np.vecdot(self.state.table, self.state.table) @ problem.penalty.l2 / 2
+            dual = float(height + tilts @ theta[:, 0] - penalty)  # if the intercepts are right
+            intercepts_gain = float(tilts**2 @ self.intercept_reach) * design.weight / 2
             rate = min(seen[-1] / max(seen[-2], 1e-300), 1.0) if len(seen) > 1 else 1.0
-            at = Iterate(theta, dual + seen[-1], seen[-1], monitor.goal.allowance(max(dual, 0.0)))
-            left = self.limit - problem.design.reads.count
-            hopeless = left <= 0 or (len(seen) > _FIRST_EPOCHS and _epochs_to(at.allowance, seen) > 2 * left)
-            if (seen[-1] * rate**_AGE <= at.allowance or hopeless or monitor.remaining < 2) and monitor.remaining >= 1:
+            forecast, allowance = seen[-1] * max(rate, 0.0) ** _AGE, monitor.goal.allowance(max(dual, 0.0))
+            plane = self._plane(height, tilts) if certifies else None
+            left = self.limit - design.reads.count
+            hopeless = left <= 0 or (len(seen) > _FIRST_EPOCHS and _epochs_to(allowance, seen) > 2 * left)
+            is_last = forecast + intercepts_gain <= allowance or hopeless or monitor.remaining < 2
+            if monitor.goal.rough or not (is_last and monitor.remaining >= 1):
+                gap = forecast if monitor.goal.rough else seen[-1]
+                yield Iterate(theta, dual + gap, gap + intercepts_gain, allowance)
+            else:
                 objective = problem.evaluate(theta, gradient=False).value
-                intercepts_gain = plane.tilt**2 * total * (self.reach + 4) * self.lightness / 2
-                proved = objective - lower_bound(problem, plane, last_plane, objective)
-                at = Iterate(
+                proved = objective - lower_bound(problem, plane, last_plane, objective) if plane else np.inf
+                yield Iterate(
                     theta, objective, objective - dual + intercepts_gain, monitor.goal.allowance(objective), proved
                 )
-            yield at
             if hopeless:
                 return
             last_plane = plane
-            theta[0, 0] -= self.state.intercept_step * plane.tilt * total  # centre its ridge on where it now is
+            theta[:, 0] -= self.intercept_steps * tilts * design.weight  # centre their ridge on where they now are
 
-    def _epoch(self, order: np.ndarray) -> float:
-        """Visit every row, and return the summed gap that they showed."""
-        slopes, size = self.duals[:, 0], len(order)
-        before, gap = slopes.copy(), self._visit(order)
-        if self.problem.loss.kinked and self.monitor.unlimited:
-            # Most rows' slopes rest at a limit. Spend up to another pass's work on those that are still moving.
-            work, moving = 0.0, order
-            while 0 < len(moving := moving[slopes[moving] != before[moving]]) < size - work:
-                before[moving], work = slopes[moving], work + len(moving) + _ROUND_COST * size
-                self._visit(moving)
+    def _epoch(self, negligible: float) -> float:
+        """Visit every row, and return the gap that they showed."""
+        design, gap = self.problem.design, 0.0
+        block, order = design.visit(0).block, np.arange(design.size)
+        shuffle(order, int(self.rng.integers(2**62)))
+        for rows in np.array_split(order, 1 + design.stored // _CHUNK_VALUES):
+            most = len(rows) * (_EPOCH_VISITS if self.monitor.unlimited else 1)
+            settings = rows, np.empty(len(rows)), negligible, most
+            own, visits = ascend(*block[:4], self.problem.loss.part, self.state, *settings)
+            design.visit(visits)
+            gap += own / design.weight
         return gap
 
-    def _visit(self, rows: np.ndarray) -> float:
-        block = self.problem.design.visit(len(rows)).block
-        chunk = max(1, _CHUNK_VALUES * block.size // max(block.rows.stored, 1))
-        shuffle(rows, int(self.rng.integers(2**62)))
-        parts = (rows[start : start + chunk] for start in range(0, len(rows), chunk))
-        return sum(ascend(*block[:4], self.problem.loss.part, part, self.state) for part in parts)
-
-    def _plane(self) -> Plane:
-        """The plane that the rows' slopes put under the loss. It needs their weights and offsets, but no columns."""
-        design = self.problem.design
+    def _sums(self) -> tuple[float, np.ndarray]:
+        """Return the height of the plane that the rows' slopes put under the loss, and its slope on each intercept."""
+        design, slopes = self.problem.design, self.state.slopes
         block = design.visit(0).block
-        weights = block.full_weights()
-        tilt, conjugate = (weights @ self.duals)[:2] / design.weight
-        lift = float((weights * block.offsets) @ self.duals[:, 0]) / design.weight if len(block.offsets) else 0.0
+        shares = block.full_weights() / design.weight
+        lift = (shares * block.offsets) @ slopes[:, 0] if len(block.offsets) else 0.0
+        tilts = (shares @ slopes)[: self.problem.outputs] * design.has_intercept
+        return float(lift - shares @ self.state.records[:, CONJUGATE]), tilts
+
+    def _plane(self, height: float, tilts: np.ndarray) -> Plane:
         slopes = -self.problem.penalty.gradient(self.theta)
-        slopes[0, 0] = tilt * design.has_intercept
-        return Plane(lift - conjugate, slopes)
+        slopes[:, 0] = tilts
+        return Plane(height, slopes)
+
+
+def _first_state(problem: Problem, intercept_steps: np.ndarray) -> DualState | SoftmaxDualState:
+    """All slopes are zero, and so all coefficients."""
+    design, l2, outputs = problem.design, problem.penalty.l2[1:], problem.outputs
+    steps, records = frozen(1 / (design.weight * (l2[:1] if l2.min() == l2.max() else l2))), np.zeros((design.size, 2))
+    records[:, SIZE] = np.nan
+    if outputs == 1:
+        return DualState(problem.start().reshape(-1, 1), np.zeros((design.size, 1)), records, steps, intercept_steps)
+    table, slopes, padded, scratch = (class_lines(count, outputs) for count in (design.width + 1, design.size, 1, 5))
+    table[0] = _NO_CHANCE
+    table[0, :outputs], padded[0, :outputs] = problem.start()[:, 0], intercept_steps
+    return SoftmaxDualState(table, slopes, records, steps, padded[0], scratch)
+
+
+def _intercept_curvatures(problem: Problem) -> np.ndarray:
+    """Estimate the summed loss's curvature along each intercept, which is small for a rare class."""
+    targets = problem.design.targets
+    if not problem.loss.classifies:
+        return np.array([targets.weight * (problem.loss.max_curvature or 1.0)])
+    return np.maximum(targets.totals * (1 - targets.totals / targets.weight), targets.lightest)
 
 
 def _epochs_to(allowance: float, seen: list[float]) -> float:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyak.engine.threads import thread_count
 from polyak.io.block import ABSENT, Block
 from polyak.objective.certificate import can_certify
 from polyak.objective.problem import Problem
@@ -20,7 +19,7 @@ from polyak.solvers.descent import Descent
 from polyak.solvers.diagonal import DiagonalModel
 from polyak.solvers.direct import is_tiny, solve_directly
 from polyak.solvers.driver import drive
-from polyak.solvers.dual import dual_ascent, reach, suits_dual
+from polyak.solvers.dual import dual_ascent, outruns_lbfgs, reach, suits_dual
 from polyak.solvers.interior import interior_point
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import (
@@ -48,8 +47,7 @@ _SURE_REBUILDS, _KINK_REBUILDS, _KINK_LASSO_REBUILDS = 6, 30, 200
 _KEPT_ROWS, _KEPT_ROWS_A_PARAMETER = 4000, 20  # that a stream solver would hold in any case
 _FALLBACK_MATRIX = 1500  # a Hessian this size is worth having once a diagonal one has failed, however few the rows
 _INTERIOR_ROWS = 2_000_000  # the interior-point method keeps some thirty numbers for each
-_CACHED_COLUMNS = 250_000  # beyond which the dual's coefficients fall out of the processor's cache
-_KINKED_REACH, _SMOOTH_REACH = 30, 1.1  # the dual takes epochs in proportion to the reach, and wins under these
+_KINKED_REACH = 30  # the dual takes epochs in proportion to the reach, and beats a Hessian under this
 _LASSO_COLUMNS, _TALL = 200, 4  # working sets pay from this many columns, unless there are this many rows for each
 
 
@@ -198,15 +196,12 @@ def _prefers_row_space(problem: Problem) -> bool:
 
 
 def _prefers_dual(problem: Problem) -> bool:
-    """A kink costs the dual nothing. But it uses one core, so a smooth loss must be done in very few epochs."""
-    design, loss = problem.design, problem.loss
+    """A kink costs the dual nothing. But it uses one core, so a smooth loss must be done in few epochs."""
     if not suits_dual(problem):
         return False
-    if loss.kinked:
+    if problem.loss.kinked:
         return not prefers_matrix(problem) or reach(problem) < _KINKED_REACH
-    if loss.max_curvature is None or prefers_matrix(problem) or not design.size / 2 < design.width < _CACHED_COLUMNS:
-        return False
-    return reach(problem) * loss.max_curvature < _SMOOTH_REACH / thread_count() ** 1.5
+    return not prefers_matrix(problem) and outruns_lbfgs(problem)
 
 
 def _interior_cost(problem: Problem, monitor: Monitor) -> float:
