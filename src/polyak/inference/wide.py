@@ -16,7 +16,7 @@ from polyak.inference.error_bars import ErrorBars
 from polyak.inference.estimate import Estimate
 from polyak.inference.jackknife import Cluster, jackknifed
 from polyak.inference.leverage import Meat
-from polyak.inference.partialled import Partialled
+from polyak.inference.partialled import Noise, Partialled
 from polyak.inference.sums import TINY, Sums
 from polyak.solvers.wide.system import WideSystem
 
@@ -53,6 +53,9 @@ def wide_error_bars(
     meat: Meat | str
     if clusters is not None:
         meat = two_way(partial(_cluster_meat, system, rows, counts), clusters, estimate.kind)
+        if estimate.kind == "robust" and estimate.scorer.loss.can_separate:
+            design.reads.add(1.0)
+            sums = _with_noise(sums, design.source.reduce(rows.noise), estimate)
     elif estimate.kind == "classical":
         design.reads.add(1.0)
         noise, share = design.source.reduce(rows.noise), left / (counts.observations + counts.singletons)
@@ -81,6 +84,13 @@ def with_levels(bars: ErrorBars, causes: np.ndarray) -> ErrorBars:
     return replace(bars, **matrices, **vectors)  # type: ignore[arg-type]
 
 
+def _with_noise(sums: Sums, noise: Noise, estimate: Estimate) -> Sums:
+    """The floor for rare events reads the rows' total curvature from the intercept's entry, which levels may absorb."""
+    hessian = sums.hessian.copy()
+    hessian[0, 0] = hessian[0, 0] if estimate.free[0, 0] else noise.curvature
+    return sums._replace(hessian=hessian, squares=hessian[:1, :1] * noise.squares / max(noise.curvature, TINY))
+
+
 def _robust_meat(
     system: WideSystem, rows: Partialled, counts: LevelCounts, sums: Sums, estimate: Estimate
 ) -> tuple[Sums, Meat]:
@@ -93,10 +103,7 @@ def _robust_meat(
     others = float(np.clip(1 - sums.observations / unexplained, 0, 1))
     design.reads.add(1.0)
     noise, (matrix, scarcity, moments) = design.source.reduce(partial(rows.row_sums, levels.inverse, others, corrected))
-    # The floor for rare events reads the rows' total curvature from the intercept's entry, which the levels have taken.
-    hessian = sums.hessian.copy()
-    hessian[0, 0] = hessian[0, 0] if estimate.free[0, 0] else noise.curvature
-    sums = sums._replace(hessian=hessian, squares=hessian[:1, :1] * noise.squares / max(noise.curvature, TINY))
+    sums = _with_noise(sums, noise, estimate)
     if not corrected:
         return sums, Meat("hc0", "HC0 (sandwich, uncorrected)", matrix, scarcity=scarcity)
     df = np.clip(moments[0] ** 2 / np.maximum(moments[1], TINY), 1, max(sums.observations, 1))

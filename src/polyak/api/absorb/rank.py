@@ -1,20 +1,14 @@
-"""What absorbed effects leave undetermined: their own heights, and the narrow columns that they can mimic."""
+"""What absorbed levels leave undetermined among themselves, and how many degrees of freedom they take."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from polyak.api.rank import residual_vectors
 from polyak.api.task import Task
 from polyak.inference.census import connected_groups, level_sums
 from polyak.objective.wide import WideLayout
-from polyak.solvers.wide.levels import ROUNDING
-from polyak.solvers.wide.system import WideSystem, narrow_penalty
 
-# As shares of a column's sum of squares: a remainder that calls for every digit of the projection, one that rounding
-# could have left, and the square root of that, under which a column plays no part in a dependency.
-_DOUBTFUL, _NOTHING, _DUST = 1e-5, 1e-11, 1e-5
 _FEW_SINGLETONS = 1e-3  # a share of the observations that changes no error bar, so that the search for more may end
 
 
@@ -65,31 +59,6 @@ class AbsorbedLevels:
             effects[span] = (effects[span] - mean) * (self.sizes[span] > 0)
             theta[0, 0] += mean
         return theta
-
-
-def aliased_columns(system: WideSystem) -> tuple[np.ndarray, np.ndarray]:
-    """Mark the narrow parameters that the levels and earlier columns determine, and return a null vector for each."""
-    candidates = np.flatnonzero(system.free & narrow_penalty(system.problem.penalty, system.layout).exempt)
-    totals = system.hessian.diagonal()
-    if (_remainders(system.schur, candidates, totals) <= _DOUBTFUL * totals[candidates]).any():
-        system.eliminate(ROUNDING, system.step_tolerance)
-    is_aliased = _remainders(schur := system.schur, candidates, totals) <= _NOTHING * totals[candidates]
-    aliased = candidates[is_aliased]
-    null = residual_vectors(schur, candidates[~is_aliased], aliased)
-    matters = np.abs(null) * np.sqrt(np.abs(schur.diagonal())) > _DUST * np.sqrt(totals[aliased, None])
-    null[~matters & (np.arange(len(totals)) != aliased[:, None])] = 0
-    return np.isin(np.arange(len(totals)), aliased), null
-
-
-def _remainders(matrix: np.ndarray, columns: np.ndarray, totals: np.ndarray) -> np.ndarray:
-    """Return Cholesky's squared pivots for these columns in their order, passing over each that leaves nothing."""
-    matrix, pivots = matrix[np.ix_(columns, columns)], np.empty(len(columns))
-    root = np.zeros(matrix.shape)
-    for j, total in enumerate(totals[columns]):
-        column = matrix[j, j:] - root[j:, :j] @ root[j, :j]
-        pivots[j] = column[0]
-        root[j:, j] = column / np.sqrt(column[0]) if column[0] > _NOTHING * total else 0
-    return pivots
 
 
 def _without_singletons(

@@ -1,0 +1,112 @@
+"""Minimise with the wide categories eliminated, and find the narrow columns that are aliased or separated."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from polyak.api.assemble import assemble, listed
+from polyak.api.rank import residual_vectors
+from polyak.api.separation import PRIOR_DEVIATION
+from polyak.api.solving import set_precision
+from polyak.api.task import Task
+from polyak.inference.error_bars import Cause, Identified
+from polyak.model.model import Model
+from polyak.objective.problem import Problem
+from polyak.solvers.driver import drive
+from polyak.solvers.monitor import Monitor, Solution
+from polyak.solvers.wide.levels import ROUNDING
+from polyak.solvers.wide.newton import Elimination, first_system
+from polyak.solvers.wide.system import WideSystem, narrow_penalty
+
+# As shares of a column's sum of squares: a remainder that calls for every digit of the projection, one that rounding
+# could have left, and the square root of that, under which a column plays no part in a dependency.
+_DOUBTFUL, _NOTHING, _DUST = 1e-5, 1e-11, 1e-5
+_LONG_STEP, _LOST_PRECISION = 0.2, 5  # in first standard errors, the last step and the last error of a separated column
+
+
+@dataclass(frozen=True)
+class Eliminated:
+    """A solution, with the system at its last iterate. The marks and null vectors are for the narrow parameters."""
+
+    problem: Problem  # as it was stated, without the weak prior of separated columns
+    system: WideSystem
+    solution: Solution
+    aliased: np.ndarray
+    null: np.ndarray
+    separated: np.ndarray
+
+    @property
+    def free(self) -> np.ndarray:
+        return self.system.free & ~self.aliased
+
+    @property
+    def identified(self) -> Identified:
+        separated = np.eye(len(self.separated))[self.separated]
+        return Identified(null={Cause.ALIASED: self.null[:, None], Cause.SEPARATED: separated[:, None]})
+
+    def model(self, task: Task, monitor: Monitor, theta: np.ndarray | None = None) -> Model:
+        """Make a model with no error bars. `theta` is uncentred, and replaces the solution's if it is given."""
+        problem, size = self.problem, self.system.layout.narrow
+        model = assemble(task, problem, self.solution, monitor, theta)
+        model.references = np.flatnonzero(~problem.free[0, 1:size] & problem.penalty.is_prior)
+        model.aliased, model.separated = np.flatnonzero(self.aliased[1:]), np.flatnonzero(self.separated[1:])
+        if self.aliased.any():
+            model.notes.append(f"Aliased, so held at zero (other terms determine them): {listed(task, self.aliased)}.")
+        if self.separated.any():
+            model.notes.append(f"Separable, so a weak prior keeps these finite: {listed(task, self.separated)}.")
+        return model
+
+
+def minimise_by_elimination(
+    task: Task, problem: Problem, monitor: Monitor, start: np.ndarray | None, because: str
+) -> Eliminated:
+    """The problem has its final penalty, and the start is centred. `because` completes the model's plan."""
+    set_precision(task, problem, monitor)
+    monitor.history.clear()
+    first = first_system(problem, monitor, start)
+    aliased, null = aliased_columns(first)
+    free, separated = first.free & ~aliased, np.zeros(len(aliased), bool)
+    before, solver = standard_errors(task, first, free), Elimination(first, monitor, free)
+    del first  # whose tables are large
+    if (solution := drive(solver)).step is not None and problem.loss.can_separate:
+        step, after = np.abs(solution.step[0, : len(free)]), standard_errors(task, solver.system, free)
+        separated = free & (step > _LONG_STEP * before) & (after > _LOST_PRECISION * before)
+    if separated.any():  # Newton's step moves the separated rows' margins by about 1, which gives the prior its unit
+        l2 = problem.penalty.l2.copy()
+        l2[: len(free)][separated] = 1 / (task.observations * (PRIOR_DEVIATION * step[separated]) ** 2)
+        held = replace(problem, penalty=problem.penalty.with_l2(l2))
+        solution = drive(solver := Elimination(first_system(held, monitor, None), monitor, free))
+    solution.plan = [f"{solution.method}, because {because}."]
+    return Eliminated(problem, solver.system, solution, aliased, null, separated)
+
+
+def standard_errors(task: Task, system: WideSystem, free: np.ndarray) -> np.ndarray:
+    """These are what the model itself implies for the narrow parameters, at a dispersion of 1."""
+    factor, variances = system.factor(free), np.zeros(len(free))
+    variances[factor.live] = factor.inverse(factor.live).diagonal() if len(factor.live) else 0
+    return np.sqrt(variances / task.observations)
+
+
+def aliased_columns(system: WideSystem) -> tuple[np.ndarray, np.ndarray]:
+    """Mark the narrow parameters that the levels and earlier columns determine, and return a null vector for each."""
+    candidates = np.flatnonzero(system.free & narrow_penalty(system.problem.penalty, system.layout).exempt)
+    totals = system.hessian.diagonal()
+    if (_remainders(system.schur, candidates, totals) <= _DOUBTFUL * totals[candidates]).any():
+        system.eliminate(ROUNDING, system.step_tolerance)
+    is_aliased = _remainders(schur := system.schur, candidates, totals) <= _NOTHING * totals[candidates]
+    aliased = candidates[is_aliased]
+    null = residual_vectors(schur, candidates[~is_aliased], aliased)
+    matters = np.abs(null) * np.sqrt(np.abs(schur.diagonal())) > _DUST * np.sqrt(totals[aliased, None])
+    null[~matters & (np.arange(len(totals)) != aliased[:, None])] = 0
+    return np.isin(np.arange(len(totals)), aliased), null
+
+
+def _remainders(matrix: np.ndarray, columns: np.ndarray, totals: np.ndarray) -> np.ndarray:
+    """Return Cholesky's squared pivots for these columns in their order, passing over each that leaves nothing."""
+    matrix, pivots = matrix[np.ix_(columns, columns)], np.empty(len(columns))
+    root = np.zeros(matrix.shape)
+    for j, total in enumerate(totals[columns]):
+        column = matrix[j, j:] - root[j:, :j] @ root[j, :j]
+        pivots[j] = column[0]
+        root[j:, j] = column / np.sqrt(column[0]) if column[0] > _NOTHING * total else 0
+    return pivots
