@@ -15,6 +15,7 @@ from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor
 from polyak.solvers.newton import MATRIX_LIMIT
 from polyak.solvers.plan import solve
+from polyak.solvers.shrunk.curvature import narrow_part
 
 _MOST_VALUES = 4_000_000  # in the sample: some 50,000 documents, which keeps a large file's fit within 600 MB
 
@@ -41,10 +42,7 @@ def choose_word_ridge(task: Task, monitor: Monitor) -> Penalty:
 
 
 def without_words(problem: Problem) -> Problem:
-    design = problem.design.without_words()
-    kept = np.arange(design.width + 1)
-    penalty = replace(problem.penalty.select(kept), blocks=problem.penalty.blocks)
-    return replace(problem, design=design, penalty=penalty, free=problem.free[:, kept])
+    return narrow_part(problem, problem.design.vocabularies[0].start)
 
 
 def _examine(task: Task) -> tuple[bool, float]:

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import numpy as np
 
 from polyak.engine.loss import Loss
-from polyak.engine.rows import Coded, Rows, Sparse, frozen
+from polyak.engine.rows import Coded, Dense, Rows, Sparse, frozen
 from polyak.engine.rows.interleaved import Interleaved
 from polyak.engine.select import select_columns, transposed_gram
 from polyak.engine.sweep import NO_CURVATURES, RowCurvatures, new_tile, sweep
@@ -201,11 +201,12 @@ class Design:
         other.centring, other._targets = Centring(frozen(self.centring.centre[columns])), self.targets
         return other
 
-    def without_words(self) -> "Design":
-        """The columns that come before the vocabularies, with no copy of the rows."""
-        count = self.vocabularies[0].start
+    def first_columns(self, count: int) -> "Design":
+        """The columns of the first few terms. Rows that are out of memory stay there."""
         other = self.map(partial(_first_columns, count))
-        other.centring, other.vocabularies = Centring(frozen(self.centring.centre[:count])), ()
+        other.centring, other._targets = Centring(frozen(self.centring.centre[:count])), self._targets
+        other.categories = [category for category in self.categories if category.stop <= count]
+        other.vocabularies = [words for words in self.vocabularies if words.stop <= count]
         return other
 
     def _hold(self, source: Source) -> None:
@@ -270,7 +271,10 @@ def sweep_rows(
 
 
 def _first_columns(count: int, block: Block) -> Block:
-    return block._replace(rows=select_columns(block.rows, np.arange(count)))
+    if not isinstance(rows := block.rows, Coded):
+        return block._replace(rows=select_columns(rows, np.arange(count)))
+    codes = frozen(rows.codes[:, : np.count_nonzero(rows.codes[:1] < count)])
+    return block._replace(rows=Coded(rows.numbers, codes, count) if codes.size else Dense(rows.numbers))
 
 
 def _sum_targets(outputs: int, block: Block) -> Targets:

@@ -11,6 +11,9 @@ _FLAT = 1e-9  # the rows' share of a direction's precision, under which they say
 # Strengths run from the first multiple of where the roughest direction is half shrunk, to the second of the smoothest.
 _WEAKEST, _STRONGEST = 1e-3, 1e3
 _GRID_STEP = 0.1  # in the strength's logarithm, which changes no term's degrees of freedom by over 3%
+_GROUP_STEP = 0.25  # in the logarithm of a level's curvature, within which levels are taken together
+_LEAST_SHARE, _SHARES = 1e-6, 400  # the grid on which the share of that curvature that informs is looked up
+_LEAST_LEFT = 0.01  # of the noise, beyond which one term's levels are not believed to explain it in one step
 
 
 class Evidence(NamedTuple):
@@ -58,3 +61,47 @@ class Evidence(NamedTuple):
 
     def _precisions(self, strengths: float | np.ndarray) -> np.ndarray:
         return self.information + np.multiply.outer(strengths, self.prior) + 1e-300
+
+
+class LevelEvidence(NamedTuple):
+    """The same for the levels of a wide category, taken as independent, in groups that have like information.
+
+    A level's information is the curvature of its rows, less the share that other terms take. That share is taken to be
+    the same for every level, and follows from the term's degrees of freedom.
+    """
+
+    counts: np.ndarray
+    information: np.ndarray
+    squares: np.ndarray  # the sum of each group's squared scores
+    share: float  # of the curvature, which is left as information
+
+    @classmethod
+    def of(cls, curvatures: np.ndarray, levels: np.ndarray, ridge: float, df: float) -> "LevelEvidence":
+        """From the levels' optimum under this ridge, at which they have these degrees of freedom."""
+        relative = np.maximum(curvatures.ravel() / max(curvatures.max(), 1e-300), _FLAT)
+        groups = (np.log(relative) / -_GROUP_STEP).astype(np.intp)
+        counts, sums, squares = (np.bincount(groups, own) for own in (None, curvatures.ravel(), levels.ravel() ** 2))
+        counts, sums, squares = (own[counts > 0] for own in (counts, sums, squares))
+        shares = np.geomspace(_LEAST_SHARE, 1, _SHARES)
+        candidates = np.outer(shares, sums / counts)
+        share = float(np.interp(df, (candidates / (candidates + ridge)) @ counts, shares))
+        information = share * sums / counts
+        return cls(counts, information, squares * (information + ridge) ** 2, share)
+
+    def degrees_of_freedom(self, ridge: float) -> float:
+        return float(self.counts @ (self.information / (self.information + ridge)))
+
+    def fisher_information(self, ridge: float) -> float:
+        """How sharply the rows settle the ridge's logarithm."""
+        return float(self.counts @ (self.information / (self.information + ridge)) ** 2) / 2
+
+    def gains(self, ridges: np.ndarray, ridge: float, noise: float, observations: float = np.inf) -> np.ndarray:
+        """The log marginal likelihood of each ridge over that of the present one.
+
+        If the noise is estimated from so many observations, it falls by whatever the levels explain.
+        """
+        precisions, present = self.information + ridges[:, None], self.information + ridge
+        explained = (1 / precisions - 1 / present) @ self.squares / noise
+        if observations < np.inf:
+            explained = -observations * np.log(np.maximum(1 - explained / observations, _LEAST_LEFT))
+        return (explained + np.log(ridges[:, None] / ridge * present / precisions) @ self.counts) / 2

@@ -22,12 +22,12 @@ from polyak.solvers.newton import NewtonModel
 Dispersion = Callable[[Problem, np.ndarray, float], float]  # from a problem, its theta and their degrees of freedom
 
 _MOST_STEPS, _TRIALS = 25, 25
-_SETTLED = 0.05  # a gain in log likelihood, from a term's best strength or from a step, that is no longer worth having
+SETTLED = 0.05  # a gain in log likelihood, from a term's best strength or from a step, that is no longer worth having
 _SETTLED_ON_SAMPLE = 0.3  # which leaves the best strength itself about this uncertain
 _TRIFLING = 0.005  # and one for which a strength is not even moved
 # In log odds or log means: how far a new strength may move a term, since the quadratic model holds no further, and the
 # largest deviation of a prior, since classes that a curve separates would take it to infinity.
-_REACH, _WIDEST_PRIOR = 2.0, 5.0
+_REACH, WIDEST_PRIOR = 2.0, 5.0
 # Under a strong prior, the rows' information is a small difference, and so mostly rounding. These limit how far a
 # strength falls in one round, and how much of that fall the blocks after it see.
 _DEEPEST_FALL, _SEEN_FALL = 1e-7, 1e-3
@@ -44,6 +44,10 @@ def choose_strengths(
     return drive(solver), solver.problem.penalty
 
 
+def has_log_scale(problem: Problem) -> bool:
+    return problem.loss.can_separate or problem.loss.log_link
+
+
 class _PerformanceIteration(Solver):
     name = "Newton's method with each term's prior chosen by marginal likelihood"
     gives_up = Stop.SLOW
@@ -51,9 +55,9 @@ class _PerformanceIteration(Solver):
     def __init__(self, problem: Problem, monitor: Monitor, start: np.ndarray, dispersion: Dispersion) -> None:
         super().__init__(problem, monitor)
         self.model, self.start, self.dispersion = NewtonModel(problem, thorough=True), start, dispersion
-        self.df, self.has_log_scale = 1.0, problem.loss.can_separate or problem.loss.log_link
+        self.df = 1.0
         # Without such a scale, nothing would bound the harm that a poor sample can do.
-        rows = _LARGER_SAMPLE * self.model.sample_size if self.has_log_scale else 4 * problem.design.size
+        rows = _LARGER_SAMPLE * self.model.sample_size if has_log_scale(problem) else 4 * problem.design.size
         self.model.sample_size, self.model.single = rows, False
 
     def iterates(self) -> Iterator[Iterate]:
@@ -63,7 +67,7 @@ class _PerformanceIteration(Solver):
         for _ in range(_MOST_STEPS):
             if hessian is None or not (self.problem.loss.quadratic and model.exact):
                 hessian = model.measure_hessian(point)[0]
-            settled = _SETTLED if model.exact else _SETTLED_ON_SAMPLE
+            settled = SETTLED if model.exact else _SETTLED_ON_SAMPLE
             first = first or self.dispersion(self.problem, point.theta, 1.0) or 1.0
             slopes = point.gradient - self.problem.penalty.gradient(point.theta)
             newton = self._newton(hessian, slopes, point.theta)
@@ -72,7 +76,9 @@ class _PerformanceIteration(Solver):
                 ahead = point.theta + newton[1] * self.problem.loss.quadratic
                 dispersion = max(self.dispersion(self.problem, ahead, self.df), _LEAST_NOISE * first)
                 noise = dispersion / self.problem.design.weight
-                gain = self._choose(newton[0], point.theta.ravel(), (point.theta + newton[1]).ravel(), noise)
+                ends = point.theta.ravel(), (point.theta + newton[1]).ravel()
+                penalty, self.df, gain = best_blocks(self.problem, newton[0], *ends, noise)
+                model.problem = self.problem = replace(self.problem, penalty=penalty)
                 newton = self._newton(hessian, slopes, point.theta)
                 if gain <= settled:
                     break
@@ -107,43 +113,50 @@ class _PerformanceIteration(Solver):
             self.model.factor = factor
         return factor, -factor.solve((slopes + penalty.gradient(theta)).ravel()).reshape(theta.shape)
 
-    def _choose(self, factor: Cholesky, current: np.ndarray, optimum: np.ndarray, noise: float) -> float:
-        """Give each block in turn its best strength, and return the most that any one gained.
 
-        Each sees the moves before it, by Woodbury's identity. Terms that can stand in for each other would otherwise
-        keep swapping.
-        """
-        problem, blocks, most = self.problem, [], 0.0
-        positions = [block.positions(problem.free) for block in problem.penalty.blocks]
-        order = np.concatenate(positions)
-        inverse, theta = factor.inverse(order), optimum[order]
-        self.df = float(len(factor.live))
-        for block, own in zip(problem.penalty.blocks, positions, strict=True):
-            size = len(own)
-            evidence = Evidence.of(block, inverse[:size, :size], theta[:size])
-            strength, gain = self._best(block, evidence, inverse[:size, :size] @ evidence.axes, current[own], noise)
-            links, inverse, theta = inverse[size:, :size], inverse[size:, size:], theta[size:]
-            if strength != block.strength:
-                links, seen = links @ evidence.axes, max(strength, _SEEN_FALL * block.strength) * evidence.prior
-                pulls = links * ((seen - block.strength * evidence.prior) / (evidence.information + seen + 1e-300))
-                inverse -= pulls @ links.T
-                theta -= pulls @ evidence.scores
-            df, most = float(evidence.degrees_of_freedom(strength)), max(most, gain)
-            blocks.append(replace(block, strength=strength, df=df, noise=noise))
-            self.df -= size - df
-        self.model.problem = self.problem = replace(problem, penalty=replace(problem.penalty, blocks=tuple(blocks)))
-        return most
+def best_blocks(
+    problem: Problem, factor: Cholesky, current: np.ndarray, optimum: np.ndarray, noise: float
+) -> tuple[Penalty, float, float]:
+    """Give each block in turn its best strength. Also return the degrees of freedom, and the most that one gained.
 
-    def _best(
-        self, block: QuadraticBlock, evidence: Evidence, directions: np.ndarray, current: np.ndarray, noise: float
-    ) -> tuple[float, float]:
-        """One block's best strength, and its gain in log likelihood. `directions` turn estimates into parameters."""
-        strengths = evidence.strengths()
-        strengths = np.r_[strengths[strengths > _DEEPEST_FALL * block.strength], block.strength]
-        likelihoods = evidence.log_likelihood(strengths, noise)
-        if self.has_log_scale:
-            moves = np.abs(evidence.estimates(strengths) @ directions.T - current).max(axis=1)
-            too_weak = strengths < min(noise / _WIDEST_PRIOR**2, block.strength)
-            likelihoods[too_weak | (moves > max(_REACH, moves[-1]))] = -np.inf
-        gain = float(likelihoods.max() - likelihoods[-1])
-        return float(strengths[likelihoods.argmax()]) if gain > _TRIFLING else block.strength, gain
+    Each sees the moves before it, by Woodbury's identity. Terms that can stand in for each other would otherwise
+    keep swapping.
+    """
+    blocks, most, total = [], 0.0, float(len(factor.live))
+    positions = [block.positions(problem.free) for block in problem.penalty.blocks]
+    order = np.concatenate(positions)
+    inverse, theta = factor.inverse(order), optimum[order]
+    for block, own in zip(problem.penalty.blocks, positions, strict=True):
+        size = len(own)
+        evidence = Evidence.of(block, inverse[:size, :size], theta[:size])
+        strength, gain = _best(problem, block, evidence, inverse[:size, :size] @ evidence.axes, current[own], noise)
+        links, inverse, theta = inverse[size:, :size], inverse[size:, size:], theta[size:]
+        if strength != block.strength:
+            links, seen = links @ evidence.axes, max(strength, _SEEN_FALL * block.strength) * evidence.prior
+            pulls = links * ((seen - block.strength * evidence.prior) / (evidence.information + seen + 1e-300))
+            inverse -= pulls @ links.T
+            theta -= pulls @ evidence.scores
+        df, most = float(evidence.degrees_of_freedom(strength)), max(most, gain)
+        blocks.append(replace(block, strength=strength, df=df, noise=noise))
+        total -= size - df
+    return replace(problem.penalty, blocks=tuple(blocks)), total, most
+
+
+def _best(
+    problem: Problem,
+    block: QuadraticBlock,
+    evidence: Evidence,
+    directions: np.ndarray,
+    current: np.ndarray,
+    noise: float,
+) -> tuple[float, float]:
+    """One block's best strength, and its gain in log likelihood. `directions` turn estimates into parameters."""
+    strengths = evidence.strengths()
+    strengths = np.r_[strengths[strengths > _DEEPEST_FALL * block.strength], block.strength]
+    likelihoods = evidence.log_likelihood(strengths, noise)
+    if has_log_scale(problem):
+        moves = np.abs(evidence.estimates(strengths) @ directions.T - current).max(axis=1)
+        too_weak = strengths < min(noise / WIDEST_PRIOR**2, block.strength)
+        likelihoods[too_weak | (moves > max(_REACH, moves[-1]))] = -np.inf
+    gain = float(likelihoods.max() - likelihoods[-1])
+    return float(strengths[likelihoods.argmax()]) if gain > _TRIFLING else block.strength, gain

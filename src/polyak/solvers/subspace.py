@@ -39,8 +39,6 @@ class Subspace(NamedTuple):
             return cls._of_components(design.sample(size), metric) if enough else None
         few = design.sample(_FEW_ROWS)
         common = np.flatnonzero(few.extents()[0] >= _COMMON * few.size)
-        if shrunk := problem.penalty.shrunk:  # what stands before them is narrow, and has no ridge to steady it
-            common = np.arange(first) if (first := shrunk[0].parameters.start - 1) <= _MOST_COLUMNS else common
         if not 2 <= len(common) <= _MOST_COLUMNS:
             return None
         sample = design.sample(max(_FEWEST_ROWS, _ROWS_A_COLUMN * len(common)))

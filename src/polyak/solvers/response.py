@@ -1,0 +1,36 @@
+"""How an optimum moves when a force is applied to it: the inverse Hessian times that force, with no Hessian formed."""
+
+import numpy as np
+
+from polyak.objective.problem import Point, Problem
+from polyak.solvers.metric import Metric
+
+_NUDGE = 1e-10  # the share by which a nudge raises the objective: far above rounding, and yet a straight line
+_MOST_STEPS = 200
+
+
+def respond(
+    problem: Problem, point: Point, metric: Metric, force: np.ndarray, start: np.ndarray, tolerance: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Run conjugate gradients until the error's energy seems under `tolerance`. Return the answer and its residual.
+
+    Each product with the Hessian is the change of the gradient under a nudge, so it takes one ordinary pass.
+    """
+
+    def curved(direction: np.ndarray, energy: float) -> np.ndarray:
+        length = np.sqrt(_NUDGE * point.value / energy)
+        return (problem.evaluate(point.theta + length * direction).gradient - point.gradient) / length
+
+    answer, direction, energy = start, np.zeros(force.shape), np.inf
+    residual = force - curved(start, abs(float(np.vdot(force, start)))) if start.any() else force
+    for _ in range(_MOST_STEPS):
+        guess = metric.solve(residual)
+        energy, last = float(np.vdot(guess, residual)), energy
+        if not energy > tolerance:
+            break
+        direction = guess + energy / last * direction
+        product = curved(direction, energy)
+        if not (curvature := float(np.vdot(product, direction))) > 0:
+            break
+        answer, residual = answer + energy / curvature * direction, residual - energy / curvature * product
+    return answer, residual
