@@ -32,11 +32,11 @@ def choose_word_ridge(task: Task, monitor: Monitor) -> Penalty:
     others = unrestrained(problem)[1:] * (1 - words) * Columns(task.dataset.encoding).penalised(task.options.exempt)
     is_determined, dispersion = _examine(task) if others.any() and problem.loss.can_separate else (True, 0.0)
     prior = np.r_[0, others * units] * dispersion / (PRIOR_DEVIATION**2 * task.observations)
-    family = Family("l2", np.r_[0, words * units], prior)
+    family = Family("l2", np.r_[0, words * units], prior + problem.penalty.l2)  # which has the ridges of any re()
     strength, _ = search(problem, folds, family)
     task.notes.append("The ridge on the words of text() was chosen by cross-validation.")
     if is_determined:
-        return replace(family, floor=0.0).at(problem, strength).penalty
+        return replace(family, floor=problem.penalty.l2).at(problem, strength).penalty
     task.notes.append("The other columns have a weak prior, as the data may leave some with no finite value.")
     return family.at(problem, strength).penalty
 
@@ -48,6 +48,8 @@ def without_words(problem: Problem) -> Problem:
 def _examine(task: Task) -> tuple[bool, float]:
     """Fit the other columns alone. Say whether their optimum is known to be finite, and give the loss's dispersion."""
     narrow, monitor = without_words(task.problem), Monitor()
+    if narrow.penalty.shrunk:  # such a fit has seen to that already
+        return True, 1.0
     if narrow.free.size > MATRIX_LIMIT:
         return False, 1.0
     rank = find_rank(with_penalty(narrow, narrow.penalty), np.inf, may_replace=True)
