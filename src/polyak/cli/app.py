@@ -5,6 +5,7 @@ import click
 from polyak import __version__
 from polyak.cli.columns import columns
 from polyak.cli.demo import demo
+from polyak.cli.exporting import export
 from polyak.cli.fitting import fit, path
 from polyak.cli.predicting import predict, score
 from polyak.cli.reporting import plot, summary
@@ -18,7 +19,7 @@ class _InOrder(click.Group):
 
 
 app = _InOrder(
-    commands=[fit, path, columns, predict, score, summary, plot, demo, guarantee, constants, bound, plan, reproduce],
+    commands=[fit, path, columns, predict, score, export, summary, plot, demo, guarantee, constants, bound, plan, reproduce],
     help="Fit convex models to raw data of any size, with no learning rate to tune.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     epilog="New here? Try `polyak demo`.",

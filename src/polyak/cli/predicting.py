@@ -21,12 +21,11 @@ if TYPE_CHECKING:
     from polyak.features.dataset import Roles
     from polyak.model.model import Model
 
-_NEW_DATA: Flags = {
+OFFSETS: Flags = {
     "offset": Flag(str, "COLUMN|NUMBER", "The offset, if not the fit's column."),
     "exposure": Flag(str, "COLUMN|NUMBER", "The exposure, if not the fit's column."),
-    **flags_for("separator", "encoding", "header"),
-    **WHILE_READING,
 }
+_NEW_DATA: Flags = {**OFFSETS, **flags_for("separator", "encoding", "header"), **WHILE_READING}
 _PREDICT: Flags = {
     "output": Flag(Path, "FILE", "Write here, not to the screen: CSV, or Parquet if named .parquet.", OUTPUT),
     "keep": Flag(list[str], "COLUMNS", "Copy these columns of the input, such as an id, before the predictions."),

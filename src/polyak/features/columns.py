@@ -47,6 +47,7 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     date_format: str | None = None
     na_values: tuple[str, ...] | None = None  # the words for gaps, if they are not the usual ones
     lenient: bool = False  # text that is not a number counts as a gap
+    text: bool = False  # the fit's numbers came as text, such as 45%, which exported SQL must then read too
     clock: bool = False  # text such as 14:30:00 is a number of seconds
     typed: bool = False  # the source has nulls for its gaps, so "NA" is a level like any other
     declared: bool = False  # the levels are those of a categorical type, and are not tidied

@@ -172,6 +172,15 @@ class Model(Fitted):
         """Draw the coefficients with their intervals, or the foremost `limit` of them."""
         return plot_coefficients(Summary(self, level, limit, fold=False))
 
+    def to_sql(self, offset: Any = None, exposure: Any = None) -> str:
+        """Write `predict` as one SQL expression over the raw columns, or for softmax as one for each class.
+
+        `offset` and `exposure` are each a number or the name of a column, if not the fit's.
+        """
+        from polyak.model.sql.terms import to_sql
+
+        return to_sql(self, offset, exposure)
+
     def save(self, path: str | PathLike[str]) -> None:
         """Write a file that `polyak.load` reads. It replaces an existing one only once it is complete."""
         save(self, path)

@@ -1,0 +1,174 @@
+"""How SQL reads each raw column, and works out those that a formula derives."""
+
+import ast
+import re
+import string
+import unicodedata
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+
+from polyak.features.columns import BLANKS, GAP_WORDS, TRUTH, Column, Schema, sentinels
+from polyak.features.formula.arithmetic import Operation, Walk, is_same_level
+from polyak.features.formula.categories import AsCategory, Bins, DatePart
+from polyak.features.formula.expressions import Expression
+from polyak.features.formula.variables import Named, Variable
+from polyak.features.levels import GAP, tidy
+from polyak.features.numbers import UNDRESSED
+from polyak.model.sql import dates
+from polyak.model.sql.syntax import (
+    ONE,
+    ZERO,
+    Numeric,
+    all_of,
+    any_of,
+    as_text,
+    case,
+    guarded,
+    identifier,
+    is_among,
+    number,
+    real,
+    search,
+    text,
+)
+
+Speller = Callable[[str], str]  # gives the level for which a value of a category stands
+_ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # which is all that SQLite's LOWER does
+_OTHER_KEYS = {"true": "1", "false": "0", "(empty)": ""}  # SQLite has no booleans
+
+
+def numeric(variable: Variable, schema: Schema) -> Numeric:
+    """Read a column of numbers, booleans or dates, or work out arithmetic."""
+    if not isinstance(variable, Expression):
+        return _raw_numeric(schema[variable.name])
+    inputs = [schema[name] for name in variable.columns]
+    numbers = [_raw_numeric(column) for column in inputs if column.kind != "category"]
+    gaps = [*(own.is_gap for own in numbers), *(_is_gap(column) for column in inputs if column.kind == "category")]
+    value = _InSql(variable.label, schema).value(variable.tree)
+    is_defined = [] if isinstance(variable, DatePart) else [f"{value} IS NOT NULL"]  # SQLite's log of 0 is not
+    return Numeric(value, any_of(gaps), all_of([*(own.is_readable for own in numbers), *is_defined]))
+
+
+def choice(variable: Variable, schema: Schema, results: Mapping[str, str], spell: Speller) -> str:
+    """Give the result for a row's level of a category, or zero if it has none."""
+    at_gap, results = results.get(GAP, ZERO), {level: result for level, result in results.items() if level != GAP}
+    source = variable.arguments[0] if isinstance(variable, AsCategory | Bins) else variable
+    if isinstance(source, Named) and (column := schema[source.name]).kind == "category":
+        found = [search(key, own) for key, own in _by_key(column, results, spell).items()]
+        return case([(_is_gap(column), at_gap)], f"COALESCE({', '.join(found)}, {ZERO})" if found else ZERO)
+    if isinstance(variable, AsCategory) and schema[source.name].kind == "category":
+        return choice(source, schema, results | {GAP: at_gap}, spell)
+    x = numeric(source, schema)
+    if isinstance(variable, Bins):
+        *below, above = (results.get(level, ZERO) for level in variable.levels)
+        value = case(zip((f"{x.value} < {number(edge)}" for edge in variable.edges), below, strict=True), above)
+    else:
+        listed = enumerate(variable.levels, variable.first) if isinstance(variable, DatePart) else ()
+        numbers = {level: float(k) for k, level in listed} | TRUTH if variable.levels else TRUTH
+        branches = [(number(numbers[level] if level in numbers else float(level)), own) for level, own in results.items()]
+        value = case(branches, ZERO, of=x.value) if branches else ZERO
+    return guarded([x], value, at_gap)
+
+
+def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[str, dict[str, str]]:
+    """Sort the levels by what must be done to a value before it is compared with them. The strictest come first."""
+    exact = as_text(identifier(column.name))
+    trimmed = f"TRIM({exact})"
+    whole = case([(f"{trimmed} LIKE '%.%0'", f"RTRIM(RTRIM({trimmed}, '0'), '.')")], trimmed)  # 7.0 is 7
+    groups: dict[str, dict[str, str]] = {exact: {}, trimmed: {}, f"LOWER({trimmed})": {}, whole: {}}
+    as_written, as_trimmed, in_any_case, as_whole = groups.values()
+    for level, result in results.items():
+        if (plain := tidy(level)) != level:
+            as_written[level] = result
+        if level in _OTHER_KEYS and spell(other := _OTHER_KEYS[level]) in (level, other):
+            as_trimmed.setdefault(other, result)
+        if spell(plain) != level:
+            continue
+        if re.fullmatch("-?[0-9]+", plain):
+            as_whole[plain] = result
+        elif plain.lower() != plain.upper() and spell(plain.lower()) == spell(plain.upper()) == level:
+            cases = (plain, plain.upper(), plain.title(), plain.lower())
+            in_any_case |= {key.translate(_ASCII_LOWER): result for own in cases for key in _spellings(own)}
+        else:
+            as_trimmed |= dict.fromkeys(_spellings(plain), result)
+    return {key: own for key, own in groups.items() if own}
+
+
+def _spellings(level: str) -> Iterator[str]:
+    """An accent may be a character of its own, a line may end in two, and a timestamp may lack its microseconds."""
+    yield from (level, unicodedata.normalize("NFD", level), level.replace("\n", "\r\n"))
+    yield re.sub(r"(?<=\d\d:\d\d:\d\d)\.0{6}$", "", level)
+
+
+def _is_gap(column: Column) -> str:
+    name = identifier(column.name)
+    trimmed, tests = f"TRIM({as_text(name)})", [f"{name} IS NULL"]
+    if column.kind != "category":
+        tests.append(is_among(f"LOWER({trimmed})", BLANKS | {"-nan"}))
+    elif column.na_values is None and not column.typed:
+        tests.append(is_among(f"LOWER({trimmed})", GAP_WORDS))
+    if words := {*(column.na_values or ()), *[""] * (column.na_values is not None and not column.typed)}:
+        tests.append(is_among(trimmed, words))
+    return any_of(tests)
+
+
+def _raw_numeric(column: Column) -> Numeric:
+    name, is_gap = identifier(column.name), _is_gap(column)
+    written = f"TRIM({as_text(name)})"
+    if column.kind == "date":
+        value, is_readable = dates.days_since_1970(as_text(name), column)
+        return Numeric(value, is_gap, is_readable)
+    if column.kind == "boolean":
+        truths = ((text(word + end), number(x)) for word, x in TRUTH.items() for end in ("", ".0")[: 1 + word.isdigit()])
+        value = case(truths, of=f"LOWER({written})")
+        return Numeric(value, is_gap, f"{value} IS NOT NULL")
+    # SQLite casts any text to some number, so text must be seen to equal its number.
+    value, is_readable = real(name), f"{name} = {real(name)}"
+    if column.text or column.lenient:
+        value, is_readable = _dressed(column, written)
+    if column.clock and (column.text or not column.lenient):
+        is_clock = f"{written} LIKE '%:%'"
+        value, is_readable = case([(is_clock, dates.seconds(written))], value), case([(is_clock, "TRUE")], is_readable)
+    if column.lenient:
+        is_gap = any_of([is_gap, f"NOT {is_readable}"])
+    if numbers := sentinels(column.na_values or ()):
+        is_gap = case([(is_gap, "TRUE")], f"{value} IN ({', '.join(map(number, numbers))})")
+    return Numeric(value, is_gap, is_readable)
+
+
+def _dressed(column: Column, written: str) -> tuple[str, str]:
+    """Read text such as 45%, $1,200 or (3,5). Also return the test of whether it is a number."""
+    mark = column.decimal or "."
+    changes = [(old, new) for old, new in UNDRESSED[mark].items() if old != new and old.isprintable() and old != "+"]
+    changes.sort(key=lambda change: change[1])  # a point is removed before a comma becomes one
+    inner = f"TRIM({written}, {text('-' + ''.join(old for old, new in changes if not new and old not in ',.'))})"
+    kept = [(old, new) for old, new in changes if old in " '’,.%"]
+    size = reduce(lambda own, change: f"REPLACE({own}, {text(change[0])}, {text(change[1])})", kept, inner)
+    is_negative = f"LTRIM(LTRIM({written}, '$€£¥ '), '(−-') <> LTRIM({written}, '$€£¥ ') OR {written} LIKE '%-'"
+    value = f"({case([(is_negative, '-1')], '1')} * {real(size)})"
+    is_readable = all_of([f"LTRIM({size}, '0123456789.eE+-') = ''", f"LTRIM({size}, '.eE+-') <> ''"])
+    # Only the type tells a number's own point from one that groups thousands.
+    is_typed = f"LOWER(typeof({identifier(column.name)})) NOT IN ('text', 'varchar')"
+    return case([(is_typed, real(identifier(column.name)))], value), any_of([is_typed, is_readable])
+
+
+class _InSql(Walk[str]):
+    def constant(self, value: float) -> str:  # type: ignore[override]
+        return number(value)
+
+    def column(self, name: str) -> str:
+        return _raw_numeric(self.schema[name]).value
+
+    def has_level(self, name: str, level: str) -> str:
+        column = self.schema[name]
+
+        def spell(key: str) -> str:
+            return level if is_same_level(own := column.level(key), level, column) else own
+
+        return choice(Named(name), self.schema, {level: ONE}, spell)
+
+    def calendar(self, part: str, name: str) -> str:
+        return dates.calendar(part, self.column(name))
+
+    def apply(self, operation: Operation, node: ast.expr, *operands: str) -> str:
+        return operation.sql.format(*operands)
