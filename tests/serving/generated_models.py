@@ -11,8 +11,22 @@ import polars as pl
 import polyak
 from polyak.engine.losses import Logistic, Poisson, Softmax, Squared
 
-ODD = "o'dd \"name\"; --"
-LEVELS = ["male", "Écully", "it's", 'a "b"', "x'); DROP TABLE t; --", "AB", "ab", "7", "1.5", "two\nlines", "%", "\\", "NA"]
+ODD = 'o\'dd "name"; --'
+LEVELS = [
+    "male",
+    "Écully",
+    "it's",
+    'a "b"',
+    "x'); DROP TABLE t; --",
+    "AB",
+    "ab",
+    "7",
+    "1.5",
+    "two\nlines",
+    "%",
+    "\\",
+    "NA",
+]
 STRANGERS = ["MALE", " male ", "ÉCULLY", "E\u0301cully", "Ab", "7.0", " AB", "new", "", "null", "true"]
 SIMPLE = ["x", "z", "n", "share", "price", "flag", "t", "day", "g", "C(h)", "many", f"`{ODD}`"]
 TERMS = [
@@ -81,7 +95,11 @@ def awkward(seed, rows=60):
         "z": [1.0, 1e-9],
         "share": ["1", "-3%", "(4%)", "NA", " 12 % ", "", "1e-1"],
         "price": ["1.200", "€ 3", "5-", "−7,5", "n/a", "1 000,5"],
-        "t": [datetime.datetime(2024, 2, 29), datetime.datetime(2000, 12, 31, 23, 59, 59), datetime.datetime(1900, 3, 1)],
+        "t": [
+            datetime.datetime(2024, 2, 29),
+            datetime.datetime(2000, 12, 31, 23, 59, 59),
+            datetime.datetime(1900, 3, 1),
+        ],
         "day": ["01/02/2024", "2024-03-01", "31.12.2023", "2024-01-31T23:30:00-02:00", "2024-05-06 07:08Z", "NA"],
         "g": STRANGERS,
         "h": [9],

@@ -6,6 +6,7 @@ import os
 import queue
 import sys
 import threading
+from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -58,7 +59,7 @@ def test_a_model_of_a_matrix_passes_over_the_kept_columns(model):
 def test_a_kept_column_that_is_absent_is_named_and_nothing_is_written(model, capfd):
     assert run(["predict", "m", "t.csv", "--keep", "idd", "-o", "out.parquet"]) == 2
     assert "no column 'idd' (listed under --keep); did you mean 'id'?" in capfd.readouterr().err
-    assert sorted(os.listdir()) == ["m", "t.csv"]
+    assert sorted(path.name for path in Path().iterdir()) == ["m", "t.csv"]
 
 
 class Lines(io.RawIOBase):
@@ -74,7 +75,7 @@ class Lines(io.RawIOBase):
 @pytest.mark.parametrize("form", ["csv", "json"])
 def test_a_pipe_is_answered_row_by_row(model, monkeypatch, form):
     rows, (inlet, outlet), answers = TABLE[:4]["x", "shop"], os.pipe(), Lines()
-    with open(inlet) as stdin, open(outlet, "wb", 0) as pipe:
+    with os.fdopen(inlet) as stdin, os.fdopen(outlet, "wb", 0) as pipe:
         monkeypatch.setattr(sys, "stdin", stdin)
         monkeypatch.setattr(sys, "stdout", answers)
         monkeypatch.setattr("signal.siginterrupt", lambda *_: None)

@@ -19,7 +19,22 @@ class _InOrder(click.Group):
 
 
 app = _InOrder(
-    commands=[fit, path, columns, predict, score, export, summary, plot, demo, guarantee, constants, bound, plan, reproduce],
+    commands=[
+        fit,
+        path,
+        columns,
+        predict,
+        score,
+        export,
+        summary,
+        plot,
+        demo,
+        guarantee,
+        constants,
+        bound,
+        plan,
+        reproduce,
+    ],
     help="Fit convex models to raw data of any size, with no learning rate to tune.",
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
     epilog="New here? Try `polyak demo`.",

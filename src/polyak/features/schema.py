@@ -211,6 +211,8 @@ class SchemaReader:
             declared = clues.has(Sign.DECLARED) and (known.declared if known else roles.hash_bits is None)
             return structs.replace(column, typed=typed, declared=declared)
         others = shown if clues.has(Sign.TEXT, Sign.PARSED) else set()  # typed values follow no convention
+        if column.kind == "number" and not known and clues.has(Sign.TEXT) and (clues.has(Sign.AMOUNT) or clock):
+            column = structs.replace(column, text=True)
         if column.kind == "number" and column.decimal is None:
             is_plain = clues.has(Sign.DOUBTFUL_POINT) and not clues.has(Sign.DOUBTFUL_COMMA, Sign.COMMA)
             found = _followed(MARKS, clues.signs, others) or ("." if is_plain else None)

@@ -65,7 +65,9 @@ def choice(variable: Variable, schema: Schema, results: Mapping[str, str], spell
     else:
         listed = enumerate(variable.levels, variable.first) if isinstance(variable, DatePart) else ()
         numbers = {level: float(k) for k, level in listed} | TRUTH if variable.levels else TRUTH
-        branches = [(number(numbers[level] if level in numbers else float(level)), own) for level, own in results.items()]
+        branches = [
+            (number(numbers[level] if level in numbers else float(level)), own) for level, own in results.items()
+        ]
         value = case(branches, ZERO, of=x.value) if branches else ZERO
     return guarded([x], value, at_gap)
 
@@ -95,9 +97,11 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
 
 
 def _spellings(level: str) -> Iterator[str]:
-    """An accent may be a character of its own, a line may end in two, and a timestamp may lack its microseconds."""
+    """A database may write an accent, the end of a line, a timestamp or a long fraction in its own way."""
     yield from (level, unicodedata.normalize("NFD", level), level.replace("\n", "\r\n"))
     yield re.sub(r"(?<=\d\d:\d\d:\d\d)\.0{6}$", "", level)
+    if re.fullmatch(r"-?[0-9]+(\.[0-9]{15,}|\.0000[0-9]+|(\.[0-9]+)?e[-+][0-9]+)", level):
+        yield from (repr(float(level)), re.sub(r"^(-?\d)e", r"\1.0e", f"{float(level):.15g}"))
 
 
 def _is_gap(column: Column) -> str:
@@ -119,12 +123,14 @@ def _raw_numeric(column: Column) -> Numeric:
         value, is_readable = dates.days_since_1970(as_text(name), column)
         return Numeric(value, is_gap, is_readable)
     if column.kind == "boolean":
-        truths = ((text(word + end), number(x)) for word, x in TRUTH.items() for end in ("", ".0")[: 1 + word.isdigit()])
+        truths = (
+            (text(word + end), number(x)) for word, x in TRUTH.items() for end in ("", ".0")[: 1 + word.isdigit()]
+        )
         value = case(truths, of=f"LOWER({written})")
         return Numeric(value, is_gap, f"{value} IS NOT NULL")
     # SQLite casts any text to some number, so text must be seen to equal its number.
     value, is_readable = real(name), f"{name} = {real(name)}"
-    if column.text or column.lenient:
+    if column.text or column.lenient or column.decimal == ",":
         value, is_readable = _dressed(column, written)
     if column.clock and (column.text or not column.lenient):
         is_clock = f"{written} LIKE '%:%'"
@@ -139,15 +145,15 @@ def _raw_numeric(column: Column) -> Numeric:
 def _dressed(column: Column, written: str) -> tuple[str, str]:
     """Read text such as 45%, $1,200 or (3,5). Also return the test of whether it is a number."""
     mark = column.decimal or "."
-    changes = [(old, new) for old, new in UNDRESSED[mark].items() if old != new and old.isprintable() and old != "+"]
-    changes.sort(key=lambda change: change[1])  # a point is removed before a comma becomes one
-    inner = f"TRIM({written}, {text('-' + ''.join(old for old, new in changes if not new and old not in ',.'))})"
-    kept = [(old, new) for old, new in changes if old in " '’,.%"]
-    size = reduce(lambda own, change: f"REPLACE({own}, {text(change[0])}, {text(change[1])})", kept, inner)
-    is_negative = f"LTRIM(LTRIM({written}, '$€£¥ '), '(−-') <> LTRIM({written}, '$€£¥ ') OR {written} LIKE '%-'"
-    value = f"({case([(is_negative, '-1')], '1')} * {real(size)})"
+    inner = f"TRIM({written}, '$€£¥()+−- ')"
+    changes = sorted((new, old) for old, new in UNDRESSED[mark].items() if old in " '’,.%" and old != new)
+    size = reduce(lambda own, change: f"REPLACE({own}, {text(change[1])}, {text(change[0])})", changes, inner)
+    is_negative = f"SUBSTR(LTRIM({written}, '$€£¥ '), 1, 1) IN ('(', '−', '-') OR {written} LIKE '%-'"
+    value = f"({real(size)} * {case([(is_negative, '-1')], '1')})"
     is_readable = all_of([f"LTRIM({size}, '0123456789.eE+-') = ''", f"LTRIM({size}, '.eE+-') <> ''"])
-    # Only the type tells a number's own point from one that groups thousands.
+    if mark == "." and not column.lenient:
+        return value, is_readable
+    # Only the type tells a number's own point from one that groups thousands, and a boolean from a stray word.
     is_typed = f"LOWER(typeof({identifier(column.name)})) NOT IN ('text', 'varchar')"
     return case([(is_typed, real(identifier(column.name)))], value), any_of([is_typed, is_readable])
 

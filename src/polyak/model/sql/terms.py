@@ -22,7 +22,7 @@ from polyak.model.fitted import Fitted
 from polyak.model.prediction import as_fitted
 from polyak.model.serving import link_of
 from polyak.model.sql.columns import choice, numeric
-from polyak.model.sql.syntax import ONE, ZERO, Numeric, case, guarded, identifier, number, total
+from polyak.model.sql.syntax import ONE, ZERO, case, guarded, identifier, number, total
 
 _MOST_COEFFICIENTS = 200_000  # some tens of megabytes of SQL, which already take a database a minute to plan
 _NEXT_TERM = "\n  + "
@@ -100,7 +100,9 @@ class _Terms:
         if not factors:
             return self._along(curves, table)
         factor = factors[0]
-        results = {level: self._looked_up(factors[1:], curves, own) for level, own in zip(factor.levels, table, strict=True)}
+        results = {
+            level: self._looked_up(factors[1:], curves, own) for level, own in zip(factor.levels, table, strict=True)
+        }
         if not (isinstance(factor, Pair) and factor.pooled):
             return self._cells(factor.parts, results)
         at_reference = total([self._cells([part], {part.levels[0]: ONE}) for part in factor.parts])
@@ -165,4 +167,6 @@ def _as_table(model: Fitted) -> TableEncoding:
     if model.encoding.width > _MOST_COEFFICIENTS:
         raise InputError(f"`to_sql` cannot write a matrix of over {_MOST_COEFFICIENTS:,} columns")
     names = model.encoding.names()
-    return TableEncoding(tuple(Column(name, "number") for name in names), tuple(Number(name, math.nan) for name in names))
+    return TableEncoding(
+        tuple(Column(name, "number") for name in names), tuple(Number(name, math.nan) for name in names)
+    )
