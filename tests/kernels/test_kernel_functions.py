@@ -9,7 +9,7 @@ from sklearn.gaussian_process import kernels as peer
 from sklearn.metrics import pairwise
 
 import polyak
-from polyak.api.kernel.evidence import _evidence
+from polyak.api.kernel.criteria import LEAVE_ONE_OUT, LIKELIHOOD, judge
 from polyak.features.kernels.basis import Fourier, random_features
 from polyak.features.kernels.products import Device, Products
 from polyak.kernels import RBF, Custom, Laplacian, Linear, Matern, Polynomial
@@ -81,14 +81,25 @@ def test_asking_for_a_missing_gpu_is_a_clear_error():
 
 
 @pytest.mark.parametrize("kernel", [RBF(), Laplacian(), Matern()])
-def test_the_marginal_likelihoods_derivatives_match_differences(kernel):
+@pytest.mark.parametrize("criterion", [LIKELIHOOD, LEAVE_ONE_OUT], ids=lambda criterion: criterion.name)
+def test_a_criterions_derivatives_match_differences(criterion, kernel):
     targets, weights, step = B[:, :2], np.exp(B[:, 2] / 3), 1e-5
 
     def score(logs):
-        return _evidence(kernel, A / np.exp(logs[1:]), targets, weights, logs[0] - 1)
+        found, *derivatives = judge(criterion, kernel, A / np.exp(logs[1:]), targets, weights, logs[0] - 1)
+        return found.value, *derivatives
 
     differences = [(score(step * unit)[0] - score(-step * unit)[0]) / (2 * step) for unit in np.eye(4)]
     np.testing.assert_allclose(np.r_[score(np.zeros(4))[1:]], differences, rtol=1e-3)
+
+
+def test_the_leave_one_out_error_is_that_of_refitting():
+    from sklearn.kernel_ridge import KernelRidge
+    from sklearn.model_selection import LeaveOneOut, cross_val_predict
+
+    predicted = cross_val_predict(KernelRidge(alpha=0.3, kernel="rbf", gamma=0.5), A, B[:, 0], cv=LeaveOneOut())
+    score, *_ = judge(LEAVE_ONE_OUT, RBF(), A, B[:, :1], np.ones(len(A)), np.log(0.3))
+    assert score.variance == pytest.approx(np.mean((predicted - B[:, 0]) ** 2))
 
 
 @pytest.mark.parametrize(

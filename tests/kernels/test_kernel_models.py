@@ -174,3 +174,33 @@ def test_a_stream_of_single_rows_needs_a_bandwidth():
     for i in range(500):
         learner.update(x[i : i + 1], y[i : i + 1])
     assert learner.model.score(*new)["accuracy"] > 0.8
+
+
+def test_many_classes_keep_every_column_that_tells_them_apart():
+    rng = np.random.default_rng(0)
+    centres, y = rng.normal(size=(12, 8)), rng.integers(12, size=2400)
+    X = np.round(2 * centres[y] + 0.9 * rng.normal(size=(len(y), 8)))  # whole numbers, so that neighbours share values
+    model = polyak.fit(X[:1600], y[:1600], loss="softmax", kernel="rbf")
+    nearest_centre = np.linalg.norm(X[1600:, None] - 2 * centres, axis=2).argmin(axis=1)  # Bayes's rule, near enough
+    assert model.score(X[1600:], y[1600:])["accuracy"] > np.mean(nearest_centre == y[1600:]) - 0.015
+
+
+def test_outlying_rows_get_no_wild_predictions(tmp_path):
+    rng = np.random.default_rng(0)
+    size = np.exp(1.2 * rng.normal(size=(900, 2)))
+    price = 5 + np.log1p(size).prod(axis=1) * np.exp(0.03 * rng.normal(size=900))
+    model = polyak.fit(size[:600], price[:600], kernel="rbf")
+    assert np.median(np.abs(model.predict(size[600:]) / price[600:] - 1)) < 0.01
+    far = np.r_[size[600:] * [30, 1], size[600:] * [1, -3]]
+    predicted = model.predict(far)
+    assert price[:600].min() <= predicted.min() and predicted.max() <= price[:600].max()
+    model.save(tmp_path / "prices.polyak")
+    np.testing.assert_array_equal(polyak.load(tmp_path / "prices.polyak").predict(far), predicted)
+
+
+def test_a_faint_ridge_on_noisy_classes_still_converges():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1600, 8))
+    y = np.digitize(X[:, 0] + rng.normal(size=len(X)), [-4, -2, -0.5, 1, 3])
+    model = polyak.fit(X, y, loss="softmax", kernel=RBF(3.0), l2=1e-3 / len(y))
+    assert model.converged and model.objective < polyak.fit(X, y, loss="softmax").objective

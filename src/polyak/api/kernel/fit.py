@@ -6,7 +6,7 @@ import numpy as np
 
 from polyak.api.assemble import assemble
 from polyak.api.kernel.sizes import Sizes, choose_sizes, require_memory
-from polyak.api.kernel.tuning import COMPONENTS, Tuned, choose_l2, tune
+from polyak.api.kernel.tuning import COMPONENTS, Tuned, choose_l2, margin_limits, tune
 from polyak.api.options import Options, is_auto
 from polyak.api.progress import Progress
 from polyak.api.solving import new_monitor, with_huber_scale
@@ -80,7 +80,8 @@ def fit_kernel(task: Task, progress: Progress) -> Model:
     shape = "every row can be a centre" if sizes.functions is None else "the basis is fixed"
     solution.plan = [f"{solution.method}, because {'it was asked for' if method else shape}."]
 
-    dataset = replace(task.dataset, encoding=KernelEncoding(encoding, kernel, coordinates, vectors, single))
+    expansion = KernelEncoding(encoding, kernel, coordinates, vectors, single, margin_limits(tuned, problem))
+    dataset = replace(task.dataset, encoding=expansion)
     free = np.ones(solution.theta.shape, bool)
     free[:, 0] = problem.design.has_intercept
     problem = replace(problem, penalty=Penalty.of(len(vectors), l2), free=free)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from polyak.api.folds import Folds
-from polyak.api.kernel.evidence import BLOCK, learn_lengths, working_response
+from polyak.api.kernel.lengths import BLOCK, criterion_for, learn_lengths, typical_curvature
 from polyak.api.kernel.sizes import Sizes, require_memory
 from polyak.api.sample import Spread
 from polyak.api.search import Family, search
@@ -25,13 +25,14 @@ _ENOUGH_VARIANCE = 0.9
 _WORTH_PROJECTING = 1e11  # multiplications in a pass
 _MOST_GROUPS, _MOST_COLUMNS = 100, 1000  # for each column to get a length of its own
 _POOL_ROWS, _POOL_VALUES = 30_000, 3_000_000
+_LEAST_LABEL_NOISE = 0.02  # with less, classes that can be separated take longer to fit and are predicted no better
 
 
 @dataclass
 class Tuned:
     kernel: Kernel
     coordinates: Coordinates
-    noise: float | None = None  # from the marginal likelihood, if the bandwidth was learnt
+    noise: float | None = None  # over the signal, if the bandwidth was learnt
     notes: list[str] = field(default_factory=list)
 
 
@@ -68,12 +69,14 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
         resolvable = min(pool_size, max(3 * (sizes.functions or pool_size), 500))
         pool = _without_copies(problem, problem.design.sample(resolvable).block)
         groups = groups if tuned.coordinates.axes is None else None
-        found = learn_lengths(kernel, tuned.coordinates.points(pool), *working_response(problem, pool), groups, rng)
+        if groups is not None:
+            tuned.coordinates = tuned.coordinates.with_tails_drawn_in(pool)
+        found = learn_lengths(kernel, problem, pool, tuned.coordinates.points(pool), groups, rng)
         bandwidth, tuned.noise = found.bandwidth, found.noise
         if groups is not None:
             tuned.coordinates = tuned.coordinates.stretched(found.columns)
         what = "bandwidth was" if groups is None else "bandwidth and each column's length were"
-        tuned.notes.append(f"The kernel's {what} chosen by marginal likelihood.")
+        tuned.notes.append(f"The kernel's {what} chosen by {criterion_for(problem).name}.")
     elif bandwidth == "auto":
         bandwidth = (
             float(np.sqrt(np.mean(tuned.coordinates.points(problem.design.sample(pool_size).block) ** 2, axis=0).sum()))
@@ -86,8 +89,9 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
 
 def choose_l2(tuned: Tuned, problem: Problem) -> tuple[float, str]:
     """The penalty, and how it was chosen. What carries over from a sample is l2·Σv, the prior's precision."""
-    if tuned.noise is not None and problem.loss.quadratic:
-        return tuned.noise / problem.design.size, "marginal likelihood"
+    if tuned.noise is not None and not problem.loss.kinked:
+        noise = max(tuned.noise, _LEAST_LABEL_NOISE * problem.loss.classifies)
+        return noise * typical_curvature(problem) / problem.design.size, criterion_for(problem).name
     count, size = (400, 20_000) if problem.outputs == 1 else (max(50, 2500 // problem.outputs), 6000)
     basis = nystrom(tuned.kernel, tuned.coordinates.points(problem.design.sample(count).block))
     products, sample = Products(tuned.kernel), problem.design.sample(size).block
@@ -104,6 +108,24 @@ def choose_l2(tuned: Tuned, problem: Problem) -> tuple[float, str]:
     return l2 * sample.size / problem.design.size, "cross-validation"
 
 
+def margin_limits(tuned: Tuned, problem: Problem) -> np.ndarray | None:
+    """Return the least and greatest margin that the targets call for, offsets apart, if the kernel was learnt.
+
+    A learnt kernel can be so smooth that it extrapolates like a polynomial. No row that was seen loses by the limits.
+    """
+    loss = problem.loss
+    if tuned.noise is None or loss.classifies:
+        return None
+
+    def extremes(block: Block) -> list[float]:
+        with np.errstate(divide="ignore"):
+            best = (np.log(block.y) if loss.log_link else block.y) - (block.offsets if len(block.offsets) else 0)
+        return [best.min(), best.max()] if block.size else []
+
+    found = problem.design.source.reduce(extremes)
+    return np.nan_to_num([min(found), max(found)])
+
+
 def _groups(encoding: Encoding) -> np.ndarray | None:
     """Which columns share a length, as a category's levels do; None if there are too many to learn."""
     starts = np.ones(encoding.width, bool)
@@ -115,7 +137,7 @@ def _groups(encoding: Encoding) -> np.ndarray | None:
 def _score(kernel: Kernel, problem: Problem, few: Block, coordinates: Coordinates) -> float:
     assert isinstance(kernel, Radial)
     rng = np.random.default_rng(problem.seed)
-    return learn_lengths(kernel, coordinates.embedded(few), *working_response(problem, few), None, rng).score
+    return learn_lengths(kernel, problem, few, coordinates.embedded(few), None, rng).score
 
 
 def _project(tuned: Tuned, problem: Problem, sizes: Sizes, rng: np.random.Generator) -> None:

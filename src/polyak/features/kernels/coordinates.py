@@ -14,15 +14,21 @@ from polyak.io.arrays import check_finite
 from polyak.io.block import Block
 
 _CHUNK_VALUES = 1 << 19
+# In mean absolute deviations from the median: a distance that a normal column does not reach, and where to bend.
+_OUTLYING, _KNEE = 8, 1
 
 
 @dataclass(frozen=True, eq=False)
 class Coordinates:
-    """A row x becomes the point ((x − shift)/lengths)·axes. The lengths include the bandwidth."""
+    """A row x becomes the point ((x − shift)/lengths)·axes. The lengths include the bandwidth.
+
+    A column with a knee c > 0 has c·asinh((x − shift)/c) in place of x − shift, which is logarithmic in the tails.
+    """
 
     shift: np.ndarray
     lengths: np.ndarray
     axes: np.ndarray | None = None  # orthonormal columns
+    knees: np.ndarray | None = None  # never with axes
 
     @property
     def width(self) -> int:
@@ -43,6 +49,9 @@ class Coordinates:
             with np.errstate(all="ignore"):
                 if onto is None:
                     np.subtract(x if isinstance(x, np.ndarray) else x.toarray(), origin, out=points)
+                    if self.knees is not None:
+                        bent = self.knees > 0
+                        points[:, bent] = self.knees[bent] * np.arcsinh(points[:, bent] / self.knees[bent])
                     points /= self.lengths
                 else:
                     np.subtract(x @ onto, origin, out=points)
@@ -52,6 +61,22 @@ class Coordinates:
 
         list(in_parallel(fill, range(0, block.size, step)))
         return out
+
+    def with_tails_drawn_in(self, sample: Block) -> "Coordinates":
+        """Return standard coordinates in which the columns that have outlying values in the sample have a knee.
+
+        An outlier would otherwise set its column's length, and a polynomial trend would run wild on the way to it.
+        """
+        x = self.points(sample) * self.lengths
+        middle = np.median(x, axis=0)
+        distances = np.abs(x - middle)
+        typical, farthest = distances.mean(axis=0), distances.max(axis=0)
+        bent = (farthest > _OUTLYING * typical) & (distances * (farthest - distances)).any(axis=0)  # not a flag
+        if not bent.any():
+            return self
+        knees = np.where(bent, _KNEE * typical, 0)
+        unscaled = Coordinates(self.shift + bent * middle, np.ones(len(knees)), None, knees)
+        return unscaled.stretched(np.where(bent, unscaled.points(sample).std(axis=0), self.lengths))
 
     def projected(self, sample: Block, count: int, rng: np.random.Generator) -> tuple["Coordinates", float]:
         """These coordinates on the sample's leading principal components, and the share of its variance they keep."""

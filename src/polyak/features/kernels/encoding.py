@@ -27,6 +27,7 @@ class KernelEncoding(Expansion):
     coordinates: Coordinates
     vectors: np.ndarray  # a point for each centre, or frequencies and a phase for each random feature
     single: bool = False  # whether the fit used float32, as predictions then do
+    limits: np.ndarray | None = None  # the least and greatest margin, before the offset
 
     @property
     def width(self) -> int:  # type: ignore[override]
@@ -52,7 +53,10 @@ class KernelEncoding(Expansion):
             for part in split(block, self.coordinates.width):
                 z[done : done + part.size] = self._products.times(self._left(part), self._right, theta[:, 1:].T)
                 done += part.size
-        return z + theta[:, 0] + (block.offsets[:, None] if len(block.offsets) else 0)
+        z += theta[:, 0]
+        if self.limits is not None:
+            np.clip(z, *self.limits, out=z)
+        return z + (block.offsets[:, None] if len(block.offsets) else 0)
 
     def to_state(self) -> dict[str, Any]:
         if type(self.kernel) is not KERNELS.get(self.kernel.name):
@@ -65,6 +69,7 @@ class KernelEncoding(Expansion):
             "settings": settings,
             "single": self.single,
             "vectors": self.vectors,
+            "limits": self.limits,
             **vars(self.coordinates),
         }
 
@@ -90,15 +95,16 @@ def restore_kernel(state: Any) -> KernelEncoding:
             raise ValueError("it holds another kernel")
         inner, kernel = restore_encoding(state["inner"]), KERNELS[state["name"]](**state["settings"])
         shift, lengths = (_array(state, name, (inner.width,)) for name in ("shift", "lengths"))
-        axes = None if state["axes"] is None else _array(state, "axes", (inner.width, None))
-        coordinates = Coordinates(shift, lengths, axes)
+        optional = {"axes": (inner.width, None), "knees": (inner.width,), "limits": (2,)}
+        axes, knees, limits = (None if state[key] is None else _array(state, key, optional[key]) for key in optional)
+        coordinates = Coordinates(shift, lengths, axes, knees)
         vectors = _array(state, "vectors", (kernel.features, coordinates.width + bool(kernel.features)))
         if not (len(vectors) and (lengths > 0).all() and isinstance(state["single"], bool)):
             raise ValueError("its centres, lengths or precision are impossible")
     except (KeyError, TypeError, ValueError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"the description of the model's kernel is damaged: {reason}") from None
-    return KernelEncoding(inner, kernel, coordinates, vectors, state["single"])
+    return KernelEncoding(inner, kernel, coordinates, vectors, state["single"], limits)
 
 
 def _array(state: Any, name: str, shape: tuple[int | None, ...]) -> np.ndarray:

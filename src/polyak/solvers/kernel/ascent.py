@@ -30,6 +30,10 @@ _DOUBT = 0.1  # the least share of the gap that is kept when averaging has lower
 _BATCH_GAP, _WHOLE_GAP = 0.02, 1e-3  # what a solve may leave: of a batch's gap, or of the allowance if it has every row
 _FOCUS = 0.75  # the power of its gap that gives a row's chance; under 1, so that no row is starved
 
+# Under a faint ridge a batch of labels is fitted by a function that is wild on other rows. So C starts no higher than
+# the first of these, and grows by the second in each pass.
+_EASY, _EASING = 300, 4
+
 
 def ascend(
     problem: Problem, points: np.ndarray, products: Products, l2: float, batch: int, monitor: Monitor
@@ -81,6 +85,8 @@ class _BatchAscent(Solver):
             return float(weights @ terms[VALUE, 0]) / problem.design.weight + penalty, penalty
 
         unsolved, recent, record, record_at = np.zeros(size), np.zeros(size), np.inf, 0.0
+        eases = loss.classifies and batch < size
+        easy = _EASY / (np.mean(weights) * kernel.diagonal(points[:batch]).mean() or 1.0) if eases else C
         while True:
             gaps = weights * np.maximum(terms[VALUE, 0] + conjugates - (slopes * terms[MARGIN]).sum(axis=0), 0)
             gaps += unsolved
@@ -106,16 +112,18 @@ class _BatchAscent(Solver):
             gram = exact.matrix(exact.left(points[picks]), right)
             gram += constant
             pull = constant * a[:-1].sum(axis=0)
-            enough = (
-                _BATCH_GAP * gaps[picks].sum()
+            enough = (  # a looser solve than the best gap so far could undo it
+                _BATCH_GAP * min(gaps[picks].sum(), record * problem.design.weight)
                 if batch < size
                 else _WHOLE_GAP * monitor.goal.allowance(value) * problem.design.weight
             )
-            solved, margins, left_over = solve_batch(loss, part, gram, C, a[picks], z[picks] + pull, enough)
-            unsolved[picks] = left_over / batch
+            # A solve under a stronger ridge gives a dual point of this problem too, once its slopes are scaled down.
+            share, easy = min(1.0, easy / C), min(C, easy * _EASING ** (batch / size))
+            solved, margins, left_over = solve_batch(loss, part, gram, share * C, a[picks], z[picks] + pull, enough)
+            unsolved[picks] = share * left_over / batch
             reached = block_terms(loss, part, margins)
-            slopes[:, picks] = reached[SLOPE]
-            conjugates[picks] = (reached[SLOPE] * reached[MARGIN]).sum(axis=0) - reached[VALUE, 0]
+            slopes[:, picks] = share * reached[SLOPE]
+            conjugates[picks] = share * ((reached[SLOPE] * reached[MARGIN]).sum(axis=0) - reached[VALUE, 0])
 
             change = solved - a[picks]
             shift = pull + constant * change.sum(axis=0)

@@ -48,6 +48,8 @@ def solve_batch(
         if not decrement > 2 * enough * (step > 0) or step == _MOST_STEPS:
             break
         memory = 0.0 if last is None else max(0.0, (decrement - np.vdot(newton, last[0])) / last[1])
+        if memory * np.sum(direction * gradient) > decrement / 2:  # the last line was left far from its bottom
+            memory = 0.0
         direction, last = memory * direction - newton, (gradient, decrement)
         move = gram @ direction
         penalty = np.array([0, np.vdot(a, move), np.vdot(direction, move)]) / C

@@ -1,0 +1,110 @@
+"""Choose a kernel's length scales and noise by stochastic gradient descent on a criterion of `criteria.py`.
+
+Each step sees a fresh block of rows, so the cost does not grow with the data. A block is the neighbourhood of one
+row, and a few rows from anywhere. The neighbours are as close together as the fit will find them, which lets the
+lengths shrink as the data grows.
+"""
+
+from collections import deque
+from typing import NamedTuple
+
+import numpy as np
+
+from polyak.api.kernel.criteria import LEAVE_ONE_OUT, LIKELIHOOD, Criterion, judge
+from polyak.engine.loss import CURVATURE, SLOPE
+from polyak.features.kernels.functions import Laplacian, Radial
+from polyak.io.block import Block
+from polyak.objective.problem import Problem
+from polyak.solvers.kernel.batch import block_terms
+
+BLOCK = 384
+_SCATTERED = 48  # rows of a block that are drawn from anywhere
+_POOLED = 6  # earlier blocks whose variance counts; older ones were for other lengths
+_RATE = 0.3  # the first steps' size, in logarithms of a length
+_NOISE_RANGE = np.log([1e-7, 1e3])
+_LENGTH_RANGE = 5.0
+
+
+class Lengths(NamedTuple):
+    bandwidth: float
+    columns: np.ndarray  # each column's length, as a multiple of the bandwidth
+    noise: float  # the noise's variance over the signal's, for a row of mean weight
+    score: float  # the criterion, which is better when lower
+
+
+def criterion_for(problem: Problem) -> Criterion:
+    return LEAVE_ONE_OUT if problem.loss.classifies else LIKELIHOOD
+
+
+def learn_lengths(
+    kernel: Radial,
+    problem: Problem,
+    pool: Block,
+    points: np.ndarray,
+    groups: np.ndarray | None,
+    rng: np.random.Generator,
+) -> Lengths:
+    """Learn from the pool's rows, placed at `points`. Columns of one group share a length; with no groups, all do."""
+    (size, width), criterion = points.shape, criterion_for(problem)
+    targets, weights = _working_response(problem, pool)
+    radius = float(np.sqrt(points.var(axis=0).sum())) or 1.0
+    if not targets.any():
+        return Lengths(radius, np.ones(width), 1.0, 0.0)
+    members = np.zeros((width, 0)) if groups is None else np.eye(groups.max() + 1)[groups]
+    logs = np.r_[np.log(0.1), np.zeros(1 + members.shape[1])]  # noise, bandwidth, then each group's length
+    steps = 24 if groups is None else 100
+    drift, power, mean, value = np.zeros(len(logs)), np.zeros(len(logs)), np.zeros(len(logs)), 0.0
+    variances = deque[float](maxlen=_POOLED if size > BLOCK else 0)
+    # Blocks form around rows far from the mean target, or those of a rare class would hardly ever be seen.
+    squares, interest = points * points, np.linalg.norm(targets, axis=1)
+    anchors = points[rng.choice(size, steps, p=interest / interest.sum())]
+    for step in range(steps):
+        lengths = radius * np.exp(logs[1] + members @ logs[2:])
+        rows = _draw(points, squares, anchors[step], lengths**-2, rng) if size > BLOCK else slice(None)
+        # A smooth kernel can settle for calling fine detail noise. A rough one sees the detail from any start.
+        shape = Laplacian() if groups is not None and step < steps // 2 else kernel
+        gradient = np.r_[0, 0, logs[2:] / (criterion.spread**2 * min(size, 10 * BLOCK))]
+        judged = judge(criterion, shape, points[rows] / lengths, targets[rows], weights[rows], logs[0], variances)
+        if judged is None:
+            gradient[0] = -1
+        elif np.ptp(targets[rows], axis=0).any():  # or else the block has nothing to teach
+            score, by_noise, by_length = judged
+            gradient += np.r_[by_noise, by_length.sum(), by_length @ members]
+            variances.append(score.variance)
+            value += score.value / (steps // 3) * (step >= steps - steps // 3)
+        # Adam's steps, as the gradients' sizes differ widely; then the mean of the last third of the iterates.
+        drift, power = 0.7 * drift + 0.3 * gradient, 0.9 * power + 0.1 * gradient**2
+        direction = drift / (1 - 0.7 ** (step + 1)) / (np.sqrt(power / (1 - 0.9 ** (step + 1))) + 1e-12)
+        logs -= _RATE * (1 - 0.7 * step / steps) * direction * np.r_[2, np.ones(len(logs) - 1)]
+        logs = np.r_[np.clip(logs[0], *_NOISE_RANGE), np.clip(logs[1:], -_LENGTH_RANGE, _LENGTH_RANGE)]
+        if step >= steps - steps // 3:
+            mean += logs / (steps // 3)
+    return Lengths(radius * float(np.exp(mean[1])), np.exp(members @ mean[2:]), float(np.exp(mean[0])), value)
+
+
+def typical_curvature(problem: Problem) -> float:
+    """Return the factor that turns a ridge for the working response into one for the loss itself."""
+    block = problem.design.sample(10 * BLOCK).block
+    by_output = np.average(_null_terms(problem, block)[CURVATURE], axis=1, weights=block.full_weights())
+    return float(by_output @ by_output / by_output.sum()) if by_output.any() else 1.0  # rare classes count for little
+
+
+def _working_response(problem: Problem, block: Block) -> tuple[np.ndarray, np.ndarray]:
+    """Targets [row, output] and weights of mean 1 for the least squares problem that approximates the loss."""
+    terms = _null_terms(problem, block)
+    # Only under a log link does the curvature say how much a row tells, as with exposures.
+    told = terms[CURVATURE, 0] if problem.loss.log_link and problem.loss.unit_dispersion else 1.0
+    weights, targets = block.full_weights() * told, (-terms[SLOPE] / told).T
+    return targets - np.average(targets, axis=0, weights=weights), weights / weights.mean()
+
+
+def _null_terms(problem: Problem, block: Block) -> np.ndarray:
+    return block_terms(problem.loss, block, np.tile(problem.start()[:, 0], (block.size, 1)))
+
+
+def _draw(
+    points: np.ndarray, squares: np.ndarray, anchor: np.ndarray, metric: np.ndarray, rng: np.random.Generator
+) -> np.ndarray:
+    distances = squares @ metric - points @ (2 * anchor * metric)
+    distances[rng.choice(len(points), _SCATTERED, replace=False)] = -np.inf
+    return np.argpartition(distances, BLOCK)[:BLOCK]
