@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from polyak.features.factors import Hashed, OneHot, Pair
-from polyak.features.shapes import Flag, Slope
+from polyak.features.shapes import GapMark, Slope
 from polyak.features.terms import Factor, Labels, Number, PolyColumn, Term
 
 
@@ -34,5 +34,5 @@ class Product(Term):
         return f"I({left} ** 2)" if left == right else f"{left}:{right}"  # in a formula, x:x is only x
 
     @cached_property
-    def slopes(self) -> Sequence[Slope | Flag]:
+    def slopes(self) -> Sequence[Slope | GapMark]:
         return [*self.left.slopes, *self.right.slopes]

@@ -36,7 +36,7 @@ class Slope:
 
 
 @dataclass(frozen=True)
-class Flag:
+class GapMark:
     """This is 1 where a number is missing, and otherwise 0."""
 
     column: str

@@ -16,7 +16,7 @@ from msgspec import Struct
 from polyak.features.columns import Cells, Schema
 from polyak.features.formula.variables import quoted
 from polyak.features.levels import GAP, JOINT, in_order
-from polyak.features.shapes import Flag, Numbers, Pieces, Slope
+from polyak.features.shapes import GapMark, Numbers, Pieces, Slope
 
 UNSEEN = -1
 
@@ -43,7 +43,7 @@ class Term(Struct, tag=str.lower, dict=True, omit_defaults=True, forbid_unknown_
         return () if self.factor is None else (self.factor,)
 
     @property
-    def slopes(self) -> Sequence[Slope | Flag]:
+    def slopes(self) -> Sequence[Slope | GapMark]:
         """Their product is its value."""
         return ()
 
@@ -148,8 +148,8 @@ class GapFlag(OfColumn):
         return self.names()[0]
 
     @cached_property
-    def slopes(self) -> Sequence[Flag]:
-        return [Flag(self.column)]
+    def slopes(self) -> Sequence[GapMark]:
+        return [GapMark(self.column)]
 
 
 class Factor(Term, kw_only=True):

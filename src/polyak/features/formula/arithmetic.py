@@ -19,43 +19,43 @@ from polyak.features.levels import are_one_word
 T = TypeVar("T")
 
 
-class Operation(NamedTuple):
+class Arithmetic(NamedTuple):
     of_arrays: Callable[..., Any]
     of_floats: Callable[..., Any]
     sql: str
 
 
-def _test(of_arrays: Callable[..., Any], of_floats: Callable[..., Any], sql: str) -> Operation:
-    return Operation(of_arrays, of_floats, f"CASE WHEN {sql} THEN 1e0 ELSE 0e0 END")
+def _test(of_arrays: Callable[..., Any], of_floats: Callable[..., Any], sql: str) -> Arithmetic:
+    return Arithmetic(of_arrays, of_floats, f"CASE WHEN {sql} THEN 1e0 ELSE 0e0 END")
 
 
 CALENDAR = ("hour", "weekday", "month", "year")
 MILLISECONDS_A_DAY = 86_400_000  # days in a float64 keep no finer time exactly
 _REMAINDER = "(MOD({0}, {1}) + CASE WHEN MOD({0}, {1}) * {1} < 0 THEN {1} ELSE 0 END)"  # with the sign of the divisor
 OF_NUMBERS = {
-    "I": Operation(np.asarray, float, "{0}"),
-    "log": Operation(np.log, math.log, "LN({0})"),
-    "log1p": Operation(np.log1p, math.log1p, "LN(1 + {0})"),
-    "abs": Operation(np.abs, abs, "ABS({0})"),
+    "I": Arithmetic(np.asarray, float, "{0}"),
+    "log": Arithmetic(np.log, math.log, "LN({0})"),
+    "log1p": Arithmetic(np.log1p, math.log1p, "LN(1 + {0})"),
+    "abs": Arithmetic(np.abs, abs, "ABS({0})"),
     **{
-        name: Operation(getattr(np, name), getattr(math, name), name.upper() + "({0})")
+        name: Arithmetic(getattr(np, name), getattr(math, name), name.upper() + "({0})")
         for name in ("log2", "log10", "exp", "sqrt", "sin", "cos", "floor", "ceil")
     },
 }
 OF_PAIRS = {
-    "pmin": Operation(np.minimum, min, "CASE WHEN {0} < {1} THEN {0} ELSE {1} END"),
-    "pmax": Operation(np.maximum, max, "CASE WHEN {0} > {1} THEN {0} ELSE {1} END"),
+    "pmin": Arithmetic(np.minimum, min, "CASE WHEN {0} < {1} THEN {0} ELSE {1} END"),
+    "pmax": Arithmetic(np.maximum, max, "CASE WHEN {0} > {1} THEN {0} ELSE {1} END"),
 }
-OPERATORS: dict[type, Operation] = {
-    ast.Add: Operation(np.add, operator.add, "({0} + {1})"),
-    ast.Sub: Operation(np.subtract, operator.sub, "({0} - {1})"),
-    ast.Mult: Operation(np.multiply, operator.mul, "({0} * {1})"),
-    ast.Div: Operation(np.divide, operator.truediv, "({0} / {1})"),
-    ast.Pow: Operation(np.power, math.pow, "POWER({0}, {1})"),
-    ast.FloorDiv: Operation(np.floor_divide, operator.floordiv, "ROUND(({0} - " + _REMAINDER + ") / {1})"),
-    ast.Mod: Operation(np.mod, operator.mod, _REMAINDER),
-    ast.USub: Operation(np.negative, operator.neg, "(- {0})"),
-    ast.UAdd: Operation(np.positive, operator.pos, "{0}"),
+OPERATORS: dict[type, Arithmetic] = {
+    ast.Add: Arithmetic(np.add, operator.add, "({0} + {1})"),
+    ast.Sub: Arithmetic(np.subtract, operator.sub, "({0} - {1})"),
+    ast.Mult: Arithmetic(np.multiply, operator.mul, "({0} * {1})"),
+    ast.Div: Arithmetic(np.divide, operator.truediv, "({0} / {1})"),
+    ast.Pow: Arithmetic(np.power, math.pow, "POWER({0}, {1})"),
+    ast.FloorDiv: Arithmetic(np.floor_divide, operator.floordiv, "ROUND(({0} - " + _REMAINDER + ") / {1})"),
+    ast.Mod: Arithmetic(np.mod, operator.mod, _REMAINDER),
+    ast.USub: Arithmetic(np.negative, operator.neg, "(- {0})"),
+    ast.UAdd: Arithmetic(np.positive, operator.pos, "{0}"),
     ast.Lt: _test(np.less, operator.lt, "{0} < {1}"),
     ast.LtE: _test(np.less_equal, operator.le, "{0} <= {1}"),
     ast.Gt: _test(np.greater, operator.gt, "{0} > {1}"),
@@ -86,7 +86,7 @@ class Walk(Generic[T]):
     def calendar(self, part: str, name: str) -> T:
         raise NotImplementedError
 
-    def apply(self, operation: Operation, node: ast.expr, *operands: T) -> T:
+    def apply(self, operation: Arithmetic, node: ast.expr, *operands: T) -> T:
         raise NotImplementedError
 
     def value(self, node: Any) -> T:

@@ -20,7 +20,7 @@ from polyak.features.formula.arithmetic import (
     OF_NUMBERS,
     OF_PAIRS,
     OPERATORS,
-    Operation,
+    Arithmetic,
     Walk,
     is_same_level,
     text_of,
@@ -123,7 +123,7 @@ class _OnArrays(Walk[Any]):
         ticks = pl.Series(np.rint(self.column(name) * MILLISECONDS_A_DAY)).cast(pl.Int64, strict=False)
         return getattr(ticks.cast(pl.Datetime("ms")).dt, part)().cast(pl.Float64).to_numpy()
 
-    def apply(self, operation: Operation, node: ast.expr, *operands: Any) -> np.ndarray:
+    def apply(self, operation: Arithmetic, node: ast.expr, *operands: Any) -> np.ndarray:
         values = operation.of_arrays(*operands)
         if (undefined := ~(np.isfinite(values) | self.gaps)).any():
             name = next(_columns(node), self.columns[0])
@@ -159,7 +159,7 @@ class _OnCells(Walk[Deriver]):
 
         return derive
 
-    def apply(self, operation: Operation, node: ast.expr, *operands: Deriver) -> Deriver:
+    def apply(self, operation: Arithmetic, node: ast.expr, *operands: Deriver) -> Deriver:
         function, first, second = operation.of_floats, operands[0], operands[1] if operands[1:] else None
 
         def derive(cells: Cells) -> float:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 
 from polyak.features.columns import BLANKS, GAP_WORDS, TRUTH, Column, Schema, sentinels
-from polyak.features.formula.arithmetic import Operation, Walk, is_same_level
+from polyak.features.formula.arithmetic import Arithmetic, Walk, is_same_level
 from polyak.features.formula.categories import AsCategory, Bins, DatePart
 from polyak.features.formula.expressions import Expression
 from polyak.features.formula.variables import Named, Variable
@@ -176,5 +176,5 @@ class _InSql(Walk[str]):
     def calendar(self, part: str, name: str) -> str:
         return dates.calendar(part, self.column(name))
 
-    def apply(self, operation: Operation, node: ast.expr, *operands: str) -> str:
+    def apply(self, operation: Arithmetic, node: ast.expr, *operands: str) -> str:
         return operation.sql.format(*operands)

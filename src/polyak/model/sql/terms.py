@@ -15,7 +15,7 @@ from polyak.features.factors import Hashed, Pair
 from polyak.features.formula.variables import Named, Variable, derived_schema
 from polyak.features.levels import GAP, JOINT
 from polyak.features.one_row import RowEncoder, row_offset
-from polyak.features.shapes import Flag, Pieces, Slope
+from polyak.features.shapes import GapMark, Pieces, Slope
 from polyak.features.terms import Factor, Number, Term
 from polyak.features.text.term import Words
 from polyak.model.fitted import Fitted
@@ -33,7 +33,7 @@ def to_sql(model: Fitted, offset: Any, exposure: Any) -> str:
     model.refuse_kernel("`to_sql`")
     if (link := link_of(model.loss)) is None:
         raise InputError(f"`to_sql` cannot write the link of your own loss, {model.loss.name}")
-    terms = _Terms(model)
+    terms = _TermWriter(model)
     if link == "softmax":
         return ",\n".join(
             f"1 / {total([f'EXP({terms.margin(j, less=k)})' if j != k else ONE for j in range(len(model.theta))])}"
@@ -48,7 +48,7 @@ def to_sql(model: Fitted, offset: Any, exposure: Any) -> str:
     return mean if given["exposure"] is None else f"({terms.role('exposure', given['exposure'])} * {mean})"
 
 
-class _Terms:
+class _TermWriter:
     def __init__(self, model: Fitted) -> None:
         self.model, self.encoding = model, _as_table(model)
         self.schema = derived_schema(self.encoding.variables.values(), RowEncoder(self.encoding).schema)
@@ -88,9 +88,9 @@ class _Terms:
         value = guarded([self.numeric(curve.column) for curve in term.curves], value, ZERO)
         return " * ".join([value, *map(self._slope, term.slopes)])
 
-    def _slope(self, slope: Slope | Flag) -> str:
+    def _slope(self, slope: Slope | GapMark) -> str:
         x = self.numeric(slope.column)
-        if isinstance(slope, Flag):
+        if isinstance(slope, GapMark):
             return case([(x.is_gap, ONE)], ZERO)
         filled = guarded([x], x.value, number(slope.fill))
         return filled if (slope.origin, slope.unit) == (0, 1) else _measured(filled, slope.origin, slope.unit)
