@@ -63,6 +63,7 @@ def test_a_solver_that_is_too_slow_hands_over_and_the_plan_is_saved(tmp_path):
 @pytest.mark.parametrize("options", [{"l2": 1e-4}, {"l1": 1e-3}, {"l2": 1e-4, "passes": 8}], ids=str)
 def test_passes_are_the_rows_that_were_swept(options, monkeypatch):
     X, swept, sweep = table(3000)[0], [], design.sweep
+    monkeypatch.setattr("polyak.solvers.plan.is_small", lambda *_: False)  # that solver makes no sweeps
     monkeypatch.setattr(design, "sweep", lambda *args: swept.append(len(args[1])) or sweep(*args))
     assert polyak.fit(X, target(Logistic(), X), **options).passes == sum(swept) / len(X) > 2
 

@@ -96,9 +96,9 @@ def project(rows: DesignRows, matrix: np.ndarray, directions: np.ndarray | None 
     """Return (direction ⊗ u)·matrix for each row u, at a cost in proportion to the values that it stores."""
     directions = np.ones((1, rows.size)) if directions is None else directions
     if multiplies_densely(rows.block.rows):
-        tile = rows.dense()
+        tile = rows.dense(kind=matrix.dtype)
         if len(directions) > 1 or (directions != 1).any():
-            tile = (directions.T[:, :, None] * tile[:, None]).reshape(rows.size, len(matrix))
+            tile = (directions.T[:, :, None].astype(tile.dtype) * tile[:, None]).reshape(rows.size, len(matrix))
         return tile @ matrix
     out = np.zeros((rows.size, matrix.shape[1]))
     for factors, part in zip(directions, np.split(matrix, len(directions)), strict=True):

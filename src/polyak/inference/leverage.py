@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polyak.engine.gram import multiplies_densely
 from polyak.inference.bread import SKETCH, Bread, project
 from polyak.inference.error_bars import LEAST_DF
 from polyak.inference.sums import TINY, Scorer, Scores, Sums, pieces
@@ -88,9 +89,7 @@ class Leverage:
 
     def influence(self, rows: DesignRows) -> Influence:
         if self.inflation and not self.everyone:
-            lengths, stiffness = _sketched_parts(self.scorer, self.bread, rows)
-            stands_out = lengths * stiffness > np.clip(STANDS_OUT * self.mean, NEGLIGIBLE, ORDINARY)
-            rows = rows.take(stands_out | (lengths > self.few_events))
+            rows = self._unusual(rows)
         return reduce(add_up, map(self._examine, pieces(rows)))
 
     def floor(self, rows: DesignRows) -> np.ndarray | float:
@@ -100,7 +99,7 @@ class Leverage:
         variances = np.vecdot(self.bread.root, self.bread.root).reshape(self.scorer.outputs, -1)
         if (variances * np.r_[1, rows.extents()[1] ** 2]).max() < self.few_events:
             return 0.0
-        rows = rows.take(_sketched_parts(self.scorer, self.bread, rows)[0] > self.few_events)
+        rows = rows.take(_sketched_lengths(self.scorer, self.bread, rows) > self.few_events)
         return reduce(add_up, map(self._examine, pieces(rows))).floor
 
     def meat(self, influence: Influence) -> Meat:
@@ -116,6 +115,15 @@ class Leverage:
             self.kind, "robust (sandwich, HC2)", matrix, count / KURTOSIS, df, influence.scarcity, influence.floor
         )
 
+    def _unusual(self, rows: DesignRows) -> DesignRows:
+        """The rows that seem to have high leverage or few events. Most are too short for it at any curvature."""
+        least, few_events = min(max(STANDS_OUT * self.mean, NEGLIGIBLE), ORDINARY), self.few_events
+        lengths = _sketched_lengths(self.scorer, self.bread, rows)
+        long = np.flatnonzero(lengths > min(least / self.scorer.most_stiffness(rows), few_events))
+        rows, lengths = rows.take(long), lengths[long]
+        scores = self.scorer.for_curvature().scores(rows)
+        return rows.take((lengths * scores.importance * scores.curvatures > least) | (lengths > few_events))
+
     def _examine(self, rows: DesignRows) -> Influence:
         scorer, bread, sums = self.scorer, self.bread, self.sums
         moments = np.zeros((3, len(bread.variances)))
@@ -124,13 +132,14 @@ class Leverage:
         _, squares, curvatures, importance, copies, directions, _ = scores = scorer.scores(rows)
         stiffness, (lengths, leverages) = importance * curvatures, np.empty((2, rows.size))
         relative = importance * sums.curvature.trace() / max(sums.expected, TINY)  # to a typical row's
-        length = max(_TILE_ROWS, _TILE_VALUES // len(bread.root))
+        length, kind = max(_TILE_ROWS, _TILE_VALUES // len(bread.root)), np.float32 if scorer.single else np.float64
+        root, response = (matrix.astype(kind, copy=False) for matrix in (bread.root, bread.response))
         for part in (slice(start, start + length) for start in range(0, rows.size, length)):
-            tile = rows.take(part)
-            whitened = project(tile, bread.root, directions[:, part])
+            tile = rows.take(part) if rows.size > length else rows
+            whitened = project(tile, root, directions[:, part])
             lengths[part] = np.vecdot(whitened, whitened)
             leverages[part] = np.minimum(stiffness[part] * lengths[part], 1 - LEAST_RESIDUAL)
-            shares = project(tile, bread.response, directions[:, part])
+            shares = project(tile, response, directions[:, part]).astype(float, copy=False)
             shares *= shares
             shares *= scorer.outputs * stiffness[part, None]
             moments[:2] += np.array([copies[part], copies[part] * relative[part]]) @ shares
@@ -157,14 +166,16 @@ class Leverage:
 
 def sketched(scorer: Scorer, bread: Bread, rows: DesignRows) -> np.ndarray:
     """Return each row's leverage, roughly."""
-    return np.asarray(_sketched_parts(scorer, bread, rows).prod(axis=0))
+    scores = scorer.for_curvature().scores(rows)
+    return _sketched_lengths(scorer, bread, rows) * scores.importance * scores.curvatures
 
 
-def _sketched_parts(scorer: Scorer, bread: Bread, rows: DesignRows) -> np.ndarray:
-    """Return the two factors of each row's leverage: uᵀH⁻¹u, roughly, and its weighted curvature."""
-    scorer, width, found = scorer.for_curvature(), max(SKETCH, rows.block.rows.stored // max(rows.block.size, 1)), []
+def _sketched_lengths(scorer: Scorer, bread: Bread, rows: DesignRows) -> np.ndarray:
+    """Return uᵀH⁻¹u roughly, which times a row's weighted curvature is its leverage."""
+    if len(scorer.theta) == 1 and multiplies_densely(rows.block.rows):
+        return rows.squared_lengths(bread.sketch)
+    width, found = max(SKETCH, rows.block.rows.stored // max(rows.block.size, 1)), []
     for tile in pieces(rows, max(_TILE_ROWS, _TILE_VALUES // width)):
-        scores = scorer.scores(tile)
-        thin = project(tile, bread.sketch, scores.directions)
-        found.append([np.einsum("ij,ij->i", thin, thin), scores.importance * scores.curvatures])
-    return np.concatenate(found, axis=1)
+        thin = project(tile, bread.sketch, scorer.scores(tile).directions if len(scorer.theta) > 1 else None)
+        found.append(np.einsum("ij,ij->i", thin, thin))
+    return np.concatenate(found)

@@ -16,7 +16,7 @@ from polyak.objective.hessian import softmax_hessian
 from polyak.objective.rows import DesignRows, loss_terms
 
 TINY = 1e-300  # stands in for a divisor of zero
-_CACHED_VALUES = 1 << 18  # rows are read several times over, so take them in pieces that stay in the cache
+_CACHED_VALUES = 1 << 20  # rows are read several times over, so take them in pieces that stay in the cache
 _ROW_OVERHEAD = 8  # values of scratch space for each row
 
 
@@ -79,6 +79,14 @@ class Scorer:
         """Return a scorer with the same curvatures, which spares the margins if it can."""
         return replace(self, theta=0 * self.theta) if self.loss.quadratic else self
 
+    def most_stiffness(self, rows: DesignRows) -> float:
+        """Return a bound on importance times curvature, which may be infinite."""
+        if self.frequencies:
+            importance = 1.0 if self.class_weights is None else self.class_weights.max()
+        else:
+            importance = rows.weights.max(initial=TINY) if len(rows.block.weights) else 1.0
+        return float(importance * (self.loss.max_curvature or np.inf))
+
     def scores(self, rows: DesignRows) -> Scores:
         terms, ones = rows.terms(self.loss, self.theta), np.ones((1, rows.size))
         counts = rows.weights if len(rows.block.weights) else ones[0], ones[0]
@@ -97,8 +105,8 @@ class Scorer:
             terms = loss_terms(self.loss, np.exp(terms[MARGIN, 0]), terms[MARGIN])
         return Scores(slopes, squares, terms[CURVATURE, 0], *counts, ones, ones)
 
-    def sums(self, rows: DesignRows, meat: bool = True, gradient: bool = True) -> Sums:
-        return reduce(add_up, (self._sums(piece, meat, gradient) for piece in pieces(rows)))
+    def sums(self, rows: DesignRows, meat: bool = True, gradient: bool = True, hessian: bool = True) -> Sums:
+        return reduce(add_up, (self._sums(piece, meat, gradient, hessian) for piece in pieces(rows)))
 
     def hessian(self, rows: DesignRows, scores: Scores) -> np.ndarray:
         weights = scores.copies * scores.importance
@@ -112,7 +120,7 @@ class Scorer:
             return rows.gram(factors, self.single)
         return rows.block_gram(self.outputs, lambda a, b: factors * directions[a] * directions[b], self.single)
 
-    def _sums(self, rows: DesignRows, with_meat: bool, with_gradient: bool) -> Sums:
+    def _sums(self, rows: DesignRows, with_meat: bool, with_gradient: bool, with_hessian: bool) -> Sums:
         slopes, squares, curvatures, importance, copies, directions, shares = scores = self.scores(rows)
         weights, count = copies * importance, float(copies.sum())
         factors = weights * importance * squares
@@ -122,7 +130,7 @@ class Scorer:
         else:
             pearson = weights @ squares, copies @ curvatures
         return Sums(
-            self.hessian(rows, scores),
+            self.hessian(rows, scores) if with_hessian else np.zeros(()),
             self.outer(rows, directions, factors) if with_meat else None,
             rows.transposed(weights * slopes * directions).ravel() if with_gradient else None,
             count,

@@ -6,8 +6,9 @@ from functools import cached_property
 from itertools import combinations_with_replacement, pairwise
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from polyak.engine.gram import add_extents, add_moments, expand, gram, picked_margins
+from polyak.engine.gram import add_extents, add_moments, expand, gram, picked_margins, squared_lengths
 from polyak.engine.loss import MARGIN, Loss
 from polyak.engine.rows import frozen
 from polyak.engine.sweep import fill_terms, margins, new_tile
@@ -106,9 +107,13 @@ class DesignRows:
             matrix[a, :, b] = matrix[b, :, a] = self.gram(factors(a, b), single)
         return matrix.reshape(count * size, count * size)
 
-    def dense(self, factors: np.ndarray | None = None) -> np.ndarray:
+    def squared_lengths(self, thin: np.ndarray) -> np.ndarray:
+        """‖u·thin‖² for a matrix of a few columns. Each row is made dense on the way."""
+        return squared_lengths(self.block.rows, self.picks, self.centring.centre, thin)
+
+    def dense(self, factors: np.ndarray | None = None, kind: DTypeLike = np.float64) -> np.ndarray:
         """The matrix whose rows are √factor·u."""
-        out = np.empty((self.size, self.block.rows.shape[1] + 1))
+        out = np.empty((self.size, self.block.rows.shape[1] + 1), kind)
         factors = np.ones(self.size) if factors is None else factors
         expand(self.block.rows, self.picks, frozen(factors), self.centring.centre, out)
         return out

@@ -9,8 +9,7 @@ from polyak.objective.problem import Problem
 CALL = 100_000.0  # the Python around one iteration
 _DENSE_VALUE, _SPARSE_VALUE, _LOSS = 0.2, 0.8, 4.0  # in a pass: each stored value, and each row's loss
 _GRAM_ROW, _GRAM_VALUE = 10.0, 0.5  # in a Gram matrix: fetching a row, and copying or scattering a value
-_WIDE_ENOUGH = 200  # columns, from which BLAS reaches its full speed
-_PRODUCT, _NARROW_PRODUCT = 1 / 110, 1 / 60  # one multiplication in BLAS, at full speed and below it
+_PRODUCT = 1 / 110  # one multiplication in a product of matrices
 _INTERIOR_STEPS, _INTERIOR_PASSES, _INTERIOR_ROW = 20, 4, 60.0  # each step also has some forty operations on vectors
 _SPARSE_PAIR, _SPARSE_OVERLAP = 2.0, 20.0  # in a sparse product of rows: a value at most, and for each unit of density
 _CLASSES_A_ROW = 4  # whose own blocks a row of softmax enters
@@ -20,7 +19,7 @@ _ROW_SPACE_CLASSES = 6  # beyond which the cost of softmax in the row space grow
 # column, and more while that costs under a quarter of a pass, up to the second.
 _FEWEST_ROWS_A_COLUMN, _MOST_ROWS_A_COLUMN = 10, 500
 _SPARE_ROWS = 5000
-_EXACT_PASSES = 11  # that an exact Hessian of sparse rows may cost, as it solves least squares in one step
+_EXACT_PASSES = 11  # that an exact Hessian may cost, as it solves least squares in one step
 
 
 def one_pass(problem: Problem) -> float:
@@ -37,13 +36,18 @@ def is_cheap(problem: Problem) -> bool:
 def gram_per_row(problem: Problem) -> float:
     design = problem.design
     if multiplies_densely(design.storage):
-        product = _NARROW_PRODUCT if design.width < _WIDE_ENOUGH else _PRODUCT
-        return _GRAM_ROW + _GRAM_VALUE * design.width + product * design.width**2
+        return _GRAM_ROW + _GRAM_VALUE * design.width + _PRODUCT * design.width**2
     return _GRAM_ROW + _GRAM_VALUE * (design.stored / design.size + 2) ** 2
 
 
 def cholesky(parameters: int) -> float:
     return parameters**3 / 150 + 10 * parameters**2
+
+
+def dense_step(problem: Problem) -> float:
+    """An exact Newton step on one thread, with two products by the rows made dense."""
+    design = problem.design
+    return design.size * (gram_per_row(problem) + 2 * _DENSE_VALUE * design.width + _LOSS) + cholesky(design.width)
 
 
 def interior(problem: Problem) -> float:
@@ -76,8 +80,7 @@ class Rebuild(NamedTuple):
         per_row = gram_per_row(problem) * (min(count, _CLASSES_A_ROW) if by_output else count * (count + 1) / 2)
         affordable = (a_pass / 4 + 3 * CALL) / per_row
         rows = int(max(_FEWEST_ROWS_A_COLUMN * size, min(affordable, _MOST_ROWS_A_COLUMN * size + _SPARE_ROWS)))
-        is_sparse = design.in_memory and 2 * design.stored < size * design.size
-        exact = problem.loss.quadratic and is_sparse and design.size * per_row < _EXACT_PASSES * a_pass
+        exact = problem.loss.quadratic and design.in_memory and design.size * per_row < _EXACT_PASSES * a_pass
         factorising = count * cholesky(size) if by_output else cholesky(count * size)
         return cls(
             per_row, factorising, a_pass, min(rows, design.size), design.size if exact else min(rows, design.size)

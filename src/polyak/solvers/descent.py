@@ -14,6 +14,7 @@ from polyak.objective.rows import DesignRows
 from polyak.solvers import costs, smoothing
 from polyak.solvers.curvature import CurvatureModel, Proposal
 from polyak.solvers.driver import Iterate, Solver
+from polyak.solvers.goal import rounding_floor
 from polyak.solvers.line_search import Trial, search
 from polyak.solvers.monitor import Monitor
 
@@ -26,8 +27,6 @@ _LAST_DIGIT, _LAST_GRADIENT_DIGIT = 1e-16, 1e-21
 _SURE_LANDING = 1e-3  # the share of the allowance that an unconfirmed last step may leave
 _UNEQUAL = 4  # mean weight over least weight, up to which the safety in the gap covers the lightest rows
 _FURTHEST = 10  # steps along a line, beyond which a parabola through two points is not believed
-# The shares of the targets' size at which the objective is known to under six digits: under a log link, and if squared.
-_LOG_LINK_ROUNDING, _SQUARED_ROUNDING = 1e-7, 1e-22
 
 
 class Descent(Solver):
@@ -47,7 +46,7 @@ class Descent(Solver):
             self.point = self._evaluate(self.problem.start())
         if not (np.isfinite(self.point.value) and np.isfinite(self.point.gradient).all()):
             raise InputError("the loss overflows at the start: the target or the offset is too large for it")
-        monitor.goal.set_floor(self.point.value, _rounding_floor(self.problem))
+        monitor.goal.set_floor(self.point.value, rounding_floor(self.problem))
         self.previous: Point | None = None
 
     @property
@@ -221,12 +220,3 @@ class Descent(Solver):
 def _unweighted_fall(hessian: Hessian, step: np.ndarray, rows: DesignRows) -> np.ndarray:
     curvatures = hessian.curvatures(rows) * (rows.multipliers / rows.weights)
     return np.asarray(np.vdot(curvatures, rows.products(step) ** 2) / 2)
-
-
-def _rounding_floor(problem: Problem) -> float:
-    """An objective too small to be known to six digits, as it is a difference of terms the size of the targets."""
-    loss, targets = problem.loss, problem.design.targets
-    if loss.log_link:
-        power = getattr(loss, "power", 2 - loss.unit_dispersion)  # of the mean in the variance
-        return _LOG_LINK_ROUNDING * float(targets.totals[0] / targets.weight) ** (2 - power)
-    return _SQUARED_ROUNDING * targets.squares / targets.weight if loss.quadratic else 0.0

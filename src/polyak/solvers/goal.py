@@ -4,11 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from polyak.objective.problem import Problem
+
 DEFAULT_TOL = 1e-6
 # A relative gap means nothing once f* is zero to rounding, so f* counts as at least this share of the starting loss.
 _FLOOR = 1e-10
 _ROUNDING = 1e-5  # the share of the floor by which a small loss may be off, being a difference of larger terms
 _FINEST = 1e-7  # the share of the tolerance below which the standard errors may not push it
+# The shares of the targets' size at which the objective is known to under six digits: under a log link, and if squared.
+_LOG_LINK_ROUNDING, _SQUARED_ROUNDING = 1e-7, 1e-22
 
 
 @dataclass
@@ -42,3 +46,12 @@ class Goal:
         if not gap > 0:
             return 0.0 if gap <= 0 else np.inf
         return gap / max(objective - gap, self.floor, 1e-300)
+
+
+def rounding_floor(problem: Problem) -> float:
+    """An objective too small to be known to six digits, as it is a difference of terms the size of the targets."""
+    loss, targets = problem.loss, problem.design.targets
+    if loss.log_link:
+        power = getattr(loss, "power", 2 - loss.unit_dispersion)  # of the mean in the variance
+        return _LOG_LINK_ROUNDING * float(targets.totals[0] / targets.weight) ** (2 - power)
+    return _SQUARED_ROUNDING * targets.squares / targets.weight if loss.quadratic else 0.0

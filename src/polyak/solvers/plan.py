@@ -34,6 +34,7 @@ from polyak.solvers.newton import (
 from polyak.solvers.outliers import despite_outliers
 from polyak.solvers.pilot import newton_descent
 from polyak.solvers.row_space import has_few_rows, shrinks_in_row_space, solve_in_row_space
+from polyak.solvers.small import is_small, solve_small
 from polyak.solvers.smoothing import rounded
 from polyak.solvers.stream.one_pass import one_pass
 from polyak.solvers.working_set import WorkingSets, suits_working_sets
@@ -90,6 +91,8 @@ def plan(problem: Problem, monitor: Monitor, cold: bool) -> Iterator[Stage]:
     """The stages in order. Each is worked out only once those before it have failed."""
     if is_tiny(problem):
         yield Stage(solve_directly, "the problem is tiny least squares")
+    elif is_small(problem, monitor):
+        yield Stage(solve_small, "the problem is small and smooth")
     few = _FEW_KINKED_PASSES if problem.loss.kinked and prefers_matrix(problem) else _FEW_PASSES
     if cold and monitor.remaining < few and problem.design.source.sequential:
         yield Stage(_stream, "few passes are allowed")
