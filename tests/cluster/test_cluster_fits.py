@@ -330,3 +330,13 @@ def test_text_on_a_cluster_has_the_vocabulary_of_one_machine(client):
     here, there = polyak.fit(frame, **options), polyak.fit(dd.from_pandas(frame, 3), client=client, **options)
     assert there.encoding.texts == here.encoding.texts
     np.testing.assert_allclose(there.coef, here.coef, atol=1e-3)
+
+
+def test_absorbed_effects_and_two_way_clusters_are_those_of_one_machine(client):
+    rng, worker = np.random.default_rng(0), np.arange(1600) // 4
+    firm, x = rng.integers(40, size=1600), rng.normal(size=1600)
+    table = pd.DataFrame({"y": rng.poisson(np.exp(x / 2)), "x": x, "worker": worker, "firm": firm})
+    options = {"formula": "y ~ x | worker + firm", "loss": "squared", "cluster": ["firm", "worker"]}
+    model, expected = polyak.fit(dd.from_pandas(table, 2), client=client, **options), polyak.fit(table, **options)
+    np.testing.assert_allclose([model.coef, model.stderr], [expected.coef, expected.stderr], rtol=1e-3)
+    np.testing.assert_allclose(model.predict(table), expected.predict(table), atol=1e-2)

@@ -20,7 +20,9 @@ from polyak.inference.partialled import Noise, Partialled
 from polyak.inference.sums import TINY, Sums
 from polyak.solvers.wide.system import WideSystem
 
-_NO_SAY = 1e-9  # of the mean leverage, under which a cluster holds only rows that their own levels fit exactly
+_NO_SAY = (
+    1e-9  # of an even share of the leverage, under which a cluster holds only rows that their own levels fit exactly
+)
 
 
 class LevelCounts(NamedTuple):
@@ -121,10 +123,11 @@ def _cluster_meat(
         new = partial(np.zeros, (turn.stop - turn.start, size + 1))
         table = design.source.accumulate(new, partial(rows.add_by_cluster, labels, turn.start), iadd)
         matrix += table[:, :size].T @ table[:, :size]
-        leverages[turn] = table[:, size]
-        high = np.flatnonzero(table[:, size] > high_leverage(bread.df, len(leverages))) if kind == "robust" else ()
+        leverages[turn] = own = table[:, size] * (table[:, size] > _NO_SAY / len(leverages))
+        least = high_leverage(bread.df, int(np.mean(own > 0) * len(leverages))) if kind == "robust" else np.inf
+        high = np.flatnonzero(own > least)
         gradients |= {turn.start + g: table[g, :size].copy() for g in high}
-    if (count := int(np.count_nonzero(leverages > _NO_SAY * leverages.mean()))) < 2:
+    if (count := int(np.count_nonzero(leverages))) < 2:
         return ONE_CLUSTER
     factor, rest = count / (count - 1), counts.observations - bread.df
     if kind == "hc0":
@@ -144,4 +147,5 @@ def _cluster_meat(
         meat = jackknifed(
             meat._replace(scarcity=np.zeros((size, size))), factor, hessians, bread, influential, leverages
         )
-    return meat._replace(matrix=for_levels * meat.matrix)
+    fitted = bread.root.any(axis=1)  # what is left of an absorbed column is rounding
+    return meat._replace(matrix=for_levels * meat.matrix * np.outer(fitted, fitted))

@@ -43,6 +43,10 @@ class LevelSystem:
         self._rest_ridge = self._rest(ridge)[:, None]
         self.factors: dict[int, LaplacianFactor] = earlier.factors if earlier else {}
         self._has_factorised = False
+        # Raising all of one category's levels and lowering another's moves no margin, so only the ridges resist it.
+        own = [self._rest_ridge[span].sum() for span in rest_spans(links.layout).values()]
+        shared = (diagonal[self.largest] * self.inverse) @ ridge[self.largest] if ridge.any() else 0.0
+        self._heights = np.linalg.pinv(np.diag(own) + shared, hermitian=True) if own and ridge.any() else None
 
     def solve(
         self,
@@ -120,6 +124,9 @@ class LevelSystem:
         smoothed, spans = residual * self._rest_inverse[:, None], rest_spans(self.links.layout)
         for category, factor in self.factors.items():
             smoothed[spans[category]] = factor.solve(residual[spans[category]])
+        if self._heights is not None:
+            raised = self._heights @ [residual[span].sum(axis=0) for span in spans.values()]
+            smoothed += raised.repeat([span.stop - span.start for span in spans.values()], axis=0)
         return smoothed
 
     def _factorise(self) -> bool:

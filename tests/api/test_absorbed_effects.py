@@ -1,0 +1,212 @@
+"""`y ~ x | g + h`, against statsmodels with a column for every level."""
+
+import numpy as np
+import pandas as pd
+import pytest
+import statsmodels.api as sm
+import statsmodels.formula.api as smf
+
+import polyak
+from polyak.errors import InputError, UnseenLevelWarning
+
+DUMMIES, ABSORBED = "x + z + C(worker) + C(firm) + C(year)", "x + z | worker + firm + year"
+
+
+def panel(workers=160, firms=12, periods=5, seed=0):
+    rng, size = np.random.default_rng(seed), workers * periods
+    worker, year = np.divmod(np.arange(size), periods)
+    firm = rng.integers(firms, size=size)
+    effects = rng.normal(size=workers)[worker] / 2 + rng.normal(size=firms)[firm] / 2 + year / 10
+    x, z = rng.normal(size=size) + effects, rng.normal(size=size)
+    margin = 0.3 * x - 0.2 * z + effects
+    targets = {"y": margin + rng.normal(size=size) * (1 + abs(z)), "count": rng.poisson(np.exp(margin + 2))}
+    ids = {"worker": worker, "firm": firm, "year": year, "region": rng.integers(200, size=size)}
+    return pd.DataFrame({**targets, "x": x, "z": z, "w": rng.uniform(0.5, 2, size), **ids})
+
+
+def assert_same(model, reference, tolerance=1e-4, factor=1.0):
+    np.testing.assert_allclose(model.coef[:2], reference.params[["x", "z"]], atol=1e-2 * reference.bse["x"])
+    np.testing.assert_allclose(model.stderr[:2], factor * reference.bse[["x", "z"]], rtol=tolerance)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_least_squares_is_that_with_a_column_for_each_level(weighted):
+    data, options = panel(), {"formula": f"y ~ {ABSORBED}", "weights": "w" if weighted else None}
+    dummies = smf.wls(f"y ~ {DUMMIES}", data, weights=data.w if weighted else 1.0)
+    model, reference = polyak.fit(data, inference="classical", **options), dummies.fit()
+    assert (model.names, model.formula) == (["x", "z"], f"y ~ {ABSORBED}")
+    assert_same(model, reference)
+    np.testing.assert_allclose(model.predict(data), reference.fittedvalues, atol=1e-3)
+    np.testing.assert_allclose(model.covariance[1:, 1:], reference.cov_params().loc[["x", "z"], ["x", "z"]], rtol=1e-3)
+    assert model.aic == pytest.approx(reference.aic + 2)  # which counts the dispersion
+    assert model.terms()["df"].sum() == reference.df_model
+    assert_same(polyak.fit(data, inference="hc0", **options), dummies.fit(cov_type="HC0"))
+    assert_same(polyak.fit(data, **options), dummies.fit(cov_type="HC2"), tolerance=5e-3)
+    clustered = dummies.fit(cov_type="cluster", cov_kwds={"groups": data.region})
+    assert_same(polyak.fit(data, cluster="region", inference="cr1", **options), clustered)
+
+
+def test_levels_within_the_clusters_cost_no_degrees_of_freedom():
+    data = panel()
+    model = polyak.fit(data, formula=f"y ~ {ABSORBED}", cluster="worker", inference="cr1")
+    reference = smf.ols(f"y ~ {DUMMIES}", data).fit(cov_type="cluster", cov_kwds={"groups": data.worker})
+    assert_same(model, reference, factor=np.sqrt(reference.df_resid / (reference.df_resid + 159)))
+
+
+def test_few_clusters_get_the_jackknife():
+    data = panel(workers=8, periods=12)
+    model = polyak.fit(data, formula="y ~ x + z | worker", cluster="worker")
+    without = [smf.ols("y ~ x + z + C(worker)", data[data.worker != k]).fit().params[["x", "z"]] for k in range(8)]
+    np.testing.assert_allclose(model.stderr, np.sqrt(7 / 8 * ((without - model.coef) ** 2).sum(axis=0)), rtol=0.01)
+    assert (model.errors.df[0, 1:3] <= 7).all()
+
+
+@pytest.mark.parametrize(("loss", "family"), [("poisson", sm.families.Poisson()), ("gamma", None)])
+def test_a_log_link_is_that_with_a_column_for_each_level(loss, family):
+    data = panel().assign(count=lambda frame: frame["count"] + 1)
+    family = family or sm.families.Gamma(sm.families.links.Log())
+    dummies = smf.glm(f"count ~ {DUMMIES}", data, family=family, exposure=data.w)
+    options = {"formula": f"count ~ {ABSORBED}", "loss": loss, "exposure": "w"}
+    model, reference = polyak.fit(data, inference="classical", **options), dummies.fit()
+    assert_same(model, reference, tolerance=1e-3 if loss == "poisson" else 0.05)  # its information is the observed
+    assert model.deviance == pytest.approx(reference.deviance, rel=1e-5)
+    clustered = dummies.fit(cov_type="cluster", cov_kwds={"groups": data.region})
+    assert_same(polyak.fit(data, cluster="region", inference="cr1", **options), clustered, tolerance=5e-3)
+
+
+def test_clustered_counts_may_be_less_noisy_than_the_model_says():
+    data = panel(workers=400).assign(count=lambda frame: np.rint(20 * np.exp(0.3 * frame.x + 0.02 * frame.y)))
+    options = {"formula": "count ~ x | worker", "loss": "poisson"}
+    classical = polyak.fit(data, inference="classical", **options)
+    assert polyak.fit(data, cluster="worker", **options).stderr < classical.stderr / 2
+
+
+def test_crosses_and_narrow_categories_go_with_absorbed_ones():
+    data = panel().assign(kind=lambda frame: np.where(frame.w > 1, "a", "b"))
+    model = polyak.fit(data, formula="y ~ x + z + kind + year:w | worker + firm:year", inference="classical")
+    cells = data.assign(cell=data.firm * 10 + data.year)
+    reference = smf.ols("y ~ x + z + kind + year:w + C(worker) + C(cell)", cells).fit()
+    assert_same(model, reference)
+    assert model.names == ["x", "z", "year:w", "kind=b"]
+    np.testing.assert_allclose(polyak.fit(data, formula=model.formula).predict(data), reference.fittedvalues, atol=1e-3)
+    dotted = polyak.fit(data[["y", "x", "firm", "year"]], formula="y ~ . | firm:year")
+    assert dotted.formula == "y ~ x | firm:year"
+
+
+def test_effects_average_zero_are_saved_and_a_new_level_gets_the_average(tmp_path):
+    data = panel()
+    polyak.fit(data, formula=f"y ~ {ABSORBED}").save(tmp_path / "model")
+    model, reference = polyak.load(tmp_path / "model"), smf.ols(f"y ~ {DUMMIES}", data).fit()
+    firms = model.effects("firm")["effect"].to_numpy()
+    np.testing.assert_allclose(firms[1:] - firms[0], reference.params.filter(like="firm"), atol=1e-3)
+    assert firms[data.firm].mean() == pytest.approx(0, abs=1e-12)
+    with pytest.warns(UnseenLevelWarning):
+        new = model.predict(data.assign(firm=99))
+    np.testing.assert_allclose(new, model.predict(data) - firms[data.firm])
+    assert model.predict_one(data.iloc[3].to_dict()) == pytest.approx(reference.fittedvalues[3], abs=1e-3)
+    assert "160 levels absorbed" in str(model.summary())
+    assert model.summary().to_polars()["name"].to_list() == ["intercept", "x", "z"]
+    assert model.wald("x").p == pytest.approx(model.terms()["p"][0])
+
+
+def test_singletons_change_nothing_but_their_own_effects():
+    data = panel()
+    lone = panel(workers=500, periods=1, seed=1).assign(worker=lambda frame: frame.worker + 1000)
+    for options in ({}, {"inference": "classical"}, {"cluster": "worker"}, {"cluster": "region"}):
+        plain, model = (polyak.fit(d, formula=f"y ~ {ABSORBED}", **options) for d in (data, pd.concat([data, lone])))
+        np.testing.assert_allclose([model.coef, model.stderr], [plain.coef, plain.stderr], rtol=1e-3)
+    np.testing.assert_allclose(model.predict(lone), lone.y, atol=1e-3)
+
+
+def test_levels_with_only_zeros_are_set_aside_and_get_a_finite_effect():
+    data = panel().assign(count=lambda frame: frame["count"] * (frame.worker >= 30) * (frame.firm != 3))
+    options = {"formula": f"count ~ {ABSORBED}", "loss": "poisson", "cluster": "region"}
+    model, rest = polyak.fit(data, **options), polyak.fit(data[(data.worker >= 30) & (data.firm != 3)], **options)
+    np.testing.assert_allclose([model.coef, model.stderr], [rest.coef, rest.stderr], rtol=1e-4)
+    assert len(model.separated) == 31
+    # At the mode, a normal prior of deviation 2.5 balances the events that a level was expected to have.
+    expected = pd.Series(model.predict(data)).groupby(data.worker).sum()[:30]
+    np.testing.assert_allclose(expected, -model.effects("worker")["effect"][:30] / 2.5**2, rtol=0.02)
+
+
+def test_a_separated_column_gets_a_finite_value_and_no_interval():
+    data = panel().assign(
+        never=lambda frame: 1.0 * (frame.w > 1.9), count=lambda frame: frame["count"] * (frame.w <= 1.9)
+    )
+    model = polyak.fit(data, formula="count ~ x + z + never | worker", loss="poisson")
+    rest = polyak.fit(data[data.never == 0], formula="count ~ x + z | worker", loss="poisson")
+    assert -10 < model.coef[2] < -3
+    assert np.isnan(model.stderr).tolist() == [False, False, True]
+    np.testing.assert_allclose(model.coef[:2], rest.coef, atol=0.1 * rest.stderr[0])
+
+
+@pytest.mark.filterwarnings("ignore:The design matrix is rank-deficient")
+def test_disconnected_groups_are_counted_and_their_effects_do_not_depend_on_the_order():
+    data = panel().assign(firm=lambda frame: frame.firm + 100 * (frame.worker % 3))
+    model = polyak.fit(data, formula=f"y ~ {ABSORBED}", inference="classical")
+    assert_same(model, smf.ols(f"y ~ {DUMMIES}", data).fit())
+    assert any("3 groups" in note for note in model.notes)
+    respelt = polyak.fit(data[::-1].assign(firm=lambda frame: -frame.firm), formula=f"y ~ {ABSORBED}")
+    np.testing.assert_allclose(respelt.effects("firm")["effect"][::-1], model.effects("firm")["effect"], atol=1e-3)
+
+
+def test_columns_that_the_effects_absorb_are_aliased():
+    data = panel().assign(born=lambda frame: 1950 + frame.worker % 31, age=lambda frame: 2000 + frame.year - frame.born)
+    data["twin"], data["stamp"] = data.z + data.firm, 1e9 + 1e4 * data.worker + 100 * data.w
+    model = polyak.fit(data, formula="y ~ x + z + born + age + twin + stamp | worker + firm + year")
+    reference = smf.ols(f"y ~ {DUMMIES} + w", data).fit()
+    assert [model.names[j] for j in model.aliased] == ["born", "age", "twin"]
+    assert np.isfinite(model.stderr).tolist() == [True, False, False, False, False, True]
+    np.testing.assert_allclose(model.coef[[0, 1, 5]] * [1, 1, 100], reference.params[["x", "z", "w"]], rtol=1e-3)
+
+
+def test_frequencies_are_copies_and_gaps_leave_the_complete_rows():
+    data = panel().assign(w=lambda frame: np.rint(frame.w * 2))
+    counted = polyak.fit(data, formula=f"y ~ {ABSORBED}", weights="w", weight_kind="frequency")
+    copied = polyak.fit(data.loc[data.index.repeat(data.w)], formula=f"y ~ {ABSORBED}")
+    np.testing.assert_allclose([counted.coef, counted.stderr], [copied.coef, copied.stderr], rtol=1e-4)
+    data.loc[(data.worker < 5) | (data.region < 20), "z"] = np.nan
+    gappy, complete = (polyak.fit(d, formula=f"y ~ {ABSORBED}", cluster="firm") for d in (data, data.dropna()))
+    np.testing.assert_allclose([gappy.coef[:2], gappy.stderr[:2]], [complete.coef, complete.stderr], rtol=1e-4)
+    assert np.isfinite(gappy.predict(data)).all()
+
+
+def test_a_file_that_does_not_fit_in_memory_gives_the_same_fit(tmp_path, monkeypatch):
+    data = panel().assign(count=lambda frame: frame["count"] * (frame.worker >= 30))
+    for k, part in enumerate((data[:300], data[300:500], data[500:])):
+        part.to_csv(tmp_path / f"{k}.csv", index=False)
+    options = {"formula": f"count ~ {ABSORBED}", "loss": "poisson", "cluster": ["firm", "worker"]}
+    expected = polyak.fit(data, **options)
+    monkeypatch.setattr("polyak.io.spool.MEMORY_BUDGET", 0)
+    model = polyak.fit(str(tmp_path / "*.csv"), **options)
+    np.testing.assert_allclose(model.theta, expected.theta, atol=1e-3)
+    np.testing.assert_allclose(model.stderr, expected.stderr, rtol=1e-4)
+
+
+def test_a_logistic_fit_absorbs_large_groups_and_refuses_small_ones():
+    data = panel(workers=1000).assign(event=lambda frame: (frame.y > 0) | (frame.firm == 0))
+    model = polyak.fit(data, formula="event ~ x + z | firm + year", inference="classical")
+    rest = data[data.firm > 0].astype({"event": int})
+    assert_same(model, smf.logit("event ~ x + z + C(firm) + C(year)", rest).fit(disp=0), tolerance=1e-3)
+    for groups in ("worker", "region"):
+        with pytest.raises(InputError, match=rf"inflate.*re\({groups}\)"):
+            polyak.fit(data, formula=f"event ~ x + z | {groups}")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"formula": "y ~ x |"}, "nothing to absorb"),
+        ({"formula": "y ~ x - 1 | firm"}, "hold an intercept"),
+        ({"formula": "y ~ x | firm^year"}, "written g:h"),
+        ({"formula": "y ~ x | s(z)"}, "names of categories"),
+        ({"loss": "quantile"}, "cannot absorb"),
+        ({"l1": 0.1}, "only a ridge"),
+        ({"method": "sgd"}, "only the default method"),
+        ({"cluster": ["firm", "year", "worker"]}, "a list of two"),
+        ({"formula": "I(y > 0) ~ x | worker:year"}, "never varies"),
+    ],
+)
+def test_what_cannot_be_absorbed_is_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        polyak.fit(panel(), **{"formula": "y ~ x | firm", **options})
