@@ -46,9 +46,16 @@ class Folds:
         repeats = _may_repeat(targets, groups, cells, self.spread)
         self.draws = np.where(repeats, np.maximum(np.rint(counts), 1), 1).astype(np.int64)[self.order]
         self.observations = float(self.draws.sum() * problem.design.weight / block.total_weight)  # in all the rows
+        self._own_splits: dict[float, list[tuple[Problem, Problem]]] = {}
 
-    def splits(self, sample: Problem, enough: float = np.inf) -> Iterator[tuple[Problem, Problem]]:
-        """Yield training and held-out rows until `enough` distinct ones are held out. `sample` may have new columns."""
+    def splits(self, sample: Problem, enough: float = np.inf) -> list[tuple[Problem, Problem]]:
+        """List training and held-out rows until `enough` distinct ones are held out. `sample` may have new columns."""
+        known = self._own_splits if sample is self.sample else {}  # so that several searches copy the rows only once
+        if enough not in known:
+            known[enough] = list(self._dealt(sample, enough))
+        return known[enough]
+
+    def _dealt(self, sample: Problem, enough: float) -> Iterator[tuple[Problem, Problem]]:
         block, rng = sample.design.visit().block, np.random.default_rng(sample.seed)
         each, left = block.weights[self.order] / self.draws, self.draws
 

@@ -1,6 +1,7 @@
 """Penalties that differ only in strength, their held-out loss, and the search for the least."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,10 +11,12 @@ from polyak.api.folds import Folds
 from polyak.api.penalties import Columns, why_ridge
 from polyak.api.task import Task, with_penalty
 from polyak.engine.loss import CURVATURE
+from polyak.engine.threads import in_parallel, use_threads
 from polyak.errors import InputError
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.objective.rows import loss_terms
+from polyak.solvers import costs
 from polyak.solvers.monitor import Monitor
 from polyak.solvers.plan import solve
 from polyak.solvers.row_space import in_row_space, shrinks_in_row_space
@@ -24,6 +27,7 @@ _THIN, _FEW_ROWS = 10, 2000  # with more rows a column than this, or fewer in al
 _LEAST_TOL = 1e-6  # of a fold's fit, however flat
 _NULL_TOL, _HAIR = 1e-9, 1e-6  # of the fit with no penalised column; and how far the strongest l1 clears its gradient
 _FAR_BEHIND = 4  # further steps, as good as its last, within which a family must be able to catch its rival
+_WEAKEST_START = -3  # the least power at which a family joins its rival, as a weaker ridge is slow from a cold start
 
 
 class _Grid(NamedTuple):
@@ -65,6 +69,13 @@ class Family:
         return 50 * float((pull**2 / self.shape[held]).sum()) / max(point.value, 1e-300) or 1.0
 
 
+class Choice(NamedTuple):
+    strength: float
+    loss: float  # held out
+    family: Family
+    power: int = 0  # of the grid's step, which stands for about as much shrinkage in any family
+
+
 class CrossValidation:
     """The held-out loss of a family at any strength. Each fold's fit starts from its last."""
 
@@ -73,16 +84,22 @@ class CrossValidation:
         if family.kind == "l2" and not np.any(family.floor) and shrinks_in_row_space(ridged := family.at(sample, 1.0)):
             sample = in_row_space(ridged)[0]  # one product of the rows then serves every fold and strength
             family = Family("l2", sample.penalty.l2)
-        splits = list(folds.splits(sample, enough))
+        splits = folds.splits(sample, enough)
         self.held_out = [held for _, held in splits]
         self.weights = np.array([held.design.weight for held in self.held_out])
         self._fits = [solve_sequence(self._posed(problem, family, rows), Monitor().aside(tol)) for rows, _ in splits]
+        # A thread for each fold also covers the solvers' serial parts, but a cheap fit would only wait for the GIL.
+        self._side_by_side = len(splits) > 1 and not costs.is_cheap(splits[0][0])
 
     def losses(self, strength: float) -> np.ndarray:
         """Return the mean held-out loss of each fold."""
         self._strength = strength
-        pairs = zip(self.held_out, self._fits, strict=True)
-        return np.array([held.evaluate(next(fits).theta, gradient=False).mean_loss for held, fits in pairs])
+        folds = range(len(self.held_out))
+        return np.array(list(in_parallel(self._loss, folds) if self._side_by_side else map(self._loss, folds)))
+
+    def _loss(self, fold: int) -> float:
+        with use_threads(1) if self._side_by_side else nullcontext():
+            return self.held_out[fold].evaluate(next(self._fits[fold]).theta, gradient=False).mean_loss
 
     def _posed(self, whole: Problem, family: Family, training: Problem) -> Iterator[Problem]:
         # A ridge stands for a prior, which counts for more among fewer rows. The lasso's threshold follows the noise.
@@ -97,14 +114,12 @@ def choose_penalty(task: Task, kind: str, monitor: Monitor) -> Penalty:
     folds = Folds(problem, task.copies, monitor.remaining)
     standard, as_given = folds.spread.units(problem.design), np.ones(problem.design.width)
     scalings = [standard] if has_mixed_units(task) else [as_given, standard] if kind == "l2" else [as_given]
-    best, least = None, np.inf
+    best = None
     for units in scalings:
-        family = Family.of(kind, mask, units)
-        strength, loss = search(problem, folds, family, least)
-        if best is None or loss < least:
-            best, least = family.at(problem, strength).penalty, loss
+        found = search(problem, folds, Family.of(kind, mask, units), best)
+        best = found if best is None or found.loss < best.loss else best
     assert best is not None
-    return best
+    return best.family.at(problem, best.strength).penalty
 
 
 def has_mixed_units(task: Task) -> bool:
@@ -112,8 +127,8 @@ def has_mixed_units(task: Task) -> bool:
     return task.dataset.encoding.has_units or why_ridge(task) is None
 
 
-def search(problem: Problem, folds: Folds, family: Family, rival: float = np.inf) -> tuple[float, float]:
-    """Return the best strength and its held-out loss, or give up on a family that cannot beat the `rival` loss.
+def search(problem: Problem, folds: Folds, family: Family, rival: Choice | None = None) -> Choice:
+    """Find the best strength, or give up on a family that cannot beat the `rival`.
 
     The search steps outwards until the loss is clearly worse at both ends, so a flat stretch cannot stall it.
     """
@@ -122,22 +137,23 @@ def search(problem: Problem, folds: Folds, family: Family, rival: float = np.inf
     closeness = min(_THIN * np.count_nonzero(family.shape) / draws, 1) * min(design.size / _FEW_ROWS, 1) ** 2
     validation = CrossValidation(problem, folds, family, max(grid.tol * closeness, _LEAST_TOL), _ENOUGH_HELD_OUT)
     if not validation.held_out:  # a row or two, which cannot be split
-        return origin, np.inf
-    losses, untried, weakest = dict[int, float](), [0], grid.weakest
+        return Choice(origin, np.inf, family)
+    losses, untried, weakest = dict[int, float](), [max(rival.power, _WEAKEST_START) if rival else 0], grid.weakest
     while untried:
         power = untried[0]
         losses[power] = float(np.average(validation.losses(origin * grid.step**power), weights=validation.weights))
         best = min(losses, key=losses.__getitem__)
         left, least, right = (losses.get(best + side, np.nan) for side in (-1, 0, 1))
         margin = grid.margin * problem.loss.dispersion(least) * design.weight / (draws * validation.weights.sum())
-        if family.kind == "l2" and power < 0 and abs(losses[power] - losses[power + 1]) < margin:
+        if family.kind == "l2" and power < 0 and abs(losses[power] - losses.get(power + 1, np.inf)) < margin:
             weakest = power  # the ridge has ceased to matter
-        if least - _FAR_BEHIND * (np.fmax(left, right) - least) > rival:
+        if rival and least - _FAR_BEHIND * (np.fmax(left, right) - least) > rival.loss:
             break
         beyond = {min(losses) - 1: min(losses), max(losses) + 1: max(losses)}
         untried = [k for k, end in beyond.items() if losses[end] <= least + margin and weakest <= k <= grid.strongest]
     bend = left - 2 * least + right  # of a parabola, whose vertex is rounded so that the fits' errors seldom move it
-    return origin * grid.step ** (best + (round(2 * (left - right) / bend) / 4 if bend > 0 else 0)), least
+    vertex = best + (round(2 * (left - right) / bend) / 4 if bend > 0 else 0)
+    return Choice(origin * grid.step**vertex, least, family, best)
 
 
 def _one_rows_worth(folds: Folds, family: Family) -> float:

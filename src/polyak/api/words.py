@@ -33,7 +33,7 @@ def choose_word_ridge(task: Task, monitor: Monitor) -> Penalty:
     is_determined, dispersion = _examine(task) if others.any() and problem.loss.can_separate else (True, 0.0)
     prior = np.r_[0, others * units] * dispersion / (PRIOR_DEVIATION**2 * task.observations)
     family = Family("l2", np.r_[0, words * units], prior + problem.penalty.l2)  # which has the ridges of any re()
-    strength, _ = search(problem, folds, family)
+    strength = search(problem, folds, family).strength
     task.notes.append("The ridge on the words of text() was chosen by cross-validation.")
     if is_determined:
         return replace(family, floor=problem.penalty.l2).at(problem, strength).penalty

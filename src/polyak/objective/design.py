@@ -261,12 +261,13 @@ def sweep_rows(
     found = collector.prepare(rows) if collector else NO_CURVATURES
     stored: Any = block.rows
     tile, plain = new_tile(len(plain), stored), frozen(plain)
-    if with_gradient and Interleaved.suits(stored, len(plain)):
-        stored, plain = Interleaved(stored, np.empty(len(plain))), frozen(plain.T).T
-        gradient = gradient.reshape(plain.T.shape).T
+    if interleaves := Interleaved.suits(stored, len(plain)):
+        stored = Interleaved.of(stored, plain, with_gradient)
     sums = sweep(stored, *block[1:4], loss.part, plain, tile, gradient, found)
+    if interleaves and with_gradient:
+        gradient[:, 1:] = stored.sums[1:, : len(plain)].T
     with np.errstate(all="ignore"):  # a trial point may overflow; the caller then rejects it
-        gradient = rows.centring.centred_gradient(np.ascontiguousarray(gradient)) if with_gradient else gradient
+        gradient = rows.centring.centred_gradient(gradient) if with_gradient else gradient
         return sums, gradient, collector.digest(rows, found) if collector else None
 
 

@@ -13,6 +13,7 @@ from polyak.engine.sweep import RowCurvatures
 from polyak.engine.threads import in_parallel, thread_count
 from polyak.io.block import ABSENT
 from polyak.io.source import add_up
+from polyak.objective.classes import cached_pieces, is_narrow, kronecker_gram, output_grams
 from polyak.objective.problem import Problem
 from polyak.objective.rows import DesignRows
 
@@ -46,7 +47,9 @@ class Hessian:
         return rows.moments(self.curvatures(rows))
 
     def blocks(self, rows: DesignRows) -> np.ndarray:
-        """Each output's own block, as [output, 1 + column, 1 + column]. Those of several classes are estimates."""
+        """Each output's own block, as [output, 1 + column, 1 + column]. Those of wide classes are estimates."""
+        if (count := len(self.theta)) > 1 and is_narrow(rows):
+            return reduce(np.add, (output_grams(own, self.curvatures(own)) for own in cached_pieces(rows, count)))
         curvatures = self.curvatures(rows)
         if len(curvatures) == 1:
             return rows.gram(curvatures[0], self.single)[None]
@@ -75,16 +78,14 @@ def softmax_hessian(
 
     `least` is a floor under each class's own curvature.
     """
-
-    def factors(a: int, b: int) -> np.ndarray:
-        a, b = a + first, b + first
-        if a != b:
-            return -weights * shares[a] * shares[b]
-        # 1 − p can round to zero while the other shares do not, which would leave the matrix indefinite.
-        own = shares[a] * np.delete(shares, a, axis=0).sum(axis=0)
-        return weights * (own if least is None else np.maximum(own, least[a]))
-
-    return rows.block_gram(len(shares) - first, factors, single)
+    # 1 − p can round to zero while the other shares do not, which would leave the matrix indefinite.
+    is_top = np.arange(len(shares))[:, None] == shares.argmax(axis=0)
+    own = shares * np.where(is_top, (shares * ~is_top).sum(axis=0), shares.sum(axis=0) - shares)
+    own = weights * (own if least is None else np.maximum(own, least))[first:]
+    matrix, count = kronecker_gram(rows, shares[first:], weights, single), len(own)
+    matrix *= -1
+    matrix.reshape(count, -1, count, len(matrix) // count)[range(count), :, range(count)] = output_grams(rows, own)
+    return matrix
 
 
 def over_sample(sample: list[DesignRows], task: Callable[[DesignRows], np.ndarray], cost: float) -> np.ndarray:

@@ -54,9 +54,9 @@ def outruns_lbfgs(problem: Problem) -> bool:
     if a_pass + _VISIT * design.size > _PASSES_SAVED * (a_pass / thread_count() + _PARAMETER * problem.free.size):
         return False
     fits_most_rows = loss.can_separate and design.size < _MOST_ROWS_A_COLUMN * design.width
-    return (fits_most_rows and not multiplies_densely(design.storage)) or reach(
-        problem
-    ) * loss.max_curvature < _STIFFEST
+    if fits_most_rows and not multiplies_densely(design.storage):
+        return True
+    return reach(problem) * loss.max_curvature < _STIFFEST
 
 
 def dual_ascent(problem: Problem, monitor: Monitor, start: np.ndarray | None, patience: float) -> Solution | None:

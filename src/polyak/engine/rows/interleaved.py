@@ -15,7 +15,7 @@ from polyak.engine.rows.access import entry, span
 from polyak.engine.rows.sparse import Sparse
 
 # With fewer classes the padding outweighs them, and with fewer entries transposing the parameters costs too much.
-_FEWEST_OUTPUTS, _FEWEST_ENTRIES_A_COLUMN = 8, 3
+_FEWEST_OUTPUTS, _FEWEST_ENTRIES_A_COLUMN = 4, 3
 
 
 def class_lines(count: int, classes: int) -> np.ndarray:
@@ -27,15 +27,24 @@ def class_lines(count: int, classes: int) -> np.ndarray:
 
 
 class Interleaved(NamedTuple):
-    """The parameters and the gradient that go with it must be in Fortran order."""
+    """Sparse rows that bring the parameters of a pass as a table, and sum its gradient in another."""
 
     sparse: Sparse
+    table: np.ndarray
+    sums: np.ndarray
     classes: np.ndarray  # scratch space for one row's margins or slopes
 
     @staticmethod
     def suits(rows: Any, outputs: int) -> bool:
         is_sparse = isinstance(rows, Sparse)
         return is_sparse and outputs >= _FEWEST_OUTPUTS and rows.stored >= _FEWEST_ENTRIES_A_COLUMN * rows.width
+
+    @classmethod
+    def of(cls, sparse: Sparse, theta: np.ndarray, with_gradient: bool) -> "Interleaved":
+        outputs, size = theta.shape
+        table = class_lines(size, outputs)
+        table[1:, :outputs] = theta.T[1:]  # the pass adds the intercepts itself
+        return cls(sparse, table, class_lines(size * with_gradient, outputs), class_lines(1, outputs)[0])
 
     def span(self, i: Any) -> tuple[Any, Any]:
         return span(self.sparse, i)
@@ -44,29 +53,19 @@ class Interleaved(NamedTuple):
         return entry(self.sparse, i, k)
 
     def all_products(self, first: int, count: int, theta: np.ndarray, outputs: int, out: np.ndarray) -> None:
-        z = self.classes
         for t in range(count):
-            z[:] = 0.0
-            start, stop = span(self, first + t)
-            for k in range(start, stop):
-                j, x = entry(self, first + t, k)
-                w = theta[:, j + uint64(1)]
-                for c in range(len(z)):
-                    z[c] += x * w[c]
-            for c in range(len(z)):
-                out[c, t] = z[c]
+            class_margins(self.sparse, first + t, self.table, self.classes)
+            for c in range(outputs):
+                out[c, t] = self.classes[c]
 
     def accumulate_all(self, first: int, count: int, factors: np.ndarray, out: np.ndarray) -> None:
-        slopes = self.classes
         for t in range(count):
-            for c in range(len(slopes)):
-                slopes[c] = factors[c, t]
+            for c in range(len(out)):
+                self.classes[c] = factors[c, t]
             start, stop = span(self, first + t)
             for k in range(start, stop):
                 j, x = entry(self, first + t, k)
-                sums = out[:, j + uint64(1)]
-                for c in range(len(slopes)):
-                    sums[c] += x * slopes[c]
+                add_to_line(self.sums, j + uint64(1), x, self.classes)
 
 
 @inline

@@ -1,0 +1,55 @@
+"""Gram matrices for several outputs. Where the rows are narrow, one large product replaces a small one for each."""
+
+from collections.abc import Iterator
+from itertools import combinations_with_replacement
+
+import numpy as np
+
+from polyak.objective.rows import DesignRows
+
+_PIECE_VALUES = 65_000  # margins of a piece of the rows, whose terms then stay in the second-level cache
+_FEWEST_ROWS = 512  # in a product, or adding it to the sum would take longer than the product itself
+_NARROW = 32  # columns, up to which a row's products with itself cost less than reading it again for each output
+
+
+def is_narrow(rows: DesignRows) -> bool:
+    return rows.block.rows.shape[1] < _NARROW
+
+
+def cached_pieces(rows: DesignRows, outputs: int) -> list[DesignRows]:
+    return rows.split(1 + rows.size * outputs // _PIECE_VALUES)
+
+
+def output_grams(rows: DesignRows, factors: np.ndarray) -> np.ndarray:
+    """Σ factor·uuᵀ for each line of factors[output, row], as [output, 1 + column, 1 + column]."""
+    if not is_narrow(rows):
+        return np.array([rows.gram(own) for own in factors])
+    size = rows.block.rows.shape[1] + 1
+    first, second = np.triu_indices(size)
+    grams = np.zeros((len(factors), size, size))
+    for own, u in _dense_pieces(rows, len(first)):
+        grams[:, first, second] += factors[:, own] @ (u[first] * u[second]).T
+    grams[:, second, first] = grams[:, first, second]
+    return grams
+
+
+def kronecker_gram(rows: DesignRows, vectors: np.ndarray, factors: np.ndarray, single: bool = False) -> np.ndarray:
+    """Σ factor·(v ⊗ u)(v ⊗ u)ᵀ for v = vectors[output, row], and factors that are not negative."""
+    count, size = len(vectors), rows.block.rows.shape[1] + 1
+    matrix = np.zeros((count * size, count * size))
+    if is_narrow(rows):
+        for own, u in _dense_pieces(rows, len(matrix), len(matrix)):
+            lines = ((vectors[:, own] * np.sqrt(factors[own]))[:, None] * u).reshape(len(matrix), -1)
+            matrix += lines @ lines.T
+        return matrix
+    blocks = matrix.reshape(count, size, count, size)
+    for a, b in combinations_with_replacement(range(count), 2):
+        blocks[a, :, b] = blocks[b, :, a] = rows.gram(factors * vectors[a] * vectors[b], single)
+    return matrix
+
+
+def _dense_pieces(rows: DesignRows, values_a_row: int, fewest: int = 0) -> Iterator[tuple[slice, np.ndarray]]:
+    """Yield some of the rows at a time, as their positions and as u[1 + column, row]."""
+    step = max(_PIECE_VALUES // values_a_row, _FEWEST_ROWS, fewest)
+    for start in range(0, rows.size, step):
+        yield (own := slice(start, start + step)), np.ascontiguousarray(rows.take(own).dense().T)
