@@ -10,12 +10,15 @@ import numpy as np
 from polyak.engine import rules
 from polyak.engine.advance import Visits, advance, squared_lengths
 from polyak.engine.iterates import SHARES, SUM, UU, WW, Eager, Lazy, U, W
+from polyak.engine.jit import kernel
 from polyak.engine.order import shuffle
-from polyak.engine.rows import frozen
+from polyak.engine.rows import Dense, frozen
 from polyak.io.block import ABSENT, Block
+from polyak.io.source import MemorySource
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.solvers.textbook.settings import Method, Schedule
+from polyak.solvers.textbook.single_rows import SingleRows
 
 _CHUNK_WORK = 20_000_000  # values touched between chances to hear Ctrl-C
 _STEP_WORK = 20  # what a step costs besides its values
@@ -83,15 +86,18 @@ class Run(Iterates):
         order, boosts = np.arange(block.size), ABSENT
         if self.method.favours_rows:
             if self._importance is None or self._importance[0] is not block:
-                smoothness = RowSmoothness.of(self.problem)(block)
+                measure = RowSmoothness.of(self.problem)
+                smoothness = np.concatenate(MemorySource(block).reduce(lambda part: [measure(part)]))
                 chances = importance(smoothness, smoothness.mean())
-                self._importance = block, np.cumsum(chances), frozen(1 / chances)
-            _, reached, boosts = self._importance
-            # Sorted points are found faster, and shuffling them afterwards makes the draws independent again.
-            independent = self.method.draws_independently
-            spots = np.sort(self.rng.random(block.size)) * block.size if independent else order + self.rng.random()
-            points = spots * (reached[-1] / block.size)
-            order = np.minimum(np.searchsorted(reached, points), block.size - 1)
+                self._importance = block, chances, frozen(1 / chances)
+            _, chances, boosts = self._importance
+            if self.method.draws_independently:
+                # Sorted points are found faster, and shuffling them afterwards makes the draws independent again.
+                reached = np.cumsum(chances)
+                points = np.sort(self.rng.random(block.size)) * reached[-1]
+                order = np.minimum(np.searchsorted(reached, points), block.size - 1)
+            else:
+                _stratify(chances, self.rng.random(), order)
         if sampling != "order":
             shuffle(order, int(self.rng.integers(2**62)))
         return order, boosts
@@ -129,14 +135,17 @@ class Run(Iterates):
         for name in ("vectors", "scalars", "table"):
             getattr(self, name)[:] = state[name]
         self.steps, self.step = int(state["steps"]), state["step"] or self.step
-        self.rng.bit_generator.state = state["rng"]
+        self.rng.bit_generator.state, self.iterate = state["rng"], self._layout()
 
     def _layout(self) -> Any:
         """Choose the cheapest way to hold the iterate that takes the method's steps exactly, if the user set them."""
         design, method, penalty, free = self.problem.design, self.method, self.problem.penalty, self.problem.free
         l2, averaging = penalty.l2[1:], bool(method.average)
-        uniform = penalty.smooth and len(l2) and l2.min() == l2.max() and free[:, 1:].all() and (free == free[0]).all()
-        if uniform and hasattr(self.rule, "recipe"):
+        is_ridge = penalty.smooth and len(l2) and free[:, 1:].all() and (free == free[0]).all()
+        is_plain = isinstance(self.rule, rules.Plain) and method.batch == len(free) == 1 and method.radius is None
+        if is_ridge and is_plain and isinstance(design.storage, Dense):
+            return SingleRows.of(self.vectors, self.scalars, l2, design.has_intercept)
+        if is_ridge and l2.min() == l2.max() and hasattr(self.rule, "recipe"):
             return Lazy(self.vectors, self.scalars, float(l2[0]), self.radius, design.has_intercept, averaging)
         sparse = _SPARSITY * method.batch * design.stored < design.size * design.width and method.radius is None
         still = penalty.is_none and not rules.remembers(self.rule)  # untouched columns stay put anyway
@@ -170,4 +179,21 @@ class RowSmoothness(NamedTuple):
 
 def importance(smoothness: np.ndarray, mean: float) -> np.ndarray:
     """Return chances of being drawn, with mean 1 over all rows: half in proportion to smoothness, half equal."""
-    return (1 + smoothness / mean) / 2 if mean else np.ones(len(smoothness))
+    return 0.5 + smoothness * (0.5 / mean) if mean else np.ones(len(smoothness))
+
+
+@kernel
+def _stratify(chances: np.ndarray, phase: float, order: np.ndarray) -> None:
+    """Lay the chances end to end, and find the row under each of evenly spaced points, with no branch to mispredict."""
+    total = reached = 0.0
+    for i in range(len(order)):
+        total += chances[i]
+        order[i] = 0
+    for i in range(len(order)):  # a row that lies under no point is overwritten by the next
+        first = reached * (len(order) / total) + phase
+        if 0 <= first < len(order):
+            order[int(first)] = i
+        reached += chances[i]
+    latest = 0
+    for t in range(len(order)):
+        order[t] = latest = order[t] if order[t] > latest else latest

@@ -1,12 +1,12 @@
 """The automatic step: theory's for SAG and SAGA, and otherwise the best in a trial, after Bach and Moulines."""
 
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 
 from polyak.engine import rules
 from polyak.engine.loss import CURVATURE
+from polyak.engine.threads import in_parallel, use_threads
 from polyak.objective.problem import Problem
 from polyak.solvers.textbook.run import RowSmoothness, Run, importance
 from polyak.solvers.textbook.settings import Method
@@ -14,6 +14,7 @@ from polyak.solvers.textbook.settings import Method
 _TRIAL_SHARE, _TRIAL_STEPS, _TRIAL_ROWS = 0.1, 1000, 10_000  # the paper's tenth of the rows, kept between these counts
 _POWERS = range(-9, 13, 3)  # of 2, by which the step for a typical row is multiplied
 _FURTHER_POWERS = 20  # the best may lie off that grid, as when AdaGrad meets a target in large units
+_THREADED_VALUES = 50_000  # in a trial, from which several at once repay waking the threads
 _CURVATURE_MARGIN = 2  # for a loss whose curvature has no limit, over the mean at the start
 
 
@@ -36,15 +37,23 @@ def automatic_step(problem: Problem, method: Method, theta: np.ndarray) -> float
     small, block = problem.on(sample.block), sample.block
     trial_method = replace(method, average_from=min(method.average_from, block.size // (2 * method.batch)))
     base = 1.0 if isinstance(method.update_rule(), rules.RootSumSquares) else 1 / typical
+    drawer, is_long = Run(small, trial_method, base, theta), block.rows.stored > _THREADED_VALUES
+    draws = [drawer.draw(block) for _ in range(-(-_TRIAL_STEPS // block.size))]  # the same for every step size
+    scores: dict[int, float] = {}
 
-    @cache
     @np.errstate(all="ignore")
     def score(power: int) -> float:
-        run = Run(small, trial_method, base * 2.0**power, theta)
-        finite = all(run.advance(block, *run.draw(block)) for _ in range(-(-_TRIAL_STEPS // block.size)))
-        return float(np.fmin(small.evaluate(run.result, gradient=False).value, np.inf)) if finite else np.inf
+        with use_threads(1):
+            run = Run(small, trial_method, base * 2.0**power, theta)
+            finite = all(run.advance(block, *draw) for draw in draws)
+            return float(np.fmin(small.evaluate(run.result, gradient=False).value, np.inf)) if finite else np.inf
 
-    best = min(_POWERS, key=score)
+    def best_of(*powers: int) -> int:
+        untried = [power for power in powers if power not in scores]
+        scores.update(zip(untried, (in_parallel if is_long else map)(score, untried), strict=True))
+        return min(powers, key=scores.__getitem__)
+
+    best = best_of(*_POWERS)
     for _ in range(_FURTHER_POWERS):
-        best = min((best, best - _POWERS.step, best + _POWERS.step), key=score)
-    return base * 2.0 ** min((best, best - 1, best + 1), key=score)
+        best = best_of(best, best - _POWERS.step, best + _POWERS.step)
+    return base * 2.0 ** best_of(best, best - 1, best + 1)
