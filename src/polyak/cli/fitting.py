@@ -86,7 +86,7 @@ def _strengths(text: str) -> int | list[float]:
 def _report_path(result: "PenaltyPath", as_json: bool) -> None:
     losses, errors, models = result.cv_loss, result.cv_error, result.models
     best = None if losses is None else int(losses.argmin())
-    nonzero = [int((model.coef != 0).sum()) for model in models]
+    nonzero = [int((model.theta[:, 1:] != 0).sum()) for model in models]
     if stalled := sum(not model.converged for model in models):
         tell(f"warning: {stalled} of the {len(models)} fits did not converge")
     if result.still_falling:

@@ -17,7 +17,8 @@ from polyak.features.dataset import Dataset, Encoding, Findings, ReadAgain, Role
 from polyak.features.kept import Kept
 from polyak.features.matrix import VECTORS, LibsvmEncoding, MatrixEncoding, encode_matrices, load_matrix
 from polyak.features.matrix_survey import MatrixSurvey
-from polyak.io.arrays import MatrixBatch, is_constant, require_same_order
+from polyak.features.narrowing import NarrowedEncoding
+from polyak.io.arrays import MatrixBatch, check_finite, is_constant, require_same_order
 from polyak.io.block import ABSENT, Block
 from polyak.io.read import can_reread, is_dask, is_frame, is_matrix, is_records, peek, read_batches
 from polyak.io.reading import Layout, Reading
@@ -115,6 +116,11 @@ def encode(encoding: Encoding, data: Any, roles: Roles) -> Encoded:
     A gap in the target is NaN among numbers and None among labels. LIBSVM files and (X, y) pairs bring their own
     target, which is returned whatever `roles` says.
     """
+    if isinstance(encoding, NarrowedEncoding):
+        for block, target in encode(encoding.whole, data, roles):
+            check_finite(block)  # while a column can still be named by its own number
+            yield encoding.narrow(block), target
+        return
     kept = data if isinstance(data, Kept) else Kept(data)
     encode_part = _encode_for_matrix if isinstance(encoding, MatrixEncoding) else _encode_for_table
     parts = _partitions(kept.data, checked(roles, kept.data))
@@ -135,7 +141,8 @@ def restore_encoding(state: Any) -> Encoding:
         width, first_index = state["width"], state["first_index"] if state["kind"] == "libsvm" else 0
         if type(width) is not int or width < 0 or type(first_index) is not int or first_index not in (0, 1):
             raise ValueError("its width or first index is impossible")
-        return LibsvmEncoding(width, first_index=first_index) if state["kind"] == "libsvm" else MatrixEncoding(width)
+        whole = LibsvmEncoding(width, first_index=first_index) if state["kind"] == "libsvm" else MatrixEncoding(width)
+        return NarrowedEncoding.restore(whole, state["columns"]) if "columns" in state else whole
     except (KeyError, TypeError, ValueError, OverflowError) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"the description of the model's columns is damaged: {reason}") from None

@@ -18,6 +18,7 @@ from polyak.io.reading import Layout
 from polyak.io.source import MemorySource
 
 _BAND_VALUES, _FEWEST_BAND_ROWS = 32_768, 16  # a transpose is quick while a band stays in cache and fills its lines
+_COLUMNS_AN_ENTRY = 16  # beyond which sorting the rows is cheaper than keeping a mark for each column
 _TASK_BANDS, _THREADED_VALUES = 64, 1_000_000  # less work than this does not repay waking a thread
 
 
@@ -223,12 +224,13 @@ def _check_indices(matrix: Any) -> None:
 
 
 def _has_repeats(width: int, block: Block) -> bool:
-    """Say whether a row stores some column twice. Indices out of range are refused."""
+    """Say whether a row may store some column twice. Indices out of range are refused."""
     assert isinstance(block.rows, Sparse)
     largest, unordered = _survey_indices(block.rows)
     if block.rows.stored and largest >= width:
         raise InputError(f"X has a sparse column index out of range for its {width} columns")
-    return bool(unordered and _repeats_a_column(block.rows, np.zeros(width, np.int64)))
+    is_vast = width > _COLUMNS_AN_ENTRY * block.rows.stored
+    return bool(unordered and (is_vast or _repeats_a_column(block.rows, np.zeros(width, np.int64))))
 
 
 @kernel

@@ -52,7 +52,8 @@ def _penalty(model: Fitted) -> str:
         if np.any(strength)
     ]
     if np.any(model.l1):
-        parts.append(f"{np.count_nonzero(model.coef):,} of {model.coef.size:,} coefficients are not zero")
+        coef = model.theta[:, model.shown + 1]
+        parts.append(f"{np.count_nonzero(coef):,} of {coef.size:,} coefficients are not zero")
     parts += ["on each s() and re() term, chosen by marginal likelihood"] * bool(model.shrinkage)
     return "; ".join(parts) or "none"
 

@@ -10,6 +10,7 @@ from polyak.engine.loss import Loss
 from polyak.errors import InputError, check_level
 from polyak.features.dataset import Encoding
 from polyak.features.kernels.expansion import Expansion
+from polyak.features.narrowing import NarrowedEncoding, whole_of
 from polyak.inference.anytime import anytime_critical
 from polyak.inference.error_bars import ErrorBars
 
@@ -84,8 +85,8 @@ class Fitted:
 
     @cached_property
     def names(self) -> list[str]:
-        names = self.encoding.names()
-        return [names[j] for j in self.shown] if len(self.shown) < len(names) else names
+        names = whole_of(self.encoding).names()
+        return [names[j] for j in self.shown] if len(self.shown) < self.encoding.width else names
 
     @property
     def formula(self) -> str | None:
@@ -125,7 +126,7 @@ class Fitted:
     @property
     def coef(self) -> np.ndarray:
         """One value for each of `names`; for softmax, a row of them for each class."""
-        return self._like_coef(self.theta)
+        return self._like_coef(self.theta, 0.0)
 
     @property
     def intercept(self) -> float | np.ndarray:
@@ -187,8 +188,10 @@ class Fitted:
     def _stderr(self) -> np.ndarray:
         return self.errors.stderr if self.errors else np.full(self.theta.shape, np.nan)
 
-    def _like_coef(self, values: np.ndarray) -> np.ndarray:
+    def _like_coef(self, values: np.ndarray, if_empty: float = np.nan) -> np.ndarray:
         listed = values[:, 1:][:, self.shown] if len(self.references) or self.absorbed else values[:, 1:]
+        if isinstance(self.encoding, NarrowedEncoding):
+            listed = self.encoding.spread(listed, if_empty)
         return listed if len(listed) > 1 else listed[0]
 
     def _like_intercept(self, values: np.ndarray) -> float | np.ndarray:

@@ -17,6 +17,7 @@ from polyak.features.columns import Column
 from polyak.features.encoding import TableEncoding
 from polyak.features.kernels.expansion import Expansion
 from polyak.features.levels import JOINT
+from polyak.features.narrowing import NarrowedEncoding, whole_of
 from polyak.features.one_row import RowEncoder, check_row, row_offset
 from polyak.features.terms import Factor
 from polyak.io.block import Block
@@ -69,15 +70,20 @@ class RowPredictor:
         """A model that was fitted on a matrix has no names to match."""
         if isinstance(row, Mapping):
             row = [Column(str(key), "number").number(value) for key, value in row.items() if key not in roles]
-        width = self._inner.width
+        width, shapes = whole_of(self._inner).width, [(), (1,)] if hasattr(row, "tocsr") else [()]
         try:
-            values = np.asarray(row.toarray().ravel() if hasattr(row, "tocsr") else row, np.float64)
-        except (TypeError, ValueError):
-            values = np.full(width, np.nan)
-        if values.shape != (width,) or not np.isfinite(values).all():
+            row = row.tocoo() if hasattr(row, "tocsr") else np.asarray(row, np.float64)
+            columns, values = (row.coords[-1], row.data) if hasattr(row, "tocsr") else (row.nonzero()[0], row[row != 0])
+            is_sound = row.shape[-1] == width and row.shape[:-1] in shapes and np.isfinite(values).all()
+        except (TypeError, ValueError, IndexError):
+            is_sound = False
+        if not is_sound:
             raise InputError(f"the model was fitted on a matrix, so a row must be {width} finite numbers: {row!r:.80}")
-        columns = np.flatnonzero(values)
-        return columns.tolist(), values[columns].tolist()
+        if isinstance(self._inner, NarrowedEncoding):
+            places = np.searchsorted(self._inner.columns, columns)
+            known = self._inner.columns.take(places, mode="clip") == columns
+            columns, values = places[known], values[known]
+        return columns.tolist(), values.tolist()
 
     def _through_kernel(self, kernel: Expansion, columns: list[int], values: list[float]) -> np.ndarray:
         row = np.zeros((1, self._inner.width))
