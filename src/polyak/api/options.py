@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from polyak.api import option_kinds as kinds
 from polyak.api.combinations import ALL_ROWS, STREAMS, THEOREMS, Face, conflict, parsed
-from polyak.api.spelling import refuse_unknown
+from polyak.api.spelling import refuse_unknown, value_hint
 from polyak.errors import InputError
 
 if TYPE_CHECKING:
@@ -213,7 +213,7 @@ def refusal(chosen: Mapping[str, Any], face: Face) -> str | None:
 def _checked(name: str, value: Any) -> Any:
     kind = OPTIONS[name].kind
     if not (kind.accepts(value) or (name == "inference" and value is None)):
-        raise InputError(f"`{name}` must be {kind.expected}, not {value!r:.80}")
+        raise InputError(f"`{name}` must be {kind.expected}, not {value!r:.80}{value_hint(value, kind.accepts)}")
     return kind.tidy(value)
 
 

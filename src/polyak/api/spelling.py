@@ -1,6 +1,6 @@
 """What a user meant by a name that does not exist."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from polyak.errors import InputError
 
@@ -13,7 +13,8 @@ _OTHER_NAMES = {
     "l1": ("alpha", "lambda", "lambda_", "penalty", "l1_ratio", "lasso"),
     "lower": ("positive",),
     "target": ("label", "response"),
-    "weights": ("sample_weight",),
+    "weights": ("sample_weight", "freq_weights", "var_weights"),
+    "formula": ("fml", "fe", "absorb", "random"),
     "missing": ("na_action", "dropna"),
     "separator": ("sep", "delimiter"),
     "inference": ("cov_type", "vcov"),
@@ -24,6 +25,16 @@ _OTHER_NAMES = {
     "seed": ("random_state",),
     "threads": ("n_jobs",),
     "progress": ("verbose",),
+}
+# The same for the values of options, in lower case.
+_OTHER_VALUES = {
+    "squared": ("gaussian", "normal", "ols", "mse", "squared_error", "linear"),
+    "logistic": ("logit", "log_loss", "log", "bernoulli", "binary", "quasibinomial"),
+    "softmax": ("multinomial", "multiclass", "mnlogit"),
+    "poisson": ("quasipoisson", "negative_binomial", "negbin", "nb"),  # whose robust error bars allow for the rest
+    "quantile": ("mae", "absolute_error", "pinball"),
+    "classical": ("iid", "nonrobust", "ols"),
+    "robust": ("hetero", "hc1", "hc2", "hc3", "sandwich"),
 }
 
 
@@ -42,6 +53,13 @@ def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
             meant = " or ".join(map(repr, meant_by(name, known)))
             hint = f"; did you mean {meant}?" if meant else suggestion(name, known)
             raise UnknownOptionError(f"there is no option `{name}`{hint}")
+
+
+def value_hint(guess: object, accepts: Callable[[str], bool]) -> str:
+    """Suggest the value that an option accepts in place of this one, if another tool or letter case explains it."""
+    word = guess.lower() if isinstance(guess, str) else ""
+    meant = filter(accepts, [word, *(value for value, others in _OTHER_VALUES.items() if word in others)])
+    return next((f"; did you mean {value!r}?" for value in meant if value), "")
 
 
 def suggestion(word: object, choices: Sequence[str]) -> str:

@@ -36,7 +36,10 @@ _ELSEWHERE = {
     "cbind": "give the proportion on the left side, and the trials as `weights`",
     "Q": "put a name in backquotes, as in `unit price`",
     "cut": "write bins(x, [18, 30, 65])",
-    **dict.fromkeys(["factor", "as.factor", "relevel", "Treatment"], "write C(x), or C(x, ref='b')"),
+    **dict.fromkeys(["factor", "as.factor", "relevel", "Treatment", "i"], "write C(x), or C(x, ref='b')"),
+    **dict.fromkeys(["bs", "ns", "cr", "rcs", "lo"], "write s(x) for a curve, whose smoothness is chosen"),
+    **dict.fromkeys(["te", "ti", "t2"], "write s(x) + s(z) + s(x, z) for a surface"),
+    **dict.fromkeys(["scale", "center", "standardize"], "columns need no scaling; for other units write I(x / 10)"),
 }
 _CATEGORIES = AsCategory, Bins, DatePart
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/"}
