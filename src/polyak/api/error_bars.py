@@ -16,6 +16,7 @@ from polyak.inference.sums import Scorer, estimated
 from polyak.model.fitted import Fitted
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
+from polyak.solvers.newton import tries_single
 from polyak.solvers.textbook.stochastic import is_kept
 
 _EXACT_GAP = 1e-11  # within which any table of a practical size is a small part of a standard error from its optimum
@@ -31,7 +32,10 @@ def prepare_error_bars(task: Task, problem: Problem, monitor: Monitor) -> None:
             raise InputError(f"there can be no error bars: {reason}")
     elif options.inference == "random_scaling":
         task.options = replace(options, method=single_pass_method(options, problem), passes=1)
-    elif options.passes is not None and not is_kept(problem):
+    elif options.passes is None:
+        if problem.loss.quadratic and options.method == "auto" and not (problem.design.wide or task.is_filled):
+            problem.design.gram(tries_single(problem) and options.tol is None)  # the solver may as well have it too
+    elif not is_kept(problem):
         if options.cluster is None:
             monitor.onlooker = RunningSums(scorer_for(task, problem, problem.free * 0.0), problem.design.centring)
         elif options.passes < _LEAST_PASSES + (needed := _passes(task, problem)):

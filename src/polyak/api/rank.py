@@ -17,6 +17,7 @@ from polyak.objective.centring import Centring
 from polyak.objective.design import Design
 from polyak.objective.problem import Problem
 from polyak.objective.rows import DesignRows
+from polyak.solvers import costs
 from polyak.solvers.direct import is_tiny
 from polyak.solvers.newton import MATRIX_LIMIT
 
@@ -28,6 +29,8 @@ _SUM_ROUNDING = 1e-15  # the same for working out one residual, whose error is p
 _DUST = 1e-8  # the share of a dependency under which a column is taken to play no part in it
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 4  # enough to clear most designs of doubt
 _PASSES = 7  # four to settle the rank, and three left for the fit
+_COSTLY_GRAM = 12  # passes, beyond which it is worth one pass to try to do without the whole Gram matrix
+_RARE_ROWS = 100  # added to the sample for each column in doubt
 _TILE_VALUES = 1 << 18  # of rows made dense at once
 
 
@@ -39,7 +42,6 @@ class Rank:
     aliased: np.ndarray  # marks the parameters held at zero, one for each dependency
     null: np.ndarray  # [dependency, 1 + column]: changes of the user's coefficients that change no margin
     basis: np.ndarray | None = None  # the user's coefficients are basis·theta, if some column was replaced
-    gram: np.ndarray | None = None  # of the problem's design, if all its rows were examined
 
     def to_user(self, theta: np.ndarray) -> np.ndarray:
         return self.restated(self.problem.design.centring.uncentred(theta))
@@ -63,9 +65,10 @@ def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
     examined = design.on(design.sample(max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * size)).block)
     doubtful = in_doubt(gram := design_gram(examined), candidates, _TINY_DOUBT if is_tiny(problem) else _DOUBT)
     if len(doubtful) and examined.size < design.size and passes >= _PASSES:  # other rows may tell the columns apart
+        if passes > _PASSES and _is_cleared_by_rare_rows(problem, examined, candidates, doubtful):
+            return rank
         examined = design
         doubtful = in_doubt(gram := design_gram(design), candidates, _DOUBT)
-    rank = replace(rank, gram=gram if examined.size == design.size else None)
     if not len(doubtful):
         return rank
 
@@ -73,7 +76,7 @@ def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
     if examined.size == design.size:
         aliased = np.isin(np.arange(size), doubtful[exact])
         null = without_dust(vectors[exact], gram, design.centring, dust[exact, None])
-        rank = Rank(replace(problem, free=problem.free & ~aliased), aliased, null, gram=gram)
+        rank = Rank(replace(problem, free=problem.free & ~aliased), aliased, null)
     if exact.all() or not may_replace:
         return rank
     return _with_residuals(rank, doubtful[~exact], vectors[~exact])
@@ -86,8 +89,8 @@ def unrestrained(problem: Problem) -> np.ndarray:
 
 
 def design_gram(design: Design) -> np.ndarray:
-    """The weighted mean of the centred rows' outer products. One pass."""
-    gram = design.reduce(_gram) / design.weight
+    """The design's Gram matrix, which must be finite."""
+    gram = design.gram()
     if not np.isfinite(gram).all():
         design.check_finite()
         raise FloatingPointError
@@ -98,11 +101,15 @@ def in_doubt(gram: np.ndarray, columns: np.ndarray, limit: float) -> np.ndarray:
     """Those of these columns that the ones before them determine, as far as a Gram matrix can tell."""
     sizes = np.sqrt(gram.diagonal()[columns])
     scale = np.divide(1, sizes, out=np.zeros(len(sizes)), where=sizes > 0)
-    scaled = gram[columns[:, None], columns] * scale * scale[:, None]
+    scaled = (gram if len(columns) == len(gram) else gram.take(columns, 0).take(columns, 1)) * scale
+    scaled *= scale[:, None]
     scaled.flat[:: len(columns) + 1] += _JITTER
+    root, failed = lapack.dpotrf(scaled.T, lower=True, overwrite_a=True)
+    if failed:
+        raise FloatingPointError
     # Each row of the inverse holds a column's regression on those before it, divided by the size of the residual.
-    inverse = lapack.dtrtri(np.linalg.cholesky(scaled), lower=True)[0]
-    return columns[np.vecdot(inverse, inverse) > limit]
+    inverse = lapack.dtrtri(root, lower=True, overwrite_c=True)[0]
+    return columns[np.einsum("ij,ij->i", inverse, inverse) > limit]
 
 
 def residual_vectors(gram: np.ndarray, sound: np.ndarray, dependent: np.ndarray) -> np.ndarray:
@@ -121,6 +128,22 @@ def without_dust(vectors: np.ndarray, gram: np.ndarray, centring: Centring, shar
     cancelled = share * (np.abs(vectors[..., 1:]) @ (sizes[1:] + np.abs(centring.centre)))[..., None]
     vectors[..., :1] *= np.abs(vectors[..., :1]) > cancelled
     return vectors
+
+
+def _is_cleared_by_rare_rows(problem: Problem, sample: Design, candidates: np.ndarray, doubtful: np.ndarray) -> bool:
+    """Add to the sample the rows that most break the dependencies which it suggests, and look again.
+
+    A column that few rows use is the usual cause of doubt, and a pass finds those for less than the whole Gram matrix.
+    """
+    design, gram = problem.design, sample.gram()
+    if costs.gram_per_row(problem) * design.size < _COSTLY_GRAM * costs.one_pass(problem):
+        return False
+    sizes = np.sqrt(gram.diagonal()[doubtful])
+    shares = np.random.default_rng(0).uniform(1, 2, len(sizes)) / np.where(sizes > 0, sizes, 1)
+    mixture = shares @ residual_vectors(gram, np.setdiff1d(candidates, doubtful), doubtful)
+    share = min(_RARE_ROWS * len(doubtful), sample.size) / design.size
+    rare = design.on(Block.join(design.reduce(partial(_furthest, mixture, share))))
+    return not len(in_doubt(gram + design_gram(rare), candidates, _DOUBT))
 
 
 def _settle(
@@ -166,7 +189,7 @@ def _with_residuals(rank: Rank, parameters: np.ndarray, vectors: np.ndarray) -> 
     restated = design.map(partial(_replace_columns, design.centring, columns, vectors))
     restated.centring = Centring(frozen(centre))
     restated.categories = [c for c in design.categories if not ((c.start <= columns) & (columns < c.stop)).any()]
-    return replace(rank, problem=replace(rank.problem, design=restated), basis=basis, gram=None)
+    return replace(rank, problem=replace(rank.problem, design=restated), basis=basis)
 
 
 def _replace_columns(centring: Centring, columns: np.ndarray, vectors: np.ndarray, block: Block) -> Block:
@@ -192,8 +215,11 @@ def _residuals(vectors: np.ndarray, rows: DesignRows) -> np.ndarray:
     return np.concatenate([tile.dense() @ vectors.T for tile in tiles])
 
 
-def _gram(rows: DesignRows) -> np.ndarray:
-    return rows.gram(rows.weights)
+def _furthest(vector: np.ndarray, share: float, rows: DesignRows) -> list[Block]:
+    """The given share of the rows that reach furthest along the vector."""
+    reach = np.abs(rows.products(vector[None])[0])
+    last = min(int(share * rows.size), rows.size - 1)
+    return [rows.block.take(np.argpartition(-reach, last)[: last + 1])] if rows.size else []
 
 
 def _sum_of_squares(vector: np.ndarray, rows: DesignRows) -> float:

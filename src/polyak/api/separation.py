@@ -12,12 +12,13 @@ import numpy as np
 
 from polyak.api.rank import Rank, design_gram, in_doubt, residual_vectors, unrestrained, without_dust
 from polyak.engine.jit import kernel
-from polyak.engine.loss import CURVATURE, SLOPE, Loss
+from polyak.engine.loss import CURVATURE, SLOPE, VALUE, Loss
 from polyak.engine.losses import RidgedLogistic
 from polyak.engine.rows import Rows, entry, frozen, span
 from polyak.objective.hessian import Hessian, softmax_hessian
 from polyak.objective.problem import Problem
 from polyak.objective.rows import DesignRows
+from polyak.solvers import costs
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import MATRIX_LIMIT
 from polyak.solvers.textbook.stochastic import is_kept
@@ -30,6 +31,7 @@ _CERTAIN = 1e-7  # a share of the typical loss, under which Newton's step may no
 _NULL = 1e9  # a condition number that only an exact dependency reaches, once the rank has been found
 _DUST = 1e-6  # what rounding leaves in a null vector of a Gram matrix, and in the margins that it does not move
 _PASSES = 5  # four to find the directions and their rows, and one for the prior
+_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN, _SAMPLE_COST = 1000, 10, 0.02  # a sample is tried if it costs this share of a pass
 _NEWTON_STEPS, _CLOSE = 200, 1e-12  # some ten steps bring the log-posterior this close to its mode
 
 
@@ -64,6 +66,8 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, observatio
         return None
     if monitor.remaining < _PASSES or step.size > MATRIX_LIMIT:
         return None
+    if _overlaps_in_sample(problem, solution.theta, candidates, _SETTLED * dispersion * design.weight / design.size):
+        return None
     certain = max(_CERTAIN * dispersion, monitor.goal.floor)
     # A lasso's steps are damped, and it takes many, so its separated rows may be too far gone for the step to show.
     is_gone = partial(_has_certain_rows, loss, solution.theta, certain)
@@ -76,7 +80,7 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, observatio
     if not len(pivots):
         return None
     vectors = residual_vectors(overlap, np.setdiff1d(np.flatnonzero(candidates), pivots), pivots)
-    directions, gram = vectors.reshape(-1, *step.shape), design_gram(design) if rank.gram is None else rank.gram
+    directions, gram = vectors.reshape(-1, *step.shape), design_gram(design)
     null = without_dust(directions, gram, design.centring, _DUST)
     directions[..., 1:] = null[..., 1:]
     # The prior weighs against observations, and not against the scale of their weights or of a loss with units.
@@ -149,6 +153,20 @@ def _posterior_mode(
         else:
             length /= 2
     return found, (mean_loss - least_loss) * moved.design.weight / problem.design.weight
+
+
+def _overlaps_in_sample(problem: Problem, theta: np.ndarray, candidates: np.ndarray, gap: float) -> bool:
+    """Whether a few rows rule out separation, if they cost much less than a pass.
+
+    The whole loss of a separated row can be gained, so a row whose weighted loss exceeds the summed gap is not one. If
+    such rows leave no direction open, there is none.
+    """
+    count = _SAMPLE_ROWS_A_COLUMN * theta.size + _SAMPLE_ROWS
+    if problem.outputs > 1 or count * costs.gram_per_row(problem) > _SAMPLE_COST * costs.one_pass(problem):
+        return False
+    rows = problem.design.sample(count)
+    overlap = rows.gram(rows.weights * (rows.weights * rows.terms(problem.loss, theta)[VALUE, 0] > gap))
+    return not len(in_doubt(overlap, np.flatnonzero(candidates), _NULL))
 
 
 def _largest_move(step: np.ndarray, rows: DesignRows) -> float:

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from polyak.inference.clusters import cluster_meat, turns, two_way, with_referen
 from polyak.inference.error_bars import Cause, ErrorBars
 from polyak.inference.estimate import Estimate
 from polyak.inference.leverage import Leverage
+from polyak.inference.sums import Scorer, Sums
 from polyak.io.block import Block
 from polyak.objective.design import Design
 
@@ -42,11 +42,11 @@ def from_passes(
     searched = design.size * estimate.free.size >= _ALL_EXACT and design.size >= _MOSTLY_HIGH * columns
     with_meat = clusters is None and (kind == "hc0" or (kind == "robust" and searched))
     costly = design.stored**2 / design.size > _SINGLE_PRODUCTS and design.width > _SINGLE_COLUMNS
-    wanted: dict[str, Any] = {"meat": with_meat, "gradient": not estimate.converged}
-    single = single and costly and multiplies_densely(design.storage)
-    bread = estimate.bread(sums := design.reduce(partial(replace(scorer, single=single).sums, **wanted)))
-    if single and (isinstance(bread, str) or not bread.suits_float32(sums)):
-        bread = estimate.bread(sums := design.reduce(partial(scorer.sums, **wanted)))
+    summed = partial(_sums, design, meat=with_meat, gradient=not estimate.converged)
+    scorer = replace(scorer, single=True) if single and costly and multiplies_densely(design.storage) else scorer
+    bread = estimate.bread(sums := summed(scorer))
+    if scorer.single and (isinstance(bread, str) or not bread.suits_float32(sums)):
+        bread = estimate.bread(sums := summed(scorer := estimate.scorer))
     if isinstance(bread, str):
         return bread
     if kind == "classical":
@@ -54,8 +54,17 @@ def from_passes(
     if clusters is None:
         leverage = Leverage(scorer, bread, sums, kind)
         return estimate.error_bars(sums, bread, leverage.meat(design.reduce(leverage.influence)))
-    meat = two_way(partial(cluster_meat, design, scorer, bread, sums), clusters, kind)
+    meat = two_way(partial(cluster_meat, design, estimate.scorer, bread, sums), clusters, kind)
     return meat if isinstance(meat, str) else estimate.error_bars(sums, bread, meat)
+
+
+def _sums(design: Design, scorer: Scorer, meat: bool, gradient: bool) -> Sums:
+    """One pass. The Hessian of least squares is the same at every point, so the solver may have summed it already."""
+    is_known = scorer.loss.quadratic and design.has_gram(scorer.single)
+    sums = design.reduce(partial(scorer.sums, meat=meat, gradient=gradient, hessian=not is_known))
+    if not is_known:
+        return sums
+    return sums._replace(hessian=design.weight * design.constant_hessian(scorer.loss, scorer.single))
 
 
 def from_sample(estimate: Estimate, design: Design) -> ErrorBars | str:

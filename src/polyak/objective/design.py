@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from polyak.engine.loss import Loss
+from polyak.engine.loss import CURVATURE, Loss
 from polyak.engine.rows import Coded, Dense, Rows, Sparse, frozen
 from polyak.engine.rows.interleaved import Interleaved
 from polyak.engine.select import select_columns, transposed_gram
@@ -23,7 +23,7 @@ from polyak.io.arrays import check_finite
 from polyak.io.block import Block
 from polyak.io.source import MemorySource, Source, add_up
 from polyak.objective.centring import Centring
-from polyak.objective.rows import DesignRows
+from polyak.objective.rows import DesignRows, loss_terms
 
 T = TypeVar("T")
 
@@ -73,6 +73,7 @@ class Design:
     vocabularies: Sequence[range] = ()  # runs of columns that share one unit
     _targets: Targets | None
     _counts: np.ndarray | None
+    _grams: dict[tuple[Centring, bool], np.ndarray]
 
     def __init__(
         self,
@@ -140,6 +141,23 @@ class Design:
         """One pass for the three sums of `engine.sweep`, the summed gradient, and what the collector found."""
         return self.reduce(partial(sweep_rows, loss, theta, gradient, collector))
 
+    def gram(self, single: bool = False) -> np.ndarray:
+        """The weighted mean of the rows' outer products, read-only. `single` allows float32 products.
+
+        The rank, the solver and the error bars may all want it, so the one pass that it takes is not repeated.
+        """
+        if not self.has_gram(single):
+            self._grams[self.centring, single] = frozen(self.reduce(partial(_gram, single)) / self.weight)
+        return self._grams[self.centring, not self.has_gram()]
+
+    def has_gram(self, single: bool = False) -> bool:
+        return (self.centring, False) in self._grams or (self.centring, single) in self._grams
+
+    def constant_hessian(self, loss: Loss, single: bool = False) -> np.ndarray:
+        """The Hessian of a quadratic loss's mean, which is a multiple of the `gram`."""
+        curvature = loss.max_curvature or loss_terms(loss, np.zeros(1), np.zeros((1, 1)))[CURVATURE, 0, 0]
+        return curvature * self.gram(single)
+
     def blocks(self, rng: np.random.Generator | None = None) -> Iterator[Block]:
         """One pass, a block at a time, which is shuffled if there is a generator."""
         for block in self.source.blocks() if rng is None else self.source.shuffled(rng):
@@ -165,7 +183,8 @@ class Design:
         """Other rows in the same coordinates, such as a sample or a fold. Reading them is not reading these."""
         other = copy(self)
         other.reads = Reads()
-        other._hold(MemorySource(block))
+        if block is not self.source.resident:  # or else it shares what is known of them
+            other._hold(MemorySource(block))
         return other
 
     def map(self, change: Callable[[Block], Block], centred: bool = True) -> "Design":
@@ -211,7 +230,7 @@ class Design:
 
     def _hold(self, source: Source) -> None:
         self.source, self.size, self.width, self.stored = source, source.size, source.width, source.stored
-        self._targets = self._counts = None
+        self._targets, self._counts, self._grams = None, None, {}
         self._kept = source if source.resident else None
 
     def _in_new_columns(self) -> "Design":
@@ -246,6 +265,10 @@ class Design:
 
 def _on_rows(task: Callable[[DesignRows], T], centring: Centring, block: Block) -> T:
     return task(DesignRows(block, centring))
+
+
+def _gram(single: bool, rows: DesignRows) -> np.ndarray:
+    return rows.gram(rows.weights, single)
 
 
 def _count_stored(block: Block) -> np.ndarray:

@@ -60,6 +60,11 @@ def rebuild_cost(problem: Problem, thorough: bool = False) -> float:
     return costs.Rebuild.of(problem, splits_by_output(problem, thorough)).passes()
 
 
+def tries_single(problem: Problem) -> bool:
+    """Whether a Hessian is costly enough to try summing it in float32 first."""
+    return problem.design.width >= _SINGLE_COLUMNS and costs.gram_per_row(problem) * problem.outputs > _SINGLE_COST
+
+
 def prefers_matrix(problem: Problem) -> bool:
     """Whether a factorised Hessian should beat a diagonal one."""
     if not allows_matrix(problem):
@@ -77,9 +82,11 @@ class NewtonModel(CurvatureModel):
         super().__init__(problem)
         self.may_read, self.by_output = may_read, splits_by_output(problem, thorough)
         self.couples_all, self.rebuild = not self.by_output, costs.Rebuild.of(problem, self.by_output)
-        self.sample_size = self.rebuild.rows
-        is_wide = problem.design.width >= _SINGLE_COLUMNS and self.rebuild.per_row > _SINGLE_COST
-        self.single = is_wide and self.sample_size > _SINGLE_ROWS
+        self.sample_size = self.rebuild.rows if may_read else self.rebuild.first_rows
+        self.single = tries_single(problem) and self.sample_size > _SINGLE_ROWS
+        if problem.loss.quadratic and problem.design.has_gram(self.single):
+            self.sample_size, self.single = problem.design.size, not problem.design.has_gram()
+        self.built_size = self.sample_size  # that of the sample in use, which is smaller until an enlarged one is drawn
         self.lbfgs = Lbfgs(_MEMORY, rescale=self.by_output)
         self.sample: list[DesignRows] = []
         self.metric: MatrixMetric | ProximalMetric | None = None
@@ -93,7 +100,7 @@ class NewtonModel(CurvatureModel):
     @property
     def exact(self) -> bool:
         design = self.problem.design
-        if design.in_memory:
+        if design.in_memory or design.has_gram(self.single):
             return _ALL_BUT * self.sample_size >= design.size
         most = max(self.rebuild.first_rows, _SAMPLE_VALUES * design.size / max(design.stored, 1))
         return self.may_read and self.sample_size > most
@@ -104,7 +111,8 @@ class NewtonModel(CurvatureModel):
         return self.rebuild.passes(min(self.sample_size, self.problem.design.size))
 
     def collector(self, theta: np.ndarray) -> Collector | None:
-        if self.exact or not (self.stale or self._is_outdated(self.values[-1] - self.fall)):
+        is_due = self.stale or self.sample_size > self.built_size
+        if self.exact or not (is_due or self._is_outdated(self.values[-1] - self.fall)):
             return None
         problem, design = self.problem, self.problem.design
         if self.factor is None:
@@ -187,7 +195,8 @@ class NewtonModel(CurvatureModel):
     def _enlarge(self, factor: int) -> None:
         self.stale = True
         if self.may_read or self.sample_size < 4 * self.rebuild.first_rows:
-            self.sample_size = min(factor * self.sample_size, 4 * self.problem.design.size)
+            wanted = min(factor * self.built_size, 4 * self.problem.design.size)
+            self.sample_size = max(self.sample_size, wanted)
 
     def _update(self, point: Point, previous: Point | None) -> None:
         quadratic = self.problem.loss.quadratic
@@ -205,8 +214,11 @@ class NewtonModel(CurvatureModel):
     def measure_hessian(self, point: Point) -> np.ndarray:
         """The loss's Hessian, as one block or as one for each output, from the rows drawn on the way to this point."""
         self.sample = point.collected or self.sample
+        self.built_size = self.sample_size if point.collected or self.exact else self.built_size
         hessian, (count, size) = Hessian.at(self.problem, point.theta, self.damping, self.single), point.theta.shape
-        if self.by_output:
+        if self.problem.loss.quadratic and self.exact and (self.may_read or self.problem.design.has_gram(self.single)):
+            blocks = own = self.problem.design.constant_hessian(self.problem.loss, self.single)[None]
+        elif self.by_output:
             blocks = own = self.total(hessian.blocks, self.rebuild.per_row)
         else:
             blocks = self.total(hessian.whole, self.rebuild.per_row)[None]
