@@ -7,6 +7,7 @@ from polyak.cli.columns import columns
 from polyak.cli.demo import demo
 from polyak.cli.exporting import export
 from polyak.cli.fitting import fit, path
+from polyak.cli.learning import learn
 from polyak.cli.predicting import predict, score
 from polyak.cli.reporting import plot, summary
 from polyak.cli.reproduce import reproduce
@@ -22,6 +23,7 @@ app = _InOrder(
     commands=[
         fit,
         path,
+        learn,
         columns,
         predict,
         score,

@@ -49,15 +49,18 @@ def table_writer(path: Path | None) -> Iterator[Write]:
 
     A file appears only once it is whole. With no path, the rows go to standard output.
     """
-    with atomic_write(path) if path else nullcontext(sys.stdout.buffer) as file:
-        is_parquet = path is not None and path.suffix.lower() in _PARQUET
-        with closing(_Parquet(file) if is_parquet else _Csv(file)) as writer:
-            yield writer.write
+    kind = _Parquet if path and is_parquet(path) else CsvWriter
+    with atomic_write(path) if path else nullcontext(sys.stdout.buffer) as file, closing(kind(file)) as writer:
+        yield writer.write
 
 
-class _Csv:
-    def __init__(self, file: BinaryIO) -> None:
-        self.file, self.has_header = file, False
+def is_parquet(path: Path) -> bool:
+    return path.suffix.lower() in _PARQUET
+
+
+class CsvWriter:
+    def __init__(self, file: BinaryIO, has_header: bool = False) -> None:
+        self.file, self.has_header = file, has_header
 
     def write(self, results: "pl.DataFrame", kept: "pl.DataFrame | None") -> None:
         """What is kept stays as the user wrote it, or it would not join. Only a terminal is shielded from it."""

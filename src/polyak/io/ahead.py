@@ -2,7 +2,8 @@
 
 import contextvars
 import threading
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
@@ -16,6 +17,12 @@ def read_ahead(items: Iterator[T]) -> Iterator[T]:
     if thread_count() == 1:
         yield from items
         return
+    with closing(read_in_thread(items)) as made:
+        yield from (item for item in made if item is not None)
+
+
+def read_in_thread(items: Iterator[T]) -> Generator[T | None, None, None]:
+    """Yield the items, and None for each tenth of a second in which the next has not come."""
     wanted: SimpleQueue[bool] = SimpleQueue()
     made: SimpleQueue[tuple[Any, BaseException | None]] = SimpleQueue()
 
@@ -37,6 +44,7 @@ def read_ahead(items: Iterator[T]) -> Iterator[T]:
             try:
                 item, error = made.get(timeout=0.1)  # Polars makes an endless wait deaf to Ctrl-C
             except Empty:
+                yield None
                 continue
             if isinstance(error, StopIteration):
                 return

@@ -7,7 +7,7 @@ import numpy as np
 
 from polyak.api.online import checks
 from polyak.api.online.choice import SolverChoice
-from polyak.api.online.columns import Columns, Given, MatrixColumns, is_table
+from polyak.api.online.columns import Given, MatrixColumns, StreamColumns, is_table
 from polyak.api.online.stream import NO_ARRIVALS, Stream
 from polyak.api.options import Options
 from polyak.engine.loss import outputs
@@ -124,7 +124,7 @@ def _accept(stream: Stream, settings: Options, X: Any, given: Given) -> Accepted
     return Accepted(whole, parsed, picks, Block(rows, frozen(codes), block.weights, block.offsets), arrivals, centred)
 
 
-def _settle(settings: Options, choice: SolverChoice, X: Any, given: Given) -> tuple[Columns, SolverChoice]:
+def _settle(settings: Options, choice: SolverChoice, X: Any, given: Given) -> tuple[StreamColumns, SolverChoice]:
     """The first chunk settles the kind of columns, and a kernel's ridge."""
     if settings.kernel is not None:
         from polyak.api.kernel.online import settle_kernel

@@ -16,7 +16,7 @@ from polyak.io.read import is_frame
 Given = dict[str, Any]  # the target, weights, offset and exposure, in that order
 
 
-class Columns(Protocol):
+class StreamColumns(Protocol):
     """A stream's columns are those of a matrix, of a table, or of a kernel's features."""
 
     @property

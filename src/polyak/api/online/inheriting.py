@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, cast
 import numpy as np
 
 from polyak.api.online.choice import SolverChoice
-from polyak.api.online.columns import Columns, MatrixColumns
+from polyak.api.online.columns import MatrixColumns, StreamColumns
 from polyak.api.options import Options
 from polyak.api.start import curvature_of, on_all_rows
 from polyak.engine.loss import outputs
@@ -23,7 +23,7 @@ _ROWS_A_PARAMETER = 6  # with fewer, the first rows' correlations would be mostl
 _MOST_ROWS = 20_000  # of the first update, which are plenty to stand in for those of a model
 
 
-def inherit(model: Fitted, choice: SolverChoice, settings: Options) -> tuple[Columns, StreamSolver]:
+def inherit(model: Fitted, choice: SolverChoice, settings: Options) -> tuple[StreamColumns, StreamSolver]:
     if model.has_kernel:
         raise InputError("`start` must be a linear model; a kernel's stream resumes with `Online.load`")
     if type(model.loss) is not type(choice.loss) or (model.loss != choice.loss and len(model.theta) == 1):
@@ -31,7 +31,7 @@ def inherit(model: Fitted, choice: SolverChoice, settings: Options) -> tuple[Col
     if model.has_intercept != choice.intercept:
         raise InputError(f"`start` has intercept={model.has_intercept}, so the stream must too")
     known, encoding = _knowledge(model, choice.l2), model.encoding
-    columns: Columns = MatrixColumns(encoding.width)
+    columns: StreamColumns = MatrixColumns(encoding.width)
     centred = encoding.width * (model.centre is not None or model.curvature is None)
     if encoding.has_units:
         from polyak.api.online.tables import FrameColumns
@@ -39,6 +39,7 @@ def inherit(model: Fitted, choice: SolverChoice, settings: Options) -> tuple[Col
 
         references = np.setdiff1d(model.references, model.gap_columns) if choice.holds_references else None
         blueprint = blueprint_of(settings.roles, settings.formula)
+        blueprint = blueprint.replacing(drop=(*blueprint.drop, *filter(None, [model.roles.get("target")])))
         encoder, kept = inherited_encoder(cast("TableEncoding", encoding), blueprint, choice.intercept, references)
         columns, centred, known = FrameColumns(encoder), encoder.centred, _with_only(known, kept, model)
     elif settings.roles != Options().roles:

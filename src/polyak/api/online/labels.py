@@ -61,6 +61,8 @@ class Labels:
         if None not in self.known:
             return np.array(self.known[::-1] if self.backwards else self.known)
         low, high = self.known
+        if low is None and high is None:
+            return np.array([0, 1])
         if low is None:
             return np.array([type(high)(0), high])
         usual = {0: type(low)(1), -1: 1}

@@ -75,6 +75,23 @@ class Online:
         """The mean loss of the rows, each measured before it was learnt. NaN for a method object."""
         return self._stream.solver.progressive_loss if self._stream.solver else np.nan
 
+    @property
+    def loss_sums(self) -> tuple[float, float]:
+        """The weight and the summed loss behind `progressive_loss`. Two readings give the loss between them."""
+        if (solver := self._stream.solver) is None:
+            return 0.0, 0.0
+        weight, loss = solver.weight_and_loss.tolist()
+        return max(weight - solver.inherited, 0.0), loss
+
+    @property
+    def loss(self) -> Loss:
+        return self._stream.choice.loss
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        """The labels, as `model.classes` has them."""
+        return self._stream.labels.classes if self._stream.labels else None
+
     def update(self, X: Any, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None) -> Self:
         """Learn from a matrix or a frame. With a frame, the others may be names of its columns.
 
@@ -86,18 +103,26 @@ class Online:
 
     def predict(self, X: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
         """What `model.predict` gives, with less overhead and no warning about levels that are still to come."""
-        return self._stream.choice.loss.mean(self.margins(X, offset, exposure))
+        return self.loss.mean(self.margins(X, offset, exposure))
 
     def margins(self, X: Any, offset: Any = None, exposure: Any = None) -> np.ndarray:
         """x·w + b + offset. Before the first update, w and b are zero."""
         return chunks.margins(self._stream, X, offset, exposure)
 
     def predict_and_update(
-        self, X: Any, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None
+        self,
+        X: Any,
+        y: Any = None,
+        *,
+        weights: Any = None,
+        offset: Any = None,
+        exposure: Any = None,
+        margins: bool = False,
     ) -> np.ndarray:
-        """Do what `update` does, and return what was predicted for each row just before it was learnt."""
+        """Do what `update` does, and return each row's prediction, or its `margins`, from just before it was learnt."""
         given = chunks.roles_of(self._stream, y, weights, offset, exposure)
-        return self._stream.choice.loss.mean(chunks.learn_each(self._stream, self._settings, X, given))
+        found = chunks.learn_each(self._stream, self._settings, X, given)
+        return found if margins else self.loss.mean(found)
 
     def predict_one(self, row: Any, offset: Any = None, exposure: Any = None) -> Any:
         """Return what `predict` gives for one row, which is a dict of raw values. An absent key is a gap.
@@ -149,8 +174,7 @@ class Online:
         return {name: value for name, value in vars(self).items() if name != "_one"}
 
     def __repr__(self) -> str:
-        loss = self._stream.choice.loss.name
-        return f"<polyak.Online: {loss}, {self.rows:,} rows, progressive loss {self.progressive_loss:.6g}>"
+        return f"<polyak.Online: {self.loss.name}, {self.rows:,} rows, progressive loss {self.progressive_loss:.6g}>"
 
     _one: Any = None
 

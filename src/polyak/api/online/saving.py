@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from polyak.api.online.choice import SolverChoice
-from polyak.api.online.columns import Columns, MatrixColumns
+from polyak.api.online.columns import MatrixColumns, StreamColumns
 from polyak.api.online.labels import Labels
 from polyak.api.online.stream import Stream
 from polyak.model.store import check_field_types, loss_state, restore_loss
@@ -37,7 +37,7 @@ def restore_stream(state: State, model: State) -> Stream:
     return Stream(choice, labels, columns, solver, dict(model["roles"]), int(model["dropped"]))
 
 
-def _restore_columns(state: State, encoding: State, width: int) -> Columns:
+def _restore_columns(state: State, encoding: State, width: int) -> StreamColumns:
     """The width is the solver's, which may have spare columns for a frame's levels to come."""
     if "axes" in state:
         from polyak.api.kernel.online import KernelColumns

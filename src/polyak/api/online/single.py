@@ -54,7 +54,7 @@ class SingleRows:
         if not share or shift == -math.inf:
             return
 
-        entries = table.dicts.grow(row, lambda: table.played([target, roles.get("target"), weight, offset, exposure]))
+        entries = table.dicts.grow(row, lambda: table.played(target or roles.get("target"), weight, offset, exposure))
         stream.columns, stream.labels, encoder = table, labels, table.encoder
         if target or offset is not None or exposure is not None or not roles:
             stream.note_roles({"target": target or code, "offset": offset, "exposure": exposure})

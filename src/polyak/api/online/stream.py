@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from polyak.api.online.choice import SolverChoice
-from polyak.api.online.columns import Columns
+from polyak.api.online.columns import StreamColumns
 from polyak.api.online.inheriting import is_unweighed, weigh
 from polyak.api.online.labels import Labels
 from polyak.engine.loss import outputs
@@ -36,7 +36,7 @@ _SCRATCH = _Scratch()
 class Stream:
     choice: SolverChoice
     labels: Labels | None
-    columns: Columns | None = None
+    columns: StreamColumns | None = None
     solver: StreamSolver | None = None
     roles: dict[str, str | None] = field(default_factory=dict)  # as a model has them
     dropped: int = 0  # rows left out for want of a target

@@ -41,21 +41,27 @@ class FrameColumns:
         """This derives the target of one row, if the formula's left side is a call."""
         return None if (call := self.encoder.encoding.derived_target) is None else RowResponse(call)
 
-    def played(self, names: list[Any]) -> list[str]:
-        """List the columns behind the roles, of which those that are text are names."""
-        inputs = self.response.response.columns if self.response else ()
-        return [*inputs, *(name for name in names if isinstance(name, str) and name != self.encoder.encoding.response)]
+    def played(self, target: Any, *others: Any) -> list[str]:
+        """List the columns behind the target and the other roles, of which those that are text are names."""
+        names = [name for name in others if isinstance(name, str)]
+        if not isinstance(target, str):
+            return names
+        if self.response:
+            return [*self.response.response.columns, *names]
+        if target in self.encoder.encoding.schema or target in self.encoder.blueprint.parsed.columns:
+            raise InputError(f"column {target!r} is the target, so it cannot also be a feature")
+        return [target, *names]
 
     def read(self, X: Any, given: Given, text_labels: bool = False) -> tuple[Block, frames.Parsed]:
         """The block has no columns, as levels get theirs only if the rows are learnt."""
         if not is_table(X):
             raise InputError(f"the stream has named columns, so X must be a frame, not a {type(X).__name__}")
         named = {role: name for role, name in given.items() if isinstance(name, str)}
-        played = self.played(list(named.values()))
+        played = self.played(*given.values())
         batch = (
             X if isinstance(X, Batch) else Batch(to_frame(X, self.reading(played)), ragged=isinstance(X, list | tuple))
         )
-        batch, values = with_columns(batch, played if "target" in named else named.values()), {}
+        batch, values = with_columns(batch, played), {}
         for role, name in named.items():
             response = self.encoder.encoding.derived_target if role == "target" else None
             batch.require(response.columns if response else [name], f"the {role}")

@@ -94,7 +94,8 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
         """Let the dot stand for these columns, but for any that have `played` a role. Only ragged rows bring more."""
         if not (self.is_open and self.parsed.has_dot):
             return self
-        drop = tuple(dict.fromkeys([*self.drop, *played]))
+        response = self.parsed.response
+        drop = tuple(dict.fromkeys([*self.drop, *played, *(response.columns if response else ())]))
         dot = tuple(dict.fromkeys([*self.dot, *(name for name in names if name not in drop)]))
         if is_ragged and len(dot) > _MOST_COLUMNS:
             raise InputError(

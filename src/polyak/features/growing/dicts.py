@@ -6,6 +6,7 @@ from typing import Any
 
 from polyak.errors import InputError
 from polyak.features.columns import Cells, key_of
+from polyak.features.encoding import storage_order
 from polyak.features.growing.blueprint import Blueprint
 from polyak.features.growing.encoder import HELD, LARGEST, GrowingEncoder
 from polyak.features.growing.kinds import column_for
@@ -47,7 +48,9 @@ class DictRows:
         if self._encoding is not encoder.encoding or self._blueprint is not encoder.blueprint:
             self._renew()
         is_usual = encoder.is_begun and (self._met is None or row.keys() <= self._met)
-        blueprint = self._blueprint if is_usual and not self._blueprint.waiting else self._proposal(row, played())
+        if is_usual and (waiting := self._blueprint.waiting):
+            is_usual = all(row.get(name) is None for name in waiting)
+        blueprint = self._blueprint if is_usual else self._proposal(row, played())
         cells = self._reader.read(row)
         extremes = [name for name, number in self._numbers if not number.least <= cells[name] <= number.most]
         if extremes or encoder.width >= MOST_LEVELS:
@@ -100,7 +103,7 @@ class DictRows:
         shown = (name for name in blueprint.waiting if row.get(name) is not None or not self.encoder.is_begun)
         columns = (column_for(name, row.get(name), blueprint.roles, is_untyped) for name in shown)
         if (blueprint := blueprint.knowing(filter(None, columns))) is not before:
-            terms = [term for _, term in blueprint.missing_terms(self._encoding.terms)]
+            terms = sorted((term for _, term in blueprint.missing_terms(self._encoding.terms)), key=storage_order)
             trial = with_terms(replace(self._encoding, hidden=()), terms, blueprint.schema)
             self._check(RowEncoder(trial).read(row), [number.column for number in trial.numbers])
         return blueprint

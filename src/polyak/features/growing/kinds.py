@@ -25,7 +25,8 @@ def column_for(name: str, value: Any, roles: Roles, is_untyped: bool) -> Column 
         return category
     if name in roles.numeric:
         return Column(name, "number", roles.decimal, na_values=na_values, lenient=True, clock=True)
-    if value is None or (isinstance(value, str) and (category.level(value) == GAP or tidy(value).lower() in BLANKS)):
+    blanks = BLANKS if is_untyped else ("",)
+    if value is None or (isinstance(value, str) and (category.level(value) == GAP or tidy(value).lower() in blanks)):
         return None
     kind = (
         _kind_of_text(name, narrow(value), roles, is_untyped) if isinstance(value, str) else _kind(name, value, roles)

@@ -1,0 +1,160 @@
+"""One run of `polyak learn`. Signals and the clock are looked at only between batches, so a save is always whole."""
+
+import math
+import signal
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import msgspec
+
+from polyak.api.online import Online
+from polyak.api.options import Options
+from polyak.cli.output import tell
+from polyak.cli.tables import CsvWriter, is_parquet, prediction_table
+from polyak.errors import InputError
+from polyak.features.kept import Kept, kept_columns
+from polyak.features.load import reading_for
+from polyak.io.ahead import read_in_thread
+from polyak.io.files.ledger import Mark, Unread, place_in, unread_rows
+from polyak.io.files.paths import expand
+
+_REPORT_SECONDS = 10  # the longest wait for the next line of progress, which otherwise comes when the rows double
+
+
+class Schedule(NamedTuple):
+    """Where and when to save."""
+
+    path: Path | None
+    seconds: float
+    rows: int | None
+
+
+class Answers(NamedTuple):
+    path: Path | None  # None is standard output
+    keep: list[str]
+
+
+@dataclass
+class LearningRun:
+    learner: Online
+    options: Options  # the columns that have roles, and the layout of the files
+    schedule: Schedule
+    answers: Answers | None
+    shows_progress: bool
+
+    def __post_init__(self) -> None:
+        try:
+            self._ledger = msgspec.convert(self.learner.bookmarks.get("files", {}), dict[str, Mark])
+            self._logs = msgspec.convert(self.learner.bookmarks.get("logs", {}), dict[str, int])
+        except msgspec.ValidationError as error:
+            raise InputError(f"{self.schedule.path} is damaged: {error}") from None
+        self._writer: CsvWriter | None = None
+        self._read = self._unsaved = self._reported = 0  # counts of this run's rows
+        self._save_by, self._report_by, self._sums = math.inf, 0.0, self.learner.loss_sums
+
+    def over(self, files: list[str]) -> int:
+        """Learn until the rows end or a signal comes, save, and return the exit status."""
+        paths, notes = expand(files)
+        places = [place_in(path, self._ledger) for path in paths]
+        notes += [
+            f"Passing over the {mark.rows:,} rows already learnt of {name}." for name, mark in places if mark.rows
+        ]
+        for note in notes:
+            tell(note)
+        reading = replace(reading_for(self.options.roles), prompt=True)
+        reading = Kept(None, self.answers.keep if self.answers else ()).reading(reading)
+        with ExitStack() as stack:
+            signals = stack.enter_context(_noted_signals())
+            if self.answers:
+                self._writer = self._open_answers(self.answers.path, all(name for name, _ in places), stack)
+            parts = stack.enter_context(closing(read_in_thread(unread_rows(paths, reading, dict(self._ledger)))))
+            try:
+                for part in parts:
+                    while part and part.batch.frame.height and not signals:
+                        part = self._learn_some(part)
+                        self._attend()
+                    if signals:
+                        break
+                    self._attend()
+            except (InputError, OSError):  # neither leaves the learner half changed
+                self._save()
+                raise
+            self._save()
+        self._report()
+        if not (signals or self.learner.rows):
+            raise InputError("no row had a target, so nothing was learnt" if self._read else "the data has no rows")
+        return 128 + signals[0] if signals else 0
+
+    def _learn_some(self, part: Unread) -> Unread:
+        """Learn the rows up to the next save, and return the rest."""
+        options, learner, every = self.options, self.learner, self.schedule.rows
+        (batch, name, _), rest = part.split(every - self._unsaved if every else part.batch.frame.height)
+        roles = {"weights": options.weights, "offset": options.offset, "exposure": options.exposure}
+        if not (self.answers and self._writer):
+            learner.update(batch, options.target, **roles)
+        else:
+            kept = kept_columns(batch, self.answers.keep) if self.answers.keep else None
+            margins = learner.predict_and_update(batch, options.target, **roles, margins=True)
+        self._read, self._unsaved = self._read + batch.frame.height, self._unsaved + batch.frame.height
+        self._save_by = min(self._save_by, time.monotonic() + self.schedule.seconds)
+        if name:
+            self._ledger[name] = rest.mark
+        if self._writer:
+            self._writer.write(prediction_table(learner.loss, learner.classes, margins), kept)
+        return rest
+
+    def _attend(self) -> None:
+        now = time.monotonic()
+        if now >= self._save_by or self._unsaved == self.schedule.rows:
+            self._save()
+        if self._read >= 2 * self._reported or now >= self._report_by:
+            self._report()
+
+    def _save(self) -> None:
+        is_due, self._unsaved, self._save_by = self._unsaved, 0, math.inf
+        if is_due and self.schedule.path and self.learner.rows:
+            if self._writer and self.answers and self.answers.path and self._writer.file.seekable():
+                self._logs = {str(self.answers.path.expanduser().resolve()): self._writer.file.tell()}
+            self.learner.bookmarks |= {"files": msgspec.to_builtins(self._ledger), "logs": self._logs}
+            self.learner.save(self.schedule.path)
+
+    def _report(self) -> None:
+        (weight, loss), (weight_before, loss_before) = self.learner.loss_sums, self._sums
+        if self.shows_progress and self._read > self._reported:
+            losses = f", progressive loss {loss / weight:.6g}" if weight > 0 else ""
+            if weight > weight_before > 0:
+                losses += f", and {(loss - loss_before) / (weight - weight_before):.6g} on the latest"
+            tell(f"{self.learner.rows:,} rows{losses}")
+        self._sums, self._reported, self._report_by = (weight, loss), self._read, time.monotonic() + _REPORT_SECONDS
+
+    def _open_answers(self, path: Path | None, rows_come_again: bool, stack: ExitStack) -> CsvWriter:
+        """A run that resumes adds to its file, once it has cut off the answers to rows that will come again."""
+        if path is None:
+            return CsvWriter(sys.stdout.buffer)
+        if is_parquet(path):
+            raise InputError("--predictions are written as they are made, so their file must be CSV")
+        path = path.expanduser()
+        saved = self._logs.get(str(path.resolve())) if path.is_file() else None
+        file: BinaryIO = stack.enter_context(path.open("wb" if saved is None else "r+b"))
+        if saved is not None and file.seek(0, 2) > saved and rows_come_again:
+            file.truncate(file.seek(saved))
+        return CsvWriter(file, has_header=saved is not None and file.tell() > 0)
+
+
+@contextmanager
+def _noted_signals() -> Iterator[list[int]]:
+    """Yield a list to which SIGTERM and Ctrl-C add their numbers, in place of ending the process."""
+    noted: list[int] = []
+    wanted = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
+    earlier = {number: signal.signal(number, lambda number, _: noted.append(number)) for number in wanted}
+    try:
+        yield noted
+    finally:
+        for number, handler in earlier.items():
+            signal.signal(number, handler)

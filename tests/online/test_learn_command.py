@@ -1,0 +1,133 @@
+"""`polyak learn`."""
+
+import io
+import json
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+
+import polyak
+from polyak.cli import run
+
+rng = np.random.default_rng(0)
+TABLE = pl.DataFrame(
+    {"id": [f"{k:04}" for k in range(300)], "x": rng.normal(size=300), "shop": rng.choice(list("abc"), 300)}
+)
+TABLE = TABLE.with_columns(y=pl.Series(TABLE["x"].to_numpy() + rng.logistic(size=300) > 0).cast(int))
+LEARN = ["learn", "--formula", "y ~ x + shop", "--loss", "logistic", "--output", "model"]
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    TABLE.write_csv("log.csv")
+
+
+def by_hand(rows):
+    learner = polyak.Online("logistic", formula="y ~ x + shop")
+    return [(learner.predict_one(row), learner.update_one(row))[0] for row in rows.to_dicts()], learner
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+@pytest.mark.parametrize("form", ["csv", "json"])
+def test_a_pipe_is_answered_row_by_row_and_saved_when_silent_and_when_stopped(form, monkeypatch):
+    (inlet, outlet), answers = os.pipe(), io.TextIOWrapper(io.BytesIO())
+    lines = (TABLE[:6].write_csv() if form == "csv" else TABLE[:6].write_ndjson()).encode().splitlines(keepends=True)
+
+    def converse():
+        try:
+            for k, line in enumerate(lines, form == "json"):
+                os.write(outlet, line)
+                wait_for(lambda k=k: answers.buffer.getvalue().count(b"\n") >= k + (k > 0))
+                if k == 3:
+                    wait_for(lambda: Path("model").exists() and polyak.load("model").rows == 3)
+        finally:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGTERM)
+
+    with os.fdopen(inlet) as stdin:
+        monkeypatch.setattr(sys, "stdin", stdin)
+        monkeypatch.setattr(sys, "stdout", answers)
+        threading.Thread(target=converse, daemon=True).start()
+        status = run([*LEARN, "-", "--predictions", "-", "--keep", "id", "--save-seconds", "0.2"])
+        os.close(outlet)
+    found, (expected, learner) = (
+        pl.read_csv(answers.buffer.getvalue(), schema_overrides={"id": str}),
+        by_hand(TABLE[:6]),
+    )
+    assert status == 128 + signal.SIGTERM and found["id"].equals(TABLE["id"][:6])
+    assert found["prediction"].to_list() == pytest.approx(expected)
+    assert polyak.load("model").theta == pytest.approx(learner.model.theta)
+
+
+def test_a_run_that_was_killed_resumes_with_no_row_lost_or_repeated(monkeypatch, capfd):
+    command, save = [*LEARN, "log.csv", "--save-rows", "70", "--predictions", "said.csv"], polyak.Online.save
+
+    def dying(learner, path):
+        if learner.rows > 200:
+            raise SystemExit(137)
+        save(learner, path)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(polyak.Online, "save", dying)
+        assert run(command) == 137
+    assert (polyak.load("model").rows, pl.read_csv("said.csv").height) == (140, 210)
+    assert run([*command, "--json"]) == 0
+    (expected, learner), output = by_hand(TABLE), capfd.readouterr()
+    assert pl.read_csv("said.csv")["prediction"].to_list() == pytest.approx(expected)
+    assert json.loads(output.out) == {"rows": 300, "progressive_loss": pytest.approx(learner.progressive_loss)}
+    assert "Passing over the 140 rows" in output.err and "300 rows, progressive loss 0." in output.err
+
+
+def test_a_log_that_has_grown_gives_its_new_rows_and_another_file_all():
+    for rows, total in ((TABLE[:100], 100), (TABLE[:100], 100), (TABLE, 300), (TABLE.reverse(), 600)):
+        rows.write_csv("log.csv")
+        assert run([*LEARN, "log.csv"] if total == 100 else ["learn", "log.csv", "-o", "model"]) == 0
+        assert polyak.load("model").rows == total
+
+
+def test_it_goes_on_from_a_fit_and_with_other_options():
+    TABLE[:200].write_csv("monday.csv")
+    TABLE[200:].write_ndjson("tuesday.jsonl")
+    assert run(["fit", "monday.csv", "--formula", "y ~ x + shop", "-o", "monday"]) == 0
+    assert run(["learn", "tuesday.jsonl", "--start", "monday", "-o", "model"]) == 0
+    exact = polyak.fit(TABLE, formula="y ~ x + shop")
+    assert polyak.load("model").predict(TABLE) == pytest.approx(exact.predict(TABLE), abs=0.01)
+    assert run(["learn", "monday.csv", "--half-life", "1000", "-o", "model"]) == 0
+    assert (polyak.load("model").rows, polyak.load("model").details["half_life"]) == (500, 1000)
+
+
+def test_a_bad_row_stops_the_run_once_the_rows_before_it_are_saved(capfd):
+    Path("bad.csv").write_text("x,shop,y\n1.5,a,\nmany,b,1\n")
+    assert run([*LEARN, "log.csv", "bad.csv"]) == 2
+    assert "'many' in row 2 of bad.csv" in capfd.readouterr().err and polyak.load("model").rows == 300
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--target y", "name one"),
+        ("--loss logistic", "no target"),
+        ("--target y --loss logistic --save-rows 5", "need --output"),
+        ("--target y --loss logistic --keep id", "needs --predictions"),
+        ("--target y --loss logistic --predictions log.csv", "one of the inputs"),
+        ("--target y --loss logistic --predictions said.parquet", "must be CSV"),
+        ("--target y --loss logistic --output notes.txt", "not a polyak file"),
+    ],
+)
+def test_what_cannot_take_effect_is_refused(flags, message, capfd):
+    Path("notes.txt").write_text("Keep this.")
+    assert run(["learn", "log.csv", *flags.split()]) == 2
+    assert message in capfd.readouterr().err and Path("notes.txt").read_text() == "Keep this."
