@@ -48,6 +48,7 @@ def fit(data: Any, y: Any = None, **options: Any) -> Model:
 
             model = fit_kernel(task, progress)
         else:
+            task = _with_default_terms(task)
             model = _fit_with_gaps(task, progress) if task.is_filled else fit_task(task, progress)
             measure_curvature(model, task.problem.design)
     if not model.converged and task.options.passes is None:
@@ -82,6 +83,10 @@ def fit_task(task: Task, progress: Progress) -> Model:
         from polyak.api.absorb.fit import fit_absorbing
 
         return fit_absorbing(task, monitor)
+    if task.problem.penalty.shrunk:
+        from polyak.api.shrink.fit import fit_shrinking
+
+        return fit_shrinking(task, monitor)
     because = why_ridge(task, needs_covariance(options)) if by_default else None
 
     rank = _ranked(task, _penalty(task, because, monitor, progress), monitor)
@@ -99,6 +104,14 @@ def fit_task(task: Task, progress: Progress) -> Model:
     record_likelihood(model, task, problem, solution)
     describe_priors(model, problem)
     return model
+
+
+def _with_default_terms(task: Task) -> Task:
+    if not (task.options.may_add_ridge and task.problem.design.categories):
+        return task
+    from polyak.api.shrink.default import with_many_levels
+
+    return with_many_levels(task)
 
 
 def _fit_with_gaps(task: Task, progress: Progress) -> Model:

@@ -11,12 +11,11 @@ from polyak.api.sample import has_distinct_rows
 from polyak.api.spelling import suggestion
 from polyak.api.task import Task, with_penalty
 from polyak.errors import InputError
-from polyak.features.dataset import Encoding
+from polyak.features.dataset import Encoding, are_many
 from polyak.objective.penalty import Penalty
 
-_NARROW, _MANY_LEVELS = 2000, 1000  # parameters and levels, beyond which a model is for predicting, not for reading
-_FEW_COLUMNS, _FEW_LEVELS = 20, 50  # up to which a model is one that its user wrote out, and is fitted as written
-_THIN = 10  # observations of a level, under which its own estimate is mostly noise
+_NARROW = 2000  # parameters, beyond which a model is for predicting, not for reading
+_FEW_COLUMNS = 20  # up to which a model is one that its user wrote out, and is fitted as written
 
 
 class Columns:
@@ -105,14 +104,18 @@ def ridged_words(task: Task) -> np.ndarray:
 def why_ridge(task: Task, for_error_bars: bool = False) -> str | None:
     """Say why the default is a ridge here. Return None for a narrow problem, which is left unpenalised.
 
-    Shrinking many thin levels predicts better but voids their intervals, so not if error bars were asked for.
+    A category with many levels calls for one only where it could not become re(g), as with `passes` or in a path. The
+    ridge then voids the intervals, so not if error bars were asked for.
     """
     design, outputs, observations = task.problem.design, task.problem.outputs, task.observations
     columns = int(with_penalty(task.problem, Penalty.of(design.width)).movable.sum())
     columns -= sum(map(len, design.vocabularies))  # which bring their own
-    for category in () if for_error_bars else design.categories:
+    shrunk = {prior.span.start for prior in task.dataset.encoding.priors}
+    for category in design.categories:
         levels = category.stop - category.start
-        if levels > _MANY_LEVELS or (levels > _FEW_LEVELS and observations < _THIN * levels):
+        if category.absorbed or category.start in shrunk:
+            columns -= levels
+        elif are_many(levels, observations) and not for_error_bars:
             return f"{category.name} has {levels:,} levels"
     if (
         columns * max(1, outputs - 1) > _NARROW

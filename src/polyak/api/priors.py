@@ -6,14 +6,17 @@ from functools import partial
 import numpy as np
 
 from polyak.api.error_bars import scorer_for
+from polyak.api.request import why_not_eliminated
 from polyak.api.task import Task
 from polyak.api.words import without_words
 from polyak.engine.loss import CURVATURE
 from polyak.engine.losses import Huber
 from polyak.errors import InputError
+from polyak.features.dataset import FEW_LEVELS, TermPrior, are_many
 from polyak.inference.sums import Scorer
 from polyak.model.fitted import Fitted
-from polyak.objective.penalty import Penalty, QuadraticBlock
+from polyak.objective.design import Design
+from polyak.objective.penalty import Penalty, QuadraticBlock, Shrinkage
 from polyak.objective.problem import Problem
 from polyak.objective.rows import DesignRows
 from polyak.solvers.marginal import choose_strengths
@@ -26,64 +29,126 @@ _SCALE_ROWS, _DISPERSION_ROWS = 2000, 50_000
 _FIRST_ROWS = 10  # whose curvature a prior starts with: enough to hold an empty level, and little beside any other
 _PINNED = 1e2  # the curvature of a constraint, over that of the loss
 _DAMPING = 0.1
+_DENSE_LEVELS, _DENSE_PARAMETERS = 300, 1000  # of an re() term, up to which its exact treatment costs little
 
 
 def with_priors(task: Task) -> Penalty:
-    """The task's penalty with a weak block for each term that has a prior."""
+    """The task's penalty with a weak block for each term that has a prior, or a weak ridge if it is too wide."""
     problem, priors = task.problem, task.dataset.encoding.priors
     if not priors:
         return problem.penalty
-    words = problem.design.vocabularies
-    if (size := problem.free.size - problem.outputs * sum(map(len, words))) > MATRIX_LIMIT:
-        others = (term for term in task.dataset.encoding.term_spans() if term.span not in words)
+    wide = _wide_priors(task)
+    starts, design = {prior.span.start for prior in wide}, problem.design
+    design.categories = [replace(category, shrunk=category.start in starts) for category in design.categories]
+    if (size := _narrow_size(problem, wide)) > MATRIX_LIMIT:
+        others = (term for term in task.dataset.encoding.term_spans() if term.span.stop * problem.outputs <= size)
         widest = max(others, key=lambda term: len(term.span))
         raise InputError(
-            f"a model with s() or re() may have {MATRIX_LIMIT:,} coefficients, and this has {size:,}; "
-            f"its largest term is {widest.label}, with {len(widest.span):,} columns"
+            f"a model with s() or re() may have {MATRIX_LIMIT:,} coefficients besides those of re() and text(), and "
+            f"this has {size:,}; its largest term is {widest.label}, with {len(widest.span):,} columns"
         )
     curvature = _typical_curvature(winsorised(problem) if problem.loss != Huber() else problem)
     strength, pin = _FIRST_ROWS * curvature / task.observations, np.sqrt(_PINNED * curvature)
-    blocks = (
-        QuadraticBlock(slice(span.start + 1, span.stop + 1), shape, strength, pin * means)
-        for _, span, precision, means in priors
-        for shape in [np.eye(len(span)) if precision is None else precision]
+    blocks, shrunk = [], []
+    for _, span, shape, means in priors:
+        parameters = slice(span.start + 1, span.stop + 1)
+        if span.start in starts:
+            shrunk.append(Shrinkage(parameters))
+        else:
+            blocks.append(
+                QuadraticBlock(parameters, np.eye(len(span)) if shape is None else shape, strength, pin * means)
+            )
+    penalty = replace(problem.penalty, blocks=tuple(blocks), shrunk=tuple(shrunk))
+    return penalty.with_ridges(np.full(len(shrunk), strength)) if shrunk else penalty
+
+
+def _wide_priors(task: Task) -> list[TermPrior]:
+    """List the re() terms that get no dense block. Once one category is wide, all but the smallest join it."""
+    problem, observations = task.problem, task.observations
+    shrunk = [prior for prior in task.dataset.encoding.priors if prior.precision is None]
+    large = [prior for prior in shrunk if len(prior.span) > FEW_LEVELS]
+    most = max((len(prior.span) for prior in large), default=0)
+    is_dense = (
+        most <= _DENSE_LEVELS and most * problem.outputs <= _DENSE_PARAMETERS and not are_many(most, observations)
     )
-    return replace(problem.penalty, blocks=tuple(blocks))
+    wide = [] if is_dense and not any(category.absorbed for category in problem.design.categories) else large
+    return wide if _narrow_size(problem, wide) <= MATRIX_LIMIT else shrunk
+
+
+def _narrow_size(problem: Problem, wide: list[TermPrior]) -> int:
+    design = problem.design
+    ends = [own.start for own in (*design.vocabularies, *(prior.span for prior in wide))]
+    ends += [category.start for category in design.categories if category.absorbed]
+    return problem.outputs * (1 + min(ends, default=design.width))
 
 
 def with_best_strengths(
     task: Task, problem: Problem, monitor: Monitor, start: np.ndarray | None
 ) -> tuple[Problem, Solution]:
-    """Return the problem with its strengths chosen, and a point near its optimum."""
+    """Return the problem with its strengths and ridges chosen, and a point near its optimum."""
     if problem.design.vocabularies:
         return _beside_words(task, problem, monitor, start)
+    choose = partial(_beside_levels if problem.design.wide else _by_matrix, task, monitor)
     working = rounded(winsorised(problem))
-    dispersion = partial(_dispersion, task, working.design.sample(_DISPERSION_ROWS))
-    solution, penalty = choose_strengths(working, monitor, working.start() if start is None else start, dispersion)
+    solution, penalty = choose(working, working.start() if start is None else start)
     if problem.loss.kinked and not problem.loss.classifies:  # now the kink can be rounded to the scale of the noise
         few = working.design.sample(_SCALE_ROWS)
         if width := float(np.median(np.abs(few.y - few.margins(solution.theta)[0]))):
             working = replace(working, loss=problem.loss.smoothed(2 * width), penalty=penalty)
-            solution, penalty = choose_strengths(working, monitor, solution.theta, dispersion)
+            solution, penalty = choose(working, solution.theta)
     return replace(problem, penalty=penalty), solution
+
+
+def _by_matrix(task: Task, monitor: Monitor, problem: Problem, start: np.ndarray) -> tuple[Solution, Penalty]:
+    sample = problem.design.on(problem.design.sample(_DISPERSION_ROWS).block)
+    return choose_strengths(problem, monitor, start, partial(_dispersion, task, sample))
+
+
+def _beside_levels(task: Task, monitor: Monitor, problem: Problem, theta: np.ndarray) -> tuple[Solution, Penalty]:
+    """The ridges and the blocks are chosen in turn. Blocks keep their strengths if the levels cannot be eliminated."""
+    from polyak.solvers.shrunk.ridges import choose_ridges
+    from polyak.solvers.wide.strengths import choose_blocks
+
+    design, (blocks, shrunk) = problem.design, (problem.penalty.blocks, problem.penalty.shrunk)
+    rows = design.on(design.sample(_DISPERSION_ROWS).block) if _is_modelled(problem) else design
+    dispersion = partial(_dispersion, task, rows)
+    absorbed = sum(category.stop - category.start - 1 for category in design.wide if category.absorbed)
+    fixed = absorbed + np.count_nonzero((problem.penalty.exempt & problem.movable)[: design.wide[0].start + 1])
+    has_blocks = blocks and not (problem.loss.kinked or why_not_eliminated(problem, explicit=True))
+    for _ in range(2 if has_blocks and shrunk else 1):
+        if shrunk:
+            left = np.inf if _is_modelled(problem) else max(task.observations - fixed, 1)
+            problem, theta = choose_ridges(problem, monitor, theta, partial(dispersion, df=fixed), left)
+        if has_blocks:
+            df = absorbed + sum(term.df for term in problem.penalty.shrunk)
+            problem, theta = choose_blocks(problem, monitor, theta, dispersion, df)
+    method = "Fisher scoring with each term's prior chosen by marginal likelihood"
+    return Solution(theta, np.nan, np.inf, False, False, "", method), problem.penalty
 
 
 def _beside_words(task: Task, problem: Problem, monitor: Monitor, start: np.ndarray | None) -> tuple[Problem, Solution]:
     """Words are too many for the Hessian that the choice needs, so it takes their share of the target for noise."""
-    narrow, near = with_best_strengths(task, without_words(problem), monitor, None)
-    theta = np.pad(near.theta, [(0, 0), (0, problem.design.width - narrow.design.width)]) if start is None else start
-    return replace(problem, penalty=replace(problem.penalty, blocks=narrow.penalty.blocks)), replace(near, theta=theta)
+    narrow = without_words(problem)
+    size = narrow.design.width + 1
+    narrow, near = with_best_strengths(task, narrow, monitor, None if start is None else start[:, :size])
+    theta = np.pad(near.theta, [(0, 0), (0, problem.design.width + 1 - size)]) if start is None else start
+    l2 = np.r_[narrow.penalty.l2, problem.penalty.l2[size:]]
+    penalty = replace(problem.penalty, l2=l2, blocks=narrow.penalty.blocks, shrunk=narrow.penalty.shrunk)
+    return replace(problem, penalty=penalty), replace(near, theta=theta)
 
 
 def describe_priors(model: Fitted, problem: Problem) -> None:
     """Record each term's effective degrees of freedom, its test and, if its levels are independent, their deviation."""
-    for k, (prior, block) in enumerate(zip(model.encoding.priors, problem.penalty.blocks, strict=True)):
-        is_plain = np.array_equal(block.shape, np.eye(len(block.shape)))
-        model.shrinkage[prior.label] = {
-            "df": block.df,
-            "sd": float(np.sqrt(block.noise / block.strength)) if is_plain else np.nan,
-            "p": float(model.errors.block_p[k]) if model.errors else np.nan,
-        }
+    penalty = problem.penalty
+    terms = [*penalty.blocks, *penalty.shrunk]
+    precisions = [
+        own.strength if np.array_equal(own.shape, np.eye(len(own.shape))) else np.nan for own in penalty.blocks
+    ]
+    for k, (prior, term, precision) in enumerate(
+        zip(model.encoding.priors, terms, [*precisions, *penalty.ridges], strict=True)
+    ):
+        p = float(model.errors.block_p[k]) if model.errors else np.nan
+        model.shrinkage[prior.label] = {"df": term.df, "sd": float(np.sqrt(term.noise / precision)), "p": p}
 
 
 def _typical_curvature(problem: Problem) -> float:
@@ -93,12 +158,22 @@ def _typical_curvature(problem: Problem) -> float:
     return float(few.terms(rounded(problem).loss, problem.start(), _DAMPING)[CURVATURE].mean()) or 1.0
 
 
-def _dispersion(task: Task, rows: DesignRows, problem: Problem, theta: np.ndarray, df: float) -> float:
-    """The variance of the rows' slopes over their curvature. For classes, the model itself gives that variance."""
-    scorer: Scorer = scorer_for(task, problem, theta)
-    _, squares, curvatures, importance, copies, *_ = scorer.scores(rows)
-    if is_modelled := problem.loss.classifies and problem.loss.unit_dispersion:
-        squares = curvatures
-    ratio = float((copies * importance**2) @ squares / max((copies * importance) @ curvatures, 1e-300))
-    count = float(copies.sum()) * problem.design.size / rows.size
+def _is_modelled(problem: Problem) -> bool:
+    """For classes, the model itself gives the variance of the rows' slopes."""
+    return problem.loss.classifies and problem.loss.unit_dispersion
+
+
+def _dispersion(task: Task, design: Design, problem: Problem, theta: np.ndarray, df: float) -> float:
+    """The variance of the slopes over their curvature, in the problem's rows or in a sample of them."""
+    is_modelled = _is_modelled(problem)
+    squares, curvatures, count = design.reduce(partial(_slope_sums, scorer_for(task, problem, theta), is_modelled))
+    ratio, count = float(squares / max(curvatures, 1e-300)), float(count) * problem.design.size / design.size
     return ratio if is_modelled else ratio * count / max(count - df, 1.0)
+
+
+def _slope_sums(scorer: Scorer, is_modelled: bool, rows: DesignRows) -> np.ndarray:
+    _, squares, curvatures, importance, copies, *_ = scorer.scores(rows)
+    weights = copies * importance
+    return np.array(
+        [(weights * importance) @ (curvatures if is_modelled else squares), weights @ curvatures, copies.sum()]
+    )

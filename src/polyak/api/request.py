@@ -2,6 +2,8 @@
 
 from polyak.api.options import Options
 from polyak.api.task import Task
+from polyak.engine.loss import Loss
+from polyak.engine.losses import Logistic
 from polyak.errors import InputError
 from polyak.objective.problem import Problem
 from polyak.solvers.textbook.scaling import why_unscalable
@@ -11,6 +13,10 @@ MEMORY_BUDGET = 2 << 30  # bytes, for all the parameters × parameters matrices 
 _MATRICES = 12  # the most that do
 _DEFAULT_PARAMETERS, _DEFAULT_PRODUCTS = 2100, 1e12  # beyond these, error bars cost too much to give unasked
 _CHEAP_PARAMETERS = 500  # up to here they cost no more than the fit, however many the rows
+TABLE_VALUES = 100_000_000  # levels × narrow columns, of which eliminating the levels holds about six tables
+# Each narrow column takes a solve over all wide categories but one. Unasked, there may be so many such pairs, or so
+# many values in a pass of those solves.
+_FEW_CROSSED, _CHEAP_ELIMINATION = 40, 500_000
 _WIDE_COLUMNS, _WIDE_DENSITY = 1000, 1 / 8  # rows that are too wide and sparse to whiten
 _DECAY, _WARM_UP = 0.55, 0.1  # the slowest safe decay of the steps, and the share of the pass that is not averaged
 
@@ -46,12 +52,31 @@ def obstacle(task: Task, problem: Problem) -> str | None:
         return f'the {loss.name} loss has no curvature to invert; inference="random_scaling" needs none'
     if options.inference == "classical" and loss.classifies and not loss.unit_dispersion:
         return f'the {loss.name} loss is not a likelihood; use inference="robust"'
+    if penalty.shrunk and (reason := why_not_eliminated(problem, is_explicit(options))):
+        return reason
     return _too_wide(problem, is_explicit(options))
+
+
+def can_absorb(loss: Loss) -> bool:
+    return loss.quadratic or loss.log_link or isinstance(loss, Logistic)
+
+
+def why_not_eliminated(problem: Problem, explicit: bool) -> str | None:
+    """Say what keeps the wide shrunk categories from being eliminated, which their error bars need."""
+    design = problem.design
+    if problem.outputs > 1 or not design.wide:
+        return "beside many shrunk levels they need one margin a row, and no text()"
+    narrow, count = design.wide[0].start + 1, len(design.wide)
+    if narrow * (design.width - narrow) > TABLE_VALUES:
+        return f"{narrow:,} parameters are too many beside {design.width - narrow:,} shrunk levels"
+    if not explicit and narrow * (count - 1) > _FEW_CROSSED and narrow * count * design.size > _CHEAP_ELIMINATION:
+        return f'{count} wide categories make them slow; pass formula=model.formula and inference="robust" to have them'
+    return None
 
 
 def _too_wide(problem: Problem, explicit: bool) -> str | None:
     source, outputs, wide = problem.design.source, max(1, problem.outputs - 1), problem.design.wide
-    size = outputs * (1 + (wide[0].start if any(category.absorbed for category in wide) else source.width))
+    size = outputs * (1 + (wide[0].start if wide else source.width))
     if (needed := _MATRICES * 8 * size**2) > MEMORY_BUDGET:
         return (
             f"the covariance of {size:,} parameters needs {needed / 2**30:,.1f} GiB to work out, over the limit of "

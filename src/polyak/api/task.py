@@ -35,6 +35,7 @@ class Task:
     class_weights: np.ndarray | None  # already multiplied into the rows' weights
     notes: list[str] = field(default_factory=list)
     unused: list[int] = field(default_factory=list)  # columns that only rows with gaps had, once those are left out
+    validation: Block | None = None  # the rows on which to choose penalties, if the user gave some
 
     @property
     def is_filled(self) -> bool:
@@ -205,6 +206,6 @@ def with_penalty(problem: Problem, penalty: Penalty) -> Problem:
     for crossing in problem.design.crossings:
         if penalty.exempt[crossing.columns + 1].all():
             free[:, crossing.redundant + 1] = False
-    if problem.outputs > 1 and (penalty.exempt.all() or penalty.is_prior):
+    if problem.outputs > 1 and (penalty.exempt.all() or (penalty.is_prior and not penalty.shrunk)):
         free[0] = False
     return replace(problem, penalty=penalty, free=free)

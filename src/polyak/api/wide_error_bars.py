@@ -10,6 +10,7 @@ from polyak.api.task import Task
 from polyak.inference.census import is_nested
 from polyak.inference.error_bars import Cause, ErrorBars, Identified
 from polyak.inference.estimate import UNCONVERGED, Estimate
+from polyak.inference.shrunk import ShrunkTerm
 from polyak.inference.wide import LevelCounts, wide_error_bars, with_levels
 from polyak.solvers.monitor import Solution
 from polyak.solvers.wide.system import WideSystem, narrow_penalty
@@ -17,10 +18,8 @@ from polyak.solvers.wide.system import WideSystem, narrow_penalty
 
 def level_counts(task: Task, levels: list[float], df: float, singletons: float = 0.0) -> LevelCounts:
     """`levels` has the df of each wide category if it stood alone beside an intercept, and `df` that of them all."""
-    design, clusters = task.problem.design, task.dataset.clusters
-    ways = () if clusters is None else np.atleast_2d(clusters.T)
-    unnested = sum(own for k, own in enumerate(levels) if not any(is_nested(design, k, labels) for labels in ways))
-    has_own_intercept = any(category.absorbed for category in design.wide)
+    unnested = sum(own for k, own in enumerate(levels) if not _is_clustered(task, k))
+    has_own_intercept = any(category.absorbed for category in task.problem.design.wide)
     return LevelCounts(task.observations - singletons, df, min(unnested + has_own_intercept, df), singletons)
 
 
@@ -31,7 +30,6 @@ def eliminated_error_bars(
     counts: LevelCounts,
     free: np.ndarray,
     identified: Identified,
-    spread: np.ndarray | float = 0.0,
 ) -> ErrorBars | str:
     """`free` and `identified` are for the narrow parameters, and the result is laid out like the whole theta."""
     if not solution.converged:
@@ -41,6 +39,9 @@ def eliminated_error_bars(
     rounding = np.finfo(float).eps ** 2 * problem.design.targets.squares if problem.loss.quadratic else 0.0
     estimate = Estimate(scorer, layout.centring, free[None], penalty.l2, kind_of(task.options), identified, True)
     estimate = replace(estimate, rounding=rounding, blocks=penalty.blocks)
+    system.eliminate()
+    shrunk = ShrunkTerm.all_of(system, theta)
+    spread = problem.design.weight**2 * sum(term.spread(_is_clustered(task, k)) for k, term in enumerate(shrunk))
     with np.errstate(over="ignore", invalid="ignore"):
         bars = wide_error_bars(estimate, system, theta[0, layout.narrow :], counts, task.dataset.clusters, spread)
     if isinstance(bars, str):
@@ -48,5 +49,15 @@ def eliminated_error_bars(
     wide = problem.design.wide
     if any(category.absorbed for category in wide):  # the intercept is then only their mean
         bars.withhold(np.arange(layout.narrow) == 0, Cause.ABSORBED)
-    causes = np.array([Cause.ABSORBED if category.absorbed else Cause.SHRUNK for category in wide], np.uint8)
-    return with_levels(bars, causes.repeat([category.stop - category.start for category in wide]))
+    causes = np.array([Cause.ABSORBED * category.absorbed for category in wide], np.uint8)
+    bars = with_levels(bars, causes.repeat([category.stop - category.start for category in wide]))
+    for term in shrunk:
+        bars.stderr[0, term.prior.parameters], p = term.describe()
+        bars.block_p = np.append(bars.block_p, p)
+    return bars
+
+
+def _is_clustered(task: Task, category: int) -> bool:
+    """Whether each level of a wide category lies within one cluster."""
+    ways = () if task.dataset.clusters is None else np.atleast_2d(task.dataset.clusters.T)
+    return any(is_nested(task.problem.design, category, labels) for labels in ways)

@@ -11,6 +11,9 @@ from polyak.engine.rows import Rows
 from polyak.errors import InputError
 from polyak.io.source import Source
 
+FEW_LEVELS = 50  # up to which a category is one that its user means to read, level by level
+_MANY_LEVELS, _THIN = 1000, 10  # too many levels to read; and a level's observations, under which it is mostly noise
+
 
 @dataclass(frozen=True)
 class Roles:
@@ -63,6 +66,11 @@ class Category:
     @property
     def is_wide(self) -> bool:
         return self.shrunk or self.absorbed
+
+
+def are_many(levels: int, observations: float) -> bool:
+    """Say whether a category has so many levels that an estimate for each, unshrunk, would predict poorly."""
+    return levels > _MANY_LEVELS or (levels > FEW_LEVELS and observations < _THIN * levels)
 
 
 class Crossing(NamedTuple):

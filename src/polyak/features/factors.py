@@ -10,13 +10,11 @@ import polars as pl
 from msgspec import Meta
 
 from polyak.features.columns import Cells, Schema
+from polyak.features.dataset import FEW_LEVELS, are_many
 from polyak.features.hashing import MOST_HASH_BITS, bucket, buckets, hash_text
 from polyak.features.integer_codes import IntegerCodes
 from polyak.features.levels import GAP, JOINT, are_one_word, joined, separated, tidy
 from polyak.features.terms import UNSEEN, Factor, Keys, Term
-
-FEW_LEVELS = 50  # up to which a category is one that its user means to read, level by level
-_MANY_LEVELS, _THIN = 1000, 10  # too many levels to read; and a level's observations, under which it is mostly noise
 
 
 class OneHot(Factor):
@@ -151,11 +149,6 @@ class Hashed(Factor):
 
     def level(self, cells: Cells, schema: Schema) -> str:
         return bucket(self.inner.level(cells, schema), self.bits)
-
-
-def are_many(levels: int, observations: float) -> bool:
-    """Say whether a category has so many levels that an estimate for each, unshrunk, would predict poorly."""
-    return levels > _MANY_LEVELS or (levels > FEW_LEVELS and observations < _THIN * levels)
 
 
 def many_levelled(terms: Iterable[Term], observations: float) -> list[Factor]:

@@ -80,6 +80,11 @@ class ErrorBars:
     block_p: np.ndarray = field(default_factory=partial(np.empty, 0))  # the test of each term that has a prior
     noise: float | None = None  # how far above f* sampling alone puts the objective of the true parameters
 
+    @property
+    def stand_alone(self) -> np.ndarray:
+        """Mark the parameters that have a standard error and no covariances, as the levels of a wide re() do."""
+        return (self.stderr.ravel() > 0) & ~self.root.any(axis=1) if len(self.root) else np.zeros(self.df.size, bool)
+
     def withhold(self, parameters: np.ndarray, cause: Cause) -> None:
         fresh = parameters.reshape(self.causes.shape) & (self.causes == 0)
         self.causes[fresh], self.stderr[fresh] = cause, np.nan
@@ -93,7 +98,7 @@ class ErrorBars:
         A contrast may be well supported although its coefficients are not, as is the difference between two common
         levels when the reference level is rare.
         """
-        biased = np.isin(self.causes, _SPOILING).reshape(-1, 1)
+        biased = np.isin(self.causes, _SPOILING).reshape(-1, 1) | self.stand_alone[:, None]
         squares = squares or partial(squared_lengths, product)
         variances = squares(self.root)
         df = np.full(variances.shape, self.most_df, float)
@@ -126,7 +131,8 @@ class ErrorBars:
 
     def covariance(self, parameters: np.ndarray | slice = slice(None)) -> np.ndarray:
         """The covariance of these entries of the flattened theta, with NaN for those that have no interval."""
-        root = np.where(self.causes.reshape(-1, 1)[parameters] > 0, np.nan, self.root[parameters])
+        unknown = (self.causes.ravel() > 0) | self.stand_alone
+        root = np.where(unknown[parameters, None], np.nan, self.root[parameters])
         return root @ root.T
 
     def to_state(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from polyak.api.eliminating import Eliminated, minimise_by_elimination, standard
 from polyak.api.error_bars import why_no_errors
 from polyak.api.likelihood import record_likelihood
 from polyak.api.priors import describe_priors, with_best_strengths
-from polyak.api.request import is_explicit, obstacle
+from polyak.api.request import TABLE_VALUES, can_absorb, is_explicit, obstacle
 from polyak.api.start import starting_point
 from polyak.api.task import Task, with_penalty
 from polyak.api.wide_error_bars import eliminated_error_bars, level_counts
@@ -21,7 +21,6 @@ from polyak.objective.wide import WideLayout
 from polyak.solvers.monitor import Monitor
 from polyak.solvers.newton import MATRIX_LIMIT
 
-_TABLE_VALUES = 100_000_000  # levels × narrow columns, of which a fit holds about six tables
 # The share by which small groups inflate a logistic fit's coefficients is about their levels over the observations.
 _GROSS_BIAS, _MANY_LEVELS = 1 / 8, 10  # which is refused at once, if there are more levels than this
 _SLIGHT_BIAS = 0.02  # which costs a coefficient its interval at most
@@ -54,15 +53,15 @@ def fit_absorbing(whole: Task, monitor: Monitor) -> Model:
 
 def _check(task: Task) -> None:
     problem, layout = task.problem, WideLayout.of(task.problem.design)
-    if not (problem.loss.quadratic or problem.loss.log_link or isinstance(problem.loss, Logistic)):
+    if not can_absorb(problem.loss):
         raise InputError(
             f"the {problem.loss.name} loss cannot absorb effects, as that takes one margin with a curvature in every "
             "row: write C(g) or re(g) in place of | g"
         )
-    if layout.narrow > MATRIX_LIMIT or layout.narrow * layout.levels > _TABLE_VALUES:
+    if layout.narrow > MATRIX_LIMIT or layout.narrow * layout.levels > TABLE_VALUES:
         raise InputError(
             f"{layout.first:,} columns are too many beside {layout.levels:,} absorbed levels. The limits are "
-            f"{MATRIX_LIMIT:,} columns, and {_TABLE_VALUES:,} for the product: move the larger categories behind the |"
+            f"{MATRIX_LIMIT:,} columns, and {TABLE_VALUES:,} for the product: move the larger categories behind the |"
         )
     if is_explicit(task.options) and (reason := obstacle(task, problem)):
         raise InputError(f"there can be no error bars: {reason}")
@@ -74,7 +73,7 @@ def _minimise(task: Task, monitor: Monitor) -> Eliminated:
     problem.free[0, [j + 1 for j in task.unused if j < problem.design.wide[0].start]] = False
     if start is not None:
         start = problem.design.centring.centred(starting_point(start, task.dataset.encoding, task.classes, problem))
-    if problem.penalty.blocks:
+    if problem.penalty.blocks or problem.penalty.shrunk:
         problem, near = with_best_strengths(task, problem, monitor, start)
         start, plan = near.theta, [f"{near.method}, because some terms have one."]
     found = minimise_by_elimination(task, problem, monitor, start, "the formula absorbs some")
@@ -86,7 +85,8 @@ def _error_bars(task: Task, found: Eliminated, levels: AbsorbedLevels, biased: n
     if not found.free.any():
         return "every term is absorbed"
     alone = [np.count_nonzero(levels.shared[span]) - 1.0 for span in levels.layout.spans]
-    counts = level_counts(task, alone, 1 + sum(levels.df.values()) - levels.singletons, levels.singletons)
+    shrunk = alone[: len(found.problem.penalty.shrunk)] = [term.df for term in found.problem.penalty.shrunk]
+    counts = level_counts(task, alone, 1 + sum([*shrunk, *levels.df.values()]) - levels.singletons, levels.singletons)
     bars = eliminated_error_bars(task, found.system, found.solution, counts, found.free, found.identified)
     if biased.any() and not isinstance(bars, str):
         bars.withhold(np.pad(biased, (0, levels.layout.levels)), Cause.SMALL_GROUPS)

@@ -6,6 +6,7 @@ them all more closely than the rows settle the ridges (Hutchinson 1989). The des
 in turns, each from where it was.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
 
@@ -15,12 +16,12 @@ from polyak.objective.evidence import LevelEvidence
 from polyak.objective.penalty import Shrinkage
 from polyak.objective.problem import Problem
 from polyak.solvers.descent import Descent
-from polyak.solvers.marginal import WIDEST_PRIOR, Dispersion, has_log_scale
+from polyak.solvers.marginal import WIDEST_PRIOR, has_log_scale
 from polyak.solvers.monitor import Monitor
 from polyak.solvers.response import respond
 from polyak.solvers.shrunk.curvature import ShrunkModel
 
-METHOD = "Fisher scoring of each wide category's ridge, by marginal likelihood"
+_Dispersion = Callable[[Problem, np.ndarray], float]  # at a theta, allowing only for the unpenalised parameters
 
 _MOST_TURNS, _MOST_STEPS = 40, 200  # the second is for the descent in one turn
 _FIRST_REACH, _REACH = 5.0, 2.5  # how far a ridge's logarithm may move in the first turn, and in a later one
@@ -35,14 +36,15 @@ _SIGNS_VALUES, _MOST_PROBES = 100_000, 8  # small problems can afford several ve
 
 
 def choose_ridges(
-    problem: Problem, monitor: Monitor, start: np.ndarray, dispersion: Dispersion, observations: float
+    problem: Problem, monitor: Monitor, start: np.ndarray, dispersion: _Dispersion, observations: float
 ) -> tuple[Problem, np.ndarray]:
-    """Return the problem with its ridges chosen, and a point near its optimum. The levels should start at zero.
+    """Return the problem with its ridges chosen, and a point near its optimum.
 
     `observations` are those that estimate the dispersion, or infinity if the model itself gives it.
     """
     turns = _Turns(problem, monitor, start, dispersion, observations)
-    turns.first()
+    if np.isnan(problem.penalty.shrunk[0].df):
+        turns.first()
     for _ in range(_MOST_TURNS):
         if turns.next() < _SETTLED:
             break
@@ -87,7 +89,7 @@ class _Probe:
 
 class _Turns:
     def __init__(
-        self, problem: Problem, monitor: Monitor, start: np.ndarray, dispersion: Dispersion, observations: float
+        self, problem: Problem, monitor: Monitor, start: np.ndarray, dispersion: _Dispersion, observations: float
     ) -> None:
         self.model, self.dispersion, self.observations = ShrunkModel(problem), dispersion, observations
         self.descent = Descent(self.model, monitor.aside(0.0), start)
@@ -139,7 +141,7 @@ class _Turns:
     def _measured_noise(self) -> float:
         """The priors' share of the objective stands in for the degrees of freedom that they leave, as in REML."""
         problem, theta = self.descent.problem, self.descent.point.theta
-        return self.dispersion(problem, theta, 0.0) / problem.design.weight + (
+        return self.dispersion(problem, theta) / problem.design.weight + (
             2 * problem.penalty.value(theta) / self.observations
         )
 

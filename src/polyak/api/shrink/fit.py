@@ -1,0 +1,139 @@
+"""Fit a task with wide shrunk categories.
+
+A ridge leaves no level undetermined. So what is aliased or separated is just what would be without the levels, and a
+fit of the narrow columns alone finds it. That fit is also the start from which the ridges are chosen.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from polyak.api.assemble import listed
+from polyak.api.error_bars import why_no_errors
+from polyak.api.identify import identified_model, null_spaces
+from polyak.api.likelihood import record_likelihood
+from polyak.api.penalties import ridged_words
+from polyak.api.priors import describe_priors, with_best_strengths
+from polyak.api.rank import Rank, find_rank, unrestrained
+from polyak.api.request import is_explicit
+from polyak.api.sample import Spread
+from polyak.api.separation import PRIOR_DEVIATION, find_separation, separable_below
+from polyak.api.shrink.error_bars import add_error_bars
+from polyak.api.solving import set_precision, with_huber_scale
+from polyak.api.start import starting_point
+from polyak.api.task import Task, with_penalty
+from polyak.api.words import choose_word_ridge
+from polyak.errors import InputError
+from polyak.inference.error_bars import Cause, Identified
+from polyak.model.model import Model
+from polyak.objective.problem import Problem
+from polyak.solvers.driver import drive
+from polyak.solvers.goal import Goal
+from polyak.solvers.monitor import Monitor
+from polyak.solvers.plan import solve
+from polyak.solvers.shrunk.curvature import narrow_part
+from polyak.solvers.shrunk.solve import solve_shrunk
+from polyak.solvers.wide.newton import Elimination, first_system
+
+
+class _Narrow(NamedTuple):
+    """What the narrow columns show by themselves."""
+
+    rank: Rank
+    theta: np.ndarray
+    separated: np.ndarray  # marks the parameters that have no finite optimum
+    l2: np.ndarray  # the weak prior that holds those
+    identified: Identified
+
+
+def fit_shrinking(task: Task, monitor: Monitor) -> Model:
+    """The task's problem has its penalty, in which the strengths and the ridges are still to be chosen."""
+    stated = with_huber_scale(with_penalty(task.problem, task.problem.penalty), monitor)
+    if (no_errors := why_no_errors(task, stated)) and is_explicit(task.options) and not task.is_filled:
+        raise InputError(f"there can be no error bars: {no_errors}")
+    narrow = _fit_narrow(task, stated, monitor)
+    size, l2, free = len(narrow.l2), stated.penalty.l2.copy(), stated.free.copy()
+    l2[:size] += narrow.l2
+    free[:, :size] &= narrow.rank.problem.movable
+    problem = replace(
+        stated, penalty=replace(stated.penalty, l2=l2, blocks=narrow.rank.problem.penalty.blocks), free=free
+    )
+
+    problem, near = with_best_strengths(task, problem, monitor, _start(task, problem, narrow))
+    if ridged_words(task).any():
+        problem = replace(problem, penalty=choose_word_ridge(replace(task, problem=problem), monitor))
+    stated = replace(problem, penalty=problem.penalty.with_l2(problem.penalty.l2 - _padded(narrow.l2, problem)))
+    monitor.history.clear()
+    if no_errors:
+        solution = solve_shrunk(problem, monitor, near.theta)
+    else:
+        set_precision(task, stated, monitor)
+        solution = drive(solver := Elimination(first_system(problem, monitor, near.theta), monitor))
+        solution.plan = [f"{solution.method}, because error bars need that."]
+    solution.plan.insert(0, f"{near.method}, because some terms have one.")
+    solution.objective -= float(narrow.l2 @ np.square(solution.theta[:, :size]).sum(axis=0)) / 2
+
+    rank = Rank(stated, _padded(narrow.rank.aliased, problem), narrow.rank.null)
+    model = identified_model(task, rank, solution, None, monitor)
+    model.separated = np.flatnonzero(narrow.separated[1:])
+    if narrow.separated.any():
+        model.notes.append(f"Separable, so a weak prior gives these a finite value: {listed(task, narrow.separated)}.")
+    model.set_errors(no_errors or "")
+    if not no_errors:
+        add_error_bars(model, task, solver.system, solution, narrow.identified)
+    model.passes = float(monitor.passes)
+    record_likelihood(model, task, stated, solution)
+    describe_priors(model, stated)
+    return model
+
+
+def _fit_narrow(task: Task, problem: Problem, monitor: Monitor) -> _Narrow:
+    narrow = narrow_part(problem, problem.penalty.shrunk[0].parameters.start - 1)
+    narrow.design.crossings = [own for own in narrow.design.crossings if own.columns.max() < narrow.design.width]
+    narrow = with_penalty(narrow, narrow.penalty)
+    narrow.free[:, [j + 1 for j in task.unused if j < narrow.design.width]] = False
+    rank, aside = find_rank(narrow, np.inf, may_replace=False), Monitor(Goal(), reads=monitor.reads)
+    separated = np.zeros(narrow.design.width + 1, bool)
+    if not rank.problem.movable.any():
+        return _Narrow(rank, np.zeros(narrow.free.shape), separated, 0.0 * separated, null_spaces(rank, None))
+    start = None
+    if narrow.penalty.blocks:
+        chosen, near = with_best_strengths(replace(task, validation=None), rank.problem, aside, None)
+        rank, start = replace(rank, problem=chosen), near.theta
+    set_precision(replace(task, options=replace(task.options, tol=None)), rank.problem, aside)
+    aside.goal.good_enough = separable_below(rank.problem)
+    solution = solve(rank.problem, aside, start)
+    theta, identified = (
+        solution.theta,
+        null_spaces(rank, separation := find_separation(rank, solution, aside, task.observations)),
+    )
+    if separation:
+        theta, separated = separation.theta, np.asarray(separation.null.any(axis=(0, 1)))
+    elif solution.objective <= aside.goal.good_enough:
+        theta, separated = rank.problem.start(), rank.problem.movable
+        identified = Identified(null={Cause.SEPARATED: np.eye(len(separated))[separated, None]})
+    return _Narrow(rank, theta, separated, _weak_prior(task, rank.problem, separated, solution.objective), identified)
+
+
+def _weak_prior(task: Task, problem: Problem, separated: np.ndarray, mean_loss: float) -> np.ndarray:
+    """Return a ridge for each parameter. It is on the step of a column of zeros and ones, or else on a deviation."""
+    if not separated[1:].any():
+        return np.zeros(len(separated))
+    spread, loss = Spread.of(problem.design), problem.loss
+    units = np.where(np.isclose(spread.variances, spread.means - spread.means**2), 1, spread.units(problem.design))
+    dispersion = 1.0 if loss.unit_dispersion or loss.classifies else loss.dispersion(mean_loss)
+    return np.r_[0, units] * (separated & unrestrained(problem)) * dispersion / (PRIOR_DEVIATION**2 * task.observations)
+
+
+def _start(task: Task, problem: Problem, narrow: _Narrow) -> np.ndarray:
+    if (start := task.options.start) is not None:
+        return problem.design.centring.centred(starting_point(start, task.dataset.encoding, task.classes, problem))
+    return _padded(narrow.theta - narrow.theta.mean(axis=0) * problem.symmetric, problem)
+
+
+def _padded(values: np.ndarray, problem: Problem) -> np.ndarray:
+    """Give what is laid out like the narrow parameters a zero for each of the others."""
+    whole = np.zeros((*values.shape[:-1], problem.design.width + 1), values.dtype)
+    whole[..., : values.shape[-1]] = values
+    return whole

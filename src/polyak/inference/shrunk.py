@@ -1,0 +1,84 @@
+"""What a ridge on wide levels does to the narrow coefficients beside them, and what is known of the levels.
+
+The ridge is a prior, under which a level's effect has nothing to do with its rows' other columns. Where that holds, the
+prior's spread only widens those columns' intervals. Where it does not, their coefficients take up part of the effects.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from polyak.objective.evidence import LevelEvidence
+from polyak.objective.penalty import Shrinkage
+from polyak.solvers.wide.system import WideSystem
+
+_SIGNIFICANT = 2.0  # times its own noise, which a move must exceed to count
+_HARMFUL = 0.5  # standard errors, at which a 95% interval still covers 92%
+_SOLVER_ERROR = 0.1  # standard errors, within which the rows' pull on a coefficient is no more than the fit left undone
+_NO_RIDGE = 1e9  # times a level's information, at which a ridge holds it at zero
+
+
+class ShrunkTerm(NamedTuple):
+    """A shrunk term at the optimum. All is in the units of the mean loss."""
+
+    prior: Shrinkage
+    ridge: float
+    levels: np.ndarray
+    curvatures: np.ndarray
+    projection: np.ndarray  # each narrow column's regression on the levels, as [level, 1 + column]
+
+    @classmethod
+    def all_of(cls, system: WideSystem, theta: np.ndarray) -> list["ShrunkTerm"]:
+        penalty, size, diagonal = system.problem.penalty, system.layout.narrow, system.diagonal
+        spans = (slice(term.parameters.start - size, term.parameters.stop - size) for term in penalty.shrunk)
+        return [
+            cls(term, ridge, theta[0, term.parameters], diagonal[span], system.projection[span])
+            for term, ridge, span in zip(penalty.shrunk, penalty.ridges, spans, strict=True)
+        ]
+
+    @property
+    def trusts(self) -> np.ndarray:
+        """The share of its own rows' mean that each level keeps."""
+        return self.curvatures / (self.curvatures + self.ridge)
+
+    def spread(self, is_clustered: bool) -> np.ndarray:
+        """What the prior adds to the meat.
+
+        A row's residual is corrected for its leverage. But the sum over a cluster that holds the whole level is not,
+        and this makes up for it.
+        """
+        factors = self.prior.noise * self.ridge * (2 - self.trusts if is_clustered else np.ones(len(self.levels)))
+        return (self.projection.T * factors) @ self.projection
+
+    def describe(self) -> tuple[np.ndarray, float]:
+        """Return each level's standard error, and the p-value of the likelihood ratio against no effects at all."""
+        from scipy.special import ndtr
+
+        evidence = LevelEvidence.of(self.curvatures, self.levels, self.ridge, self.prior.df)
+        loss = -evidence.gains(np.array([_NO_RIDGE * self.curvatures.max()]), self.ridge, self.prior.noise)[0]
+        stderr = np.sqrt(self.prior.noise / (evidence.share * self.curvatures + self.ridge))
+        return stderr, float(ndtr(-np.sqrt(2 * loss))) if loss > 0 else 1.0
+
+
+def moved_by_shrinking(terms: list[ShrunkTerm], system: WideSystem, free: np.ndarray, stderr: np.ndarray) -> np.ndarray:
+    """Mark the narrow coefficients that absorbing the levels would move, both beyond chance and far enough to matter.
+
+    This is Hausman's test in its score form, which needs no second fit. The score of the absorbed model is the levels'
+    pull, summed with their means of each column. `stderr` are those of the coefficients.
+    """
+    size, factor, centring = len(free), system.factor(free), system.layout.centring
+    score, between, inverse = np.zeros(size), np.zeros((size, size)), np.zeros((size, size))
+    inverse[np.ix_(factor.live, factor.live)] = factor.inverse(factor.live)
+    for term in terms:
+        pulls = term.ridge / np.maximum(term.trusts, 1e-300) * (term.curvatures > 0)
+        score += (pulls * term.levels) @ term.projection
+        between += (term.projection.T * pulls) @ term.projection
+    response = centring.uncentred(inverse).T  # of each reported coefficient, to a pull on the centred ones
+    variances = np.maximum(centring.uncentred(response).diagonal(), 1e-300)
+    weighted = response @ between
+    # These are the shares of each variance that the comparisons between levels bring, and that the move itself has.
+    share = np.clip(np.vecdot(weighted, response) / variances, 0, 1 - 1e-9)
+    chance = np.maximum(share - np.vecdot(weighted @ inverse, weighted) / variances, 1e-300)
+    with np.errstate(all="ignore"):
+        moves = np.abs(response @ score) / stderr
+    return (moves > np.maximum(_SIGNIFICANT * np.sqrt(chance), _SOLVER_ERROR)) & (moves > _HARMFUL * (1 - share))
