@@ -105,4 +105,5 @@ def test_signatures_and_help_list_what_each_face_takes():
     shown = {Face.FIT: polyak.fit, Face.PATH: polyak.path, Face.STREAM: polyak.Online, Face.GUARANTEE: polyak.guarantee}
     for face, function in shown.items():
         assert inspect.signature(function).parameters.keys() & OPTIONS.keys() == taken_by(face).keys()
-    assert all(f"\n{name} (" in polyak.fit.__doc__ for name in OPTIONS)
+        assert all(f"\n{name} (" in function.__doc__ for name in taken_by(face))
+    assert OPTIONS.keys() - taken_by(Face.FIT).keys() == {"half_life"}

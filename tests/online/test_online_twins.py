@@ -49,25 +49,26 @@ def test_the_filter(growing, rate, l1):
     beliefs, sums, totals, forecasts = np.zeros((1, 5, 2)), np.zeros(4), np.zeros(2), np.zeros((30, 1))
     beliefs[0, :, 1] = np.divide(1, precision, out=np.zeros(5), where=precision > 0)
     prior, rows = GrowingPrior(np.zeros((4 * growing, 2)), 1.5, 0.0, np.ones((1, 5), bool)), Dense(frozen(X))
-    state = beliefs, prior, Fading(rate, 0, np.zeros(4), 0.0), lasso, sums, np.empty((5, 1, 1)), totals, forecasts
+    state = beliefs, prior, Fading(rate, 0, np.zeros(4), 0.0), lasso, sums, np.empty((7, 1, 1)), totals, forecasts
     filter_rows(rows, *map(frozen, (y, weights, offsets)), Squared().part, centre, *state)
 
     def taken_by_lasso():
-        thresholds = np.r_[0, l1 * mass / precision[1:]]
+        thresholds = np.r_[0, l1 * mass / np.maximum(precision[1:], 1e-300)]
         return np.clip(mean, -thresholds, thresholds)
 
     mean, extents, residuals = np.zeros(5), np.zeros(4), []
     for n, (x, target, weight) in enumerate(zip(X - centre, y - offsets, weights, strict=True), 1):
         mass = weights[:n].mean() * (-np.expm1(-rate * n) / rate if rate else n)
         precision = precision + np.expm1(-rate) * (precision - np.r_[1, 2 * extents] / 1.5)
-        rises = growing * np.maximum(x**2 - extents, 0) / n
+        u = np.r_[1, x]
+        residuals.append(u @ (mean - taken_by_lasso()) - target)
+        rises = growing * (x**2 > 4 * extents) * (x**2 - extents) * min(4 / n, 1)
         added, extents = np.r_[0, 2 / 1.5 * rises], extents + rises
         mean, precision = mean * precision / (precision + added), precision + added
-        u, taken = np.r_[1, x], taken_by_lasso()
+        taken = taken_by_lasso()
         residual, gain = u @ (mean - taken) - target, 1 / (1 / weight + u**2 @ (1 / precision))
         mean = mean - (residual + u * taken) * gain * u / precision
         precision = precision / (1 - gain * u**2 / precision)
-        residuals.append(residual)
     assert pytest.approx(np.array([mean, 1 / precision])) == beliefs[0].T
     assert np.r_[totals, sums] == pytest.approx([weights.sum(), weights @ np.square(residuals) / 2, *X.sum(axis=0)])
     assert forecasts[:, 0] == pytest.approx(y + residuals)

@@ -58,6 +58,10 @@ def _error_bars(solver: RunningFullCurvature, basis: np.ndarray, scarce: np.ndar
         return "filled gaps can bias every coefficient; leave out the rows that have them, or use polyak.fit"
     if solver.loss.kinked or penalty.has_l1 or (len(theta) > 1 and not penalty.is_none):
         return "a stream gives none for a loss with a kink, a lasso or a penalised softmax"
+    if solver.loss.can_separate and not solver.folded:
+        # Between stages the steps can fit many more events than there were, which would overstate the information.
+        with use_threads(1):
+            theta = solver.optimum()
     scorer, settled = Scorer(solver.loss, theta), None
     if solver.folded:
         # Rows of unequal weights are worth this many equal ones.
@@ -73,12 +77,21 @@ def _error_bars(solver: RunningFullCurvature, basis: np.ndarray, scarce: np.ndar
         return _TOO_FAST if solver.rate else _OUT_OF_ORDER
     if bars == UNCONVERGED:
         return "the estimate has not settled: the rows are too few, or not in random order"
-    if solver.folded and isinstance(bars, ErrorBars):
+    if isinstance(bars, ErrorBars) and not solver.folded:
+        _allow_for(solver.centring.uncentred(solver.theta - theta) @ basis.T, bars)
+    elif isinstance(bars, ErrorBars):
         # A flag's curvature over the intercept's is the share of the rows that have it.
         folded = np.einsum("kpkp->p", solver.hessian)
         rare = (folded > 0) & (folded * count < FEW_ROWS * folded[0] * np.r_[0, solver.units])
         bars.withhold((bars.stderr > 0) & (scarce | (np.abs(basis) @ rare > 0)), Cause.RARE)
     return bars
+
+
+def _allow_for(miss: np.ndarray, bars: ErrorBars) -> None:
+    """Widen error bars for a known distance between the parameters that are reported and those that they are for."""
+    if miss.any():
+        miss = np.where(bars.stderr == 0, 0.0, miss)
+        bars.root, bars.stderr = np.column_stack([bars.root, miss.ravel()]), np.hypot(bars.stderr, miss)
 
 
 def _is_out_of_order(solver: RunningFullCurvature, bars: ErrorBars | str) -> bool:

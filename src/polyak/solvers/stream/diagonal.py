@@ -7,17 +7,18 @@ from typing import Self
 import numpy as np
 
 from polyak.engine.rows import Dense, frozen
-from polyak.io.block import ABSENT, Block
+from polyak.io.block import Block
 from polyak.objective.centring import Centring
 from polyak.objective.penalty import Penalty
 from polyak.objective.rows import DesignRows
-from polyak.solvers.stream.filter import EXTENT, MEAN, VARIANCE, Fading, GrowingPrior, filter_rows, mean_margins
+from polyak.solvers.stream.filter import EXTENT, MEAN, TIGHT, VARIANCE, Fading, GrowingPrior, filter_rows, mean_margins
 from polyak.solvers.stream.full import FullCurvature
 from polyak.solvers.stream.row import OneRow, Run, run_on_block, run_on_one_row
 from polyak.solvers.stream.solver import WEIGHT, Knowledge, StreamSolver
 
 _HEAD = 256  # first rows, whose targets set the scale of a loss that needs one
 _PRIOR = 1.5  # see `GrowingPrior.variance`; a looser prior suits text, and a tighter one clicks and images
+_DOUBT = 0.25  # of a move's square; chance alone gives a move of half a standard error in a stage
 _MOST_DENSE = 1 << 20  # values made dense at a time
 _STAGES, _STAGES_WITH_RIDGE = 4, 32  # a stage adds one part in this many to the rows
 
@@ -26,7 +27,14 @@ _STAGES, _STAGES_WITH_RIDGE = 4, 32  # a stage adds one part in this many to the
 class DiagonalCurvature(StreamSolver):
     """A column's prior comes from the large values that it has shown, so neither units nor late columns matter."""
 
-    AXES = StreamSolver.AXES | {"beliefs": "kp2", "extents": "c2", "stamps": "c", "sums": "c", "head": "*"}
+    AXES = StreamSolver.AXES | {
+        "beliefs": "kp2",
+        "extents": "c2",
+        "stamps": "c",
+        "sums": "c",
+        "head": "*",
+        "marks": "k*",
+    }
     name = "SGD with a step for each column"
 
     beliefs: np.ndarray  # [output, parameter, MEAN or VARIANCE], before any l1 term or bound
@@ -34,13 +42,14 @@ class DiagonalCurvature(StreamSolver):
     stamps: np.ndarray  # see `Fading`
     sums: np.ndarray  # Σ x, where it is needed
     head: np.ndarray  # target less offset, of the first rows
+    marks: np.ndarray  # the means of the centred columns at the last stage
     centred: int = 0  # how many leading columns may be centred, as every row stores them
     unit: float = 1.0  # of the prior variances: the scale of a quantile's residuals over that of the weights
     penalised: float = 0.0  # the weight of the rows whose share of the ridge has been applied
 
     def __post_init__(self) -> None:
-        self._tile = np.empty((5, len(self.free), 1))
-        self._l1 = frozen(self.penalty.l1[1:]) if self.penalty.has_l1 else ABSENT
+        self._tile = np.empty((TIGHT + 1, len(self.free), 1))
+        self._l1 = frozen(self.penalty.l1[1:]) if self.penalty.has_l1 else None
 
     @classmethod
     def after(cls, full: FullCurvature, centred: int) -> Self:
@@ -70,10 +79,9 @@ class DiagonalCurvature(StreamSolver):
         return out
 
     def margins_one(self, row: OneRow) -> list[float]:
-        out, mass = np.empty((1, len(self.free))), self.mass if len(self._l1) else 0.0
-        run_on_one_row(
-            None, mean_margins, row.block.rows, self.centre[: self.centred], self.beliefs, self._l1, mass, out
-        )
+        out, l1, centre = np.empty((1, len(self.free))), self._l1, self.centre[: self.centred]
+        mass = 0.0 if l1 is None else self.mass
+        run_on_one_row(l1 is None, mean_margins, row.block.rows, centre, self.beliefs, l1, mass, out)
         return out[0].tolist()
 
     def begin(self, first: Block) -> None:
@@ -104,8 +112,10 @@ class DiagonalCurvature(StreamSolver):
         means, variances, count = self.beliefs[:, 1:, MEAN], self.beliefs[:, 1:, VARIANCE], self.centred
         change = self.sums[:count] / self.rows - self.centre[:count]
         change *= self.extents[:count, EXTENT] > 0  # rounding must not make a constant column vary
-        self.centre[:count] += change
-        self.beliefs[:, 0, MEAN] += means[:, :count] @ change
+        if count:
+            self.beliefs[:, 0, MEAN] += self.theta[:, 1 : count + 1] @ change
+            self.centre[:count] += change
+            self._loosen()
         if self.rows == len(self.head):
             noise = 1.0 if self.loss.classifies else self._measure_noise(self.head - np.median(self.head))
             unit = noise * self.rows / float(self.totals[WEIGHT])
@@ -132,6 +142,17 @@ class DiagonalCurvature(StreamSolver):
         if not (0 <= self.centred <= self.width and self.unit > 0):
             raise ValueError("the solver's centring or its unit is out of range")
 
+    def _loosen(self) -> None:
+        """Doubt a centred column's coefficient as much as the last stage moved it.
+
+        Curvature that was summed around a poor guess can be far too high, and would hold the coefficient there.
+        """
+        own = self.beliefs[:, 1 : self.centred + 1]
+        if self.marks.size and not self.rate and self._l1 is None:
+            moves = own[..., MEAN] - self.marks
+            own[..., VARIANCE] = np.maximum(own[..., VARIANCE], _DOUBT * moves**2 * (own[..., VARIANCE] > 0))
+        self.marks = own[..., MEAN].copy()
+
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         if self.rows == len(self.head) < _HEAD:
             residuals = block.y - block.offsets if len(block.offsets) else block.y
@@ -150,6 +171,6 @@ class DiagonalCurvature(StreamSolver):
         centre = self.centre if self.centred else self.centre[:0]
         sums = self.sums if self.centred and len(self.extents) else self.sums[:0]
         run(
-            part, filter_rows, *block[:4], part, centre, self.beliefs, prior, Fading(self.rate, seen, self.stamps, l2),
-            self._l1, sums, self._tile, self.totals, forecasts,
+            (type(part), self._l1 is None), filter_rows, *block[:4], part, centre, self.beliefs, prior,
+            Fading(self.rate, seen, self.stamps, l2), self._l1, sums, self._tile, self.totals, forecasts,
         )  # fmt: skip

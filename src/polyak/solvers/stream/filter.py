@@ -18,7 +18,10 @@ from polyak.engine.rows import Rows, add, entry, span
 from polyak.solvers.stream.solver import LOSS, WEIGHT, remembered
 
 MEAN, VARIANCE = range(2)
+# Spare layers of the tile: a margin's variance, what tighter priors took from the margin, and what they left.
+SPREAD, TAKEN, TIGHT = range(CURVATURE + 1, CURVATURE + 4)
 EXTENT, COUNT = range(2)
+_SLACK = 4  # a square must be this many times the extent to raise it, and then counts as so many values
 _SHORT_MOVE = 0.5  # of a margin, within which one Newton step is as good as the exact implicit step
 _LEAST_SHARE = 1e-9  # of a variance that one row may leave, so that rounding cannot make it negative
 
@@ -26,7 +29,7 @@ _LEAST_SHARE = 1e-9  # of a variance that one row may leave, so that rounding ca
 class GrowingPrior(NamedTuple):
     """A prior on each coefficient that tightens with the large values that its column has shown.
 
-    A column's EXTENT is a running mean of (x − centre)² over the COUNT of its non-zeros, but one that never falls.
+    A column's EXTENT is like a running mean of (x − centre)² over the COUNT of its non-zeros, but it never falls.
     The largest value would not do, as one outlier would then outweigh thousands of rows.
     """
 
@@ -56,7 +59,7 @@ def filter_rows(
     beliefs: np.ndarray,
     prior: GrowingPrior,
     fading: Fading,
-    l1: np.ndarray,
+    l1: np.ndarray | None,
     sums: np.ndarray,
     tile: np.ndarray,
     totals: np.ndarray,
@@ -65,9 +68,9 @@ def filter_rows(
     """Update beliefs[output, parameter, MEAN or VARIANCE], which are for the rows (1, x − centre).
 
     Each row's weight, and its loss before it is learnt, go to `totals`. Unless they are empty, `sums` gets the row,
-    `forecasts` its margins, and `l1` is each column's lasso.
+    and `forecasts` its margins. `l1` is each column's lasso; None compiles a loop that is free of its cost.
     """
-    spreads = tile[-1]
+    extents, spreads, taken = prior.extents, tile[SPREAD], tile[TAKEN]
     for i in range(len(y)):
         weight = weights[i] if len(weights) else 1.0
         start, stop = span(rows, i)
@@ -76,22 +79,31 @@ def filter_rows(
         if fading.rate:
             mass *= remembered(fading.seen + i + 1, fading.rate) / (fading.seen + i + 1)
             _fade(rows, i, outputs(loss), centre, beliefs, prior, fading, totals[WEIGHT])
-        if len(prior.extents):
-            _tighten(rows, i, outputs(loss), centre, beliefs, prior)
         if len(sums):
             add(rows, i, 1.0, sums)
+        tightened = False
+        for k in range(outputs(loss)):
+            taken[k, 0] = 0.0
         for k in range(outputs(loss)):
             own = beliefs[k, 1:]
             z, spread = beliefs[k, 0, MEAN] + (offsets[i] if len(offsets) else 0.0), beliefs[k, 0, VARIANCE]
             for position in range(start, stop):
                 j, x = _centred(rows, i, position, centre)
+                if k == 0 and len(extents):
+                    extents[j, COUNT] += x != 0
+                    if x * x > _SLACK * extents[j, EXTENT]:
+                        tightened |= _tighten(j, x, stop - start, beliefs, prior, l1, mass, taken)
                 z += x * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
                 spread += x * x * own[j, VARIANCE]
-            tile[MARGIN, k, 0], spreads[k, 0] = z, spread
+            tile[MARGIN, k, 0], tile[TIGHT, k, 0], spreads[k, 0] = z + taken[k, 0], z, spread
             if len(forecasts):
-                forecasts[i, k] = z
+                forecasts[i, k] = tile[MARGIN, k, 0]
         tile_terms(loss, y[i:], 1, tile)
         totals[LOSS] += weight * tile[VALUE, 0, 0] + 0 * tile[MARGIN, 0, 0]  # a margin that is not finite must show
+        if tightened:  # the loss was that of the prediction, but the step starts from the beliefs as they now are
+            for k in range(outputs(loss)):
+                tile[MARGIN, k, 0] = tile[TIGHT, k, 0]
+            tile_terms(loss, y[i:], 1, tile)
 
         for k in range(outputs(loss)):
             z, reach = tile[MARGIN, k, 0], weight * spreads[k, 0]
@@ -109,13 +121,15 @@ def filter_rows(
             for position in range(start, stop):
                 j, x = _centred(rows, i, position, centre)
                 lever = x * own[j, VARIANCE]
-                own[j, MEAN] -= pull * lever + gain * lever * x * _shrinkage(own, j, l1, mass)
+                if l1 is not None:
+                    own[j, MEAN] -= gain * lever * x * _shrinkage(own, j, l1, mass)
+                own[j, MEAN] -= pull * lever
                 own[j, VARIANCE] *= max(1 - gain * lever * x, _LEAST_SHARE)
 
 
 @kernel
 def mean_margins(
-    rows: Rows, centre: np.ndarray, beliefs: np.ndarray, l1: np.ndarray, mass: float, out: np.ndarray
+    rows: Rows, centre: np.ndarray, beliefs: np.ndarray, l1: np.ndarray | None, mass: float, out: np.ndarray
 ) -> None:
     """Fill out[row, output] at the cost of the rows' entries and the centred columns alone."""
     for k in range(len(beliefs)):
@@ -138,34 +152,32 @@ def _centred(rows: Rows, i: int, position: int, centre: np.ndarray) -> tuple[int
 
 
 @inline
-def _shrinkage(beliefs: np.ndarray, j: int, l1: np.ndarray, mass: float) -> float:
+def _shrinkage(beliefs: np.ndarray, j: int, l1: np.ndarray | None, mass: float) -> float:
     """Return what the lasso of rows with this total weight takes from a belief's mean."""
-    if not len(l1):
+    if l1 is None:
         return 0.0
     threshold = l1[j] * mass * beliefs[j, VARIANCE]
     return max(-threshold, min(beliefs[j, MEAN], threshold))
 
 
 @inline
-def _tighten(rows: Rows, i: int, count: int, centre: np.ndarray, beliefs: np.ndarray, prior: GrowingPrior) -> None:
-    """Tighten the prior of every column whose extent the row exceeds."""
-    start, stop = span(rows, i)
-    strength, extents = np.sqrt(stop - start) / prior.variance, prior.extents
-    for position in range(start, stop):
-        j, x = _centred(rows, i, position, centre)
-        extents[j, COUNT] += x != 0
-        if x * x > extents[j, EXTENT]:
-            rise = (x * x - extents[j, EXTENT]) / extents[j, COUNT]
-            extents[j, EXTENT] += rise
-            added = strength * rise
-            for k in range(count):
-                belief = beliefs[k, 1:][j]
-                if belief[VARIANCE]:
-                    shrink = 1 / (1 + added * belief[VARIANCE])
-                    belief[MEAN] *= shrink
-                    belief[VARIANCE] *= shrink
-                elif prior.free[k, 1:][j]:
-                    belief[VARIANCE] = 1 / (added + prior.ridge)
+def _tighten(
+    j: int, x: float, entries: int, beliefs: np.ndarray, prior: GrowingPrior, l1: Any, mass: float, taken: np.ndarray
+) -> bool:
+    """Raise a column's extent towards the square of this value, and its prior to match. Say if a margin changed."""
+    rise = (x * x - prior.extents[j, EXTENT]) * min(_SLACK / prior.extents[j, COUNT], 1.0)
+    prior.extents[j, EXTENT] += rise
+    added, changed = rise * np.sqrt(entries) / prior.variance, False
+    for k in range(len(beliefs)):
+        own = beliefs[k, 1:]
+        if own[j, VARIANCE]:
+            shrink, changed = 1 / (1 + added * own[j, VARIANCE]), True
+            taken[k, 0] += x * (1 - shrink) * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
+            own[j, MEAN] *= shrink
+            own[j, VARIANCE] *= shrink
+        elif prior.free[k, 1:][j]:
+            own[j, VARIANCE] = 1 / (added + prior.ridge)
+    return changed
 
 
 @inline

@@ -1,11 +1,11 @@
 """One row at a time, in microseconds: its storage is reused, and its compiled loops are looked up once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
-from polyak.engine.jit import _specialise
+from polyak.engine.jit import specialised
 from polyak.engine.rows import Sparse, frozen
 from polyak.io.block import Block
 
@@ -41,12 +41,12 @@ class OneRow:
         return self.block
 
 
-def run_on_one_row(part: Any, kernel: Any, *args: Any) -> Any:
-    """Call a kernel without sorting its arguments by type. With a `OneRow`, only the loss's `part` can differ."""
-    if (loop := _LOOPS.get(key := (kernel, type(part)))) is None:
-        loop = _LOOPS[key] = _specialise(kernel.__wrapped__, args) if hasattr(kernel, "__wrapped__") else kernel
+def run_on_one_row(variant: Hashable, kernel: Any, *args: Any) -> Any:
+    """Call a kernel without sorting its arguments by type. With a `OneRow` few can differ, and `variant` says how."""
+    if (loop := _LOOPS.get(key := (kernel, variant))) is None:
+        loop = _LOOPS[key] = specialised(kernel, args)
     return loop(*args)
 
 
-def run_on_block(part: Any, kernel: Any, *args: Any) -> Any:
+def run_on_block(variant: Hashable, kernel: Any, *args: Any) -> Any:
     return kernel(*args)

@@ -30,7 +30,7 @@ _PILOT_EVENTS, _LONGEST_PILOT = 5, 1 << 16  # events for each parameter that a p
 _SHORTEST_STAGE = 1024  # a stage lasts a half-life or this many rows, since its end costs as much as so many steps, …
 _MOST_HALF_LIVES = 8  # … but neither it nor a wait for events lasts longer than this
 _LEAST_WEIGHT = 1e-200  # of a row that is held for its rarity, however old
-_EARLY_ROWS = 4  # for each parameter, until which a stage doubles the rows
+_EARLY_ROWS = 30  # for each parameter, until which a stage doubles the rows of the pilot
 _ROWS_A_TILE_ROW = 32  # a tile is this small a share of the rows so far
 _INFLATED = 10  # a variance inflation factor, which the damping below caps at about 50 for a pair of columns
 _DAMPING = 0.01  # of the correlations that precondition the steps, which a stale inverse could else mislead
@@ -83,6 +83,12 @@ class RunningFullCurvature(FullCurvature):
         twin.vectors, twin.totals = self.vectors.copy(), self.weight_and_loss
         twin._age()
         return twin
+
+    def optimum(self) -> np.ndarray:
+        """Return the parameters that a `moment` would have if its stage ended now."""
+        with np.errstate(all="ignore"):
+            stage = self._pose(self.held())
+            return stage.solve(stage.evaluate(self.theta.copy()), 1.0).past.anchor
 
     def travel_to(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """Return `travel` and `lag` as they are at theta. They show how far it is from where rows were folded."""
@@ -184,7 +190,7 @@ class RunningFullCurvature(FullCurvature):
         length = min(1 + int(min(self.solved, self.half_life) // _ROWS_A_TILE_ROW), tiles.LONGEST_TILE)
         places = start - (self.rows - self.solved) % length, start + len(block.y), length, start
         self.partial[0], self.partial[1] = run(
-            part, tiles.step_tiles, part, self.buffer, self.notes, self.centre, places, self.rate, self.floor,
+            type(part), tiles.step_tiles, part, self.buffer, self.notes, self.centre, places, self.rate, self.floor,
             self.vectors, self.coupling, self._rows, self._tile, self.totals, forecasts,
         )  # fmt: skip
 
@@ -206,7 +212,7 @@ class RunningFullCurvature(FullCurvature):
             self.meat = self.meat + meat.reshape(self.meat.shape)
         super()._accept(stage, result, kept)
         self._precondition(result.hessian)
-        length = self.rows if self.rows < _EARLY_ROWS * self.free.size else self.rows // STAGE_SHARE
+        length = self.rows if self.rows < min(_EARLY_ROWS * self.free.size, PILOT // 2) else self.rows // STAGE_SHARE
         longest = min(_LONGEST_STAGE, max(PILOT, _HELD_VALUES // (self.width + 1)))
         fresh = min(max(self.half_life, _SHORTEST_STAGE), _MOST_HALF_LIVES * self.half_life)
         self.floor = self.prior()

@@ -19,6 +19,7 @@ from polyak.solvers.proximal import ProximalMetric
 
 DAMPING = 0.01  # leaves some curvature in rows whose loss is nearly straight
 _MOST_STEPS, _MOST_TRIALS = 25, 30
+_SLIGHT, _PLAIN_MOVE = 0.2, 0.3  # of the gain that would be enough to stop, and of a rare row's margin
 _MOST_RARE = 1000  # rows that may be held for their rarity
 _MOST_HALVINGS = 1000  # enough to bring any float down to 1
 _OVERFLOW = 1e170  # the engine's exponential levels off near the largest float, and derivatives need room
@@ -97,6 +98,10 @@ class StageProblem:
                 return StageResult(self.past, self.past.hessian, kept.take(slice(0)))
             step, fall = self._newton_step(point, hessian / self.weight)
             noise = loss.dispersion(point.mean_loss) * design.weight / design.size
+            if sample and 2 * fall * self.weight <= _SLIGHT * enough * noise and self._is_plain(step, kept):
+                change = (hessian @ step.ravel()).reshape(step.shape) / self.weight + problem.penalty.gradient(step)
+                point = point._replace(theta=point.theta + step, gradient=point.gradient + change)
+                break
             if not (trial := search(partial(self._try, point.theta, step), point.value, -2 * fall, _MOST_TRIALS)):
                 break
             point = trial.found
@@ -108,6 +113,12 @@ class StageProblem:
         gradient = (point.gradient - problem.penalty.gradient(point.theta)) * self.weight
         gradient -= kept.transposed(kept.terms(loss, point.theta)[SLOPE] * kept.weights) if kept.size else 0.0
         return StageResult(Quadratic(point.theta, gradient, folded), hessian, kept, sample)
+
+    def _is_plain(self, step: np.ndarray, rare: DesignRows) -> bool:
+        """Whether the quadratic model holds along a slight step, which then needs no pass to check it."""
+        if not self.problem.penalty.smooth or self.problem.loss.kinked:
+            return False
+        return not rare.size or bool(np.abs(rare.products(step)).max() < _PLAIN_MOVE)
 
     def _try(self, theta: np.ndarray, step: np.ndarray, length: float) -> Trial:
         penalty = self.problem.penalty

@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from polyak.engine.jit import inline, kernel
+from polyak.engine.lanes import LANES, load, spread, store
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, outputs, tile_terms
 from polyak.engine.machine import exp
-from polyak.engine.rows import Rows, add
+from polyak.engine.rows import Dense, Rows, add, dot, products, write_centred
 from polyak.engine.sweep import damped_curvature
 
 LONGEST_TILE = 64  # rows, which share the cost of one product with the preconditioner
@@ -60,21 +61,22 @@ def step_tiles(
         count, weight = min(length, stop - start), 0.0
         y, weights = notes[TARGET, start:], notes[ROW_WEIGHT, start : start + count]
         for t in range(count):
-            row, values = rows[t, 1:], held[start + t]
-            for j in range(len(row)):
-                row[j] = values[j] - centre[j]
+            write_centred(Dense(held), start + t, 1.0, centre, rows[t, 1:])
             weight += weights[t]
-            for k in range(outputs(loss)):
-                tile[MARGIN, k, t] = tile[BEFORE, k, t] = _dot(rows[t], vectors[SETTLED, k]) + notes[OFFSET, start + t]
-                if len(forecasts) and start + t >= fresh:
-                    forecasts[start + t - fresh, k] = tile[BEFORE, k, t]
+        for k in range(outputs(loss)):
+            products(Dense(rows), 0, count, vectors[SETTLED, k], tile[BEFORE, k])
+            for t in range(count):
+                tile[BEFORE, k, t] += notes[OFFSET, start + t]
+                tile[MARGIN, k, t] = tile[BEFORE, k, t]
+            for t in range(max(fresh - start, 0), count if len(forecasts) else 0):
+                forecasts[start + t - fresh, k] = tile[BEFORE, k, t]
         tile_terms(loss, y, count, tile)
         before = _dot(weights, tile[VALUE, 0])
         inertia, drag = _find_step(rows, weights, weight, 1 - exp(-rate * count), prior, vectors, coupling, tile)
         bend = 0.0
         for k in range(outputs(loss)):
+            products(Dense(rows), 0, count, vectors[STEP, k], tile[CHANGE, k])
             for t in range(count):
-                tile[CHANGE, k, t] = _dot(rows[t], vectors[STEP, k])
                 bend += weights[t] * tile[CURVATURE, k, t] * tile[CHANGE, k, t] ** 2
 
         # A share that is zero or NaN means nothing to learn, or a loss that overflows, which the stage's end sees to.
@@ -128,13 +130,18 @@ def _find_step(
             gradient[j] = weight * _penalty_slope(vectors, k, j)
             raised[j] = weight * vectors[RIDGE, k, j] + vectors[DIAGONAL, k, j]
             raised[j] -= lost * (vectors[DIAGONAL, k, j] - prior[j])
+        pulls, bends = tile[MARGIN, k], tile[CHANGE, k]  # neither layer is in use now
         for t in range(len(weights)):
-            row, slope = rows[t], tile[SLOPE, k, t]
-            pull = weights[t] * slope
-            bend = weights[t] * damped_curvature(tile[VALUE, 0, t], slope, tile[CURVATURE, k, t], 1.0)
-            for j in range(size):
-                gradient[j] += pull * row[j]
-                raised[j] += bend * row[j] * row[j]
+            pulls[t] = weights[t] * tile[SLOPE, k, t]
+            bends[t] = weights[t] * damped_curvature(tile[VALUE, 0, t], tile[SLOPE, k, t], tile[CURVATURE, k, t], 1.0)
+        for j in range(0, size, LANES):
+            lanes = min(LANES, size - j)
+            sums, squares = load(gradient, j, lanes), load(raised, j, lanes)
+            for t in range(len(weights)):
+                x = load(rows, t * size + j, lanes)
+                sums, squares = sums + spread(pulls[t]) * x, squares + spread(bends[t]) * x * x
+            store(gradient, j, lanes, sums)
+            store(raised, j, lanes, squares)
         for j in range(size):
             scale[j] = vectors[MOVES, k, j] / np.sqrt(raised[j]) if raised[j] > 0 else 0.0
             gradient[j] *= scale[j]
@@ -143,7 +150,7 @@ def _find_step(
         for j in range(size):
             mixed = 0.0
             for other in range(count):
-                mixed += _dot(coupling[k, j, other], vectors[GRADIENT, other])
+                mixed += dot(Dense(coupling[k, j]), other, vectors[GRADIENT, other])
             vectors[STEP, k, j] *= -mixed
             inertia += mixed * vectors[GRADIENT, k, j]
             drag += weight * _penalty_slope(vectors, k, j) * vectors[STEP, k, j]

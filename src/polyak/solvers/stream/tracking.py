@@ -136,6 +136,6 @@ class DriftTracker(StreamSolver):
         for place, solver in enumerate(self.solvers):
             solver.learn(block, own[place], run)
         run(
-            part, weigh_experts, part, block.y, block.weights, own, self._panel,
+            type(part), weigh_experts, part, block.y, block.weights, own, self._panel,
             self.standing, self.recent, self._tile, self.totals,
         )  # fmt: skip
