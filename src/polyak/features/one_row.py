@@ -11,11 +11,13 @@ from polyak.features.columns import CONVENTIONS, Cells, Column, Schema, key_of
 from polyak.features.encoding import TableEncoding
 from polyak.features.factors import OneHot
 from polyak.features.formula.variables import derivers
+from polyak.features.levels import GAP, tidy
 from polyak.features.terms import Factor, Number, Term
 from polyak.features.text.term import Words
 from polyak.io.reading import folded
 
 Row = Mapping[str, Any]
+MOST_SPELLINGS = 10_000  # of one category's levels that are remembered, so that no stream of them fills the memory
 
 
 class RowEncoder:
@@ -43,16 +45,19 @@ class RowEncoder:
         self._ranges = {name: ranges.get(name, (-math.inf, math.inf)) for name in self.schema}
         self._categories = [column.name for column in encoding.columns if column.kind == "category"]
         # A number strictly within these bounds needs no more reading. No date or word for a gap is ever so simple.
-        self._numbers = [
-            (column.name, *((0, 0) if column.kind == "date" or column.na_values else self._ranges[column.name]))
+        self.plain_ranges = {
+            column.name: (0, 0) if column.kind == "date" or column.na_values else self._ranges[column.name]
             for column in encoding.columns
             if column.kind != "category"
-        ]
+        }
+        self._numbers = [(name, *bounds) for name, bounds in self.plain_ranges.items()]
         # Most terms are plain numbers and categories, which are spared the work of a product.
         terms = list(zip(range(len(columns)), encoding.terms, columns, strict=True))
         self._slopes = [(term.column, term.fill) for _, term, _ in terms if isinstance(term, Number)]
         self._slope_columns = [own[0] for _, _, own in terms[: len(self._slopes)]]
-        self._lookups = [(k, t, t.column, t.places, own) for k, t, own in terms if isinstance(t, OneHot)]
+        self._lookups = [
+            (k, t, t.column, t.places, dict[Any, int](), own) for k, t, own in terms if isinstance(t, OneHot)
+        ]
         self._products = [entry for entry in terms if not isinstance(entry[1], Number | OneHot)]
 
     def read(self, row: Row) -> Cells:
@@ -65,10 +70,9 @@ class RowEncoder:
             else:
                 cells[name] = self._checked(name, self.number(row, self.schema[name]))
         for name in self._categories:
-            x = get(name)
-            cells[name] = (
-                x if type(x) is str else str(x) if type(x) is int else key_of(find(row, name, self._inputs), name)
-            )
+            if type(x := get(name)) is not str:
+                x = str(x) if type(x) is int else key_of(find(row, name, self._inputs), name)
+            cells[name] = x
         for name, derive in self._derived.items():
             cells[name] = x = derive(cells)
             if type(x) is float:
@@ -89,16 +93,26 @@ class RowEncoder:
         """Return columns and their values, led by the plain numbers. Other terms leave out what has no effect."""
         columns = self._slope_columns.copy()
         values = [x if (x := cells[name]) == x else fill for name, fill in self._slopes]
-        for k, factor, name, places, own in self._lookups:
-            place = places.get(cells[name] or None)  # empty text is not spelt as the level of a gap is
-            if place is not None or (place := self._place(k, factor, cells)) is not None:
-                columns.append(own[place])
-                values.append(1.0)
+        for k, factor, name, places, spelt, own in self._lookups:
+            # Empty text is not spelt as the level of a gap is.
+            if (place := places.get((key := cells[name]) or None)) is None and (place := spelt.get(key)) is None:
+                if (place := self.place(k, factor, cells)) is None:
+                    continue
+                if len(spelt) < MOST_SPELLINGS and factor.levels[place] in (GAP, tidy(key or GAP)):
+                    spelt[key] = place  # which no later level can change
+            columns.append(own[place])
+            values.append(1.0)
         for k, term, own in self._products:
             for place, value in self._product(k, term, cells):
                 columns.append(own[place])
                 values.append(value)
         return columns, values
+
+    def place(self, k: int, factor: Factor, cells: Cells) -> int | None:
+        """Find a row's level among those of a factor of term k."""
+        if (level := factor.level(cells, self.schema)) not in factor.places:
+            self._unseen(k, factor, level)
+        return factor.places.get(level)
 
     def _product(self, k: int, term: Term, cells: Cells) -> list[tuple[int, float]]:
         if isinstance(term, Words):
@@ -107,7 +121,7 @@ class RowEncoder:
         for slope in term.slopes:
             value *= slope.value(cells)
         for factor in term.factors:
-            if (own := self._place(k, factor, cells)) is None:
+            if (own := self.place(k, factor, cells)) is None:
                 return []
             place = place * len(factor.levels) + own
         found = [(place, value)] if value else []
@@ -115,11 +129,6 @@ class RowEncoder:
             width, along = curve.width, curve.entries(cells)
             found = [(place * width + j, value * share) for place, value in found for j, share in along]
         return found
-
-    def _place(self, k: int, factor: Factor, cells: Cells) -> int | None:
-        if (level := factor.level(cells, self.schema)) not in factor.places:
-            self._unseen(k, factor, level)
-        return factor.places.get(level)
 
     def _checked(self, name: str, number: float) -> float:
         lower, upper = self._ranges[name]

@@ -22,6 +22,7 @@ from polyak.features.one_row import RowEncoder, check_row, row_offset
 from polyak.features.terms import Factor
 from polyak.io.block import Block
 from polyak.model.fitted import Fitted
+from polyak.model.plain_sum import plain_sum
 from polyak.model.prediction import as_fitted
 
 Link = Literal["identity", "log", "logit", "softmax"]
@@ -43,6 +44,9 @@ class RowPredictor:
         self._has_offset = bool(model.roles.keys() & {"offset", "exposure"})
         self._gap_columns = frozenset(() if model.gap_theta is None else model.gap_columns.tolist())
         self._outputs, self._gap_outputs = (_outputs(theta) for theta in (model.theta, model.gap_theta))
+        self._plain_sum = None
+        if self._encoder and isinstance(model.encoding, TableEncoding) and len(model.theta) == 1:
+            self._plain_sum = plain_sum(model.encoding, self._encoder, model.theta[0], self._gap_columns)
         self._warned: set[tuple[str, str]] = set()
 
     def margin(self, row: Any, offset: Any, exposure: Any) -> Any:
@@ -51,6 +55,8 @@ class RowPredictor:
         if self._has_offset or offset is not None or exposure is not None:
             given = as_fitted(self.model.loss, self.model.roles, offset, exposure)
             shift = row_offset(row, self._roles, **given)
+        if self._plain_sum and type(row) is dict and (z := self._plain_sum(row)) is not None:
+            return z + shift
         if encoder := self._encoder:
             columns, values = encoder.entries(encoder.read(row if type(row) is dict else check_row(row)))
         else:
