@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 
 _WARM_UP = 20_000  # rows
-_REPEAT_UNDER = 1.0  # seconds, within which a call is made three times and the quickest counts
+_REPEAT_UNDER = 1.0  # seconds, within which a call is repeated and the quickest counts
 
 FIXEST = f"""
 suppressMessages(library(fixest)); given <- commandArgs(TRUE); setFixest_nthreads(as.integer(given[5]))
@@ -27,7 +27,7 @@ call <- if (given[3] == "poisson") fepois else feols
 errors <- if (given[4] %in% c("iid", "hetero")) given[4] else as.formula(paste("~", given[4]))
 fit <- function(rows) call(as.formula(given[2]), rows, vcov = errors, lean = TRUE, notes = FALSE, warn = FALSE)
 invisible(try(fit(data[order(data$worker)[seq_len(min(nrow(data), {_WARM_UP}))], ]), silent = TRUE))
-for (k in 1:3) {{
+for (k in seq_len(as.integer(given[6]))) {{
   invisible(gc()); cat("start\\n"); flush(stdout())
   seconds <- system.time(model <- fit(data), gcFirst = FALSE)[["elapsed"]]
   cat(format(c(seconds, coef(model), se(model)), digits = 15), "\\n"); flush(stdout())
@@ -56,9 +56,9 @@ def write_columns(frame, folder):
         values.to_numpy(kind).tofile(Path(folder, f"{name}.{kind}"))
 
 
-def ask(peer, folder, formula, loss, errors, limit=600.0):
+def ask(peer, folder, formula, loss, errors, limit=600.0, repeats=3):
     """`errors` is "iid", "hetero", or clusters such as "a + b". Returns None if a call outlasts the limit."""
-    arguments, answers = [str(folder), formula, loss, errors, str(len(os.sched_getaffinity(0)))], []
+    arguments, answers = [str(folder), formula, loss, errors, str(len(os.sched_getaffinity(0))), str(repeats)], []
     with subprocess.Popen([*commands()[peer], *arguments], stdout=subprocess.PIPE, text=True) as process:
         while process.stdout.readline():
             (timer := threading.Timer(limit, process.kill)).start()
@@ -70,7 +70,7 @@ def ask(peer, folder, formula, loss, errors, limit=600.0):
     return min(answers, key=lambda answer: answer.seconds, default=None)
 
 
-def run_pyfixest(way, folder, formula, loss, errors, _threads):
+def run_pyfixest(way, folder, formula, loss, errors, _threads, repeats):
     import warnings
 
     import pandas as pd
@@ -86,7 +86,7 @@ def run_pyfixest(way, folder, formula, loss, errors, _threads):
         return call(formula, rows, vcov=errors, demeaner=demeaner, copy_data=False, store_data=False, lean=True)
 
     fit(data[data.worker < _WARM_UP // 10].copy())
-    for _ in range(3):
+    for _ in range(int(repeats)):
         print("start", flush=True)
         began, model = time.perf_counter(), fit(data)
         print(seconds := time.perf_counter() - began, *model.coef(), *model.se(), flush=True)

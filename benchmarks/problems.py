@@ -108,6 +108,26 @@ def one_category(n, levels):
     return table.assign(y=(X.sum(axis=1) + rng.normal(size=levels)[codes] + rng.normal(size=n)).round(3))
 
 
+def panel(n=1_000_000, few_moves=False):
+    """Workers over ten years. `y` and log E `count` are 0.3·x1 − 0.2·x2 plus effects of the worker, firm and year.
+
+    With `few_moves`, workers seldom change firm, and only to a neighbour, which makes the effects hard to tell apart.
+    """
+    rng, workers = np.random.default_rng(0), n // 10
+    firms, (worker, year) = workers // 20, np.divmod(np.arange(n), 10)
+    if few_moves:
+        home = rng.integers(firms, size=workers)[:, None]
+        moves = (rng.random((workers, 10)) < 0.05) * rng.integers(-3, 4, (workers, 10))
+        firm = ((home + moves.cumsum(1)) % firms).ravel()
+    else:
+        firm = rng.integers(firms, size=n)
+    a, b, t = rng.normal(size=workers)[worker], rng.normal(size=firms)[firm], rng.normal(size=10)[year]
+    x1, x2 = rng.normal(size=n) + (a + b) / 2, rng.normal(size=n) + t / 2
+    z = 0.3 * x1 - 0.2 * x2 + 0.4 * (a + b + t)
+    columns = {"y": z + rng.normal(size=n), "count": rng.poisson(np.exp(z)), "x1": x1, "x2": x2}
+    return pd.DataFrame(columns | {"worker": worker, "firm": firm, "year": year}).sample(frac=1, random_state=0)
+
+
 def california_table():
     return pd.read_csv(DATA / "california-housing.csv.gz")
 
