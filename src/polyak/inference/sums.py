@@ -12,6 +12,7 @@ import numpy as np
 
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, Loss
 from polyak.io.source import add_up
+from polyak.objective.classes import kronecker_gram
 from polyak.objective.hessian import softmax_hessian
 from polyak.objective.rows import DesignRows, loss_terms
 
@@ -118,7 +119,7 @@ class Scorer:
         """Return Σ factor · vvᵀ for v = direction ⊗ u."""
         if len(self.theta) == 1:
             return rows.gram(factors, self.single)
-        return rows.block_gram(self.outputs, lambda a, b: factors * directions[a] * directions[b], self.single)
+        return kronecker_gram(rows, directions, factors, self.single)
 
     def _sums(self, rows: DesignRows, with_meat: bool, with_gradient: bool, with_hessian: bool) -> Sums:
         slopes, squares, curvatures, importance, copies, directions, shares = scores = self.scores(rows)

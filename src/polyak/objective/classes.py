@@ -34,13 +34,15 @@ def output_grams(rows: DesignRows, factors: np.ndarray) -> np.ndarray:
 
 
 def kronecker_gram(rows: DesignRows, vectors: np.ndarray, factors: np.ndarray, single: bool = False) -> np.ndarray:
-    """Σ factor·(v ⊗ u)(v ⊗ u)ᵀ for v = vectors[output, row], and factors that are not negative."""
+    """Σ factor·(v ⊗ u)(v ⊗ u)ᵀ for v = vectors[output, row]."""
     count, size = len(vectors), rows.block.rows.shape[1] + 1
     matrix = np.zeros((count * size, count * size))
     if is_narrow(rows):
-        for own, u in _dense_pieces(rows, len(matrix), len(matrix)):
-            lines = ((vectors[:, own] * np.sqrt(factors[own]))[:, None] * u).reshape(len(matrix), -1)
-            matrix += lines @ lines.T
+        for combine, kept in ((np.subtract, factors < 0), (np.add, ~(factors <= 0))):
+            scaled = vectors[:, kept] * np.sqrt(np.abs(factors[kept]))
+            for own, u in _dense_pieces(rows.take(kept), len(matrix), len(matrix)):
+                lines = (scaled[:, None, own] * u).reshape(len(matrix), -1)
+                combine(matrix, lines @ lines.T, out=matrix)
         return matrix
     blocks = matrix.reshape(count, size, count, size)
     for a, b in combinations_with_replacement(range(count), 2):

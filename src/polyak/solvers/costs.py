@@ -13,6 +13,7 @@ _PRODUCT = 1 / 110  # one multiplication in a product of matrices
 _INTERIOR_STEPS, _INTERIOR_PASSES, _INTERIOR_ROW = 20, 4, 60.0  # each step also has some forty operations on vectors
 _SPARSE_PAIR, _SPARSE_OVERLAP = 2.0, 20.0  # in a sparse product of rows: a value at most, and for each unit of density
 _CLASSES_A_ROW = 4  # whose own blocks a row of softmax enters
+_CLASSES_A_SAMPLE = 10  # with more, the sample grows in proportion, as each class's block sees only its own share
 _ROW_SPACE_CLASSES = 6  # beyond which the cost of softmax in the row space grows only linearly
 
 # A Hessian from m rows shrinks the gap by about d/m a pass. Its sample has at least the first number of rows for each
@@ -79,7 +80,8 @@ class Rebuild(NamedTuple):
         design, (count, size), a_pass = problem.design, problem.free.shape, one_pass(problem)
         per_row = gram_per_row(problem) * (min(count, _CLASSES_A_ROW) if by_output else count * (count + 1) / 2)
         affordable = (a_pass / 4 + 3 * CALL) / per_row
-        rows = int(max(_FEWEST_ROWS_A_COLUMN * size, min(affordable, _MOST_ROWS_A_COLUMN * size + _SPARE_ROWS)))
+        columns = size * max(count / _CLASSES_A_SAMPLE, 1) if by_output else size
+        rows = int(max(_FEWEST_ROWS_A_COLUMN * columns, min(affordable, _MOST_ROWS_A_COLUMN * columns + _SPARE_ROWS)))
         exact = problem.loss.quadratic and design.in_memory and design.size * per_row < _EXACT_PASSES * a_pass
         factorising = count * cholesky(size) if by_output else cholesky(count * size)
         return cls(

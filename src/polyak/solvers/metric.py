@@ -44,7 +44,11 @@ class MatrixMetric:
     def __init__(self, problem: Problem, blocks: list[np.ndarray]) -> None:
         self.symmetric, (count, size) = problem.symmetric, problem.free.shape
         self.centring, self.factors = _NO_CENTRING, []
-        for free in problem.free.reshape(len(blocks), -1):
+        self.free = problem.free
+        # Holding softmax's first class leaves the others free to move together, against its curvature alone.
+        self.moves_together = len(blocks) > 1 and problem.penalty.is_none and not problem.free[0].any()
+        masks = [problem.movable, *problem.free[1:]] if self.moves_together else problem.free.reshape(len(blocks), -1)
+        for free in masks:
             add_penalty(problem, block := blocks.pop(0))
             if self.symmetric and len(block) > size:
                 # No gradient ever points along the direction common to all classes, so any curvature there will do.
@@ -53,6 +57,9 @@ class MatrixMetric:
             self.factors.append(Cholesky(block, free))
 
     def solve(self, gradient: np.ndarray) -> np.ndarray:
+        if self.moves_together:
+            step = self.solve_centred(np.vstack([-gradient[1:].sum(axis=0), gradient[1:]]))
+            return (step - step[0]) * self.free
         step = self.solve_centred(gradient)
         return step - step.mean(axis=0) if self.symmetric else step
 
