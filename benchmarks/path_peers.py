@@ -48,9 +48,10 @@ def commands():
     return found | ({"glmnet": ["Rscript", "-e", GLMNET]} if shutil.which("Rscript") else {})
 
 
-def run_peer(command, folder, loss, folds):
+def run_peer(command, folder, loss, folds, limit=None):
     """Return the seconds, and a row for each strength with the intercept and the coefficients."""
-    subprocess.run([*command, folder, loss, str(folds)], check=True, env=os.environ | {"OPENBLAS_NUM_THREADS": "1"})
+    settings = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # its threads would only compete with adelie's own
+    subprocess.run([*command, folder, loss, str(folds)], check=True, env=settings, timeout=limit)
     found = np.fromfile(Path(folder, "found"))
     return found[0], found[1:].reshape(-1, int(np.fromfile(Path(folder, "shape"))[1]) + 1)
 

@@ -18,7 +18,9 @@ from polyak.api.sample import Spread
 from polyak.api.search import CrossValidation, Family, has_mixed_units
 from polyak.api.solving import new_monitor, with_huber_scale
 from polyak.errors import InputError
+from polyak.features.narrowing import whole_of
 from polyak.model.model import Model
+from polyak.solvers.compress import compressed
 from polyak.solvers.sequence import solve_sequence
 
 _RATIOS = {"l1": (1e-4, 1e-2), "l2": (3e-8, 1e-5)}  # by default; with more columns than rows, weaker ones only overfit
@@ -62,7 +64,7 @@ class Path:
         first, last = self.strengths[[0, -1]]
         text = f"{len(self.models)} {self.models[0].loss.name} fits, {self.penalty} from {first:.3g} to {last:.3g}"
         if self.cv_loss is not None:
-            at, coef = self.strengths[np.argmin(self.cv_loss)], self.best.coef
+            at, coef = self.strengths[np.argmin(self.cv_loss)], self.best.theta[:, 1:]
             text += f"; least held-out loss {self.cv_loss.min():.5g} at {at:.3g}"
             text += f", with {np.count_nonzero(coef):,} of {coef.size:,} coefficients"
         return f"<polyak.Path: {text}{', and still falling: lower `ratio`' if self.still_falling else ''}>"
@@ -97,17 +99,19 @@ def path(
         task.problem = with_huber_scale(replace(task.problem, penalty=stated_penalty(settings, columns)), monitor)
         design = task.problem.design
         standardize = counted and has_mixed_units(task) if standardize is None else standardize
-        units = Spread.of(design).units(design) if standardize else np.ones(design.width)
-        family = Family.of(penalty, columns.penalised(settings.exempt), units)
+        mask = columns.penalised(settings.exempt)
+        quick = compressed(Family.of(penalty, mask, np.ones(design.width)).at(task.problem, 1.0)) or task.problem
+        units = Spread.of(quick.design).units(design) if standardize else np.ones(design.width)
+        family = Family.of(penalty, mask, units)
         grid = -np.sort(-np.atleast_1d(np.asarray(strengths, float)))
         if counted:
-            ratio = ratio or _RATIOS[penalty][design.width > design.size]
-            grid = family.strongest(task.problem) * np.geomspace(1, ratio, int(grid[0]))
+            ratio = ratio or _RATIOS[penalty][whole_of(task.dataset.encoding).width > design.size]
+            grid = family.strongest(quick) * np.geomspace(1, ratio, int(grid[0]))
 
         models = []
-        posed, solved = tee(family.at(task.problem, strength) for strength in grid)
+        posed, solved = tee(family.at(quick, strength) for strength in grid)
         for problem, solution in zip(posed, solve_sequence(solved, monitor), strict=True):
-            models.append(assemble(task, problem, solution, monitor))
+            models.append(assemble(task, replace(problem, design=design), solution, monitor))
             monitor.history.clear()
             progress.show("fitting the path", len(models) / len(grid))
         if not folds:
@@ -117,7 +121,7 @@ def path(
         validation = CrossValidation(task.problem, Folds(task.problem, task.copies, np.inf, folds), family, tol)
         if len(validation.held_out) < 2:
             raise InputError("there are too few distinct rows to cross-validate; pass folds=None")
-        losses = np.array([validation.losses(strength) for strength in grid])
+        losses = validation.curves(grid).T
     mean = np.average(losses, axis=1, weights=validation.weights)
     if falling := bool(counted and len(mean) > 1 and mean[-1] < (1 - _FALLING) * mean[:-1].min()):
         models[-1].notes.append("The held-out loss was still falling at this, the weakest penalty; lower `ratio`.")

@@ -1,8 +1,9 @@
 """Penalties that differ only in strength, their held-out loss, and the search for the least."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,12 +12,15 @@ from polyak.api.folds import Folds
 from polyak.api.penalties import Columns, why_ridge
 from polyak.api.task import Task, with_penalty
 from polyak.engine.loss import CURVATURE
+from polyak.engine.rows import Dense, frozen
 from polyak.engine.threads import in_parallel, use_threads
 from polyak.errors import InputError
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.objective.rows import loss_terms
 from polyak.solvers import costs
+from polyak.solvers.active_set import has_few_dense_rows
+from polyak.solvers.compress import compressed
 from polyak.solvers.monitor import Monitor
 from polyak.solvers.plan import solve
 from polyak.solvers.row_space import in_row_space, shrinks_in_row_space
@@ -26,6 +30,7 @@ _ENOUGH_HELD_OUT = 4500  # distinct rows, beyond which another fold would hardly
 _THIN, _FEW_ROWS = 10, 2000  # with more rows a column than this, or fewer in all, the held-out loss is flatter
 _LEAST_TOL = 1e-6  # of a fold's fit, however flat
 _NULL_TOL, _HAIR = 1e-9, 1e-6  # of the fit with no penalised column; and how far the strongest l1 clears its gradient
+_SPARSE = 16  # columns for each in use, from which a gather is quicker than a read of them all
 _FAR_BEHIND = 4  # further steps, as good as its last, within which a family must be able to catch its rival
 _WEAKEST_START = -3  # the least power at which a family joins its rival, as a weaker ridge is slow from a cold start
 
@@ -62,7 +67,12 @@ class Family:
         held, null = self.shape > 0, self.at(problem, 1.0)
         if not held.any():
             raise InputError("every column is exempt, so there is no penalty to vary")
-        point = problem.evaluate(solve(replace(null, free=null.free & ~held), Monitor().aside(_NULL_TOL)).theta)
+        null, theta = replace(null, free=null.free & ~held), np.zeros(null.free.shape)
+        if held[1:].all() and problem.design.in_memory and not null.penalty.blocks:  # no column need be read
+            theta[:, :1] = solve(_without_columns(null), Monitor().aside(_NULL_TOL)).theta
+        else:
+            theta = solve(null, Monitor().aside(_NULL_TOL)).theta
+        point = problem.evaluate(theta)
         pull = np.abs(point.gradient[:, held])
         if self.kind == "l1":
             return float((pull / self.shape[held]).max()) * (1 + _HAIR) or 1.0
@@ -85,27 +95,52 @@ class CrossValidation:
             sample = in_row_space(ridged)[0]  # one product of the rows then serves every fold and strength
             family = Family("l2", sample.penalty.l2)
         splits = folds.splits(sample, enough)
-        self.held_out = [held for _, held in splits]
-        self.weights = np.array([held.design.weight for held in self.held_out])
-        self._fits = [solve_sequence(self._posed(problem, family, rows), Monitor().aside(tol)) for rows, _ in splits]
-        # A thread for each fold also covers the solvers' serial parts, but a cheap fit would only wait for the GIL.
-        self._side_by_side = len(splits) > 1 and not costs.is_cheap(splits[0][0])
+        self.weights = np.array([held.design.weight for _, held in splits])
+        self.held_out = [compressed(held) or held for _, held in splits]
+        self._fits, self._strengths, self._side_by_side = [], [0.0] * len(splits), False
+        for fold, (rows, _) in enumerate(splits):
+            # A ridge stands for a prior, which counts for more among fewer rows. A lasso's threshold follows the noise.
+            scale = (problem.design.weight / rows.design.weight) ** (1 if family.kind == "l2" else 0.5)
+            training = compressed(family.at(rows, 1.0)) or rows
+            self._fits.append(solve_sequence(self._posed(fold, family, training, scale), Monitor().aside(tol)))
+            # A thread for each fold also covers the solvers' serial parts, but cheap steps would only wait for the GIL.
+            is_cheap = costs.is_cheap(training) or (family.kind == "l1" and has_few_dense_rows(training))
+            self._side_by_side = fold > 0 and not is_cheap
 
     def losses(self, strength: float) -> np.ndarray:
         """Return the mean held-out loss of each fold."""
-        self._strength = strength
-        folds = range(len(self.held_out))
-        return np.array(list(in_parallel(self._loss, folds) if self._side_by_side else map(self._loss, folds)))
+        return self.curves([strength])[:, 0]
 
-    def _loss(self, fold: int) -> float:
+    def curves(self, strengths: Iterable[float]) -> np.ndarray:
+        """Return those as [fold, strength]. A fold takes all its strengths while its rows are in the cache."""
+        curve, folds = partial(self._curve, strengths), range(len(self.held_out))
+        return np.array(list(in_parallel(curve, folds) if self._side_by_side else map(curve, folds)))
+
+    def _curve(self, strengths: Iterable[float], fold: int) -> list[float]:
+        losses = []
         with use_threads(1) if self._side_by_side else nullcontext():
-            return self.held_out[fold].evaluate(next(self._fits[fold]).theta, gradient=False).mean_loss
+            for strength in strengths:
+                self._strengths[fold] = strength
+                losses.append(_mean_loss(self.held_out[fold], next(self._fits[fold]).theta))
+        return losses
 
-    def _posed(self, whole: Problem, family: Family, training: Problem) -> Iterator[Problem]:
-        # A ridge stands for a prior, which counts for more among fewer rows. The lasso's threshold follows the noise.
-        scale = (whole.design.weight / training.design.weight) ** (1 if family.kind == "l2" else 0.5)
+    def _posed(self, fold: int, family: Family, training: Problem, scale: float) -> Iterator[Problem]:
         while True:
-            yield family.at(training, self._strength * scale)
+            yield family.at(training, self._strengths[fold] * scale)
+
+
+def _without_columns(problem: Problem) -> Problem:
+    block = problem.design.visit(0).block
+    bare = problem.design.restated(block._replace(rows=Dense(frozen(np.empty((block.size, 0))))))
+    return replace(problem, design=bare, penalty=Penalty.of(0), free=problem.free[:, :1])
+
+
+def _mean_loss(held: Problem, theta: np.ndarray) -> float:
+    """Of wide dense rows, read only the columns that a lasso uses."""
+    if has_few_dense_rows(held) and _SPARSE * np.count_nonzero(theta) < theta.size:
+        used = np.flatnonzero(theta[:, 1:].any(axis=0))
+        held, theta = held.in_columns(held.design.select(used), Penalty.of(len(used))), theta[:, np.r_[0, used + 1]]
+    return held.evaluate(theta, gradient=False).mean_loss
 
 
 def choose_penalty(task: Task, kind: str, monitor: Monitor) -> Penalty:

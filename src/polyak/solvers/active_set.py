@@ -22,7 +22,7 @@ _DAMPING = 0.01  # of its safe curvature for each row, so that a saturated row s
 _CONFINEMENT = 1e-9  # the share of an l1 term's own curvature that is added to the Hessian, where the loss is flat
 _TALL = 4  # rows for each column, under which dense columns are multiplied only when they join the face
 _FEWEST_ENTRANTS, _GROWTH = 20, 0.5  # that may join at once: in number, and as a share of the members
-_USUAL_STEPS = 3  # for one penalty with a fresh Hessian. Further steps are charged to the Hessian's age.
+_USUAL_STEPS = 2  # for one penalty with a fresh Hessian. Further steps are charged to the Hessian's age.
 _SAFETY = 10  # on the predicted fall, for a rough answer
 _HOPEFUL = 4  # how far over its allowance the forecast of a proof may be, for the proof to be tried
 _TRIALS, _RETREAT = 15, 0.3  # of a line search, and the factor on its length after each
@@ -131,8 +131,9 @@ class ActiveSet(Solver):
         return slopes + tilt / (tilt - guard.plane.tilt) * (self.row_slopes[tilt > 0] - slopes)
 
     def _slopes_at(self, theta: np.ndarray) -> np.ndarray:
-        rows = self.problem.design.visit()
-        return rows.terms(self.problem.loss, theta)[SLOPE, 0] * (rows.weights / self.problem.design.weight)
+        loss, design = self.problem.loss, self.problem.design
+        parts = design.reduce(lambda rows: [rows.terms(loss, theta)[SLOPE, 0] * rows.weights])
+        return np.concatenate(parts) / design.weight
 
     def _evaluate(self, theta: np.ndarray) -> Point:
         with np.errstate(all="ignore"):

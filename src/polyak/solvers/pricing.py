@@ -14,7 +14,7 @@ from polyak.engine.threads import in_parallel, thread_count
 from polyak.objective.design import Design
 from polyak.objective.rows import DesignRows
 
-_EXACT_READS = 6  # that cost about as much as making the copy
+_EXACT_READS = 4  # that cost about as much as making the copy
 _FEWEST_VALUES = 1_000_000  # under which the rows stay in the processor's cache anyway
 _MOST_ROWS = 10_000  # the bound grows with their root, and here reaches a sixth of the slope of a column of noise
 _RANGE = 1e20  # of a column's length, within which float32 neither overflows nor loses digits

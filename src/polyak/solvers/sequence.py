@@ -1,13 +1,11 @@
 """Problems that differ only in their penalties, each solved from where the last one ended."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 
 import numpy as np
 
 from polyak.objective.problem import Problem
 from polyak.solvers.active_set import WarmActiveSet, prefers_active_set
-from polyak.solvers.compress import compressed
 from polyak.solvers.descent import Descent
 from polyak.solvers.direct import is_tiny
 from polyak.solvers.driver import drive
@@ -29,12 +27,12 @@ _PENALTIES = 8  # that one Hessian of a lasso usually serves
 
 
 def solve_sequence(problems: Iterable[Problem], monitor: Monitor) -> Iterator[Solution]:
-    theta, twin, continuation, active = None, None, _Continuation(), WarmActiveSet()
+    theta, continuation, active = None, _Continuation(), WarmActiveSet()
     sets = [Stage(WorkingSets(continuation, _PENALTIES), "most of a wide lasso's coefficients are zero")]
     resumed = [Stage(active, "the last penalty's factor is at hand"), Stage(solve_on_all_columns, "that was slow")]
 
     def solve_next(problem: Problem, monitor: Monitor, start: np.ndarray | None) -> Solution:
-        if not (twin or active.holds(problem)) and prefers_working_sets(problem, monitor):
+        if not active.holds(problem) and prefers_working_sets(problem, monitor):
             return follow(sets, problem, monitor, start)
         if active.holds(problem) or prefers_active_set(problem, _PENALTIES):
             return follow(resumed, problem, monitor, start)
@@ -43,10 +41,7 @@ def solve_sequence(problems: Iterable[Problem], monitor: Monitor) -> Iterator[So
         )
 
     for problem in problems:
-        twin = compressed(problem) if theta is None else twin
-        solution = despite_outliers(
-            solve_next, replace(problem, design=twin.design) if twin else problem, monitor, theta
-        )
+        solution = despite_outliers(solve_next, problem, monitor, theta)
         theta = solution.theta
         yield solution
 

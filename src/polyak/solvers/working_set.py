@@ -18,7 +18,8 @@ from polyak.solvers.smoothing import rounded
 
 _ROUGH = 1e-2  # the tolerance while columns are still queueing to get in
 _NEAR = 0.85  # a column whose gradient is this share of its l1 is let in with those that exceed it
-_NEAR_ON_A_PATH, _GROWTH_ON_A_PATH, _AHEAD = 0.6, 2, 3
+# A path's set is to last, so it takes columns that are less near, by where their pull will be in a few penalties.
+_NEAR_ON_A_PATH, _GROWTH_ON_A_PATH, _AHEAD = 0.6, 1.6, 3
 _MOST_ROUNDS, _CYCLING = 100, 8  # after the second of these, no column leaves, so that the sets cannot cycle
 _FIRST_COLUMNS, _SPARSE_SHARE = 100, 1 / 12  # the room in a first set; sparse columns are cheap, so more get in
 _SPARE_COLUMNS = 500  # a set is not worth shrinking until it has this many more than thrice the columns in use
