@@ -10,10 +10,10 @@ from support import reference
 from support.examples import rows_of, target
 
 import polyak
+from polyak.engine.classes import class_lines
 from polyak.engine.dual import DualState, SoftmaxDualState, ascend
 from polyak.engine.losses import Softmax, Squared
 from polyak.engine.rows import frozen
-from polyak.engine.rows.interleaved import class_lines
 from polyak.io.block import ABSENT
 
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import uint64
 
+from polyak.engine.classes import add_to_line, class_margins, softmax
 from polyak.engine.jit import generic, inline, kernel
 from polyak.engine.loss import proximal, value
-from polyak.engine.machine import exp, log, prefetch
+from polyak.engine.machine import log, prefetch
 from polyak.engine.order import look_ahead
 from polyak.engine.rows import Rows, add, dot, entry, span, squared_length
-from polyak.engine.rows.interleaved import add_to_line, class_margins
 
 CONJUGATE, SIZE = range(2)  # of a row's records: the conjugate of its slopes, and Σⱼ stepsⱼ xⱼ² (NaN until first used)
 
@@ -53,7 +53,7 @@ class DualState(NamedTuple):
 
 
 class SoftmaxDualState(NamedTuple):
-    """The same for softmax. The outputs are padded by `class_lines` with classes that have no chance."""
+    """The same for softmax. The outputs are padded by `class_table` with classes that have no chance."""
 
     table: np.ndarray
     slopes: np.ndarray
@@ -66,7 +66,7 @@ class SoftmaxDualState(NamedTuple):
         own, slopes, label = self.records[i], self.slopes[i], int(y)
         z, chances, reaches, centre = self.scratch[0], self.scratch[1], self.scratch[2], self.scratch[3]
         class_margins(rows, i, self.table, z)
-        log_sum = _softmax(z, chances)
+        log_sum = softmax(z, chances)
         gap = log_sum - z[label] + own[CONJUGATE]
         for c in range(len(z)):
             gap -= slopes[c] * z[c]
@@ -147,25 +147,10 @@ def _size(rows: Rows, i: int, steps: np.ndarray, records: np.ndarray) -> float:
 
 
 @inline
-def _softmax(z: np.ndarray, chances: np.ndarray) -> float:
-    """Fill in the probabilities, and return ln Σ exp(z)."""
-    top, total = z[0], 0.0
-    for c in range(len(z)):
-        top = max(top, z[c])
-    for c in range(len(z)):
-        chances[c] = exp(z[c] - top)
-        total += chances[c]
-    scale = 1 / total
-    for c in range(len(z)):
-        chances[c] *= scale
-    return top + log(total)
-
-
-@inline
 def _softmax_proximal(
     centre: np.ndarray, reaches: np.ndarray, z: np.ndarray, log_sum: float, chances: np.ndarray, changes: np.ndarray
 ) -> float:
-    """Solve z = centre − reaches·softmax(z) by Newton's method, from a z whose `_softmax` is given.
+    """Solve z = centre − reaches·softmax(z) by Newton's method, from a z whose `softmax` is given.
 
     Leaves the solution's probabilities p in `chances`, and returns Σ p ln p.
     """
@@ -184,7 +169,7 @@ def _softmax_proximal(
         for c in range(len(z)):  # a rise is linear in the probability and a fall in its log, so neither overshoots
             z[c] += log(1 + changes[c]) if changes[c] > 0 else changes[c]
             changes[c] = 0.0
-        log_sum = _softmax(z, chances)
+        log_sum = softmax(z, chances)
     conjugate = 0.0
     for c in range(len(z)):
         change = changes[c]

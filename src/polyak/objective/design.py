@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
+from polyak.engine.classes import suits_table, sweep_classes
 from polyak.engine.loss import CURVATURE, Loss
 from polyak.engine.rows import Coded, Dense, Rows, Sparse, frozen
-from polyak.engine.rows.interleaved import Interleaved
 from polyak.engine.select import select_columns, transposed_gram
 from polyak.engine.sweep import NO_CURVATURES, RowCurvatures, new_tile, sweep
 from polyak.engine.threads import in_parallel
@@ -282,13 +282,10 @@ def sweep_rows(
     plain = rows.centring.uncentred(theta)
     gradient, block = np.zeros(plain.shape if with_gradient else (0, 0)), rows.block
     found = collector.prepare(rows) if collector else NO_CURVATURES
-    stored: Any = block.rows
-    tile, plain = new_tile(len(plain), stored), frozen(plain)
-    if interleaves := Interleaved.suits(stored, len(plain)):
-        stored = Interleaved.of(stored, plain, with_gradient)
-    sums = sweep(stored, *block[1:4], loss.part, plain, tile, gradient, found)
-    if interleaves and with_gradient:
-        gradient[:, 1:] = stored.sums[1:, : len(plain)].T
+    if suits_table(block.rows, len(plain)) and not (len(block.offsets) or len(found.sizes)):
+        sums = sweep_classes(*block[:3], plain, gradient, found)
+    else:
+        sums = sweep(*block[:4], loss.part, frozen(plain), new_tile(len(plain), block.rows), gradient, found)
     with np.errstate(all="ignore"):  # a trial point may overflow; the caller then rejects it
         gradient = rows.centring.centred_gradient(gradient) if with_gradient else gradient
         return sums, gradient, collector.digest(rows, found) if collector else None

@@ -8,6 +8,7 @@ from itertools import combinations_with_replacement, pairwise
 import numpy as np
 from numpy.typing import DTypeLike
 
+from polyak.engine.classes import class_moments, suits_table
 from polyak.engine.gram import add_extents, add_moments, expand, gram, picked_margins, squared_lengths
 from polyak.engine.loss import MARGIN, Loss
 from polyak.engine.rows import frozen
@@ -60,6 +61,8 @@ class DesignRows:
 
     def products(self, theta: np.ndarray) -> np.ndarray:
         """u·theta, as [output, row]."""
+        if len(theta) > 2 * theta.shape[1]:  # the dense rows are then smaller than the answer
+            return theta @ self.dense().T
         plain = self.centring.uncentred(theta)
         if self.subset is None and len(theta) == 1:
             return block_margins(Block(self.block.rows, self.block.y), plain).T
@@ -82,11 +85,14 @@ class DesignRows:
 
     def moments(self, factors: np.ndarray) -> np.ndarray:
         """Σ factor·u and Σ factor·u² for factors[output, row], as [output, 2, 1 + column]."""
-        out = np.zeros((len(factors), 2, self.block.rows.shape[1]))
-        centre = self.centring.centre if self.centring.moves else ABSENT
-        for own, sums in zip(factors, out, strict=True):
-            add_moments(self.block.rows, self.picks, frozen(own), centre, sums)
-        return np.concatenate([factors.sum(axis=1).repeat(2).reshape(-1, 2, 1), out], axis=2)
+        if suits_table(self.block.rows, len(factors)):
+            out = class_moments(self.block.rows, self.picks, frozen(factors), self.centring.centre)
+        else:
+            out = np.zeros((len(factors), 2, self.block.rows.shape[1]))
+            centre = self.centring.centre if self.centring.moves else ABSENT
+            for own, sums in zip(factors, out, strict=True):
+                add_moments(self.block.rows, self.picks, frozen(own), centre, sums)
+        return np.ascontiguousarray(np.concatenate([factors.sum(axis=1).repeat(2).reshape(-1, 2, 1), out], axis=2))
 
     def gram(self, factors: np.ndarray, single: bool = False) -> np.ndarray:
         """Σ factor·uuᵀ. `single` allows float32 products, which are twice as fast."""

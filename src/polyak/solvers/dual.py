@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from polyak.engine.classes import class_lines, class_table
 from polyak.engine.dual import CONJUGATE, SIZE, DualState, SoftmaxDualState, ascend
 from polyak.engine.gram import multiplies_densely
 from polyak.engine.order import shuffle
 from polyak.engine.rows import frozen
-from polyak.engine.rows.interleaved import class_lines
 from polyak.engine.threads import thread_count
 from polyak.errors import InputError
 from polyak.objective.certificate import Plane, can_certify, lower_bound
@@ -21,7 +21,6 @@ _CHUNK_VALUES = 20_000_000  # between chances to hear Ctrl-C
 _SAMPLE_ROWS = 100
 # A visit moves an intercept by this share of a typical row's reach, plus this many of its own Newton steps.
 _INTERCEPT_SHARE, _INTERCEPT_NEWTON_STEPS = 0.15, 10
-_NO_CHANCE = -200.0  # the margin of a class that is only padding, whose probability can still be squared
 _NEGLIGIBLE = 0.01  # the share of the last epoch's mean gap under which a row is not worth moving
 _EPOCH_VISITS = 3  # for each row on average, at most, once those to the unsettled rows are counted
 _AGE = 0.8  # epochs by which the gap seen during an epoch lags the one at its end
@@ -152,9 +151,8 @@ def _first_state(problem: Problem, intercept_steps: np.ndarray) -> DualState | S
     records[:, SIZE] = np.nan
     if outputs == 1:
         return DualState(problem.start().reshape(-1, 1), np.zeros((design.size, 1)), records, steps, intercept_steps)
-    table, slopes, padded, scratch = (class_lines(count, outputs) for count in (design.width + 1, design.size, 1, 5))
-    table[0] = _NO_CHANCE
-    table[0, :outputs], padded[0, :outputs] = problem.start()[:, 0], intercept_steps
+    slopes, padded, scratch = (class_lines(count, outputs) for count in (design.size, 1, 5))
+    table, padded[0, :outputs] = class_table(problem.start()[:, :1], design.width + 1), intercept_steps
     return SoftmaxDualState(table, slopes, records, steps, padded[0], scratch)
 
 

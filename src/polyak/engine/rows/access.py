@@ -118,14 +118,14 @@ def accumulate(rows: Any, first: int, count: int, factors: np.ndarray, out: np.n
         add(rows, first + t, factors[t], out)
 
 
-@generic
+@inline
 def all_products(rows: Any, first: int, count: int, theta: np.ndarray, outputs: int, out: np.ndarray) -> None:
     """`products` for each output of theta[output, 1 + column], without its intercept."""
     for k in range(outputs):
         products(rows, first, count, theta[k, 1:], out[k])
 
 
-@generic
+@inline
 def accumulate_all(rows: Any, first: int, count: int, factors: np.ndarray, out: np.ndarray) -> None:
     """`accumulate` for each output of out[output, 1 + column]."""
     for k in range(len(out)):
