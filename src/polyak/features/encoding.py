@@ -132,7 +132,7 @@ class TableEncoding(Encoding):
         levels, covered = list[int](), set[str]()
         for term, span in self._spans(Term):
             if (factor := term.factor) and not covered.issuperset(factor.columns):
-                if any(GAP in part.places for part in factor.parts):
+                if any(GAP in part.levels for part in factor.parts):
                     levels += [j for j, cell in zip(span, factor.levels, strict=True) if GAP in cell.split(JOINT)]
                 covered.update(factor.columns if term is factor else ())
         for smooth, span in self._spans(Smooth):

@@ -12,7 +12,6 @@ from msgspec import Meta
 from polyak.features.columns import Cells, Schema
 from polyak.features.dataset import FEW_LEVELS, are_many
 from polyak.features.hashing import MOST_HASH_BITS, bucket, buckets, hash_text
-from polyak.features.integer_codes import IntegerCodes
 from polyak.features.levels import GAP, JOINT, are_one_word, joined, separated, tidy
 from polyak.features.terms import UNSEEN, Factor, Keys, Term
 
@@ -52,16 +51,6 @@ class OneHot(Factor):
         if key is None or (key and key in self.places):
             return key or GAP
         return column.level(key) if column.declared else self.respell(column.level(key))
-
-    def locate_integers(self, numbers: np.ndarray) -> np.ndarray | None:
-        """Find the position of a gap and then of each number, or return None unless the levels are such numbers too."""
-        has_gap = self.levels[-1:] == [GAP]
-        levels = pl.Series(self.levels, dtype=pl.String)[: len(self.levels) - has_gap]
-        if not (own := levels.cast(pl.Int64, strict=False)).cast(pl.String).equals(levels):
-            return None
-        (codes := IntegerCodes()).code(own.to_numpy())
-        found = codes.code(numbers).view(np.int32) - 1
-        return np.insert(np.where(found < len(own), found, UNSEEN), 0, len(own) if has_gap else UNSEEN)
 
     def respell(self, level: str) -> str:
         """Match a tidy level to the one known level that differs from it only by an accident of typing."""

@@ -1,4 +1,7 @@
-"""Codes for whole numbers, such as ids, which would take ten times as long by way of their text."""
+"""Codes for whole numbers, such as ids, which would take ten times as long by way of their text.
+
+Codes are also counted and translated here, as NumPy would first widen each to 64 bits.
+"""
 
 import numpy as np
 from numpy import uint64
@@ -7,6 +10,7 @@ from polyak.engine.jit import inline, kernel
 from polyak.engine.machine import prefetch
 from polyak.engine.rows import frozen
 
+MANY_ROWS = 10_000  # from which a compiled loop repays the time that it takes to load
 _KEY, _CODE = range(2)
 _FIRST_BITS, _GROWTH_BITS = 14, 2
 _AHEAD = 16  # numbers between asking for a slot and using it
@@ -37,6 +41,25 @@ class IntegerCodes:
             self.code(known)
 
 
+def with_counted(counts: np.ndarray, codes: np.ndarray) -> np.ndarray:
+    """Add these codes to their counts, which are changed in place unless they must grow."""
+    if (extra := int(codes.max(initial=0)) + 1 - len(counts)) > 0:
+        counts = np.concatenate([counts, np.zeros(extra, counts.dtype)])
+    if len(codes) < MANY_ROWS:
+        np.add.at(counts, codes, 1)
+    else:
+        _count(frozen(codes, np.uint32), counts)
+    return counts
+
+
+def translated(codes: np.ndarray, table: np.ndarray) -> np.ndarray:
+    """Return table[codes], for a table of int32 that has every code."""
+    if len(codes) < MANY_ROWS:
+        return table.take(codes)
+    _translate(frozen(codes, np.uint32), frozen(table, np.int32), out := np.empty(len(codes), np.int32))
+    return out
+
+
 @inline
 def _home(number: int, bits: int) -> uint64:
     """Neighbouring numbers get neighbouring slots, so a run of ids has no collisions and fills few cache lines."""
@@ -63,3 +86,15 @@ def _code(
             slots[slot, _CODE] = count
         codes[i] = slots[slot, _CODE]
     return len(numbers), count
+
+
+@kernel
+def _count(codes: np.ndarray, counts: np.ndarray) -> None:
+    for i in range(len(codes)):
+        counts[codes[i]] += 1
+
+
+@kernel
+def _translate(codes: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(codes)):
+        out[i] = table[codes[i]]

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.integer_codes import IntegerCodes
+from polyak.features.integer_codes import MANY_ROWS, IntegerCodes
 
 GAP = ""  # the level of a missing value
 JOINT = "\x1f"  # stands between the levels of categories that are crossed
@@ -22,7 +22,6 @@ _OTHER_WIDTHS = "[\u00a0\u2000-\u200a\u202f\u3000\uff01-\uff5e]"  # special spac
 MAYBE_UNTIDY = r"[^ -~]|^ | $|\.0+$|(?i:^(true|false)$)"
 _is_wide, _WHOLE = re.compile(_OTHER_WIDTHS).search, re.compile(r"(-?[0-9]+)\.0+")
 _WORD = re.compile(r"\D*[^\W\d_]{3}\D*|no", re.IGNORECASE)
-_MANY_ROWS = 10_000  # whose text would take longer than loading the compiled loop for integers
 _NO_VALUES = pl.Series([None], dtype=pl.String)
 
 
@@ -40,7 +39,7 @@ class Vocabulary:
 
     def code(self, text: pl.Series) -> np.ndarray:
         """Return the code of each value. A categorical series may also bring in values that none of its rows has."""
-        may_be_integers = self.integers is not None or (self._size == 1 and len(text) >= _MANY_ROWS)
+        may_be_integers = self.integers is not None or (self._size == 1 and len(text) >= MANY_ROWS)
         if may_be_integers and text.dtype.is_integer() and text.dtype not in (pl.UInt64, pl.Int128):
             return self._code_integers(text)
         if self.integers is not None:

@@ -9,7 +9,6 @@ from functools import reduce
 from itertools import product
 from typing import Any
 
-import numpy as np
 import polars as pl
 from msgspec import structs
 
@@ -150,15 +149,13 @@ def _main_term(
             raise InputError(f"{variable.label} names a reference level, but `hash_bits` leaves only buckets")
         return _with_levels(tally.term, tally, {}, notes)
     order = variable.levels or reader.clues[variable.columns[0]].order
-    if order or (numbers := tally.integers(column)) is None:
-        levels = found_levels(tally, column, order, in_order, notes)
-    else:
-        levels = pl.Series(np.sort(numbers)).cast(pl.String).to_list() + [GAP] * bool(tally.counts[0])
+    are_numbers = tally.has_integers(column) and not order
+    levels = tally.integer_levels() if are_numbers else found_levels(tally, column, order, in_order, notes)
     if variable.reference is not None:
         reference = OneHot(column.name, levels=levels).respell(column.level(variable.reference))
         if reference not in levels:
             raise InputError(f"{variable.label} names a level that no row has; there are {listing(levels, 20)}")
-        levels.sort(key=reference.__ne__)
+        levels = sorted(levels, key=reference.__ne__)
     return OneHot(column.name, levels=levels)
 
 

@@ -7,7 +7,7 @@ their order cannot matter. If some were read in another way, `settle` asks for t
 import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -83,15 +83,15 @@ class SchemaReader:
                     clues.count_unread(as_text(values), unread.arg_true(), batch, self.roles)
         return series
 
-    def count_levels(self, name: str, keys: pl.Series, counts: np.ndarray) -> None:
+    def count_levels(self, name: str, keys: Callable[[], pl.Series], counts: np.ndarray) -> None:
         """Take the clues of a column that was read as a category from its distinct values, which is quicker."""
         clues = self.clues[name]
         if clues.has(Sign.NA):
-            clues.look_for_places(keys.filter(counts > 0))
+            clues.look_for_places(keys().filter(counts > 0))
         if not (clues.has(Sign.DECLARED) or name in self.roles.categorical):
-            clues.rows += count_kinds(keys, self.roles, counts)
+            clues.rows += count_kinds(keys(), self.roles, counts)
             if 2 * clues.rows["number"] > clues.rows.total():
-                clues.look("number", keys.filter(counts > 0), Batch(pl.DataFrame()), None)
+                clues.look("number", keys().filter(counts > 0), Batch(pl.DataFrame()), None)
 
     def merge(self, other: "SchemaReader") -> None:
         for name, clues in other.clues.items():

@@ -25,6 +25,7 @@ from polyak.features.factors import Hashed, OneHot
 from polyak.features.feature_tallies import FeatureTallies, Key
 from polyak.features.formula.algebra import Formula
 from polyak.features.formula.variables import Derived, WrongKind, derive, derived_schema, quoted
+from polyak.features.integer_codes import translated
 from polyak.features.levels import GAP, Vocabulary, factorise
 from polyak.features.proposal import found_levels, propose
 from polyak.features.roles import counted, numeric_roles, read_offsets, read_weights
@@ -60,7 +61,7 @@ class _ClusterTally:
         """Number the clusters from 0, with one number for all the spellings of each."""
         levels = Column(self.name, "category", typed=True).levels(self.vocabulary.values())
         ranks = levels.rank("dense").to_numpy().astype(np.int32) - 2  # the null is first
-        return np.concatenate([ranks.take(codes) for codes in self.codes])
+        return translated(np.concatenate(self.codes) if self.codes[1:] else self.codes[0], ranks)
 
 
 class Survey:
@@ -156,7 +157,7 @@ class Survey:
         read = {*self.features.names, *self._with_roles}
         for tally in (self.labels, *self.features.levels.values()):
             if isinstance(tally.term, OneHot) and tally.counts.any() and tally.term.column in read:
-                self.reader.count_levels(tally.term.column, tally.keys(), tally.counts)
+                self.reader.count_levels(tally.term.column, tally.keys, tally.counts)
             elif isinstance(tally.term, Hashed):
                 self.reader.clues[tally.term.columns[0]].note(Sign.SPELT)
         settled = self.reader.settle()
@@ -198,7 +199,7 @@ class Survey:
                     numbers = np.column_stack([numbers, np.full(len(y), np.nan)])
                 numbers = numbers.take(np.array([at.get(name, -1) for name in wanted], np.intp), axis=1)
             drafted, gaps = dict(zip(keys, codes, strict=True)), np.zeros(len(y), np.uint32)
-            placed = [own.take(drafted.get(key, gaps)) for key, own in positions]
+            placed = [translated(drafted.get(key, gaps), own) for key, own in positions]
             bags = [self._bags(term.call, index, arrays) for term in encoding.texts]
             rows = encoded_rows(encoding, numbers, placed, bags, complete=not encoding.gaps)
             return Block(rows, y if recode is None else frozen(recode[y.astype(np.intp)], np.float64), weights, offsets)

@@ -43,8 +43,10 @@ def encoded_rows(
     if not is_coded or any(position.min() == UNSEEN for position in positions):
         return compressed(encoding, *entries(encoding, numbers, positions))
     codes = np.empty((len(numbers), len(positions)), np.int32)
-    for k, category in enumerate(encoding.categories):
-        np.add(positions[k], category.start, out=codes[:, k])
+    length = max(_LEAST_BAND, _BAND_VALUES // len(positions))
+    for band in (slice(start, start + length) for start in range(0, len(numbers), length)):
+        for k, category in enumerate(encoding.categories):
+            codes[band, k] = positions[k][band] + category.start
     return Coded(frozen(_dense(encoding, numbers, complete)), frozen(codes.view(np.uint32)), encoding.width)
 
 

@@ -11,8 +11,9 @@ from polyak.features.columns import Column, Schema, refuse_infinite
 from polyak.features.factors import Hashed, OneHot
 from polyak.features.hashing import DistinctCount
 from polyak.features.identifiers import is_identifier
+from polyak.features.integer_codes import with_counted
 from polyak.features.levels import GAP, Vocabulary, factorise
-from polyak.features.terms import Factor
+from polyak.features.terms import UNSEEN, Factor
 from polyak.features.text.prose import Sentences
 from polyak.io.batch import Batch
 
@@ -77,6 +78,7 @@ class LevelTally:
         self.is_abandoned = False
         self.unkept = DistinctCount()  # the keys that are not in the vocabulary
         self.unkept_sentences = Sentences()
+        self._placed: tuple[list[str], np.ndarray] | None = None
 
     def add(self, keys: pl.Series, schema: Schema) -> np.ndarray | None:
         """Return the code of each row, unless the keys have been abandoned."""
@@ -93,9 +95,7 @@ class LevelTally:
             codes = self.vocabulary.code(self.term.spell(distinct, schema))[positions]
         else:
             codes = self.vocabulary.code(keys)
-        counts = np.bincount(codes, minlength=len(self.counts))
-        counts[: len(self.counts)] += self.counts
-        self.counts = counts
+        self.counts = with_counted(self.counts, codes)
         self._limit()
         return codes
 
@@ -120,10 +120,21 @@ class LevelTally:
         """Return the key of each code, or its bucket."""
         return self.vocabulary.values()[: len(self.counts)]
 
-    def integers(self, column: Column) -> np.ndarray | None:
-        """Return the keys after the null, if they are whole numbers that need no spelling."""
+    def has_integers(self, column: Column) -> bool:
+        """Say whether the keys are whole numbers that need no spelling."""
+        return self.vocabulary.integers is not None and not column.na_values and isinstance(self.term, OneHot)
+
+    def integer_levels(self) -> list[str]:
+        """List such keys as levels, in order. Their positions are then known without looking up any text."""
         codes = self.vocabulary.integers
-        return None if codes is None or column.na_values or not isinstance(self.term, OneHot) else codes.numbers
+        assert codes is not None
+        numbers, has_gaps = np.sort(codes.numbers), bool(self.counts[0])
+        positions = np.full(len(numbers) + 1, len(numbers) if has_gaps else UNSEEN, np.int32)
+        positions[codes.code(numbers)] = np.arange(len(numbers))
+        levels = pl.Series(numbers).cast(pl.String).to_list()
+        levels += [GAP] * has_gaps
+        self._placed = levels, positions
+        return levels
 
     def distinct(self) -> int:
         """Count the keys. Beyond 65,536, the count is an estimate if they were hashed or abandoned."""
@@ -134,8 +145,8 @@ class LevelTally:
         """Count the distinct values and the rows that have one, leaving out gaps however they are spelt."""
         if self.is_abandoned:
             return self.distinct(), self.present
-        if (numbers := self.integers(column)) is not None:
-            return len(numbers), self.present
+        if self.has_integers(column):
+            return self.distinct(), self.present
         is_hashed = isinstance(self.term, Hashed)
         counts = self.counts[
             ((self.keys() if is_hashed else column.levels(self.keys())).fill_null(GAP) != GAP).to_numpy()
@@ -153,9 +164,8 @@ class LevelTally:
         return self.keys().fill_null(GAP) if isinstance(term, Hashed) else term.spell(self.keys(), schema)
 
     def positions(self, term: Factor, schema: Schema) -> np.ndarray:
-        numbers = self.integers(schema[term.columns[0]])
-        if isinstance(term, OneHot) and numbers is not None and (found := term.locate_integers(numbers)) is not None:
-            return found
+        if self._placed and term.levels is self._placed[0] and len(self.counts) == len(self._placed[1]):
+            return self._placed[1]
         is_hashed = isinstance(term, Hashed)
         return term.positions(self.levels(term, schema).to_list()) if is_hashed else term.locate(self.keys(), schema)
 
