@@ -1,8 +1,8 @@
 """Streams that drift, and intervals that are looked at again and again. Nothing here is timed.
 
     python benchmarks/drift.py losses [--streams flip bank]   # half_life="auto" beside river and Vowpal Wabbit
-    python benchmarks/drift.py anytime [--runs 200]           # how often the anytime intervals ever miss
-    python benchmarks/drift.py alarms [--runs 200]            # when a stream loses its error bars
+    python benchmarks/drift.py anytime [--runs 100]           # how often the anytime intervals ever miss
+    python benchmarks/drift.py alarms [--runs 100]            # when a stream loses its error bars
 
 Each peer is credited with the best of a grid of learning rates, chosen afterwards for each stream.
 """
@@ -10,6 +10,7 @@ Each peer is credited with the best of a grid of learning rates, chosen afterwar
 import subprocess
 import sys
 import tempfile
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -17,9 +18,11 @@ import numpy as np
 import pandas as pd
 import problems
 from files import VW
+from interval_coverage import SLOPES, columns, sample, targets
 
 import polyak
 
+LOSSES = ("squared", "logistic")
 RIVER_RATES = (0.001, 0.003, 0.01, 0.03, 0.1)
 VW_SETTINGS = [
     *(("-l", rate) for rate in (0.1, 0.5, 2, 10)),
@@ -102,3 +105,59 @@ def losses(arguments):
         ours = (polyak.Online("logistic", half_life=h).update(table, y).progressive_loss for h in (None, "auto"))
         theirs = ("{:.4f} ({})".format(*peer(table, y)) for peer in (river_loss, vw_loss))
         print("", name, *(f"{loss:.4f}" for loss in ours), *theirs, "", sep=" | ", flush=True)
+
+
+def watched(loss, rng, rows=100_000, step=100):
+    """Return which anytime and which fixed intervals ever missed, and the ratio of their last widths.
+
+    Error bars are dear, so a look works them out only if the rows have grown by a tenth since they last were, or if
+    some estimate is over 2.5 of those standard errors out. An anytime interval is always wider than 3.
+    """
+    learner, missed, seen, errors = polyak.Online(loss), np.zeros((2, len(SLOPES)), bool), 0, 0.0
+    X, y = sample(rng, loss, rows)
+    for stop in range(step, rows + 1, step):
+        model = learner.update(X[stop - step : stop], y[stop - step : stop]).model
+        if stop > 1.1 * seen or stop == rows or not (np.abs(model.coef - SLOPES) < 2.5 * errors).all():
+            lower, upper = np.stack([model.intervals(anytime=True), model.intervals()]).transpose(2, 0, 1)
+            missed |= (lower > SLOPES) | (upper < SLOPES)
+            seen, errors = stop, model.stderr
+    return *missed, (upper - lower)[0] / (upper - lower)[1]
+
+
+def anytime(arguments):
+    print("| Loss | Anytime intervals ever miss | Fixed ones, at least | Widest last ratio |\n" + "| --- " * 4 + "|")
+    for loss in LOSSES:
+        runs = np.array([watched(loss, rng) for rng in np.random.default_rng(0).spawn(arguments.runs)])
+        print(
+            f"| {loss} | {runs[:, 0].mean():.1%} | {runs[:, 1].mean():.0%} | {np.nanmax(runs[:, 2]):.2f} |", flush=True
+        )
+
+
+def alarms(arguments):
+    """The first slope moves at a steady pace, by so many of its last standard errors in all."""
+    moves, rows = (0, 10, 20, 40), 30_000
+    print("| Loss |", *(f"A move of {move} |" for move in moves), "\n" + "| --- " * 5 + "|")
+    for loss in LOSSES:
+        error = polyak.fit(*sample(np.random.default_rng(0), loss, rows), loss=loss).stderr[0]
+        shares = np.zeros(len(moves))
+        for rng in np.random.default_rng(1).spawn(arguments.runs):
+            X = columns(rng, rows)
+            for k, move in enumerate(moves):
+                y = targets(rng, loss, X @ SLOPES + X[:, 0] * np.linspace(0, move * error, rows), X)
+                shares[k] += polyak.Online(loss).update(X, y).model.errors is None
+        print(f"| {loss} |", *(f"{share / arguments.runs:.1%} |" for share in shares), flush=True)
+
+
+def main():
+    studies = {study.__name__: study for study in (losses, anytime, alarms)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("study", choices=studies)
+    parser.add_argument("--streams", nargs="+", choices=STREAMS, default=STREAMS)
+    parser.add_argument("--runs", type=int, default=100)
+    arguments = parser.parse_args()
+    warnings.simplefilter("ignore")
+    studies[arguments.study](arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -97,7 +97,8 @@ class DiagonalCurvature(StreamSolver):
         variances = np.divide(self.free, precision, out=np.zeros(self.free.shape), where=curvature > 0)
         self.centre[: self.centred] = known.centre[: self.centred]
         means = Centring(self.centre - known.centre).centred(known.theta)
-        self.beliefs = np.stack([means + np.sign(means) * self.penalty.l1 * self.mass * variances, variances], -1)
+        self.beliefs[..., MEAN] = means + np.sign(means) * self.penalty.l1 * self.mass * variances
+        self.beliefs[..., VARIANCE] = variances
         self.extents[curvature[:, 1:].any(axis=0), EXTENT] = np.inf
         self.sums, self.penalised, self.unit = known.centre * known.rows, self.mass, known.rows / known.weight
         self.stamps[:] = known.rows
@@ -154,7 +155,7 @@ class DiagonalCurvature(StreamSolver):
         self.marks = own[..., MEAN].copy()
 
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
-        if self.rows == len(self.head) < _HEAD:
+        if self.rows < _HEAD and self.rows == len(self.head):
             residuals = block.y - block.offsets if len(block.offsets) else block.y
             self.head = np.concatenate([self.head, residuals[: _HEAD - self.rows]])
         if 0 < self.centred == len(self.extents) and block.rows.stored < block.size * self.centred:  # it began dense

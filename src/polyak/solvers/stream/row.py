@@ -42,9 +42,13 @@ class OneRow:
 
 
 def run_on_one_row(variant: Hashable, kernel: Any, *args: Any) -> Any:
-    """Call a kernel without sorting its arguments by type. With a `OneRow` few can differ, and `variant` says how."""
+    """Enter a kernel's machine code directly, since checking the arguments' types takes ten times as long as a row.
+
+    So for one `variant` their types must never differ, and all arrays must be in C order.
+    """
     if (loop := _LOOPS.get(key := (kernel, variant))) is None:
-        loop = _LOOPS[key] = specialised(kernel, args)
+        loop = specialised(kernel, args)
+        loop = _LOOPS[key] = loop.compile(loop.signatures[0]) if hasattr(loop, "signatures") else loop
     return loop(*args)
 
 

@@ -103,7 +103,7 @@ class RunningFullCurvature(FullCurvature):
         super().inherit(known)
         self.solved = self.folded = known.rows
         share = self.memory / self.rows  # as if they had come one by one
-        self.anchor, self.centre, self.hessian = known.theta.copy(), known.centre.copy(), share * known.curvature
+        self.anchor, self.centre, self.hessian = known.theta.copy(), known.centre.astype(float), share * known.curvature
         if self.hessian.shape == self.free.shape:
             self.hessian = np.diag(self.hessian.ravel()).reshape(self.coupling.shape)
         self.has_meat = known.meat is not None

@@ -59,7 +59,7 @@ class StreamSolver(ABC):
         """Return a solver that has seen no rows."""
         arrays = {name: np.zeros(_shape(axes, free, 0)) for name, axes in cls.AXES.items()}
         settings = {"loss": Huber(1.0), "learns_delta": True} if loss == Huber() else {"loss": loss}
-        return cls(penalty=penalty, free=free, **settings | arrays | fields)
+        return cls(penalty=penalty, free=np.ascontiguousarray(free), **settings | arrays | fields)
 
     @property
     def width(self) -> int:
@@ -130,7 +130,7 @@ class StreamSolver(ABC):
 
     def margins_one(self, row: OneRow) -> list[float]:
         """Return x·w + b for each output."""
-        theta, out = self.theta, np.empty(len(self.free))
+        theta, out = np.ascontiguousarray(self.theta), np.empty(len(self.free))
         run_on_one_row(None, _row_margins, row.block.rows, self.centre, theta, out)
         return out.tolist()
 
@@ -164,7 +164,10 @@ class StreamSolver(ABC):
         moves[0] = len(moves) == 1 or self.free[0].any()  # softmax may be holding its first class at zero
         self.penalty, self.free = penalty, np.hstack([self.free, np.tile(moves[:, None], count)])
         for name, axes in self.AXES.items():
-            setattr(self, name, np.pad(getattr(self, name), [(0, count * (axis in "pc")) for axis in axes]))
+            narrow = getattr(self, name)
+            wide = np.zeros([size + count * (axis in "pc") for size, axis in zip(narrow.shape, axes, strict=True)])
+            wide[tuple(map(slice, narrow.shape))] = narrow
+            setattr(self, name, wide)
 
     def check(self) -> None:
         """Raise ValueError unless the arrays have the sizes that compiled loops take on trust."""
