@@ -75,8 +75,10 @@ def learn_each(stream: Stream, settings: Options, X: Any, given: Given) -> np.nd
     if stream.solver is None and not chunk.counted.size:
         return _finished(stream, np.zeros((chunk.whole.size, count)), chunk.whole)
     rows = chunk.counted.rows if chunk.picks is None else _encoded(stream, chunk.whole, chunk.parsed)
-    picks = np.arange(chunk.whole.size) if chunk.picks is None else chunk.picks
-    return _finished(stream, stream.predict_and_learn(rows, picks, *chunk[3:]), chunk.whole)
+    is_counted = np.zeros(chunk.whole.size, bool)
+    is_counted[slice(None) if chunk.picks is None else chunk.picks] = True
+    found = stream.predict_and_learn(rows, is_counted, chunk.counted, chunk.arrivals, chunk.centred)
+    return _finished(stream, found, chunk.whole)
 
 
 def margins(stream: Stream, X: Any, offset: Any, exposure: Any) -> np.ndarray:

@@ -129,7 +129,7 @@ class Online:
 
         It takes microseconds and builds no frame, so it also works in a process that was forked.
         """
-        if (one := self._one_row(row)) is None:
+        if (one := self._one or self._one_row(row)) is None:
             return self.predict([row], offset, exposure)[0]
         return one.predict(row, offset, exposure)
 
@@ -137,7 +137,7 @@ class Online:
         self, row: Any, y: Any = None, *, weight: Any = None, offset: Any = None, exposure: Any = None
     ) -> Self:
         """Learn from a dict of raw values, as `update` would and with no frame. The others may be names of its keys."""
-        if (one := self._one_row(row)) is None:
+        if (one := self._one or self._one_row(row)) is None:
             own = (
                 value if value is None or isinstance(value, str) else [value] for value in (weight, offset, exposure)
             )
@@ -180,13 +180,12 @@ class Online:
 
     def _one_row(self, row: Any) -> Any:
         """Return what handles a dict, or None if the stream is of a matrix or a kernel, whose rows are short chunks."""
-        if self._one is not None and self._one.table is self._stream.columns:
-            return self._one
         stream = self._stream
         has_names = isinstance(row, Mapping) or hasattr(row, "keys")
         if self._settings.kernel is not None or not (stream.table or (stream.columns is None and has_names)):
             return None
         from polyak.api.online.single import SingleRows
 
-        self._one = SingleRows(stream, stream.table or chunks.table_for(self._settings, stream.choice))
-        return self._one
+        one = SingleRows(stream, stream.table or chunks.table_for(self._settings, stream.choice))
+        self._one = one if stream.table else None  # until a row is learnt, a chunk may yet settle other columns
+        return one

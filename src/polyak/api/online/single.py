@@ -50,13 +50,14 @@ class SingleRows:
         )
         if offset is not None or exposure is not None:
             shift = self._offset(row, code if share else 0.0, offset, exposure)
-        checks.check_orientation(labels, offset is not None or "offset" in roles)
+        if labels and labels.backwards:
+            checks.check_orientation(labels, offset is not None or "offset" in roles)
         if not share or shift == -math.inf:
             return
 
-        entries = table.dicts.grow(row, lambda: table.played(target or roles.get("target"), weight, offset, exposure))
+        entries = table.dicts.grow(row, table.played, (target or roles.get("target"), weight, offset, exposure))
         stream.columns, stream.labels, encoder = table, labels, table.encoder
-        if target or offset is not None or exposure is not None or not roles:
+        if not roles or offset is not None or exposure is not None or (target and target != roles.get("target")):
             stream.note_roles({"target": target or code, "offset": offset, "exposure": exposure})
         stream.learn_one(entries, encoder.width, encoder.centred, code, share, shift)
 

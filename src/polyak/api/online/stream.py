@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,14 +20,23 @@ from polyak.solvers.stream.solver import StreamSolver
 if TYPE_CHECKING:
     from polyak.api.online.tables import FrameColumns
 
-NO_ARRIVALS = frozen(np.empty(0, int))
+NO_ARRIVALS, _FIRST = frozen(np.empty(0, int)), frozen(np.zeros(1, int))
+
+Entries = tuple[list[int], list[float]]  # the columns of a row, and their values
 
 
 class _Scratch(threading.local):
     """Each thread has a row of its own, so that several may predict at once."""
 
     def __init__(self) -> None:
-        self.row = OneRow()
+        self._row, self._entries = OneRow(), ([0], [0.0])
+
+    def holding(self, entries: Entries) -> OneRow:
+        """A row that was predicted is usually learnt next, and is then in place already."""
+        if entries is not self._entries:
+            self._row.fill(*entries)
+            self._entries = entries
+        return self._row
 
 
 _SCRATCH = _Scratch()
@@ -52,52 +62,42 @@ class Stream:
         """Learn rows whose last columns first appear in the rows `arrivals`. Each stores the first `centred`."""
         self.solver = self.choice.learn(self._ready(block, arrivals, centred), block, arrivals, centred)
 
-    def learn_one(
-        self, entries: tuple[Any, Any], width: int, centred: int, y: float, weight: float, offset: float
-    ) -> None:
-        row, solver = _SCRATCH.row, self.solver
-        row.fill(*entries)
+    def learn_one(self, entries: Entries, width: int, centred: int, y: float, weight: float, offset: float) -> None:
+        """Learn a row, by which the stream has come to have `width` columns."""
+        row, solver = _SCRATCH.holding(entries), self.solver
         if solver is None or not self._is_ready:
-            rows = Sparse(
-                frozen(entries[1], np.float64),
-                frozen(entries[0], np.uint32),
-                frozen([0, len(entries[0])], np.uint64),
-                width,
-            )
-            solver = self._ready(Block(rows, *map(frozen, np.array([[y], [weight], [offset]]))), NO_ARRIVALS, centred)
-        if width > solver.width:
+            solver = self._ready(row.labelled(y, weight, offset, width).take(_FIRST), NO_ARRIVALS, centred)
+        if width > len(solver.centre):
             solver = self.solver = self.choice.with_room(solver, width, centred)
         solver.learn_one(row, y, weight, offset)
 
-    def margins_one(self, entries: tuple[Any, Any]) -> list[float]:
+    def margins_one(self, entries: Entries) -> list[float]:
         """Return the solver's margins for a row, which are zero before the first."""
         if self.solver is None:
             return [0.0] * outputs(self.choice.loss.part)
-        row = _SCRATCH.row
-        row.fill(*entries)
-        return self.solver.margins_one(row)
+        return self.solver.margins_one(_SCRATCH.holding(entries))
 
     def predict_and_learn(
-        self, rows: Rows, picks: np.ndarray, block: Block, arrivals: np.ndarray, centred: int
+        self, rows: Rows, is_counted: np.ndarray, block: Block, arrivals: np.ndarray, centred: int
     ) -> np.ndarray:
-        """Return the solver's margins for each of `rows` in turn. Those at `picks` are the block's, and are learnt."""
-        (values, columns, starts, width), found = _as_sparse(rows), []
+        """Return the solver's margins for each of `rows` in turn. Those that count are the block's, and are learnt."""
+        values, columns, starts, width = _as_sparse(rows)
         widths = width - len(arrivals) + np.searchsorted(arrivals, np.arange(block.size), "right")
         offsets = block.offsets if len(block.offsets) else np.zeros(block.size)
-        steps = dict(
-            zip(picks.tolist(), np.column_stack([block.y, block.full_weights(), offsets, widths]).tolist(), strict=True)
-        )
+        steps = zip(*map(memoryview, (widths, block.y, block.full_weights(), offsets)), strict=True)
+        found = np.empty((len(is_counted), outputs(self.choice.loss.part)))
         if self.solver is not None and block.size:
             self._ready(block, arrivals, centred)
-        for i, (start, stop) in enumerate(zip(starts.tolist(), starts[1:].tolist(), strict=False)):
-            entries = known = columns[start:stop], values[start:stop]
-            if self.solver is not None and self.solver.width < width:
-                is_known = entries[0] < self.solver.width
-                known = entries[0][is_known], entries[1][is_known]
-            found.append(self.margins_one(known))
-            if step := steps.get(i):
-                self.learn_one(entries, int(step[3]), centred, *step[:3])
-        return np.array(found)
+        for i, (start, stop) in enumerate(pairwise(memoryview(starts))):
+            entries = known = columns[start:stop].tolist(), values[start:stop].tolist()
+            if self.solver is not None and max(entries[0], default=0) >= self.solver.width:
+                is_known = columns[start:stop] < self.solver.width
+                known = columns[start:stop][is_known].tolist(), values[start:stop][is_known].tolist()
+            found[i] = self.margins_one(known)
+            if is_counted[i]:
+                needed, y, weight, offset = next(steps)
+                self.learn_one(entries, needed, centred, y, weight, offset)
+        return found
 
     def note_roles(self, given: dict[str, Any]) -> None:
         """Record the columns that have played a role. A target keeps its name when its values come by themselves."""

@@ -15,7 +15,7 @@ from polyak.features.identifiers import is_named_index
 from polyak.features.levels import GAP
 from polyak.features.one_row import Row, RowEncoder
 from polyak.features.tallies import MOST_LEVELS
-from polyak.features.terms import GapFlag
+from polyak.features.terms import Factor, GapFlag
 from polyak.features.text.term import Words
 from polyak.features.text.tokens import tokenise_one
 
@@ -27,61 +27,77 @@ class DictRows:
 
     def __init__(self, encoder: GrowingEncoder) -> None:
         self.encoder = encoder
+        self._misses = 0  # how many levels and gaps with no column have been met in predicting
         self._renew()
 
     def entries(self, row: Row) -> Entries:
-        """Encode a row, changing nothing. What has no column yet has no effect."""
+        """Encode a row, and change nothing that was learnt. What has no column yet has no effect."""
         if self._encoding is not self.encoder.encoding:
             self._renew()
-        cells = self._reader.read(row)
+        cells = filled = self._reader.read(row)
+        misses = self._misses
         for name, number in self._floating:
             if cells[name] != cells[name]:
-                cells[name] = number.stand_in
-        return self._stored(cells, *self._reader.entries(cells))
+                filled, self._misses = filled | {name: number.stand_in}, self._misses + 1
+        entries = self._stored(filled, *self._reader.entries(filled))
+        self._latest = row, dict(row), cells, entries if misses == self._misses and not self._texts else None
+        return entries
 
-    def grow(self, row: Row, played: Callable[[], list[str]]) -> Entries:
+    def grow(self, row: Row, played: Callable[..., list[str]], roles: tuple[Any, ...]) -> Entries:
         """Give columns to what is new in a row, and encode it. If this raises InputError, nothing has changed.
 
-        `played` names the keys that have a role.
+        `played(*roles)` names the keys that have a role.
         """
         encoder = self.encoder
         if self._encoding is not encoder.encoding or self._blueprint is not encoder.blueprint:
             self._renew()
-        is_usual = encoder.is_begun and (self._met is None or row.keys() <= self._met)
-        if is_usual and (waiting := self._blueprint.waiting):
-            is_usual = all(row.get(name) is None for name in waiting)
-        blueprint = self._blueprint if is_usual else self._proposal(row, played())
-        cells = self._reader.read(row)
+        latest, copy, cells, entries = self._latest
+        if row is not latest or row != copy:
+            cells, entries = self._reader.read(row), None
+        is_usual = encoder.is_begun and (self._met is None or self._met.issuperset(row))
+        if is_usual and self._waiting:
+            is_usual = all(row.get(name) is None for name in self._waiting)
+        blueprint = self._blueprint if is_usual else self._proposal(row, played(*roles))
         extremes = [name for name, number in self._numbers if not number.least <= cells[name] <= number.most]
-        if extremes or encoder.width >= MOST_LEVELS:
-            self._check(cells, extremes)
-        if encoder.watched or blueprint is not self._blueprint or not encoder.is_begun:
-            self._adopt(row, blueprint)
-            if self._encoding is not encoder.encoding:
-                self._renew()
-                cells, extremes = self._reader.read(row), list(encoder.numbers)
+        if extremes or encoder.watched or not is_usual or encoder.width >= MOST_LEVELS:
+            cells, entries = self._follow(row, cells, blueprint, extremes), None
+        for name, number in self._floating:
+            number.count += 1
+            number.total += cells[name]
+        if entries is None:
+            for k, words, most in self._texts:
+                document = tokenise_one(cells[words.column], self._schema[words.column], words.ngrams)
+                encoder.allot(k, len(words.grow(document, most)))
+            entries = self._stored(cells, *self._grower.entries(cells))
+        for name in encoder.reference_rows:
+            place = (main := self._mains[name]).places.get(cells[name] or None)
+            if place == 0 or (place is None and main.level(cells, self._schema) == main.levels[0]):
+                encoder.count_reference(name, 1)
+        return entries
+
+    def _follow(self, row: Row, cells: Cells, blueprint: Blueprint, extremes: list[str]) -> Cells:
+        """Make whatever change to the terms a row calls for, and return its cells for the terms as they then are."""
+        encoder = self.encoder
+        self._check(cells, extremes)
+        self._adopt(row, blueprint)
+        if self._encoding is not encoder.encoding:
+            self._renew()
+            cells, extremes = self._reader.read(row), list(encoder.numbers)
         for name in extremes:
             self._note_extreme(name, cells[name])
         if self._encoding is not encoder.encoding:
             self._renew()
-        for name, number in self._floating:
-            number.count += 1
-            number.total += cells[name]
-        for k, words, most in self._texts:
-            document = tokenise_one(cells[words.column], self._schema[words.column], words.ngrams)
-            encoder.allot(k, len(words.grow(document, most)))
-        columns, values = self._grower.entries(cells)
-        if encoder.reference_rows:
-            self._count_references(cells)
-        return self._stored(cells, columns, values)
+        return cells
 
     def _renew(self) -> None:
         encoder = self.encoder
         self._encoding, self._blueprint = encoding, blueprint = encoder.encoding, encoder.blueprint
-        self._reader = RowEncoder(encoding, encoder.columns)
+        self._reader = RowEncoder(encoding, encoder.columns, self._count_miss)
         self._grower = RowEncoder(encoding, encoder.columns, self._add_level)
-        self._schema, self._met = self._reader.schema, {*blueprint.dot, *blueprint.drop}
-        self._met = self._met if blueprint.is_open and blueprint.parsed.has_dot else None  # type: ignore[assignment]
+        # The row that was last predicted is usually the next to be learnt: itself, a copy, its cells and its entries.
+        self._latest: tuple[Row | None, Row, Cells, Entries | None] = None, {}, {}, None
+        self._schema, self._waiting = self._reader.schema, blueprint.waiting
+        self._met = {*blueprint.dot, *blueprint.drop} if blueprint.is_open and blueprint.parsed.has_dot else None
         self._numbers = list(encoder.numbers.items())
         self._flagged = {term.column for term in encoding.terms if isinstance(term, GapFlag)}
         self._floating = [(n, own) for n, own in self._numbers if own.fill is None and n not in self._flagged]
@@ -90,7 +106,10 @@ class DictRows:
         late = ((k, term) for k, term in terms if isinstance(term, GapFlag) and term.column in encoder.late_flags)
         self._late = [(term.column, encoder.columns[k]) for k, term in late]
         self._texts = [(k, term, most_words(term)) for k, term in terms if isinstance(term, Words)]
-        self._mains = {term.columns[0]: term for _, term in terms if term is term.factor and not term.columns[1:]}
+        self._mains = {term.columns[0]: term for _, term in terms if isinstance(term, Factor) and not term.columns[1:]}
+
+    def _count_miss(self, *_: Any) -> None:
+        self._misses += 1
 
     def _proposal(self, row: Row, played: list[str]) -> Blueprint:
         """Return the blueprint that has what this row brings, once the row has been seen to fit it."""
@@ -135,11 +154,6 @@ class DictRows:
     def _add_level(self, k: int, factor: Any, level: str) -> None:
         if factor is self._encoding.terms[k].factor:  # the groups of a smooth stay as they were fitted
             self.encoder.add_level(k, level)
-
-    def _count_references(self, cells: Cells) -> None:
-        for name in list(self.encoder.reference_rows):
-            if (main := self._mains[name]).level(cells, self._schema) == main.levels[0]:
-                self.encoder.count_reference(name, 1)
 
     def _stored(self, cells: Cells, columns: list[int], values: list[float]) -> Entries:
         for k, origin in self._origins:

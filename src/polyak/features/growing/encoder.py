@@ -22,7 +22,7 @@ from polyak.features.terms import Factor, GapFlag, Number, Term
 
 HELD = -1  # stands for the solver's column where there is none, as the coefficient is held at zero
 LARGEST = 1e60  # of a number, since products of several are summed
-COUNTED_REFERENCES = 100  # rows, beyond which a reference level is common enough for any purpose
+_COUNTED_REFERENCES = 100  # rows, beyond which a reference level is common enough for any purpose
 
 
 class RunningNumber(Struct, forbid_unknown_fields=True):
@@ -127,9 +127,8 @@ class GrowingEncoder:
             raise InputError(f"column {name!r} has over {MOST_LEVELS:,} levels: see `drop` and `hash_bits`")
 
     def count_reference(self, name: str, rows: int) -> None:
-        self.reference_rows[name] += rows
-        if self.reference_rows[name] >= COUNTED_REFERENCES:
-            del self.reference_rows[name]
+        counts = self.reference_rows | {name: self.reference_rows[name] + rows}
+        self.reference_rows = {own: count for own, count in counts.items() if count < _COUNTED_REFERENCES}
 
     def order(self) -> np.ndarray:
         """Return the solver's column, or `HELD`, for each of the encoding's."""
@@ -227,7 +226,7 @@ class GrowingEncoder:
         for k, factor in enumerate(factors):
             for part in factor.parts if factor and not factor.levels else ():
                 first = firsts.get(part.columns[0], GAP if self.is_begun else None) if not part.columns[1:] else None
-                if part is self.encoding.terms[k] and not part.columns[1:]:
+                if part is self.encoding.terms[k] and not part.columns[1:] and self.holds_references:
                     self.reference_rows[part.columns[0]] = 0
                 if first is not None and part is factor:
                     self.add_level(k, first)
@@ -251,7 +250,8 @@ class GrowingEncoder:
     def _is_redundant(self, k: int, factor: Factor, level: str) -> bool:
         if k not in self._margins:
             self._margins[k] = spanned_margins(self.encoding.terms[k], self.encoding.terms[:k], self.has_intercept)
-        if isinstance(factor, Hashed) or getattr(factor, "pooled", False):  # its cells do not show their levels
+        is_plain = isinstance(factor, OneHot) and not any(self._margins[k])
+        if is_plain or isinstance(factor, Hashed) or getattr(factor, "pooled", False):  # these cells hide their levels
             return len(factor.levels) == 1 and bool(self._margins[k])
         cell = zip(factor.parts, level.split(JOINT, len(factor.columns) - 1), strict=True)
         departs = {part.columns[0] for part, own in cell if own != part.levels[0]}
