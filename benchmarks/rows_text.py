@@ -1,21 +1,23 @@
 """Rows of the table for softmax and text. Every fit has scikit-learn's default ridge, l2 = 1/n, unless it says so."""
 
 from functools import cache, partial
-from types import SimpleNamespace
 
 import numpy as np
-import peers
 import polars as pl
 import problems
 import scipy.sparse as sp
+import snapml
 from clock import timed
 from contest import Outcome, Row, contest
 from scipy.special import logsumexp
 from sklearn.feature_extraction.text import TfidfTransformer, TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, SGDClassifier
 
 import polyak
 from polyak.engine.threads import thread_count
+
+GAP = 1e-3
+STEPS = [1, 2, 3, 4, 5, 6, 8, 10, 13, 16, 20, 26, 34, 45, 60, 80, 110, 150]  # epochs or iterations, for the peers
 
 
 def reuters(classes):
@@ -69,25 +71,44 @@ def objective(X, y, l2, theta):
     return np.mean(logsumexp(z, axis=1) - z[np.arange(len(y)), y]) + l2 * (theta[:, 1:] ** 2).sum() / 2
 
 
-def race(name, X, y, gap, rivals):
+def ladder(model, setting, values, X, y, **fixed):
+    def fit(value):
+        fitted = model(**fixed, **{setting: value}).fit(X, y)
+        intercept = np.ravel(fitted.intercept_)
+        return np.column_stack([intercept, np.reshape(fitted.coef_, (len(intercept), -1))])
+
+    return [partial(fit, value) for value in values]
+
+
+def saga(X, y):
+    return {"saga": ladder(LogisticRegression, "max_iter", STEPS[3:], X, y, solver="saga", tol=0, random_state=0)}
+
+
+def lbfgs(X, y):
+    return {"lbfgs": ladder(LogisticRegression, "max_iter", STEPS[7:], X, y, tol=0)}
+
+
+def stochastic(X, y):
+    snap = {"regularizer": 1.0, "fit_intercept": True, "n_jobs": thread_count(), "tol": 1e-12}
+    sgd = {"loss": "log_loss", "alpha": 1 / len(y), "tol": None, "random_state": 0}
+    return {
+        "Snap ML": ladder(snapml.LogisticRegression, "max_iter", STEPS, X, y, **snap),
+        "SGDClassifier": ladder(SGDClassifier, "max_iter", STEPS, X, y, **sgd),
+    }
+
+
+def race(name, X, y, rivals):
     loss, l2 = "softmax" if y.max() > 1 else "logistic", 1 / len(y)
 
-    def ours(tol=gap):
+    def ours(tol=GAP):
         return polyak.fit(X, y, loss=loss, l2=l2, tol=tol).theta
 
-    entrants = peers.rivals(SimpleNamespace(X=X, loss=loss, l2=l2, l1=0.0), thread_count())
-    ladders = {
-        peer: [partial(fit, X, y, None) for fit in ladder]
-        for rival in rivals
-        for peer, ladder in entrants.items()
-        if peer.startswith(rival)
-    }
-    goal = objective(X, y, l2, ours(gap / 100)) * (1 + gap)
-    return contest(name, ours, ladders, lambda theta: objective(X, y, l2, theta) <= goal, limit=4.0)
+    goal = objective(X, y, l2, ours(GAP / 100)) * (1 + GAP)
+    return contest(name, ours, rivals(X, y), lambda theta: objective(X, y, l2, theta) <= goal, limit=3.0)
 
 
-def races(loaders, gap, rivals, wanted):
-    return (race(name, *loaders[name](), gap, rivals) for name in filter(wanted, loaders))
+def races(loaders, rivals, wanted):
+    return (race(name, *loaders[name](), rivals) for name in filter(wanted, loaders))
 
 
 def defaults(wanted):
@@ -101,7 +122,7 @@ def defaults(wanted):
 
 ROWS = [
     Row("Softmax on text, choosing the ridge, against one fit", 0.33, defaults),
-    Row("Softmax on text, to 1e-3", 2, partial(races, TOPICS, 1e-3, ["saga"])),
-    Row("Softmax on a few columns, to 1e-3", 2, partial(races, CLASSES, 1e-3, ["lbfgs", "newton-cg"])),
-    Row("Two classes, sparse, to 1e-3", 2, partial(races, TWO_CLASSES, 1e-3, ["Snap ML", "SGD"])),
+    Row("Softmax on text, to 1e-3", 2, partial(races, TOPICS, saga)),
+    Row("Softmax on a few columns, to 1e-3", 2, partial(races, CLASSES, lbfgs)),
+    Row("Two classes, sparse, to 1e-3", 2, partial(races, TWO_CLASSES, stochastic)),
 ]
