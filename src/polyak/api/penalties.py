@@ -12,6 +12,7 @@ from polyak.api.spelling import suggestion
 from polyak.api.task import Task, with_penalty
 from polyak.errors import InputError
 from polyak.features.dataset import Encoding, are_many
+from polyak.features.narrowing import NarrowedEncoding, whole_of
 from polyak.objective.penalty import Penalty
 
 _NARROW = 2000  # parameters, beyond which a model is for predicting, not for reading
@@ -35,6 +36,8 @@ class Columns:
         )
 
     def find(self, option: str, key: Any) -> Any:
+        if isinstance(self.encoding, NarrowedEncoding) and (place := self.encoding.find(key)) is not None:
+            return place
         if isinstance(key, int | np.integer) and not isinstance(key, bool) and 0 <= key < self.encoding.width:
             return key
         if key not in self._places:
@@ -59,9 +62,12 @@ class Columns:
             raise
         except (TypeError, ValueError):
             raise InputError(f"`{option}` must be a number, a vector or a mapping by name, not {given!r}") from None
+        whole = whole_of(self.encoding).width
+        if isinstance(self.encoding, NarrowedEncoding) and values.shape == (whole,):
+            values = values[self.encoding.columns]
         if values.shape not in ((), (width,)):
             raise InputError(
-                f"`{option}` must have one value for each of the {width} columns, not shape {values.shape}"
+                f"`{option}` must have one value for each of the {whole} columns, not shape {values.shape}"
             )
         if np.isnan(values).any() or (default == 0 and not ((values >= 0) & (values < np.inf)).all()):
             raise InputError(f"`{option}` must be {'finite and not negative' if default == 0 else 'free of NaN'}")
@@ -109,6 +115,8 @@ def why_ridge(task: Task, for_error_bars: bool = False) -> str | None:
     """
     design, outputs, observations = task.problem.design, task.problem.outputs, task.observations
     columns = int(with_penalty(task.problem, Penalty.of(design.width)).movable.sum())
+    width = whole_of(task.dataset.encoding).width  # leaving out empty columns changes no default
+    columns += width - task.dataset.encoding.width
     columns -= sum(map(len, design.vocabularies))  # which bring their own
     shrunk = {prior.span.start for prior in task.dataset.encoding.priors}
     for category in design.categories:
@@ -122,5 +130,5 @@ def why_ridge(task: Task, for_error_bars: bool = False) -> str | None:
         or columns > observations
         or (columns > _FEW_COLUMNS and (2 * columns > observations or not has_distinct_rows(design, columns)))
     ):
-        return f"there are {design.width:,} columns" + (f" for each of {outputs:,} classes" if outputs > 2 else "")
+        return f"there are {width:,} columns" + (f" for each of {outputs:,} classes" if outputs > 2 else "")
     return None

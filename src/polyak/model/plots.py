@@ -68,8 +68,8 @@ def plot_coefficients(summary: Summary) -> Any:
 
 def plot_path(path: Any) -> Any:
     figure, axes = new_figure(1 if path.cv_loss is None else 2, (6.4 if path.cv_loss is None else 10, 4.2))
-    panels, names = np.ravel(axes), path.models[0].names
-    coefs = path.coefs.reshape(len(path.strengths), -1)
+    panels, names = np.ravel(axes), path.models[0].encoding.names()
+    coefs = np.array([model.theta[:, 1:].ravel() for model in path.models])
     for rank, j in enumerate(np.argsort(-np.abs(coefs).max(axis=0))[:_DRAWN_CURVES]):
         named = {"label": literal(names[j % len(names)])} if rank < _NAMED_CURVES else {"color": "0.75", "zorder": 1}
         panels[0].plot(path.strengths, coefs[:, j], linewidth=1.2, **named)

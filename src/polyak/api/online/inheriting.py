@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from polyak.api.empty_columns import widened
 from polyak.api.online.choice import SolverChoice
 from polyak.api.online.columns import MatrixColumns, StreamColumns
 from polyak.api.options import Options
@@ -30,6 +31,7 @@ def inherit(model: Fitted, choice: SolverChoice, settings: Options) -> tuple[Str
         raise InputError(f"`start` has the loss {model.loss}, so the stream must too")
     if model.has_intercept != choice.intercept:
         raise InputError(f"`start` has intercept={model.has_intercept}, so the stream must too")
+    model = widened(model)  # a stream may yet meet the columns that were empty
     known, encoding = _knowledge(model, choice.l2), model.encoding
     columns: StreamColumns = MatrixColumns(encoding.width)
     centred = encoding.width * (model.centre is not None or model.curvature is None)
