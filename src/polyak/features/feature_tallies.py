@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from polyak.engine.threads import in_parallel
 from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema, Values
 from polyak.features.dataset import Roles
@@ -23,6 +24,8 @@ from polyak.features.text.call import Text
 from polyak.features.text.prose import ProseWatch
 from polyak.features.text.tokens import Bags
 from polyak.io.batch import Batch, listing
+
+_PARALLEL_ROWS = 500_000  # more than a file's batch has, beside which another thread is already reading
 
 Key = tuple[str, ...]  # one category, or several that are crossed
 
@@ -93,7 +96,9 @@ class FeatureTallies:
         keys = dict.fromkeys([*((name,) for name in names if name not in self.numbers), *self._cells(schema)])
         table = defaultdict(lambda: pl.repeat(None, batch.frame.height, dtype=pl.String, eager=True), series)
         schema = {name: Column(name, "category") for key in keys for name in key if name not in schema} | dict(schema)
-        codes = {key: (tally := self._level_tally(key)).add(tally.term.keys(table), schema) for key in keys}
+        tallies = [(tally := self._level_tally(key), tally.term.keys(table)) for key in keys]
+        each = in_parallel if batch.frame.height >= _PARALLEL_ROWS else map
+        codes = dict(zip(keys, each(lambda pair: pair[0].add(pair[1], schema), tallies), strict=True))
         drafted = {label: call.add(series, schema, weights) for label, call in self.calls.items()}
         drafted |= self.prose.add(self._open_to_doubt(schema), series, schema, weights)
         bags = {label: own for label, own in drafted.items() if own is not None}

@@ -60,6 +60,13 @@ def translated(codes: np.ndarray, table: np.ndarray) -> np.ndarray:
     return out
 
 
+def write_shifted(positions: np.ndarray, shift: int, matrix: np.ndarray, column: int) -> None:
+    if len(positions) < MANY_ROWS:
+        matrix[:, column] = positions + shift
+    else:
+        _write_shifted(frozen(positions, np.int32), shift, matrix, column)
+
+
 @inline
 def _home(number: int, bits: int) -> uint64:
     """Neighbouring numbers get neighbouring slots, so a run of ids has no collisions and fills few cache lines."""
@@ -98,3 +105,9 @@ def _count(codes: np.ndarray, counts: np.ndarray) -> None:
 def _translate(codes: np.ndarray, table: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(codes)):
         out[i] = table[codes[i]]
+
+
+@kernel
+def _write_shifted(positions: np.ndarray, shift: int, matrix: np.ndarray, column: int) -> None:
+    for i in range(len(positions)):
+        matrix[i, uint64(column)] = positions[i] + shift

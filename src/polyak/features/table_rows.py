@@ -8,6 +8,7 @@ import polars as pl
 
 from polyak.engine.rows import Coded, Dense, Rows, Sparse, frozen
 from polyak.features.encoding import TableEncoding
+from polyak.features.integer_codes import write_shifted
 from polyak.features.terms import UNSEEN
 from polyak.features.text.term import side_by_side
 from polyak.features.text.tokens import Bags
@@ -43,10 +44,8 @@ def encoded_rows(
     if not is_coded or any(position.min() == UNSEEN for position in positions):
         return compressed(encoding, *entries(encoding, numbers, positions))
     codes = np.empty((len(numbers), len(positions)), np.int32)
-    length = max(_LEAST_BAND, _BAND_VALUES // len(positions))
-    for band in (slice(start, start + length) for start in range(0, len(numbers), length)):
-        for k, category in enumerate(encoding.categories):
-            codes[band, k] = positions[k][band] + category.start
+    for k, category in enumerate(encoding.categories):
+        write_shifted(positions[k], category.start, codes, k)
     return Coded(frozen(_dense(encoding, numbers, complete)), frozen(codes.view(np.uint32)), encoding.width)
 
 

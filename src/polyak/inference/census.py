@@ -17,20 +17,20 @@ _UNSEEN = -1
 
 
 def level_sums(
-    design: Design, values: Callable[[Block], np.ndarray], count: int, without: np.ndarray | None = None
+    design: Design, values: Callable[[Block], np.ndarray], count: int = 0, without: np.ndarray | None = None
 ) -> np.ndarray:
-    """Sum so many values of each row by level, as [level, value]. Rows that have a marked level are left out."""
+    """Sum a value of each row by level, or `count` of them, in whole quads. Rows that have a marked level are left out."""
     layout = WideLayout.of(design)
     design.reads.add(1.0)
     add = partial(_add_values, layout, values, None if without is None else 1.0 * without)
-    return design.source.accumulate(partial(np.zeros, (layout.levels, count)), add, iadd)
+    return design.source.accumulate(partial(np.zeros, (layout.levels, count) if count else layout.levels), add, iadd)
 
 
 def has_level(layout: WideLayout, marks: np.ndarray, block: Block) -> np.ndarray:
     """Mark the rows that have any of the levels whose `marks` are 1."""
-    found = np.zeros((block.size, 1))
-    layout.rows(block).gather(marks[:, None], found)
-    return found[:, 0] > 0
+    found = np.zeros(block.size)
+    layout.rows(block).gather(marks, found)
+    return found > 0
 
 
 def connected_groups(design: Design, larger: int, smaller: int, present: int) -> tuple[np.ndarray, np.ndarray] | None:
@@ -100,8 +100,10 @@ def _add_values(
     layout: WideLayout, values: Callable[[Block], np.ndarray], marks: np.ndarray | None, table: np.ndarray, block: Block
 ) -> None:
     for rows in layout.pieces(block):
-        own = values(rows.block).reshape(rows.block.size, -1)
-        rows.scatter(own if marks is None else own * ~has_level(layout, marks, rows.block)[:, None], table)
+        own = values(rows.block)
+        if marks is not None:
+            own[has_level(layout, marks, rows.block)] = 0
+        rows.scatter(own, table)
 
 
 def _add_links(layout: WideLayout, larger: int, smaller: int, forest: _Forest, block: Block) -> None:

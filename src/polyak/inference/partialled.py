@@ -12,12 +12,14 @@ import numpy as np
 from numpy import uint64
 
 from polyak.engine.jit import kernel
+from polyak.engine.lanes import spread
 from polyak.engine.rows import Dense, frozen
 from polyak.inference.bread import Bread
 from polyak.inference.jackknife import Cluster
 from polyak.inference.leverage import LEAST_RESIDUAL, ORDINARY
 from polyak.inference.sums import Scorer, Scores
 from polyak.io.block import Block
+from polyak.objective.quads import QUAD, in_quads, load_quad, store_quad
 from polyak.objective.rows import DesignRows
 from polyak.objective.wide import WideLayout, WideRows
 
@@ -43,7 +45,7 @@ class Partialled:
 
     layout: WideLayout
     scorer: Scorer
-    table: np.ndarray  # [level, column]: the projection, and last the level's effect
+    table: np.ndarray  # [level, column]: the projection, and in the spare column the level's effect
     bread: Bread
 
     def noise(self, block: Block) -> Noise:
@@ -61,7 +63,7 @@ class Partialled:
         noise, (meat, scarcity), moments = np.zeros(len(Noise._fields)), np.zeros((2, size, size)), np.zeros((2, size))
         for rows, columns, (_, squares, curvatures, importance, copies, *_) in self._pieces(block):
             noise += _noise(squares, curvatures, importance, copies)
-            stiffness, columns = importance * curvatures, np.ascontiguousarray(columns.T)
+            stiffness, columns = importance * curvatures, np.ascontiguousarray(columns.T[:size])
             room = 1 - stiffness * inverses.take(rows.levels(largest))
             room = np.maximum(room * (1 - others), LEAST_RESIDUAL)
             leverages = np.minimum(
@@ -77,9 +79,12 @@ class Partialled:
 
     def add_by_cluster(self, labels: np.ndarray, first: int, table: np.ndarray, block: Block) -> None:
         """Add each row's gradient, and then its leverage, to its cluster's line. Line 0 is for cluster `first`."""
+        size, root = self.layout.narrow, np.zeros((self.layout.columns, in_quads(self.bread.rank)))
+        root[:size, : self.bread.rank] = self.bread.root
         for rows, columns, (slopes, _, curvatures, importance, copies, *_) in self._pieces(block):
             own, weights = frozen(labels[rows.block.first :][: len(slopes)]), copies * importance
-            _add_by_cluster(columns, columns @ self.bread.root, weights, slopes, curvatures, own, first, table)
+            whitened = columns @ root
+            _add_by_cluster(columns, whitened, weights * slopes, weights * curvatures, own, first, size, table)
 
     def hessians(self, labels: np.ndarray, clusters: list[Cluster], block: Block) -> np.ndarray:
         """Return the narrow Hessian of each of these clusters."""
@@ -92,12 +97,12 @@ class Partialled:
         return out
 
     def _pieces(self, block: Block) -> Iterator[tuple[WideRows, np.ndarray, Scores]]:
-        """Yield some rows, their residual columns as [row, parameter], and their scores."""
+        """Yield some rows, their residual columns laid out like the table, and their scores."""
         size, bare = self.layout.narrow, replace(self.scorer, theta=np.zeros((1, 1)))
         for rows in self.layout.pieces(block):
-            columns, margins = rows.narrow.dense(), rows.narrow.margins(self.scorer.theta)
+            columns, margins = rows.dense(self.scorer.theta)
             rows.gather(self.table, columns, factor=-1.0)
-            rows.gather(self.table, margins.reshape(-1, 1), column=size)
+            margins -= columns[:, size]
             only_margins = rows.block._replace(rows=Dense(np.empty((len(columns), 0))), offsets=margins[0])
             yield rows, columns, bare.scores(DesignRows.uncentred(only_margins))
 
@@ -111,28 +116,37 @@ def _noise(squares: np.ndarray, curvatures: np.ndarray, importance: np.ndarray, 
 def _add_by_cluster(
     columns: np.ndarray,
     whitened: np.ndarray,
-    weights: np.ndarray,
     slopes: np.ndarray,
     curvatures: np.ndarray,
     labels: np.ndarray,
     first: int,
+    spare: int,
     table: np.ndarray,
 ) -> None:
-    size = columns.shape[1]
+    """The table's spare column gets the leverages. The rows' spare column and their curvatures are overwritten."""
+    width, lengths = columns.shape[1], curvatures
     for i in range(len(labels)):
-        line = uint64(labels[i] - first)
-        if line < uint64(len(table)):
-            length = 0.0
-            for j in range(size):
-                table[line, uint64(j)] += weights[i] * slopes[i] * columns[i, j]
-                length += whitened[i, j] ** 2 if j < whitened.shape[1] else 0.0
-            table[line, uint64(size)] += weights[i] * curvatures[i] * length
+        length, c = 0.0, 0
+        while c < whitened.shape[1]:
+            for k in range(QUAD):
+                length += whitened[i, uint64(c + k)] ** 2
+            c += QUAD
+        lengths[i] *= length
+        columns[i, uint64(spare)] = 0.0
+    for c in range(0, width, QUAD):
+        for i in range(len(labels)):
+            if first <= labels[i] < first + len(table):
+                at = (labels[i] - first) * width + c
+                store_quad(table, at, load_quad(table, at) + spread(slopes[i]) * load_quad(columns, i * width + c))
+    for i in range(len(labels)):
+        if first <= labels[i] < first + len(table):
+            table[uint64(labels[i] - first), uint64(spare)] += lengths[i]
 
 
 @kernel
 def _add_outer_products(columns: np.ndarray, weights: np.ndarray, places: np.ndarray, out: np.ndarray) -> None:
     for i in range(len(places)):
-        for j in range(columns.shape[1] if places[i] >= 0 else 0):
+        for j in range(out.shape[1] if places[i] >= 0 else 0):
             factor, line = weights[i] * columns[i, j], out[places[i], j]
             for k in range(len(line)):
                 line[k] += factor * columns[i, k]

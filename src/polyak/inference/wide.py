@@ -18,6 +18,7 @@ from polyak.inference.jackknife import Cluster, jackknifed
 from polyak.inference.leverage import Meat
 from polyak.inference.partialled import Noise, Partialled
 from polyak.inference.sums import TINY, Sums
+from polyak.objective.quads import new_table
 from polyak.solvers.wide.system import WideSystem
 
 _NO_SAY = (
@@ -49,7 +50,7 @@ def wide_error_bars(
     sums = Sums(system.schur * design.weight, None, None, left, design.weight, np.zeros((1, 1)), 0.0)
     if isinstance(bread := estimate.bread(sums), str):
         return f"{bread}, once the levels have taken {counts.df:,.0f}" if counts.df else bread
-    table = np.empty((len(effects), size + 1))
+    table = new_table(len(effects), system.layout.columns)
     table[:, :size], table[:, size] = system.projection, effects
     rows = Partialled(system.layout, replace(estimate.scorer, fisher=False), table, bread)
     meat: Meat | str
@@ -118,9 +119,9 @@ def _cluster_meat(
     """Levels that lie within the clusters cost no degree of freedom, as each cluster's sum is blind to them."""
     design, bread, size = system.problem.design, rows.bread, system.layout.narrow
     matrix, leverages, gradients = np.zeros((size, size)), np.empty(int(labels.max()) + 1), {}
-    for turn in turns(len(leverages), size + 1):
+    for turn in turns(len(leverages), system.layout.columns):
         design.reads.add(1.0)
-        new = partial(np.zeros, (turn.stop - turn.start, size + 1))
+        new = partial(new_table, turn.stop - turn.start, system.layout.columns)
         table = design.source.accumulate(new, partial(rows.add_by_cluster, labels, turn.start), iadd)
         matrix += table[:, :size].T @ table[:, :size]
         leverages[turn] = own = table[:, size] * (table[:, size] > _NO_SAY / len(leverages))

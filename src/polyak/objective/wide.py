@@ -13,11 +13,13 @@ import numpy as np
 from numpy import uint64
 
 from polyak.engine.jit import inline, kernel
+from polyak.engine.lanes import spread
 from polyak.engine.machine import prefetch
 from polyak.engine.rows import Coded, Dense, Rows, Sparse, entry, frozen, span
 from polyak.io.block import Block
 from polyak.objective.centring import Centring
 from polyak.objective.design import Design
+from polyak.objective.quads import QUAD, in_quads, load_quad, store_quad
 from polyak.objective.rows import DesignRows
 
 AHEAD = 16  # rows between asking for a level's line of a table and using it
@@ -48,6 +50,11 @@ class WideLayout:
         return self.first + 1
 
     @property
+    def columns(self) -> int:
+        """A table has a column for each narrow parameter and one to spare, in whole quads."""
+        return in_quads(self.narrow + 1)
+
+    @property
     def levels(self) -> int:
         return self.spans[-1].stop
 
@@ -70,7 +77,7 @@ class WideLayout:
         return WideRows(block, self.codes(block.rows), self)
 
     def pieces(self, block: Block) -> Iterator["WideRows"]:
-        length = max(_LEAST_PIECE, _PIECE_VALUES // (self.narrow + 1))
+        length = max(_LEAST_PIECE, _PIECE_VALUES // self.columns)
         return (self.rows(block.between(start, start + length)) for start in range(0, block.size, length))
 
 
@@ -99,25 +106,22 @@ class WideRows:
         first = self.layout.first + self.layout.spans[category].start
         return self.codes[:, self.layout.slot(self.codes, category)].view(np.int32) - np.int32(first)
 
-    def margins(self, theta: np.ndarray, effects: np.ndarray | None) -> np.ndarray:
-        """`theta` is for the narrow columns, and `effects` for the levels unless all are zero. Returns [1, row]."""
-        margins = self.narrow.margins(theta)
-        if effects is not None:
-            self.gather(effects[:, None], margins.reshape(-1, 1))
-        return margins
+    def dense(self, theta: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return the centred narrow rows, in a table's columns, and their margins for the narrow theta as [1, row]."""
+        tile, margins = np.empty((self.block.size, self.layout.columns)), np.empty((1, self.block.size))
+        rows = self.narrow.block.rows
+        _expand(rows, self.block.offsets, self.layout.centring.centre, frozen(theta[0]), tile, margins[0])
+        return tile, margins
 
-    def gather(self, table: np.ndarray, out: np.ndarray, factor: float = 1.0, column: int = 0) -> None:
-        """Add to each row of `out` this multiple of its levels' lines of a table, from this column on."""
-        _gather(self.codes, self._slots, self.layout.first, frozen(table), column, factor, out)
+    def gather(self, table: np.ndarray, out: np.ndarray, factor: float = 1.0) -> None:
+        """Add to each row of `out` this multiple of its levels' lines. Both have one column, or whole quads."""
+        loop = _gather_quads if table.ndim > 1 else _gather
+        loop(self.codes, self._slots, self.layout.first, frozen(table), factor, out)
 
     def scatter(self, values: np.ndarray, table: np.ndarray) -> None:
-        """Add each row of `values` to its levels' lines of a table."""
-        _scatter(self.codes, self._slots, self.layout.first, frozen(values), table)
-
-    def add_moments(self, curvatures: np.ndarray, slopes: np.ndarray, table: np.ndarray, gradient: np.ndarray) -> None:
-        """Add curvature·u and then the slope to the lines of each row's levels, and slope·u to the gradient."""
-        rows, centre = self.narrow.block.rows, self.layout.centring.centre
-        _add_moments(rows, centre, self.codes, self._slots, frozen(curvatures), frozen(slopes), table, gradient)
+        """Add each row of `values` to its levels' lines of a table. Both have one column, or whole quads."""
+        loop = _scatter_quads if table.ndim > 1 else _scatter
+        loop(self.codes, self._slots, self.layout.first, frozen(values), table)
 
     @property
     def _slots(self) -> tuple[int, ...]:
@@ -126,56 +130,63 @@ class WideRows:
 
 
 @inline
-def _line(codes: np.ndarray, i: int, slot: int, first: int, table: np.ndarray) -> Any:
-    """Return the place of row i's level in a table, and ask for that of a later row."""
+def _line(codes: np.ndarray, i: int, slot: int, first: int, table: np.ndarray) -> int:
+    """Return the line of row i's level in a table, and ask for that of a later row."""
     later = codes[uint64(min(i + AHEAD, len(codes) - 1)), uint64(slot)]
     prefetch(table, (np.int64(later) - first) * table.strides[0])
-    return uint64(codes[uint64(i), uint64(slot)] - first)
+    return np.int64(codes[uint64(i), uint64(slot)]) - first
 
 
 @kernel
-def _gather(
-    codes: np.ndarray, slots: Any, first: int, table: np.ndarray, column: int, factor: float, out: np.ndarray
+def _expand(
+    rows: Rows, offsets: np.ndarray, centre: np.ndarray, theta: np.ndarray, tile: np.ndarray, margins: np.ndarray
 ) -> None:
-    for c in range(out.shape[1]):  # the first column brings the lines into the cache, and the others find them there
-        for i in range(len(codes)):
-            total = 0.0
-            for slot in slots:
-                total += table[_line(codes, i, slot, first, table), uint64(column + c)]
-            out[uint64(i), uint64(c)] += factor * total
+    for at in range(0, tile.size, QUAD):
+        store_quad(tile, at, spread(0.0))
+    for i in range(len(tile)):
+        tile[uint64(i), 0], margin = 1.0, theta[0] + (offsets[i] if len(offsets) else 0.0)
+        k, stop = span(rows, i)
+        while k < stop:  # the compiler would prepare a `for` loop for long rows, which costs short ones double
+            j, x = entry(rows, i, k)
+            tile[uint64(i), j + uint64(1)] = x - centre[j]
+            margin += (x - centre[j]) * theta[j + uint64(1)]
+            k += uint64(1)
+        margins[uint64(i)] = margin
+
+
+@kernel
+def _gather(codes: np.ndarray, slots: Any, first: int, table: np.ndarray, factor: float, out: np.ndarray) -> None:
+    for i in range(len(codes)):
+        total = 0.0
+        for slot in slots:
+            total += table[uint64(_line(codes, i, slot, first, table))]
+        out[uint64(i)] += factor * total
 
 
 @kernel
 def _scatter(codes: np.ndarray, slots: Any, first: int, values: np.ndarray, table: np.ndarray) -> None:
-    for c in range(values.shape[1]):
-        for i in range(len(codes)):
-            for slot in slots:
-                table[_line(codes, i, slot, first, table), uint64(c)] += values[uint64(i), uint64(c)]
+    for i in range(len(codes)):
+        for slot in slots:
+            table[uint64(_line(codes, i, slot, first, table))] += values[uint64(i)]
 
 
 @kernel
-def _add_moments(
-    rows: Rows,
-    centre: np.ndarray,
-    codes: np.ndarray,
-    slots: Any,
-    curvatures: np.ndarray,
-    slopes: np.ndarray,
-    table: np.ndarray,
-    gradient: np.ndarray,
-) -> None:
-    first, one = len(centre), uint64(1)
-    for i in range(len(codes)):
-        curvature, slope = curvatures[i], slopes[i]
-        gradient[0] += slope
-        for slot in slots:
-            level = _line(codes, i, slot, first, table)
-            table[level, 0] += curvature
-            table[level, uint64(first + 1)] += slope
-        start, stop = span(rows, i)
-        for k in range(start, stop):
-            j, x = entry(rows, i, k)
-            x -= centre[j]
-            gradient[j + one] += slope * x
+def _gather_quads(codes: np.ndarray, slots: Any, first: int, table: np.ndarray, factor: float, out: np.ndarray) -> None:
+    width = table.shape[1]
+    for c in range(0, width, QUAD):
+        for i in range(len(codes)):
+            total = load_quad(out, i * width + c)
             for slot in slots:
-                table[uint64(codes[uint64(i), uint64(slot)] - first), j + one] += curvature * x
+                total += spread(factor) * load_quad(table, _line(codes, i, slot, first, table) * width + c)
+            store_quad(out, i * width + c, total)
+
+
+@kernel
+def _scatter_quads(codes: np.ndarray, slots: Any, first: int, values: np.ndarray, table: np.ndarray) -> None:
+    width = table.shape[1]
+    for c in range(0, width, QUAD):
+        for i in range(len(codes)):
+            added = load_quad(values, i * width + c)
+            for slot in slots:
+                at = _line(codes, i, slot, first, table) * width + c
+                store_quad(table, at, load_quad(table, at) + added)

@@ -72,5 +72,5 @@ def _without_singletons(
         found > _FEW_SINGLETONS * total or not alone.any()
     ):
         alone |= fresh
-        left = level_sums(task.problem.design, task.copies, 1, without=alone)[:, 0]
+        left = level_sums(task.problem.design, task.copies, without=alone)
     return float(total - left[span].sum()), left > 0

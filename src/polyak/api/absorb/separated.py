@@ -20,6 +20,7 @@ from polyak.io.block import Block
 from polyak.objective.design import Design
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
+from polyak.objective.quads import QUAD
 from polyak.objective.rows import DesignRows, block_margins
 from polyak.objective.wide import WideLayout
 from polyak.solvers.monitor import Monitor
@@ -33,12 +34,12 @@ def find_separated_levels(task: Task) -> tuple[np.ndarray, np.ndarray]:
     design, loss, layout = task.problem.design, task.problem.loss, WideLayout.of(task.problem.design)
     separated = np.zeros(layout.levels, bool)
     if not loss.can_separate or isinstance(loss, RidgedLogistic):
-        return separated, level_sums(design, task.copies, 1)[:, 0]
+        return separated, level_sums(design, task.copies)
     is_absorbed = np.repeat([own.absorbed for own in design.wide], [own.stop - own.start for own in design.wide])
     values = partial(_away_from_ends, task.copies, np.inf if loss.log_link else 1.0)
     present = None
     while True:  # setting aside one level's ones may leave another level with only zeros
-        sizes, above, below = level_sums(design, values, 3, separated if separated.any() else None).T
+        sizes, above, below, _ = level_sums(design, values, QUAD, separated if separated.any() else None).T
         present = sizes > 0 if present is None else present
         if not sizes.any():
             raise InputError("the target never varies within the absorbed groups, so there is nothing to fit")
@@ -75,7 +76,7 @@ def finite_effects(task: Task, separated: np.ndarray, theta: np.ndarray, monitor
 
 
 def _away_from_ends(copies: Callable[[Block], np.ndarray], top: float, block: Block) -> np.ndarray:
-    return np.column_stack([copies(block), block.y > 0, block.y < top])
+    return np.column_stack([copies(block), block.y > 0, block.y < top, np.zeros(block.size)])
 
 
 def _is_marked(layout: WideLayout, marks: np.ndarray, wanted: bool, rows: DesignRows) -> np.ndarray:

@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from polyak.engine.jit import kernel
+from polyak.engine.lanes import spread
 from polyak.engine.rows import frozen
+from polyak.objective.quads import QUAD, in_quads, load_quad, new_table, store_quad
 from polyak.solvers.wide.laplacian import LaplacianFactor
-from polyak.solvers.wide.links import LANES, Links, rest_spans
+from polyak.solvers.wide.links import Links, rest_spans
 
 ROUNDING = 1e-14  # the share of a column's energy that rounding hides
 _MOST_STEPS = 2000
@@ -57,14 +59,14 @@ class LevelSystem:
     ) -> LevelSolution:
         """Stop when each error is this share of its column's energy, or of what that leaves of its total if known."""
         count = right.shape[1]
-        right, values = in_lanes(right), np.zeros((len(right), -(-count // LANES) * LANES))
-        own, rest = values[self.largest], self._rest(values if start is None else in_lanes(start))
+        right, values = _padded(right), new_table(len(right), in_quads(count))
+        own, rest = values[self.largest], self._rest(values if start is None else _padded(start))
         _add_scaled(frozen(right[self.largest]), self.inverse, np.ones(own.shape[1]), own)
         energies, errors = own.T @ right[self.largest], np.zeros(count)
         if len(rest):
             if start is not None:
                 _add_scaled(frozen(self.links.to_largest(rest)), self.inverse, -np.ones(own.shape[1]), own)
-            residual = self._rest(right) - self.links.to_rest(-own, rest) - self._rest_ridge * rest
+            residual = self._rest(right) + self.links.to_rest(own, -rest) - self._rest_ridge * rest
 
             def captured() -> np.ndarray:
                 return np.asarray(own.T @ right[self.largest] + rest.T @ (self._rest(right) + residual))
@@ -85,7 +87,7 @@ class LevelSystem:
         totals: np.ndarray | float,
     ) -> np.ndarray:
         """Take conjugate gradient steps in place, and return the errors."""
-        count, direction, reach = len(captured), 0 * rest, np.ones(len(captured))
+        count, direction, reach = len(captured), new_table(*rest.shape), np.ones(len(captured))
         previous, lengths, active = (
             np.full(rest.shape[1], np.inf),
             np.zeros(rest.shape[1]),
@@ -106,7 +108,8 @@ class LevelSystem:
             if _is_slow(excesses) and self._factorise():
                 previous[:] = np.inf
                 continue
-            direction = smoothed + direction * np.divide(sizes, previous, out=0 * sizes, where=active)
+            direction *= np.divide(sizes, previous, out=0 * sizes, where=active)
+            direction += smoothed
             carried = self.links.to_largest(direction)
             _scale(self.inverse, carried)
             product = self.links.to_rest(carried, direction) + self._rest_ridge * direction
@@ -144,9 +147,9 @@ class LevelSystem:
         return np.concatenate([table[: self.largest.start], table[self.largest.stop :]])
 
 
-def in_lanes(table: np.ndarray) -> np.ndarray:
-    """Add columns of zeros, up to a whole number of lanes."""
-    spare = -table.shape[1] % LANES
+def _padded(table: np.ndarray) -> np.ndarray:
+    """Add columns of zeros, up to a whole number of quads."""
+    spare = -table.shape[1] % QUAD
     return np.pad(table, [(0, 0), (0, spare)]) if spare else np.ascontiguousarray(table)
 
 
@@ -160,17 +163,15 @@ def _is_slow(excesses: list[float]) -> bool:
 @kernel
 def _add_scaled(table: np.ndarray, by_line: np.ndarray, by_column: np.ndarray, out: np.ndarray) -> None:
     """NumPy is slow to broadcast over so few columns. An empty `by_line` is all ones."""
-    for first in range(0, out.shape[1], LANES):
+    for c in range(0, out.shape[1], QUAD):
         for line in range(len(out)):
-            factor = by_line[line] if len(by_line) else 1.0
-            for lane in range(LANES):
-                c = np.uint64(first + lane)
-                out[line, c] += factor * by_column[c] * table[line, c]
+            at, factors = line * out.shape[1] + c, spread(by_line[line] if len(by_line) else 1.0)
+            store_quad(out, at, load_quad(out, at) + factors * load_quad(by_column, c) * load_quad(table, at))
 
 
 @kernel
 def _scale(by_line: np.ndarray, table: np.ndarray) -> None:
-    for first in range(0, table.shape[1], LANES):
+    for c in range(0, table.shape[1], QUAD):
         for line in range(len(table)):
-            for lane in range(LANES):
-                table[line, np.uint64(first + lane)] *= by_line[line]
+            at = line * table.shape[1] + c
+            store_quad(table, at, spread(by_line[line]) * load_quad(table, at))

@@ -10,13 +10,14 @@ import numpy as np
 from numpy import uint64
 
 from polyak.engine.jit import inline, kernel
+from polyak.engine.lanes import spread
 from polyak.engine.machine import prefetch
 from polyak.engine.rows import frozen
 from polyak.io.block import Block
 from polyak.objective.design import Design
+from polyak.objective.quads import QUAD, load_quad, new_table, store_quad
 from polyak.objective.wide import AHEAD, WideLayout
 
-LANES = 4  # columns of a table that are carried at once, so every table has a multiple of this many
 _PAIRS_A_LEVEL, _FEW_PAIRS = 16, 1_000_000  # which keep the memory for distinct pairs linear in the levels
 
 Weigh = Callable[[Block], np.ndarray]  # gives the rows' weighted curvatures, or nothing if all are 1
@@ -25,7 +26,10 @@ Place = tuple[int, int]  # a category's slot among a row's codes, and the code t
 
 @dataclass(frozen=True)
 class Links:
-    """Products between tables of the largest category's levels and of the rest's. Each is one pass over the codes."""
+    """Products between tables of the largest category's levels and of the rest's. Each is one pass over the codes.
+
+    A table's columns must make whole quads.
+    """
 
     design: Design
     layout: WideLayout
@@ -51,7 +55,7 @@ class Links:
     def _summed(self, shape: tuple[int, ...], loop: Callable[..., None], *tables: np.ndarray) -> np.ndarray:
         self.design.reads.add(1.0)
         add = partial(_carry, self.layout, self.weigh, loop, tables)
-        return self.design.source.accumulate(partial(np.zeros, shape), add, iadd)
+        return self.design.source.accumulate(partial(new_table, *shape), add, iadd)
 
 
 def rest_spans(layout: WideLayout) -> dict[int, slice]:
@@ -92,44 +96,33 @@ def _add_pairs(most: int, a: Any, b: Any) -> Any:
 
 
 @inline
-def _line(codes: np.ndarray, i: int, place: Place) -> Any:
-    return uint64(codes[uint64(i), uint64(place[0])] - place[1])
+def _start(codes: np.ndarray, i: int, place: Place, table: np.ndarray) -> int:
+    """Return the flat position of row i's line of a table."""
+    return (np.int64(codes[uint64(i), uint64(place[0])]) - place[1]) * table.shape[1]
 
 
 @inline
-def _ask_ahead(codes: np.ndarray, i: int, place: Place, table: np.ndarray) -> None:
-    prefetch(table, np.int64(_line(codes, min(i + AHEAD, len(codes) - 1), place)) * table.strides[0])
+def _ask_ahead(codes: np.ndarray, i: int, place: Place, table: np.ndarray, c: int) -> None:
+    prefetch(table, (_start(codes, min(i + AHEAD, len(codes) - 1), place, table) + c) * table.itemsize)
 
 
 @inline
-def _lanes(table: np.ndarray, line: Any, c: Any) -> tuple[float, float, float, float]:
-    return table[line, c], table[line, c + uint64(1)], table[line, c + uint64(2)], table[line, c + uint64(3)]
-
-
-@inline
-def _lane_sums(codes: np.ndarray, i: int, places: Any, table: np.ndarray, c: Any) -> tuple[float, float, float, float]:
-    s0 = s1 = s2 = s3 = 0.0
+def _sum(codes: np.ndarray, i: int, places: Any, table: np.ndarray, c: int) -> Any:
+    total = spread(-0.0)  # which, unlike 0, the compiler may drop from a sum
     for place in places:
-        v0, v1, v2, v3 = _lanes(table, _line(codes, i, place), c)
-        s0, s1, s2, s3 = s0 + v0, s1 + v1, s2 + v2, s3 + v3
-    return s0, s1, s2, s3
-
-
-@inline
-def _add_lanes(table: np.ndarray, line: Any, c: Any, weight: float, values: Any) -> None:
-    for lane in range(LANES):
-        table[line, c + uint64(lane)] += weight * values[lane]
+        total += load_quad(table, _start(codes, i, place, table) + c)
+    return total
 
 
 @kernel
 def _to_largest(
     codes: np.ndarray, weights: np.ndarray, own: Place, others: Any, rest: np.ndarray, out: np.ndarray
 ) -> None:
-    for c in range(0, out.shape[1], LANES):
+    for c in range(0, out.shape[1], QUAD):
         for i in range(len(codes)):
-            _ask_ahead(codes, i, own, out)
-            sums = _lane_sums(codes, i, others, rest, uint64(c))
-            _add_lanes(out, _line(codes, i, own), uint64(c), weights[i] if len(weights) else 1.0, sums)
+            _ask_ahead(codes, i, own, out, c)
+            at, weight = _start(codes, i, own, out) + c, spread(weights[uint64(i)] if len(weights) else 1.0)
+            store_quad(out, at, load_quad(out, at) + weight * _sum(codes, i, others, rest, c))
 
 
 @kernel
@@ -142,11 +135,11 @@ def _to_rest(
     rest: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    for c in range(0, out.shape[1], LANES):
+    for c in range(0, out.shape[1], QUAD):
         for i in range(len(codes)):
-            _ask_ahead(codes, i, own, largest)
-            s0, s1, s2, s3 = _lane_sums(codes, i, others, rest, uint64(c))
-            v0, v1, v2, v3 = _lanes(largest, _line(codes, i, own), uint64(c))
-            sums, weight = (s0 - v0, s1 - v1, s2 - v2, s3 - v3), weights[i] if len(weights) else 1.0
+            _ask_ahead(codes, i, own, largest, c)
+            left = _sum(codes, i, others, rest, c) - load_quad(largest, _start(codes, i, own, largest) + c)
+            weight = spread(weights[uint64(i)] if len(weights) else 1.0)
             for place in others:
-                _add_lanes(out, _line(codes, i, place), uint64(c), weight, sums)
+                at = _start(codes, i, place, out) + c
+                store_quad(out, at, load_quad(out, at) + weight * left)

@@ -13,7 +13,7 @@ from polyak.solvers.wide.levels import ROUNDING
 from polyak.solvers.wide.system import FINE, WideSystem
 
 _ROUGH = 1e-3  # the share of a step's gain that its solve may miss, where the model is not exact anyway
-_OF_ALLOWANCE = 0.1  # the same for an exact model, beside the allowance, since the objective has yet to fall
+_OF_ALLOWANCE = 0.2  # for an exact model, the share of the allowance, as the narrow columns add to the error
 _MOST_STEPS, _TRIALS = 100, 25
 
 

@@ -11,17 +11,21 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polyak.engine.jit import kernel
+from polyak.engine.lanes import spread
 from polyak.engine.loss import CURVATURE, SLOPE, VALUE, Loss
 from polyak.io.block import Block
 from polyak.objective.cholesky import Cholesky
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Point, Problem
+from polyak.objective.quads import QUAD, load_quad, new_table, store_quad
 from polyak.objective.rows import loss_terms
 from polyak.objective.wide import WideLayout, WideRows
 from polyak.solvers.wide.levels import ROUNDING, LevelSolution, LevelSystem
-from polyak.solvers.wide.links import LANES, Links
+from polyak.solvers.wide.links import Links
 
 FINE = 1e-9  # the error of a projection, as a share of what it leaves of its column, that no error bar can notice
+_FEW_COLUMNS = 16  # whose Hessian is quickest from the dense rows that are at hand, however many are zero
 
 
 class NewtonStep(NamedTuple):
@@ -32,17 +36,19 @@ class NewtonStep(NamedTuple):
 
 @dataclass
 class _Moments:
-    """Sums over the rows. The table has B, whose first column is the diagonal of W, and then the levels' gradient."""
+    """Sums over the rows."""
 
     value: float
-    gradient: np.ndarray
-    hessian: np.ndarray
-    table: np.ndarray
+    narrow: np.ndarray  # A, and then the gradient
+    table: np.ndarray  # B, whose first column is the diagonal of W, and then the levels' gradient
 
     @classmethod
     def zeros(cls, layout: WideLayout) -> "_Moments":
-        size = layout.narrow
-        return cls(0.0, np.zeros(size), np.zeros((size, size)), np.zeros((layout.levels, size + LANES - size % LANES)))
+        return cls(0.0, np.zeros((layout.narrow, layout.narrow + 1)), new_table(layout.levels, layout.columns))
+
+    @property
+    def hessian(self) -> np.ndarray:
+        return self.narrow[:, :-1]
 
     def merge(self, other: "_Moments") -> "_Moments":
         for name in vars(self):
@@ -62,24 +68,34 @@ class _Expansion:
     kept: np.ndarray | None  # the curvatures, if the rows are in memory and so have room for them
 
     def add(self, moments: _Moments, block: Block) -> None:
+        size = self.layout.narrow
         for rows in self.layout.pieces(block):
-            piece = rows.block
-            heights, slopes, curvatures = self._terms(rows)
+            tile, margins = rows.dense(self.theta)
+            heights, slopes, curvatures = self._terms(rows, margins)
             if self.kept is not None:
-                self.kept[piece.first :][: piece.size] = curvatures
-            moments.value += float(heights.sum())
-            moments.hessian += rows.narrow.gram(curvatures)
-            rows.add_moments(curvatures, slopes, moments.table, moments.gradient)
+                self.kept[rows.block.first :][: rows.block.size] = curvatures
+            _weigh_lines(tile, curvatures, slopes, size, weighted := np.empty(tile.shape))
+            rows.scatter(weighted, moments.table)
+            with np.errstate(all="ignore"):
+                moments.value += float(heights.sum())
+                if size <= _FEW_COLUMNS:
+                    moments.narrow += (tile.T @ weighted)[:size, : size + 1]
+                else:
+                    moments.narrow += np.column_stack([rows.narrow.gram(curvatures), (slopes @ tile)[:size]])
 
     def weigh(self, block: Block) -> np.ndarray:
         if self.loss.name == "squared":
             return block.weights
         if self.kept is not None:
             return self.kept[block.first :][: block.size]
-        return np.concatenate([self._terms(rows)[-1] for rows in self.layout.pieces(block)])
+        pieces = self.layout.pieces(block)
+        return np.concatenate([self._terms(rows, rows.narrow.margins(self.theta))[-1] for rows in pieces])
 
-    def _terms(self, rows: WideRows) -> np.ndarray:
-        block, margins = rows.block, rows.margins(self.theta, self.effects)
+    def _terms(self, rows: WideRows, margins: np.ndarray) -> np.ndarray:
+        """Return the weighted losses, slopes and curvatures. The margins arrive without the levels' effects."""
+        block = rows.block
+        if self.effects is not None:
+            rows.gather(self.effects, margins[0])
         with np.errstate(all="ignore"):  # a trial point may overflow, and is then rejected
             terms = loss_terms(self.loss, block.y, margins)[:, 0]
             if self.near_targets:
@@ -155,6 +171,8 @@ class WideSystem:
         tolerances, totals = np.ones(right.shape[1]), np.full(right.shape[1], np.nan)
         tolerances[:size][self.free], tolerances[size] = tolerance, for_step
         totals[:size] = self._moments.hessian.diagonal()
+        if self.problem.loss.quadratic:  # its step is judged by the objective that it leaves
+            totals[size] = 2 * self.point.value * self.problem.design.weight
         self._solved = self.levels.solve(right, tolerances, self._start, totals)
         self._start, self._tolerance = self._solved.values, (tolerance, for_step)
 
@@ -192,7 +210,7 @@ class WideSystem:
         self._tolerance = np.inf, np.inf
         with np.errstate(all="ignore"):
             pull, mean_loss = problem.penalty.gradient(self.theta), moments.value / weight
-            gradient = (np.r_[moments.gradient, moments.table[:, size]] / weight + pull) * problem.free
+            gradient = (np.r_[moments.narrow[:, size], moments.table[:, size]] / weight + pull) * problem.free
             self.point = Point(
                 self.theta, mean_loss + problem.penalty.value(self.theta, pull), gradient, mean_loss, 0, 0
             )
@@ -213,3 +231,14 @@ class WideSystem:
 def narrow_penalty(penalty: Penalty, layout: WideLayout) -> Penalty:
     size = layout.narrow
     return Penalty(*(part[:size] for part in (penalty.l2, penalty.l1, penalty.lower, penalty.upper)), penalty.blocks)
+
+
+@kernel
+def _weigh_lines(tile: np.ndarray, curvatures: np.ndarray, slopes: np.ndarray, spare: int, out: np.ndarray) -> None:
+    """Multiply each row by its curvature, and put its slope in the spare column."""
+    width = tile.shape[1]
+    for c in range(0, width, QUAD):
+        for i in range(len(tile)):
+            store_quad(out, i * width + c, spread(curvatures[i]) * load_quad(tile, i * width + c))
+    for i in range(len(tile)):
+        out[i, np.uint64(spare)] = slopes[i]
