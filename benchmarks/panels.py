@@ -39,7 +39,9 @@ def agreement(_):
                     model = polyak.fit(data, formula=formula, loss=loss, **options)
                     _, coef, stderr = panel_peers.ask("fixest", folder, formula, loss, errors, repeats=1)
                     apart, name = np.abs((model.coef - coef) / stderr).max(), "few moves" if few_moves else "well mixed"
-                    print(f"| {name} | {loss} | {errors} | {apart:.1g} | {(model.stderr / stderr).round(3)} |", flush=True)
+                    print(
+                        f"| {name} | {loss} | {errors} | {apart:.1g} | {(model.stderr / stderr).round(3)} |", flush=True
+                    )
 
 
 def simulated(rng, periods, shocks):
@@ -63,7 +65,9 @@ def coverage(arguments):
         for loss, errors in cases:
             formula, rng = f"{TARGETS[loss]} ~ x1 + x2 | worker + firm + year", np.random.default_rng(periods)
             tables = (simulated(rng, periods, "firm" in errors) for _ in range(arguments.runs))
-            bounds = np.array([polyak.fit(table, formula=formula, loss=loss, **ERRORS[errors]).intervals() for table in tables])
+            bounds = np.array(
+                [polyak.fit(table, formula=formula, loss=loss, **ERRORS[errors]).intervals() for table in tables]
+            )
             covered = ((bounds[..., 0] < TRUTH) & (bounds[..., 1] > TRUTH)).mean(axis=0)
             print(f"| {periods} | {loss} | {errors} | {covered[0]:.1%}, {covered[1]:.1%} |", flush=True)
 
@@ -77,7 +81,10 @@ def memory(_):
                 options = {"formula": f"{target} ~ x1 + x2 | worker + firm + year", "loss": loss, "cluster": "firm"}
                 code = f"import polyak; assert polyak.fit({str(path)!r}, **{options}).stderr.min() > 0"
                 seconds, megabytes = process("-c", code, repeats=1, limit=600)
-                print(f"| {'few moves' if few_moves else 'well mixed'} | {loss} | {seconds:.1f} | {megabytes:.0f} |", flush=True)
+                print(
+                    f"| {'few moves' if few_moves else 'well mixed'} | {loss} | {seconds:.1f} | {megabytes:.0f} |",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

@@ -42,7 +42,8 @@ def test_every_loss_reaches_its_optimum(loss, penalty):
 @pytest.mark.parametrize(
     ("X", "loss", "options", "route"),
     [
-        (table(300)[0], Squared(), {"l2": 1e-3}, "QR"),
+        (table(300)[0], Squared(), {"l2": 1e-3}, "Cholesky"),
+        (np.vander(np.linspace(1, 2, 300), 7), Squared(), {"l2": 1e-12}, "QR"),
         (table(60_000)[0], Logistic(), {"l2": 1e-5}, "sampled Hessian"),
         (wide(800, 1200, 20), Logistic(), {"l2": 1e-3, "threads": 1}, "dual"),
         (table(300)[0], Quantile(0.8), {"l1": 1e-2}, "interior"),

@@ -25,7 +25,8 @@ from polyak.solvers.goal import Goal
 from polyak.solvers.monitor import Monitor
 
 SOLVERS = {
-    "QR": (plan.solve_directly, Squared()),
+    "Cholesky": (plan.solve_directly, Squared()),
+    "Newton's method": (plan.solve_small, Logistic()),
     "Newton": (plan.newton, Logistic()),
     "Newton's": (plan.thorough_newton, Hinge()),
     "diagonal": (plan.lbfgs, Logistic()),

@@ -19,7 +19,7 @@ from polyak.objective.problem import Problem
 from polyak.objective.rows import DesignRows
 from polyak.solvers import costs
 from polyak.solvers.direct import is_tiny
-from polyak.solvers.newton import MATRIX_LIMIT
+from polyak.solvers.newton import MATRIX_LIMIT, sums_whole_gram
 
 _JITTER = 1e-10  # above the rounding in a Gram matrix with a unit diagonal, so that it can always be factorised
 _DOUBT = 1e8  # a condition number of the Gram matrix, beyond which a Hessian keeps under half its digits
@@ -29,7 +29,7 @@ _SUM_ROUNDING = 1e-15  # the same for working out one residual, whose error is p
 _DUST = 1e-8  # the share of a dependency under which a column is taken to play no part in it
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 4  # enough to clear most designs of doubt
 _PASSES = 7  # four to settle the rank, and three left for the fit
-_COSTLY_GRAM = 12  # passes, beyond which it is worth one pass to try to do without the whole Gram matrix
+_COSTLY_GRAM = 9  # passes, beyond which it is worth one pass to try to do without the whole Gram matrix
 _RARE_ROWS = 100  # added to the sample for each column in doubt
 _TILE_VALUES = 1 << 18  # of rows made dense at once
 
@@ -62,7 +62,9 @@ def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
     rank = Rank(problem, np.zeros(size, bool), np.zeros((0, size)))
     if not candidates.any() or size > MATRIX_LIMIT:
         return rank
-    examined = design.on(design.sample(max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * size)).block)
+    count = max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * size)
+    is_wanted = count < design.size and may_replace and passes == np.inf and sums_whole_gram(problem)
+    examined = design if is_wanted else design.on(design.sample(count).block)
     doubtful = in_doubt(gram := design_gram(examined), candidates, _TINY_DOUBT if is_tiny(problem) else _DOUBT)
     if len(doubtful) and examined.size < design.size and passes >= _PASSES:  # other rows may tell the columns apart
         if passes > _PASSES and _is_cleared_by_rare_rows(problem, examined, candidates, doubtful):

@@ -87,10 +87,13 @@ def _for_classes(start: Fitted, classes: np.ndarray | None, outputs: int) -> np.
 def measure_curvature(model: Fitted, design: Design) -> None:
     """Give the model the curvature of its rows' summed loss: the whole matrix if a stream could follow that."""
     whole = model.theta.size <= MOST_PARAMETERS
+    model.centre = design.centring.centre if design.centring.moves else None
+    if whole and model.loss.quadratic and design.has_gram():
+        model.curvature = design.weight * design.constant_hessian(model.loss)
+        return
     share = max(_SAMPLED_SHARE, _SAMPLED_VALUES / max(design.stored, 1))
     rows = design.sample(max(int(share * design.size) + 1, _ROWS_A_PARAMETER * model.theta.size * whole))
     model.curvature = curvature_of(model.loss, design.centring.centred(on_all_rows(model)), rows, design.weight, whole)
-    model.centre = design.centring.centre if design.centring.moves else None
 
 
 def curvature_of(loss: Loss, theta: np.ndarray, rows: DesignRows, weight: float, whole: bool) -> np.ndarray:

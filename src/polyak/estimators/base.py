@@ -94,7 +94,8 @@ class Estimator(Parameters, Coefficients, BaseEstimator):
         """Check the shape and names of X. Its values are left unread: the first pass finds NaN at no cost."""
         if y is None:
             raise InputError(f"{type(self).__name__} requires y to be passed, but the target y is None")
-        as_given = hasattr(X, "columns") or np.ma.is_masked(X)  # conversion would lose the text, or the mask
+        is_sound = type(X) is np.ndarray and X.ndim == 2 and X.dtype.kind == "f" and X.size > 0
+        as_given = is_sound or hasattr(X, "columns") or np.ma.is_masked(X)  # conversion would lose the text or the mask
         checks = {"accept_sparse": True, "ensure_all_finite": False, "ensure_min_samples": least}
         X = validate_data(self, X, reset=reset, skip_check_array=as_given, **checks)
         if reset:
@@ -131,7 +132,8 @@ def as_groups(cluster: Any) -> Any:
 
 def as_target(y: Any) -> np.ndarray:
     """Refuse gaps, for which the core would leave rows of a frame out."""
-    y = column_or_1d(y, warn=True)
+    if not (type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "biuf"):  # the check is a tenth of a small fit
+        y = column_or_1d(y, warn=True)
     if y.dtype.kind == "f" and not np.isfinite(y).all():
         raise InputError("y must not hold NaN or infinity")
     return y

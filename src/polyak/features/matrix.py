@@ -26,6 +26,7 @@ from polyak.io.block import ABSENT, Block
 from polyak.io.source import MemorySource
 
 VECTORS = ("target", "weights", "offset", "exposure", "cluster", "second_cluster")
+_SPARSEST_IDS = 4  # possible ids a row, up to which a table of them all is cheap
 _FOR_TABLES = (
     "formula",
     "drop",
@@ -105,6 +106,8 @@ def refuse_named_options(roles: Roles) -> None:
 def number_groups(groups: np.ndarray) -> np.ndarray:
     """Number the clusters from 0."""
     refuse_rows(gaps_in(groups), groups, "every row needs a cluster")
+    if groups.dtype.kind == "i" and len(groups) and groups.min() >= 0 and groups.max() < _SPARSEST_IDS * len(groups):
+        return (np.cumsum(np.bincount(groups) > 0) - 1)[groups]  # which needs no sort
     return np.unique(groups.astype(str) if groups.dtype == object else groups, return_inverse=True)[1]
 
 

@@ -99,8 +99,10 @@ def _hessians(scorer: Scorer, labels: np.ndarray, clusters: list[Cluster], rows:
     places[wanted] = np.arange(len(wanted))
     groups = places.take(labels[rows.block.first :][: rows.size], mode="clip")  # the last place is for all the others
     cuts = np.append(0, np.bincount(groups, minlength=len(wanted))[: len(wanted)].cumsum())
-    rows = rows.take(np.argsort(groups, kind="stable")[: cuts[-1]])
-    scores = scorer.for_curvature().scores(rows)
+    order, scorer = np.argsort(groups, kind="stable")[: cuts[-1]], scorer.for_curvature()
+    # Rows are read several times faster in their own order, so that is best even if some of them are not wanted.
+    scores = scorer.scores(rows).take(order) if 2 * len(order) > rows.size else scorer.scores(rows.take(order))
+    rows = rows.take(order)
 
     def hessian(cluster: Cluster, ends: tuple[int, int]) -> np.ndarray:
         own, centre = rows.take(slice(*ends)), rows.centring.centre

@@ -132,15 +132,17 @@ class Leverage:
         _, squares, curvatures, importance, copies, directions, _ = scores = scorer.scores(rows)
         stiffness, (lengths, leverages) = importance * curvatures, np.empty((2, rows.size))
         relative = importance * sums.curvature.trace() / max(sums.expected, TINY)  # to a typical row's
-        length, kind = max(_TILE_ROWS, _TILE_VALUES // len(bread.root)), np.float32 if scorer.single else np.float64
-        root, response = (matrix.astype(kind, copy=False) for matrix in (bread.root, bread.response))
+        length, kind = (
+            max(_TILE_ROWS, _TILE_VALUES // 4 // len(bread.root)),
+            np.float32 if scorer.single else np.float64,
+        )
+        both = np.concatenate([bread.root, bread.response], axis=1, dtype=kind)
         for part in (slice(start, start + length) for start in range(0, rows.size, length)):
             tile = rows.take(part) if rows.size > length else rows
-            whitened = project(tile, root, directions[:, part])
+            projected = project(tile, both, directions[:, part])
+            whitened, shares = projected[:, : bread.rank], np.square(projected[:, bread.rank :], dtype=float)
             lengths[part] = np.vecdot(whitened, whitened)
             leverages[part] = np.minimum(stiffness[part] * lengths[part], 1 - LEAST_RESIDUAL)
-            shares = project(tile, response, directions[:, part]).astype(float, copy=False)
-            shares *= shares
             shares *= scorer.outputs * stiffness[part, None]
             moments[:2] += np.array([copies[part], copies[part] * relative[part]]) @ shares
             shares *= shares

@@ -1,14 +1,22 @@
-"""Tiny least-squares problems, solved by QR. That keeps twice as many digits as any method that forms XᵀX."""
+"""Tiny least-squares problems, solved by a factorisation and then refined from their residuals.
+
+Where the columns are nearly dependent it is QR, which keeps twice as many digits as any method that forms XᵀX.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 from scipy.linalg import lapack
 
+from polyak.objective.cholesky import Cholesky
 from polyak.objective.problem import Problem
-from polyak.objective.rows import DesignRows
 from polyak.solvers.driver import Stop
 from polyak.solvers.monitor import Monitor, Solution
 
+_Factorised = tuple[np.ndarray, Callable[[np.ndarray], np.ndarray], str]  # a solution, H⁻¹ times a vector, a name
+
 _TINY = 2_000_000  # rows × columns²
+_SOUND = 1e-6  # the least eigenvalue, at a unit diagonal, at which XᵀX leaves ten digits
 _SINGULAR = 1e-13  # a pivot of this share of its column's largest entry is rounding
 _GAP_ROUNDING, _TARGET_ROUNDING = 1e-14, 1e-22  # shares of the objective, and of the targets' mean square
 
@@ -21,35 +29,54 @@ def is_tiny(problem: Problem) -> bool:
 
 def solve_directly(problem: Problem, monitor: Monitor, start: np.ndarray | None = None) -> Solution | None:
     """Return None if the solution is not unique. A start is of no use to it."""
-    rows, live, theta = problem.design.visit(), problem.free[0], np.zeros(problem.free.shape)
-    y = rows.y - rows.margins(theta)[0]
-    middle, matrix = y[len(y) // 2] * problem.design.has_intercept, _with_ridge(problem, rows)
-    right = np.concatenate([(y - middle) * np.sqrt(rows.weights / problem.design.weight), np.zeros(matrix.shape[1])])
-    packed, size = lapack.dgeqrf(np.column_stack([matrix, right]))[0], matrix.shape[1]
-    root = np.asfortranarray(packed[:size, :size])
-    if _is_singular(root, matrix):
+    design, l2 = problem.design, problem.penalty.l2
+    rows = design.visit()
+    y = rows.y - rows.block.offsets if len(rows.block.offsets) else rows.y
+    middle, weights = y[len(y) // 2] * design.has_intercept, rows.weights / design.weight
+    matrix, right = rows.dense(weights), (y - middle) * np.sqrt(weights)
+    if not (found := _by_cholesky(problem, matrix, right) or _by_qr(problem, matrix, right)):
         return None
 
-    solution = lapack.dtrtrs(root, packed[:size, size])[0]
-    residual = right - matrix @ solution
-    whitened = lapack.dtrtrs(root, residual @ matrix, trans=1)[0]
-    theta[0, live] = solution + lapack.dtrtrs(root, whitened)[0]  # a step of refinement
-    theta[0, 0] += middle
-
-    objective, goal = float(residual @ residual) / 2, monitor.goal
+    theta, solve, method = found
+    residual, pull = right - matrix @ theta, l2 * theta
+    step = solve(downhill := residual @ matrix - pull)
+    objective, goal = float(residual @ residual + pull @ theta) / 2, monitor.goal
+    theta += step
+    theta[0] += middle
     goal.set_floor(float(right @ right), _TARGET_ROUNDING * float(y @ y) / len(y))
-    gap = goal.relative(float(whitened @ whitened), objective) + _GAP_ROUNDING  # twice the exact gap of a quadratic
+    gap = goal.relative(float(step @ downhill), objective) + _GAP_ROUNDING  # twice the exact gap of a quadratic
     monitor.record(objective, gap)
     reason = "it was solved directly" if gap <= goal.tol else Stop.STUCK.value
-    return Solution(theta, objective, gap, gap <= goal.tol, gap <= goal.tol, reason, "QR factorisation")
+    return Solution(theta[None], objective, gap, gap <= goal.tol, gap <= goal.tol, reason, method)
 
 
-def _with_ridge(problem: Problem, rows: DesignRows) -> np.ndarray:
-    live, matrix = problem.free[0], rows.dense(rows.weights / problem.design.weight)
+def _by_cholesky(problem: Problem, matrix: np.ndarray, right: np.ndarray) -> _Factorised | None:
+    """Return None unless the columns are so far from dependent that one refinement restores every digit."""
+    hessian = problem.design.gram().copy() if problem.design.has_gram() else matrix.T @ matrix
+    if not np.isfinite(hessian).all():
+        return None
+    problem.penalty.add_curvature(hessian)
+    factor = Cholesky(hessian, problem.free[0])
+    if len(factor.live) < np.count_nonzero(problem.free) or factor.smallest_eigenvalue() < _SOUND:
+        return None
+    return factor.solve(right @ matrix), factor.solve, "Cholesky factorisation"
+
+
+def _by_qr(problem: Problem, matrix: np.ndarray, right: np.ndarray) -> _Factorised | None:
     if not np.isfinite(matrix).all():
         problem.design.check_finite()
-    return np.concatenate([matrix[:, live], np.diag(np.sqrt(problem.penalty.l2[live]))])
+    live, theta = problem.free[0], np.zeros(matrix.shape[1])
+    ridge, size = np.diag(np.sqrt(problem.penalty.l2[live])), np.count_nonzero(live)
+    whole = np.block([[matrix[:, live], right[:, None]], [ridge, np.zeros((size, 1))]])
+    packed = lapack.dgeqrf(whole)[0]
+    root = np.asfortranarray(packed[:size, :size])
+    if not (np.abs(root.diagonal()) > _SINGULAR * np.abs(whole[:, :size]).max(axis=0)).all():
+        return None
 
+    def solve(vector: np.ndarray) -> np.ndarray:
+        solution = np.zeros(len(vector))
+        solution[live] = lapack.dpotrs(root, vector[live])[0]
+        return solution
 
-def _is_singular(root: np.ndarray, matrix: np.ndarray) -> bool:
-    return not (np.abs(root.diagonal()) > _SINGULAR * np.abs(matrix).max(axis=0)).all()
+    theta[live] = lapack.dtrtrs(root, packed[:size, size])[0]
+    return theta, solve, "QR factorisation"

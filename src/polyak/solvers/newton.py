@@ -65,6 +65,13 @@ def tries_single(problem: Problem) -> bool:
     return problem.design.width >= _SINGLE_COLUMNS and costs.gram_per_row(problem) * problem.outputs > _SINGLE_COST
 
 
+def sums_whole_gram(problem: Problem) -> bool:
+    """Whether the solver will want the design's Gram matrix in full precision."""
+    if not (problem.loss.quadratic and problem.design.in_memory) or tries_single(problem):
+        return False
+    return costs.Rebuild.of(problem, False).rows >= problem.design.size
+
+
 def prefers_matrix(problem: Problem) -> bool:
     """Whether a factorised Hessian should beat a diagonal one."""
     if not allows_matrix(problem):
@@ -84,7 +91,7 @@ class NewtonModel(CurvatureModel):
         self.couples_all, self.rebuild = not self.by_output, costs.Rebuild.of(problem, self.by_output)
         self.sample_size = self.rebuild.rows if may_read else self.rebuild.first_rows
         self.single = tries_single(problem) and self.sample_size > _SINGLE_ROWS
-        if problem.loss.quadratic and problem.design.has_gram(self.single):
+        if self._has_hessian:
             self.sample_size, self.single = problem.design.size, not problem.design.has_gram()
         self.built_size = self.sample_size  # that of the sample in use, which is smaller until an enlarged one is drawn
         self.lbfgs = Lbfgs(_MEMORY, rescale=self.by_output)
@@ -100,10 +107,15 @@ class NewtonModel(CurvatureModel):
     @property
     def exact(self) -> bool:
         design = self.problem.design
-        if design.in_memory or design.has_gram(self.single):
+        if design.in_memory or self._has_hessian:
             return _ALL_BUT * self.sample_size >= design.size
         most = max(self.rebuild.first_rows, _SAMPLE_VALUES * design.size / max(design.stored, 1))
         return self.may_read and self.sample_size > most
+
+    @property
+    def _has_hessian(self) -> bool:
+        """Whether it is the same at every point, and the design has summed it already."""
+        return self.problem.loss.quadratic and self.problem.design.has_gram(self.single)
 
     @property
     def cost(self) -> float:
@@ -216,7 +228,7 @@ class NewtonModel(CurvatureModel):
         self.sample = point.collected or self.sample
         self.built_size = self.sample_size if point.collected or self.exact else self.built_size
         hessian, (count, size) = Hessian.at(self.problem, point.theta, self.damping, self.single), point.theta.shape
-        if self.problem.loss.quadratic and self.exact and (self.may_read or self.problem.design.has_gram(self.single)):
+        if self._has_hessian or (self.problem.loss.quadratic and self.exact and self.may_read):
             blocks = own = self.problem.design.constant_hessian(self.problem.loss, self.single)[None]
         elif self.by_output:
             blocks = own = self.total(hessian.blocks, self.rebuild.per_row)

@@ -20,11 +20,13 @@ from polyak.solvers.goal import rounding_floor
 from polyak.solvers.monitor import Monitor, Solution
 
 _LOSSES = (Logistic, Binomial, Poisson, Gamma, Tweedie)  # whose third derivative is no larger than their second
-_COSTLIEST_STEP = 7 * costs.CALL  # beyond which samples and threads gain more than the descent's calls cost
+_COSTLIEST_STEP = 12 * costs.CALL  # beyond which samples and threads gain more than the descent's calls cost
 _TRIALS = 14  # points; a run that needs more is going down an exponential tail
-_SMALL_MOVE, _POLISHED_MOVE = 0.01, 1e-7  # of a margin: for the bound to hold, and for the next move to be rounding
+_SMALL_MOVE, _POLISHED_MOVE = 0.1, 1e-7  # of a margin: for the bound to hold, and for the next move to be rounding
 _LEAST_PIVOT = 1e-9  # squared, at a unit diagonal, under which a step has too few digits for a proof
 _ROUNDING = 1e-13  # the share of the objective that may be rounding
+# The first steps are taken on one row in so many, if that leaves enough rows in all and for each parameter.
+_PILOT_SHARE, _PILOT_ROWS, _PILOT_ROWS_A_PARAMETER, _PILOT_TOLERANCE = 8, 600, 40, 0.1
 _WIDE_MARGIN = 30  # how far under its allowance the gap ends, as a step costs so little
 
 
@@ -37,7 +39,10 @@ def is_small(problem: Problem, monitor: Monitor) -> bool:
 
 def solve_small(problem: Problem, monitor: Monitor, start: np.ndarray | None) -> Solution | None:
     """Return None, and leave no record, if the steps do not soon settle."""
-    recorded = len(monitor.history)
+    recorded, few = len(monitor.history), problem.design.size // _PILOT_SHARE
+    if start is None and few >= max(_PILOT_ROWS, _PILOT_ROWS_A_PARAMETER * problem.free.size):
+        pilot = solve_small(problem.on_sample(few), monitor.aside(_PILOT_TOLERANCE), None)
+        start = pilot.theta if pilot else None
     with np.errstate(all="ignore"):  # a step may overflow, and is then halved
         solution = _iterate(problem, monitor, (problem.start() if start is None else start)[0])
     if solution is None:
