@@ -8,13 +8,13 @@ import warnings
 from dataclasses import replace
 from decimal import Decimal
 
-import generated_models
 import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
 import statsmodels.formula.api as smf
-from generated_models import TERMS, awkward, in_duckdb, in_sqlite
+from support import served
+from support.served import TERMS, awkward, in_duckdb, in_sqlite
 
 import polyak
 from polyak.cli import run
@@ -45,7 +45,7 @@ def test_generated_models_agree_on_awkward_rows(seed):
     """Between them the models have every kind of term. The dearest to plan, softmax, gets the plainest."""
     order = np.random.default_rng(0).permutation(TERMS).tolist()
     terms = order[seed - seed // 4 :: 9] if seed % 4 < 3 else ["x", "g", "z:C(h)", "share"][seed // 4 :]
-    assert_routes_agree(generated_models.model(seed, terms), awkward(seed))
+    assert_routes_agree(served.model(seed, terms), awkward(seed))
 
 
 def test_one_row_and_the_sql_agree_with_statsmodels():
@@ -104,7 +104,7 @@ def outcome(predict):
 
 
 def test_a_raw_value_is_read_as_a_frame_of_it_is_or_refused_alike():
-    model, usual = generated_models.model(0, list(RAW)), {"z": 1.0, "flag": True, "t": STAMP, "g": "AB"}
+    model, usual = served.model(0, list(RAW)), {"z": 1.0, "flag": True, "t": STAMP, "g": "AB"}
     rows = [usual | {name: value} for name, values in RAW.items() for value in values]
     expected = [outcome(lambda row=row: model.predict(pd.DataFrame([row]))) for row in rows]
     assert [outcome(lambda row=row: model.predict_one(row)) for row in rows] == pytest.approx(expected, abs=1e-12)
@@ -165,7 +165,7 @@ def test_names_that_sql_cannot_hold_are_refused(name, named):
 
 
 def test_what_sqlite_cannot_read_gives_null_and_no_other_number():
-    model = generated_models.model(0, ["log(z)", "t"])
+    model = served.model(0, ["log(z)", "t"])
     frame = pl.DataFrame({"z": ["2", "45%", "0", "2"], "t": ["2024-01-02"] * 3 + ["2 Jan 2024"]})
     assert np.isnan(in_sqlite(model.to_sql(), frame)).tolist() == [False, True, True, True]
 
@@ -185,7 +185,7 @@ def test_a_model_of_a_matrix_and_its_offset(tmp_path, capfd):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="there is no fork")
 def test_a_forked_worker_loads_a_model_and_predicts(tmp_path):
-    model, frame = generated_models.model(0, ["log(z)", "s(x)", "g:hour(t)", "price", "day"]), awkward(0)
+    model, frame = served.model(0, ["log(z)", "s(x)", "g:hour(t)", "price", "day"]), awkward(0)
     model.save(tmp_path / "m")
     rows, context = frame.to_dicts(), multiprocessing.get_context("fork")
     answers = context.Queue()
