@@ -63,7 +63,7 @@ def predict(
     with _reading(model_file, flags) as (model, roles, bar), table_writer(output) as write:
         lines = len(model.theta) if explain else 1  # for each row of the input
         for table in explanations(model, data, roles) if explain else _tables(model, data, roles, interval):
-            kept = data.take(table.height // lines) if data.names and table.height else None
+            kept = data.take(table.height // lines) if data.names else None
             write(table, kept if kept is None or lines == 1 else kept[[k // lines for k in range(table.height)]])
             rows += table.height // lines
             bar.reading(rows, None)

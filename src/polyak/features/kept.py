@@ -36,8 +36,9 @@ class Kept:
 
     def take(self, rows: int) -> "pl.DataFrame":
         """Return the columns of the next rows, which must lie within one batch."""
-        while not (frame := self._waiting.popleft()).height:
-            pass
+        frame = self._waiting.popleft()
+        while rows and not frame.height:
+            frame = self._waiting.popleft()
         if frame.height > rows:
             self._waiting.appendleft(frame[rows:])
         return frame[:rows]

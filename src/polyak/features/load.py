@@ -1,7 +1,7 @@
 """The way in for every kind of data. Polars and Arrow are imported only once the data is seen to need them."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import replace
@@ -166,11 +166,13 @@ def _encode_for_matrix(encoding: Any, data: Any, roles: Roles, kept: Kept) -> En
 def _encode_for_table(encoding: Any, data: Any, roles: Roles, kept: Kept) -> Encoded:
     from polyak.features.apply import encode_by_name, name_columns, record_columns
 
-    if is_matrix(data):
+    if isinstance(data, Mapping) and data and all(np.isscalar(value) or value is None for value in data.values()):
+        raise InputError("a dict of single values is one row: pass it to `predict_one`, or put it in a list")
+    if is_records(data) or (isinstance(data, list) and not data):
+        data = record_columns(encoding, data)
+    elif is_matrix(data):
         data = data.astype(float).filled(np.nan) if np.ma.is_masked(data) else data
         data = name_columns(encoding, data.toarray() if hasattr(data, "tocsr") else np.asarray(data))
-    elif is_records(data):
-        data = record_columns(encoding, data)
     columns = [*encoding.columns, *encoding.roles, *filter(None, [encoding.target])]
     text = [column.name for column in columns if column.kind == "category" or column.decimal == ","]
     levels = {part.columns[0]: part.levels for term in encoding.factors for part in term.parts if not part.columns[1:]}
