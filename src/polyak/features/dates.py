@@ -20,7 +20,9 @@ _TIME = (
 )
 _TIME_FIELDS = ("hour", "minute", "second", "zone_hour", "zone_minute")
 _PATTERN = rf"(?i)^(?P<date>{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED})(?:[t, ]+{_TIME})?$"
-_SHORT_YEAR = r"^\w{1,2}[-/. ]+\w+[-/., ]+([0-9]{2})(?:[tT, ]|$)|^\pL+[-/. ]+[0-9]{1,2}[-/., ]+([0-9]{2})(?:[tT, ]|$)"
+_SHORT_YEAR = (
+    r"^\w{1,2}[-/. ]+\w+[-/., ]+([0-9]{2})(?:[tT, ]|$)|^[^\W\d]+[-/. ]+[0-9]{1,2}[-/., ]+([0-9]{2})(?:[tT, ]|$)"
+)
 _CLOCK = r"^ *(?:(-?[0-9]+) days?,? \+?)?([0-9]+):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))? *$"
 _USUAL_FIRST_YEAR = 1970  # of the hundred years in which most software puts a year of two digits
 EPOCH = datetime.datetime(1970, 1, 1)
@@ -129,7 +131,7 @@ def parse_clock(text: str) -> float | None:
 
 def short_year(text: str) -> int | None:
     """Find the year of one date, if it is written with two digits."""
-    found = re.match(_SHORT_YEAR.replace(r"\pL", "[A-Za-z]"), text)
+    found = re.match(_SHORT_YEAR, text)
     return None if found is None else int(found[1] or found[2])
 
 

@@ -1,8 +1,10 @@
 """The terms that have a column for each level: a category, a cross of categories, and either one hashed."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import filterfalse
 from typing import Annotated
 
 import numpy as np
@@ -14,6 +16,9 @@ from polyak.features.dataset import FEW_LEVELS, are_many
 from polyak.features.hashing import MOST_HASH_BITS, bucket, buckets, hash_text
 from polyak.features.levels import GAP, JOINT, are_one_word, joined, separated, tidy
 from polyak.features.terms import UNSEEN, Factor, Keys, Term
+
+# A code such as sku-17 has only one spelling, and there may be a million of them.
+_is_code = re.compile(r"[A-Za-z_:/#+-]*+[0-9][\w:/#+-]*+", re.ASCII).fullmatch
 
 
 class OneHot(Factor):
@@ -61,15 +66,15 @@ class OneHot(Factor):
 
     def grow(self, level: str, schema: Schema) -> str:
         level = level if schema[self.column].declared else self.respell(level)
-        if level not in self.places:
+        if level not in self.places and not _is_code(level):
             self._alike[level.lower()].append((level, level))
         return super().grow(level, schema)
 
     @cached_property
     def _alike(self) -> defaultdict[str, list[tuple[str, str]]]:
         alike = defaultdict(list)
-        for tidied, level in zip(map(tidy, self.levels), self.levels, strict=True):
-            alike[tidied.lower()].append((tidied, level))
+        for level in filterfalse(_is_code, self.levels):
+            alike[(tidied := tidy(level)).lower()].append((tidied, level))
         return alike
 
 

@@ -1,9 +1,11 @@
 """One row, given as a mapping, in the columns of a model. It is plain Python, so it needs no frame and no thread."""
 
 import math
+import sys
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from msgspec import structs
 
 from polyak.errors import InputError
@@ -17,6 +19,7 @@ from polyak.features.text.term import Words
 from polyak.io.reading import folded
 
 Row = Mapping[str, Any]
+_LARGEST = sys.float_info.max  # Python's whole numbers go further
 MOST_SPELLINGS = 10_000  # of one category's levels that are remembered, so that no stream of them fills the memory
 
 
@@ -41,8 +44,10 @@ class RowEncoder:
         self.schema = {name: _as_given(column, untyped) for name, column in encoding.schema.items()}
         self._unseen, self._unusual, self._inputs = unseen, unusual, encoding.schema
         self._derived = derivers(encoding.variables.values(), self.schema)
-        ranges = dict(zip((term.column for term in encoding.numbers), encoding.usual_ranges.tolist(), strict=True))
-        self._ranges = {name: ranges.get(name, (-math.inf, math.inf)) for name in self.schema}
+        ranges = dict(
+            zip((term.column for term in encoding.numbers), np.nan_to_num(encoding.usual_ranges).tolist(), strict=True)
+        )
+        self._ranges = {name: ranges.get(name, (-_LARGEST, _LARGEST)) for name in self.schema}
         self._categories = [column.name for column in encoding.columns if column.kind == "category"]
         # A number strictly within these bounds needs no more reading. No date or word for a gap is ever so simple.
         self.plain_ranges = {
@@ -64,7 +69,7 @@ class RowEncoder:
         """Read the columns that the terms need, as a table's are read. A key that is absent is a gap."""
         cells, get = dict[str, Any](), row.get
         for name, lower, upper in self._numbers:
-            x = get(name)
+            x: Any = get(name)
             if (type(x) is float or type(x) is int) and lower < x < upper:
                 cells[name] = x + 0.0
             else:
@@ -94,8 +99,9 @@ class RowEncoder:
         columns = self._slope_columns.copy()
         values = [x if (x := cells[name]) == x else fill for name, fill in self._slopes]
         for k, factor, name, places, spelt, own in self._lookups:
-            # Empty text is not spelt as the level of a gap is.
-            if (place := places.get((key := cells[name]) or None)) is None and (place := spelt.get(key)) is None:
+            key = cells[name]
+            place = places.get(key) if key else None  # empty text is not spelt as the level of a gap is
+            if place is None and (place := spelt.get(key)) is None:
                 if (place := self.place(k, factor, cells)) is None:
                     continue
                 if len(spelt) < MOST_SPELLINGS and factor.levels[place] in (GAP, tidy(key or GAP)):

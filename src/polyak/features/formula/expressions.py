@@ -30,6 +30,8 @@ from polyak.features.formula.variables import Derived, Deriver, Named
 from polyak.features.levels import GAP, factorise
 from polyak.io.batch import Batch
 
+_CYCLE_DAYS = 146_097  # the calendar repeats after 400 years, which keeps every date within Python's range
+
 
 class Expression(Derived):
     """A number, or a truth if its last step is a comparison. A row has a gap if any of its inputs has."""
@@ -154,8 +156,11 @@ class _OnCells(Walk[Deriver]):
 
     def calendar(self, part: str, name: str) -> Deriver:
         def derive(cells: Cells) -> float:
-            time = EPOCH + datetime.timedelta(milliseconds=round(cells[name] * MILLISECONDS_A_DAY))
-            return float(time.isoweekday() if part == "weekday" else getattr(time, part))
+            cycles, ticks = divmod(round(cells[name] * MILLISECONDS_A_DAY), _CYCLE_DAYS * MILLISECONDS_A_DAY)
+            time = EPOCH + datetime.timedelta(milliseconds=ticks)
+            return float(
+                time.isoweekday() if part == "weekday" else getattr(time, part) + 400 * cycles * (part == "year")
+            )
 
         return derive
 

@@ -159,7 +159,7 @@ def _dressed(column: Column, written: str) -> tuple[str, str]:
 
 
 class _InSql(Walk[str]):
-    def constant(self, value: float) -> str:  # type: ignore[override]
+    def constant(self, value: float) -> str:
         return number(value)
 
     def column(self, name: str) -> str:

@@ -83,7 +83,7 @@ class _TermWriter:
         return total([number(theta[0]), *(self._term(term, own) for term, own in parts if own.any())], _NEXT_TERM)
 
     def _term(self, term: Term, coefficients: np.ndarray) -> str:
-        table = coefficients.reshape([shape.width for shape in (*term.factors, *term.curves)])
+        table = coefficients.reshape([factor.width for factor in term.factors] + [curve.width for curve in term.curves])
         value = self._looked_up(term.factors, term.curves, table)
         value = guarded([self.numeric(curve.column) for curve in term.curves], value, ZERO)
         return " * ".join([value, *map(self._slope, term.slopes)])
