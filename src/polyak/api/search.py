@@ -27,6 +27,7 @@ from polyak.solvers.row_space import in_row_space, shrinks_in_row_space
 from polyak.solvers.sequence import solve_sequence
 
 _ENOUGH_HELD_OUT = 4500  # distinct rows, beyond which another fold would hardly move the choice
+_SCOUTS, _ENOUGH_TO_SCOUT = 2, 1500  # folds, and the rows that they must hold to come within a step of the best
 _THIN, _FEW_ROWS = 10, 2000  # with more rows a column than this, or fewer in all, the held-out loss is flatter
 _LEAST_TOL = 1e-6  # of a fold's fit, however flat
 _NULL_TOL, _HAIR = 1e-9, 1e-6  # of the fit with no penalised column; and how far the strongest l1 clears its gradient
@@ -79,13 +80,6 @@ class Family:
         return 50 * float((pull**2 / self.shape[held]).sum()) / max(point.value, 1e-300) or 1.0
 
 
-class Choice(NamedTuple):
-    strength: float
-    loss: float  # held out
-    family: Family
-    power: int = 0  # of the grid's step, which stands for about as much shrinkage in any family
-
-
 class CrossValidation:
     """The held-out loss of a family at any strength. Each fold's fit starts from its last."""
 
@@ -96,6 +90,7 @@ class CrossValidation:
             family = Family("l2", sample.penalty.l2)
         splits = folds.splits(sample, enough)
         self.weights = np.array([held.design.weight for _, held in splits])
+        self.sizes = [held.design.size for _, held in splits]
         self.held_out = [compressed(held) or held for _, held in splits]
         self._fits, self._strengths, self._side_by_side = [], [0.0] * len(splits), False
         for fold, (rows, _) in enumerate(splits):
@@ -107,13 +102,9 @@ class CrossValidation:
             is_cheap = costs.is_cheap(training) or (family.kind == "l1" and has_few_dense_rows(training))
             self._side_by_side = fold > 0 and not is_cheap
 
-    def losses(self, strength: float) -> np.ndarray:
-        """Return the mean held-out loss of each fold."""
-        return self.curves([strength])[:, 0]
-
-    def curves(self, strengths: Iterable[float]) -> np.ndarray:
-        """Return those as [fold, strength]. A fold takes all its strengths while its rows are in the cache."""
-        curve, folds = partial(self._curve, strengths), range(len(self.held_out))
+    def curves(self, strengths: Iterable[float], which: slice = slice(None)) -> np.ndarray:
+        """Return the mean losses as [fold, strength]. A fold takes all its strengths while its rows are in cache."""
+        curve, folds = partial(self._curve, strengths), range(len(self.held_out))[which]
         return np.array(list(in_parallel(curve, folds) if self._side_by_side else map(curve, folds)))
 
     def _curve(self, strengths: Iterable[float], fold: int) -> list[float]:
@@ -149,12 +140,8 @@ def choose_penalty(task: Task, kind: str, monitor: Monitor) -> Penalty:
     folds = Folds(problem, task.copies, monitor.remaining)
     standard, as_given = folds.spread.units(problem.design), np.ones(problem.design.width)
     scalings = [standard] if has_mixed_units(task) else [as_given, standard] if kind == "l2" else [as_given]
-    best = None
-    for units in scalings:
-        found = search(problem, folds, Family.of(kind, mask, units), best)
-        best = found if best is None or found.loss < best.loss else best
-    assert best is not None
-    return best.family.at(problem, best.strength).penalty
+    strength, family = search(problem, folds, *(Family.of(kind, mask, units) for units in scalings))
+    return family.at(problem, strength).penalty
 
 
 def has_mixed_units(task: Task) -> bool:
@@ -162,33 +149,82 @@ def has_mixed_units(task: Task) -> bool:
     return task.dataset.encoding.has_units or why_ridge(task) is None
 
 
-def search(problem: Problem, folds: Folds, family: Family, rival: Choice | None = None) -> Choice:
-    """Find the best strength, or give up on a family that cannot beat the `rival`.
+class Choice(NamedTuple):
+    strength: float
+    family: Family
 
-    The search steps outwards until the loss is clearly worse at both ends, so a flat stretch cannot stall it.
+
+def search(problem: Problem, folds: Folds, first: Family, *others: Family) -> Choice:
+    """Return the strength and the family with the least held-out loss.
+
+    Where two folds hold enough rows, they find the family and the neighbourhood, and all of them then settle on the
+    strength.
     """
-    design, grid, draws = folds.sample.design, _GRIDS[family.kind], folds.draws.sum()
-    origin = family.strongest(folds.sample) if family.kind == "l1" else _one_rows_worth(folds, family)
-    closeness = min(_THIN * np.count_nonzero(family.shape) / draws, 1) * min(design.size / _FEW_ROWS, 1) ** 2
-    validation = CrossValidation(problem, folds, family, max(grid.tol * closeness, _LEAST_TOL), _ENOUGH_HELD_OUT)
-    if not validation.held_out:  # a row or two, which cannot be split
-        return Choice(origin, np.inf, family)
-    losses, untried, weakest = dict[int, float](), [max(rival.power, _WEAKEST_START) if rival else 0], grid.weakest
-    while untried:
-        power = untried[0]
-        losses[power] = float(np.average(validation.losses(origin * grid.step**power), weights=validation.weights))
-        best = min(losses, key=losses.__getitem__)
-        left, least, right = (losses.get(best + side, np.nan) for side in (-1, 0, 1))
-        margin = grid.margin * problem.loss.dispersion(least) * design.weight / (draws * validation.weights.sum())
-        if family.kind == "l2" and power < 0 and abs(losses[power] - losses.get(power + 1, np.inf)) < margin:
-            weakest = power  # the ridge has ceased to matter
-        if rival and least - _FAR_BEHIND * (np.fmax(left, right) - least) > rival.loss:
-            break
-        beyond = {min(losses) - 1: min(losses), max(losses) + 1: max(losses)}
-        untried = [k for k, end in beyond.items() if losses[end] <= least + margin and weakest <= k <= grid.strongest]
-    bend = left - 2 * least + right  # of a parabola, whose vertex is rounded so that the fits' errors seldom move it
-    vertex = best + (round(2 * (left - right) / bend) / 4 if bend > 0 else 0)
-    return Choice(origin * grid.step**vertex, least, family, best)
+    leader = _Walk(problem, folds, first)
+    if not leader.validation.held_out:  # a row or two, which cannot be split
+        return Choice(leader.origin, first)
+    sizes = leader.validation.sizes
+    scouts = _SCOUTS if first.kind == "l2" and sum(sizes[:_SCOUTS]) >= _ENOUGH_TO_SCOUT else len(sizes)
+    leader.explore(0, scouts)
+    for family in others:
+        rival = _Walk(problem, folds, family)
+        rival.explore(max(leader.best, _WEAKEST_START), scouts, leader.least)
+        leader = rival if rival.least < leader.least else leader
+    if scouts < len(sizes):
+        leader.explore(leader.best, len(sizes))
+    return Choice(leader.vertex(), leader.family)
+
+
+class _Walk:
+    """A search along one family. Its strengths are powers of a step, each about as shrinking in any family."""
+
+    def __init__(self, problem: Problem, folds: Folds, family: Family) -> None:
+        design, grid, draws = folds.sample.design, _GRIDS[family.kind], folds.draws.sum()
+        self.family, self._grid, self._loss = family, grid, problem.loss
+        self.origin = family.strongest(folds.sample) if family.kind == "l1" else _one_rows_worth(folds, family)
+        closeness = min(_THIN * np.count_nonzero(family.shape) / draws, 1) * min(design.size / _FEW_ROWS, 1) ** 2
+        tol, self._margin = max(grid.tol * closeness, _LEAST_TOL), grid.margin * design.weight / draws
+        self.validation = CrossValidation(problem, folds, family, tol, _ENOUGH_HELD_OUT)
+        self._by_fold: dict[int, list[float]] = {}
+        self._losses: dict[int, float] = {}  # by power, on the folds of the latest exploration
+        self.best, self.least = 0, np.inf
+
+    def explore(self, start: int, count: int, rival: float = np.inf) -> None:
+        """Find the best power on the first `count` folds, or give up once it cannot beat the `rival` loss.
+
+        It steps outwards until the loss is clearly worse at both ends, so a flat stretch cannot stall it.
+        """
+        grid, weights, losses = self._grid, self.validation.weights[:count], self._losses
+        untried, weakest = [start], grid.weakest
+        losses.clear()
+        while untried:
+            power = untried[0]
+            losses[power] = float(np.average(self._fold_losses(power, count), weights=weights))
+            self.best = min(losses, key=losses.__getitem__)
+            left, self.least, right = self._bracket()
+            margin = self._margin * self._loss.dispersion(self.least) / weights.sum()
+            if self.family.kind == "l2" and power < 0 and abs(losses[power] - losses.get(power + 1, np.inf)) < margin:
+                weakest = power  # the ridge has ceased to matter
+            if self.least - _FAR_BEHIND * (np.fmax(left, right) - self.least) > rival:
+                return
+            beyond = {min(losses) - 1: min(losses), max(losses) + 1: max(losses)}
+            ends = (k for k, end in beyond.items() if losses[end] <= self.least + margin)
+            untried = [k for k in ends if weakest <= k <= grid.strongest]
+
+    def vertex(self) -> float:
+        """Return the strength at the bottom of a parabola, rounded so that the fits' errors seldom move it."""
+        left, least, right = self._bracket()
+        bend = left - 2 * least + right
+        return self.origin * self._grid.step ** (self.best + (round(2 * (left - right) / bend) / 4 if bend > 0 else 0))
+
+    def _bracket(self) -> list[float]:
+        return [self._losses.get(self.best + side, np.nan) for side in (-1, 0, 1)]
+
+    def _fold_losses(self, power: int, count: int) -> list[float]:
+        known = self._by_fold.setdefault(power, [])
+        if len(known) < count:
+            known.extend(self.validation.curves([self.origin * self._grid.step**power], slice(len(known), count))[:, 0])
+        return known[:count]
 
 
 def _one_rows_worth(folds: Folds, family: Family) -> float:
