@@ -7,6 +7,7 @@
 Each peer is credited with the best of a grid of learning rates, chosen afterwards for each stream.
 """
 
+import argparse
 import subprocess
 import sys
 import tempfile
