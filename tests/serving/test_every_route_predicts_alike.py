@@ -48,6 +48,16 @@ def test_generated_models_agree_on_awkward_rows(seed):
     assert_routes_agree(served.model(seed, terms), awkward(seed))
 
 
+@pytest.mark.parametrize("seed", [0, 1, 2])
+def test_plain_models_agree_on_awkward_rows(seed):
+    """They take a shortcut for each row that has nothing amiss, and remember the values that they meet."""
+    model = served.model(seed, ["x", "z", "n", "flag", "g", "C(h)", "many"])
+    assert_routes_agree(model, pl.concat([awkward(seed)] * 2))
+    usual = {"x": 0.5, "z": 1.0, "n": 1, "flag": True, "g": "AB", "many": "id1", "e": 1}
+    rows = [usual | {"h": h} for h in (1, True, 1.0, "1")] + [usual | {"h": 2, "x": np.float32(0.1)}]
+    np.testing.assert_allclose(one_by_one(model, rows), [model.predict([row])[0] for row in rows], rtol=1e-12)
+
+
 def test_one_row_and_the_sql_agree_with_statsmodels():
     model, exact = polyak.fit(TABLE, formula="y ~ x * g"), smf.ols("y ~ x * g", TABLE).fit().predict()
     np.testing.assert_allclose(one_by_one(model, TABLE.to_dict("records")), exact, atol=1e-6)
@@ -57,7 +67,11 @@ def test_one_row_and_the_sql_agree_with_statsmodels():
 @pytest.mark.parametrize(
     ("values", "options", "new"),
     [
-        (["14:30", "09:15:30", "oops"], {"numeric": ["v"]}, ["2 days 01:00:00", "7:05", "12", "junk", None, "$3"]),
+        (
+            ["14:30", "09:15:30", "oops"],
+            {"numeric": ["v"]},
+            ["2 days 01:00:00", "7:05", "12", "junk", None, "$3", "1-2", "1e"],
+        ),
         ([1.0, 2.0, -999.0], {"na_values": ["-999", "?"]}, [-999.0, 3.0, None]),
         (["a", "b", "-"], {"na_values": ["-"]}, ["-", "NA", "", " a", None]),
         (["a", "NA", ""], {}, ["NA", "", " ", None, "a"]),
@@ -165,9 +179,10 @@ def test_names_that_sql_cannot_hold_are_refused(name, named):
 
 
 def test_what_sqlite_cannot_read_gives_null_and_no_other_number():
-    model = served.model(0, ["log(z)", "t"])
-    frame = pl.DataFrame({"z": ["2", "45%", "0", "2"], "t": ["2024-01-02"] * 3 + ["2 Jan 2024"]})
-    assert np.isnan(in_sqlite(model.to_sql(), frame)).tolist() == [False, True, True, True]
+    model, usual = served.model(0, ["log(z)", "t", "price"]), {"z": "2", "t": "2024-01-02", "price": "2,5"}
+    odd = {"z": ["45%", "0"], "t": ["2 Jan 2024", "2024-13-01", "2024-01-02 01:00 pm UTC"], "price": ["2.5", "1-2"]}
+    frame = pl.DataFrame([usual, *(usual | {name: value} for name, values in odd.items() for value in values)])
+    assert np.isnan(in_sqlite(model.to_sql(), frame)).tolist() == [False] + [True] * 7
 
 
 def test_a_model_of_a_matrix_and_its_offset(tmp_path, capfd):

@@ -150,7 +150,19 @@ def _dressed(column: Column, written: str) -> tuple[str, str]:
     size = reduce(lambda own, change: f"REPLACE({own}, {text(change[1])}, {text(change[0])})", changes, inner)
     is_negative = f"SUBSTR(LTRIM({written}, '$€£¥ '), 1, 1) IN ('(', '−', '-') OR {written} LIKE '%-'"
     value = f"({real(size)} * {case([(is_negative, '-1')], '1')})"
-    is_readable = all_of([f"LTRIM({size}, '0123456789.eE+-') = ''", f"LTRIM({size}, '.eE+-') <> ''"])
+    exponent, grouping = f"LOWER(LTRIM({size}, '.{string.digits}'))", "." if mark == "," else ","
+    tests = [
+        is_among(f"SUBSTR(LTRIM({size}, '.'), 1, 1)", string.digits),
+        f"{size} NOT LIKE '%.%.%'",
+        any_of(
+            [
+                f"{exponent} = ''",
+                is_among(f"NULLIF(RTRIM({exponent}, '{string.digits}'), {exponent})", ["e", "e+", "e-"]),
+            ]
+        ),
+        *(f"RTRIM({inner}, '% ') NOT LIKE '%{grouping}{'_' * k}'" for k in (1, 2)),  # 2,5 is no way to write 25
+    ]
+    is_readable = f"COALESCE({all_of(tests)}, FALSE)"
     if mark == "." and not column.lenient:
         return value, is_readable
     # Only the type tells a number's own point from one that groups thousands, and a boolean from a stray word.

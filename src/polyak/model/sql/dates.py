@@ -61,7 +61,8 @@ def _reading(written: str, layout: str) -> tuple[str, str]:
     tests = [
         any_of([f"{written} LIKE {text(shape)}", f"{written} LIKE {text(shape + '___:__%')}"]),
         f"LTRIM({' || '.join(fields)}, '0123456789') = ''",
-        f"LOWER({written}) NOT LIKE '%m'",
+        f"{fields[1]} BETWEEN '01' AND '12'",
+        *(f"LOWER({written}) NOT LIKE '%{half}%'" for half in ("am", "pm")),
     ]
     return all_of(tests), f"({_time_of_day(written, at)} + ({days} - {_MARCH_OF_YEAR_0 + 1}))"
 
