@@ -113,7 +113,9 @@ def kill(rows=400_000):
                 print(f"{stop.name}: status {child.returncode}, {polyak.load(output).rows:,} rows saved")
             subprocess.run(command, stdout=subprocess.DEVNULL, check=True)
             model = models[stop] = polyak.load(output)
-            print(f"  {model.rows:,} rows in the end, {np.abs(model.theta - models[None].theta).max():.1e} from one run")
+            print(
+                f"  {model.rows:,} rows in the end, {np.abs(model.theta - models[None].theta).max():.1e} from one run"
+            )
 
 
 if __name__ == "__main__":

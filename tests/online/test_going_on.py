@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse as sp
+import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from sklearn.linear_model import Lasso, LogisticRegression, Ridge
 from sklearn.metrics import log_loss
@@ -29,7 +30,8 @@ def test_a_stream_from_a_saved_model_lands_on_the_fit_of_all_rows(tmp_path):
     exact = smf.poisson("sold ~ price + shop", both).fit(disp=0)
     assert learner.predict(old) == pytest.approx(polyak.load(tmp_path / "monday.polyak").predict(old))
     assert learner.update(new, more).predict(both) == pytest.approx(exact.predict().tolist(), rel=0.015)
-    assert learner.rows == 6000 and "began from a model" in learner.model.why_no_errors
+    assert learner.rows == 6000
+    assert learner.model.stderr[0] == pytest.approx(exact.bse["price"], rel=0.1)
     learner.save(tmp_path / "tuesday.polyak")
     resumed = polyak.Online.load(tmp_path / "tuesday.polyak")
     assert np.array_equal(resumed.update(old, sold).model.coef, learner.update(old, sold).model.coef)
@@ -132,3 +134,92 @@ def test_a_stream_goes_on_from_a_model_with_crosses():
     exact = smf.poisson("sold ~ price * shop", both).fit(disp=0)
     model = polyak.Online("poisson", start=start).update(new, more).model
     assert model.predict(both) == pytest.approx(exact.predict().tolist(), rel=0.03)
+
+
+def test_the_error_bars_of_a_chain_of_daily_models_cover_the_truth():
+    rng, ratios = np.random.default_rng(0), []
+    for _ in range(40):
+        X = rng.normal([0, 100, 0, 0], size=(3, 300, 4))
+        y = X @ [1, 2, 3, 4] + rng.normal(size=(3, 300)) * (1 + np.abs(X[..., 0]))
+        model = polyak.fit(X[0], y[0])
+        for day in (1, 2):
+            model = polyak.Online(start=model).update(X[day], y[day]).model
+        ratios.append((model.coef - [1, 2, 3, 4]) / model.stderr)
+    exact = sm.OLS(y.ravel(), sm.add_constant(X.reshape(-1, 4))).fit(cov_type="HC2")
+    assert model.stderr == pytest.approx(exact.bse[1:], rel=0.05)
+    assert np.std(ratios) == pytest.approx(1, abs=0.15)
+
+
+@pytest.mark.parametrize("options", [{"l2": 0.01}, {"cluster": "shop", "formula": "sold ~ price"}])
+def test_no_error_bars_go_on_from_a_ridge_or_from_clusters(options):
+    frame, sold, _ = shops(500, "abcd", 0)
+    frame = frame.assign(sold=sold)
+    start = polyak.fit(frame, loss="poisson", **{"formula": "sold ~ price + shop"} | options)
+    assert "began from a model" in polyak.Online(start=start).update(frame[:50]).model.why_no_errors
+
+
+def curved(rows, users, seed):
+    rng = np.random.default_rng(seed)
+    frame = pd.DataFrame(
+        {"x": rng.uniform(0, 6, rows), "w": rng.lognormal(size=rows), "user": rng.integers(users, size=rows)}
+    )
+    truth = np.sin(frame.x) + np.log(frame.w) + np.cos(frame.user)
+    return frame.assign(user="u" + frame.user.astype(str), y=truth + rng.normal(size=rows) / 2), truth
+
+
+@pytest.mark.parametrize("users", [10, 400])
+@pytest.mark.parametrize("formula", ["y ~ s(x) + log(w) + re(user)", "y ~ poly(x, 4) + log(w) | user"])
+def test_a_stream_goes_on_from_curves_and_from_shrunk_or_absorbed_levels(formula, users, tmp_path):
+    (old, _), (new, _), (test, truth) = curved(1500, users - 2, 0), curved(3000, users, 1), curved(500, users, 2)
+    polyak.fit(old, formula=formula).save(tmp_path / "monday")
+    learner = polyak.Online(start=tmp_path / "monday").update(new[:1500])
+    learner.model.save(tmp_path / "tuesday")
+    learner = polyak.Online(start=tmp_path / "tuesday").update(new[1500:-20])
+    for row in new[-20:].to_dict("records"):
+        learner.update_one(row)
+    models = learner.model, polyak.fit(pd.concat([old, new]), formula=formula)
+    ours, best = (np.std(model.predict(test) - truth) for model in models)
+    assert ours < 1.15 * best and learner.model.formula == models[1].formula
+    assert learner.predict_one(test.iloc[0]) == pytest.approx(learner.model.predict(test[:1])[0], abs=1e-9)
+    assert "x" in str(learner.model.summary()) and len(learner.model.terms()) == 3
+
+
+def test_a_formula_keeps_adds_and_drops_terms_by_name():
+    (old, _), (new, _) = curved(2000, 3, 0), curved(2000, 3, 1)
+    start, both = polyak.fit(old, formula="y ~ x + log(w) + user"), pd.concat([old, new])
+    fewer = polyak.Online(formula="y ~ user + x", start=start).update(new).model
+    assert fewer.predict(both) == pytest.approx(smf.ols("y ~ user + x", both).fit().fittedvalues.tolist(), abs=0.01)
+    more = (
+        polyak.Online(formula="y ~ user + x + log(w)", start=polyak.fit(old, formula="y ~ x + user")).update(new).model
+    )
+    exact = smf.ols("y ~ user + x + np.log(w)", new).fit()
+    assert more.predict(new) == pytest.approx(exact.fittedvalues.tolist(), abs=0.15)
+    assert more.errors is None and fewer.errors is not None
+
+
+def test_new_classes_may_turn_up():
+    (old, _, tiers), (new, _, more) = shops(1000, "abc", 0), shops(3000, "abc", 1)
+    two = polyak.fit(old[tiers != "top"], tiers[tiers != "top"])
+    assert polyak.fit(new, more, start=two).predict(new) == pytest.approx(polyak.fit(new, more).predict(new), abs=1e-3)
+    start = polyak.fit(old[tiers != "top"], tiers[tiers != "top"], loss="softmax")
+    learner = polyak.Online(classes=["low", "mid", "top"], start=start)
+    assert learner.predict(old)[:, :2] == pytest.approx(start.predict(old), abs=0.01)
+    assert (
+        learner.update(new, more).model.score(old, tiers)["loss"]
+        < polyak.fit(new, more).score(old, tiers)["loss"] + 0.03
+    )
+
+
+@pytest.mark.parametrize("name", ["crosses", "softmax", "quantile", "hashed", "lasso", "online-wide", "online-sgd"])
+@pytest.mark.parametrize("first", [1, 200])
+@pytest.mark.filterwarnings("ignore::polyak.UnseenLevelWarning")
+def test_a_model_of_the_release_is_a_start_that_holds_its_ground(name, first, data, monkeypatch):
+    monkeypatch.syspath_prepend(released := data.parent / "released")
+    samples = pytest.importorskip("samples")
+    columns, target, _ = (samples.FITS | samples.LEARNERS)[name]
+    start, table = polyak.load(released / "1" / f"{name}.polyak"), samples.table(200, 3)
+    X, y = samples.rows(table, columns), table[target].to_numpy()
+    learner, before = polyak.Online(start=start), start.margins(X)
+    assert learner.margins(X) == pytest.approx(before)
+    after = learner.update(X[:first], y[:first]).update(X[first:], y[first:]).margins(X)
+    assert learner.rows == 1700 and 0 < np.std(after - before) < np.std(before) / 2
