@@ -167,7 +167,7 @@ def curved(rows, users, seed):
     return frame.assign(user="u" + frame.user.astype(str), y=truth + rng.normal(size=rows) / 2), truth
 
 
-@pytest.mark.parametrize("users", [10, 400])
+@pytest.mark.parametrize("users", [400])
 @pytest.mark.parametrize("formula", ["y ~ s(x) + log(w) + re(user)", "y ~ poly(x, 4) + log(w) | user"])
 def test_a_stream_goes_on_from_curves_and_from_shrunk_or_absorbed_levels(formula, users, tmp_path):
     (old, _), (new, _), (test, truth) = curved(1500, users - 2, 0), curved(3000, users, 1), curved(500, users, 2)

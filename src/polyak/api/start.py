@@ -18,6 +18,7 @@ from polyak.solvers.stream.stage import DAMPING
 
 # The curvature only weighs old rows against new ones, so it comes from a sample that costs a fit next to nothing.
 _SAMPLED_SHARE, _SAMPLED_VALUES, _ROWS_A_PARAMETER = 1 / 64, 10_000, 6
+_FEW_SAMPLED = 10  # rows of a level, from which its curvature is known within about a third
 
 
 def starting_point(start: Any, encoding: Encoding, classes: np.ndarray | None, problem: Problem) -> np.ndarray:
@@ -94,6 +95,25 @@ def measure_curvature(model: Fitted, design: Design) -> None:
     share = max(_SAMPLED_SHARE, _SAMPLED_VALUES / max(design.stored, 1))
     rows = design.sample(max(int(share * design.size) + 1, _ROWS_A_PARAMETER * model.theta.size * whole))
     model.curvature = curvature_of(model.loss, design.centring.centred(on_all_rows(model)), rows, design.weight, whole)
+    if design.categories and rows.size < design.size:
+        _count_rare_levels(model.curvature, design, rows)
+
+
+def _count_rare_levels(curvature: np.ndarray, design: Design, sample: DesignRows) -> None:
+    """A sample says little about how many rows a rare level has, so its curvature takes the true count.
+
+    A whole matrix would lose its definiteness by that, so there only the levels that the sample lacks are changed.
+    """
+    outputs, is_level = design.outputs, np.zeros(design.width + 1, bool)
+    is_whole = curvature.size > outputs * len(is_level)
+    diagonal = np.einsum("ii->i", curvature).reshape(outputs, -1) if is_whole else curvature
+    for category in design.categories:
+        is_level[category.start + 1 : category.stop + 1] = True
+    sampled = np.r_[0, sample.extents()[0]]
+    if (is_rare := is_level & (sampled < (1 if is_whole else _FEW_SAMPLED))).any():
+        # The mean curvature of a level's sampled rows, which one typical row steadies.
+        means = (diagonal[:, is_rare] * sample.size + diagonal[:, :1]) / design.size / (sampled[is_rare] + 1)
+        diagonal[:, is_rare] = means * design.counts[is_rare[1:]]
 
 
 def curvature_of(loss: Loss, theta: np.ndarray, rows: DesignRows, weight: float, whole: bool) -> np.ndarray:
