@@ -65,7 +65,7 @@ def test_the_chosen_ridge_ignores_order_storage_and_a_tables_units():
     frame["y"] = frame["size"] + frame.shop.astype(int) % 3 + rng.normal(size=900)
     other = frame.assign(size=frame["size"] * 1e5 + 7)
     fits = [polyak.fit(table, target="y", categorical=["shop"]) for table in (frame, other)]
-    assert "levels" in fits[0].notes[-1]
+    assert fits[0].formula == "y ~ size + re(shop)"
     np.testing.assert_allclose(fits[0].predict(frame), fits[1].predict(other), atol=1e-5)
 
 

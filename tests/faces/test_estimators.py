@@ -55,6 +55,7 @@ def test_the_parameters_are_the_options_of_fit():
         "exposure",
         "checkpoint",
         "client",
+        "validation",
     }
 
 

@@ -51,6 +51,8 @@ CONFLICTS = (
     Conflict(["`checkpoint`"], ["`passes`"], "the default method cannot resume a set number exactly", "`method`"),
     Conflict(['device="cuda"'], ["a linear model"], "only kernel models run on a GPU"),
     Conflict(["`interactions`"], ["`formula`"], "write each pair in the formula, as a:b"),
+    Conflict(["`validation`"], _KERNEL, "a kernel's settings are chosen on the rows of the fit"),
+    Conflict(["`validation`"], _ABSORBING, "other rows may lack the absorbed levels; write re(g) to predict them"),
     # Error bars
     Conflict(["inference=None", 'inference="classical"', *_SCALING], ["`cluster`"], "clusters need robust error bars"),
     Conflict(['inference="cr1"'], ["independent rows"], "it needs `cluster`"),

@@ -68,7 +68,12 @@ def open_task(data: Any, options: Options) -> Iterator[tuple[Task, Progress]]:
             dataset = load_on_cluster(data, options.roles, options.client)
         with closing(dataset.source):
             try:
-                yield pose_usable_rows(dataset, options), progress
+                task = pose_usable_rows(dataset, options)
+                if options.validation is not None:
+                    from polyak.api.validation import read_validation
+
+                    task.validation = read_validation(task)
+                yield task, progress
             except FloatingPointError:
                 raise InputError("some values are too large to square; rescale the data to below 1e150") from None
 
@@ -131,13 +136,15 @@ def _penalty(task: Task, ridge_because: str | None, monitor: Monitor, progress: 
     ridge = bool(ridge_because) or is_auto(task.options.l2)
     words = ridged_words(task).any()
     if not (ridge or is_auto(task.options.l1) or words):
+        if task.options.validation is not None and not task.problem.penalty.blocks:
+            raise InputError('`validation` has no penalty to choose in this fit: pass l2="auto" or l1="auto"')
         return task.problem.penalty
     progress.show("choosing the penalty")
     because = f", because {ridge_because}" if ridge_because else ""
     task.problem = with_huber_scale(task.problem, monitor)
     if words and not ridge:
         return choose_word_ridge(task, monitor)
-    task.notes.append(f"The {'ridge' if ridge else 'l1 penalty'} was chosen by cross-validation{because}.")
+    task.notes.append(f"The {'ridge' if ridge else 'l1 penalty'} was chosen {task.how_chosen}{because}.")
     return choose_penalty(task, "l2" if ridge else "l1", monitor)
 
 
@@ -146,6 +153,7 @@ def _ranked(task: Task, penalty: Penalty, monitor: Monitor) -> Rank:
     options, problem = task.options, with_penalty(task.problem, penalty)
     problem.free[:, np.array(task.unused, int) + 1] = False
     as_given = options.stochastic is not None or options.inference == "random_scaling"  # their steps are the point
+    as_given |= task.validation is not None  # whose rows are in the user's columns
     rank = find_rank(problem, monitor.remaining, may_replace=not as_given)
     return replace(rank, problem=with_huber_scale(rank.problem, monitor))
 

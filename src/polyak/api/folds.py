@@ -4,14 +4,17 @@ The distinct rows are put in an order that their contents decide, and are then d
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from polyak.api.sample import Copies, Spread, distinct_rows, projections
+from polyak.api.task import Task
 from polyak.engine.losses import Binomial
 from polyak.engine.rows import frozen
 from polyak.io.block import Block
 from polyak.objective.design import Design
+from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.solvers.outliers import winsorised
 
@@ -25,6 +28,8 @@ _FEW_ENTRIES, _FEW_KINDS = 5, 30  # rows this short repeat by chance, if they ar
 
 class Folds:
     """A bounded sample of a problem's rows, which can be split `count` ways."""
+
+    are_of_sample = True  # whether the splits hold only its rows, which may then be restated in any columns
 
     def __init__(
         self, problem: Problem, copies: Copies, passes: float, count: int = 5, most_values: int = _MOST_VALUES
@@ -70,6 +75,26 @@ class Folds:
                 yield part(self.draws - held), part(held)
             if enough <= 0:
                 return
+
+
+class HeldOut(Folds):
+    """One split, of the problem's rows from some that the user gave. Unless passes are scarce, it fits all of them."""
+
+    are_of_sample = False
+
+    def __init__(self, problem: Problem, copies: Copies, passes: float, rows: Block, most_values: int) -> None:
+        super().__init__(problem, copies, passes, most_values=most_values)
+        self._split = winsorised(problem) if passes == np.inf else self.sample, winsorised(problem.on(rows))
+
+    def splits(self, sample: Problem, enough: float = np.inf) -> list[tuple[Problem, Problem]]:
+        training, held = self._split
+        return [(training, replace(held, penalty=Penalty.of(held.design.width)))]
+
+
+def folds_of(task: Task, passes: float, most_values: int = _MOST_VALUES) -> Folds:
+    if task.validation is None:
+        return Folds(task.problem, task.copies, passes, most_values=most_values)
+    return HeldOut(task.problem, task.copies, passes, task.validation, most_values)
 
 
 def _as_outcomes(block: Block) -> tuple[Block, np.ndarray]:

@@ -71,6 +71,9 @@ def on_complete_rows(task: Task) -> Task | None:
         return None
     if subset.problem.outputs != task.problem.outputs or not _is_unpenalised(subset):
         return None
+    if task.validation is not None:
+        usable = task.validation.where(partial(_is_complete, _Marks(flags, [])))
+        subset.validation = usable if usable.size else task.validation
     subset.notes.append(
         f"The coefficients are those of the {subset.dataset.source.size:,} complete rows. Rows with gaps in "
         f"{_inputs(task.dataset, flags)} are predicted by a second fit to all {task.dataset.source.size:,}."
@@ -82,6 +85,7 @@ def for_rows_with_gaps(task: Task, first: Model) -> Task:
     """The second fit. It serves only to predict, and the run that the user described is the first."""
     problem = task.problem if task.options.passes is None else task.problem.on_sample(_SAMPLE_ROWS)
     plain = replace(task.options, inference=None, cluster=None, method="auto", passes=None, checkpoint=None)
+    plain.validation = None  # the first fit has used it, and the task keeps its rows
     return replace(task, options=replace(plain, l2=first.l2, start=first), problem=problem, notes=[])
 
 

@@ -127,6 +127,7 @@ POSITIVE = ValueKind(
     "NUMBER", "a positive number", lambda value: isinstance(value, Real) and 0 < float(value) < math.inf
 )
 HALF_LIFE = ValueKind("ROWS", 'a number of rows that is at least 1, or "auto"', _is_half_life)
+DATA = ValueKind("FILE", "a table, files, or a pair (X, y)")
 FILE = ValueKind("FILE", "a path", lambda value: isinstance(value, str | PathLike))
 MODEL = ValueKind("MODEL", "a model, its file, a learner, or an array", tidy=_as_model)
 CLIENT = ValueKind("ADDRESS", "a Dask client")

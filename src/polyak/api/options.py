@@ -127,6 +127,9 @@ class Options(Parameters):
     class_weight: Mapping[Any, float] | str | None = _objective(
         None, kinds.CLASS_WEIGHTS, "A weight for each class.", _ALL_BUT_ONLINE
     )
+    validation: Any = _objective(
+        None, kinds.DATA, "Choose penalties by the loss on these rows, such as a later period.", _FIT_AND_PATH
+    )
     cluster: Any = _errors(None, kinds.CLUSTERS, "Groups of rows whose errors are related, in one way or two.", _FIT)
     start: Any = _method(
         None,

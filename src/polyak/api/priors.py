@@ -96,6 +96,16 @@ def with_best_strengths(
         if width := float(np.median(np.abs(few.y - few.margins(solution.theta)[0]))):
             working = replace(working, loss=problem.loss.smoothed(2 * width), penalty=penalty)
             solution, penalty = choose(working, solution.theta)
+    if task.validation is not None:
+        from polyak.solvers.validated import validate_priors
+
+        held = replace(working, design=working.design.on(task.validation))
+        if held.design.width > working.design.width:  # by the words, which have no say here
+            held = replace(held, design=held.design.first_columns(working.design.width))
+        penalty, theta = validate_priors(replace(working, penalty=penalty), winsorised(held), monitor, solution.theta)
+        solution = replace(
+            solution, theta=theta, method="A search with each term's prior chosen on the validation rows"
+        )
     return replace(problem, penalty=penalty), solution
 
 

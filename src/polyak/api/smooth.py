@@ -56,7 +56,7 @@ def choose_formula(
     options: Options,
 ) -> Options:
     """Return the options with a formula in place of `smooth`. One reading finds the columns, and another the pairs."""
-    with opened(replace(options, smooth=False)) as (task, _):
+    with opened(replace(options, smooth=False, validation=None)) as (task, _):
         variables = _main_terms(task)
 
     def stating(terms: Iterable[str], **changes: Any) -> Options:
@@ -64,7 +64,10 @@ def choose_formula(
 
     if len(variables) < 2:
         return stating(variables)
-    with opened(stating(variables, inference=None, cluster=None, tol=_ROUGH, start=None)) as (task, progress):
+    with opened(stating(variables, inference=None, cluster=None, tol=_ROUGH, start=None, validation=None)) as (
+        task,
+        progress,
+    ):
         model = fit(task, progress)
         start = model if options.start is None else options.start
         return stating([*variables, *_helpful_pairs(task, model, variables)], start=start)
@@ -101,7 +104,8 @@ def _helpful_pairs(task: Task, model: Fitted, variables: dict[str, str]) -> list
     dispersion = np.vdot(slopes, slopes) / max(curvatures.sum(), 1e-300)
     found = [_Main.of(span, rows, model) for span in model.encoding.term_spans() if span.label in variables]
     mains = sorted(filter(None, found), key=lambda main: (-main.effect, main.label))[:_MOST_COLUMNS]
-    width = model.encoding.width - sum(map(len, model.encoding.vocabularies))
+    wide = [category.start for category in task.problem.design.categories if category.is_wide]
+    width = min(wide, default=model.encoding.width - sum(map(len, model.encoding.vocabularies)))
     chosen, room = list[str](), _MOST_PARAMETERS / problem.outputs - width
     # A pair's gain falls as others take their share of the slopes, so only the best so far need be scored again.
     queue = [(-np.inf, j, k) for j, k in combinations(range(len(mains)), 2)] * bool(dispersion > 0)

@@ -43,6 +43,10 @@ class Task:
         return bool(self.dataset.encoding.gaps) and not self.unused
 
     @property
+    def how_chosen(self) -> str:
+        return "by cross-validation" if self.validation is None else "on the validation rows"
+
+    @property
     def copies(self) -> Callable[[Block], np.ndarray]:
         """A function that tells how many observations each row stands for: 1, but for frequencies and trials."""
         counted = self.options.weight_kind == "frequency" or isinstance(self.problem.loss, Binomial)

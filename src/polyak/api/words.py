@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from polyak.api.folds import Folds
+from polyak.api.folds import folds_of
 from polyak.api.penalties import Columns, ridged_words
 from polyak.api.rank import find_rank, unrestrained
 from polyak.api.search import Family, search
@@ -27,14 +27,14 @@ def choose_word_ridge(task: Task, monitor: Monitor) -> Penalty:
     are easier to separate, and keep it only if they separate the whole data too.
     """
     problem, words = task.problem, ridged_words(task)
-    folds = Folds(problem, task.copies, monitor.remaining, most_values=_MOST_VALUES)
+    folds = folds_of(task, monitor.remaining, _MOST_VALUES)
     units = folds.spread.units(problem.design)
     others = unrestrained(problem)[1:] * (1 - words) * Columns(task.dataset.encoding).penalised(task.options.exempt)
     is_determined, dispersion = _examine(task) if others.any() and problem.loss.can_separate else (True, 0.0)
     prior = np.r_[0, others * units] * dispersion / (PRIOR_DEVIATION**2 * task.observations)
     family = Family("l2", np.r_[0, words * units], prior + problem.penalty.l2)  # which has the ridges of any re()
     strength = search(problem, folds, family).strength
-    task.notes.append("The ridge on the words of text() was chosen by cross-validation.")
+    task.notes.append(f"The ridge on the words of text() was chosen {task.how_chosen}.")
     if is_determined:
         return replace(family, floor=problem.penalty.l2).at(problem, strength).penalty
     task.notes.append("The other columns have a weak prior, as the data may leave some with no finite value.")

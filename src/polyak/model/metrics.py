@@ -57,10 +57,12 @@ def score(model: Fitted, data: Any, roles: Roles, on_progress: Callable[[int], N
     return metrics | {"rmse": mean["e²"] ** 0.5, "mae": mean["|e|"], "r2": r2}
 
 
-def labelled_batches(model: Fitted, data: Any, roles: Roles) -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
+def labelled_batches(
+    model: Fitted, data: Any, roles: Roles, with_rows: bool = False
+) -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
     """Stream the rows that have a target and a weight, as (block, target as the loss takes it, margins)."""
     is_empty = True
-    for block, target, z in batches(model, data, roles, with_rows=False):
+    for block, target, z in batches(model, data, roles, with_rows):
         if target is None:
             raise InputError("there is no target to score against: pass y, or name its column")
         y = _numbers(target, model.loss.name) if model.classes is None else _class_numbers(target, model.classes)

@@ -1,5 +1,6 @@
 """The penalty: ½ Σ l2ⱼ wⱼ² + Σ l1ⱼ |wⱼ| + ½ Σ wᵀSw over blocks of columns, with bounds on each coefficient."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ class QuadraticBlock:
     constraints: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
     df: float = np.nan  # once the strength has been chosen: the effective degrees of freedom that it leaves,
     noise: float = np.nan  # and the dispersion over the total weight, which turns the strength into a precision
+    df_at: Callable[[float], Any] | None = None  # the degrees of freedom that another strength would leave
 
     @cached_property
     def matrix(self) -> np.ndarray:
@@ -36,6 +38,7 @@ class Shrinkage(NamedTuple):
     parameters: slice
     df: float = np.nan  # as those of a `QuadraticBlock`
     noise: float = np.nan
+    df_at: Callable[[float], Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -119,6 +122,19 @@ class Penalty:
         for term, ridge in zip(self.shrunk, ridges, strict=True):
             l2[term.parameters] = ridge
         return self.with_l2(l2)
+
+    def scaled_priors(self, factors: np.ndarray) -> "Penalty":
+        """Multiply the chosen strength of each block, and then the ridge of each shrunk term, by a factor."""
+
+        def df(term: QuadraticBlock | Shrinkage, strength: float) -> float:
+            return float(term.df_at(strength)) if term.df_at else np.nan
+
+        strengths, ridges = np.split(
+            factors * [*(own.strength for own in self.blocks), *self.ridges], [len(self.blocks)]
+        )
+        blocks = (replace(own, strength=new, df=df(own, new)) for own, new in zip(self.blocks, strengths, strict=True))
+        shrunk = (own._replace(df=df(own, new)) for own, new in zip(self.shrunk, ridges, strict=True))
+        return replace(self.with_ridges(ridges), blocks=tuple(blocks), shrunk=tuple(shrunk))
 
     def select(self, parameters: np.ndarray) -> "Penalty":
         """The penalty on these parameters alone, which needs it to have no blocks."""

@@ -137,7 +137,7 @@ def best_blocks(
             inverse -= pulls @ links.T
             theta -= pulls @ evidence.scores
         df, most = float(evidence.degrees_of_freedom(strength)), max(most, gain)
-        blocks.append(replace(block, strength=strength, df=df, noise=noise))
+        blocks.append(replace(block, strength=strength, df=df, noise=noise, df_at=evidence.degrees_of_freedom))
         total -= size - df
     return replace(problem.penalty, blocks=tuple(blocks)), total, most
 

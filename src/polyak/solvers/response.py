@@ -1,20 +1,34 @@
-"""How an optimum moves when a force is applied to it: the inverse Hessian times that force, with no Hessian formed."""
+"""What the choice of a prior needs of an optimum: to come near it, and to see how it moves under a force."""
+
+from itertools import islice
 
 import numpy as np
 
 from polyak.objective.problem import Point, Problem
+from polyak.solvers.descent import Descent
 from polyak.solvers.metric import Metric
 
 _NUDGE = 1e-10  # the share by which a nudge raises the objective: far above rounding, and yet a straight line
 _MOST_STEPS = 200
 
 
+def settle(descent: Descent, enough: float) -> None:
+    """Step at least once, and until the next step would gain under `enough`.
+
+    The descent's goal should be a gap of zero, under which a rounded kink stays as it is.
+    """
+    for step, _ in enumerate(islice(descent.iterates(), _MOST_STEPS)):
+        if step and descent.model.fall < enough:
+            return
+
+
 def respond(
     problem: Problem, point: Point, metric: Metric, force: np.ndarray, start: np.ndarray, tolerance: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Run conjugate gradients until the error's energy seems under `tolerance`. Return the answer and its residual.
+    """Return the inverse Hessian times the force, and the residual, once the error's energy seems under `tolerance`.
 
-    Each product with the Hessian is the change of the gradient under a nudge, so it takes one ordinary pass.
+    This is conjugate gradients. Each product with the Hessian is the change of the gradient under a nudge, so it takes
+    one ordinary pass.
     """
 
     def curved(direction: np.ndarray, energy: float) -> np.ndarray:

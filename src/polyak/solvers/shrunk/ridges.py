@@ -8,7 +8,6 @@ in turns, each from where it was.
 
 from collections.abc import Callable
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 
@@ -18,12 +17,12 @@ from polyak.objective.problem import Problem
 from polyak.solvers.descent import Descent
 from polyak.solvers.marginal import WIDEST_PRIOR, has_log_scale
 from polyak.solvers.monitor import Monitor
-from polyak.solvers.response import respond
+from polyak.solvers.response import respond, settle
 from polyak.solvers.shrunk.curvature import ShrunkModel
 
 _Dispersion = Callable[[Problem, np.ndarray], float]  # at a theta, allowing only for the unpenalised parameters
 
-_MOST_TURNS, _MOST_STEPS = 40, 200  # the second is for the descent in one turn
+_MOST_TURNS = 40
 _FIRST_REACH, _REACH = 5.0, 2.5  # how far a ridge's logarithm may move in the first turn, and in a later one
 _MOVES = np.linspace(-1, 1, 201)  # the shares of that reach that are tried
 _SETTLED, _TRIFLING = 0.06, 0.02  # a move in that logarithm, or a gain in log likelihood, that needs no further turn
@@ -117,9 +116,7 @@ class _Turns:
         alone, is_far = self._alone(), self.looseness > 1
         enough = self.looseness * (_FIT_ERROR * alone.min() + _TRIFLING / 4) * self.noise
         self.model.stale |= is_far and not self.descent.problem.loss.quadratic
-        for step, _ in enumerate(islice(self.descent.iterates(), _MOST_STEPS)):
-            if step and self.model.fall < enough:
-                break
+        settle(self.descent, enough)
         alone, error = self._alone(), self.looseness * _TRACE_ERROR
         df, information = np.mean([probe.traces(self.descent, self.model, alone, error) for probe in self.probes], 0)
         self.noise = max(self._measured_noise(), self.least_noise)
@@ -164,7 +161,9 @@ class _Turns:
             if moves[best] * self.moves[k] < 0:  # it swings, so the answer lies within the last move
                 self.reaches[k] = max(min(self.reaches[k], abs(self.moves[k]) * 0.7), 2 * _SETTLED)
             self.moves[k] = moves[best]
-            terms.append(Shrinkage(span, evidence.degrees_of_freedom(after[k]), self.noise))
+            terms.append(
+                Shrinkage(span, evidence.degrees_of_freedom(after[k]), self.noise, evidence.degrees_of_freedom)
+            )
         self.descent.retarget(
             replace(problem, penalty=replace(problem.penalty.with_ridges(after), shrunk=tuple(terms)))
         )
