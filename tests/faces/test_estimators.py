@@ -56,6 +56,7 @@ def test_the_parameters_are_the_options_of_fit():
         "checkpoint",
         "client",
         "validation",
+        "half_life",
     }
 
 

@@ -16,7 +16,7 @@ from polyak.features.narrowing import NarrowedEncoding, whole_of
 from polyak.objective.penalty import Penalty
 
 _NARROW = 2000  # parameters, beyond which a model is for predicting, not for reading
-_FEW_COLUMNS = 20  # up to which a model is one that its user wrote out, and is fitted as written
+FEW_COLUMNS = 20  # up to which a model is one that its user wrote out, and is fitted as written
 
 
 class Columns:
@@ -128,7 +128,7 @@ def why_ridge(task: Task, for_error_bars: bool = False) -> str | None:
     if (
         columns * max(1, outputs - 1) > _NARROW
         or columns > observations
-        or (columns > _FEW_COLUMNS and (2 * columns > observations or not has_distinct_rows(design, columns)))
+        or (columns > FEW_COLUMNS and (2 * columns > observations or not has_distinct_rows(design, columns)))
     ):
         return f"there are {width:,} columns" + (f" for each of {outputs:,} classes" if outputs > 2 else "")
     return None

@@ -7,41 +7,50 @@ from msgspec import structs
 
 from polyak.api.combinations import Face
 from polyak.api.options import OPTIONS, changed, refusal
-from polyak.api.penalties import why_ridge
+from polyak.api.penalties import FEW_COLUMNS, why_ridge
 from polyak.api.request import can_absorb, needs_covariance
 from polyak.api.task import Task
 from polyak.features.dataset import FEW_LEVELS, are_many
 from polyak.features.encoding import TableEncoding
 from polyak.features.factors import many_levelled
+from polyak.features.terms import Factor
+
+_AMPLE = 50  # observations a column, under which leaving many columns unpenalised costs over 0.01 in log likelihood
 
 
 def with_many_levels(task: Task) -> Task:
-    """Return the task with such categories marked. It stays as it is if its options or other terms rule that out."""
-    options, encoding, design = task.options, task.dataset.encoding, task.problem.design
+    """Return the task with such categories marked, or as it is if its options or its other terms rule that out."""
+    encoding, observations, absorbing = task.dataset.encoding, task.observations, needs_covariance(task.options)
     assert isinstance(encoding, TableEncoding)
-    terms = encoding.terms
-    if not (marked := many_levelled(terms, observations := task.observations)):
+    marked = [
+        term
+        for term in many_levelled(encoding.terms, observations)
+        if not absorbing or are_many(term.width, observations)
+    ]
+    if not marked or not _is_allowed(task, encoding, absorbing):
         return task
-    if absorbing := needs_covariance(options):
-        marked = [term for term in marked if are_many(term.width, observations)]
-    given = changed({name: getattr(options, name) for name in OPTIONS}) | {
-        "formula": "~ 1 | g" if absorbing else "re(g)"
-    }
-    given.pop("interactions", None)
-    has_slopes = any(term.factor and term.factor is not term and term.width > FEW_LEVELS for term in terms)
-    if (
-        has_slopes
-        or refusal(given, Face.FIT)
-        or (absorbing and (design.vocabularies or not can_absorb(task.problem.loss)))
-    ):
+    others = encoding.categories[-len(marked)].start  # the marked ones come last
+    if not absorbing and others > max(FEW_COLUMNS, observations / _AMPLE):
         return task
-
-    chosen, mark = {*map(id, marked)}, {"absorbed" if absorbing else "shrunk": True}
-    terms = tuple(structs.replace(term, **mark) if id(term) in chosen else term for term in terms)
-    encoding, design = replace(encoding, terms=terms), copy(design)
-    first = encoding.categories[-len(marked)].start
-    design.categories = [*design.categories[: -len(marked)], *encoding.categories[-len(marked) :]]
-    design.crossings = encoding.crossings
-    changes = replace(task.dataset, encoding=encoding), replace(task.problem, design=design)
-    proposed = replace(task, dataset=changes[0], problem=changes[1], unused=[j for j in task.unused if j < first])
+    proposed = _with_marks(task, encoding, marked, "absorbed" if absorbing else "shrunk")
+    proposed.unused = [column for column in task.unused if column < others]
     return task if why_ridge(proposed, absorbing) else proposed
+
+
+def _is_allowed(task: Task, encoding: TableEncoding, absorbing: bool) -> bool:
+    """Whether a formula with such a term would be accepted. A slope for each of many levels has no such term."""
+    given = changed({name: getattr(task.options, name) for name in OPTIONS if name != "interactions"})
+    if refusal(given | {"formula": "1 | g" if absorbing else "re(g)"}, Face.FIT):
+        return False
+    if absorbing and (encoding.texts or not can_absorb(task.problem.loss)):
+        return False
+    return not any(term.factor and term.factor is not term and term.width > FEW_LEVELS for term in encoding.terms)
+
+
+def _with_marks(task: Task, encoding: TableEncoding, marked: list[Factor], mark: str) -> Task:
+    chosen, design, count = {*map(id, marked)}, copy(task.problem.design), len(marked)
+    terms = tuple(structs.replace(term, **{mark: True}) if id(term) in chosen else term for term in encoding.terms)
+    encoding = replace(encoding, terms=terms)
+    design.categories = [*design.categories[:-count], *encoding.categories[-count:]]
+    design.crossings = encoding.crossings
+    return replace(task, dataset=replace(task.dataset, encoding=encoding), problem=replace(task.problem, design=design))
