@@ -65,7 +65,7 @@ def test_a_long_chain_of_groups_takes_few_passes_and_its_gap_is_honest(ridge):
     monitor = Monitor(Goal(1e-9), reads=problem.design.reads)
     solution = eliminate(problem, monitor, None)
     assert solution.converged
-    assert monitor.passes < 80  # conjugate gradients alone take some 600
+    assert monitor.passes < 50  # conjugate gradients alone take some 600
     point, hessian = problem.evaluate(solution.theta), hessian_of(problem, rows)
     assert solution.objective == pytest.approx(point.value, rel=1e-12)
     step = np.linalg.solve(hessian + 1e-13 * np.eye(len(hessian)), point.gradient[0])

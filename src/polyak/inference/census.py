@@ -19,7 +19,7 @@ _UNSEEN = -1
 def level_sums(
     design: Design, values: Callable[[Block], np.ndarray], count: int = 0, without: np.ndarray | None = None
 ) -> np.ndarray:
-    """Sum a value of each row by level, or `count` of them, in whole quads. Rows that have a marked level are left out."""
+    """Sum each row's value by level, or `count` of them in whole quads. Rows with a marked level are left out."""
     layout = WideLayout.of(design)
     design.reads.add(1.0)
     add = partial(_add_values, layout, values, None if without is None else 1.0 * without)

@@ -44,7 +44,7 @@ def find_separated_levels(task: Task) -> tuple[np.ndarray, np.ndarray]:
         if not sizes.any():
             raise InputError("the target never varies within the absorbed groups, so there is nothing to fit")
         if not (fresh := is_absorbed & (sizes > 0) & ((above == 0) | (below == 0))).any():
-            return is_absorbed & present & (sizes == 0), sizes
+            return is_absorbed & present & (sizes == 0), sizes.copy()
         separated |= fresh
 
 

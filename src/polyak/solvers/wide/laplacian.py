@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from polyak.engine.jit import inline, kernel
+from polyak.engine.lanes import spread
 from polyak.engine.machine import uniform
+from polyak.objective.quads import QUAD, load_quad, store_quad
 
 _END = -1
 _ROOM = 4  # entries of the factor for each edge, which is nearly always enough
@@ -141,14 +143,16 @@ def _sort_by_weight(edges: np.ndarray, count: int, weights: np.ndarray) -> None:
 
 @kernel
 def _substitute(factor: LaplacianFactor, work: np.ndarray) -> None:
-    size, starts = len(factor.order), factor.starts
-    for c in range(work.shape[1]):
+    size, width, starts = len(factor.order), work.shape[1], factor.starts
+    for c in range(0, width, QUAD):
         for vertex in range(size):
+            value = load_quad(work, vertex * width + c)
             for k in range(starts[vertex], starts[vertex + 1]):
-                work[np.uint32(factor.neighbours[k]), c] += factor.shares[k] * work[vertex, c]
-        work[size, c] = 0.0
+                at = factor.neighbours[k] * width + c
+                store_quad(work, at, load_quad(work, at) + spread(factor.shares[k]) * value)
+        store_quad(work, size * width + c, spread(0.0))
         for vertex in range(size - 1, -1, -1):
-            value = work[vertex, c] * factor.inverses[vertex]
+            value = spread(factor.inverses[vertex]) * load_quad(work, vertex * width + c)
             for k in range(starts[vertex], starts[vertex + 1]):
-                value += factor.shares[k] * work[np.uint32(factor.neighbours[k]), c]
-            work[vertex, c] = value
+                value += spread(factor.shares[k]) * load_quad(work, factor.neighbours[k] * width + c)
+            store_quad(work, vertex * width + c, value)

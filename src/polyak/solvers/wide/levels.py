@@ -8,17 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyak.engine.jit import kernel
-from polyak.engine.lanes import spread
-from polyak.engine.rows import frozen
-from polyak.objective.quads import QUAD, in_quads, load_quad, new_table, store_quad
-from polyak.solvers.wide.laplacian import LaplacianFactor
+from polyak.objective.quads import in_quads, new_table
 from polyak.solvers.wide.links import Links, rest_spans
+from polyak.solvers.wide.pairs import PairSystem
+from polyak.solvers.wide.tables import add_scaled, inner, padded, ratio, scale
 
 ROUNDING = 1e-14  # the share of a column's energy that rounding hides
 _MOST_STEPS = 2000
-_WATCHED_STEPS = 3  # over which the rate of progress is measured
-_FACTOR_STEPS = 20  # that still lie ahead when factorising, and the steps that follow it, would cost less
+_WATCHED_STEPS = 2  # over which the rate of progress is measured
+_FACTOR_STEPS = 8  # that still lie ahead when factorising, and the steps that follow it, would cost less
 _FEW_LEVELS = 50  # of a category that can hold up only a few steps, however it is linked
 
 
@@ -43,7 +41,7 @@ class LevelSystem:
         inverse = np.divide(1, total, out=np.zeros(len(total)), where=total > np.finfo(float).tiny)
         self.inverse, self._rest_inverse = inverse[self.largest], self._rest(inverse)
         self._rest_ridge = self._rest(ridge)[:, None]
-        self.factors: dict[int, LaplacianFactor] = earlier.factors if earlier else {}
+        self.factors: dict[int, PairSystem] = earlier.factors if earlier else {}
         self._has_factorised = False
         # Raising all of one category's levels and lowering another's moves no margin, so only the ridges resist it.
         own = [self._rest_ridge[span].sum() for span in rest_spans(links.layout).values()]
@@ -59,13 +57,13 @@ class LevelSystem:
     ) -> LevelSolution:
         """Stop when each error is this share of its column's energy, or of what that leaves of its total if known."""
         count = right.shape[1]
-        right, values = _padded(right), new_table(len(right), in_quads(count))
-        own, rest = values[self.largest], self._rest(values if start is None else _padded(start))
-        _add_scaled(frozen(right[self.largest]), self.inverse, np.ones(own.shape[1]), own)
+        right, values = padded(right), new_table(len(right), in_quads(count))
+        own, rest = values[self.largest], self._rest(values if start is None else padded(start))
+        add_scaled(right[self.largest], np.ones(own.shape[1]), own, self.inverse)
         energies, errors = own.T @ right[self.largest], np.zeros(count)
         if len(rest):
             if start is not None:
-                _add_scaled(frozen(self.links.to_largest(rest)), self.inverse, -np.ones(own.shape[1]), own)
+                add_scaled(self.links.to_largest(rest), -np.ones(own.shape[1]), own, self.inverse)
             residual = self._rest(right) + self.links.to_rest(own, -rest) - self._rest_ridge * rest
 
             def captured() -> np.ndarray:
@@ -86,41 +84,32 @@ class LevelSystem:
         tolerance: np.ndarray | float,
         totals: np.ndarray | float,
     ) -> np.ndarray:
-        """Take conjugate gradient steps in place, and return the errors."""
-        count, direction, reach = len(captured), new_table(*rest.shape), np.ones(len(captured))
-        previous, lengths, active = (
-            np.full(rest.shape[1], np.inf),
-            np.zeros(rest.shape[1]),
-            np.zeros(rest.shape[1], bool),
-        )
-        excesses: list[float] = []
+        """Take conjugate gradient steps in place, and return the errors. The preconditioner may change as they go."""
+        count, (direction, product) = len(captured), (new_table(*rest.shape) for _ in range(2))
+        reach, active, excesses = np.ones(count), np.zeros(rest.shape[1], bool), list[float]()
         for _ in range(_MOST_STEPS):
-            smoothed = self._preconditioned(residual)
-            sizes = np.einsum("lc,lc->c", residual, smoothed)
+            sizes = inner(residual, smoothed := self._preconditioned(residual))
             # A residual understates an error along directions of low curvature. Long steps show that there are some.
             errors = np.abs(sizes[:count]) * reach
-            scale = np.maximum(np.where(np.isnan(totals), captured, totals - captured), 0)
-            allowed = tolerance * scale + ROUNDING * np.fmax(totals, scale)
+            energies = np.maximum(np.where(np.isnan(totals), captured, totals - captured), 0)
+            allowed = tolerance * energies + ROUNDING * np.fmax(totals, energies)
             active[:count] = errors > allowed
             if not active.any():
                 break
             excesses.append(float(np.log(errors[active[:count]] / (allowed[active[:count]] + 1e-300)).max()))
             if _is_slow(excesses) and self._factorise():
-                previous[:] = np.inf
+                reach[:] = 1
                 continue
-            direction *= np.divide(sizes, previous, out=0 * sizes, where=active)
+            direction *= -ratio(inner(smoothed, product), inner(direction, product))
             direction += smoothed
-            carried = self.links.to_largest(direction)
-            _scale(self.inverse, carried)
+            scale(carried := self.links.to_largest(direction), self.inverse)
             product = self.links.to_rest(carried, direction) + self._rest_ridge * direction
-            curvatures = np.einsum("lc,lc->c", direction, product)
-            lengths[:] = 0
-            np.divide(sizes, curvatures, out=lengths, where=active & (curvatures > 0))
-            rest += lengths * direction
-            residual -= lengths * product
-            _add_scaled(frozen(carried), self.inverse[:0], -lengths, own)
+            lengths = ratio(active * inner(residual, direction), inner(direction, product))
+            add_scaled(direction, lengths, rest)
+            add_scaled(product, -lengths, residual)
+            add_scaled(carried, -lengths, own)
+            del carried  # before the next is made
             captured, reach = captured + (lengths * sizes)[:count], reach + lengths[:count]
-            previous = np.where(active, sizes, np.inf)
         return errors
 
     def _preconditioned(self, residual: np.ndarray) -> np.ndarray:
@@ -140,17 +129,11 @@ class LevelSystem:
         for category in layout.by_size[1:]:
             span = layout.spans[category]
             if span.stop - span.start > _FEW_LEVELS and (pairs := self.links.pairs(category)) is not None:
-                self.factors[category] = LaplacianFactor.of(pairs, self.ridge[self.largest], self.ridge[span])
+                self.factors[category] = PairSystem(pairs, self.ridge[self.largest], self.ridge[span])
         return bool(self.factors)
 
     def _rest(self, table: np.ndarray) -> np.ndarray:
         return np.concatenate([table[: self.largest.start], table[self.largest.stop :]])
-
-
-def _padded(table: np.ndarray) -> np.ndarray:
-    """Add columns of zeros, up to a whole number of quads."""
-    spare = -table.shape[1] % QUAD
-    return np.pad(table, [(0, 0), (0, spare)]) if spare else np.ascontiguousarray(table)
 
 
 def _is_slow(excesses: list[float]) -> bool:
@@ -158,20 +141,3 @@ def _is_slow(excesses: list[float]) -> bool:
     if len(excesses) <= _WATCHED_STEPS:
         return False
     return excesses[-1] > _FACTOR_STEPS * (excesses[-1 - _WATCHED_STEPS] - excesses[-1]) / _WATCHED_STEPS
-
-
-@kernel
-def _add_scaled(table: np.ndarray, by_line: np.ndarray, by_column: np.ndarray, out: np.ndarray) -> None:
-    """NumPy is slow to broadcast over so few columns. An empty `by_line` is all ones."""
-    for c in range(0, out.shape[1], QUAD):
-        for line in range(len(out)):
-            at, factors = line * out.shape[1] + c, spread(by_line[line] if len(by_line) else 1.0)
-            store_quad(out, at, load_quad(out, at) + factors * load_quad(by_column, c) * load_quad(table, at))
-
-
-@kernel
-def _scale(by_line: np.ndarray, table: np.ndarray) -> None:
-    for c in range(0, table.shape[1], QUAD):
-        for line in range(len(table)):
-            at = line * table.shape[1] + c
-            store_quad(table, at, spread(by_line[line]) * load_quad(table, at))
