@@ -77,6 +77,7 @@ def test_one_row_and_the_sql_agree_with_statsmodels():
         (["a", "NA", ""], {}, ["NA", "", " ", None, "a"]),
         (pd.Categorical(["a", " a", " b"]), {}, ["a", " a", "b", "a ", None]),
         (["true", "false", "TRUE"], {}, ["True", "0", "1", "false", "NA"]),
+        (["true", "1", "maybe"], {}, ["1", "TRUE", "0", "1.0"]),
         ([True, False, True], {"categorical": ["v"]}, [True, False, None]),
         ([1e-5, 1 / 3, 3.0], {"categorical": ["v"]}, [1e-5, 1 / 3, 3.0, 4.0, np.nan]),
         ([20240131, 20231201, 20200229], {"date_format": "%Y%m%d"}, [20240229, 19991231, None]),

@@ -32,16 +32,14 @@ class RowEncoder:
         columns: Sequence[Sequence[int]] | None = None,
         unseen: Callable[[int, Factor, str], None] = lambda *_: None,
         unusual: Callable[[str, float], None] = lambda *_: None,
-        untyped: bool = False,
     ) -> None:
         """`columns` lists each term's columns, if they are not the encoding's own.
 
         `unseen` is told of a level that has no column, with the place of its term and its factor, and may add it.
-        `unusual` is told of a number that is missing or far outside the fit's range. Rows are `untyped` if they come
-        from a text file, in which a word such as NA is a gap.
+        `unusual` is told of a number that is missing or far outside the fit's range.
         """
         columns = columns or list(map(range, encoding.starts, encoding.starts[1:]))
-        self.schema = {name: _as_given(column, untyped) for name, column in encoding.schema.items()}
+        self.schema = {name: _as_given(column) for name, column in encoding.schema.items()}
         self._unseen, self._unusual, self._inputs = unseen, unusual, encoding.schema
         self._derived = derivers(encoding.variables.values(), self.schema)
         ranges = dict(
@@ -176,7 +174,6 @@ def check_row(row: Any) -> Row:
     return dict(row)
 
 
-def _as_given(column: Column, untyped: bool) -> Column:
-    """No single value has a categorical type, and one from a text file has no type at all."""
-    is_changed = column.declared or (column.typed and untyped)
-    return structs.replace(column, typed=column.typed and not untyped, declared=False) if is_changed else column
+def _as_given(column: Column) -> Column:
+    """No single value has a categorical type."""
+    return structs.replace(column, declared=False) if column.declared else column

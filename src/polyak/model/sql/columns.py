@@ -32,9 +32,9 @@ from polyak.model.sql.syntax import (
     text,
 )
 
-Speller = Callable[[str], str]  # gives the level for which a value of a category stands
+Speller = Callable[[str], str | None]  # gives the level for which a value of a category stands, if it is a known one
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # which is all that SQLite's LOWER does
-_OTHER_KEYS = {"true": "1", "false": "0", "(empty)": ""}  # SQLite has no booleans
+_AS_DIGITS = {"true": "1", "false": "0"}  # SQLite has no booleans
 
 
 def numeric(variable: Variable, schema: Schema) -> Numeric:
@@ -51,25 +51,29 @@ def numeric(variable: Variable, schema: Schema) -> Numeric:
 
 def choice(variable: Variable, schema: Schema, results: Mapping[str, str], spell: Speller) -> str:
     """Give the result for a row's level of a category, or zero if it has none."""
-    at_gap, results = results.get(GAP, ZERO), {level: result for level, result in results.items() if level != GAP}
     source = variable.arguments[0] if isinstance(variable, AsCategory | Bins) else variable
-    if isinstance(source, Named) and (column := schema[source.name]).kind == "category":
-        found = [search(key, own) for key, own in _by_key(column, results, spell).items()]
-        return case([(_is_gap(column), at_gap)], f"COALESCE({', '.join(found)}, {ZERO})" if found else ZERO)
     if isinstance(variable, AsCategory) and schema[source.name].kind == "category":
-        return choice(source, schema, results | {GAP: at_gap}, spell)
+        return choice(source, schema, results, spell)
+    at_gap, results = results.get(GAP, ZERO), {level: result for level, result in results.items() if level != GAP}
+    if isinstance(variable, Named):
+        found = [search(key, own) for key, own in _by_key(schema[variable.name], results, spell).items()]
+        return case(
+            [(_is_gap(schema[variable.name]), at_gap)], f"COALESCE({', '.join(found)}, {ZERO})" if found else ZERO
+        )
     x = numeric(source, schema)
     if isinstance(variable, Bins):
         *below, above = (results.get(level, ZERO) for level in variable.levels)
         value = case(zip((f"{x.value} < {number(edge)}" for edge in variable.edges), below, strict=True), above)
     else:
-        listed = enumerate(variable.levels, variable.first) if isinstance(variable, DatePart) else ()
-        numbers = {level: float(k) for k, level in listed} | TRUTH if variable.levels else TRUTH
-        branches = [
-            (number(numbers[level] if level in numbers else float(level)), own) for level, own in results.items()
-        ]
+        branches = [(number(_number_behind(level, variable)), result) for level, result in results.items()]
         value = case(branches, ZERO, of=x.value) if branches else ZERO
     return guarded([x], value, at_gap)
+
+
+def _number_behind(level: str, variable: Variable) -> float:
+    if isinstance(variable, DatePart) and variable.levels:
+        return variable.first + variable.levels.index(level)
+    return TRUTH[level] if level in TRUTH else float(level)
 
 
 def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[str, dict[str, str]]:
@@ -82,10 +86,12 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
     for level, result in results.items():
         if (plain := tidy(level)) != level:
             as_written[level] = result
-        if level in _OTHER_KEYS and spell(other := _OTHER_KEYS[level]) in (level, other):
-            as_trimmed.setdefault(other, result)
-        if spell(plain) != level:
+        if result == ZERO or spell(plain) != level:
             continue
+        if level == spell(""):
+            as_trimmed[""] = result
+        if level in _AS_DIGITS and not column.typed and spell(_AS_DIGITS[level]) is None:
+            as_trimmed[_AS_DIGITS[level]] = result
         if re.fullmatch("-?[0-9]+", plain):
             as_whole[plain] = result
         elif plain.lower() != plain.upper() and spell(plain.lower()) == spell(plain.upper()) == level:
@@ -180,8 +186,8 @@ class _InSql(Walk[str]):
     def has_level(self, name: str, level: str) -> str:
         column = self.schema[name]
 
-        def spell(key: str) -> str:
-            return level if is_same_level(own := column.level(key), level, column) else own
+        def spell(key: str) -> str | None:
+            return level if is_same_level(column.level(key), level, column) else None
 
         return choice(Named(name), self.schema, {level: ONE}, spell)
 

@@ -32,7 +32,7 @@ def number(value: float) -> str:
     """An exponent makes it a float, where a database would otherwise take it for a decimal of limited precision."""
     if not math.isfinite(value):
         return "NULL"
-    written = repr(float(value))
+    written = repr(float(value) + 0.0).removesuffix(".0")
     written += "e0" * ("e" not in written)
     return f"({written})" if written[0] == "-" else written
 

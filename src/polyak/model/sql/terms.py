@@ -119,7 +119,11 @@ class _TermWriter:
                 level = levels.pop(at)
                 groups[level][JOINT.join(levels)] = result
             results = {level: self._cells(others, own) for level, own in groups.items()}
-        return choice(self._variable(name), self.schema, results, lambda key: part.level({name: key}, self.schema))
+
+        def spell(key: str) -> str | None:
+            return level if (level := part.level({name: key}, self.schema)) in part.places else None
+
+        return choice(self._variable(name), self.schema, results, spell)
 
     def _along(self, curves: Sequence[Pieces], table: np.ndarray) -> str:
         """On each piece the sum of the splines is one polynomial, whose coefficients may vary along the next curve."""
@@ -144,7 +148,7 @@ class _TermWriter:
             if isinstance(term, Words) or any(isinstance(factor, Hashed) for factor in term.factors):
                 needs = "split text into words" if isinstance(term, Words) else "hash levels as `hash_bits` does"
                 raise InputError(f"`to_sql` cannot write the term {term.label(encoding.written)}: SQL cannot {needs}")
-        if (size := encoding.width * max(1, outputs * (outputs - 1))) > _MOST_COEFFICIENTS:
+        if (size := int(self.model.theta.any(axis=0).sum()) * max(1, outputs * (outputs - 1))) > _MOST_COEFFICIENTS:
             widest = max(encoding.terms, key=lambda term: term.width).label(encoding.written)
             raise InputError(
                 f"`to_sql` would write {size:,} coefficients, and the limit is {_MOST_COEFFICIENTS:,}: the largest "
