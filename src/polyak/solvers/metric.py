@@ -34,7 +34,7 @@ def add_penalty(problem: Problem, matrix: np.ndarray) -> None:
 
 def _constant_floor(problem: Problem, diagonal: np.ndarray) -> np.ndarray:
     """A constant column has no curvature but a gradient of rounding error, which a faint ridge would magnify."""
-    sizes = np.r_[0, problem.design.centring.centre**2]
+    sizes = np.r_[0, problem.design.centring.centre**2][: diagonal.shape[1]]  # it may leave out wide categories
     return (diagonal == 0) * ~problem.penalty.exempt * _ROUNDING * diagonal[:, :1] * sizes
 
 
