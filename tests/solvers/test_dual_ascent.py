@@ -76,3 +76,18 @@ def test_softmax_on_text_reaches_scikit_learns_optimum_in_few_passes(C, intercep
         assert model.method == "dual coordinate ascent" and model.converged and model.passes < 80
         assert model.certified == (not intercept)
         assert reference.objective(Softmax(9), X, y, model.theta, l2, weights=weights) / best - 1 <= model.gap <= tol
+
+
+@pytest.mark.parametrize("classes", [2, 9])
+def test_raw_columns_with_no_ridge_beside_the_words_reach_the_optimum(classes):
+    (words, y), rng = documents(classes=classes), np.random.default_rng(1)
+    age = rng.normal(40, 10, len(y)) + 3 * (y % 2)
+    others = np.c_[age, age + rng.normal(size=len(y)), rng.normal(2e6, 5, len(y))]
+    options = {"loss": "softmax" if classes > 2 else "logistic", "l2": 1e-3, "exempt": [0, 1, 2]}
+    model = polyak.fit(sp.hstack([others, words], format="csr"), y, **options)
+    assert model.converged and model.plan[0].startswith("Dual")
+    whitened = np.linalg.qr(others - others.mean(axis=0))[0] * 1e5  # so large that the peer's ridge misses them
+    X = sp.hstack([whitened, words], format="csr")
+    peer = LogisticRegression(C=1e3 / len(y), solver="newton-cg", tol=1e-9, max_iter=1000).fit(X, y)
+    best = reference.objective(model.loss, X, y, np.c_[peer.intercept_, peer.coef_], 1e-3)
+    assert model.objective == pytest.approx(best, rel=2e-6)

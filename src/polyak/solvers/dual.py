@@ -1,6 +1,7 @@
 """Dual coordinate ascent, which needs few epochs where the rows overlap weakly, as text does."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from polyak.errors import InputError
 from polyak.objective.certificate import Plane, can_certify, lower_bound
 from polyak.objective.problem import Problem
 from polyak.solvers import costs
+from polyak.solvers.anchors import Anchors, can_anchor, with_centred_values
 from polyak.solvers.driver import Iterate, Solver, Stop, drive
 from polyak.solvers.monitor import Monitor, Solution
 
@@ -34,15 +36,14 @@ _CACHED_COLUMNS = 250_000  # beyond which one output's coefficients fall out of 
 
 def suits_dual(problem: Problem) -> bool:
     design = problem.design
-    plain = problem.penalty.is_ridge and problem.free[:, 1:].all()
-    return bool(plain and design.in_memory and design.width and not design.centring.moves)
+    return bool(design.in_memory and design.width and (_is_plain(problem) or can_anchor(problem)))
 
 
 def reach(problem: Problem) -> float:
     """How far a typical row moves its own margin for a unit change of its slope: mean Σⱼ xⱼ²/(n·l2ⱼ)."""
     few = problem.design.sample(_SAMPLE_ROWS)
     squares = few.moments(np.ones((1, few.size)))[0, 1, 1:]
-    return float(squares @ (1 / problem.penalty.l2[1:])) / max(few.size, 1) / problem.design.size
+    return float(squares @ _variances(problem)) / max(few.size, 1) / problem.design.size
 
 
 def outruns_lbfgs(problem: Problem) -> bool:
@@ -60,8 +61,12 @@ def outruns_lbfgs(problem: Problem) -> bool:
 
 def dual_ascent(problem: Problem, monitor: Monitor, start: np.ndarray | None, patience: float) -> Solution | None:
     """Return None if it ends too far from the optimum to be worth going on from. A start is of no use to it."""
-    solution = drive(_DualAscent(problem, monitor, patience))
-    solution.theta = np.ascontiguousarray(solution.theta)
+    if not (monitor.unlimited or _is_plain(problem)):  # anchors and centring take passes of their own
+        return None
+    centred, centring = with_centred_values(problem) if monitor.unlimited and can_anchor(problem) else (problem, None)
+    aside = monitor if centred is problem else replace(monitor, keeper=None)  # a resumed run has the other coordinates
+    solution = drive(_DualAscent(centred, aside, patience))
+    solution.theta = np.ascontiguousarray(centring.uncentred(solution.theta) if centring else solution.theta)
     return solution if solution.gap < 1 or monitor.remaining < 1 else None
 
 
@@ -80,7 +85,9 @@ class _DualAscent(Solver):
         shortest, undone = 1 / _intercept_curvatures(problem), reach(problem) * design.size / design.weight
         self.intercept_reach = (shortest + undone) * design.has_intercept
         steps = (_INTERCEPT_NEWTON_STEPS * shortest + _INTERCEPT_SHARE * undone) * design.has_intercept
-        self.state = _first_state(problem, steps)
+        self.anchors, column_steps = Anchors(problem, float(steps.min()) or undone), _variances(problem) / design.weight
+        column_steps[self.anchors.loose - 1] = self.anchors.steps
+        self.state = _first_state(problem, column_steps, steps)
         self.theta, self.intercept_steps = self.state.table[:, : problem.outputs].T, steps
 
     def iterates(self) -> Iterator[Iterate]:
@@ -94,27 +101,29 @@ class _DualAscent(Solver):
             monitor.goal.set_floor(seen[0])
             height, tilts = self._sums()
             penalty = np.vecdot(self.state.table, self.state.table) @ problem.penalty.l2 / 2
-            dual = float(height + tilts @ theta[:, 0] - penalty)  # if the intercepts are right
-            intercepts_gain = float(tilts**2 @ self.intercept_reach) * design.weight / 2
+            anchored, anchors_gain = self.anchors.terms(theta)
+            dual = float(height + tilts @ theta[:, 0] + anchored - penalty)  # if what has no ridge is right
+            unridged_gain = float(tilts**2 @ self.intercept_reach) * design.weight / 2 + anchors_gain / _INTERCEPT_SHARE
             rate = min(seen[-1] / max(seen[-2], 1e-300), 1.0) if len(seen) > 1 else 1.0
             forecast, allowance = seen[-1] * max(rate, 0.0) ** _AGE, monitor.goal.allowance(max(dual, 0.0))
             plane = self._plane(height, tilts) if certifies else None
             left = self.limit - design.reads.count
             hopeless = left <= 0 or (len(seen) > _FIRST_EPOCHS and _epochs_to(allowance, seen) > 2 * left)
-            is_last = forecast + intercepts_gain <= allowance or hopeless or monitor.remaining < 2
+            is_last = forecast + unridged_gain <= allowance or hopeless or monitor.remaining < 2
             if monitor.goal.rough or not (is_last and monitor.remaining >= 1):
                 gap = forecast if monitor.goal.rough else seen[-1]
-                yield Iterate(theta, dual + gap, gap + intercepts_gain, allowance)
+                yield Iterate(theta, dual + gap, gap + unridged_gain, allowance)
             else:
                 objective = problem.evaluate(theta, gradient=False).value
                 proved = objective - lower_bound(problem, plane, last_plane, objective) if plane else np.inf
                 yield Iterate(
-                    theta, objective, objective - dual + intercepts_gain, monitor.goal.allowance(objective), proved
+                    theta, objective, objective - dual + unridged_gain, monitor.goal.allowance(objective), proved
                 )
             if hopeless:
                 return
             last_plane = plane
             theta[:, 0] -= self.intercept_steps * tilts * design.weight  # centre their ridge on where they now are
+            self.anchors.follow(theta)
 
     def _epoch(self, negligible: float) -> float:
         """Visit every row, and return the gap that they showed."""
@@ -144,10 +153,20 @@ class _DualAscent(Solver):
         return Plane(height, slopes)
 
 
-def _first_state(problem: Problem, intercept_steps: np.ndarray) -> DualState | SoftmaxDualState:
+def _is_plain(problem: Problem) -> bool:
+    return bool(problem.penalty.is_ridge and problem.free[:, 1:].all() and not problem.design.centring.moves)
+
+
+def _variances(problem: Problem) -> np.ndarray:
+    """Return 1/l2 for each column, and 0 for one that is held or has no ridge."""
+    l2 = problem.penalty.l2[1:]
+    return np.divide(1, l2, out=np.zeros(len(l2)), where=(l2 > 0) & problem.free[0, 1:])
+
+
+def _first_state(problem: Problem, steps: np.ndarray, intercept_steps: np.ndarray) -> DualState | SoftmaxDualState:
     """All slopes are zero, and so all coefficients."""
-    design, l2, outputs = problem.design, problem.penalty.l2[1:], problem.outputs
-    steps, records = frozen(1 / (design.weight * (l2[:1] if l2.min() == l2.max() else l2))), np.zeros((design.size, 2))
+    design, outputs = problem.design, problem.outputs
+    steps, records = frozen(steps[:1] if steps.min() == steps.max() else steps), np.zeros((design.size, 2))
     records[:, SIZE] = np.nan
     if outputs == 1:
         return DualState(problem.start().reshape(-1, 1), np.zeros((design.size, 1)), records, steps, intercept_steps)

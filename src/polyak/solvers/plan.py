@@ -15,6 +15,7 @@ from polyak.io.block import ABSENT, Block
 from polyak.objective.certificate import can_certify
 from polyak.objective.problem import Problem
 from polyak.solvers import costs
+from polyak.solvers.anchors import loose_parameters
 from polyak.solvers.descent import Descent
 from polyak.solvers.diagonal import DiagonalModel
 from polyak.solvers.direct import is_tiny, solve_directly
@@ -103,7 +104,8 @@ def plan(problem: Problem, monitor: Monitor, cold: bool) -> Iterator[Stage]:
         yield Stage(partial(solve_in_row_space, thorough_newton), "there are few rows and many columns")
     if not monitor.resumed and _prefers_dual(problem) and _interior_cost(problem, monitor) > SMOOTHING_PASSES:
         patience = _DUAL_PATIENCE if problem.loss.kinked else min(_DUAL_PATIENCE, _sure_cost(problem))
-        yield Stage(partial(dual_ascent, patience=patience), "the rows barely interact under this ridge")
+        doubtful = len(loose_parameters(problem)) > 0 and not monitor.goal.rough  # nothing bounds what they may gain
+        yield Stage(partial(dual_ascent, patience=patience), "the rows barely interact under this ridge", doubtful)
     yield from _general_stages(problem, monitor)
 
 
