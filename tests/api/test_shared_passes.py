@@ -33,7 +33,7 @@ def test_a_rare_column_is_told_from_a_dependent_one(copied, gram_rows):
     X[:, -1] = X[:, 0] - X[:, 1]
     if not copied:
         X[[17, 9001], -1] += 1
-    model = polyak.fit(X, X[:, 2] + rng.normal(size=len(X)), inference=None)
+    model = polyak.fit(X, X[:, 2] + rng.logistic(size=len(X)) > 0, inference=None, tol=0.01)
     assert model.aliased.tolist() == [259] * copied
     assert (sum(gram_rows) < len(X)) != copied
 

@@ -73,7 +73,9 @@ def test_the_sampler_scores_rows_by_both_estimates_of_leverage():
     X, block, problem, theta = example("dense", Squared())
     precision, probe = np.random.default_rng(0).random((2, 38)) / 100
     U = np.c_[np.ones(len(X)), X - problem.design.centring.centre]
-    chances = np.minimum(1, block.weights * (U**2 @ precision + (U @ probe) ** 2) * 19 / 38 / 2)
+    chances = np.minimum(
+        1, (block.weights + block.weights.mean() / 10) * (U**2 @ precision + (U @ probe) ** 2) * 19 / 38 / 2
+    )
     sampler = LeverageSampler(1, precision, 19, 10**6, 0.0, 0, True, probe)
     (drawn,) = problem.evaluate(theta, sampler).collected
     assert len(drawn.picks)

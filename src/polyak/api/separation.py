@@ -31,7 +31,7 @@ _CERTAIN = 1e-7  # a share of the typical loss, under which Newton's step may no
 _NULL = 1e9  # a condition number that only an exact dependency reaches, once the rank has been found
 _DUST = 1e-6  # what rounding leaves in a null vector of a Gram matrix, and in the margins that it does not move
 _PASSES = 5  # four to find the directions and their rows, and one for the prior
-_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN, _SAMPLE_COST = 1000, 10, 0.02  # a sample is tried if it costs this share of a pass
+_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN, _SAMPLE_COST = 1000, 10, 0.08  # a sample is tried if it costs this share of a pass
 _NEWTON_STEPS, _CLOSE = 200, 1e-12  # some ten steps bring the log-posterior this close to its mode
 
 

@@ -18,7 +18,7 @@ from polyak.objective.design import Design
 
 _ALL_EXACT = 100_000  # rows × parameters below which a search for high leverage costs more than it saves
 _MOSTLY_HIGH = 50  # with fewer rows for each column, that search would find most of them
-_SINGLE_PRODUCTS, _SINGLE_COLUMNS = 2e9, 30  # from here on, float32 is worth the risk of a second try
+_SINGLE_PRODUCTS, _SINGLE_COLUMNS = 2e8, 40  # from here on, float32 is worth the risk of a second try
 _SAMPLE_ROWS = 50_000  # which give a standard error to about 1%
 _SAMPLE_SUPPORT = 200  # rows of the sample that must bear on a coefficient to give its standard error to 5%
 _USUAL_ROWS = 15  # their median is a column's usual value, if it has one

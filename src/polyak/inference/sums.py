@@ -18,7 +18,8 @@ from polyak.objective.rows import DesignRows, loss_terms
 
 TINY = 1e-300  # stands in for a divisor of zero
 _CACHED_VALUES = 1 << 20  # rows are read several times over, so take them in pieces that stay in the cache
-_ROW_OVERHEAD = 8  # values of scratch space for each row
+_ROW_SCRATCH = 40  # values for each row, counted more than once as they should stay in a nearer cache
+_ROWS_A_COLUMN = 8  # in a piece of dense rows, to repay the matrices that it fills
 
 
 class Scores(NamedTuple):
@@ -145,8 +146,8 @@ class Scorer:
 def pieces(rows: DesignRows, length: int = 0) -> list[DesignRows]:
     """Cut rows into at least one piece. By default each is long enough to repay the matrices that it fills."""
     block = rows.block
-    values = max(_CACHED_VALUES, _ROW_OVERHEAD * (block.rows.shape[1] + 1) ** 2)
-    length = length or values // (_ROW_OVERHEAD + block.rows.stored // max(block.size, 1))
+    values = max(_CACHED_VALUES, _ROWS_A_COLUMN * (block.rows.shape[1] + 1) ** 2)
+    length = length or values // (_ROW_SCRATCH + block.rows.stored // max(block.size, 1))
     if rows.size <= length:
         return [rows]
     if rows.subset is not None:

@@ -19,6 +19,7 @@ from polyak.objective.rows import DesignRows
 
 _WORTH_THREADS = 300_000  # nanoseconds of work that repay waking the threads
 _CLASSES_A_ROW = 4  # most rows are in doubt between two or three classes, and tell little about the others
+_LATENT_CURVATURE = 0.1  # the share of the mean that each row is credited with, as a step may bring it into play
 _SHORTFALL = 1.2  # how far under its size a sample may fall before its chances are raised
 
 
@@ -143,7 +144,9 @@ class LeverageSampler:
     def digest(self, rows: DesignRows, found: RowCurvatures) -> list[DesignRows]:
         chances = found.sizes
         chances += self.precision[0]
-        chances *= found.curvatures.sum(axis=0) if self.outputs > 1 else found.curvatures[0]
+        curvatures = found.curvatures.sum(axis=0) if self.outputs > 1 else found.curvatures[0]
+        curvatures += _LATENT_CURVATURE * curvatures.sum() / max(len(curvatures), 1)
+        chances *= curvatures
         chances *= self.size / len(self.precision) / (1 if self.probe is None else 2)
         np.minimum(chances, 1, out=chances)
         # The diagonal is an old one. If the curvature has since fallen, make up the numbers.

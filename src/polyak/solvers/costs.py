@@ -17,10 +17,12 @@ _CLASSES_A_SAMPLE = 10  # with more, the sample grows in proportion, as each cla
 _ROW_SPACE_CLASSES = 6  # beyond which the cost of softmax in the row space grows only linearly
 
 # A Hessian from m rows shrinks the gap by about d/m a pass. Its sample has at least the first number of rows for each
-# column, and more while that costs under a quarter of a pass, up to the second.
+# column, and more while that costs under a share of a pass, up to the second.
 _FEWEST_ROWS_A_COLUMN, _MOST_ROWS_A_COLUMN = 10, 500
 _SPARE_ROWS = 5000
-_EXACT_PASSES = 11  # that an exact Hessian may cost, as it solves least squares in one step
+_SAMPLE_PASSES, _EXACT_PASSES = 0.25, 11  # that share, and what it is worth to solve least squares in one step
+# Dense rows can afford more: a large pass over them waits on memory, and wide ones are multiplied in float32.
+_DENSE_SAMPLE_PASSES, _DENSE_EXACT_PASSES = 1.25, 40
 
 
 def one_pass(problem: Problem) -> float:
@@ -73,20 +75,23 @@ class Rebuild(NamedTuple):
     factorising: float
     a_pass: float
     first_rows: int  # the sample that balances its cost against the passes that it saves
-    rows: int  # the sample to start with
+    rows: int  # the sample to start with, if the passes are not limited
 
     @classmethod
     def of(cls, problem: Problem, by_output: bool) -> "Rebuild":
         design, (count, size), a_pass = problem.design, problem.free.shape, one_pass(problem)
         per_row = gram_per_row(problem) * (min(count, _CLASSES_A_ROW) if by_output else count * (count + 1) / 2)
-        affordable = (a_pass / 4 + 3 * CALL) / per_row
         columns = size * max(count / _CLASSES_A_SAMPLE, 1) if by_output else size
-        rows = int(max(_FEWEST_ROWS_A_COLUMN * columns, min(affordable, _MOST_ROWS_A_COLUMN * columns + _SPARE_ROWS)))
-        exact = problem.loss.quadratic and design.in_memory and design.size * per_row < _EXACT_PASSES * a_pass
+
+        def sample(passes: float) -> int:
+            rows = min((passes * a_pass + 3 * CALL) / per_row, _MOST_ROWS_A_COLUMN * columns + _SPARE_ROWS)
+            return min(int(max(_FEWEST_ROWS_A_COLUMN * columns, rows)), design.size)
+
+        is_dense = count == 1 and design.in_memory and isinstance(design.storage, Dense)
+        sampled, exact = (_DENSE_SAMPLE_PASSES, _DENSE_EXACT_PASSES) if is_dense else (_SAMPLE_PASSES, _EXACT_PASSES)
+        is_exact = problem.loss.quadratic and design.in_memory and design.size * per_row < exact * a_pass
         factorising = count * cholesky(size) if by_output else cholesky(count * size)
-        return cls(
-            per_row, factorising, a_pass, min(rows, design.size), design.size if exact else min(rows, design.size)
-        )
+        return cls(per_row, factorising, a_pass, sample(_SAMPLE_PASSES), design.size if is_exact else sample(sampled))
 
     def passes(self, rows: int | None = None) -> float:
         return ((rows or self.rows) * self.per_row + self.factorising) / self.a_pass
