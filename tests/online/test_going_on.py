@@ -167,12 +167,12 @@ def curved(rows, users, seed):
     return frame.assign(user="u" + frame.user.astype(str), y=truth + rng.normal(size=rows) / 2), truth
 
 
-@pytest.mark.parametrize("users", [400])
+@pytest.mark.parametrize("users", [10, 400])
 @pytest.mark.parametrize("formula", ["y ~ s(x) + log(w) + re(user)", "y ~ poly(x, 4) + log(w) | user"])
 def test_a_stream_goes_on_from_curves_and_from_shrunk_or_absorbed_levels(formula, users, tmp_path):
     (old, _), (new, _), (test, truth) = curved(1500, users - 2, 0), curved(3000, users, 1), curved(500, users, 2)
     polyak.fit(old, formula=formula).save(tmp_path / "monday")
-    learner = polyak.Online(start=tmp_path / "monday").update(new[:1500])
+    learner = polyak.Online(start=tmp_path / "monday", formula=None if "|" in formula else formula).update(new[:1500])
     learner.model.save(tmp_path / "tuesday")
     learner = polyak.Online(start=tmp_path / "tuesday").update(new[1500:-20])
     for row in new[-20:].to_dict("records"):

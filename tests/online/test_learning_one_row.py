@@ -93,6 +93,12 @@ def test_a_learner_predicts_before_its_first_update():
     assert polyak.Online("logistic").predict(table(0)).tolist() == [0.5] * ROWS
 
 
+def test_a_key_that_the_formula_may_misspell_is_pointed_out():
+    with pytest.warns(polyak.UnusualValueWarning, match="no key 'prce'"):
+        learner = polyak.Online("squared", formula="y ~ prce").update_one({"price": 1, "y": 2})
+    assert "'prce'" in learner.model.notes[0]
+
+
 def test_a_stream_of_a_matrix_takes_rows_of_numbers():
     X = np.random.default_rng(0).normal(size=(20, 2))
     learner = polyak.Online("squared")

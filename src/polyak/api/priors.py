@@ -158,7 +158,8 @@ def describe_priors(model: Fitted, problem: Problem) -> None:
         zip(model.encoding.priors, terms, [*precisions, *penalty.ridges], strict=True)
     ):
         p = float(model.errors.block_p[k]) if model.errors else np.nan
-        model.shrinkage[prior.label] = {"df": term.df, "sd": float(np.sqrt(term.noise / precision)), "p": p}
+        sd, strength = float(np.sqrt(term.noise / precision)), float(getattr(term, "strength", precision))
+        model.shrinkage[prior.label] = {"df": term.df, "sd": sd, "p": p, "strength": strength}
 
 
 def _typical_curvature(problem: Problem) -> float:

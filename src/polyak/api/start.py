@@ -66,6 +66,8 @@ def _from_model(start: Fitted, encoding: Encoding, classes: np.ndarray | None, p
         else encoding.width != start.encoding.width
     ):
         raise InputError("`start` has other columns than this fit")
+    if problem.loss.log_link and not start.loss.log_link:  # its margins are on another scale, and could overflow
+        return np.zeros(problem.free.shape)
     # Whatever is new takes its values from a last column of zeros.
     return _for_classes(start, classes, problem.outputs)[:, np.r_[0, np.where(places < 0, -1, places + 1)]]
 

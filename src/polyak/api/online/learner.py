@@ -138,10 +138,14 @@ class Online:
     ) -> Self:
         """Learn from a dict of raw values, as `update` would and with no frame. The others may be names of its keys."""
         if (one := self._one or self._one_row(row)) is None:
-            own = (
-                value if value is None or isinstance(value, str) else [value] for value in (weight, offset, exposure)
+            given, keys = (
+                {"y": y, "weights": weight, "offset": offset, "exposure": exposure},
+                getattr(row, "keys", tuple)(),
             )
-            return self.update([row], [y], **dict(zip(("weights", "offset", "exposure"), own, strict=True)))
+            is_value = {
+                role: not (own is None or (isinstance(own, str) and own in keys)) for role, own in given.items()
+            }
+            return self.update([row], **{role: [own] if is_value[role] else own for role, own in given.items()})
         one.learn(row, y, weight, offset, exposure)
         return self
 

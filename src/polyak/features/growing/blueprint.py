@@ -12,6 +12,7 @@ from polyak.features.columns import Column, Schema
 from polyak.features.dataset import Roles
 from polyak.features.factors import Hashed, OneHot, crossed
 from polyak.features.formula.algebra import Cross, Formula
+from polyak.features.formula.categories import Groups
 from polyak.features.formula.parse import parse
 from polyak.features.formula.poly import Poly
 from polyak.features.formula.variables import TermFunction, Variable, derived_schema, quoted
@@ -125,7 +126,7 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
         keys = set(map(key_of_term, present))
         for call in (own for cross in self.crosses if key_of_cross(cross) not in keys for own in cross):
             if call.has_prior:
-                plain = " + ".join(argument.label for argument in call.arguments)
+                plain = (":" if isinstance(call, Groups) else " + ").join(argument.label for argument in call.arguments)
                 raise InputError(
                     f"a stream cannot choose how far to shrink {call.label}: write {plain}, or pass as `start` a fit "
                     "that has that term"
@@ -167,8 +168,11 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
 
 
 def key_of_cross(cross: Cross) -> Key:
-    """A key names the columns and calls that are crossed, so it is the same for a formula's term and a model's."""
-    return tuple(sorted(variable.name for variable in cross))
+    """A key names the columns and calls that are crossed, so it is the same for a formula's term and a model's.
+
+    A category has one key whether or not it is shrunk.
+    """
+    return tuple(sorted(own.name for each in cross for own in (each.arguments if isinstance(each, Groups) else [each])))
 
 
 def key_of_term(term: Term) -> Key:

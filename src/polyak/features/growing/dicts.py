@@ -1,10 +1,11 @@
 """One row at a time, as a mapping, in the columns of a growing encoder. It needs no frame."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from polyak.errors import InputError
+from polyak.errors import InputError, UnusualValueWarning
 from polyak.features.columns import Cells, key_of
 from polyak.features.encoding import storage_order
 from polyak.features.growing.blueprint import Blueprint
@@ -18,6 +19,7 @@ from polyak.features.tallies import MOST_LEVELS
 from polyak.features.terms import Factor, GapFlag
 from polyak.features.text.term import Words
 from polyak.features.text.tokens import tokenise_one
+from polyak.io.reading import listing
 
 Entries = tuple[list[int], list[float]]
 
@@ -116,6 +118,10 @@ class DictRows:
         before = self._blueprint
         if odd := [key for key in row if not isinstance(key, str)]:
             raise InputError(f"the keys of a row must be the names of columns, but one is {odd[0]!r:.60}")
+        if not self.encoder.is_begun and (absent := [name for name in before.parsed.columns if name not in row]):
+            warnings.warn(
+                f"the first row has no key {listing(absent)}, so that counts as a gap", UnusualValueWarning, 5
+            )
         indexes = (name for name in row if is_named_index(name) and name not in before.stated)
         blueprint = before.meeting(row, [*played, *indexes], True)
         is_untyped = all(isinstance(value, str | None) for name, value in row.items() if name not in played)
