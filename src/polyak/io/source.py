@@ -9,13 +9,14 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from polyak.engine.threads import in_parallel, thread_count
+from polyak.engine.threads import in_parallel, thread_count, use_threads
 from polyak.io.block import Block
 
 T = TypeVar("T")
 
 # Stored values in a block: enough to repay waking a thread, and few enough that Ctrl-C is heard between blocks.
 _SMALLEST_BLOCK, _LARGEST_BLOCK = 150_000, 16_000_000
+_TOTALS_BYTES = 100 << 20  # for the threads' own totals, so that memory does not grow with the cores
 _FEW = 1000  # random numbers that are kept, as seeding a generator is a noticeable part of a small fit
 _ROW_WORK = 8  # what a row costs besides its values
 _SHUFFLED_VALUES = 1_000_000  # gathered at once, which hides the cost of a call and takes little memory
@@ -60,7 +61,8 @@ class Source(ABC):
 
     def accumulate(self, new: Callable[[], T], add: Callable[[T, Block], Any], combine: Callable[[T, T], T]) -> T:
         """One pass for a total that is too large to make afresh for each block. Each thread adds to one of its own."""
-        totals: dict[int, T] = {}
+        totals = {0: new()}
+        threads = min(thread_count(), max(2, _TOTALS_BYTES // max(getattr(totals[0], "nbytes", 0), 1)))
 
         def add_next(numbered: tuple[int, Block]) -> None:
             thread = numbered[0] % threads  # `in_parallel` finishes each round of blocks before it starts the next
@@ -68,8 +70,8 @@ class Source(ABC):
                 totals[thread] = new()
             add(totals[thread], numbered[1])
 
-        threads = thread_count()
-        deque(in_parallel(add_next, enumerate(self.blocks())), 0)
+        with use_threads(threads):
+            deque(in_parallel(add_next, enumerate(self.blocks())), 0)
         return functools.reduce(combine, (totals[thread] for thread in sorted(totals)))
 
     def sample(self, size: int, seed: int) -> Block:

@@ -26,6 +26,7 @@ class LevelSolution(NamedTuple):
     values: np.ndarray  # [level, column]
     energies: np.ndarray  # [column, column]: bᵀW⁻¹b, less the energy of the error
     errors: np.ndarray  # an estimate of that energy, for each column
+    rest: np.ndarray  # the values but for the largest category's, which are all that a later start needs
 
 
 class LevelSystem:
@@ -58,7 +59,7 @@ class LevelSystem:
         """Stop when each error is this share of its column's energy, or of what that leaves of its total if known."""
         count = right.shape[1]
         right, values = padded(right), new_table(len(right), in_quads(count))
-        own, rest = values[self.largest], self._rest(values if start is None else padded(start))
+        own, rest = values[self.largest], self._rest(values) if start is None else start.copy()
         add_scaled(right[self.largest], np.ones(own.shape[1]), own, self.inverse)
         energies, errors = own.T @ right[self.largest], np.zeros(count)
         if len(rest):
@@ -73,7 +74,7 @@ class LevelSystem:
             errors = self._refine(own, rest, residual, known[:count], tolerance, totals)
             values[: self.largest.start], values[self.largest.stop :] = np.split(rest, [self.largest.start])
             energies = captured()
-        return LevelSolution(values[:, :count], (energies + energies.T)[:count, :count] / 2, errors)
+        return LevelSolution(values[:, :count], (energies + energies.T)[:count, :count] / 2, errors, rest)
 
     def _refine(
         self,

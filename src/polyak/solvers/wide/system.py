@@ -50,6 +50,10 @@ class _Moments:
     def hessian(self) -> np.ndarray:
         return self.narrow[:, :-1]
 
+    @property
+    def nbytes(self) -> int:
+        return self.table.nbytes
+
     def merge(self, other: "_Moments") -> "_Moments":
         for name in vars(self):
             vars(self)[name] += vars(other)[name]
@@ -174,11 +178,11 @@ class WideSystem:
         if self.problem.loss.quadratic:  # its step is judged by the objective that it leaves
             totals[size] = 2 * self.point.value * self.problem.design.weight
         self._solved = self.levels.solve(right, tolerances, self._start, totals)
-        self._start, self._tolerance = self._solved.values, (tolerance, for_step)
+        self._start, self._tolerance = self._solved.rest, (tolerance, for_step)
 
     def newton_step(self, free: np.ndarray | None = None) -> NewtonStep:
         """Minimise the model as far as the last `eliminate` allows, moving only these of the narrow parameters."""
-        size, weight, (values, energies, errors) = self.layout.narrow, self.problem.design.weight, self._solution
+        size, weight, (values, energies, errors, _) = self.layout.narrow, self.problem.design.weight, self._solution
         gradient = self.point.gradient[0, :size] - energies[:size, size] / weight
         factor = self.factor(self.free if free is None else free)
         narrow = -factor.solve(gradient)
