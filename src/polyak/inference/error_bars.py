@@ -15,6 +15,7 @@ KINDS = ("robust", "hc0", "classical", "cluster", "random_scaling")
 LEAST_DF = 0.01  # fewer mean that part of an estimate rests on one row or cluster, which leaves no residual
 _CANCELLED = 1e-6  # a sum that is this small beside its terms counts as zero
 NORMAL_DF = 1e12  # SciPy's t takes no infinite df
+_MATRICES = "root", "null", "bread", "scarcity"
 _no_matrix = partial(np.empty, (0, 0))
 
 Product = Callable[[np.ndarray], np.ndarray]  # of some contrasts with a matrix that has a row for each parameter
@@ -136,8 +137,17 @@ class ErrorBars:
         return root @ root.T
 
     def to_state(self) -> dict[str, Any]:
-        """Return the fields as JSON values and NumPy arrays."""
-        return {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        """Return the fields as JSON values and NumPy arrays. The matrices lose their zeros for absorbed levels."""
+        state = {entry.name: getattr(self, entry.name) for entry in fields(self)}
+        return state | {name: state[name][: self._unabsorbed] for name in _MATRICES}
+
+    def padded(self) -> "ErrorBars":
+        """Give the matrices a row of zeros for each last parameter that they lack. Unwritten pages cost no memory."""
+        for name in _MATRICES:
+            if 0 < len(matrix := getattr(self, name)) < self.stderr.size:
+                setattr(self, name, np.zeros((self.stderr.size, matrix.shape[1])))
+                getattr(self, name)[: len(matrix)] = matrix
+        return self
 
     @classmethod
     def from_state(cls, state: Any) -> "ErrorBars":
@@ -146,10 +156,15 @@ class ErrorBars:
         bars = cls(**state)
         if not bars._is_sound():
             raise InputError("the saved error bars are damaged")
-        return bars
+        return bars.padded()
+
+    @property
+    def _unabsorbed(self) -> int:
+        """Absorbed levels come last. The intercept before them all may have their cause."""
+        return int(self.causes.size - np.count_nonzero(self.causes.ravel()[1:] == Cause.ABSORBED))
 
     def _is_sound(self) -> bool:
-        matrices = self.root, self.null, self.bread, self.scarcity
+        matrices = [getattr(self, name) for name in _MATRICES]
         return bool(
             self.kind in KINDS
             and isinstance(self.description, str)
@@ -157,7 +172,7 @@ class ErrorBars:
             and all(array.dtype == np.float64 and array.ndim == 2 for array in (self.stderr, self.df, *matrices))
             and self.causes.dtype == np.uint8
             and self.stderr.shape == self.df.shape == self.causes.shape
-            and all(len(matrix) in (0, self.stderr.size) and np.isfinite(matrix).all() for matrix in matrices)
+            and all(len(matrix) in (0, self._unabsorbed) and np.isfinite(matrix).all() for matrix in matrices)
             and (self.kind == "random_scaling") == (not len(self.root))
             and len(self.bread) == len(self.scarcity)
             and (self.causes <= max(Cause)).all()

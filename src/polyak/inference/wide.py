@@ -75,16 +75,9 @@ def wide_error_bars(
 
 def with_levels(bars: ErrorBars, causes: np.ndarray) -> ErrorBars:
     """Lay out the error bars of the narrow parameters like the whole theta, with this cause for each level."""
-
-    def extended(matrix: np.ndarray) -> np.ndarray:
-        whole = np.zeros((len(matrix) and len(matrix) + len(causes), matrix.shape[1]))  # unwritten pages cost nothing
-        whole[: len(matrix)] = matrix
-        return whole
-
-    matrices = {name: extended(getattr(bars, name)) for name in ("root", "null", "bread", "scarcity")}
     vectors = {"stderr": np.full(len(causes), np.nan), "df": np.full(len(causes), np.inf), "causes": causes}
     vectors = {name: np.r_[getattr(bars, name)[0], added][None] for name, added in vectors.items()}
-    return replace(bars, **matrices, **vectors)  # type: ignore[arg-type]
+    return replace(bars, **vectors).padded()  # type: ignore[arg-type]
 
 
 def _with_noise(sums: Sums, noise: Noise, estimate: Estimate) -> Sums:
