@@ -33,7 +33,7 @@ class RowEncoder:
         unseen: Callable[[int, Factor, str], None] = lambda *_: None,
         unusual: Callable[[str, float], None] = lambda *_: None,
     ) -> None:
-        """`columns` lists each term's columns, if they are not the encoding's own.
+        """`columns` lists each term's columns, if they are not the encoding's own. A negative one is left out.
 
         `unseen` is told of a level that has no column, with the place of its term and its factor, and may add it.
         `unusual` is told of a number that is missing or far outside the fit's range.
@@ -104,12 +104,14 @@ class RowEncoder:
                     continue
                 if len(spelt) < MOST_SPELLINGS and factor.levels[place] in (GAP, tidy(key or GAP)):
                     spelt[key] = place  # which no later level can change
-            columns.append(own[place])
-            values.append(1.0)
+            if (column := own[place]) >= 0:
+                columns.append(column)
+                values.append(1.0)
         for k, term, own in self._products:
             for place, value in self._product(k, term, cells):
-                columns.append(own[place])
-                values.append(value)
+                if (column := own[place]) >= 0:
+                    columns.append(column)
+                    values.append(value)
         return columns, values
 
     def place(self, k: int, factor: Factor, cells: Cells) -> int | None:

@@ -86,8 +86,8 @@ class Labels:
         for label in map(_label, _distinct(values)):
             if label in known:
                 continue
-            if isinstance(label, str) and (tidied := _tidy(label)) in known:  # as a fit read it
-                respelt[label] = float(known.index(tidied))
+            if isinstance(label, str) and (place := _place_as_read(label, known)) is not None:
+                respelt[label] = float(place)
                 continue
             if None not in known:
                 raise InputError(f"y has the label {label!r}, but the classes are {sorted(known)[:10]}")
@@ -103,10 +103,12 @@ def _distinct(values: list[Any]) -> Iterable[Any]:
     return dict.fromkeys(values) if all(isinstance(value, Hashable) for value in values[:1]) else values
 
 
-def _tidy(label: str) -> str:
+def _place_as_read(text: str, known: list[Any]) -> int | None:
+    """Find the label that a fit would have read this text as, as it reads " yes" as "yes" and "1.0" as 1."""
     from polyak.features.levels import tidy
 
-    return tidy(label)
+    spellings = [label if label is None or isinstance(label, str) else str(label).lower() for label in known]
+    return spellings.index(tidy(text)) if tidy(text) in spellings else None
 
 
 def _label(value: Any) -> Any:

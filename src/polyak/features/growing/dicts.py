@@ -1,5 +1,6 @@
 """One row at a time, as a mapping, in the columns of a growing encoder. It needs no frame."""
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -9,7 +10,7 @@ from polyak.errors import InputError, UnusualValueWarning
 from polyak.features.columns import Cells, key_of
 from polyak.features.encoding import storage_order
 from polyak.features.growing.blueprint import Blueprint
-from polyak.features.growing.encoder import HELD, LARGEST, GrowingEncoder
+from polyak.features.growing.encoder import LARGEST, GrowingEncoder
 from polyak.features.growing.kinds import column_for
 from polyak.features.growing.terms import most_words, with_terms
 from polyak.features.identifiers import is_named_index
@@ -29,18 +30,17 @@ class DictRows:
 
     def __init__(self, encoder: GrowingEncoder) -> None:
         self.encoder = encoder
-        self._misses = 0  # how many levels and gaps with no column have been met in predicting
+        self._misses = 0  # how many gaps, and levels with no column, have been met
         self._renew()
 
     def entries(self, row: Row) -> Entries:
         """Encode a row, and change nothing that was learnt. What has no column yet has no effect."""
         if self._encoding is not self.encoder.encoding:
             self._renew()
-        cells = filled = self._reader.read(row)
         misses = self._misses
-        for name, number in self._floating:
-            if cells[name] != cells[name]:
-                filled, self._misses = filled | {name: number.stand_in}, self._misses + 1
+        cells = filled = self._reader.read(row)
+        if misses != self._misses:
+            filled = cells | {name: number.stand_in for name, number in self._floating if math.isnan(cells[name])}
         entries = self._stored(filled, *self._reader.entries(filled))
         self._latest = row, dict(row), cells, entries if misses == self._misses and not self._texts else None
         return entries
@@ -94,7 +94,7 @@ class DictRows:
     def _renew(self) -> None:
         encoder = self.encoder
         self._encoding, self._blueprint = encoding, blueprint = encoder.encoding, encoder.blueprint
-        self._reader = RowEncoder(encoding, encoder.columns, self._count_miss)
+        self._reader = RowEncoder(encoding, encoder.columns, self._count_miss, self._count_miss)
         self._grower = RowEncoder(encoding, encoder.columns, self._add_level)
         # The row that was last predicted is usually the next to be learnt: itself, a copy, its cells and its entries.
         self._latest: tuple[Row | None, Row, Cells, Entries | None] = None, {}, {}, None
@@ -169,7 +169,5 @@ class DictRows:
                 columns.append(column)
                 values.append(-1.0)
             else:
-                columns[columns.index(column)] = HELD
-        while HELD in columns:
-            del values[k := columns.index(HELD)], columns[k]
+                del values[k := columns.index(column)], columns[k]
         return columns, values
