@@ -32,7 +32,8 @@ def distances(model, frame):
         served.in_duckdb(expression, frame),
         served.in_sqlite(expression, frame),
     ]
-    return [np.nan_to_num(abs(own - expected) / np.maximum(abs(expected), 1), nan=np.inf).max() for own in found]
+    errors = [np.where(own == expected, 0, abs(own - expected) / np.maximum(abs(expected), 1)) for own in found]
+    return [np.nan_to_num(own, nan=np.inf).max() for own in errors]  # a mean that overflows must do so on every route
 
 
 def fitted():
