@@ -17,6 +17,8 @@ from polyak.api.penalties import Columns, stated_penalty
 from polyak.api.sample import Spread
 from polyak.api.search import CrossValidation, Family, has_mixed_units
 from polyak.api.solving import new_monitor, with_huber_scale
+from polyak.api.task import Task
+from polyak.engine.loss import VALUE
 from polyak.errors import InputError
 from polyak.features.narrowing import whole_of
 from polyak.model.model import Model
@@ -24,6 +26,7 @@ from polyak.solvers.compress import compressed
 from polyak.solvers.sequence import solve_sequence
 
 _RATIOS = {"l1": (1e-4, 1e-2), "l2": (3e-8, 1e-5)}  # by default; with more columns than rows, weaker ones only overfit
+_FOLDS = 5
 _LOOSEST_FOLD = 1e-4  # a tolerance, beyond which the held-out losses of neighbouring strengths would be confused
 _FALLING = 1e-4  # the share of the held-out loss that the last strength must save, to show that more would help
 
@@ -36,7 +39,7 @@ class Path:
     strengths: np.ndarray
     models: list[Model]
     cv_loss: np.ndarray | None = None  # mean held-out loss
-    cv_error: np.ndarray | None = None  # its standard error over the folds
+    cv_error: np.ndarray | None = None  # its standard error over the folds, or over the validation rows
     still_falling: bool = False  # whether the held-out loss was, at the weakest of the strengths that polyak chose
 
     @property
@@ -78,7 +81,7 @@ def path(
     penalty: str = "l1",
     strengths: int | Sequence[float] | np.ndarray = 100,
     ratio: float | None = None,
-    folds: int | None = 5,
+    folds: int | None = _FOLDS,
     standardize: bool | None = None,
     **options: Any,
 ) -> Path:
@@ -87,7 +90,7 @@ def path(
     penalty: "l1" or "l2", the one that varies. The other may be given, for an elastic net.
     strengths: the values themselves, or how many to space evenly in logarithm from the strongest that matters.
     ratio: the weakest of those over the strongest. For l1 it is 1e-4, or 1e-2 with more columns than rows.
-    folds: for cross-validation, or None for none.
+    folds: for cross-validation, or None for none. With `validation`, the loss is that of its rows instead.
     standardize: multiply each numeric column's l1 by its standard deviation, or its l2 by its variance. By default
         this is done for tables and narrow matrices, unless the strengths are given.
     """
@@ -108,24 +111,38 @@ def path(
             ratio = ratio or _RATIOS[penalty][whole_of(task.dataset.encoding).width > design.size]
             grid = family.strongest(quick) * np.geomspace(1, ratio, int(grid[0]))
 
-        models = []
+        models, validated = [], []
         posed, solved = tee(family.at(quick, strength) for strength in grid)
         for problem, solution in zip(posed, solve_sequence(solved, monitor), strict=True):
             models.append(assemble(task, replace(problem, design=design), solution, monitor))
+            validated += [] if task.validation is None else [_validation_loss(task, solution.theta)]
             monitor.history.clear()
             progress.show("fitting the path", len(models) / len(grid))
-        if not folds:
+        if not (folds or validated):
             return Path(penalty, grid, models)
         progress.show("cross-validating")
         tol = min(10 * monitor.goal.tol, _LOOSEST_FOLD)
-        validation = CrossValidation(task.problem, Folds(task.problem, task.copies, np.inf, folds), family, tol)
-        if len(validation.held_out) < 2:
-            raise InputError("there are too few distinct rows to cross-validate; pass folds=None")
-        losses = validation.curves(grid).T
-    mean = np.average(losses, axis=1, weights=validation.weights)
+        mean, error = np.transpose(validated) if validated else _cross_validated(task, family, grid, folds or 0, tol)
     if falling := bool(counted and len(mean) > 1 and mean[-1] < (1 - _FALLING) * mean[:-1].min()):
         models[-1].notes.append("The held-out loss was still falling at this, the weakest penalty; lower `ratio`.")
-    return Path(penalty, grid, models, mean, losses.std(axis=1, ddof=1) / np.sqrt(losses.shape[1]), falling)
+    return Path(penalty, grid, models, mean, error, falling)
+
+
+def _cross_validated(task: Task, family: Family, grid: np.ndarray, folds: int, tol: float) -> np.ndarray:
+    """Return the mean held-out loss at each strength, and its standard error over the folds."""
+    validation = CrossValidation(task.problem, Folds(task.problem, task.copies, np.inf, folds), family, tol)
+    if len(validation.held_out) < 2:
+        raise InputError("there are too few distinct rows to cross-validate; pass folds=None")
+    losses = validation.curves(grid)
+    return np.array([np.average(losses, 0, validation.weights), losses.std(axis=0, ddof=1) / np.sqrt(len(losses))])
+
+
+def _validation_loss(task: Task, theta: np.ndarray) -> tuple[float, float]:
+    """Return the mean loss of the validation rows, and its standard error over them."""
+    assert task.validation is not None
+    rows = task.problem.design.rows(task.validation)
+    losses, shares = rows.terms(task.problem.loss, theta)[VALUE, 0], rows.weights / rows.weights.sum()
+    return float(losses @ shares), float(np.linalg.norm((losses - losses @ shares) * shares))
 
 
 def _check(settings: Options, penalty: str, strengths: Any, ratio: float | None, folds: int | None) -> None:
@@ -142,5 +159,7 @@ def _check(settings: Options, penalty: str, strengths: Any, ratio: float | None,
         raise InputError("`strengths` must be a count or a list of positive numbers")
     if ratio is not None and (values.ndim or not 0 < ratio < 1):
         raise InputError("`ratio` must lie between 0 and 1, and goes with a count of `strengths`")
+    if settings.validation is not None and folds not in (None, _FOLDS):
+        raise InputError("`folds` cannot be used with `validation`, whose rows take the place of the folds")
     if folds is not None and not (isinstance(folds, Integral) and 2 <= folds <= 100):
         raise InputError(f"`folds` must be None or from 2 to 100, not {folds!r}")

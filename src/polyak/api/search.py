@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from polyak.api.folds import Folds
+from polyak.api.folds import Folds, folds_of
 from polyak.api.penalties import Columns, why_ridge
 from polyak.api.task import Task, with_penalty
 from polyak.engine.loss import CURVATURE
@@ -84,8 +84,8 @@ class CrossValidation:
     """The held-out loss of a family at any strength. Each fold's fit starts from its last."""
 
     def __init__(self, problem: Problem, folds: Folds, family: Family, tol: float, enough: float = np.inf) -> None:
-        sample = folds.sample
-        if family.kind == "l2" and not np.any(family.floor) and shrinks_in_row_space(ridged := family.at(sample, 1.0)):
+        sample, is_plain = folds.sample, family.kind == "l2" and not np.any(family.floor)
+        if is_plain and folds.are_of_sample and shrinks_in_row_space(ridged := family.at(sample, 1.0)):
             sample = in_row_space(ridged)[0]  # one product of the rows then serves every fold and strength
             family = Family("l2", sample.penalty.l2)
         splits = folds.splits(sample, enough)
@@ -137,7 +137,7 @@ def _mean_loss(held: Problem, theta: np.ndarray) -> float:
 def choose_penalty(task: Task, kind: str, monitor: Monitor) -> Penalty:
     """Return the task's penalty with the l1 or l2 that has the least held-out loss."""
     problem, mask = task.problem, Columns(task.dataset.encoding).penalised(task.options.exempt)
-    folds = Folds(problem, task.copies, monitor.remaining)
+    folds = folds_of(task, monitor.remaining)
     standard, as_given = folds.spread.units(problem.design), np.ones(problem.design.width)
     scalings = [standard] if has_mixed_units(task) else [as_given, standard] if kind == "l2" else [as_given]
     strength, family = search(problem, folds, *(Family.of(kind, mask, units) for units in scalings))

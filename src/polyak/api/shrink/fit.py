@@ -69,7 +69,9 @@ def fit_shrinking(task: Task, monitor: Monitor) -> Model:
         solution = solve_shrunk(problem, monitor, near.theta)
     else:
         set_precision(task, stated, monitor)
-        solution = drive(solver := Elimination(first_system(problem, monitor, near.theta), monitor))
+        # Light passes come close enough for one elimination to confirm them, and a quadratic needs no more anyway.
+        start = near.theta if problem.loss.quadratic else solve_shrunk(problem, monitor, near.theta).theta
+        solution = drive(solver := Elimination(first_system(problem, monitor, start), monitor))
         solution.plan = [f"{solution.method}, because error bars need that."]
     solution.plan.insert(0, f"{near.method}, because some terms have one.")
     solution.objective -= float(narrow.l2 @ np.square(solution.theta[:, :size]).sum(axis=0)) / 2
