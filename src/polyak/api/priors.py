@@ -150,7 +150,7 @@ def _beside_words(task: Task, problem: Problem, monitor: Monitor, start: np.ndar
 def describe_priors(model: Fitted, problem: Problem) -> None:
     """Record each term's effective degrees of freedom, its test and, if its levels are independent, their deviation."""
     penalty = problem.penalty
-    terms = [*penalty.blocks, *penalty.shrunk]
+    terms: list[QuadraticBlock | Shrinkage] = [*penalty.blocks, *penalty.shrunk]
     precisions = [
         own.strength if np.array_equal(own.shape, np.eye(len(own.shape))) else np.nan for own in penalty.blocks
     ]

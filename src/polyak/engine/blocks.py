@@ -41,7 +41,7 @@ def padded(count: int, itemsize: int) -> int:
 @inline
 def line_start(flat: np.ndarray) -> int:
     """The first position in an array that starts a cache line."""
-    return -np.int64(flat.ctypes.data) % CACHE_LINE // flat.itemsize
+    return int(-np.int64(flat.ctypes.data) % CACHE_LINE // flat.itemsize)
 
 
 def _add_block(_: Any, left: Any, down: Any, along: Any, right: Any, pitch: Any, depth: Any, out: Any) -> Any:

@@ -31,10 +31,10 @@ def gram(rows: Rows, picks: np.ndarray, weights: np.ndarray, shift: np.ndarray, 
         tile, sums = np.zeros(pitch * length + CACHE_LINE, kind), np.zeros(pitch * pitch + CACHE_LINE)
         _gram_by_blocks(rows, picks, weights, shift, pitch, length, tile, sums, matrix)
     else:
-        tile = np.empty((min(2 * size, len(picks)), size), kind)
+        expanded: np.ndarray = np.empty((min(2 * size, len(picks)), size), kind)
         with np.errstate(over="ignore", invalid="ignore"):  # callers check the sum
             for start in range(0, len(picks), 2 * size):
-                part, own = tile[: len(picks) - start], slice(start, start + 2 * size)
+                part, own = expanded[: len(picks) - start], slice(start, start + 2 * size)
                 expand(rows, picks[own], weights[own], shift, part)
                 matrix += part.T @ part
     return matrix

@@ -74,7 +74,8 @@ class OneHot(Factor):
     def _alike(self) -> defaultdict[str, list[tuple[str, str]]]:
         alike = defaultdict(list)
         for level in filterfalse(_is_code, self.levels):
-            alike[(tidied := tidy(level)).lower()].append((tidied, level))
+            tidied = tidy(level)
+            alike[tidied.lower()].append((tidied, level))
         return alike
 
 

@@ -48,12 +48,12 @@ class RowEncoder:
         self._ranges = {name: ranges.get(name, (-_LARGEST, _LARGEST)) for name in self.schema}
         self._categories = [column.name for column in encoding.columns if column.kind == "category"]
         # A number strictly within these bounds needs no more reading. No date or word for a gap is ever so simple.
-        self.plain_ranges = {
+        self.plain_ranges: dict[str, tuple[float, float]] = {
             column.name: (0, 0) if column.kind == "date" or column.na_values else self._ranges[column.name]
             for column in encoding.columns
             if column.kind != "category"
         }
-        self._numbers = [(name, *bounds) for name, bounds in self.plain_ranges.items()]
+        self._numbers = [(name, lower, upper) for name, (lower, upper) in self.plain_ranges.items()]
         # Most terms are plain numbers and categories, which are spared the work of a product.
         terms = list(zip(range(len(columns)), encoding.terms, columns, strict=True))
         self._slopes = [(term.column, term.fill) for _, term, _ in terms if isinstance(term, Number)]

@@ -40,7 +40,7 @@ def connected_groups(design: Design, larger: int, smaller: int, present: int) ->
     """
     layout = WideLayout.of(design)
     sizes = [layout.spans[k].stop - layout.spans[k].start for k in (smaller, larger)]
-    new = partial(_Forest.of, *sizes, present)
+    new = partial(_Forest.of, sizes[0], sizes[1], present)
     forest = design.source.accumulate(new, partial(_add_links, layout, larger, smaller), _Forest.merge)
     if forest.groups == 1:
         return None

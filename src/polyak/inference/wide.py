@@ -111,7 +111,8 @@ def _cluster_meat(
 ) -> Meat | str:
     """Levels that lie within the clusters cost no degree of freedom, as each cluster's sum is blind to them."""
     design, bread, size = system.problem.design, rows.bread, system.layout.narrow
-    matrix, leverages, gradients = np.zeros((size, size)), np.empty(int(labels.max()) + 1), {}
+    matrix, leverages = np.zeros((size, size)), np.empty(int(labels.max()) + 1)
+    gradients: dict[int, np.ndarray] = {}
     for turn in turns(len(leverages), system.layout.columns):
         design.reads.add(1.0)
         new = partial(new_table, turn.stop - turn.start, system.layout.columns)

@@ -134,7 +134,7 @@ def _line(codes: np.ndarray, i: int, slot: int, first: int, table: np.ndarray) -
     """Return the line of row i's level in a table, and ask for that of a later row."""
     later = codes[uint64(min(i + AHEAD, len(codes) - 1)), uint64(slot)]
     prefetch(table, (np.int64(later) - first) * table.strides[0])
-    return np.int64(codes[uint64(i), uint64(slot)]) - first
+    return int(np.int64(codes[uint64(i), uint64(slot)]) - first)
 
 
 @kernel

@@ -144,7 +144,7 @@ class ActiveSet(Solver):
         problem, face, (theta, value, gradient) = self.problem, self.face, self.point[:3]
         if self.curvature is None or self.overdue > 0:
             self.curvature, face.size, face.learnt = _Curvature(problem, theta), 0, 0
-            self.overdue = -_rebuild_steps(problem, np.count_nonzero(theta))
+            self.overdue = -_rebuild_steps(problem, int(np.count_nonzero(theta)))
         wanted = (np.abs(gradient[0]) > l1) | (theta[0] != 0)
         wanted[face.members] = False
         if not len(entrants := np.flatnonzero(wanted)):
@@ -153,7 +153,7 @@ class ActiveSet(Solver):
         room = max(_FEWEST_ENTRANTS, int(_GROWTH * np.count_nonzero(theta)))
         if not (steps or self.curvature.whole) and face.size > _FEWEST_ENTRANTS:
             room = 0
-        if held_back := np.count_nonzero(is_new) > room:
+        if held_back := int(np.count_nonzero(is_new)) > room:
             pull = np.abs(gradient[0, entrants[is_new]]) / l1[entrants[is_new]]
             entrants = np.r_[entrants[~is_new], entrants[is_new][np.argsort(-pull)[:room]]]
         if len(entrants):

@@ -34,7 +34,8 @@ def is_small(problem: Problem, monitor: Monitor) -> bool:
     design, penalty = problem.design, problem.penalty
     if not (design.in_memory and type(problem.loss) in _LOSSES and monitor.unlimited and not monitor.keeper):
         return False
-    return penalty.smooth and not penalty.blocks and problem.free.any() and costs.dense_step(problem) < _COSTLIEST_STEP
+    is_plain = penalty.smooth and not penalty.blocks and bool(problem.free.any())
+    return is_plain and costs.dense_step(problem) < _COSTLIEST_STEP
 
 
 def solve_small(problem: Problem, monitor: Monitor, start: np.ndarray | None) -> Solution | None:

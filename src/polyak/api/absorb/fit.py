@@ -84,7 +84,7 @@ def _minimise(task: Task, monitor: Monitor) -> Eliminated:
 def _error_bars(task: Task, found: Eliminated, levels: AbsorbedLevels, biased: np.ndarray) -> ErrorBars | str:
     if not found.free.any():
         return "every term is absorbed"
-    alone = [np.count_nonzero(levels.shared[span]) - 1.0 for span in levels.layout.spans]
+    alone = [int(np.count_nonzero(levels.shared[span])) - 1.0 for span in levels.layout.spans]
     shrunk = alone[: len(found.problem.penalty.shrunk)] = [term.df for term in found.problem.penalty.shrunk]
     counts = level_counts(task, alone, 1 + sum([*shrunk, *levels.df.values()]) - levels.singletons, levels.singletons)
     bars = eliminated_error_bars(task, found.system, found.solution, counts, found.free, found.identified)

@@ -18,7 +18,7 @@ class _Tie(NamedTuple):
     category: int
     larger: int
     groups: tuple[np.ndarray, np.ndarray]  # of the larger category's levels, and of its own
-    count: int
+    group_count: int
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,8 @@ class AbsorbedLevels:
             count = int(np.count_nonzero(present))
             found = ((larger, connected_groups(design, larger, k, count)) for larger in order[:position])
             own = [_Tie(k, larger, groups, len(np.unique(groups[1][present]))) for larger, groups in found if groups]
-            ties += [max(own, key=lambda tie: tie.count)] if own else []
-            df[k] = count - (ties[-1].count if own else 1)
+            ties += [max(own, key=lambda tie: tie.group_count)] if own else []
+            df[k] = count - (ties[-1].group_count if own else 1)
         return cls(layout, sizes, df, ties, *_without_singletons(task, layout, sizes, order))
 
     def normalised(self, theta: np.ndarray) -> np.ndarray:

@@ -53,7 +53,7 @@ def one_number(value: Any, name: str) -> float:
         value = Column(name, "boolean" if isinstance(value, bool) else "number").number(value)
     if not -_LARGEST < value < _LARGEST:
         raise InputError(f"{name} must be a finite number within ±{_LARGEST:g}, not {value}")
-    return value  # type: ignore[no-any-return]
+    return value
 
 
 def check_range(least: float, most: float, loss: Loss) -> None:

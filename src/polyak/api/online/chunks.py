@@ -107,7 +107,7 @@ def _accept(stream: Stream, settings: Options, X: Any, given: Given) -> Accepted
         counts = ~gaps_in(whole.y)
         dropped = whole.size - int(np.count_nonzero(counts))
     if len(whole.weights) or len(whole.offsets):
-        y = whole.y if not dropped else np.where(counts, whole.y, 0)
+        y = whole.y if counts is None or not dropped else np.where(counts, whole.y, 0)
         counts = counted_rows(whole, y) & (True if counts is None else counts)
     if counts is not None and not counts.all():
         block = whole.take(picks := np.flatnonzero(counts))

@@ -138,10 +138,8 @@ class Online:
     ) -> Self:
         """Learn from a dict of raw values, as `update` would and with no frame. The others may be names of its keys."""
         if (one := self._one or self._one_row(row)) is None:
-            given, keys = (
-                {"y": y, "weights": weight, "offset": offset, "exposure": exposure},
-                getattr(row, "keys", tuple)(),
-            )
+            given = {"y": y, "weights": weight, "offset": offset, "exposure": exposure}
+            keys: Any = getattr(row, "keys", tuple)()
             is_value = {
                 role: not (own is None or (isinstance(own, str) and own in keys)) for role, own in given.items()
             }

@@ -37,7 +37,7 @@ class Snapshot(Model):
 
     @cached_property
     def curvature(self) -> np.ndarray | None:  # type: ignore[override]
-        return vars(self).pop("_curvature_source")()  # type: ignore[no-any-return]
+        return vars(self).pop("_curvature_source")()
 
     @cached_property
     def errors(self) -> ErrorBars | None:  # type: ignore[override]

@@ -84,11 +84,11 @@ class Stream:
         values, columns, starts, width = _as_sparse(rows)
         widths = width - len(arrivals) + np.searchsorted(arrivals, np.arange(block.size), "right")
         offsets = block.offsets if len(block.offsets) else np.zeros(block.size)
-        steps = zip(*map(memoryview, (widths, block.y, block.full_weights(), offsets)), strict=True)
+        steps = zip(*(own.data for own in (widths, block.y, block.full_weights(), offsets)), strict=True)
         found = np.empty((len(is_counted), outputs(self.choice.loss.part)))
         if self.solver is not None and block.size:
             self._ready(block, arrivals, centred)
-        for i, (start, stop) in enumerate(pairwise(memoryview(starts))):
+        for i, (start, stop) in enumerate(pairwise(starts.data)):
             entries = known = columns[start:stop].tolist(), values[start:stop].tolist()
             if self.solver is not None and max(entries[0], default=0) >= self.solver.width:
                 is_known = columns[start:stop] < self.solver.width
@@ -115,12 +115,12 @@ class Stream:
         """Return the solver, for which the first rows may still have something to settle."""
         if self.solver is None:
             self.solver = self.choice.solver(
-                self.choice.free(block.rows.shape[1] - np.count_nonzero(arrivals)), centred
+                self.choice.free(block.rows.shape[1] - int(np.count_nonzero(arrivals))), centred
             )
             self.solver.begin(block.between(0, 1))
         elif not self._is_ready:
             self.solver = self.choice.with_room(self.solver, block.rows.shape[1], centred)
-            rows = block.rows if isinstance(block.rows, Dense) else block.rows._replace(width=self.solver.width)  # type: ignore[call-arg]
+            rows = block.rows if isinstance(block.rows, Dense) else block.rows._replace(width=self.solver.width)
             weigh(self.solver, block._replace(rows=rows), centred)
         self._is_ready = True
         return self.solver

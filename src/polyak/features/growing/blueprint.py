@@ -49,7 +49,8 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
     @cached_property
     def roles(self) -> Roles:
         shared = {name: getattr(self, name) for name in self.__struct_fields__ if hasattr(Roles(), name)}
-        return Roles(**shared | {"formula": self.formula and parse(self.formula)})
+        shared["formula"] = self.formula and parse(self.formula)
+        return Roles(**shared)
 
     @cached_property
     def parsed(self) -> Formula:

@@ -10,7 +10,7 @@ from polyak.errors import InputError, UnusualValueWarning
 from polyak.features.columns import Cells, key_of
 from polyak.features.encoding import storage_order
 from polyak.features.growing.blueprint import Blueprint
-from polyak.features.growing.encoder import LARGEST, GrowingEncoder
+from polyak.features.growing.encoder import LARGEST, GrowingEncoder, RunningNumber
 from polyak.features.growing.kinds import column_for
 from polyak.features.growing.terms import most_words, with_terms
 from polyak.features.identifiers import is_named_index
@@ -31,6 +31,10 @@ class DictRows:
     def __init__(self, encoder: GrowingEncoder) -> None:
         self.encoder = encoder
         self._misses = 0  # how many gaps, and levels with no column, have been met
+        # The row that was last predicted is usually the next to be learnt: itself, a copy, its cells and its entries.
+        self._latest: tuple[Row | None, Row, Cells, Entries | None]
+        self._floating: list[tuple[str, RunningNumber]]
+        self._texts: list[tuple[int, Words, int]]
         self._renew()
 
     def entries(self, row: Row) -> Entries:
@@ -72,7 +76,8 @@ class DictRows:
                 encoder.allot(k, len(words.grow(document, most)))
             entries = self._stored(cells, *self._grower.entries(cells))
         for name in encoder.reference_rows:
-            place = (main := self._mains[name]).places.get(cells[name] or None)
+            level: Any = cells[name] or None
+            place = (main := self._mains[name]).places.get(level)
             if place == 0 or (place is None and main.level(cells, self._schema) == main.levels[0]):
                 encoder.count_reference(name, 1)
         return entries
@@ -96,8 +101,7 @@ class DictRows:
         self._encoding, self._blueprint = encoding, blueprint = encoder.encoding, encoder.blueprint
         self._reader = RowEncoder(encoding, encoder.columns, self._count_miss, self._count_miss)
         self._grower = RowEncoder(encoding, encoder.columns, self._add_level)
-        # The row that was last predicted is usually the next to be learnt: itself, a copy, its cells and its entries.
-        self._latest: tuple[Row | None, Row, Cells, Entries | None] = None, {}, {}, None
+        self._latest = None, {}, {}, None
         self._schema, self._waiting = self._reader.schema, blueprint.waiting
         self._met = {*blueprint.dot, *blueprint.drop} if blueprint.is_open and blueprint.parsed.has_dot else None
         self._numbers = list(encoder.numbers.items())

@@ -173,7 +173,8 @@ class GrowingEncoder:
         state |= {name: convert(state[name], kind) for name, kind in kinds.items()}
         if state["numbers"].keys() != {number.column for number in encoding.numbers}:
             raise ValueError("the table's numbers disagree")
-        return cls(**state | {"encoding": encoding, "columns": split_by_term(order, encoding)})
+        state.update(encoding=encoding, columns=split_by_term(order, encoding))
+        return cls(**state)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return GrowingEncoder.from_state, (self.to_state(),)

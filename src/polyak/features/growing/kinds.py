@@ -34,10 +34,8 @@ def column_for(name: str, value: Any, roles: Roles, is_untyped: bool) -> Column 
     if kind == "category":
         return category
     clock = isinstance(value, datetime.time | datetime.timedelta)
-    own: dict[str, Any] = {"date": {"date_format": roles.date_format}, "number": {"decimal": roles.decimal}}.get(
-        kind, {}
-    )
-    return Column(name, kind, na_values=na_values, clock=clock, **own)
+    own: dict[str, dict[str, Any]] = {"date": {"date_format": roles.date_format}, "number": {"decimal": roles.decimal}}
+    return Column(name, kind, na_values=na_values, clock=clock, **own.get(kind, {}))
 
 
 def _kind(name: str, value: Any, roles: Roles) -> Kind:

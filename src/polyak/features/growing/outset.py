@@ -17,11 +17,11 @@ from polyak.features.terms import GapFlag, Term
 
 def blueprint_of(roles: Roles, formula: str | None) -> Blueprint:
     check_options(roles)
-    lists = {option: tuple(getattr(roles, option)) for option in ("drop", "categorical", "numeric")}
     return Blueprint(
         formula=formula, interactions=tuple((a, b) for a, b in roles.interactions), hash_bits=roles.hash_bits,
         decimal=roles.decimal, na_values=None if roles.na_values is None else tuple(roles.na_values),
-        date_format=roles.date_format, **lists,
+        date_format=roles.date_format, drop=tuple(roles.drop), categorical=tuple(roles.categorical),
+        numeric=tuple(roles.numeric),
     )  # fmt: skip
 
 

@@ -25,7 +25,8 @@ class OneRow:
         self._values, self._columns = np.frombuffer(self._value_bytes), np.frombuffer(self._column_bytes, np.uint32)
         self._starts, self._notes = np.zeros(2, np.uint64), np.zeros((3, 1))
         rows = Sparse(frozen(self._values), frozen(self._columns), frozen(self._starts), 0)
-        self.block = Block(rows, *map(frozen, self._notes))
+        y, weights, offsets = map(frozen, self._notes)
+        self.block = Block(rows, y, weights, offsets)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         """A copy starts empty, as copied views would no longer share their memory."""

@@ -148,14 +148,15 @@ def _is_moderate(variances: np.ndarray) -> bool:
 def _rotate(centring: Centring, change: Change, dtype: type, threaded: bool, block: Block) -> Block:
     """Work through the rows a cacheful at a time, so that no second copy of the block is made."""
     (means, basis), width = change, len(change.basis)
-    out, length = np.empty((block.size, basis.shape[-1]), dtype), max(_TILE_VALUES // (width + 1), _FEWEST_TILE_ROWS)
+    out: np.ndarray = np.empty((block.size, basis.shape[-1]), dtype)
+    length = max(_TILE_VALUES // (width + 1), _FEWEST_TILE_ROWS)
     picks, ones = frozen(np.arange(block.size), np.int64), frozen(np.ones(length))
     # The leading 1 of each expanded row takes the means off.
-    matrix = np.vstack([-means @ basis, basis]).astype(dtype) if basis.ndim == 2 else None
+    matrix: np.ndarray | None = np.vstack([-means @ basis, basis]).astype(dtype) if basis.ndim == 2 else None
 
     @np.errstate(all="ignore")  # a value that is not finite is named once it spoils a sum
     def fill(piece: range) -> None:
-        tile = np.empty((length, width + 1), dtype)
+        tile: np.ndarray = np.empty((length, width + 1), dtype)
         for start in piece:
             own = picks[start : start + length]
             expand(block.rows, own, ones, centring.centre, part := tile[: len(own)])

@@ -48,7 +48,8 @@ class LaplacianFactor(NamedTuple):
         while True:
             graph = _graph(pairs, skipped + np.argsort(order).astype(np.int32), ridges)
             factor = cls(order, np.zeros(size + 1, np.int64), np.empty(room, np.int32), np.empty(room), np.zeros(size))
-            if _eliminate(graph, factor, *np.full((2, len(graph.heads)), _END), np.empty(len(graph.heads))):
+            edges, met = np.full((2, len(graph.heads)), _END)
+            if _eliminate(graph, factor, edges, met, np.empty(len(graph.heads))):
                 return factor
             room *= 2
 

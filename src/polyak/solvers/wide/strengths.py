@@ -21,7 +21,7 @@ def choose_blocks(
     system, narrow_df = first_system(problem, monitor.aside(_ROUGH), start), 0.0
     for _ in range(_MOST_FITS):
         theta = drive(solver := Elimination(system, monitor.aside(_ROUGH))).theta
-        system, gains = solver.system, []
+        system, gains = solver.system, list[float]()
         noise = (dispersion(system.problem, theta, df + narrow_df) or 1e-300) / problem.design.weight
         while len(gains) < _MOST_ROUNDS and (not gains or gains[-1] > SETTLED):
             optimum, factor = system.theta + system.newton_step().step, system.factor(system.free)

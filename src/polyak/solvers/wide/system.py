@@ -112,6 +112,12 @@ class _Expansion:
 class WideSystem:
     """All is in the units of the mean loss, but for `levels`, which is in sums over the rows."""
 
+    point: Point
+    levels: LevelSystem
+    _start: np.ndarray | None
+    _solved: LevelSolution | None
+    _tolerance: tuple[float, float]
+
     def __init__(
         self, problem: Problem, theta: np.ndarray, earlier: "WideSystem | None" = None, near_targets: bool = False
     ) -> None:
@@ -123,8 +129,8 @@ class WideSystem:
         design, self.theta, self.near_targets = problem.design, theta, near_targets
         self.layout = layout = WideLayout.of(design)
         effects, is_kept = theta[0, layout.narrow :], design.in_memory and problem.loss.name != "squared"
-        kept, effects = np.empty(design.size) if is_kept else None, effects if effects.any() else None
-        expansion = _Expansion(layout, problem.loss, theta[:, : layout.narrow], effects, near_targets, kept)
+        kept, moved = np.empty(design.size) if is_kept else None, effects if effects.any() else None
+        expansion = _Expansion(layout, problem.loss, theta[:, : layout.narrow], moved, near_targets, kept)
         design.reads.add(1.0)
         self._moments = design.source.accumulate(partial(_Moments.zeros, layout), expansion.add, _Moments.merge)
         self._links = Links(design, layout, expansion.weigh)
@@ -205,13 +211,12 @@ class WideSystem:
         self.problem, self.free = problem, problem.free[0, :size].copy()
         self.free[0] &= not any(category.absorbed for category in problem.design.wide)  # which span the intercept
         ridge = problem.penalty.l2[size:] * weight
-        self.levels: LevelSystem = LevelSystem(self._links, moments.table[:, 0], ridge, earlier and earlier.levels)
-        self._start: np.ndarray | None = earlier and earlier._start
+        self.levels = LevelSystem(self._links, moments.table[:, 0], ridge, earlier.levels if earlier else None)
+        self._start = earlier._start if earlier else None
         if earlier and self._start is not None and earlier.theta is not self.theta:
             self._start = self._start.copy()
             self._start[:, size] = 0  # the step has been taken
-        self._solved: LevelSolution | None = None
-        self._tolerance = np.inf, np.inf
+        self._solved, self._tolerance = None, (np.inf, np.inf)
         with np.errstate(all="ignore"):
             pull, mean_loss = problem.penalty.gradient(self.theta), moments.value / weight
             gradient = (np.r_[moments.narrow[:, size], moments.table[:, size]] / weight + pull) * problem.free
@@ -234,7 +239,7 @@ class WideSystem:
 
 def narrow_penalty(penalty: Penalty, layout: WideLayout) -> Penalty:
     size = layout.narrow
-    return Penalty(*(part[:size] for part in (penalty.l2, penalty.l1, penalty.lower, penalty.upper)), penalty.blocks)
+    return Penalty(penalty.l2[:size], penalty.l1[:size], penalty.lower[:size], penalty.upper[:size], penalty.blocks)
 
 
 @kernel
