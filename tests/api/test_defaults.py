@@ -151,7 +151,7 @@ def test_penalties_and_bounds_go_by_name():
 def test_a_warm_start_saves_passes():
     X, y = example()
     model = polyak.fit(X, y, l2=1e-3)
-    assert polyak.fit(X, y, l2=1e-3, start=model).passes < model.passes - 1
+    assert polyak.fit(X, y, l2=1e-3, start=model).passes == 1 < model.passes
 
 
 @pytest.mark.parametrize("method", ["auto", "sgd"])

@@ -66,11 +66,11 @@ MANY_COLUMNS = {
     "solvers.compress._WIDEST": 0,
     "solvers.newton.MATRIX_LIMIT": 20,
     "solvers.newton._WHOLE_PARAMETERS": 20,
-    "solvers.plan._CACHED_COLUMNS": 20,
+    "solvers.dual._CACHED_COLUMNS": 20,
     "solvers.plan._LASSO_COLUMNS": 5,
     "solvers.row_space._MOST_ROWS": 0,
 }
-MANY_LEVELS = {"api.penalties._MANY_LEVELS": 100}
+MANY_LEVELS = {"features.dataset._MANY_LEVELS": 100}
 SAMPLED = MANY_LEVELS | OUT_OF_MEMORY | {"api.folds._MOST_ROWS": 1500}
 
 SETTINGS = {
@@ -146,17 +146,17 @@ def expected_for(name, loss):
     return case_for(name, loss).answer()
 
 
-def assert_same(answer, expected):
+def assert_same(answer, expected, share=0.01):
     """Predictions agree to a small share of their own error, or of their spread where that error is not known."""
     (means, bounds), (expected_means, expected_bounds) = answer, expected
     assert (bounds is None) == (expected_bounds is None)
     if bounds is None:
-        np.testing.assert_allclose(means, expected_means, atol=0.01 * expected_means.std(), rtol=0)
+        np.testing.assert_allclose(means, expected_means, atol=share * expected_means.std(), rtol=0)
         return
     np.testing.assert_array_equal(np.isnan(bounds), np.isnan(expected_bounds))
     widths = np.nan_to_num(np.ptp(expected_bounds, axis=-1), nan=expected_means.std() / 3)
     assert np.max(np.abs(means - expected_means) / widths) < 0.03
-    assert np.nanmax(np.abs(bounds - expected_bounds) / widths[..., None]) < 0.04
+    assert not (np.abs(bounds - expected_bounds) / widths[..., None] >= 0.04).any()  # NaN on both sides is agreement
 
 
 def over(wanted=lambda setting, loss: True):
@@ -179,10 +179,11 @@ def test_both_sides_of_the_thresholds_agree(case, name, loss, monkeypatch):
 
 
 @over(lambda _, loss: loss != "binomial")  # whose weights are trials
-def test_frequency_weights_equal_copies(case):
+def test_frequency_weights_equal_copies(case, loss):
     copies = np.random.default_rng(1).integers(1, 4, len(case.y))
     repeated = case.taking(np.repeat(np.arange(len(copies)), copies))
-    assert_same(case.answer(weights=copies, weight_kind="frequency"), repeated.answer())
+    share = 0.02 if loss == "quantile" else 0.01  # a level between two of its rows is placed by its ridge alone
+    assert_same(case.answer(weights=copies, weight_kind="frequency"), repeated.answer(), share)
 
 
 @over()

@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 import scipy.sparse as sp
 from scipy.optimize import minimize
+from scipy.special import expit
 
 import polyak
 
@@ -82,7 +83,7 @@ def test_an_interval_that_shrinking_moves_is_withheld_and_the_summary_says_how_t
     (x, w, *_), stated = model.intervals(), polyak.fit(table, formula=model.formula)
     assert model.coef[0] > 0.4 and np.isnan(x).all() and w[0] < -0.2 < w[1]
     assert absorbing in model.notes[-1] and absorbing in stated.notes[-1] and stated.stderr[0] > 0
-    for options in ({"cluster": "worker"}, {"inference": "robust"}):
+    for options in ({"cluster": table["worker"].to_numpy()}, {"inference": "robust"}):
         absorbed = polyak.fit(table.drop("z"), target="y", **options)
         assert absorbed.formula == absorbing and absorbed.intervals()[0, 0] < 0.3 < absorbed.intervals()[0, 1]
 
@@ -105,7 +106,7 @@ def test_other_losses_recover_the_margins(loss):
         "softmax": np.argmax(np.outer(margin, [0, 1, -1]) + rng.gumbel(size=(len(margin), 3)), axis=1),
         "quantile": table["y"],
     }
-    model = polyak.fit(table.with_columns(y=draws[loss]), target="y", loss=loss)
+    model = polyak.fit(table.with_columns(y=draws[loss]), formula="y ~ x + w + z + re(worker)", loss=loss)
     theta = model.theta[1] - model.theta[0] if loss == "softmax" else model.theta[0]
     assert model.converged and model.shrinkage["re(worker)"]["sd"] == pytest.approx(0.62, abs=0.13)
     np.testing.assert_allclose(theta[1:4], [0.3, -0.2, 0.5], atol=0.12)
@@ -124,9 +125,9 @@ def test_aliased_and_separated_columns_beside_the_levels_are_named():
 @pytest.mark.parametrize("levels", ["+ re(worker)", "| worker"])
 def test_a_curve_beside_the_levels_is_smoothed_for_the_noise_that_they_leave(levels):
     table = panel()[0].with_columns(y=pl.col("y") + (2 * pl.col("w")).sin() / 4 + 5 * pl.col("z"))
-    curve = polyak.fit(table, formula=f"y ~ x + s(w) {levels}").effects("s(w)").filter(pl.col("w").abs() < 2)
-    errors = curve["effect"] - (2 * curve["w"]).sin() / 4 + 0.2 * curve["w"]
-    assert errors.std() < 0.06
+    model, dummies = (polyak.fit(table, formula=f"y ~ x + s(w) {own}") for own in (levels, "+ worker"))
+    assert model.shrinkage["s(w)"]["df"] == pytest.approx(dummies.shrinkage["s(w)"]["df"], abs=0.3)
+    np.testing.assert_allclose(model.effects("s(w)")["effect"], dummies.effects("s(w)")["effect"], atol=0.03)
 
 
 def test_frequencies_and_gaps_give_the_fit_of_the_rows_that_they_stand_for():
@@ -139,3 +140,14 @@ def test_frequencies_and_gaps_give_the_fit_of_the_rows_that_they_stand_for():
     model, complete = polyak.fit(gappy, target="y"), polyak.fit(gappy.drop_nulls(), target="y")
     np.testing.assert_allclose(model.intervals()[:3], complete.intervals()[:3], atol=1e-3)
     assert model.score(gappy)["r2"] > 0.4
+
+
+@pytest.mark.parametrize("size", [45, 1500])
+@pytest.mark.parametrize("loss", ["poisson", "binomial"])
+def test_a_level_for_each_row_takes_up_the_overdispersion_of_counts(loss, size):
+    rng = np.random.default_rng(0)
+    effects, trials = rng.normal(0, 0.7, size), rng.integers(20, 40, size)
+    y = rng.poisson(np.exp(2 + effects)) if loss == "poisson" else rng.binomial(trials, expit(effects)) / trials
+    table, weights = {"row": [f"r{k}" for k in range(size)], "y": y}, trials if loss == "binomial" else None
+    model = polyak.fit(table, formula="y ~ re(row)", loss=loss, weights=weights)
+    assert model.shrinkage["re(row)"]["sd"] == pytest.approx(effects.std(), rel=1.5 / size**0.5 + 0.03)

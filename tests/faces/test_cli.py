@@ -81,7 +81,8 @@ def test_every_option_and_setting_has_a_flag():
         return {field.name for kind in kinds for field in dataclasses.fields(kind)}
 
     offered = {name: flag for section in flags.sections_for(Face.FIT).values() for name, flag in section.items()}
-    assert settings([Options]) <= offered.keys()
+    learning = {name for section in flags.sections_for(Face.STREAM).values() for name in section}
+    assert settings([Options]) <= offered.keys() | learning
     assert settings(METHODS.values()) - {"callback", "callback_every"} == flags.METHOD_SETTINGS.keys()
     assert settings(KERNELS.values()) == flags.KERNEL_SETTINGS.keys()
     assert settings(LOSSES.values()) - {"classes", "width"} == {n.removeprefix("loss_") for n in flags.LOSS_SETTINGS}

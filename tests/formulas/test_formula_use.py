@@ -151,7 +151,7 @@ def test_a_formula_gets_no_penalty_that_was_not_asked_for():
     chosen, exact = polyak.fit(frame, target="y"), polyak.fit(frame, formula="y ~ x + shop")
     assert np.any(chosen.l2) and not np.any(exact.l2)
     np.testing.assert_allclose(exact.predict(frame), fitted_values("y ~ x + shop", frame))
-    again = polyak.fit(frame, formula=chosen.formula, l2=chosen.l2)
+    again = polyak.fit(frame, formula=chosen.formula)
     np.testing.assert_allclose(again.predict(frame), chosen.predict(frame), rtol=1e-3)
 
 
@@ -269,8 +269,7 @@ MISTAKES = {
     "y ~ unit price": "backquotes",
     "y ~ g + log(x": "term 'log(x' is faulty: its brackets do not match",
     "y ~ x +": "lacks a term",
-    "y ~ x | g": "| is not supported",
-    "y ~ x + (1 | g)": "| is not supported",
+    "y ~ x + (1 | g)": "write re(g) for random effects",
     "y ~ offset(x)": "the option `offset`",
     "y ~ C(g, ref='d')": "names a level that no row has; there are 'a', 'b', 'c'",
     "y ~ C(g, ref='a') + C(g, ref='b'):x": "two references",

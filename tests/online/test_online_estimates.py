@@ -259,5 +259,5 @@ def test_one_pass_of_a_quantile_narrows_its_rounding_to_faint_noise():
         polyak.fit(Z[:, :3], y, loss=polyak.Quantile(0.9), passes=1),
         sm.QuantReg(y, sm.add_constant(Z[:, :3])),
     )
-    exact = exact.fit(0.9)
+    exact = exact.fit(0.9, p_tol=1e-10)
     assert (np.abs(once.theta[0] - exact.params) < 0.5 * exact.bse).all()

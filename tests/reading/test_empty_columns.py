@@ -62,7 +62,7 @@ def test_a_start_keeps_the_columns_that_new_rows_lack():
     (_, wide, places, y), (_, later, _, later_y) = scattered(150_000), scattered(150_000, seed=1)
     model, only_old = polyak.fit(wide, y, l2=0.01), places[:-1]
     method = polyak.SGD(0.1, average=False)
-    again = polyak.fit(later, later_y, l2=0.0, start=model, method=method, passes=1, inference=None)
+    again = polyak.fit(later, later_y, l2=1e-12, start=model, method=method, passes=1, inference=None)
     np.testing.assert_allclose(again.coef[only_old], model.coef[only_old])
     np.testing.assert_allclose(polyak.Online(start=model).model.predict(wide), model.predict(wide))
 

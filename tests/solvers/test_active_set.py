@@ -13,7 +13,7 @@ from polyak.io.block import Block
 from polyak.io.source import MemorySource
 from polyak.objective.design import Design
 from polyak.solvers import pricing
-from polyak.solvers.face import Face
+from polyak.solvers.face import FaceFactor
 
 
 def plain_descent(hessian, point, gradient, l1):
@@ -34,7 +34,7 @@ def plain_descent(hessian, point, gradient, l1):
 @pytest.mark.parametrize("seed", range(5))
 def test_the_factor_follows_its_members(seed):
     rng = np.random.default_rng(seed)
-    A, l1, face = rng.normal(size=(60, 30)), np.full(30, 5.0), Face(30)
+    A, l1, face = rng.normal(size=(60, 30)), np.full(30, 5.0), FaceFactor(30)
     hessian, point, gradient = A.T @ A, rng.normal(size=30) * (rng.random(30) < 0.7), 20 * rng.normal(size=30)
     for entrants in np.split(rng.permutation(30), [4, 5, 20]):
         face.admit(entrants, hessian[np.ix_(entrants, face.members)], hessian[np.ix_(entrants, entrants)])

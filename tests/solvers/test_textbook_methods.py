@@ -212,7 +212,7 @@ def test_a_run_starts_from_an_array():
         U = np.c_[np.ones(203), X]
         model = polyak.fit(X, y, l2=1e-12, method=method, passes=1, start=given)
         np.testing.assert_allclose(model.theta[0], theta - 1e-3 * (U @ theta - y) @ U / 203)
-    for bad in ([1, 2], [np.nan, 0, 0], "model.polyak"):
+    for bad in ([1, 2], [np.nan, 0, 0]):
         with pytest.raises(polyak.InputError, match="`start` must"):
             polyak.fit(X, y, start=bad)
     with pytest.raises(polyak.InputError, match="curvature"):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from polyak.api.combinations import Face
+from polyak.api.empty_columns import without_empty_columns
 from polyak.api.error_bars import add_error_bars, prepare_error_bars
 from polyak.api.gaps import for_rows_with_gaps, on_complete_rows, pose_usable_rows
 from polyak.api.identify import identified_model, null_spaces
@@ -68,7 +69,7 @@ def open_task(data: Any, options: Options) -> Iterator[tuple[Task, Progress]]:
             dataset = load_on_cluster(data, options.roles, options.client)
         with closing(dataset.source):
             try:
-                task = pose_usable_rows(dataset, options)
+                task = pose_usable_rows(*without_empty_columns(dataset, options))
                 if options.validation is not None:
                     from polyak.api.validation import read_validation
 

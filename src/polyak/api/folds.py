@@ -39,9 +39,10 @@ class Folds:
         read = problem.on_sample(limit) if passes < _PASSES_TO_SAMPLE else problem
         self.spread = Spread.of(read.design)
         block, counts, *_ = distinct_rows(read, self.spread, copies, limit)
+        is_tabulated = False
         if isinstance(problem.loss, Binomial):
             block, counts = _as_outcomes(block)
-        elif counts.max() == 1 and not (block.weights % 1).any():  # whole weights with no repeats: a table of counts
+        elif is_tabulated := counts.max() == 1 and not (block.weights % 1).any():  # whole weights with no repeats
             counts = block.weights
         self.sample = winsorised(problem.on(block))  # or the size of an outlier would swamp the held-out loss
         targets = _target_ranks(block)
@@ -50,6 +51,7 @@ class Folds:
         self.order = np.argsort(cells * block.size + _ranks(block.offsets) if len(block.offsets) else cells)
         repeats = _may_repeat(targets, groups, cells, self.spread)
         self.draws = np.where(repeats, np.maximum(np.rint(counts), 1), 1).astype(np.int64)[self.order]
+        self.splits_weights = bool(is_tabulated and repeats.mean() > 0.5)
         self.observations = float(self.draws.sum() * problem.design.weight / block.total_weight)  # in all the rows
         self._own_splits: dict[float, list[tuple[Problem, Problem]]] = {}
 
@@ -95,6 +97,14 @@ def folds_of(task: Task, passes: float, most_values: int = _MOST_VALUES) -> Fold
     if task.validation is None:
         return Folds(task.problem, task.copies, passes, most_values=most_values)
     return HeldOut(task.problem, task.copies, passes, task.validation, most_values)
+
+
+def is_table_of_counts(task: Task) -> bool:
+    """Whether weights that were not declared to be frequencies are plainly so: the folds would deal them out."""
+    if task.options.weights is None or task.options.weight_kind == "frequency" or task.class_weights is not None:
+        return False
+    are_whole = not (task.problem.design.sample(_LEAST_ROWS).block.weights % 1).any()
+    return are_whole and Folds(task.problem, task.copies, np.inf).splits_weights
 
 
 def _as_outcomes(block: Block) -> tuple[Block, np.ndarray]:

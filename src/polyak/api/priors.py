@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 
 from polyak.api.error_bars import scorer_for
+from polyak.api.folds import is_table_of_counts
 from polyak.api.request import why_not_eliminated
 from polyak.api.task import Task
 from polyak.api.words import without_words
 from polyak.engine.loss import CURVATURE
-from polyak.engine.losses import Huber
+from polyak.engine.losses import Binomial, Huber
 from polyak.errors import InputError
 from polyak.features.dataset import FEW_LEVELS, TermPrior, are_many
 from polyak.inference.sums import Scorer
@@ -29,6 +30,7 @@ _SCALE_ROWS, _DISPERSION_ROWS = 2000, 50_000
 _FIRST_ROWS = 10  # whose curvature a prior starts with: enough to hold an empty level, and little beside any other
 _PINNED = 1e2  # the curvature of a constraint, over that of the loss
 _DAMPING = 0.1
+_SATURATING = 0.75  # levels for each row
 _DENSE_LEVELS, _DENSE_PARAMETERS = 300, 1000  # of an re() term, up to which its exact treatment costs little
 
 
@@ -88,6 +90,8 @@ def with_best_strengths(
     """Return the problem with its strengths and ridges chosen, and a point near its optimum."""
     if problem.design.vocabularies:
         return _beside_words(task, problem, monitor, start)
+    if is_table_of_counts(task):  # as one draw each, a level's row of successes and its row of failures show nothing
+        task = replace(task, options=replace(task.options, weight_kind="frequency"))
     choose = partial(_beside_levels if problem.design.wide else _by_matrix, task, monitor)
     working = rounded(winsorised(problem))
     solution, penalty = choose(working, working.start() if start is None else start)
@@ -170,13 +174,25 @@ def _typical_curvature(problem: Problem) -> float:
 
 
 def _is_modelled(problem: Problem) -> bool:
-    """For classes, the model itself gives the variance of the rows' slopes."""
-    return problem.loss.classifies and problem.loss.unit_dispersion
+    """Whether the model itself gives the variance of the rows' slopes, as it does for classes.
+
+    So it must for counts with a level for nearly every row, where no residual is left to tell overdispersion from the
+    levels' effects.
+    """
+    loss, design = problem.loss, problem.design
+    if loss.classifies or not loss.unit_dispersion:
+        return loss.unit_dispersion
+    if not any(category.stop - category.start > _SATURATING * design.size for category in design.categories):
+        return False
+    few = design.sample(_SCALE_ROWS)
+    counts = few.y * few.weights if isinstance(loss, Binomial) else few.y
+    return bool(np.allclose(counts, np.rint(counts), atol=0.01))
 
 
 def _dispersion(task: Task, design: Design, problem: Problem, theta: np.ndarray, df: float) -> float:
     """The variance of the slopes over their curvature, in the problem's rows or in a sample of them."""
-    is_modelled = _is_modelled(problem)
+    if (is_modelled := _is_modelled(problem)) and isinstance(problem.loss, Binomial):  # whose weights are trials
+        return 1.0
     squares, curvatures, count = design.reduce(partial(_slope_sums, scorer_for(task, problem, theta), is_modelled))
     ratio, count = float(squares / max(curvatures, 1e-300)), float(count) * problem.design.size / design.size
     return ratio if is_modelled else ratio * count / max(count - df, 1.0)

@@ -160,14 +160,14 @@ def search(problem: Problem, folds: Folds, first: Family, *others: Family) -> Ch
     Where two folds hold enough rows, they find the family and the neighbourhood, and all of them then settle on the
     strength.
     """
-    leader = _Walk(problem, folds, first)
+    leader = _FamilySearch(problem, folds, first)
     if not leader.validation.held_out:  # a row or two, which cannot be split
         return Choice(leader.origin, first)
     sizes = leader.validation.sizes
     scouts = _SCOUTS if first.kind == "l2" and sum(sizes[:_SCOUTS]) >= _ENOUGH_TO_SCOUT else len(sizes)
     leader.explore(0, scouts)
     for family in others:
-        rival = _Walk(problem, folds, family)
+        rival = _FamilySearch(problem, folds, family)
         rival.explore(max(leader.best, _WEAKEST_START), scouts, leader.least)
         leader = rival if rival.least < leader.least else leader
     if scouts < len(sizes):
@@ -175,7 +175,7 @@ def search(problem: Problem, folds: Folds, first: Family, *others: Family) -> Ch
     return Choice(leader.vertex(), leader.family)
 
 
-class _Walk:
+class _FamilySearch:
     """A search along one family. Its strengths are powers of a step, each about as shrinking in any family."""
 
     def __init__(self, problem: Problem, folds: Folds, family: Family) -> None:

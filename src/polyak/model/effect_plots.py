@@ -42,7 +42,7 @@ def plot_effects(model: Fitted, terms: Any, level: float, exp: bool) -> Any:
     scale = 1.5 if len(shown) == 1 else 1
     figure, axes = new_figure(across, (scale * _PANEL[0] * across, scale * _PANEL[1] * down), down)
     for panel, k in zip(np.ravel(axes), shown, strict=False):
-        _Panel(panel, model, exponentiated(model, effects[k]) if exp else effects[k], name).draw()
+        _EffectDrawing(panel, model, exponentiated(model, effects[k]) if exp else effects[k], name).draw()
         panel.set_title(_title(panels[k]), fontsize="medium")
     for panel in np.ravel(axes)[len(shown) :]:
         panel.remove()
@@ -63,7 +63,7 @@ def _text(value: Any, longest: int = _LABEL) -> str:
     return literal(shortened(printable("(missing)" if value is None else str(value)), longest))
 
 
-class _Panel:
+class _EffectDrawing:
     """Draws one effect as curves, a surface or levels, according to the kinds of its columns."""
 
     def __init__(self, axes: Any, model: Fitted, effect: Effect, name: str) -> None:

@@ -14,7 +14,7 @@ from polyak.objective.hessian import Hessian
 from polyak.objective.problem import Point, Problem
 from polyak.solvers import costs
 from polyak.solvers.driver import Iterate, Solver, drive
-from polyak.solvers.face import Face
+from polyak.solvers.face import FaceFactor
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import DIAGONAL_PASSES, MATRIX_LIMIT
 
@@ -84,7 +84,7 @@ class ActiveSet(Solver):
             problem.design.check_finite()
             raise InputError("the loss overflows at the start: the target or the offset is too large for it")
         monitor.goal.set_floor(self.point.value)
-        self.face, self.guards = Face(theta.size), dict[bool, _Guard]()
+        self.face, self.guards = FaceFactor(theta.size), dict[bool, _Guard]()
         self.curvature: _Curvature | None = None
         self.overdue = 0.0  # the steps charged to this Hessian's age, less those that a new one costs
         self.looseness = 0.0  # the last proved gap over the root of the fall that was predicted there

@@ -92,7 +92,8 @@ class _DualAscent(Solver):
 
     def iterates(self) -> Iterator[Iterate]:
         problem, monitor, theta, design = self.problem, self.monitor, self.theta, self.problem.design
-        seen, last_plane, certifies = list[float](), None, can_certify(problem) and not monitor.goal.rough
+        seen, whole, last_plane = list[float](), list[float](), None
+        certifies = can_certify(problem) and not monitor.goal.rough
         while True:
             seen.append(self._epoch(_NEGLIGIBLE * seen[-1] * design.weight / design.size if seen else 0.0))
             if not np.isfinite(seen[-1]):
@@ -108,7 +109,9 @@ class _DualAscent(Solver):
             forecast, allowance = seen[-1] * max(rate, 0.0) ** _AGE, monitor.goal.allowance(max(dual, 0.0))
             plane = self._plane(height, tilts) if certifies else None
             left = self.limit - design.reads.count
-            hopeless = left <= 0 or (len(seen) > _FIRST_EPOCHS and _epochs_to(allowance, seen) > 2 * left)
+            # Loose columns that mimic each other settle slowly, however well the rows do.
+            whole.append(seen[-1] + anchors_gain / _INTERCEPT_SHARE)
+            hopeless = left <= 0 or (len(seen) > _FIRST_EPOCHS and _epochs_to(allowance, whole) > 2 * left)
             is_last = forecast + unridged_gain <= allowance or hopeless or monitor.remaining < 2
             if monitor.goal.rough or not (is_last and monitor.remaining >= 1):
                 gap = forecast if monitor.goal.rough else seen[-1]

@@ -16,7 +16,7 @@ _MEMORY = 8  # pairs for L-BFGS, which corrects a factor that was made at anothe
 _SIGN, _PULL, _INSIDE, _STEP, _PACKED = range(5)  # the rows of the scratch space
 
 
-class Face:
+class FaceFactor:
     """The Hessian over `members` is RᵀR, for the upper triangle R in the corner of `root`."""
 
     def __init__(self, parameters: int) -> None:

@@ -169,7 +169,10 @@ class GrowingEncoder:
             raise ValueError("the table's columns are not numbered once each")
         if used.min(initial=0) < 0 or used.max(initial=-1) >= width:
             raise ValueError("the table's columns are not those of its solver")
-        kinds = {"blueprint": Blueprint, "numbers": dict[str, RunningNumber], "watched": dict[str, Watch]}
+        kinds = {
+            "blueprint": Blueprint, "numbers": dict[str, RunningNumber], "watched": dict[str, Watch],
+            "reference_rows": dict[str, int], "late_flags": list[str],
+        }  # fmt: skip
         state |= {name: convert(state[name], kind) for name, kind in kinds.items()}
         if state["numbers"].keys() != {number.column for number in encoding.numbers}:
             raise ValueError("the table's numbers disagree")

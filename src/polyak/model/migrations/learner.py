@@ -17,12 +17,23 @@ def from_version_1(content: State) -> None:
     if core["kind"] == "full":
         _full(core, l2)
     elif core["kind"] == "diagonal":
-        core["centred"], core["head"] = core.pop("centring"), core["head"][: core["rows"]]
+        _diagonal(core)
     else:
         del core["l1"]
         core |= {"anchor": core["vectors"][0], "pulls": np.zeros(core["free"].shape), "stage_end": 2 * core["rows"]}
     if known:
         state["labels"] = {"known": known, "backwards": len(known) == 2 and None not in known and known[0] > known[1]}
+
+
+def _diagonal(core: State) -> None:
+    """Nothing was forgotten, and a column's extent was its largest square, with no count of its values."""
+    core |= {
+        "centred": core.pop("centring"),
+        "head": core["head"][: core["rows"]],
+        "extents": np.column_stack([core["extents"], np.zeros(len(core["extents"]))]),
+        "stamps": np.full(len(core["centre"]), float(core["rows"])),
+        "marks": np.zeros((len(core["free"]), 0)),
+    }
 
 
 def _full(core: State, l2: float) -> None:
@@ -42,6 +53,7 @@ def _full(core: State, l2: float) -> None:
         "diagonal": diagonal,
         "units": (squares / np.maximum(sizes, 1e-300)) ** 2,
         "lag": zeros,
+        "floor": zeros[0].copy(),
         "pilot_end": _PILOT,
         "learns_delta": core["learns_delta"] and not has_folded,
     }

@@ -18,7 +18,7 @@ from polyak.io.source import MemorySource
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.solvers.textbook.settings import Method, Schedule
-from polyak.solvers.textbook.single_rows import SingleRows
+from polyak.solvers.textbook.single_rows import SingleRowState
 
 _CHUNK_WORK = 20_000_000  # values touched between chances to hear Ctrl-C
 _STEP_WORK = 20  # what a step costs besides its values
@@ -144,7 +144,7 @@ class Run(Iterates):
         is_ridge = penalty.smooth and len(l2) and free[:, 1:].all() and (free == free[0]).all()
         is_plain = isinstance(self.rule, rules.Plain) and method.batch == len(free) == 1 and method.radius is None
         if is_ridge and is_plain and isinstance(design.storage, Dense):
-            return SingleRows.of(self.vectors, self.scalars, l2, design.has_intercept)
+            return SingleRowState.of(self.vectors, self.scalars, l2, design.has_intercept)
         if is_ridge and l2.min() == l2.max() and hasattr(self.rule, "recipe"):
             return Lazy(self.vectors, self.scalars, float(l2[0]), self.radius, design.has_intercept, averaging)
         sparse = _SPARSITY * method.batch * design.stored < design.size * design.width and method.radius is None

@@ -14,7 +14,7 @@ from polyak.engine.machine import CACHE_LINE
 from polyak.engine.rows import Dense, dot
 
 
-class SingleRows(NamedTuple):
+class SingleRowState(NamedTuple):
     """`vectors` and `scalars` are as in the other layouts, and are brought up to date by `flush`."""
 
     vectors: np.ndarray
@@ -25,7 +25,7 @@ class SingleRows(NamedTuple):
     intercept: float  # 1 if there is one
 
     @classmethod
-    def of(cls, vectors: np.ndarray, scalars: np.ndarray, l2: np.ndarray, intercept: bool) -> "SingleRows":
+    def of(cls, vectors: np.ndarray, scalars: np.ndarray, l2: np.ndarray, intercept: bool) -> "SingleRowState":
         length = (len(l2) // LANES + 1) * LANES
         room = np.zeros(3 * length + LANES)
         w, sums, ridge = padded = room[-room.ctypes.data % CACHE_LINE // room.itemsize :][: 3 * length].reshape(3, -1)

@@ -61,7 +61,7 @@ class _Moments:
 
 
 @dataclass(frozen=True)
-class _Expansion:
+class _Parabolas:
     """The point about which each row's loss is replaced by a parabola."""
 
     layout: WideLayout
@@ -130,7 +130,7 @@ class WideSystem:
         self.layout = layout = WideLayout.of(design)
         effects, is_kept = theta[0, layout.narrow :], design.in_memory and problem.loss.name != "squared"
         kept, moved = np.empty(design.size) if is_kept else None, effects if effects.any() else None
-        expansion = _Expansion(layout, problem.loss, theta[:, : layout.narrow], moved, near_targets, kept)
+        expansion = _Parabolas(layout, problem.loss, theta[:, : layout.narrow], moved, near_targets, kept)
         design.reads.add(1.0)
         self._moments = design.source.accumulate(partial(_Moments.zeros, layout), expansion.add, _Moments.merge)
         self._links = Links(design, layout, expansion.weigh)
