@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
+from polyak.cli.deferred import Deferred
 from polyak.cli.output import BAD_INPUT, FAILED, INTERRUPTED, tell
 from polyak.errors import InputError, MissingExtraError, PolyakError
 
@@ -16,6 +17,7 @@ from polyak.errors import InputError, MissingExtraError, PolyakError
 def main() -> NoReturn:
     """Run the process's command, under the settings that only the owner of a process may change."""
     gc.set_threshold(200_000)  # importing Numba makes many objects and no garbage
+    sys.meta_path.insert(0, Deferred())
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinding removes temporary files
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):

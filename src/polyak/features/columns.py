@@ -27,6 +27,7 @@ GAP_WORDS = ["", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "#n/a", "<na>",
 BLANKS = frozenset([*GAP_WORDS, "none", "nil", "missing", "-", "--", "–", "—", ".", "#div/0!", "#num!", "#value!"])
 # The gaps of a column in which NA is a place.
 GAPS_BUT_NA = tuple(sorted({"NaN", *GAP_WORDS, *map(str.upper, GAP_WORDS)} - {"NA"}))
+_FEW_KEYS = 100  # which are all spelt in less time than Polars takes to compile the pattern below
 _MAYBE_ODD = f"{MAYBE_UNTIDY}|(?i:^({'|'.join(map(re.escape, GAP_WORDS))})$)"
 TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
 CONVENTIONS = {"number": "decimal", "date": "day_first"}  # the part of a `Column` that values may leave in doubt
@@ -106,6 +107,8 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
 
     def levels(self, keys: pl.Series) -> pl.Series:
         """Spell many distinct values, of which only the few that could change are looked at one by one."""
+        if len(keys) <= _FEW_KEYS:
+            return pl.Series(keys.name, [GAP if key is None else self.level(key) for key in keys.to_list()], pl.String)
         maybe_odd = keys.str.contains(_MAYBE_ODD)
         odd = (maybe_odd | keys.is_in(self.na_values) if self.na_values else maybe_odd).arg_true()
         levels = keys.fill_null(GAP)
