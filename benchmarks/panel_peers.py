@@ -18,11 +18,12 @@ import numpy as np
 _WARM_UP = 20_000  # rows
 _REPEAT_UNDER = 1.0  # seconds, within which a call is repeated and the quickest counts
 
-FIXEST = f"""
-suppressMessages(library(fixest)); given <- commandArgs(TRUE); setFixest_nthreads(as.integer(given[5]))
-files <- list.files(given[1], full.names = TRUE)
+READ_COLUMNS = """given <- commandArgs(TRUE); files <- list.files(given[1], full.names = TRUE)
 data <- as.data.frame(sapply(setNames(files, sub("[.].*", "", basename(files))), simplify = FALSE, function(file)
-  readBin(file, if (endsWith(file, "int32")) "integer" else "double", file.size(file) / 4)))
+  readBin(file, if (endsWith(file, "int32")) "integer" else "double", file.size(file) / 4)))"""
+
+FIXEST = f"""{READ_COLUMNS}
+suppressMessages(library(fixest)); setFixest_nthreads(as.integer(given[5]))
 call <- if (given[3] == "poisson") fepois else feols
 errors <- if (given[4] %in% c("iid", "hetero")) given[4] else as.formula(paste("~", given[4]))
 fit <- function(rows) call(as.formula(given[2]), rows, vcov = errors, lean = TRUE, notes = FALSE, warn = FALSE)
