@@ -2,8 +2,8 @@
 
     python benchmarks/defaults.py intervals prediction --against ../other/src
 
-`intervals` fits panels in which x1 is related to the effects of workers and firms, and x2 is not. `prediction` holds out
-a fifth of the rows of tables that have identifiers.
+`intervals` fits panels in which x1 is related to the effects of workers and firms, and x2 is not. `prediction` holds
+out a fifth of the rows of tables that have identifiers.
 """
 
 import argparse
