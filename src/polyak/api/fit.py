@@ -24,6 +24,7 @@ from polyak.api.request import needs_covariance
 from polyak.api.search import choose_penalty
 from polyak.api.separation import find_separation, separable_below
 from polyak.api.solving import minimise, new_monitor, with_huber_scale
+from polyak.api.spelling import given_data
 from polyak.api.start import measure_curvature, starting_point
 from polyak.api.task import Task, with_penalty
 from polyak.api.words import choose_word_ridge
@@ -36,8 +37,9 @@ from polyak.solvers.monitor import Monitor, Solution
 
 
 @takes_options(Face.FIT)
-def fit(data: Any, y: Any = None, **options: Any) -> Model:
+def fit(data: Any = None, /, y: Any = None, **options: Any) -> Model:
     """Fit a convex linear model. `data` is a NumPy or SciPy matrix, a data frame, files, or a stream of batches."""
+    data = given_data(data, options)
     if (settings := Options.of(y, options)).smooth:
         from polyak.api.smooth import as_table, choose_formula
 

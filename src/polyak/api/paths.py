@@ -17,6 +17,7 @@ from polyak.api.penalties import Columns, stated_penalty
 from polyak.api.sample import Spread
 from polyak.api.search import CrossValidation, Family, has_mixed_units
 from polyak.api.solving import new_monitor, with_huber_scale
+from polyak.api.spelling import given_data
 from polyak.api.task import Task
 from polyak.engine.loss import VALUE
 from polyak.errors import InputError
@@ -75,7 +76,8 @@ class Path:
 
 @takes_options(Face.PATH)
 def path(
-    data: Any,
+    data: Any = None,
+    /,
     y: Any = None,
     *,
     penalty: str = "l1",
@@ -94,6 +96,7 @@ def path(
     standardize: multiply each numeric column's l1 by its standard deviation, or its l2 by its variance. By default
         this is done for tables and narrow matrices, unless the strengths are given.
     """
+    data = given_data(data, options)
     settings, counted = Options.of(y, options, Face.PATH), isinstance(strengths, Integral)
     _check(settings, penalty, strengths, ratio, folds)
     with open_task(data, settings) as (task, progress):

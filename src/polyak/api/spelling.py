@@ -1,8 +1,9 @@
 """What a user meant by a name that does not exist."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any
 
-from polyak.errors import InputError
+from polyak.errors import InputError, formula_hint
 
 _MOST_COMPARED = 5000  # names; a search among more would hold up the message
 
@@ -55,11 +56,22 @@ def refuse_unknown(given: Iterable[str], known: Sequence[str]) -> None:
             raise UnknownOptionError(f"there is no option `{name}`{hint}")
 
 
+def given_data(first: Any, options: dict[str, Any]) -> Any:
+    """Return the data, given first or by name. Python's own refusal of `fit("y ~ x", data=d)` would not say why."""
+    if "data" not in options:
+        if first is None:
+            raise InputError("give the data as the first argument, or as `data`")
+        return first
+    if first is not None:
+        raise InputError(f"give the data once{formula_hint(first) if isinstance(first, str) else ''}")
+    return options.pop("data")
+
+
 def value_hint(guess: object, accepts: Callable[[str], bool]) -> str:
     """Suggest the value that an option accepts in place of this one, if another tool or letter case explains it."""
-    word = guess.lower() if isinstance(guess, str) else ""
+    word = (text := guess if isinstance(guess, str) else "").lower()
     meant = filter(accepts, [word, *(value for value, others in _OTHER_VALUES.items() if word in others)])
-    return next((f"; did you mean {value!r}?" for value in meant if value), "")
+    return next((f"; did you mean {value!r}?" for value in meant if value), formula_hint(text))
 
 
 def suggestion(word: object, choices: Sequence[str]) -> str:
