@@ -137,7 +137,27 @@ def test_a_separated_column_gets_a_finite_value_and_no_interval():
     rest = polyak.fit(data[data.never == 0], formula="count ~ x + z | worker", loss="poisson")
     assert -10 < model.coef[2] < -3
     assert np.isnan(model.stderr).tolist() == [False, False, True]
-    np.testing.assert_allclose(model.coef[:2], rest.coef, atol=0.1 * rest.stderr[0])
+    np.testing.assert_allclose([model.coef[:2], model.stderr[:2]], [rest.coef, rest.stderr], rtol=1e-3)
+    assert model.deviance == pytest.approx(rest.deviance, rel=1e-5)
+
+
+@pytest.mark.parametrize("kind", [float, bool])
+def test_an_event_study_is_measured_from_its_reference(kind):
+    data = panel().assign(treated=lambda frame: (frame.worker < 70).astype(kind))
+    model = polyak.fit(data, formula="y ~ treated:C(year, ref=2) | worker + year", inference="classical")
+    leads = {f"t{year}": 1.0 * data.treated * (data.year == year) for year in (0, 1, 3, 4)}
+    reference = smf.ols(f"y ~ {' + '.join(leads)} + C(worker) + C(year)", data.assign(**leads)).fit()
+    np.testing.assert_allclose([model.coef, model.stderr], [reference.params[-4:], reference.bse[-4:]], rtol=1e-4)
+    assert model.terms()["df"].sum() == reference.df_model
+
+
+@pytest.mark.parametrize("absorbed", ["worker + year", "firm + worker:late"])
+def test_rows_with_a_gap_in_an_absorbed_column_do_not_bias_the_slopes(absorbed):
+    data = panel().assign(worker=lambda frame: frame.worker.where(frame.region > 40), late=lambda frame: frame.year > 1)
+    gappy, complete = (polyak.fit(d, formula=f"y ~ x + z | {absorbed}", cluster="firm") for d in (data, data.dropna()))
+    np.testing.assert_allclose([gappy.coef, gappy.stderr], [complete.coef, complete.stderr], rtol=1e-4)
+    assert np.isfinite(gappy.predict(data)).all()
+    assert "bias" in polyak.fit(data, formula=f"y ~ x + z | {absorbed}", missing="fill").why_no_errors
 
 
 @pytest.mark.filterwarnings("ignore:The design matrix is rank-deficient")
@@ -202,6 +222,7 @@ def test_a_logistic_fit_absorbs_large_groups_and_refuses_small_ones():
         ({"formula": "y ~ x | s(z)"}, "names of categories"),
         ({"loss": "quantile"}, "cannot absorb"),
         ({"l1": 0.1}, "only a ridge"),
+        ({"hash_bits": 4}, "share one effect"),
         ({"method": "sgd"}, "only the default method"),
         ({"cluster": ["firm", "year", "worker"]}, "a list of two"),
         ({"formula": "I(y > 0) ~ x | worker:year"}, "never varies"),

@@ -80,6 +80,7 @@ CONFLICTS = (
     ),
     Conflict([*_KERNEL, Face.PATH, *THEOREMS, *STREAMS], _ABSORBING, "write C(g) for a column for each level"),
     Conflict(["intercept=False"], _ABSORBING, "absorbed effects hold an intercept"),
+    Conflict(["`hash_bits`"], _ABSORBING, "levels that collide would share one effect, which biases the coefficients"),
     Conflict(["text()"], _ABSORBING, "words are too many to stand beside absorbed levels"),
     # Kernels
     Conflict([_LASSO, "`exempt`", "`lower`", "`upper`"], _KERNEL, "only linear models have a coefficient to act on"),

@@ -9,6 +9,8 @@ from polyak.api.rank import residual_vectors
 from polyak.api.separation import PRIOR_DEVIATION
 from polyak.api.solving import set_precision
 from polyak.api.task import Task
+from polyak.features.coding import reference_cells
+from polyak.features.encoding import TableEncoding
 from polyak.inference.error_bars import Cause, Identified
 from polyak.model.model import Model
 from polyak.objective.problem import Problem
@@ -22,11 +24,15 @@ from polyak.solvers.wide.system import WideSystem, narrow_penalty
 # could have left, and the square root of that, under which a column plays no part in a dependency.
 _DOUBTFUL, _NOTHING, _DUST = 1e-5, 1e-11, 1e-5
 _LONG_STEP, _LOST_PRECISION = 0.2, 5  # in first standard errors, the last step and the last error of a separated column
+PRIOR_TOL = 1e-8  # the objective is flat there, so a value to three digits takes this
 
 
 @dataclass(frozen=True)
 class Eliminated:
-    """A solution, with the system at its last iterate. The marks and null vectors are for the narrow parameters."""
+    """A solution, with the system at its last iterate. The marks and null vectors are for the narrow parameters.
+
+    Error bars belong to that maximum of the likelihood, at which the separated rows have no say.
+    """
 
     problem: Problem  # as it was stated, without the weak prior of separated columns
     system: WideSystem
@@ -34,18 +40,19 @@ class Eliminated:
     aliased: np.ndarray
     null: np.ndarray
     separated: np.ndarray
+    theta: np.ndarray  # the solution's, but for the finite values that a weak prior gives to what is separated
 
     @property
     def free(self) -> np.ndarray:
-        return self.system.free & ~self.aliased
+        return self.system.free & self.problem.free[0, : len(self.aliased)] & ~self.aliased
 
     @property
     def identified(self) -> Identified:
         separated = np.eye(len(self.separated))[self.separated]
         return Identified(null={Cause.ALIASED: self.null[:, None], Cause.SEPARATED: separated[:, None]})
 
-    def model(self, task: Task, monitor: Monitor, theta: np.ndarray | None = None) -> Model:
-        """Make a model with no error bars. `theta` is uncentred, and replaces the solution's if it is given."""
+    def model(self, task: Task, monitor: Monitor, theta: np.ndarray) -> Model:
+        """Make a model with no error bars and these uncentred parameters."""
         problem, size = self.problem, self.system.layout.narrow
         model = assemble(task, problem, self.solution, monitor, theta)
         model.references = np.flatnonzero(~problem.free[0, 1:size] & problem.penalty.is_prior)
@@ -64,20 +71,23 @@ def minimise_by_elimination(
     set_precision(task, problem, monitor)
     monitor.history.clear()
     first = first_system(problem, monitor, start)
-    aliased, null = aliased_columns(first)
-    free, separated = first.free & ~aliased, np.zeros(len(aliased), bool)
+    references, aliased, null = _redundant(task, first)
+    problem = replace(problem, free=problem.free & ~np.pad(references, (0, first.layout.levels)))
+    free, separated = first.free & ~references & ~aliased, np.zeros(len(aliased), bool)
     before, solver = standard_errors(task, first, free), Elimination(first, monitor, free)
     del first  # whose tables are large
     if (solution := drive(solver)).step is not None and problem.loss.can_separate:
         step, after = np.abs(solution.step[0, : len(free)]), standard_errors(task, solver.system, free)
         separated = free & (step > _LONG_STEP * before) & (after > _LOST_PRECISION * before)
+    theta = solution.theta
     if separated.any():  # Newton's step moves the separated rows' margins by about 1, which gives the prior its unit
         l2 = problem.penalty.l2.copy()
         l2[: len(free)][separated] = 1 / (task.observations * (PRIOR_DEVIATION * step[separated]) ** 2)
         held = replace(problem, penalty=problem.penalty.with_l2(l2))
-        solution = drive(solver := Elimination(first_system(held, monitor, None), monitor, free))
+        aside = monitor.aside(PRIOR_TOL)
+        theta = drive(Elimination(first_system(held, aside, theta), aside, separated)).theta
     solution.plan = [f"{solution.method}, because {because}."]
-    return Eliminated(problem, solver.system, solution, aliased, null, separated)
+    return Eliminated(problem, solver.system, solution, aliased, null, separated, theta)
 
 
 def standard_errors(task: Task, system: WideSystem, free: np.ndarray) -> np.ndarray:
@@ -87,9 +97,30 @@ def standard_errors(task: Task, system: WideSystem, free: np.ndarray) -> np.ndar
     return np.sqrt(variances / task.observations)
 
 
-def aliased_columns(system: WideSystem) -> tuple[np.ndarray, np.ndarray]:
-    """Mark the narrow parameters that the levels and earlier columns determine, and return a null vector for each."""
-    candidates = np.flatnonzero(system.free & narrow_penalty(system.problem.penalty, system.layout).exempt)
+def _redundant(task: Task, system: WideSystem) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Mark the narrow parameters that become references and those that are aliased, and give the latter's null vectors.
+
+    The levels may absorb a margin of a cross, as those of firms absorb `treated` in treated:C(year). The cross is then
+    measured from its reference, as it would be if that margin were a term.
+    """
+    encoding, size = task.dataset.encoding, system.layout.narrow
+    assert isinstance(encoding, TableEncoding)
+    terms = encoding.terms[: encoding.starts.index(size - 1)]
+    owners = np.repeat(np.arange(-1, len(terms)), [1, *(term.width for term in terms)])
+    at_reference = np.concatenate([[False], *map(reference_cells, terms)])
+    aliased, null = _aliased_columns(system, np.lexsort([at_reference, owners]))
+    is_margin = at_reference[aliased]
+    for k in np.flatnonzero(is_margin):
+        owner, involved = owners[aliased[k]], owners[null[k] != 0]
+        fewest = min(part.width for factor in terms[owner].factors for part in factor.parts)
+        is_margin[k] = (involved == owner).all() and len(involved) >= fewest
+    references, aliased = (np.isin(np.arange(size), aliased[own]) for own in (is_margin, ~is_margin))
+    return references, aliased, null[~is_margin]
+
+
+def _aliased_columns(system: WideSystem, order: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """List the narrow parameters that the levels and those earlier in the order determine, each with a null vector."""
+    candidates = order[(system.free & narrow_penalty(system.problem.penalty, system.layout).exempt)[order]]
     totals = system.hessian.diagonal()
     if (_remainders(system.schur, candidates, totals) <= _DOUBTFUL * totals[candidates]).any():
         system.eliminate(ROUNDING, system.step_tolerance)
@@ -98,7 +129,7 @@ def aliased_columns(system: WideSystem) -> tuple[np.ndarray, np.ndarray]:
     null = residual_vectors(schur, candidates[~is_aliased], aliased)
     matters = np.abs(null) * np.sqrt(np.abs(schur.diagonal())) > _DUST * np.sqrt(totals[aliased, None])
     null[~matters & (np.arange(len(totals)) != aliased[:, None])] = 0
-    return np.isin(np.arange(len(totals)), aliased), null
+    return aliased, null
 
 
 def _remainders(matrix: np.ndarray, columns: np.ndarray, totals: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 A filled value biases the coefficient of every column that is correlated with it, so an unpenalised fit takes its
 coefficients from the complete rows where there are enough. A second fit, to all rows, then predicts those with gaps.
+The same goes for a gap in an absorbed column, as one level for all such rows leaves their own effects in the residuals.
 """
 
 from collections.abc import Callable
@@ -48,6 +49,8 @@ def pose_usable_rows(dataset: Dataset, options: Options) -> Task:
         task = pose(dataset, options)
         if flags:
             task.notes.append(f"Gaps are filled with the mean, and flagged, in {_inputs(dataset, flags)}.")
+        if pooled := list(dataset.encoding.absorbed_gaps):
+            task.notes.append(f"The rows with gaps in {_inputs(dataset, pooled)} share one absorbed effect.")
         return task
     if not dataset.source.reduce(partial(_count_complete, marks, Block.full_weights)):
         raise InputError('there is no complete row, so missing="drop" leaves nothing to fit')
@@ -58,25 +61,26 @@ def pose_usable_rows(dataset: Dataset, options: Options) -> Task:
 
 
 def on_complete_rows(task: Task) -> Task | None:
-    """The task on the rows with no gap in a number, or None if they are not to give the coefficients."""
-    options, flags = task.options, [gap.flag for gap in task.dataset.encoding.gaps]
+    """The task on the rows with no gap in a number or an absorbed column, if they are to give the coefficients."""
+    options, encoding = task.options, task.dataset.encoding
+    marks = _Marks([gap.flag for gap in encoding.gaps], list(encoding.absorbed_gaps))
     if options.missing != "auto" or not _is_unpenalised(task):
         return None
-    complete = task.problem.design.source.reduce(partial(_count_complete, _Marks(flags, []), task.copies))
+    complete = task.problem.design.source.reduce(partial(_count_complete, marks, task.copies))
     if complete < _LEAST_COMPLETE * task.observations:
         return None
     try:
-        subset = _pose_complete(task.dataset, replace(options, loss=task.problem.loss), _Marks(flags, []))
+        subset = _pose_complete(task.dataset, replace(options, loss=task.problem.loss), marks)
     except InputError:  # the complete rows lack a class that the loss or the class weights need
         return None
     if subset.problem.outputs != task.problem.outputs or not _is_unpenalised(subset):
         return None
     if task.validation is not None:
-        usable = task.validation.where(partial(_is_complete, _Marks(flags, [])))
+        usable = task.validation.where(partial(_is_complete, marks))
         subset.validation = usable if usable.size else task.validation
     subset.notes.append(
         f"The coefficients are those of the {subset.dataset.source.size:,} complete rows. Rows with gaps in "
-        f"{_inputs(task.dataset, flags)} are predicted by a second fit to all {task.dataset.source.size:,}."
+        f"{_inputs(task.dataset, marks.columns)} are predicted by a second fit to all {task.dataset.source.size:,}."
     )
     return subset
 

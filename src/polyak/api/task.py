@@ -39,8 +39,9 @@ class Task:
 
     @property
     def is_filled(self) -> bool:
-        """Whether some of the rows have a gap in a number, which the encoder has filled."""
-        return bool(self.dataset.encoding.gaps) and not self.unused
+        """Whether some of the rows have a gap in a number, which the encoder has filled, or in an absorbed column."""
+        encoding = self.dataset.encoding
+        return bool(encoding.gaps or encoding.absorbed_gaps) and not self.unused
 
     @property
     def how_chosen(self) -> str:

@@ -36,6 +36,12 @@ def crossings(spans: Iterable[tuple[Term, range]]) -> Iterator[Crossing]:
         alike.append((term, span))
 
 
+def reference_cells(term: Term) -> np.ndarray:
+    """Mark the cells of a cross in which some category is at its reference. A margin could make any one redundant."""
+    departs = _departures(term.factor) if term.factor and len(term.columns) > 1 else None
+    return np.zeros(term.width, bool) if departs is None else ~departs.all(axis=0)
+
+
 def has_reference(factor: Factor) -> bool:
     """Say whether its first cell is the one that an intercept makes redundant."""
     if isinstance(factor, Pair) and not (factor.pooled or factor.at_reference(pl.Series(factor.levels[:1])).all()):

@@ -121,6 +121,7 @@ class Encoding(ABC):
     vocabularies: Sequence[range] = ()  # the columns of each text(), which share one unit and bring their own ridge
     gaps: Sequence[Gap] = ()
     gap_levels: Sequence[int] = ()  # the column of each category's missing values
+    absorbed_gaps: Sequence[int] = ()  # the absorbed levels that pool the rows whose own level is missing
     has_units: bool = False  # whether each column has a unit of its own, as in a table and unlike in an image
 
     @abstractmethod

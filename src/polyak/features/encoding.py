@@ -132,13 +132,16 @@ class TableEncoding(Encoding):
         levels, covered = list[int](), set[str]()
         for term, span in self._spans(Term):
             if (factor := term.factor) and not covered.issuperset(factor.columns):
-                if any(GAP in part.levels for part in factor.parts):
-                    levels += [j for j, cell in zip(span, factor.levels, strict=True) if GAP in cell.split(JOINT)]
+                levels += _cells_with_gaps(factor, span)
                 covered.update(factor.columns if term is factor else ())
         for smooth, span in self._spans(Smooth):
             if not covered.issuperset(name for group in smooth.groups for name in group.columns):
                 levels += [span[cell] for cell in smooth.cells_with_gaps()]
         return levels
+
+    @cached_property
+    def absorbed_gaps(self) -> Sequence[int]:  # type: ignore[override]
+        return [j for term, span in self._spans(Factor) if term.absorbed for j in _cells_with_gaps(term, span)]
 
     @cached_property
     def crossings(self) -> Sequence[Crossing]:  # type: ignore[override]
@@ -246,6 +249,12 @@ class TableEncoding(Encoding):
         """List the terms of a kind, each with its columns."""
         spans: zip[tuple[Term, range]] = zip(self.terms, map(range, self.starts, self.starts[1:]), strict=True)
         return [(term, span) for term, span in spans if isinstance(term, kind)]
+
+
+def _cells_with_gaps(factor: Factor, span: range) -> list[int]:
+    if not any(GAP in part.levels for part in factor.parts):
+        return []
+    return [j for j, cell in zip(span, factor.levels, strict=True) if GAP in cell.split(JOINT)]
 
 
 def _parsed(label: str) -> Variable:

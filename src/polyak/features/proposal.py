@@ -46,7 +46,7 @@ def propose(tallies: FeatureTallies, schema: Schema, reader: SchemaReader, notes
     lowered = (term for cross in crosses for term in _lowered(cross, pieces, tallies, schema, notes))
     terms = list({id(term): term for term in lowered}.values())  # a call may bring one of `mains` along
     used = {own.name for variable in variables.values() for own in variable.tallied}
-    terms += _gap_flags(tallies, [variable for variable in kept.values() if variable.name in used], notes)
+    terms += _gap_flags(tallies, [variable for variable in kept.values() if variable.name in used])
     terms = _in_storage_order(terms, [] if tallies.formula.is_exact else many_levelled(terms, tallies.rows))
     if tallies.hash_bits is not None and not any(term.factors for term in terms):
         raise InputError("`hash_bits` applies to categories, and the table has none")
@@ -184,7 +184,7 @@ def _cells(factors: list[Any], tallies: FeatureTallies, schema: Schema, notes: l
     return _with_levels(tally.term if tallies.hash_bits else crossed(factors), tally, schema, notes)
 
 
-def _gap_flags(tallies: FeatureTallies, variables: list[Variable], notes: list[str]) -> list[GapFlag]:
+def _gap_flags(tallies: FeatureTallies, variables: list[Variable]) -> list[GapFlag]:
     """Flag the gaps of each number, unless they are those of another that it was derived with, as x and log(x) are."""
     counts, flagged = tallies.numbers, list[Variable]()
     gappy = [
@@ -194,9 +194,6 @@ def _gap_flags(tallies: FeatureTallies, variables: list[Variable], notes: list[s
         others = (other for other in flagged if counts[other.name].present == counts[variable.name].present)
         if not (isinstance(variable, Derived) and any({*other.columns} <= {*variable.columns} for other in others)):
             flagged.append(variable)
-    if gappy:
-        names = listing(variable.name for variable in gappy)
-        notes.append(f"Missing numbers are filled with the mean and flagged by a column of their own: {names}.")
     return [GapFlag(variable.name) for variable in flagged]
 
 

@@ -37,7 +37,7 @@ def fit_absorbing(whole: Task, monitor: Monitor) -> Model:
     biased = _biased(task, found, inflation)
     bars = why_no_errors(task, found.problem) or _error_bars(task, found, levels, biased)
 
-    theta = task.problem.design.centring.uncentred(levels.normalised(found.solution.theta))
+    theta = task.problem.design.centring.uncentred(levels.normalised(found.theta))
     if separated.any():
         theta[0, size:][separated] = finite_effects(whole, separated, theta, monitor)
     model = found.model(task, monitor, theta)

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from polyak.api.eliminating import PRIOR_TOL
 from polyak.api.separation import PRIOR_DEVIATION
 from polyak.api.task import Task
 from polyak.engine.losses import RidgedLogistic
@@ -25,8 +26,6 @@ from polyak.objective.rows import DesignRows, block_margins
 from polyak.objective.wide import WideLayout
 from polyak.solvers.monitor import Monitor
 from polyak.solvers.plan import lbfgs
-
-_PRIOR_TOL = 1e-8  # the objective is flat there, so an effect to three digits takes this
 
 
 def find_separated_levels(task: Task) -> tuple[np.ndarray, np.ndarray]:
@@ -57,8 +56,8 @@ def without_levels(task: Task, separated: np.ndarray) -> Task:
     kept = design.where(keep)
     ends = "all zero" if task.problem.loss.log_link else "all zero or all one"
     note = (
-        f"In {np.count_nonzero(separated):,} absorbed levels the targets are {ends}. Their {design.size - kept.size:,} "
-        "rows are left out of the fit, and a weak prior gives their effects a finite value."
+        f"Absorbed levels whose targets are {ends}: {np.count_nonzero(separated):,}. A weak prior gives their effects "
+        f"a finite value, and their rows are left out of the fit: {design.size - kept.size:,}."
     )
     dataset, problem = replace(task.dataset, clusters=clusters), replace(task.problem, design=kept)
     return replace(task, dataset=dataset, problem=problem, notes=[*task.notes, note])
@@ -72,7 +71,7 @@ def finite_effects(task: Task, separated: np.ndarray, theta: np.ndarray, monitor
     source = aside.source.map(partial(_only_columns, layout.first + np.flatnonzero(separated), theta))
     ridge = design.weight / task.observations / aside.weight / PRIOR_DEVIATION**2
     problem = Problem.of(source, task.problem.loss, Penalty.of(source.width, ridge), intercept=False)
-    return lbfgs(problem, monitor.aside(_PRIOR_TOL), np.zeros(problem.free.shape)).theta[0, 1:]
+    return lbfgs(problem, monitor.aside(PRIOR_TOL), np.zeros(problem.free.shape)).theta[0, 1:]
 
 
 def _away_from_ends(copies: Callable[[Block], np.ndarray], top: float, block: Block) -> np.ndarray:
