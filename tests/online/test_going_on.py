@@ -223,3 +223,14 @@ def test_a_model_of_the_release_is_a_start_that_holds_its_ground(name, first, da
     assert learner.margins(X) == pytest.approx(before)
     after = learner.update(X[:first], y[:first]).update(X[first:], y[first:]).margins(X)
     assert learner.rows == 1700 and 0 < np.std(after - before) < np.std(before) / 2
+
+
+@pytest.mark.parametrize("options", [{"weights": "size"}, {"class_weight": "balanced"}])
+def test_a_weighted_start_needs_weights_for_the_new_rows(options):
+    rng = np.random.default_rng(0)
+    rows = [{"x": x, "size": 500, "y": bool(x > 1 + rng.logistic())} for x in rng.normal(size=100)]
+    learner = polyak.Online(start=polyak.fit(rows, formula="y ~ x", **options))
+    for update in (lambda: learner.update(rows), lambda: learner.update_one(rows[0])):
+        with pytest.raises(polyak.InputError, match="had weights"):
+            update()
+    assert learner.update(rows, weights="size").rows == 200

@@ -1,5 +1,6 @@
 """`polyak learn`."""
 
+import gzip
 import io
 import json
 import os
@@ -113,6 +114,67 @@ def test_a_bad_row_stops_the_run_once_the_rows_before_it_are_saved(capfd):
     Path("bad.csv").write_text("x,shop,y\n1.5,a,\nmany,b,1\n")
     assert run([*LEARN, "log.csv", "bad.csv"]) == 2
     assert "'many' in row 2 of bad.csv" in capfd.readouterr().err and polyak.load("model").rows == 300
+
+
+def lines_of(form, fault=None):
+    """The fault, if any, comes after 200 rows."""
+    lines = getattr(TABLE, f"write_{form}")().encode().splitlines(keepends=True)
+    return b"".join([*lines[:-100], fault + b"\n", *lines[-100:]] if fault else lines)
+
+
+FAULTS = [
+    ("csv", b"1,2"),
+    ("csv", b"1,many,a,1"),
+    ("csv", b"1,0.5,a,2"),
+    ("ndjson", b'{"x": 0.'),
+    ("ndjson", b'{"x": 1, "shop": "\xe9", "y": 1}'),
+    ("ndjson", b'{"x": "many", "shop": "a", "y": 1}'),
+]
+
+
+@pytest.mark.parametrize(("form", "fault"), FAULTS)
+def test_the_rows_of_a_pipe_before_a_bad_one_are_learnt_and_answered(form, fault, monkeypatch, capfd):
+    expected, learner = by_hand(TABLE[:200])
+    for command, right in [
+        ([*LEARN, "-", "--predictions", "-"], expected),
+        (["predict", "model", "-"], learner.predict(TABLE[:200])),
+    ][: 1 + (fault != b"1,0.5,a,2")]:  # `predict` reads no label
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(lines_of(form, fault))))
+        assert run([*command, "--keep", "id"]) == 2
+        said = pl.read_csv((output := capfd.readouterr()).out.encode(), schema_overrides={"id": str})
+        assert said["id"].equals(TABLE["id"][:200]) and said["prediction"].to_list() == pytest.approx(list(right))
+        assert "row 201 of standard input" in output.err and polyak.load("model").rows == 200
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize(("form", "fault"), FAULTS[1:4])
+def test_a_file_goes_on_from_a_bad_row_that_has_been_mended(form, fault, pack):
+    command = [*LEARN, "log", "--save-rows", "70", "--predictions", "said.csv"]
+    Path("log").write_bytes(pack(lines_of(form, fault)))
+    assert run(command) == 2 and polyak.load("model").rows >= 140
+    Path("log").write_bytes(pack(lines_of(form)))
+    assert run(command) == 0 and polyak.load("model").rows == 300
+    assert pl.read_csv("said.csv")["prediction"].to_list() == pytest.approx(by_hand(TABLE)[0])
+
+
+def test_stray_text_can_be_made_a_gap_when_going_on():
+    assert run([*LEARN, "log.csv"]) == 0
+    Path("log.csv").write_bytes(lines_of("csv") + b"1,many,a,1\n")
+    assert run([*LEARN, "log.csv"]) == 2
+    assert run([*LEARN, "log.csv", "--numeric", "x"]) == 0
+    assert polyak.load("model").rows == 301 and "x=(missing)" in polyak.load("model").names
+
+
+def test_a_log_that_is_rotated_and_then_compressed_is_learnt_once():
+    TABLE[:100].write_ndjson("log")
+    assert run([*LEARN, "log"]) == 0
+    TABLE[:150].write_ndjson("log.1")
+    TABLE[150:200].write_ndjson("log")
+    assert run([*LEARN, "log", "log.1"]) == 0 and polyak.load("model").rows == 200
+    Path("log.2.gz").write_bytes(gzip.compress(Path("log.1").read_bytes()))
+    Path("log").replace("log.1")
+    TABLE[200:].write_ndjson("log")
+    assert run([*LEARN, "log.2.gz", "log.1", "log"]) == 0 and polyak.load("model").rows == 300
 
 
 @pytest.mark.parametrize(

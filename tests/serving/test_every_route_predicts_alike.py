@@ -74,6 +74,8 @@ def test_one_row_and_the_sql_agree_with_statsmodels():
         ),
         ([1.0, 2.0, -999.0], {"na_values": ["-999", "?"]}, [-999.0, 3.0, None]),
         (["a", "b", "-"], {"na_values": ["-"]}, ["-", "NA", "", " a", None]),
+        (["İzmir", "Izmir", "ΒΟΛΟΣ"], {}, ["İzmir", "Izmir", "IZMIR", "ΒΟΛΟΣ", "βολος"]),
+        (["İzmir", "Ankara", "Çorum"], {}, ["İzmir", "İZMIR", "ÇORUM"]),
         (["a", "NA", ""], {}, ["NA", "", " ", None, "a"]),
         (pd.Categorical(["a", " a", " b"]), {}, ["a", " a", "b", "a ", None]),
         (["true", "false", "TRUE"], {}, ["True", "0", "1", "false", "NA"]),

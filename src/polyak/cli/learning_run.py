@@ -6,10 +6,10 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
@@ -21,7 +21,8 @@ from polyak.errors import InputError
 from polyak.features.kept import Kept, kept_columns
 from polyak.features.load import reading_for
 from polyak.io.ahead import read_in_thread
-from polyak.io.files.ledger import Mark, Unread, place_in, unread_rows
+from polyak.io.batch import Batch
+from polyak.io.files.ledger import Mark, Unread, cut_back, place_in, unread_rows
 from polyak.io.files.paths import expand
 
 _REPORT_SECONDS = 10  # the longest wait for the next line of progress, which otherwise comes when the rows double
@@ -65,6 +66,7 @@ class LearningRun:
         notes += [
             f"Passing over the {mark.rows:,} rows already learnt of {name}." for name, mark in places if mark.rows
         ]
+        self._ledger |= {name: mark for name, mark in places if mark.rows}  # before another file takes an old name
         for note in notes:
             tell(note)
         reading = replace(reading_for(self.options.roles), prompt=True)
@@ -74,16 +76,21 @@ class LearningRun:
             if self.answers:
                 self._writer = self._open_answers(self.answers.path, all(name for name, _ in places), stack)
             parts = stack.enter_context(closing(read_in_thread(unread_rows(paths, reading, dict(self._ledger)))))
+            rest = None
             try:
                 for part in parts:
-                    while part and part.batch.frame.height and not signals:
-                        part = self._learn_some(part)
+                    rest = part or rest
+                    while rest and rest.batch.frame.height and not signals:
+                        rest = self._learn_some(rest)
                         self._attend()
                     if signals:
                         break
                     self._attend()
             except (InputError, OSError):  # neither leaves the learner half changed
-                self._save()
+                if rest and rest.name and rest.mark.rows and self.schedule.path:
+                    with suppress(InputError):  # the file itself may have gone, or be damaged
+                        self._ledger[rest.name] = cut_back(rest)
+                self._save(even_if_unchanged=bool(rest and rest.name))
                 raise
             self._save()
         self._report()
@@ -93,21 +100,28 @@ class LearningRun:
 
     def _learn_some(self, part: Unread) -> Unread:
         """Learn the rows up to the next save, and return the rest."""
-        options, learner, every = self.options, self.learner, self.schedule.rows
+        every = self.schedule.rows
         (batch, name, _), rest = part.split(every - self._unsaved if every else part.batch.frame.height)
+        for answers in batch.until_refused(self._learn):
+            if name:
+                self._ledger[name] = rest.mark
+            if self._writer:
+                self._writer.write(*answers)
+        return rest
+
+    def _learn(self, batch: Batch) -> tuple[Any, ...]:
+        """Return the predictions and the columns that go beside them, if they are wanted."""
+        options, learner, answers = self.options, self.learner, tuple[Any, ...]()
         roles = {"weights": options.weights, "offset": options.offset, "exposure": options.exposure}
-        if not (self.answers and self._writer):
+        if not self.answers:
             learner.update(batch, options.target, **roles)
         else:
             kept = kept_columns(batch, self.answers.keep) if self.answers.keep else None
             margins = learner.predict_and_update(batch, options.target, **roles, margins=True)
+            answers = prediction_table(learner.loss, learner.classes, margins), kept
         self._read, self._unsaved = self._read + batch.frame.height, self._unsaved + batch.frame.height
         self._save_by = min(self._save_by, time.monotonic() + self.schedule.seconds)
-        if name:
-            self._ledger[name] = rest.mark
-        if self._writer:
-            self._writer.write(prediction_table(learner.loss, learner.classes, margins), kept)
-        return rest
+        return answers
 
     def _attend(self) -> None:
         now = time.monotonic()
@@ -116,8 +130,8 @@ class LearningRun:
         if self._read >= 2 * self._reported or now >= self._report_by:
             self._report()
 
-    def _save(self) -> None:
-        is_due, self._unsaved, self._save_by = self._unsaved, 0, math.inf
+    def _save(self, even_if_unchanged: bool = False) -> None:
+        is_due, self._unsaved, self._save_by = self._unsaved or even_if_unchanged, 0, math.inf
         if is_due and self.schedule.path and self.learner.rows:
             if self._writer and self.answers and self.answers.path and self._writer.file.seekable():
                 self._logs = {str(self.answers.path.expanduser().resolve()): self._writer.file.tell()}

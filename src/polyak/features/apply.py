@@ -48,13 +48,13 @@ SURPRISES = {
 
 def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Roles) -> Encoded:
     role_columns, surprises, reader = RoleColumns(roles, encoding.derived_target), _Surprises(encoding), None
-    for batch in batches:
-        batch = role_columns.attach(with_columns(batch, [*encoding.schema, *role_columns.columns]))
-        batch.require(encoding.schema, "which the model uses")
-        if not batch.frame.height:
-            continue
-        reader = reader or _reader(role_columns, [*encoding.roles, *encoding.columns], encoding.target)
-        batch, series, schema = _read(reader, batch, list(encoding.schema), role_columns.response)
+
+    def encoded(batch: Batch) -> tuple[Block, np.ndarray | None]:
+        nonlocal reader
+        # A reader remembers what it has refused, so it is kept only if it takes these rows.
+        own, reader = reader or _reader(role_columns, [*encoding.roles, *encoding.columns], encoding.target), None
+        batch, series, schema = _read(own, batch, list(encoding.schema), role_columns.response)
+        reader = own
         derive(encoding.variables.values(), series, schema, batch)
         positions = []
         for term in encoding.factors:
@@ -64,7 +64,13 @@ def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Rol
         complete = surprises.count(numbers, positions, series, batch)
         bags = [term.bags(series[term.column], schema[term.column]) for term in encoding.texts]
         rows = encoded_rows(encoding, numbers, positions, bags, complete=complete)
-        yield _with_roles(rows, reader.roles, series, schema, batch, role_columns.rows)
+        return _with_roles(rows, own.roles, series, schema, batch, role_columns.rows)
+
+    for batch in batches:
+        batch = role_columns.attach(with_columns(batch, [*encoding.schema, *role_columns.columns]))
+        batch.require(encoding.schema, "which the model uses")
+        if batch.frame.height:
+            yield from batch.until_refused(encoded)
     role_columns.finish()
     surprises.warn()
 

@@ -1,11 +1,11 @@
 """Consecutive rows of a table, with enough of their origin to name a row in a message."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
@@ -17,6 +17,8 @@ BATCH_CELLS = 2_000_000  # enough to hide the cost of a call, yet a few tens of 
 BATCH_BYTES = 8 * BATCH_CELLS  # so that a batch of long documents is no larger than one of numbers
 MOST_COLUMNS = 50_000
 PAIRED_TARGET = "(y)"  # the column that carries the second half of an (X, y) pair
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,32 @@ class Batch:
     def keep(self, wanted: np.ndarray) -> "Batch":
         positions = np.flatnonzero(wanted) if self.kept is None else self.kept[wanted]
         return replace(self, frame=self.frame.filter(pl.Series(wanted)), kept=positions)
+
+    def between(self, start: int, stop: int) -> "Batch":
+        positions = np.arange(self.frame.height) if self.kept is None else self.kept
+        return replace(self, frame=self.frame[start:stop], kept=positions[start:stop])
+
+    def until_refused(self, use: Callable[["Batch"], T]) -> Iterator[T]:
+        """Yield `use(self)`. A pipe's rows cannot come again, so if one is refused, those before it are used first."""
+        try:
+            result = use(self)
+        except InputError as error:
+            if not self.origin or self.done is not None:
+                raise
+            fault = error
+        else:
+            yield result
+            return
+        start, stop = 0, self.frame.height
+        while stop - start > 1:
+            try:
+                result = use(self.between(start, middle := (start + stop) // 2))
+            except InputError as error:
+                stop, fault = middle, error
+            else:
+                start = middle
+                yield result
+        raise fault
 
     def place(self, row: int) -> str:
         """A file's rows are counted from 1, below the header; a frame's from 0, as it is indexed."""

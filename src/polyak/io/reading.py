@@ -47,7 +47,7 @@ class Reading:
     named: Collection[str] = ()  # any other columns that the caller expects
     fitted: Layout = Layout()  # that of the files on which the model was fitted
     levels: Mapping[str, Collection[str]] = field(default_factory=dict)  # of the model's categories
-    prompt: bool = False  # whether a batch ends as soon as a pipe falls silent, so that its rows can be answered
+    prompt: bool = False  # whether rows are answered as they come, so a batch ends at a silence or a faulty row
 
     def expected(self, columns: Collection[str]) -> set[str]:
         """Return those of these columns that the caller has named in any way."""

@@ -1,5 +1,6 @@
 """A learner's calls on many rows at once: every check comes first, so that a bad chunk changes nothing."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -40,6 +41,8 @@ def roles_of(stream: Stream, y: Any, weights: Any, offset: Any, exposure: Any) -
             given[role] = name
     if given["target"] is None:
         raise InputError("there is no target: pass y")
+    if stream.weighting:
+        stream.require_weights(weights)
     if y is not None and (table := stream.table) and table.response:
         refuse_target(table, y)
     check_offsets(stream.choice.loss, given["offset"], given["exposure"])
@@ -114,7 +117,7 @@ def _accept(stream: Stream, settings: Options, X: Any, given: Given) -> Accepted
     if not block.size:
         stream.dropped += dropped
         return Accepted(whole, parsed, picks, block._replace(y=np.empty(0)), NO_ARRIVALS, 0)
-    codes, labels = labels.code(block.y) if labels else (checks.numeric_target(block.y, loss), None)
+    codes, labels = labels.code(block.y, _places(X, picks)) if labels else (checks.numeric_target(block.y, loss), None)
     checks.check_orientation(labels, given["offset"] is not None or "offset" in stream.roles)
 
     rows, arrivals, centred = block.rows, NO_ARRIVALS, columns.width * isinstance(block.rows, Dense)
@@ -124,6 +127,13 @@ def _accept(stream: Stream, settings: Options, X: Any, given: Given) -> Accepted
     stream.columns, stream.choice, stream.labels, stream.dropped = columns, choice, labels, stream.dropped + dropped
     stream.note_roles(given)
     return Accepted(whole, parsed, picks, Block(rows, frozen(codes), block.weights, block.offsets), arrivals, centred)
+
+
+def _places(X: Any, picks: np.ndarray | None) -> Callable[[int], str] | None:
+    """Name the rows that count, if they are from a file."""
+    if not hasattr(type(X), "until_refused"):  # a Batch, whose import would bring Polars to a stream of matrices
+        return None
+    return lambda row: X.place(row if picks is None else picks[row])
 
 
 def _settle(settings: Options, choice: SolverChoice, X: Any, given: Given) -> tuple[StreamColumns, SolverChoice]:

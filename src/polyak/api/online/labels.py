@@ -1,6 +1,6 @@
 """The classes of a stream, which may be stated or, if there are two, learnt as they come."""
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -76,8 +76,8 @@ class Labels:
     def codes(self) -> dict[Any, float]:
         return {label: float(k) for k, label in enumerate(self.known) if label is not None}
 
-    def code(self, y: np.ndarray) -> tuple[np.ndarray, "Labels"]:
-        """The solver's number for each label, and the labels as they stand after these."""
+    def code(self, y: np.ndarray, where: Callable[[int], str] | None = None) -> tuple[np.ndarray, "Labels"]:
+        """The solver's number for each label, and the labels as they stand after these. `where` names a row."""
         if len(self.known) == 2 and None not in self.known:
             high = y == self.known[1]
             if np.count_nonzero(high) + np.count_nonzero(y == self.known[0]) == len(y):
@@ -90,7 +90,8 @@ class Labels:
                 respelt[label] = float(place)
                 continue
             if None not in known:
-                raise InputError(f"y has the label {label!r}, but the classes are {sorted(known)[:10]}")
+                row = f" in {where(values.index(label))}" if where else ""
+                raise InputError(f"y has the label {label!r}{row}, but the classes are {sorted(known)[:10]}")
             _in_order([label, *(other for other in known if other is not None)])
             # The usual pairs, 0 and 1, −1 and 1, or False and True, come out in order whichever arrives first.
             known[1 if label == 1 and known[1] is None else known.index(None)] = label

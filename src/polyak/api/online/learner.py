@@ -56,6 +56,7 @@ class Online:
         self.bookmarks: dict[str, Any] = {}  # plain data that is saved with the learner, such as a place in a log
         if start is not None:
             self._stream = Stream(choice, labels, *inherit(start, choice, settings), dict(start.roles))
+            self._stream.weighting = start.weighting
         elif settings.kernel is not None:
             from polyak.api.kernel.online import stream_kernel
 

@@ -43,6 +43,8 @@ class SingleRows:
         elif y.__hash__ is None or (code := labels.codes.get(y)) is None:  # type: ignore[assignment]
             (wrapped := np.empty(1, object))[0] = y
             [code], labels = labels.code(wrapped)
+        if stream.weighting:
+            stream.require_weights(weight)
         share, shift = 1.0 if weight is None else self._weight(row, weight), 0.0
         offset, exposure = (
             roles.get("offset") if offset is None else offset,

@@ -13,6 +13,7 @@ from polyak.api.online.inheriting import is_unweighed, weigh
 from polyak.api.online.labels import Labels
 from polyak.engine.loss import outputs
 from polyak.engine.rows import Dense, Rows, Sparse, frozen
+from polyak.errors import InputError
 from polyak.io.block import Block
 from polyak.solvers.stream.row import OneRow
 from polyak.solvers.stream.solver import StreamSolver
@@ -50,6 +51,7 @@ class Stream:
     solver: StreamSolver | None = None
     roles: dict[str, str | None] = field(default_factory=dict)  # as a model has them
     dropped: int = 0  # rows left out for want of a target
+    weighting: str = ""  # that of a start's rows, until some new rows have come with weights too
 
     def __post_init__(self) -> None:
         self._is_ready = self.solver is not None and not is_unweighed(self.solver)
@@ -106,6 +108,12 @@ class Stream:
                 self.roles[role] = value if isinstance(value, str) else None
             elif value is not None and role != "target":
                 self.roles[role] = None
+
+    def require_weights(self, weights: Any) -> None:
+        """Rows of weight 1 would be lost among those of a weighted start, or would swamp them."""
+        if weights is None:
+            raise InputError(f"the rows of `start` had weights, {self.weighting}, so pass `weights` for the new ones")
+        self.weighting = ""
 
     def oriented(self, margins: Any, offsets: Any) -> Any:
         """Turn one output of the solver into the model's margins."""

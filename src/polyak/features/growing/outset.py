@@ -1,8 +1,10 @@
 """A growing encoder at the outset of a stream: empty, or with the terms of an earlier model."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
+from msgspec import structs
 
 from polyak.errors import InputError
 from polyak.features.dataset import Roles
@@ -43,6 +45,9 @@ def inherited_encoder(
     """
     _refuse_other_reading(earlier, blueprint)
     own, has_dot = TableEncoding.from_state(earlier.to_state()), bool(blueprint.formula) and blueprint.parsed.has_dot
+    # Stray text under `numeric` is a gap from now on, which leaves the numbers as they were.
+    lenient = (structs.replace(c, lenient=True) if c.name in blueprint.numeric else c for c in own.columns)
+    own = replace(own, columns=tuple(lenient))
     dot = tuple(name for name in own.schema if has_dot and name not in blueprint.drop)
     bits = next((factor.bits for factor in own.factors if isinstance(factor, Hashed)), blueprint.hash_bits)
     blueprint = blueprint.replacing(

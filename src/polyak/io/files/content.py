@@ -50,6 +50,14 @@ class Content:
         file.seek(0)
         return file
 
+    @property
+    def is_packed(self) -> bool:
+        return self._stream is not self._raw
+
+    def blocks(self) -> Iterator[bytes]:
+        """Yield all the bytes, as they are."""
+        return chain([self.start], iter(lambda: self._stream.read(CHUNK_BYTES), b""))
+
     def whole_lines(self, encoding: str | None) -> Iterator[bytes]:
         """Yield the text as UTF-8, in chunks that end where a line does. Bare carriage returns become line feeds."""
         decoder = None  # most files need none, and it would copy them three times

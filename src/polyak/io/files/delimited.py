@@ -21,7 +21,7 @@ from polyak.io.batch import Batch
 from polyak.io.files.content import LONGEST_LINE, Content
 from polyak.io.files.dialect import Dialect, records, sniff
 from polyak.io.files.sheet import table_within
-from polyak.io.reading import Layout, Reading, answering
+from polyak.io.reading import Reading, answering
 
 _QUOTE, _DASH, _ZERO, _COLON = np.frombuffer(b'"-0:', np.uint8)
 _STRAY_QUOTE = re.compile(rb'"(?<![^\t\n]")(?!(?:[^"\t\n]++|"")*+" *+(?:[\t\r\n]|\Z))[^\t\r\n]*+')
@@ -34,7 +34,7 @@ def delimited_batches(chunks: Iterator[bytes], content: Content, reading: Readin
     body = _whole_records(chain(iter([start[dialect.data_start :]]), chunks), dialect)
     names = dialect.header.names
     numeric = dialect.plain - answering(reading.text, names) - reading.unread(names)
-    return table_within(_parsed(body, dialect, numeric, content, reading.layout), dialect.header, reading)
+    return table_within(_parsed(body, dialect, numeric, content, reading), dialect.header, reading)
 
 
 def _parsed(
@@ -42,18 +42,22 @@ def _parsed(
     dialect: Dialect,
     numeric: set[str],
     content: Content,
-    layout: Layout,
+    reading: Reading,
 ) -> Iterator[Batch]:
     """Columns in `numeric` are parsed as numbers, which is quickest, until they show something else."""
-    first = 0
+    first, layout, fault = 0, reading.layout, None
     for chunk, quotes, done in read_ahead((chunk, quotes, content.done()) for chunk, quotes in body):
         if len(dialect.header.names) > 1 and chunk.endswith((b"\n\n", b"\n\r\n")):
             chunk = chunk.rstrip(b"\r\n") + b"\n"
         frame = None if quotes is None else _parse_quickly(chunk, quotes, dialect, numeric)
         if frame is None:
-            frame = _parse_carefully(chunk, dialect, content.name, first)
+            frame, fault = _parse_carefully(chunk, dialect, content.name, first)
             numeric -= _not_numbers(frame, numeric)
-        yield Batch(frame, content.name, first, done, layout=layout, respell=partial(_as_text, chunk, dialect, numeric))
+        respell = None if fault else partial(_as_text, chunk, dialect, numeric)
+        if not fault or (reading.prompt and frame.height):
+            yield Batch(frame, content.name, first, done, layout=layout, respell=respell)
+        if fault:
+            raise InputError(fault)
         first += frame.height
 
 
@@ -203,29 +207,30 @@ def _mark_codes(content: np.ndarray, separator: np.uint8, marks: np.ndarray) -> 
     return found
 
 
-def _parse_carefully(chunk: bytes, dialect: Dialect, name: str, first: int) -> pl.DataFrame:
+def _parse_carefully(chunk: bytes, dialect: Dialect, name: str, first: int) -> tuple[pl.DataFrame, str | None]:
+    """Return the rows up to the first fault, and what that is."""
     width = len(dialect.header.names)
     unfinished = _end_of_records(chunk, dialect.separator) < len(chunk)
-    frames, rows = [], []
+    frames, rows, fault = [], [], None
     try:
         for row in records(io.StringIO(chunk.decode(), ""), dialect.separator, width):
             if unfinished:
-                raise InputError(f"row {first + 1} of {name} opens a quote that is not closed")
+                fault = f"row {first + 1} of {name} opens a quote that is not closed"
+                break
             if len(row) != width and not any(row):
                 continue
             first += 1
             if len(row) < width or any(row[width:]):
-                raise InputError(
-                    f"row {first} of {name} has {len(row)} fields, but the header has {width}: "
-                    f"{dialect.separator.join(row)!r:.80}"
-                )
+                line = dialect.separator.join(row)
+                fault = f"row {first} of {name} has {len(row)} fields, but the header has {width}: {line!r:.80}"
+                break
             rows.append(row[:width])
             if len(rows) * width > _PYTHON_CELLS:
                 frames.append(_text_frame(rows, dialect))
                 rows = []
     except csv.Error as error:
-        raise InputError(f"row {first + 1} of {name} cannot be read: {error}") from None
-    return pl.concat([*frames, _text_frame(rows, dialect)], rechunk=True)
+        fault = f"row {first + 1} of {name} cannot be read: {error}"
+    return pl.concat([*frames, _text_frame(rows, dialect)], rechunk=True), fault
 
 
 def _text_frame(rows: list[list[str]], dialect: Dialect) -> pl.DataFrame:

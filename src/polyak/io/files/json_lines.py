@@ -17,25 +17,34 @@ def json_batches(chunks: Iterator[bytes], content: Content, reading: Reading) ->
     first = 0
     for chunk in filter(bytes.strip, chunks):
         try:
-            frame = pl.read_ndjson(chunk, infer_schema_length=None)
+            frame, fault = pl.read_ndjson(chunk, infer_schema_length=None), None
         except pl.exceptions.PolarsError:
-            frame = _parse_carefully(chunk, content.name, first, reading)
+            frame, fault = _parse_carefully(chunk, content.name, first, reading)
         check_names(frame.columns, content.name)
         layout = Layout(encoding=reading.layout.encoding)
-        yield Batch(frame, content.name, first, content.done(), layout=layout, ragged=True)
+        if not fault or (reading.prompt and frame.height):
+            yield Batch(frame, content.name, first, content.done(), layout=layout, ragged=True)
+        if fault:
+            raise InputError(fault)
         first += frame.height
 
 
-def _parse_carefully(chunk: bytes, name: str, first: int, reading: Reading) -> pl.DataFrame:
-    """Python's parser is slow, but takes NaN and columns of mixed types, and can name a faulty row."""
+def _parse_carefully(chunk: bytes, name: str, first: int, reading: Reading) -> tuple[pl.DataFrame, str | None]:
+    """Python's parser is slow, but takes NaN and columns of mixed types, and can stop at a faulty row."""
     rows: list[dict[str, object]] = []
+    fault = None
     for number, line in enumerate(filter(bytes.strip, chunk.splitlines()), first + 1):
         try:
             row = json.loads(line.decode())
+        except UnicodeError:
+            fault = f"row {number} of {name} is not UTF-8 text: name its `encoding`, such as 'cp1252' or 'utf-16'"
+            break
         except (json.JSONDecodeError, RecursionError):
             row = None
         if not isinstance(row, dict):
-            raise InputError(f"row {number} of {name} is not one whole JSON object, as JSON lines need: {line!r:.80}")
+            text = line.decode(errors="replace")
+            fault = f"row {number} of {name} is not one whole JSON object, as JSON lines need: {text!r:.80}"
+            break
         rows.append(row)
     keys = dict.fromkeys(key for row in rows for key in row)
-    return to_frame({key: [row.get(key) for row in rows] for key in keys}, reading)
+    return to_frame({key: [row.get(key) for row in rows] for key in keys}, reading) if rows else pl.DataFrame(), fault

@@ -1,27 +1,30 @@
 """How far each file has been read, so that a run that is started again does not count a row twice."""
 
 import hashlib
-from collections.abc import Iterator
-from dataclasses import replace
+import zlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-from msgspec import Struct
+from msgspec import Struct, structs
 
 from polyak.errors import InputError
 from polyak.io.batch import Batch
+from polyak.io.files.content import opened
 from polyak.io.files.paths import STDIN
 from polyak.io.read import read_batches
 from polyak.io.reading import Reading
 
 _DIGESTED = 1 << 16  # bytes at either end, which tell a log that has grown from another file under its name
+_OPENING = 1 << 9  # bytes, whose checksum rules out most other files at little cost
+_TELLING_ROWS = 10  # with fewer, a file of another name may begin in the same way by chance
 
 
 class Mark(Struct, frozen=True, forbid_unknown_fields=True):
     """So many rows have been read of a file that began with these bytes."""
 
     size: int
+    opening: int
     digest: str
     rows: int = 0
 
@@ -33,39 +36,83 @@ class Unread(NamedTuple):
 
     def split(self, count: int) -> tuple["Unread", "Unread"]:
         """Return the first so many rows, and the rest."""
-        batch, size = self.batch, self.batch.frame.height
-        places, count = np.arange(size) if batch.kept is None else batch.kept, min(count, size)
-        head, rest = (
-            replace(batch, frame=batch.frame[own], kept=places[own]) for own in (slice(count), slice(count, size))
-        )
-        later = Mark(self.mark.size, self.mark.digest, self.mark.rows + count)
-        return self._replace(batch=head), Unread(rest, self.name, later)
+        batch, count = self.batch, min(count, self.batch.frame.height)
+        later = structs.replace(self.mark, rows=self.mark.rows + count)
+        rest = Unread(batch.between(count, batch.frame.height), self.name, later)
+        return self._replace(batch=batch.between(0, count)), rest
 
 
 def place_in(path: str, ledger: dict[str, Mark]) -> tuple[str, Mark]:
-    """Return a file's key, and a mark of it as it is now with the rows that have been read."""
+    """Return a file's key, and a mark of it as it is now with the rows that have been read.
+
+    A file is known by its content, since a log that is rotated gets another name and may be compressed.
+    """
     if path == STDIN or not Path(path).is_file():
-        return "", Mark(0, "")
-    file = Path(path).resolve()
-    size, earlier = file.stat().st_size, ledger.get(str(file))
-    is_same = earlier is not None and earlier.size <= size and earlier.digest == _digest(file, earlier.size)
-    return str(file), Mark(size, _digest(file, size), earlier.rows if earlier and is_same else 0)
+        return "", Mark(0, 0, "")
+    name = str(Path(path).resolve())
+    whole = _mark_of_bytes(name, Path(name).stat().st_size)
+    own = [ledger[name]] if name in ledger else []
+    others = (mark for mark in ledger.values() if mark.rows >= _TELLING_ROWS)
+    return name, structs.replace(whole, rows=_rows_within(name, own) or _rows_within(name, others))
+
+
+def cut_back(part: Unread) -> Mark:
+    """Return a mark of only the lines before these rows, which still holds once a faulty row has been mended."""
+    lines = part.mark.rows + (part.batch.untyped and part.batch.layout.width is None)  # and a header, if there is one
+    size = 0
+    with opened(part.name) as content:
+        for block in content.blocks():
+            if (count := block.count(b"\n")) >= lines:
+                size += len(block) - len(block.split(b"\n", lines)[-1])
+                break
+            size, lines = size + len(block), lines - count
+    return structs.replace(_mark_of_text(part.name, size), rows=part.mark.rows)
 
 
 def unread_rows(paths: list[str], reading: Reading, ledger: dict[str, Mark]) -> Iterator[Unread]:
+    """Yield a part for each batch, which is empty if all its rows have been read."""
     for path in paths:
         (name, mark), rows = place_in(path, ledger), 0
         for batch in read_batches([path], reading):
             if not isinstance(batch, Batch):
                 raise InputError(f"{batch.origin} is LIBSVM data, but a stream of files must have named columns")
-            part = Unread(batch, name, Mark(mark.size, mark.digest, rows))
-            part, rows = part.split(mark.rows - rows)[1] if rows < mark.rows else part, rows + batch.frame.height
-            if part.batch.frame.height:
-                yield part
+            known = min(max(mark.rows - rows, 0), batch.frame.height)
+            unread = batch.between(known, batch.frame.height) if known else batch
+            yield Unread(unread, name, structs.replace(mark, rows=max(rows, mark.rows)))
+            rows += batch.frame.height
 
 
-def _digest(path: Path, size: int) -> str:
-    with path.open("rb") as file:
+def _rows_within(name: str, marks: Iterable[Mark]) -> int:
+    """Return the most rows of a mark with whose bytes the file begins, or else its unpacked text does."""
+    with Path(name).open("rb") as file, opened(name) as content:
+        readings = [(file.read(_OPENING), _mark_of_bytes)] + [(content.start, _mark_of_text)] * content.is_packed
+    counts = (
+        mark.rows
+        for mark in marks
+        for start, measure in readings
+        if zlib.crc32(start[: min(mark.size, _OPENING)]) == mark.opening
+        and measure(name, mark.size).digest == mark.digest
+    )
+    return max(counts, default=0)
+
+
+def _mark_of_bytes(name: str, size: int) -> Mark:
+    with Path(name).open("rb") as file:
         head = file.read(min(size, _DIGESTED))
         file.seek(max(size - _DIGESTED, 0))
-        return hashlib.sha256(head + file.read(min(size, _DIGESTED))).hexdigest()
+        return _mark(size, head, file.read(min(size, _DIGESTED)))
+
+
+def _mark_of_text(name: str, size: int) -> Mark:
+    """The same for the first bytes of a file's text, which must be read through if it is compressed."""
+    with opened(name) as content:
+        tail, left = b"", size
+        for block in content.blocks():
+            tail, left = (tail + block[:left])[-_DIGESTED:], left - len(block)
+            if left <= 0:
+                break
+        return _mark(size, content.start[: min(size, _DIGESTED)], tail if left <= 0 else b"")
+
+
+def _mark(size: int, head: bytes, tail: bytes) -> Mark:
+    return Mark(size, zlib.crc32(head[:_OPENING]), hashlib.sha256(head + tail).hexdigest())

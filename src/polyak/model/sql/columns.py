@@ -86,6 +86,11 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
     for level, result in results.items():
         if (plain := tidy(level)) != level:
             as_written[level] = result
+        cases = (plain, plain.upper(), plain.title(), plain.lower())
+        for own in cases if not plain.isascii() else ():
+            # DuckDB lowers each letter alone and to one letter, and so differs from Python on İ and on a final Σ.
+            if "".join(letter.lower()[0] for letter in own) != own.lower() and spell(own) == level:
+                as_trimmed |= dict.fromkeys(_spellings(own), result)
         if result == ZERO or spell(plain) != level:
             continue
         if level == spell(""):
@@ -95,7 +100,6 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
         if re.fullmatch("-?[0-9]+", plain):
             as_whole[plain] = result
         elif plain.lower() != plain.upper() and spell(plain.lower()) == spell(plain.upper()) == level:
-            cases = (plain, plain.upper(), plain.title(), plain.lower())
             in_any_case |= {key.translate(_ASCII_LOWER): result for own in cases for key in _spellings(own)}
         else:
             as_trimmed |= dict.fromkeys(_spellings(plain), result)
