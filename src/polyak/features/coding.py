@@ -39,7 +39,7 @@ def crossings(spans: Iterable[tuple[Term, range]]) -> Iterator[Crossing]:
 def reference_cells(term: Term) -> np.ndarray:
     """Mark the cells of a cross in which some category is at its reference. A margin could make any one redundant."""
     departs = _departures(term.factor) if term.factor and len(term.columns) > 1 else None
-    return np.zeros(term.width, bool) if departs is None else ~departs.all(axis=0)
+    return np.zeros(term.width, bool) if departs is None else np.asarray(~departs.all(axis=0))
 
 
 def has_reference(factor: Factor) -> bool:
