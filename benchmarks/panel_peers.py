@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -86,7 +87,8 @@ def run_pyfixest(way, folder, formula, loss, errors, _threads, repeats):
     def fit(rows):
         return call(formula, rows, vcov=errors, demeaner=demeaner, copy_data=False, store_data=False, lean=True)
 
-    fit(data[data.worker < _WARM_UP // 10].copy())
+    with suppress(ValueError):  # so few workers may connect the firms too poorly for it
+        fit(data[data.worker < _WARM_UP // 10].copy())
     for _ in range(int(repeats)):
         print("start", flush=True)
         began, model = time.perf_counter(), fit(data)

@@ -18,7 +18,9 @@ def race(name):
     header, _, rows = table.write_csv().encode().partition(b"\n")
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "rows.csv")).write_bytes(header + b"\n" + rows * round(BYTES / len(rows)))
-        ours, _ = process("-m", "polyak", "fit", path, "--target", "y", "--passes", 1, "--output", Path(folder, "ours"))
+        command = "-m", "polyak", "fit", path, "--target", "y", "--passes", 1, "--output", Path(folder, "ours")
+        process(*command, repeats=1)  # which compiles the loops
+        ours, _ = process(*command)
         labelled = ",".join("_label" if column == "y" else column for column in table.columns)
         options = "--loss_function=logistic", "-b", 20, "--csv", "--csv_header", labelled, "-f", Path(folder, "theirs")
         return Outcome(name, ours, "Vowpal Wabbit", process("-c", files.VW, *options, "-d", path, repeats=2)[0])

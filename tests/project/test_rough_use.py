@@ -1,4 +1,4 @@
-"""Damaged files, many fits at once, and an installation that cannot be written to."""
+"""Damaged files, awkward tables, many fits at once, and an installation that cannot be written to."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import fuzz
+from support import fuzz, hostile_tables
 
 import polyak
 
@@ -15,6 +15,11 @@ import polyak
 @pytest.mark.parametrize("kind", ["csv", "svm", "polyak", "formula"])
 def test_a_damaged_file_is_read_or_refused(kind, tmp_path):
     assert {fuzz.attempt(kind, seed, tmp_path) for seed in range(80)} == {True, False}
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_an_awkward_table_gives_the_answer_of_statsmodels(seed, tmp_path):
+    assert hostile_tables.verdict(seed, tmp_path) == "converged"
 
 
 def test_fits_in_several_threads_equal_those_made_alone():

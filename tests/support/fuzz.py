@@ -14,7 +14,9 @@ from polyak.model.statefile import read_state, write_state
 
 TOKENS = [*(bytes([byte]) for byte in b',;\t\n\r" :#.-e0\x00\xff'), b"NA", b"1e999", b"99999999999", b"qid:", b"\r\n"]
 FORMULA = "I(y == 'yes') ~ poly(x, 2)*C(town, ref='a') + exp(x / 2):month(day) + bins(x, [0]):`flag` - 1"
-PIECES = [*"~+-*/:^|&!<=,.()[]`'\\ 01", "x", "town", "day", "flag", "y", "log(", "C(", "I(", "poly(", "hour(", "1e999"]
+WITH_EFFECTS = ["y ~ s(x, by=town) + re(flag) + re(town:month(day))", "x ~ flag + month(day) | town + y"]
+CALLS = ["log(", "C(", "I(", "poly(", "hour(", "s(", "re(", "text("]
+PIECES = [*"~+-*/:^|&!<=,.()[]`'\\ 01", "x", "town", "day", "flag", "y", "1e999", *CALLS]
 VALUES = [None, True, -1, 0, 2, 10**12, 1.5, np.nan, "", "x", [], {}, [[]], ["a", 1], np.zeros(0), np.ones((2, 2))]
 
 
@@ -34,8 +36,8 @@ def spoil_text(rng, content):
     return content
 
 
-def spoil_formula(rng):
-    tokens = re.findall(r"\w+\(?|.", FORMULA.replace(" ", ""))
+def spoil_formula(rng, formula):
+    tokens = re.findall(r"\w+\(?|.", formula.replace(" ", ""))
     for _ in range(rng.integers(1, 3)):
         at = rng.integers(len(tokens))
         tokens[at : at + rng.integers(2)] = rng.choice(PIECES, rng.integers(2))
@@ -64,6 +66,9 @@ def saved_states(folder):
         (frame, polyak.fit(frame, target="y", interactions=[("x", "town")])),
         (frame, polyak.fit(frame, target="y", hash_bits=3, l2=0.1)),
         (frame, polyak.fit(frame, formula=FORMULA, l2=0.1)),
+        *((frame, polyak.fit(frame, formula=formula)) for formula in WITH_EFFECTS),
+        (frame, polyak.fit(frame, formula="y ~ x + text(town)")),
+        (frame, polyak.Online("logistic", formula="y ~ x*town", half_life="auto").update(frame)),
         (matrix, polyak.fit(matrix, labels, kernel="rbf")),
         (frame, polyak.Online("logistic").update(frame, "y")),
         (matrix, polyak.Online("logistic", method="diagonal").update(matrix, labels)),
@@ -79,16 +84,18 @@ def attempt(kind, seed, folder):
     with warnings.catch_warnings(), suppress(polyak.InputError):
         warnings.simplefilter("ignore")
         if kind == "polyak":
-            data, resumes, state = saved_states(folder)[seed % 6]
+            data, resumes, state = (states := saved_states(folder))[seed % len(states)]
             spoil_state(rng, state := copy.deepcopy(state))
             write_state(path, state)
             model = polyak.load(path)
             str(model.summary())
             model.predict(data)
+            model.predict_one(data.row(1, named=True) if isinstance(data, pl.DataFrame) else data[1])
             if resumes:
                 polyak.Online.load(path).update(data, table()["y"].to_numpy())
         elif kind == "formula":
-            model = polyak.fit(table(), formula=spoil_formula(rng), l2=1.0, tol=1e-2)
+            formula = [FORMULA, FORMULA, *WITH_EFFECTS][seed % 4]
+            model = polyak.fit(table(), formula=spoil_formula(rng, formula), l2=1.0, tol=1e-2)
             model.save(path)
             assert np.isfinite(polyak.load(path).margins(table())).all()
         else:
