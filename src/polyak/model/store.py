@@ -99,8 +99,11 @@ def _check_types(model: Fitted) -> None:
         sizes = sums.observations, model.details.get("total_weight", model.rows)
         if not (0 <= sums.deviance < np.inf and min(sizes) > 0 and np.array(sums.fingerprint, float).ndim == 1):
             raise ValueError("the sums of its likelihood are impossible")
-    if not all(isinstance(value, int | float) for value in model.details.values()):
-        raise TypeError("a detail is not a number")
+    figures = [model.details, model.absorbed, *model.shrinkage.values()]
+    if not all(isinstance(value, int | float) for own in figures for value in own.values()):
+        raise TypeError("a detail of the fit or of a term is not a number")
+    if not all(own.keys() >= {"df", "sd", "p"} for own in model.shrinkage.values()):
+        raise ValueError("a shrunk term lacks its degrees of freedom, its deviation or its test")
     if not all(
         isinstance(text, str) for text in (*model.notes, *(name for name in model.roles.values() if name is not None))
     ):
