@@ -80,10 +80,18 @@ def test_an_exact_dependency_is_found_among_near_ones(n, spread):
     assert model.stderr[3] == pytest.approx(expected.stderr[2], rel=1e-3)
 
 
-def test_a_sum_rounded_to_single_precision_is_aliased():
-    X = np.random.default_rng(3).normal(5, 1, (3000, 3)).astype(np.float32)
+@pytest.mark.parametrize("store", [np.asarray, np.float64, lambda X: pd.DataFrame(X).add_prefix("x")])
+@pytest.mark.parametrize("standardised", [False, True])
+def test_a_sum_rounded_to_single_precision_is_aliased(store, standardised):
+    X = np.random.default_rng(3).normal(30, 1, (3000, 3)).astype(np.float32)
     X[:, 2] = X[:, 0] + X[:, 1]
-    assert polyak.fit(X, X[:, 0] + np.sin(np.arange(3000))).aliased.tolist() == [2]
+    X = (X - X.mean(axis=0)) / X.std(axis=0) if standardised else X
+    assert polyak.fit(store(X), X[:, 0] + np.sin(np.arange(3000))).aliased.tolist() == [2]
+
+
+def test_exact_powers_of_single_precision_values_are_kept():
+    year = np.random.default_rng(3).uniform(1990, 2020, 3000).astype(np.float32).astype(float)
+    assert not len(polyak.fit(year[:, None] ** [1, 2, 3, 4], np.sin(year / 5)).aliased)
 
 
 def test_columns_that_differ_in_a_few_rows_are_kept():

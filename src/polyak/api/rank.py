@@ -25,12 +25,15 @@ _JITTER = 1e-10  # above the rounding in a Gram matrix with a unit diagonal, so 
 _DOUBT = 1e8  # a condition number of the Gram matrix, beyond which a Hessian keeps under half its digits
 _TINY_DOUBT = 1e4  # the same for tiny least squares, which is expected to keep nearly all
 _QR_ROUNDING = 2e-13  # the share of its terms that rounding can leave of an exact dependency
+_SINGLE_ROUNDING = 1e-6  # the same in float32, where the columns may have been summed and then standardised
 _SUM_ROUNDING = 1e-15  # the same for working out one residual, whose error is passed on to those found from it
 _DUST = 1e-8  # the share of a dependency under which a column is taken to play no part in it
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 4  # enough to clear most designs of doubt
 _PASSES = 7  # four to settle the rank, and three left for the fit
 _COSTLY_GRAM = 9  # passes, beyond which it is worth one pass to try to do without the whole Gram matrix
 _RARE_ROWS = 100  # added to the sample for each column in doubt
+_DIGIT_ROWS = 200  # enough to show how many digits a column keeps
+_LAST_BITS = 0b1111  # of a float32, which halves, quarters and the like leave at zero
 _TILE_VALUES = 1 << 18  # of rows made dense at once
 
 
@@ -152,13 +155,15 @@ def _settle(
     design: Design, gram: np.ndarray, sound: np.ndarray, doubtful: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return each doubtful column's residual vector, whether that residual is mere rounding, and its share of dust."""
-    sizes, eps = np.sqrt(gram.diagonal()), np.finfo(design.storage[0].dtype).eps
+    sizes, single = np.sqrt(gram.diagonal()), _rounded_to_single(design, doubtful)
     # The stored values were themselves rounded, in proportion to their distance from zero.
-    rounding = _QR_ROUNDING * sizes + eps * (sizes + np.abs(np.r_[0, design.centring.centre]))
+    eps = np.where(single, np.finfo(np.float32).eps, np.finfo(np.float64).eps)
+    rounding = np.where(single, _SINGLE_ROUNDING, _QR_ROUNDING) * sizes
+    rounding += eps * (sizes + np.abs(np.r_[0, design.centring.centre]))
     vectors, exact = residual_vectors(gram, sound, doubtful), np.ones(len(doubtful), bool)
 
     # Most dependencies are exact, and one random mixture of them all is enough to show it.
-    noise = np.abs(vectors) @ rounding
+    noise = (np.abs(vectors) * rounding).sum(axis=1)
     mixture = np.random.default_rng(0).uniform(1, 2, len(noise)) / np.where(sizes[doubtful] > 0, noise, np.inf)
     if mixture.any() and design.reduce(partial(_sum_of_squares, mixture @ vectors)) > design.weight:
         vectors -= _regression(gram, sound, design.reduce(partial(_cross_products, vectors)) / design.weight)
@@ -171,9 +176,25 @@ def _settle(
                     residual -= along / length * triangle[:, k]
                     vectors[j] -= along / length * vectors[k]
                     summed[j] += abs(along) / length * summed[k]
-                    noise[j] = np.abs(vectors[j]) @ rounding + summed[j]
+                    noise[j] = np.abs(vectors[j]) @ rounding[j] + summed[j]
             exact[j] = np.linalg.norm(residual) <= noise[j]
     return vectors, exact, np.maximum(_DUST, noise / np.maximum(np.abs(vectors) @ sizes, 1e-300))
+
+
+def _rounded_to_single(design: Design, doubtful: np.ndarray) -> np.ndarray:
+    """Mark, as [doubtful, 1 + column], the terms of each dependency that have only float32's digits.
+
+    A table is held in float64 whatever its columns were, so the values must tell. Whole numbers are taken as exact. So
+    are the terms of a doubtful column that has more digits, since it was worked out from them as they stand.
+    """
+    if design.storage[0].dtype == np.float32:
+        return np.ones((len(doubtful), design.width + 1), bool)
+    values = DesignRows.uncentred(design.sample(_DIGIT_ROWS).block).dense()
+    with np.errstate(over="ignore"):
+        singles = values.astype(np.float32)
+    fits = (singles == values).all(axis=0)
+    fills = ((singles.view(np.uint32) & _LAST_BITS > 0) & (values != np.rint(values))).any(axis=0)
+    return np.outer(fits[doubtful], fits & fills)
 
 
 def _regression(gram: np.ndarray, columns: np.ndarray, products: np.ndarray) -> np.ndarray:
