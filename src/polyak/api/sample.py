@@ -104,9 +104,14 @@ def distinct_rows(problem: Problem, spread: Spread, copies: Copies, limit: int) 
 
 def has_distinct_rows(design: Design, count: int) -> bool:
     """Whether at least `count` rows differ from each other, which a few of them will nearly always show."""
-    theta = np.cos(np.arange(2 * design.width + 2)).reshape(2, -1)  # a lone product's rounding would vary by row
-    samples = map(design.sample, (2 * count, design.size))
-    return any(len(np.unique(rows.products(theta)[0] + rows.y)) >= count for rows in samples)
+    return any(count_distinct(design.sample(size)) >= count for size in (2 * count, design.size))
+
+
+def count_distinct(rows: DesignRows) -> int:
+    """Count the rows that differ in their columns or their target."""
+    width = rows.block.rows.shape[1]
+    theta = np.cos(np.arange(2 * width + 2)).reshape(2, -1)  # a lone product's rounding would vary by row
+    return len(np.unique(rows.products(theta)[0] + rows.y))
 
 
 def _is_coarse(found: Tally) -> bool:

@@ -6,6 +6,7 @@ import numpy as np
 
 from polyak.api.checkpoint import checkpointed
 from polyak.api.progress import Progress
+from polyak.api.sample import count_distinct
 from polyak.api.task import Task
 from polyak.engine.losses import Huber, Quantile
 from polyak.objective.problem import Problem
@@ -19,7 +20,7 @@ _TINY_VALUES = 50_000  # up to which every digit costs next to nothing
 _HUBER_DEVIATIONS = 1.345  # the delta that keeps 95% of the efficiency of least squares under normal noise
 _MEDIAN_DEVIATION = 0.6745  # the median size of a standard normal value
 _SCALE_ROWS, _SCALE_TOL = 20_000, 1e-3  # for the median regression behind that delta
-_ROWS_A_COLUMN, _MOST_COLUMNS = 5, 2000  # beyond which it would overfit the residuals, or be slow
+_ROWS_A_COLUMN, _MOST_COLUMNS = 2, 2000  # beyond which it would leave too few residuals, or be slow
 _LEAST_SCALE = 1e-6  # of the targets' own, for a fit that is all but exact
 
 
@@ -58,16 +59,17 @@ def with_huber_scale(problem: Problem, monitor: Monitor) -> Problem:
     rough = replace(problem.on_sample(_SCALE_ROWS), loss=Quantile(0.5))
     rows = rough.design.visit()
 
-    def median(values: np.ndarray) -> float:
-        return float(np.quantile(values, 0.5, weights=rows.weights, method="inverted_cdf"))
+    def median(values: np.ndarray, skipped: float = 0.0) -> float:
+        return float(np.quantile(values, (1 + skipped) / 2, weights=rows.weights, method="inverted_cdf"))
 
-    def spread(residuals: np.ndarray) -> float:
+    def spread(residuals: np.ndarray, skipped: float = 0.0) -> float:
         sizes = np.abs(residuals)
-        return median(sizes) or float(sizes.mean())
+        return median(sizes, skipped) or float(np.average(sizes, weights=rows.weights))
 
     unit = scale = spread(rows.y - median(rows.y)) or 1.0
-    if problem.design.width < min(rows.size / _ROWS_A_COLUMN, _MOST_COLUMNS):
-        theta = solve(rough, monitor.aside(_SCALE_TOL)).theta
-        scale = max(spread(rows.y - rows.margins(theta)[0]), _LEAST_SCALE * scale)
+    if (width := problem.design.width) < _MOST_COLUMNS and (distinct := count_distinct(rows)) > _ROWS_A_COLUMN * width:
+        residuals = rows.y - rows.margins(solve(rough, monitor.aside(_SCALE_TOL)).theta)[0]
+        # A median regression passes through as many rows as it has parameters, and those show no noise.
+        scale = max(spread(residuals, (width + problem.design.has_intercept) / distinct), _LEAST_SCALE * scale)
     share = float(f"{scale / unit:.2g}")  # rounded, as the fit was rough, in a way that no unit of the target affects
     return replace(problem, loss=Huber(_HUBER_DEVIATIONS * share * unit / _MEDIAN_DEVIATION))
