@@ -77,6 +77,7 @@ def test_copies_of_rows_do_not_pass_for_an_absence_of_noise():
     (x, y), (new, _) = make(200), make(500, seed=1)
     once, thrice = (polyak.fit(np.tile(x, (k, 1)), np.tile(y, k), kernel="rbf") for k in (1, 3))
     assert np.std(thrice.predict(new) - once.predict(new)) < 0.05
+    assert thrice.l2 == pytest.approx(once.l2, rel=0.3)
 
 
 def test_exposure_multiplies_the_mean():

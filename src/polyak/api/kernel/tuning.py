@@ -33,6 +33,7 @@ class Tuned:
     kernel: Kernel
     coordinates: Coordinates
     noise: float | None = None  # over the signal, if the bandwidth was learnt
+    copies: float = 1.0  # of each distinct row that the noise was learnt on, which add nothing to what it tells
     notes: list[str] = field(default_factory=list)
 
 
@@ -67,7 +68,8 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
         assert isinstance(kernel, Radial)
         # A few centres cannot resolve what many rows could.
         resolvable = min(pool_size, max(3 * (sizes.functions or pool_size), 500))
-        pool = _without_copies(problem, problem.design.sample(resolvable).block)
+        pool = _without_copies(problem, drawn := problem.design.sample(resolvable).block)
+        tuned.copies = drawn.size / pool.size
         groups = groups if tuned.coordinates.axes is None else None
         if groups is not None:
             tuned.coordinates = tuned.coordinates.with_tails_drawn_in(pool)
@@ -91,7 +93,7 @@ def choose_l2(tuned: Tuned, problem: Problem) -> tuple[float, str]:
     """The penalty, and how it was chosen. What carries over from a sample is l2·Σv, the prior's precision."""
     if tuned.noise is not None and not problem.loss.kinked:
         noise = max(tuned.noise, _LEAST_LABEL_NOISE * problem.loss.classifies)
-        return noise * typical_curvature(problem) / problem.design.size, criterion_for(problem).name
+        return noise * typical_curvature(problem) * tuned.copies / problem.design.size, criterion_for(problem).name
     count, size = (400, 20_000) if problem.outputs == 1 else (max(50, 2500 // problem.outputs), 6000)
     basis = nystrom(tuned.kernel, tuned.coordinates.points(problem.design.sample(count).block))
     products, sample = Products(tuned.kernel), problem.design.sample(size).block
