@@ -164,6 +164,41 @@ def test_a_workbook_with_a_title_a_total_and_other_sheets(tmp_path):
     assert "'Codes'" in dataset.notes[0] and "is a total" in " ".join(dataset.notes)
 
 
+def workbook(path, cells, formats, **options):
+    with xlsxwriter.Workbook(path, options) as book:
+        sheet = book.add_worksheet()
+        sheet.write_row(0, 0, ["x", "z", "y"])
+        for k, (cell, form) in enumerate(zip(cells, formats, strict=True), 1):
+            sheet.write(k, 0, cell, book.add_format({"num_format": form}))
+            sheet.write_row(k, 1, [k * k, k / 3])
+    return path
+
+
+@pytest.mark.parametrize("date_1904", [False, True])
+@pytest.mark.parametrize(
+    ("cells", "formats", "expected"),
+    [
+        ([0.5, 0.25, 0], ["hh:mm"] * 3, [43200, 21600, 0]),
+        ([0.001, 0.002, 1.5], ["mm:ss"] * 3, [86.4, 172.8, 129600]),
+        ([0.5, 70, 0.25], ["[h]:mm", "[h]:mm", "h:mm"], [43200, 6048000, 21600]),
+        ([0.5, 1.25, 0], ["[h]:mm", "[h]:mm", "General"], [43200, 108000, 0]),
+        ([0.5, 1.5, "-"], ["[h]:mm"] * 3, [43200, 129600, 86400]),
+        ([1e-12, 3e-12, "-"], ["General"] * 3, [1e-12, 3e-12, 2e-12]),
+    ],
+)
+def test_times_in_a_workbook_are_seconds_and_numbers_keep_their_digits(tmp_path, cells, formats, expected, date_1904):
+    path = workbook(tmp_path / "a.xlsx", cells, formats, date_1904=date_1904)
+    assert columns(read(path))["x"] == pytest.approx(expected, rel=1e-12, abs=0)
+
+
+@pytest.mark.parametrize("form", ["yyyy-mm-dd", "[h]:mm"])
+def test_serial_numbers_among_the_dates_of_a_workbook_are_refused(tmp_path, form):
+    path = workbook(tmp_path / "a.xlsx", [45000, 45001, 45002], [form, "General", form])
+    with pytest.raises(InputError, match=r"'45001' in row 2 .* one format"):
+        read(path)
+    assert list(columns(read(path, drop=["x"]))) == ["z"]
+
+
 @pytest.mark.parametrize("header", [None, False])
 def test_a_file_with_no_header_predicts_with_or_without_its_target(write, header):
     dataset = read(write("a", "1,,u,8\n0,2.5,v,7\n1,3.5,u,9\n"), "column_1", header=header, drop=["column_4"])
