@@ -165,6 +165,31 @@ def test_stray_text_can_be_made_a_gap_when_going_on():
     assert polyak.load("model").rows == 301 and "x=(missing)" in polyak.load("model").names
 
 
+@pytest.mark.parametrize("terms", [["--target", "y", "--drop", "id"], ["--formula", "y ~ . - id"]])
+def test_a_column_that_is_not_learnt_can_be_kept(terms):
+    assert run(["learn", "log.csv", *terms, "--loss", "logistic", "--predictions", "said.csv", "--keep", "id"]) == 0
+    said = pl.read_csv("said.csv", schema_overrides={"id": str})
+    assert said["id"].equals(TABLE["id"]) and said["prediction"].to_list() == pytest.approx(by_hand(TABLE)[0])
+
+
+def test_each_file_of_predictions_goes_on_and_keeps_its_columns(capfd):
+    for stop, name in [(100, "a.csv"), (200, "b.csv"), (300, "a.csv")]:
+        TABLE[:stop].write_csv("log.csv")
+        assert run([*LEARN, "log.csv", "--predictions", name, "--keep", "id"]) == 0
+    assert pl.read_csv("a.csv")["id"].to_list() == [*range(100), *range(200, 300)]
+    for keep in ([], ["--keep", "shop"], ["--keep", "id,shop"]):
+        assert run([*LEARN, "log.csv", "--predictions", "a.csv", *keep]) == 2
+        assert "the same --keep" in capfd.readouterr().err
+
+
+def test_a_log_is_known_after_another_has_taken_its_name():
+    for rows in (TABLE[:100], TABLE[100:]):
+        rows.write_csv("log.csv")
+        assert run([*LEARN, "log.csv"]) == 0
+    TABLE[:100].write_csv("log.1.csv")
+    assert run([*LEARN, "log.1.csv", "log.csv"]) == 0 and polyak.load("model").rows == 300
+
+
 def test_a_log_that_is_rotated_and_then_compressed_is_learnt_once():
     TABLE[:100].write_ndjson("log")
     assert run([*LEARN, "log"]) == 0

@@ -1,5 +1,6 @@
 """One run of `polyak learn`. Signals and the clock are looked at only between batches, so a save is always whole."""
 
+import csv
 import math
 import signal
 import sys
@@ -24,6 +25,7 @@ from polyak.io.ahead import read_in_thread
 from polyak.io.batch import Batch
 from polyak.io.files.ledger import Mark, Unread, cut_back, place_in, unread_rows
 from polyak.io.files.paths import expand
+from polyak.io.reading import answering, listing
 
 _REPORT_SECONDS = 10  # the longest wait for the next line of progress, which otherwise comes when the rows double
 
@@ -66,15 +68,18 @@ class LearningRun:
         notes += [
             f"Passing over the {mark.rows:,} rows already learnt of {name}." for name, mark in places if mark.rows
         ]
+        replaced = [old for name, mark in places if (old := self._ledger.get(name, mark)).opening != mark.opening]
+        self._ledger |= {old.digest: old for old in replaced}  # they may yet come back under other names
         self._ledger |= {name: mark for name, mark in places if mark.rows}  # before another file takes an old name
         for note in notes:
             tell(note)
-        reading = replace(reading_for(self.options.roles), prompt=True)
-        reading = Kept(None, self.answers.keep if self.answers else ()).reading(reading)
+        keep = self.answers.keep if self.answers else []
+        reading = Kept(None, keep).reading(reading_for(self.options.roles))
+        reading = replace(reading, drop=set(reading.drop) - answering(keep, reading.drop), prompt=True)
         with ExitStack() as stack:
             signals = stack.enter_context(_noted_signals())
             if self.answers:
-                self._writer = self._open_answers(self.answers.path, all(name for name, _ in places), stack)
+                self._writer = self._open_answers(self.answers, all(name for name, _ in places), stack)
             parts = stack.enter_context(closing(read_in_thread(unread_rows(paths, reading, dict(self._ledger)))))
             rest = None
             try:
@@ -134,7 +139,7 @@ class LearningRun:
         is_due, self._unsaved, self._save_by = self._unsaved or even_if_unchanged, 0, math.inf
         if is_due and self.schedule.path and self.learner.rows:
             if self._writer and self.answers and self.answers.path and self._writer.file.seekable():
-                self._logs = {str(self.answers.path.expanduser().resolve()): self._writer.file.tell()}
+                self._logs |= {str(self.answers.path.expanduser().resolve()): self._writer.file.tell()}
             self.learner.bookmarks |= {"files": msgspec.to_builtins(self._ledger), "logs": self._logs}
             self.learner.save(self.schedule.path)
 
@@ -147,18 +152,28 @@ class LearningRun:
             tell(f"{self.learner.rows:,} rows{losses}")
         self._sums, self._reported, self._report_by = (weight, loss), self._read, time.monotonic() + _REPORT_SECONDS
 
-    def _open_answers(self, path: Path | None, rows_come_again: bool, stack: ExitStack) -> CsvWriter:
+    def _open_answers(self, answers: Answers, rows_come_again: bool, stack: ExitStack) -> CsvWriter:
         """A run that resumes adds to its file, once it has cut off the answers to rows that will come again."""
-        if path is None:
+        if (path := answers.path) is None:
             return CsvWriter(sys.stdout.buffer)
         if is_parquet(path):
             raise InputError("--predictions are written as they are made, so their file must be CSV")
         path = path.expanduser()
         saved = self._logs.get(str(path.resolve())) if path.is_file() else None
+        if saved:
+            _check_kept(path, list(dict.fromkeys(answers.keep)))
         file: BinaryIO = stack.enter_context(path.open("wb" if saved is None else "r+b"))
         if saved is not None and file.seek(0, 2) > saved and rows_come_again:
             file.truncate(file.seek(saved))
         return CsvWriter(file, has_header=saved is not None and file.tell() > 0)
+
+
+def _check_kept(path: Path, keep: list[str]) -> None:
+    """Rows that are added to a file of predictions must fit its header."""
+    with path.open(encoding="utf-8", errors="replace", newline="") as file:
+        header = next(csv.reader(file), None)
+    if header and not (header[: len(keep)] == keep and "".join(header[len(keep) :]).startswith("prediction")):
+        raise InputError(f"{path} has the columns {listing(header)}: give the same --keep, or another --predictions")
 
 
 @contextmanager
