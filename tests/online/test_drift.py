@@ -88,6 +88,27 @@ def test_a_half_life_forgets_the_model_that_it_started_from(method):
     assert learner.model.coef == pytest.approx(-TRUTH, abs=0.12)
 
 
+@FORMS
+def test_going_on_from_each_day_s_model_forgets_no_faster_than_the_half_life(method):
+    X, y = stream(12_000, np.linspace(1, 0, 12_000))
+    model = None
+    for day in np.split(np.arange(len(y)), 24):
+        model = polyak.Online("squared", method=method, start=model, half_life=3000).update(X[day], y[day]).model
+    exact = sm.WLS(y, sm.add_constant(X), 0.5 ** (np.arange(len(y))[::-1] / 3000)).fit(cov_type="HC0")
+    assert model.rows == len(y) and model.coef == pytest.approx(exact.params[1:], abs=0.01)
+    assert method == "diagonal" or model.stderr == pytest.approx(exact.bse[1:], rel=0.1)
+
+
+@pytest.mark.parametrize("half_life", [500, 4000, None])
+def test_a_start_that_had_another_half_life_counts_as_much_as_both_leave(half_life):
+    X, y = stream(10_500, np.repeat([1, -1], [10_000, 500]))
+    start = polyak.Online("squared", half_life=1000).update(X[:10_000], y[:10_000]).model
+    model = polyak.Online(start=start, half_life=half_life).update(X[10_000:], y[10_000:]).model
+    age, later = np.arange(len(y))[::-1], half_life or np.inf
+    weights = 0.5 ** (np.minimum(age, 500) / later + np.maximum(age - 500, 0) / min(later, 1000))
+    assert model.coef == pytest.approx(sm.WLS(y, sm.add_constant(X), weights).fit().params[1:], abs=0.05)
+
+
 @pytest.mark.parametrize("half_life", [0, 0.5, -3, np.nan, np.inf, True, "fast"])
 def test_a_half_life_must_be_a_count_of_rows(half_life):
     with pytest.raises(polyak.InputError, match="`half_life` must be a number of rows"):

@@ -7,7 +7,7 @@ import numpy as np
 from polyak.api.empty_columns import widened
 from polyak.api.online.choice import SolverChoice
 from polyak.api.online.columns import MatrixColumns, StreamColumns
-from polyak.api.online.knowledge import diagonal_of, knowledge_of, padded, with_only
+from polyak.api.online.knowledge import diagonal_of, knowledge_of, padded, unfaded, with_only
 from polyak.api.options import Options
 from polyak.api.start import curvature_of
 from polyak.engine.loss import outputs
@@ -55,7 +55,7 @@ def inherit(model: Fitted, choice: SolverChoice, settings: Options) -> tuple[Str
     if not free[0].any() and known.theta[0].any():  # a ridge had moved softmax's first class, which must stay free
         free[0] = free[-1]
     solver = choice.solver(free, centred)
-    solver.inherit(known)
+    solver.inherit(unfaded(known, model, solver.rate))
     return columns, solver
 
 

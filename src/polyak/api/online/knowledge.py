@@ -15,7 +15,7 @@ def knowledge_of(model: Fitted, l2: float) -> Knowledge:
     """Return what the model knows, for a stream with this ridge. With no curvature, it is zero."""
     theta, width = on_all_rows(model).copy(), model.encoding.width
     # A model that had a half-life stands for only the rows that it remembered.
-    rows = math.ceil(remembered(model.rows, math.log(2) / model.details.get("half_life", math.inf)))
+    rows = math.ceil(remembered(model.rows, _rate(model)))
     weight = float(model.details.get("total_weight") or model.rows) * rows / model.rows
     centre = np.zeros(width) if model.centre is None else np.array(model.centre, float)
     if model.curvature is None:
@@ -31,6 +31,24 @@ def knowledge_of(model: Fitted, l2: float) -> Knowledge:
     curvature = curvature.reshape(theta.shape * 2) if curvature.shape == (theta.size,) * 2 else curvature
     _add_penalty(curvature, model, weight, l2)
     return Knowledge(Centring(centre).centred(theta), centre, curvature, rows, weight, meat)
+
+
+def unfaded(known: Knowledge, model: Fitted, rate: float) -> Knowledge:
+    """A solver fades the rows that it inherits, so give back what the model's own half-life has already taken."""
+    earlier = _rate(model)
+    if not (rate and earlier):
+        return known
+    memory = remembered(model.rows, earlier)
+    # Under a longer half-life, fewer rows leave as much as the model remembers.
+    rows = model.rows if rate >= earlier else min(math.ceil(-math.log1p(-rate * memory) / rate), model.rows)
+    squares = remembered(model.rows, 2 * max(rate, earlier)) / remembered(model.rows, 2 * earlier)
+    meat = None if known.meat is None else known.meat * (squares * rows / remembered(rows, 2 * rate))
+    curvature, weight = known.curvature * (rows / memory), known.weight * rows / known.rows
+    return known._replace(curvature=curvature, rows=rows, weight=weight, meat=meat)
+
+
+def _rate(model: Fitted) -> float:
+    return math.log(2) / model.details.get("half_life", math.inf)
 
 
 def _add_penalty(curvature: np.ndarray, model: Fitted, weight: float, l2: float) -> None:

@@ -96,7 +96,7 @@ def _curvature_later(solver: StreamSolver, table: "FrameColumns | None") -> Call
     known = None if moment else solver.knowledge()
 
     def curvature() -> np.ndarray | None:
-        if (own := moment.knowledge() if moment else known) is None or not own.curvature.any():
+        if (own := moment.summary() if moment else known) is None or not own.curvature.any():
             return None
         if own.curvature.ndim == 2:
             return np.pad(own.curvature, [(0, 0), (1, 0)])[:, places].astype(np.float32)

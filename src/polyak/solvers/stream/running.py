@@ -118,12 +118,16 @@ class RunningFullCurvature(FullCurvature):
         self._make_room(self.held(), 1)
 
     def knowledge(self) -> Knowledge:
-        now = self.moment()
-        hessian = now.past.hessian
-        if (held := now.held()).size:
+        return self.moment().summary()
+
+    def summary(self) -> Knowledge:
+        """Return the knowledge of a `moment`, whose rows must not be aged again."""
+        hessian = self.past.hessian
+        if (held := self.held()).size:
             loss, held = round_kink(self.loss, held, self.noise, self.free.size / self.memory)
             hessian = hessian + Hessian(loss, self.theta, damping=DAMPING).whole(DesignRows(held, self.centring))
-        return Knowledge(now.theta, self.centre, hessian.reshape(self.hessian.shape), math.ceil(self.memory), now.mass)
+        hessian = hessian.reshape(self.hessian.shape)
+        return Knowledge(self.theta, self.centre, hessian, math.ceil(self.memory), self.mass)
 
     def end_stage(self) -> None:
         self.totals, self.partial = self.weight_and_loss, np.zeros(2)
