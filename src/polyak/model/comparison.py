@@ -27,7 +27,7 @@ class Comparison(Printed):
     deviance: tuple[float, float]
     aic: tuple[float, float]
     df: float
-    test: str | None = None  # "likelihood ratio", "F" or "Wald"; None if no test holds
+    test: str | None = None  # "likelihood ratio", "F", "Wald" or "shrunk term"; None if no test holds
     statistic: float = math.nan
     denominator_df: float = math.inf
     p: float = math.nan
@@ -37,7 +37,8 @@ class Comparison(Printed):
         columns = zip(("small", "large"), self.parameters, self.deviance, self.aic, strict=True)
         rows = [[name, f"{count:,.5g}", *map(total_text, totals), ""] for name, count, *totals in columns]
         df = f"{self.df:.4g}" + (f" and {self.denominator_df:,.0f}" if self.denominator_df < math.inf else "")
-        result = f"{self.test} {self.statistic:.5g} on {df} df, p {p_text(self.p, '= ')}" if self.test else "none"
+        statistic = "" if math.isnan(self.statistic) else f" {self.statistic:.5g}"
+        result = f"{self.test}{statistic} on {df} df, p {p_text(self.p, '= ')}" if self.test else "none"
         header = ["", "parameters", "deviance", "AIC", ""]
         return Page("Comparison of two models", [("Test", result)], header, [Section("", rows)], list(self.notes))
 
@@ -45,9 +46,9 @@ class Comparison(Printed):
 def compare(small: Fitted, large: Fitted) -> Comparison:
     """Test the smaller of two models of the same rows against the larger, as R's `anova` does.
 
-    That is a likelihood-ratio test, or an F test if the loss has a dispersion. Clusters and sampling weights spoil
-    those, so a Wald test with the larger model's error bars then stands in. Models that are not nested get no test,
-    and are left to be ranked by their AIC.
+    That is a likelihood-ratio test, or an F test if the loss has a dispersion. Clusters, sampling weights and
+    shrunk levels spoil those, so a Wald test with the larger model's error bars then stands in. Models that are not
+    nested get no test, and are left to be ranked by their AIC.
     """
     _check_comparable(small, large)
     if (is_subset := _is_subset(small, large)) == _is_subset(large, small):
@@ -59,12 +60,14 @@ def compare(small: Fitted, large: Fitted) -> Comparison:
     # The choice of an added term's smoothness also fits the noise, and takes about one more degree of freedom.
     df = counts[1] - counts[0] + len(large.shrinkage.keys() - small.shrinkage.keys())
     found = Comparison(counts, deviances, (_aic(small), _aic(large)), df)
+    if any(math.isfinite(small.shrinkage[label]["sd"]) for label in small.shrinkage.keys() & large.shrinkage.keys()):
+        return _beside_shrunk_levels(small, large, found)
     if reason := _why_not_nested(small, large, found):
         return replace(found, notes=(f"No test holds, as {reason}. Compare their AIC, or `score` both.",))
     if any(np.any(model.l1) or recorded(model, "`compare`").bounded for model in (small, large)):
         return replace(found, notes=("No test holds with an l1 penalty or with bounds. Use `score` on other rows.",))
     if reason := _why_no_ratio(small) or _why_no_ratio(large):
-        return _by_wald(small, large, found, reason)
+        return _by_wald(small, large, found, f"A likelihood ratio and the AIC do not hold, since {reason}.")
     notes = []
     if small.shrinkage or large.shrinkage:
         notes.append("The test is approximate, as it counts the effective degrees of freedom of shrunk terms.")
@@ -132,8 +135,23 @@ def _by_ratio(large: Fitted, found: Comparison) -> Comparison:
     return replace(found, test="F", statistic=ratio, denominator_df=left, p=float(fdtrc(found.df, left, ratio)))
 
 
-def _by_wald(small: Fitted, large: Fitted, found: Comparison, reason: str) -> Comparison:
-    because = f"A likelihood ratio and the AIC do not hold, since {reason}."
+def _beside_shrunk_levels(small: Fitted, large: Fitted, found: Comparison) -> Comparison:
+    """The small model's levels take up what it omits, so its deviance and its size say little of what is missing."""
+    because = "The deviance and the AIC are conditional on the shrunk levels, which stand in for a missing term."
+    added = [term for term in large.encoding.term_spans() if term.label not in _labels(small)]
+    if large.errors is None or not added or not _is_subset(small, large):
+        return replace(found, notes=(f"No test holds. {because} Use `terms`, or `score` both on other levels.",))
+    if len(added) == 1 and (own := large.shrinkage.get(added[0].label)):
+        note = f"{because} This is the added term's own test."
+        return replace(found, test="shrunk term", df=own["df"], p=own["p"], notes=(note,))
+    return _by_wald(small, large, found, because)
+
+
+def _labels(model: Fitted) -> set[str]:
+    return {term.label for term in model.encoding.term_spans()}
+
+
+def _by_wald(small: Fitted, large: Fitted, found: Comparison, because: str) -> Comparison:
     if recorded(small, "`compare`").clustered > recorded(large, "`compare`").clustered:
         raise InputError("only the smaller model has clusters; fit the larger with the same `cluster`")
     if not _is_subset(small, large) or large.shrinkage.keys() - small.shrinkage.keys():
