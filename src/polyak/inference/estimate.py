@@ -7,7 +7,7 @@ import numpy as np
 from polyak.inference.bread import Bread, square_root
 from polyak.inference.error_bars import LEAST_DF, NORMAL_DF, Cause, ErrorBars, Identified
 from polyak.inference.leverage import FEW_EVENTS, Leverage, Meat
-from polyak.inference.priors import doubts, p_value, prior_sums
+from polyak.inference.priors import between_levels, doubts, p_value, prior_sums
 from polyak.inference.sums import TINY, Scorer, Sums, estimated
 from polyak.io.block import Block
 from polyak.io.source import add_up
@@ -117,7 +117,28 @@ class Estimate:
         )
         for cause, directions in sorted(null.items()):
             bars.withhold(np.count_nonzero(directions, axis=1) > 0, cause)
-        return self._judged(bars, sums, bread, meat, stderr / np.sqrt(bread.variances))
+        judged = self._judged(bars, sums, bread, meat, stderr / np.sqrt(bread.variances))
+        if any(block.is_independent for block in self.blocks):
+            self._count_levels(bars, sums, bread)
+        return judged
+
+    def _count_levels(self, bars: ErrorBars, sums: Sums, bread: Bread) -> None:
+        """Lower the degrees of freedom of what rests on comparing the levels of a shrunk category."""
+        root = self._padded(bread.root)
+        plain = root.any(axis=1)
+        plain[np.concatenate([block.positions(self.free) for block in self.blocks])] = False
+        parts = [
+            between_levels(root, block.positions(self.free), plain, sums.weight * block.strength, block.df)
+            for block in self.blocks
+            if block.is_independent
+        ]
+        if not (scarcity := self._padded(bread.reported_root @ np.column_stack(parts))).size:
+            return
+        bars.bread = self._padded(bread.reported_root)
+        bars.scarcity = np.column_stack([bars.scarcity, scarcity]) if bars.scarcity.size else scarcity
+        whole, scarce = (np.vecdot(matrix, matrix).reshape(bars.df.shape) for matrix in (bars.bread, scarcity))
+        df = np.divide(whole, scarce, out=np.full(whole.shape, np.inf), where=scarce * NORMAL_DF > whole)
+        bars.df = np.minimum(bars.df, np.maximum(df, 1))
 
     def _judged(self, bars: ErrorBars, sums: Sums, bread: Bread, meat: Meat, stderr: np.ndarray) -> ErrorBars | str:
         """Withhold what a ridge, a lone row or an early stop would spoil. `stderr` is in the units of the response."""

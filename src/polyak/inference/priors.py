@@ -42,6 +42,17 @@ def doubts(block: QuadraticBlock, evidence: Evidence) -> np.ndarray:
     return evidence.axes[:, matters] * np.sqrt(added[matters])
 
 
+def between_levels(root: np.ndarray, levels: np.ndarray, plain: np.ndarray, precision: float, df: float) -> np.ndarray:
+    """Return the scarcity (see `leverage.py`) that a shrunk category causes, for the columns of the bread's `root`.
+
+    A column that varies only between levels takes its variance from their deviation, which is known to `df` degrees of
+    freedom however many rows they have. `levels` and `plain` pick the category's parameters and those with no prior.
+    """
+    spread = np.sqrt(precision) * root[levels]
+    axes, sizes, _ = np.linalg.svd(spread @ np.linalg.qr(root[plain].T)[0], full_matrices=False)
+    return spread.T @ axes[:, sizes**2 > _NEGLIGIBLE] / np.sqrt(max(df, 1))
+
+
 def p_value(block: QuadraticBlock, evidence: Evidence, covariance: np.ndarray, df: float) -> float:
     """Test that a term is zero, from what the rows say of it and its part of the covariance.
 

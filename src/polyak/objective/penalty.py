@@ -27,6 +27,11 @@ class QuadraticBlock:
     def matrix(self) -> np.ndarray:
         return self.strength * self.shape + (self.constraints.T @ self.constraints if len(self.constraints) else 0)
 
+    @property
+    def is_independent(self) -> bool:
+        """Whether the prior treats each parameter alone and alike, as it does the levels of re()."""
+        return np.array_equal(self.shape, np.eye(len(self.shape)))
+
     def positions(self, free: np.ndarray) -> np.ndarray:
         """Where its parameters lie in the flattened theta, for the outputs that are not held at zero."""
         return np.arange(free.size).reshape(free.shape)[free.any(axis=1), self.parameters].ravel()
