@@ -124,14 +124,14 @@ def _beside_levels(task: Task, monitor: Monitor, problem: Problem, theta: np.nda
     from polyak.solvers.wide.strengths import choose_blocks
 
     design, (blocks, shrunk) = problem.design, (problem.penalty.blocks, problem.penalty.shrunk)
-    rows = design.on(design.sample(_DISPERSION_ROWS).block) if _is_modelled(problem) else design
+    rows = design.on(design.sample(_DISPERSION_ROWS).block) if _is_modelled(task, problem) else design
     dispersion = partial(_dispersion, task, rows)
     absorbed = sum(category.stop - category.start - 1 for category in design.wide if category.absorbed)
     fixed = absorbed + np.count_nonzero((problem.penalty.exempt & problem.movable)[: design.wide[0].start + 1])
     has_blocks = blocks and not (problem.loss.kinked or why_not_eliminated(problem, explicit=True))
     for _ in range(2 if has_blocks and shrunk else 1):
         if shrunk:
-            left = np.inf if _is_modelled(problem) else max(task.observations - fixed, 1)
+            left = np.inf if _is_modelled(task, problem) else max(task.observations - fixed, 1)
             problem, theta = choose_ridges(problem, monitor, theta, partial(dispersion, df=fixed), left)
         if has_blocks:
             df = absorbed + sum(term.df for term in problem.penalty.shrunk)
@@ -155,9 +155,7 @@ def describe_priors(model: Fitted, problem: Problem) -> None:
     """Record each term's effective degrees of freedom, its test and, if its levels are independent, their deviation."""
     penalty = problem.penalty
     terms: list[QuadraticBlock | Shrinkage] = [*penalty.blocks, *penalty.shrunk]
-    precisions = [
-        own.strength if np.array_equal(own.shape, np.eye(len(own.shape))) else np.nan for own in penalty.blocks
-    ]
+    precisions = [own.strength if own.is_independent else np.nan for own in penalty.blocks]
     for k, (prior, term, precision) in enumerate(
         zip(model.encoding.priors, terms, [*precisions, *penalty.ridges], strict=True)
     ):
@@ -173,14 +171,14 @@ def _typical_curvature(problem: Problem) -> float:
     return float(few.terms(rounded(problem).loss, problem.start(), _DAMPING)[CURVATURE].mean()) or 1.0
 
 
-def _is_modelled(problem: Problem) -> bool:
+def _is_modelled(task: Task, problem: Problem) -> bool:
     """Whether the model itself gives the variance of the rows' slopes, as it does for classes.
 
     So it must for counts with a level for nearly every row, where no residual is left to tell overdispersion from the
-    levels' effects.
+    levels' effects. Classical error bars take it on trust, and would misread a prior that was chosen on another scale.
     """
     loss, design = problem.loss, problem.design
-    if loss.classifies or not loss.unit_dispersion:
+    if loss.classifies or not loss.unit_dispersion or _is_classical(task):
         return loss.unit_dispersion
     if not any(category.stop - category.start > _SATURATING * design.size for category in design.categories):
         return False
@@ -189,9 +187,14 @@ def _is_modelled(problem: Problem) -> bool:
     return bool(np.allclose(counts, np.rint(counts), atol=0.01))
 
 
+def _is_classical(task: Task) -> bool:
+    return task.options.inference == "classical"
+
+
 def _dispersion(task: Task, design: Design, problem: Problem, theta: np.ndarray, df: float) -> float:
     """The variance of the slopes over their curvature, in the problem's rows or in a sample of them."""
-    if (is_modelled := _is_modelled(problem)) and isinstance(problem.loss, Binomial):  # whose weights are trials
+    is_modelled = _is_modelled(task, problem)
+    if is_modelled and (isinstance(problem.loss, Binomial) or _is_classical(task)):  # weights are trials or precisions
         return 1.0
     squares, curvatures, count = design.reduce(partial(_slope_sums, scorer_for(task, problem, theta), is_modelled))
     ratio, count = float(squares / max(curvatures, 1e-300)), float(count) * problem.design.size / design.size

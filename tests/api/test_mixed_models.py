@@ -1,0 +1,56 @@
+"""What a user of lme4 would conclude from re(g): degrees of freedom, classical error bars and comparisons."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+import polyak
+
+
+def _sites(count, rows, arms=2):
+    rng, site = np.random.default_rng(0), np.arange(count * rows) // rows
+    effects, within = rng.normal(size=count)[site], rng.normal(size=len(site))
+    y = effects + rng.normal(size=len(site))
+    counts = rng.poisson(np.exp(2 + effects / 2) * rng.gamma(2, 1 / 2, len(site)))
+    return pl.DataFrame({"site": site, "arm": site % arms, "within": within, "y": y, "counts": counts})
+
+
+@pytest.mark.parametrize("inference", ["robust", "classical"])
+def test_a_treatment_of_whole_sites_is_tested_as_their_means_are(inference):
+    table = _sites(9, 40, arms=3)
+    model = polyak.fit(table, formula="y ~ C(arm) + within + re(site)", inference=inference)
+    means = table.group_by("site").mean()
+    exact = polyak.fit(means, formula="y ~ C(arm)", inference="classical")
+    df = dict(model.summary().to_polars().select("name", "df").rows())
+    assert df["arm=1"] == pytest.approx(6, rel=0.05)
+    assert df["within"] > 50
+    contrast = model.wald({"arm=1": 1, "arm=2": -1})
+    assert contrast.denominator_df == pytest.approx(6, rel=0.15)
+    assert contrast.p == pytest.approx(exact.wald({"arm=1": 1, "arm=2": -1}).p, abs=0.03)
+
+
+@pytest.mark.parametrize("count", [30, 400])
+def test_classical_error_bars_of_overdispersed_counts_keep_the_spread_of_the_sites(count):
+    table = _sites(count, 10)
+    model = polyak.fit(table, formula="counts ~ arm + re(site)", loss="poisson", inference="classical")
+    means = table.group_by("site").mean()
+    exact = polyak.fit(means, formula="log(counts) ~ arm", inference="classical")
+    assert model.stderr[0] == pytest.approx(exact.stderr[0], rel=0.1)
+
+
+@pytest.mark.parametrize("count", [30, 400])
+def test_a_comparison_finds_a_column_that_the_sites_could_stand_in_for(count):
+    table = _sites(count, 30).with_columns(y=pl.col("y") + 2 * pl.col("arm"))
+    small, large = (polyak.fit(table, formula=f"y ~ {more} re(site)") for more in ("", "arm +"))
+    for found in polyak.compare(small, large), polyak.compare(large, small):
+        assert found.test == "Wald"
+        assert found.p == pytest.approx(large.wald("arm").p)
+        assert found.p < 1e-3
+
+
+def test_an_added_shrunk_term_is_compared_by_its_own_test():
+    table = _sites(40, 30, arms=8).with_columns(y=pl.col("y") + pl.col("arm"))
+    small, large = (polyak.fit(table, formula=f"y ~ {more} re(site)") for more in ("", "re(arm) +"))
+    found = polyak.compare(small, large)
+    assert found.p == large.shrinkage["re(arm)"]["p"] < 1e-3
+    assert "shrunk term on" in str(found)
