@@ -54,3 +54,31 @@ def test_an_added_shrunk_term_is_compared_by_its_own_test():
     found = polyak.compare(small, large)
     assert found.p == large.shrinkage["re(arm)"]["p"] < 1e-3
     assert "shrunk term on" in str(found)
+
+
+@pytest.mark.parametrize("count", [12, 100])
+def test_sites_that_are_also_the_clusters_leave_every_column_its_interval(count):
+    table = _sites(count, 10)
+    model = polyak.fit(table, formula="y ~ arm + within + re(site)", cluster="site")
+    exact = polyak.fit(table.group_by("site").mean(), formula="y ~ arm", inference="classical")
+    assert np.isfinite(model.intervals()[:2]).all()
+    assert model.stderr[0] == pytest.approx(exact.stderr[0], rel=0.1)
+
+
+def test_classical_weights_are_precisions_as_in_reml():
+    rng, table = np.random.default_rng(1), _sites(60, 5)
+    site, weights = table["site"].to_numpy(), rng.lognormal(0, 2, len(table))
+    y = rng.normal(0, 0.5, 60)[site] + rng.normal(size=len(site)) / np.sqrt(weights)
+    X, same = np.c_[np.ones(len(site)), site % 2], site[:, None] == site
+
+    def reml(ratio):
+        inverse = np.linalg.inv(ratio * same + np.diag(1 / weights))
+        information = X.T @ inverse @ X
+        residuals = y - X @ np.linalg.solve(information, X.T @ inverse @ y)
+        noise = residuals @ inverse @ residuals / (len(y) - 2)
+        cost = (len(y) - 2) * np.log(noise) + np.linalg.slogdet(information)[1] - np.linalg.slogdet(inverse)[1]
+        return cost, np.sqrt(noise * ratio), np.sqrt(noise * np.linalg.inv(information)[1, 1])
+
+    _, sd, stderr = min(map(reml, np.geomspace(0.05, 2, 60)))
+    model = polyak.fit(table.with_columns(y=y), formula="y ~ arm + re(site)", weights=weights, inference="classical")
+    assert (model.shrinkage["re(site)"]["sd"], model.stderr[0]) == pytest.approx((sd, stderr), rel=0.04)

@@ -241,11 +241,11 @@ def test_a_level_that_the_fit_never_saw_gets_no_interval_from_any_term(terms):
     assert model.effects(term, relative_to={"x": 1, "g": "new"})["upper"].is_nan().all()
 
 
-def test_levels_within_clusters_cannot_be_tested_but_those_across_them_can():
+def test_levels_are_tested_both_within_the_clusters_and_across_them():
     rows = table(600)[0].assign(site=np.arange(600) % 20)
     rows["y"] += rows.site % 3
     shrinkage = polyak.fit(rows, formula="y ~ s(x) + re(g) + re(C(site))", cluster="site").shrinkage
-    assert np.isnan(shrinkage["re(C(site))"]["p"])
+    assert shrinkage["re(C(site))"]["p"] < 1e-6
     assert shrinkage["re(g)"]["p"] < 1e-3
 
 

@@ -9,6 +9,7 @@ from polyak.api.error_bars import scorer_for
 from polyak.api.folds import is_table_of_counts
 from polyak.api.request import why_not_eliminated
 from polyak.api.task import Task
+from polyak.api.wide_error_bars import is_clustered
 from polyak.api.words import without_words
 from polyak.engine.loss import CURVATURE
 from polyak.engine.losses import Binomial, Huber
@@ -39,9 +40,7 @@ def with_priors(task: Task) -> Penalty:
     problem, priors = task.problem, task.dataset.encoding.priors
     if not priors:
         return problem.penalty
-    wide = _wide_priors(task)
-    starts, design = {prior.span.start for prior in wide}, problem.design
-    design.categories = [replace(category, shrunk=category.start in starts) for category in design.categories]
+    starts = _mark_wide(problem.design, wide := _wide_priors(task))
     if (size := _narrow_size(problem, wide)) > MATRIX_LIMIT:
         others = (term for term in task.dataset.encoding.term_spans() if term.span.stop * problem.outputs <= size)
         widest = max(others, key=lambda term: len(term.span))
@@ -74,7 +73,22 @@ def _wide_priors(task: Task) -> list[TermPrior]:
         most <= _DENSE_LEVELS and most * problem.outputs <= _DENSE_PARAMETERS and not are_many(most, observations)
     )
     wide = [] if is_dense and not any(category.absorbed for category in problem.design.categories) else large
+    wide = max(wide, _within_clusters(task, shrunk), key=len)
     return wide if _narrow_size(problem, wide) <= MATRIX_LIMIT else shrunk
+
+
+def _within_clusters(task: Task, shrunk: list[TermPrior]) -> list[TermPrior]:
+    """List the re() terms from the first that is nested in the clusters. Only elimination can tell their noise."""
+    if task.dataset.clusters is None or task.problem.outputs > 1 or task.problem.design.vocabularies:
+        return []
+    _mark_wide(task.problem.design, shrunk)
+    return next((shrunk[k:] for k in range(len(shrunk)) if is_clustered(task, k)), [])
+
+
+def _mark_wide(design: Design, wide: list[TermPrior]) -> set[int]:
+    starts = {prior.span.start for prior in wide}
+    design.categories = [replace(category, shrunk=category.start in starts) for category in design.categories]
+    return starts
 
 
 def _narrow_size(problem: Problem, wide: list[TermPrior]) -> int:
@@ -202,6 +216,9 @@ def _dispersion(task: Task, design: Design, problem: Problem, theta: np.ndarray,
 
 
 def _slope_sums(scorer: Scorer, is_modelled: bool, rows: DesignRows) -> np.ndarray:
+    if scorer.fisher:  # the estimate of the classical error bars, in which the weights are precisions
+        sums = scorer.sums(rows, meat=False, gradient=False, hessian=False)
+        return np.array([sums.pearson, sums.information, sums.observations])
     _, squares, curvatures, importance, copies, *_ = scorer.scores(rows)
     weights = copies * importance
     return np.array(

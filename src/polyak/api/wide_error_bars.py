@@ -18,7 +18,7 @@ from polyak.solvers.wide.system import WideSystem, narrow_penalty
 
 def level_counts(task: Task, levels: list[float], df: float, singletons: float = 0.0) -> LevelCounts:
     """`levels` has the df of each wide category if it stood alone beside an intercept, and `df` that of them all."""
-    unnested = sum(own for k, own in enumerate(levels) if not _is_clustered(task, k))
+    unnested = sum(own for k, own in enumerate(levels) if not is_clustered(task, k))
     has_own_intercept = any(category.absorbed for category in task.problem.design.wide)
     return LevelCounts(task.observations - singletons, df, min(unnested + has_own_intercept, df), singletons)
 
@@ -41,7 +41,7 @@ def eliminated_error_bars(
     estimate = replace(estimate, rounding=rounding, blocks=penalty.blocks)
     system.eliminate()
     shrunk = ShrunkTerm.all_of(system, theta)
-    spread = problem.design.weight**2 * sum(term.spread(_is_clustered(task, k)) for k, term in enumerate(shrunk))
+    spread = problem.design.weight**2 * sum(term.spread(is_clustered(task, k)) for k, term in enumerate(shrunk))
     with np.errstate(over="ignore", invalid="ignore"):
         bars = wide_error_bars(estimate, system, theta[0, layout.narrow :], counts, task.dataset.clusters, spread)
     if isinstance(bars, str):
@@ -57,7 +57,7 @@ def eliminated_error_bars(
     return bars
 
 
-def _is_clustered(task: Task, category: int) -> bool:
+def is_clustered(task: Task, category: int) -> bool:
     """Whether each level of a wide category lies within one cluster."""
     ways = () if task.dataset.clusters is None else np.atleast_2d(task.dataset.clusters.T)
     return any(is_nested(task.problem.design, category, labels) for labels in ways)

@@ -125,7 +125,7 @@ class Estimate:
     def _count_levels(self, bars: ErrorBars, sums: Sums, bread: Bread) -> None:
         """Lower the degrees of freedom of what rests on comparing the levels of a shrunk category."""
         root = self._padded(bread.root)
-        plain = root.any(axis=1)
+        plain = np.count_nonzero(root, axis=1) > 0
         plain[np.concatenate([block.positions(self.free) for block in self.blocks])] = False
         parts = [
             between_levels(root, block.positions(self.free), plain, sums.weight * block.strength, block.df)

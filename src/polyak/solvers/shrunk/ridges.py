@@ -32,6 +32,8 @@ _LOOSER = 30  # how many times that will do while the ridges are still far off
 _NOTHING = 1e-3  # degrees of freedom, under which a term may as well be absent
 _WEAKEST = 1e-9  # the least ridge beside a level's curvature, and the least noise beside the first, for an exact fit
 _SIGNS_VALUES, _MOST_PROBES = 100_000, 8  # small problems can afford several vectors of signs
+# One vector misses a trace by about a degree of freedom, so a term of fewer levels needs more of them, up to so many.
+_ENOUGH_LEVELS, _MOST_FOR_FEW = 50, 64
 
 
 def choose_ridges(
@@ -98,6 +100,7 @@ class _Turns:
         keys = np.abs(self.descent.point.gradient).sum(axis=0).astype(np.float32)
         orders, rng = [keys[span].argsort(kind="stable") for span in self.spans], np.random.default_rng(problem.seed)
         count = np.clip(_SIGNS_VALUES // problem.design.stored, 1, _MOST_PROBES)
+        count = max(count, min((_ENOUGH_LEVELS // min(map(len, orders))) ** 2, _MOST_FOR_FEW))
         self.probes = [_Probe(problem, orders, rng) for _ in range(count)]
         self.reaches, self.moves = np.full(len(self.spans), _FIRST_REACH), np.zeros(len(self.spans))
         self.noise = self._measured_noise() or 1.0
