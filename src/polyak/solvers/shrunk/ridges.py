@@ -28,6 +28,7 @@ _MOVES = np.linspace(-1, 1, 201)  # the shares of that reach that are tried
 _SETTLED, _TRIFLING = 0.06, 0.02  # a move in that logarithm, or a gain in log likelihood, that needs no further turn
 # The shares of the least degrees of freedom that the descent's next step, and that of the signs' solve, may still gain.
 _FIT_ERROR, _TRACE_ERROR = 1e-3, 1e-3
+_AMPLE_SLACK = 0.1  # the ridges' share of two terms' curvature, from which those errors need no tightening
 _LOOSER = 30  # how many times that will do while the ridges are still far off
 _NOTHING = 1e-3  # degrees of freedom, under which a term may as well be absent
 _WEAKEST = 1e-9  # the least ridge beside a level's curvature, and the least noise beside the first, for an exact fit
@@ -119,7 +120,7 @@ class _Turns:
         alone, is_far = self._alone(), self.looseness > 1
         enough = self.looseness * (_FIT_ERROR * alone.min() + _TRIFLING / 4) * self.noise
         self.model.stale |= is_far and not self.descent.problem.loss.quadratic
-        settle(self.descent, enough)
+        settle(self.descent, enough * self._seen_share(alone))
         alone, error = self._alone(), self.looseness * _TRACE_ERROR
         df, information = np.mean([probe.traces(self.descent, self.model, alone, error) for probe in self.probes], 0)
         self.noise = max(self._measured_noise(), self.least_noise)
@@ -137,6 +138,11 @@ class _Turns:
             (self._curvatures[:, span] for span in self.spans), self.descent.problem.penalty.ridges, strict=True
         )
         return np.array([max(np.sum(own / (own + ridge)), 1e-300) for own, ridge in pairs])
+
+    def _seen_share(self, alone: np.ndarray) -> float:
+        """How much of its gap the descent can see. Between nested terms, only their ridges curve the objective."""
+        slacks = np.sort(1 - alone / [max(np.count_nonzero(self._curvatures[:, span]), 1) for span in self.spans])
+        return float(np.clip(slacks[:2].sum() / _AMPLE_SLACK, 1e-3, 1)) ** 2 if len(slacks) > 1 else 1.0
 
     def _measured_noise(self) -> float:
         """The priors' share of the objective stands in for the degrees of freedom that they leave, as in REML."""
