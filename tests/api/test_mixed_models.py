@@ -82,3 +82,23 @@ def test_classical_weights_are_precisions_as_in_reml():
     _, sd, stderr = min(map(reml, np.geomspace(0.05, 2, 60)))
     model = polyak.fit(table.with_columns(y=y), formula="y ~ arm + re(site)", weights=weights, inference="classical")
     assert (model.shrinkage["re(site)"]["sd"], model.stderr[0]) == pytest.approx((sd, stderr), rel=0.04)
+
+
+@pytest.mark.parametrize(("target", "loss"), [("y", "squared"), ("counts", "poisson")])
+def test_many_rows_to_a_site_do_not_cap_the_deviation(target, loss):
+    table = _sites(10, 10_000)
+    model = polyak.fit(table, formula=f"{target} ~ arm + re(site)", loss=loss)
+    left = "log(counts)" if loss == "poisson" else "y"
+    exact = polyak.fit(table.group_by("site").mean(), formula=f"{left} ~ arm", inference="classical")
+    assert model.shrinkage["re(site)"]["sd"] == pytest.approx(np.sqrt(exact.deviance / 8), rel=0.04)
+    assert model.stderr[0] == pytest.approx(exact.stderr[0], rel=0.04)
+
+
+def test_nested_terms_of_well_known_levels_share_the_variance_as_their_means_do():
+    rng, room = np.random.default_rng(0), np.arange(9000) // 10
+    y = 1.3 * rng.normal(size=300)[room // 3] + rng.normal(size=900)[room] + 0.2 * rng.normal(size=9000)
+    model = polyak.fit(pl.DataFrame({"y": y, "room": room, "site": room // 3}), formula="y ~ re(site) + re(room)")
+    means = y.reshape(300, 3, 10).mean(axis=2)
+    within = means.var(axis=1, ddof=1).mean()
+    expected = np.sqrt([means.mean(axis=1).var(ddof=1) - within / 3, within])
+    assert [term["sd"] for term in model.shrinkage.values()] == pytest.approx(expected, rel=0.04)

@@ -13,6 +13,7 @@ from polyak.objective.penalty import QuadraticBlock
 
 _TESTED_DF = 5  # of the alternative; fixed, so that choosing the smoothness cannot flatter a term
 _NEGLIGIBLE = 0.05  # a share of a variance, which is not worth a column in its root
+_WEAKER = 1e-2  # times the chosen strength, down to which the others are averaged at least
 _UNINFORMED = 1e-8  # the rows' share of the precision along an axis that other terms mimic, which moves no margin
 
 
@@ -33,7 +34,7 @@ def doubts(block: QuadraticBlock, evidence: Evidence) -> np.ndarray:
     """
     if not block.noise:
         return evidence.axes[:, :0]
-    strengths = evidence.strengths()
+    strengths = evidence.strengths(_WEAKER * block.strength if block.is_independent else np.inf)
     likelihoods = evidence.log_likelihood(strengths, block.noise)
     weights = np.exp(likelihoods - likelihoods.max()) / np.sqrt(strengths)
     variances = 1 / (evidence.information + np.outer(strengths, evidence.prior))  # over those at the chosen strength

@@ -10,6 +10,7 @@ from polyak.objective.penalty import QuadraticBlock
 _FLAT = 1e-9  # the rows' share of a direction's precision, under which they say nothing of it
 # Strengths run from the first multiple of where the roughest direction is half shrunk, to the second of the smoothest.
 _WEAKEST, _STRONGEST = 1e-3, 1e3
+_LEAST = 1e-10  # the multiple under which a prior is lost in the rounding of the best informed direction
 _GRID_STEP = 0.1  # in the strength's logarithm, which changes no term's degrees of freedom by over 3%
 _GROUP_STEP = 0.25  # in the logarithm of a level's curvature, within which levels are taken together
 _LEAST_SHARE, _SHARES = 1e-6, 400  # the grid on which the share of that curvature that informs is looked up
@@ -46,11 +47,16 @@ class Evidence(NamedTuple):
         """A row for each strength, with the optimum along each axis."""
         return self.scores / self._precisions(strengths)
 
-    def strengths(self) -> np.ndarray:
-        """A grid of all that make a difference, on fixed rungs so that it does not depend on the present one."""
+    def strengths(self, down_to: float = np.inf) -> np.ndarray:
+        """A grid of all that make a difference, on fixed rungs so that it does not depend on the present one.
+
+        Weaker ones move no estimate. But for levels they still set the deviation, and so the error of whatever varies
+        only between levels, and `down_to` takes them in.
+        """
         informed = (self.information > _FLAT) & (self.prior > 0)
         halves = np.log(self.information[informed] / self.prior[informed]) if informed.any() else np.zeros(1)
         low, high = halves.min() + np.log(_WEAKEST), halves.max() + np.log(_STRONGEST)
+        low = min(low, max(np.log(down_to), halves.max() + np.log(_LEAST)))
         return np.exp(_GRID_STEP * np.arange(np.floor(low / _GRID_STEP), np.ceil(high / _GRID_STEP)))
 
     def log_likelihood(self, strengths: np.ndarray, noise: float) -> np.ndarray:

@@ -151,7 +151,7 @@ def _best(
     noise: float,
 ) -> tuple[float, float]:
     """One block's best strength, and its gain in log likelihood. `directions` turn estimates into parameters."""
-    strengths = evidence.strengths()
+    strengths = evidence.strengths(_SEEN_FALL * block.strength if block.is_independent else np.inf)
     strengths = np.r_[strengths[strengths > _DEEPEST_FALL * block.strength], block.strength]
     likelihoods = evidence.log_likelihood(strengths, noise)
     if has_log_scale(problem):
