@@ -54,7 +54,7 @@ def _penalty(model: Fitted) -> str:
     if np.any(model.l1):
         coef = model.theta[:, model.shown + 1]
         parts.append(f"{np.count_nonzero(coef):,} of {coef.size:,} coefficients are not zero")
-    parts += ["on each s() and re() term, chosen by marginal likelihood"] * bool(model.shrinkage)
+    parts += ["on each s() and re() term, at a strength that the data chose"] * bool(model.shrinkage)
     return "; ".join(parts) or "none"
 
 
