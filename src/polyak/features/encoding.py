@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -198,11 +198,6 @@ class TableEncoding(Encoding):
         smooth, keyed = np.array([(isinstance(term, Smooth), term.factor is not None) for term in self.terms]).T
         shares = np.where(smooth.repeat(widths)[rows.columns], rows.values, keyed.repeat(widths)[rows.columns])
         return np.rint(np.diff(np.r_[0, np.cumsum(shares, dtype=float)][rows.starts])) < np.sum(smooth | keyed)
-
-    def with_fills(self, fills: Mapping[str, float]) -> "TableEncoding":
-        """Fill the gaps of these columns with other values. Products keep the fills that they had."""
-        moved = [Number(t.column, fills.get(t.column, t.fill), t.extent) for t, _ in self._spans(Number)]
-        return replace(self, terms=(*moved, *self.terms[len(moved) :]))
 
     def with_text_target(self) -> "TableEncoding":
         """Read labels as text, even from a file in which all happen to be digits."""
