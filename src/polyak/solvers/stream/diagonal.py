@@ -140,7 +140,7 @@ class DiagonalCurvature(StreamSolver):
 
     def check(self) -> None:
         super().check()
-        if not (0 <= self.centred <= self.width and self.unit > 0):
+        if not (0 <= self.centred <= self.width and self.marks.shape[1] in (0, self.centred) and self.unit > 0):
             raise ValueError("the solver's centring or its unit is out of range")
 
     def _loosen(self) -> None:
