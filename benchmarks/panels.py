@@ -44,11 +44,13 @@ def agreement(_):
                     )
 
 
-def simulated(rng, periods, shocks):
+def simulated(rng, periods, shocks, moving=1.0):
     """Noise grows with x2. With `shocks`, a firm's rows also share a slope of their own in x1, of mean zero."""
     size, firms = 4000, 200
     worker, year = np.divmod(np.arange(size), periods)
     firm = rng.integers(firms, size=size)
+    if moving < 1:
+        firm = np.where(rng.random(size) < moving, firm, firm[worker * periods])
     effects = rng.normal(size=size // periods)[worker] + rng.normal(size=firms)[firm] + year / periods
     x1, x2 = rng.normal(size=size) + effects / 2, rng.normal(size=size)
     z = TRUTH @ [x1, x2] + 0.4 * effects
@@ -59,17 +61,18 @@ def simulated(rng, periods, shocks):
 
 
 def coverage(arguments):
-    print("| Periods | Loss | Errors | 95% intervals that cover x1, x2 |")
-    cases = [("poisson", "iid"), *((loss, errors) for loss in TARGETS for errors in list(ERRORS)[1:])]
+    print("| Periods | Rows at another firm | Loss | Errors | 95% intervals that cover x1, x2 |")
+    cases = [(1.0, "poisson", "iid"), *((1.0, loss, errors) for loss in TARGETS for errors in list(ERRORS)[1:])]
+    cases += [(0.1, loss, errors) for _, loss, errors in cases if "firm" in errors]
     for periods in (2, 10):
-        for loss, errors in cases:
+        for moving, loss, errors in cases:
             formula, rng = f"{TARGETS[loss]} ~ x1 + x2 | worker + firm + year", np.random.default_rng(periods)
-            tables = (simulated(rng, periods, "firm" in errors) for _ in range(arguments.runs))
+            tables = (simulated(rng, periods, "firm" in errors, moving) for _ in range(arguments.runs))
             bounds = np.array(
                 [polyak.fit(table, formula=formula, loss=loss, **ERRORS[errors]).intervals() for table in tables]
             )
             covered = ((bounds[..., 0] < TRUTH) & (bounds[..., 1] > TRUTH)).mean(axis=0)
-            print(f"| {periods} | {loss} | {errors} | {covered[0]:.1%}, {covered[1]:.1%} |", flush=True)
+            print(f"| {periods} | {moving:.0%} | {loss} | {errors} | {covered[0]:.1%}, {covered[1]:.1%} |", flush=True)
 
 
 def memory(_):

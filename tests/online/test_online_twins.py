@@ -45,7 +45,7 @@ def test_tile_steps(rate):
 def test_the_filter(growing, rate, l1):
     rng = np.random.default_rng(0)
     X, centre, (y, weights, offsets) = rng.normal(size=(30, 4)), rng.normal(size=4), rng.uniform(0.5, 2, (3, 30))
-    precision, lasso = np.r_[1.0, np.full(4, 0.0 if growing else 2.0)], frozen(np.full(4 * (l1 > 0), l1))
+    precision, lasso = np.r_[1.0, np.full(4, 0.0 if growing else 2.0)], frozen(np.full(4, l1)) if l1 else None
     beliefs, sums, totals, forecasts = np.zeros((1, 5, 2)), np.zeros(4), np.zeros(2), np.zeros((30, 1))
     beliefs[0, :, 1] = np.divide(1, precision, out=np.zeros(5), where=precision > 0)
     prior, rows = GrowingPrior(np.zeros((4 * growing, 2)), 1.5, 0.0, np.ones((1, 5), bool)), Dense(frozen(X))
