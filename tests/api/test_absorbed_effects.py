@@ -203,6 +203,20 @@ def test_a_file_that_does_not_fit_in_memory_gives_the_same_fit(tmp_path, monkeyp
     np.testing.assert_allclose(model.stderr, expected.stderr, rtol=1e-4)
 
 
+def test_a_few_movers_do_not_inflate_the_errors_of_a_short_panel():
+    stayers = panel(workers=4000, periods=2).assign(firm=lambda frame: frame.worker % 200)
+    movers = stayers.assign(firm=stayers.firm.where(stayers.index % 100 > 0, stayers.region))
+    nested, mixed = (polyak.fit(data, formula="y ~ x + z | worker", cluster="firm") for data in (stayers, movers))
+    np.testing.assert_allclose(mixed.stderr, nested.stderr, rtol=0.1)
+    customary = polyak.fit(movers, formula="y ~ x + z | worker", cluster="firm", inference="cr1")
+    np.testing.assert_allclose(customary.stderr, np.sqrt(2) * nested.stderr, rtol=0.05)
+
+
+def test_absorbed_levels_get_no_test_under_clusters():
+    small, large = (polyak.fit(panel(), formula=f"y ~ x | {g}", cluster="firm") for g in ("worker", "worker + year"))
+    assert np.isnan((found := polyak.compare(small, large)).p) and "C(g)" in found.notes[0]
+
+
 def test_a_logistic_fit_absorbs_large_groups_and_refuses_small_ones():
     data = panel(workers=1000).assign(event=lambda frame: (frame.y > 0) | (frame.firm == 0))
     model = polyak.fit(data, formula="event ~ x + z | firm + year", inference="classical")

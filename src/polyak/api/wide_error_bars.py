@@ -1,13 +1,14 @@
 """Give error bars to the narrow columns of a fit whose wide categories were eliminated."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from polyak.api.error_bars import scorer_for
 from polyak.api.request import kind_of
 from polyak.api.task import Task
-from polyak.inference.census import is_nested
+from polyak.inference.census import is_nested, straddling_levels
 from polyak.inference.error_bars import Cause, ErrorBars, Identified
 from polyak.inference.estimate import UNCONVERGED, Estimate
 from polyak.inference.shrunk import ShrunkTerm
@@ -15,10 +16,18 @@ from polyak.inference.wide import LevelCounts, wide_error_bars, with_levels
 from polyak.solvers.monitor import Solution
 from polyak.solvers.wide.system import WideSystem, narrow_penalty
 
+# CR1 charges for every level of a category if even one straddles two clusters. In a panel of two periods with a few
+# movers that doubles the variances, so the default follows it only up to this share of the rows, or 7% of an error.
+_CUSTOMARY_CHARGE = 1 / 8
+
 
 def level_counts(task: Task, levels: list[float], df: float, singletons: float = 0.0) -> LevelCounts:
     """`levels` has the df of each wide category if it stood alone beside an intercept, and `df` that of them all."""
-    unnested = sum(own for k, own in enumerate(levels) if not is_clustered(task, k))
+    charged = {k: own for k, own in enumerate(levels) if not is_clustered(task, k)}
+    unnested, customary = sum(charged.values()), _CUSTOMARY_CHARGE * (task.observations - singletons)
+    if unnested > customary and _ways(task) and kind_of(task.options) == "robust":
+        count = partial(straddling_levels, task.problem.design)
+        unnested = max(customary, sum(min(own, *(count(k, way) for way in _ways(task))) for k, own in charged.items()))
     has_own_intercept = any(category.absorbed for category in task.problem.design.wide)
     return LevelCounts(task.observations - singletons, df, min(unnested + has_own_intercept, df), singletons)
 
@@ -59,5 +68,8 @@ def eliminated_error_bars(
 
 def is_clustered(task: Task, category: int) -> bool:
     """Whether each level of a wide category lies within one cluster."""
-    ways = () if task.dataset.clusters is None else np.atleast_2d(task.dataset.clusters.T)
-    return any(is_nested(task.problem.design, category, labels) for labels in ways)
+    return any(is_nested(task.problem.design, category, labels) for labels in _ways(task))
+
+
+def _ways(task: Task) -> list[np.ndarray]:
+    return [] if task.dataset.clusters is None else list(np.atleast_2d(task.dataset.clusters.T))

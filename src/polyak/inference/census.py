@@ -13,7 +13,7 @@ from polyak.io.block import Block
 from polyak.objective.design import Design
 from polyak.objective.wide import WideLayout
 
-_UNSEEN = -1
+_UNSEEN, _SEVERAL = -1, -2
 
 
 def level_sums(
@@ -52,9 +52,15 @@ def connected_groups(design: Design, larger: int, smaller: int, present: int) ->
 
 def is_nested(design: Design, category: int, labels: np.ndarray) -> bool:
     """Say whether each level of a category lies within one cluster."""
+    return not straddling_levels(design, category, labels, one_will_do=True)
+
+
+def straddling_levels(design: Design, category: int, labels: np.ndarray, one_will_do: bool = False) -> int:
+    """Count the levels of a category that have rows in several clusters."""
     layout = WideLayout.of(design)
-    new = partial(_Owners.of, layout.spans[category].stop - layout.spans[category].start)
-    return design.source.accumulate(new, partial(_add_owners, layout, category, labels), _Owners.merge).are_single
+    new = partial(_Owners.of, layout.spans[category].stop - layout.spans[category].start, one_will_do)
+    owners = design.source.accumulate(new, partial(_add_owners, layout, category, labels), _Owners.merge)
+    return int(np.count_nonzero(owners.labels == _SEVERAL))
 
 
 @dataclass
@@ -80,20 +86,23 @@ class _Forest:
 
 @dataclass
 class _Owners:
-    """The cluster of each level. Once some level has two, no row is read."""
+    """The cluster of each level. If one level with several will do, no row is read after it."""
 
     labels: np.ndarray
-    are_single: bool = True
+    one_will_do: bool
+    is_done: bool = False
 
     @classmethod
-    def of(cls, levels: int) -> "_Owners":
-        return cls(np.full(levels, _UNSEEN, np.int32))
+    def of(cls, levels: int, one_will_do: bool) -> "_Owners":
+        return cls(np.full(levels, _UNSEEN, np.int32), one_will_do)
+
+    def claim(self, levels: np.ndarray, labels: np.ndarray) -> None:
+        self.is_done = not _claim(frozen(levels), frozen(labels, np.int32), self.labels) and self.one_will_do
 
     def merge(self, other: "_Owners") -> "_Owners":
-        if self.are_single and other.are_single:
-            seen = np.flatnonzero(other.labels != _UNSEEN).astype(np.int32)
-            self.are_single = _claim(frozen(seen), frozen(other.labels[seen]), self.labels)
-        return self if other.are_single else other
+        if not (self.is_done or other.is_done):
+            self.claim(seen := np.flatnonzero(other.labels != _UNSEEN).astype(np.int32), other.labels[seen])
+        return other if other.is_done else self
 
 
 def _add_values(
@@ -115,10 +124,9 @@ def _add_links(layout: WideLayout, larger: int, smaller: int, forest: _Forest, b
 
 def _add_owners(layout: WideLayout, category: int, labels: np.ndarray, owners: _Owners, block: Block) -> None:
     for rows in layout.pieces(block):
-        if not owners.are_single:
+        if owners.is_done:
             return
-        own = frozen(labels[rows.block.first :][: rows.block.size], np.int32)
-        owners.are_single = _claim(frozen(rows.levels(category)), own, owners.labels)
+        owners.claim(rows.levels(category), labels[rows.block.first :][: rows.block.size])
 
 
 @inline
@@ -147,6 +155,7 @@ def _claim(levels: np.ndarray, labels: np.ndarray, owners: np.ndarray) -> bool:
     agree = True
     for i in range(len(levels)):
         owner = owners[np.uint32(levels[i])]
-        agree &= (owner == _UNSEEN) | (owner == labels[i])
-        owners[np.uint32(levels[i])] = labels[i]
+        agrees = (owner == _UNSEEN) | (owner == labels[i])
+        owners[np.uint32(levels[i])] = labels[i] if agrees else _SEVERAL
+        agree &= agrees
     return agree

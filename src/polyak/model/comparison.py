@@ -154,6 +154,8 @@ def _labels(model: Fitted) -> set[str]:
 def _by_wald(small: Fitted, large: Fitted, found: Comparison, because: str) -> Comparison:
     if recorded(small, "`compare`").clustered > recorded(large, "`compare`").clustered:
         raise InputError("only the smaller model has clusters; fit the larger with the same `cluster`")
+    if large.absorbed.keys() - small.absorbed.keys():
+        return replace(found, notes=(f"{because} Absorbed levels have no error bars, so to test them write C(g).",))
     if not _is_subset(small, large) or large.shrinkage.keys() - small.shrinkage.keys():
         return replace(found, notes=(f"{because} Test the coefficients that differ with the larger model's `wald`.",))
     extra = (large.encoding.positions_in(small.encoding) < 0) & large.estimated

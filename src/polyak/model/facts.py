@@ -46,9 +46,12 @@ def facts(model: Fitted) -> list[tuple[str, str]]:
 
 
 def _penalty(model: Fitted) -> str:
+    l2 = np.array(model.l2)
+    for term in model.encoding.term_spans() if model.shrinkage and l2.ndim else ():
+        l2[term.span.start : term.span.stop] *= term.label not in model.shrinkage  # those are described below
     parts = [
         f"{name} = {strength:.4g}" if np.ndim(strength) == 0 else f"{name} by column, up to {np.max(strength):.4g}"
-        for name, strength in (("l2", model.l2), ("l1", model.l1))
+        for name, strength in (("l2", l2[()]), ("l1", model.l1))
         if np.any(strength)
     ]
     if np.any(model.l1):

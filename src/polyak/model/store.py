@@ -99,7 +99,7 @@ def _check_types(model: Fitted) -> None:
         sizes = sums.observations, model.details.get("total_weight", model.rows)
         if not (0 <= sums.deviance < np.inf and min(sizes) > 0 and np.array(sums.fingerprint, float).ndim == 1):
             raise ValueError("the sums of its likelihood are impossible")
-    figures = [model.details, model.absorbed, *model.shrinkage.values()]
+    figures: list[dict[str, Any]] = [model.details, model.absorbed, *model.shrinkage.values()]
     if not all(isinstance(value, int | float) for own in figures for value in own.values()):
         raise TypeError("a detail of the fit or of a term is not a number")
     if not all(own.keys() >= {"df", "sd", "p"} for own in model.shrinkage.values()):
