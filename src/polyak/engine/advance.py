@@ -7,7 +7,7 @@ import numpy as np
 from polyak.engine.iterates import Step, begin_step, end_step, flush, kick, margin
 from polyak.engine.jit import kernel
 from polyak.engine.loss import MARGIN, SLOPE, outputs, proximal, tile_slopes
-from polyak.engine.order import look_ahead
+from polyak.engine.order import fetch_entry, look_ahead
 from polyak.engine.rows import Rows, squared_length
 from polyak.engine.rules import looks_ahead, remembers
 
@@ -41,7 +41,9 @@ def advance(
         first = s * visits.batch
         count = min(visits.batch, len(order) - first)
         for t in range(count):
-            i = look_ahead(rows, order, first + t, y, visits.table)
+            i, soon = order[first + t], look_ahead(rows, order, first + t, y, weights, offsets)
+            fetch_entry(visits.table, soon)
+            fetch_entry(visits.boosts, soon)
             targets[t] = y[i]
             for k in range(outputs(loss)):
                 tile[MARGIN, k, t] = margin(iterate, rule, rows, i, k) + (offsets[i] if len(offsets) else 0.0)

@@ -12,8 +12,8 @@ from numpy import uint64
 from polyak.engine.classes import add_to_line, class_margins, softmax
 from polyak.engine.jit import generic, inline, kernel
 from polyak.engine.loss import proximal, value
-from polyak.engine.machine import log, prefetch
-from polyak.engine.order import look_ahead
+from polyak.engine.machine import log
+from polyak.engine.order import fetch_entry, look_ahead
 from polyak.engine.rows import Rows, add, dot, entry, span, squared_length
 
 CONJUGATE, SIZE = range(2)  # of a row's records: the conjugate of its slopes, and Σⱼ stepsⱼ xⱼ² (NaN until first used)
@@ -117,8 +117,9 @@ def ascend(
     visits, first_gap = 0, 0.0
     while True:
         for t in range(count):
-            i = look_ahead(rows, order[:count], t, y, state.records)
-            prefetch(state.slopes, order[min(t + 2, count - 1)] * state.slopes.strides[0])
+            i, soon = order[t], look_ahead(rows, order[:count], t, y, weights, offsets)
+            fetch_entry(state.records, soon)
+            fetch_entry(state.slopes, soon)
             weight, offset = weights[i] if len(weights) else 1.0, offsets[i] if len(offsets) else 0.0
             gaps[t] = visit(state, rows, i, loss, y[i], weight, offset, negligible)
             first_gap += 0.0 if visits else gaps[t]

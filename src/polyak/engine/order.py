@@ -18,13 +18,20 @@ def shuffle(order: np.ndarray, key: int) -> None:
 
 
 @inline
-def look_ahead(rows: Rows, order: np.ndarray, t: int, y: np.ndarray, state: np.ndarray) -> int:
-    """order[t], after asking for a later row with its target and its entry in `state`."""
-    if t + 2 * _AHEAD < len(order):
-        soon = order[t + _AHEAD]
-        locate(rows, order[t + 2 * _AHEAD])
-        fetch(rows, soon)
-        prefetch(y, soon * 8)
-        if len(state):
-            prefetch(state, soon * state.strides[0])
-    return order[t]
+def look_ahead(rows: Rows, order: np.ndarray, t: int, y: np.ndarray, weights: np.ndarray, offsets: np.ndarray) -> int:
+    """Ask for a row that comes a little after order[t], with all that a block holds for it, and return that row."""
+    last = len(order) - 1
+    soon = order[min(t + _AHEAD, last)]
+    locate(rows, order[min(t + 2 * _AHEAD, last)])
+    fetch(rows, soon)
+    fetch_entry(y, soon)
+    fetch_entry(weights, soon)
+    fetch_entry(offsets, soon)
+    return soon
+
+
+@inline
+def fetch_entry(array: np.ndarray, i: int) -> None:
+    """A single array that is left out would make every step wait for memory."""
+    if len(array):
+        prefetch(array, i * array.strides[0])

@@ -14,6 +14,7 @@ from polyak.objective.problem import Problem
 
 _MOST_LOOSE = 200  # columns with no ridge, beyond which they are too likely to mimic each other
 _SAMPLE_ROWS = 100
+_WORTH_A_COPY = 0.2  # the share of the rows' reach that centring must take away, which a common word's does not
 
 
 def loose_parameters(problem: Problem) -> np.ndarray:
@@ -57,9 +58,14 @@ def with_centred_values(problem: Problem) -> tuple[Problem, Centring]:
     """Centre the columns that every sparse row stores, in a copy of the values. Returns the change of coordinates."""
     design, few = problem.design, problem.design.sample(_SAMPLE_ROWS)
     is_full = (few.extents()[0] == few.size) & design.has_intercept
-    if not (isinstance(rows := design.storage, Sparse) and is_full.any()):
+    means, squares = few.moments(np.full((1, few.size), 1 / few.size))[0, :, 1:]
+    l2 = problem.penalty.l2[1:]
+    variances = np.divide(1, l2, out=np.zeros(len(l2)), where=l2 > 0)
+    shortens = (is_full * means**2) @ variances > _WORTH_A_COPY * (squares @ variances)
+    pays = shortens or not l2[is_full].all() or (design.centring.moves and is_full.any())
+    if not (isinstance(rows := design.storage, Sparse) and pays):
         return problem, Centring(np.zeros(design.width))
-    means = few.transposed(np.full((1, few.size), 1 / few.size))[0, 1:] * (design.counts == design.size)
+    means *= design.counts == design.size
     stored = slice(rows.starts[0], rows.starts[-1])
     values = rows.values[stored] - (design.centring.centre + means)[rows.columns[stored]]
     centred = Sparse(frozen(values), rows.columns[stored], frozen(rows.starts - rows.starts[0]), rows.width)
