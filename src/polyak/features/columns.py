@@ -206,8 +206,7 @@ def typed_kind(values: pl.Series) -> Kind:
 
 def keys_of(values: pl.Series) -> pl.Series:
     """Prepare the values of a category for a `Vocabulary`: NaN becomes null, and whole numbers lose their point."""
-    typed_kind(values)  # which refuses lists and the like
-    if not values.dtype.is_float():
+    if typed_kind(values) != "number" or not values.dtype.is_float():  # the first refuses lists and the like
         return values
     values = values.fill_nan(None)
     whole = values.cast(pl.Int64, strict=False)

@@ -40,12 +40,13 @@ class Vocabulary:
     def code(self, text: pl.Series) -> np.ndarray:
         """Return the code of each value. A categorical series may also bring in values that none of its rows has."""
         may_be_integers = self.integers is not None or (self._size == 1 and len(text) >= MANY_ROWS)
-        if may_be_integers and text.dtype.is_integer() and text.dtype not in (pl.UInt64, pl.Int128):
+        dtype = text.dtype  # which for an Enum copies and checks all its levels each time
+        if may_be_integers and dtype.is_integer() and dtype not in (pl.UInt64, pl.Int128):
             return self._code_integers(text)
         if self.integers is not None:
             known, self.integers = self.values(), None
             self.code(known)
-        if isinstance(text.dtype, pl.Categorical | pl.Enum) and text.count():
+        if isinstance(dtype, pl.Categorical | pl.Enum) and text.count():
             given = text.to_physical().cast(pl.UInt32)
             if (size := int(given.max()) + 1) < len(text):  # type: ignore[arg-type]
                 own = np.append(self.code(_numbered(text, size)), np.uint32(0))

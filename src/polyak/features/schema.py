@@ -159,9 +159,9 @@ class SchemaReader:
     def _observe_text(self, values: pl.Series, clues: Clues, batch: Batch) -> None:
         known = self.known.get(values.name)
         clues.note(Sign.TEXT, *[Sign.TYPED] * (not batch.untyped))
-        if values.dtype != pl.String and values.name not in batch.packed:
+        if (dtype := values.dtype) != pl.String and values.name not in batch.packed:
             clues.note(Sign.DECLARED)
-            clues.declare(tuple(values.dtype.categories.to_list()) if isinstance(values.dtype, pl.Enum) else ())
+            clues.declare(tuple(dtype.categories.to_list()) if isinstance(dtype, pl.Enum) else ())
             clues.kind = clues.kind or "category"
         elif batch.untyped and clues.kind in (None, "category") and not (known or self.roles.na_values is not None):
             clues.look_for_places(values, values.name in batch.from_folders)

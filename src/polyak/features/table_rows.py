@@ -15,6 +15,7 @@ from polyak.features.text.tokens import Bags
 
 _BAND = 3000  # rows that stay in cache while their columns are read in turn; a power of two would collide there
 _BAND_VALUES, _LEAST_BAND = 100_000, 4096  # the same for the slots that they write, unless Python would then cost more
+_CODED_BAND = 20_000  # and for codes, whose compiled loop is dearer to call
 
 
 def number_matrix(columns: Sequence[pl.Series], size: int) -> np.ndarray:
@@ -44,8 +45,9 @@ def encoded_rows(
     if not is_coded or any(position.min() == UNSEEN for position in positions):
         return compressed(encoding, *entries(encoding, numbers, positions))
     codes = np.empty((len(numbers), len(positions)), np.int32)
-    for k, category in enumerate(encoding.categories):
-        write_shifted(positions[k], category.start, codes, k)
+    for band in (slice(start, start + _CODED_BAND) for start in range(0, len(numbers), _CODED_BAND)):
+        for k, category in enumerate(encoding.categories):
+            write_shifted(positions[k][band], category.start, codes[band], k)
     return Coded(frozen(_dense(encoding, numbers, complete)), frozen(codes.view(np.uint32)), encoding.width)
 
 
