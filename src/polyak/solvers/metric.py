@@ -96,8 +96,12 @@ class DiagonalMetric:
             if self.hides_valleys and np.quantile(used, 0.98) < _ALIKE * np.median(used):
                 # Steps in proportion to 1/l2 never enter those directions.
                 self.inverse[:, 1:] = problem.free[:, 1:] / np.maximum(diagonal[:, 1:] / _ALIKE, l2 * np.median(used))
-        ridges = ((columns, penalty.diagonal[columns].sum()) for columns in fields)
-        self.flat = [(columns, ridge) for columns, ridge in ridges if ridge > _ROUNDING * total.max()]
+        # The parameters fall into runs, and `flat` is the inverse curvature of each run that is a category.
+        edges = np.unique([0, sums.shape[1], *(end for columns in fields for end in (columns.start, columns.stop))])
+        self.runs, self.lengths = edges[:-1], np.diff(edges)
+        ridges = np.add.reduceat(penalty.diagonal, self.runs)
+        is_flat = np.isin(self.runs, [columns.start for columns in fields]) & (ridges > _ROUNDING * total.max())
+        self.flat = np.divide(1, ridges, out=np.zeros(len(ridges)), where=is_flat)
         # An output, some of its parameters, directions among them, and the factor less 1 on the step along each.
         self.corrections: list[tuple[int, np.ndarray | slice, np.ndarray, np.ndarray]] = []
 
@@ -107,10 +111,10 @@ class DiagonalMetric:
         for k, columns, axes, gains in self.corrections:
             step[k, columns] += (axes @ centred[k, columns] * gains) @ axes
         step = self.centring.uncentred(step)
-        for columns, ridge in self.flat:
-            along = (gradient[:, columns].sum(axis=1) - gradient[:, 0]) / ridge
-            step[:, columns] += along[:, None]
-            step[:, 0] -= along
+        if self.flat.any():
+            along = (np.add.reduceat(gradient, self.runs, axis=1) - gradient[:, :1]) * self.flat
+            step += along.repeat(self.lengths, axis=1)
+            step[:, 0] -= along.sum(axis=1)
         return step - step.mean(axis=0) if self.problem.symmetric else step
 
     def solve_centred(self, gradient: np.ndarray) -> np.ndarray:
