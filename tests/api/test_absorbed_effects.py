@@ -68,10 +68,18 @@ def test_a_log_link_is_that_with_a_column_for_each_level(loss, family):
     dummies = smf.glm(f"count ~ {DUMMIES}", data, family=family, exposure=data.w)
     options = {"formula": f"count ~ {ABSORBED}", "loss": loss, "exposure": "w"}
     model, reference = polyak.fit(data, inference="classical", **options), dummies.fit()
-    assert_same(model, reference, tolerance=1e-3 if loss == "poisson" else 0.05)  # its information is the observed
+    assert_same(model, reference, tolerance=1e-3)
     assert model.deviance == pytest.approx(reference.deviance, rel=1e-5)
     clustered = dummies.fit(cov_type="cluster", cov_kwds={"groups": data.region})
     assert_same(polyak.fit(data, cluster="region", inference="cr1", **options), clustered, tolerance=5e-3)
+
+
+def test_classical_tweedie_error_bars_have_the_expected_information_and_pearsons_dispersion():
+    data = panel().assign(cost=lambda frame: frame["count"] * np.exp(frame.y / 2) * (frame.year != frame.worker % 5))
+    data = data[data.groupby("worker").cost.transform("max") > 0]
+    reference = smf.glm(f"cost ~ {DUMMIES}", data, family=sm.families.Tweedie(var_power=1.5), var_weights=data.w).fit()
+    model = polyak.fit(data, formula=f"cost ~ {ABSORBED}", loss="tweedie", weights="w", inference="classical")
+    assert_same(model, reference, tolerance=1e-3)
 
 
 def test_clustered_counts_may_be_less_noisy_than_the_model_says():

@@ -51,6 +51,8 @@ def eliminated_error_bars(
     system.eliminate()
     shrunk = ShrunkTerm.all_of(system, theta)
     spread = problem.design.weight**2 * sum(term.spread(is_clustered(task, k)) for k, term in enumerate(shrunk))
+    if scorer.fisher and problem.loss.log_link and not problem.loss.unit_dispersion:  # Poisson's is the observed one
+        system = WideSystem(problem, theta, system, fisher=True)
     with np.errstate(over="ignore", invalid="ignore"):
         bars = wide_error_bars(estimate, system, theta[0, layout.narrow :], counts, task.dataset.clusters, spread)
     if isinstance(bars, str):

@@ -50,8 +50,8 @@ class Partialled:
 
     def noise(self, block: Block) -> Noise:
         sums = np.zeros(len(Noise._fields))
-        for _, _, (_, squares, curvatures, importance, copies, *_) in self._pieces(block):
-            sums += _noise(squares, curvatures, importance, copies)
+        for _, _, scores in self._pieces(block):
+            sums += self._noise(scores)
         return Noise(*sums)
 
     def row_sums(self, inverses: np.ndarray, others: float, corrected: bool, block: Block) -> tuple[Noise, RowSums]:
@@ -61,8 +61,9 @@ class Partialled:
         """
         size, largest = self.layout.narrow, self.layout.by_size[0]
         noise, (meat, scarcity), moments = np.zeros(len(Noise._fields)), np.zeros((2, size, size)), np.zeros((2, size))
-        for rows, columns, (_, squares, curvatures, importance, copies, *_) in self._pieces(block):
-            noise += _noise(squares, curvatures, importance, copies)
+        for rows, columns, scores in self._pieces(block):
+            _, squares, curvatures, importance, copies, *_ = scores
+            noise += self._noise(scores)
             stiffness, columns = importance * curvatures, np.ascontiguousarray(columns.T[:size])
             room = 1 - stiffness * inverses.take(rows.levels(largest))
             room = np.maximum(room * (1 - others), LEAST_RESIDUAL)
@@ -106,10 +107,10 @@ class Partialled:
             only_margins = rows.block._replace(rows=Dense(np.empty((len(columns), 0))), offsets=margins[0])
             yield rows, columns, bare.scores(DesignRows.uncentred(only_margins))
 
-
-def _noise(squares: np.ndarray, curvatures: np.ndarray, importance: np.ndarray, copies: np.ndarray) -> Noise:
-    weights = copies * importance
-    return Noise((weights * importance) @ squares, weights @ curvatures, weights @ squares, copies @ curvatures)
+    def _noise(self, scores: Scores) -> Noise:
+        weights = scores.copies * scores.importance
+        squares = (weights * scores.importance) @ scores.squares
+        return Noise(squares, weights @ scores.curvatures, *self.scorer.pearson(scores))
 
 
 @kernel

@@ -122,15 +122,18 @@ class Scorer:
             return rows.gram(factors, self.single)
         return kronecker_gram(rows, directions, factors, self.single)
 
+    def pearson(self, scores: Scores) -> tuple[float, float]:
+        """Return the two sums whose ratio is the classical dispersion."""
+        weights = scores.copies * scores.importance
+        if self.fisher and self.loss.log_link:
+            return weights @ (scores.squares / np.maximum(scores.curvatures, TINY)), scores.copies.sum()
+        return weights @ scores.squares, scores.copies @ scores.curvatures
+
     def _sums(self, rows: DesignRows, with_meat: bool, with_gradient: bool, with_hessian: bool) -> Sums:
         slopes, squares, curvatures, importance, copies, directions, shares = scores = self.scores(rows)
         weights, count = copies * importance, float(copies.sum())
         factors = weights * importance * squares
         own = curvatures if len(self.theta) == 1 else (shares[1:] * (1 - shares[1:])).sum(axis=0)
-        if self.fisher and self.loss.log_link:
-            pearson = weights @ (squares / np.maximum(curvatures, TINY)), count
-        else:
-            pearson = weights @ squares, copies @ curvatures
         return Sums(
             self.hessian(rows, scores) if with_hessian else np.zeros(()),
             self.outer(rows, directions, factors) if with_meat else None,
@@ -139,7 +142,7 @@ class Scorer:
             float(weights.sum()),
             (directions * factors) @ directions.T if len(directions) > 1 else factors.sum().reshape(1, 1),
             float((weights * importance) @ own),
-            *pearson,
+            *self.pearson(scores),
         )
 
 

@@ -52,7 +52,7 @@ def wide_error_bars(
         return f"{bread}, once the levels have taken {counts.df:,.0f}" if counts.df else bread
     table = new_table(len(effects), system.layout.columns)
     table[:, :size], table[:, size] = system.projection, effects
-    rows = Partialled(system.layout, replace(estimate.scorer, fisher=False), table, bread)
+    rows = Partialled(system.layout, estimate.scorer, table, bread)
     meat: Meat | str
     if clusters is not None:
         meat = two_way(partial(_cluster_meat, system, rows, counts), clusters, estimate.kind)

@@ -69,6 +69,7 @@ class _Parabolas:
     theta: np.ndarray  # of the narrow columns
     effects: np.ndarray | None
     near_targets: bool
+    fisher: bool
     kept: np.ndarray | None  # the curvatures, if the rows are in memory and so have room for them
 
     def add(self, moments: _Moments, block: Block) -> None:
@@ -106,6 +107,8 @@ class _Parabolas:
                 near = np.log((block.y + np.exp(margins)) / 2)
                 terms[SLOPE:] = loss_terms(self.loss, block.y, near)[SLOPE:, 0]
                 terms[SLOPE] += terms[CURVATURE] * (margins - near)[0]
+            if self.fisher:
+                terms[CURVATURE] = loss_terms(self.loss, np.exp(margins[0]), margins)[CURVATURE, 0]
             return terms[VALUE:] * block.weights if len(block.weights) else terms[VALUE:]
 
 
@@ -119,18 +122,24 @@ class WideSystem:
     _tolerance: tuple[float, float]
 
     def __init__(
-        self, problem: Problem, theta: np.ndarray, earlier: "WideSystem | None" = None, near_targets: bool = False
+        self,
+        problem: Problem,
+        theta: np.ndarray,
+        earlier: "WideSystem | None" = None,
+        near_targets: bool = False,
+        fisher: bool = False,
     ) -> None:
         """Take one pass. An earlier system gives a start to the solves.
 
         With `near_targets`, the parabola of a log link is taken halfway from the row's mean to its target. That suits
-        a first step, which would otherwise overshoot every level whose targets are large.
+        a first step, which would otherwise overshoot every level whose targets are large. With `fisher`, it has the
+        curvature that the model expects, and not the observed one.
         """
         design, self.theta, self.near_targets = problem.design, theta, near_targets
         self.layout = layout = WideLayout.of(design)
         effects, is_kept = theta[0, layout.narrow :], design.in_memory and problem.loss.name != "squared"
         kept, moved = np.empty(design.size) if is_kept else None, effects if effects.any() else None
-        expansion = _Parabolas(layout, problem.loss, theta[:, : layout.narrow], moved, near_targets, kept)
+        expansion = _Parabolas(layout, problem.loss, theta[:, : layout.narrow], moved, near_targets, fisher, kept)
         design.reads.add(1.0)
         self._moments = design.source.accumulate(partial(_Moments.zeros, layout), expansion.add, _Moments.merge)
         self._links = Links(design, layout, expansion.weigh)
