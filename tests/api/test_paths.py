@@ -82,3 +82,14 @@ def test_a_path_over_a_long_table_matches_scikit_learn_on_its_dummies():
     for model in polyak.path(table, y, strengths=[0.1, 1e-3], folds=None, tol=1e-10).models:
         peer = Lasso(model.l1, tol=1e-10, precompute=True, max_iter=10**5).fit(dummies, y)
         np.testing.assert_allclose(model.predict(table), peer.predict(dummies), atol=1e-4)
+
+
+@pytest.mark.parametrize("lower", [0, 0.5])
+def test_a_column_held_at_its_bound_does_not_set_the_strongest_lasso(lower):
+    X, y = example(400, 6)
+    X -= X.mean(axis=1, keepdims=True) * 0.9
+    y = 3 * X[:, 0] - 40 * X[:, 1]
+    top = polyak.path(X, y, lower=lower, strengths=1, standardize=False, folds=None).strengths[0]
+    assert top == pytest.approx(((X - X.mean(axis=0)).T @ (y - lower * X.sum(axis=1))).max() / 400, rel=1e-5)
+    assert (polyak.fit(X, y, lower=lower, l1=top).coef == lower).all()
+    assert (polyak.fit(X, y, lower=lower, l1=0.99 * top).coef > lower).any()

@@ -64,17 +64,20 @@ class Family:
         return with_penalty(problem, replace(problem.penalty, **{self.kind: strength * self.shape + self.floor}))
 
     def strongest(self, problem: Problem) -> float:
-        """Return the l1 that just zeroes every coefficient, or the l2 that lets the objective fall by a hundredth."""
+        """Return the l1 that just zeroes every coefficient, or the l2 that lets the objective fall by a hundredth.
+
+        A column that only presses against its bound has no say.
+        """
         held, null = self.shape > 0, self.at(problem, 1.0)
         if not held.any():
             raise InputError("every column is exempt, so there is no penalty to vary")
-        null, theta = replace(null, free=null.free & ~held), np.zeros(null.free.shape)
-        if held[1:].all() and problem.design.in_memory and not null.penalty.blocks:  # no column need be read
+        null, theta = replace(null, free=null.free & ~held), null.penalty.clip(np.zeros(null.free.shape))
+        if held[1:].all() and problem.design.in_memory and not (null.penalty.blocks or theta.any()):  # read no column
             theta[:, :1] = solve(_without_columns(null), Monitor().aside(_NULL_TOL)).theta
         else:
             theta = solve(null, Monitor().aside(_NULL_TOL)).theta
         point = problem.evaluate(theta)
-        pull = np.abs(point.gradient[:, held])
+        pull = np.abs(replace(problem.penalty, l1=np.zeros(len(held))).steepest(theta, point.gradient)[:, held])
         if self.kind == "l1":
             return float((pull / self.shape[held]).max()) * (1 + _HAIR) or 1.0
         return 50 * float((pull**2 / self.shape[held]).sum()) / max(point.value, 1e-300) or 1.0
