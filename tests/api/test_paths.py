@@ -93,3 +93,22 @@ def test_a_column_held_at_its_bound_does_not_set_the_strongest_lasso(lower):
     assert top == pytest.approx(((X - X.mean(axis=0)).T @ (y - lower * X.sum(axis=1))).max() / 400, rel=1e-5)
     assert (polyak.fit(X, y, lower=lower, l1=top).coef == lower).all()
     assert (polyak.fit(X, y, lower=lower, l1=0.99 * top).coef > lower).any()
+
+
+@pytest.mark.parametrize("form", [np.asarray, sp.csr_array])
+@pytest.mark.parametrize("indicators", [False, True])
+def test_one_column_in_large_units_does_not_empty_a_wide_model(form, indicators):
+    rng = np.random.default_rng(0)
+    X = 1.0 * (rng.random((150, 200)) < 0.2) if indicators else rng.normal(size=(150, 200))
+    y = X[:, :3].sum(axis=1) + 0.1 * rng.normal(size=150)
+    X[:, 10] = 1e6 * rng.normal(size=150)
+    for model in (polyak.fit(form(X), y, l1="auto"), polyak.path(form(X), y, strengths=20).best):
+        np.testing.assert_allclose(model.coef[:3], 1, atol=0.15)
+    assert polyak.path(form(X), y, penalty="l2", strengths=10).best.coef[:3].min() > 0.3
+
+
+def test_common_and_rare_words_share_a_unit():
+    rng = np.random.default_rng(0)
+    X = rng.poisson(rng.exponential(size=(400, 1)) * 30 / np.arange(1, 3001) ** 1.2)
+    path = polyak.path(sp.csr_array(X), X[:, 5] + rng.normal(size=400), strengths=2, folds=None)
+    assert np.ndim(path.models[0].l1) == 0

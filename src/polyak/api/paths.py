@@ -15,7 +15,7 @@ from polyak.api.folds import Folds
 from polyak.api.options import Options, one_of, takes_options
 from polyak.api.penalties import Columns, stated_penalty
 from polyak.api.sample import Spread
-from polyak.api.search import CrossValidation, Family, has_mixed_units
+from polyak.api.search import CrossValidation, Family, has_mixed_units, has_outsized_column
 from polyak.api.solving import new_monitor, with_huber_scale
 from polyak.api.spelling import given_data
 from polyak.api.task import Task
@@ -94,7 +94,8 @@ def path(
     ratio: the weakest of those over the strongest. For l1 it is 1e-4, or 1e-2 with more columns than rows.
     folds: for cross-validation, or None for none. With `validation`, the loss is that of its rows instead.
     standardize: multiply each numeric column's l1 by its standard deviation, or its l2 by its variance. By default
-        this is done for tables and narrow matrices, unless the strengths are given.
+        this is done for tables, narrow matrices and wide ones with a column on 100 times the usual scale, unless the
+        strengths are given.
     """
     data = given_data(data, options)
     settings, counted = Options.of(y, options, Face.PATH), isinstance(strengths, Integral)
@@ -104,10 +105,13 @@ def path(
         monitor.goal.polish, monitor.listener = False, None
         task.problem = with_huber_scale(replace(task.problem, penalty=stated_penalty(settings, columns)), monitor)
         design = task.problem.design
-        standardize = counted and has_mixed_units(task) if standardize is None else standardize
         mask = columns.penalised(settings.exempt)
         quick = compressed(Family.of(penalty, mask, np.ones(design.width)).at(task.problem, 1.0)) or task.problem
-        units = Spread.of(quick.design).units(design) if standardize else np.ones(design.width)
+        units = np.ones(design.width)
+        if standardize or (standardize is None and counted):
+            spread = Spread.of(quick.design)
+            if standardize or has_mixed_units(task) or has_outsized_column(design, spread, mask):
+                units = spread.units(design)
         family = Family.of(penalty, mask, units)
         grid = -np.sort(-np.atleast_1d(np.asarray(strengths, float)))
         if counted:

@@ -10,11 +10,13 @@ import numpy as np
 
 from polyak.api.folds import Folds, folds_of
 from polyak.api.penalties import Columns, why_ridge
+from polyak.api.sample import Spread
 from polyak.api.task import Task, with_penalty
 from polyak.engine.loss import CURVATURE
 from polyak.engine.rows import Dense, frozen
 from polyak.engine.threads import in_parallel, use_threads
 from polyak.errors import InputError
+from polyak.objective.design import Design
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.objective.rows import loss_terms
@@ -32,6 +34,8 @@ _THIN, _FEW_ROWS = 10, 2000  # with more rows a column than this, or fewer in al
 _LEAST_TOL = 1e-6  # of a fold's fit, however flat
 _NULL_TOL, _HAIR = 1e-9, 1e-6  # of the fit with no penalised column; and how far the strongest l1 clears its gradient
 _SPARSE = 16  # columns for each in use, from which a gather is quicker than a read of them all
+_OUTSIZED = 100  # times the usual column's scale, which is all that a wide lasso's path spans
+_GLANCED_VALUES = 1_000_000  # from which that scale is taken
 _FAR_BEHIND = 4  # further steps, as good as its last, within which a family must be able to catch its rival
 _WEAKEST_START = -3  # the least power at which a family joins its rival, as a weaker ridge is slow from a cold start
 
@@ -142,7 +146,12 @@ def choose_penalty(task: Task, kind: str, monitor: Monitor) -> Penalty:
     problem, mask = task.problem, Columns(task.dataset.encoding).penalised(task.options.exempt)
     folds = folds_of(task, monitor.remaining)
     standard, as_given = folds.spread.units(problem.design), np.ones(problem.design.width)
-    scalings = [standard] if has_mixed_units(task) else [as_given, standard] if kind == "l2" else [as_given]
+    if has_mixed_units(task):
+        scalings = [standard]
+    elif kind == "l2":
+        scalings = [as_given, standard]
+    else:
+        scalings = [standard if has_outsized_column(problem.design, folds.spread, mask) else as_given]
     strength, family = search(problem, folds, *(Family.of(kind, mask, units) for units in scalings))
     return family.at(problem, strength).penalty
 
@@ -150,6 +159,22 @@ def choose_penalty(task: Task, kind: str, monitor: Monitor) -> Penalty:
 def has_mixed_units(task: Task) -> bool:
     """Tables and narrow matrices mix units. The columns of a wide matrix, such as words or pixels, often share one."""
     return task.dataset.encoding.has_units or why_ridge(task) is None
+
+
+def has_outsized_column(design: Design, spread: Spread, mask: float | np.ndarray) -> bool:
+    """Whether a penalised column spreads so far that, as given, it would use up the range of strengths by itself.
+
+    The yardstick is how far the usual column's values differ when they do, as a rare word's variance is no unit.
+    """
+    spreads = np.sqrt(spread.variances * mask)
+    if not spreads.any() or spreads.max() <= _OUTSIZED * np.median(spreads[spreads > 0]):
+        return False
+    count = max(_GLANCED_VALUES // design.width, 2)
+    rows = design.sample(count).take(slice(count)).dense()[:, 1:]
+    steps = np.abs(rows - rows[:1])
+    differing = np.count_nonzero(steps, axis=0)
+    usual = steps.sum(axis=0)[differing > 0] / differing[differing > 0]
+    return bool(len(usual) and spreads.max() > _OUTSIZED * np.median(usual))
 
 
 class Choice(NamedTuple):
