@@ -75,3 +75,21 @@ def test_more_passes_do_not_spoil_a_hinge_fit(passes):
         return np.maximum(0, 1 - (2 * y - 1) * (X @ model.coef + model.intercept)).mean()
 
     assert hinge(polyak.fit(X, y, loss="hinge", passes=passes)) <= hinge(polyak.fit(X, y, loss="hinge", passes=1))
+
+
+@pytest.mark.parametrize("mean", [3, 100])
+@pytest.mark.parametrize("route", ["matrix", "frame", "going on", "saved"])
+def test_the_rounding_of_a_sum_in_float32_is_not_fitted(route, mean, tmp_path):
+    rng = np.random.default_rng(0)
+    X = rng.normal(mean, size=(50_000, 3)).astype(np.float32)
+    X[:, 2] = X[:, 0] + X[:, 1]
+    y = X[:, 0] - X[:, 1] + rng.normal(size=len(X))
+    rows = pl.DataFrame(X) if route == "frame" else X
+    learner = polyak.Online("squared").update(rows[:5000], y[:5000])
+    if route == "going on":
+        learner = polyak.Online(start=polyak.fit(X[:5000], y[:5000]))
+    elif route == "saved":
+        learner.save(tmp_path / "learner.polyak")
+        learner = polyak.Online.load(tmp_path / "learner.polyak")
+    exact = sm.OLS(y, sm.add_constant(X[:, :2].astype(float))).fit().params
+    assert learner.update(rows[5000:], y[5000:]).model.coef == pytest.approx([*exact[1:], 0], abs=0.02)

@@ -46,6 +46,7 @@ class FullCurvature(StreamSolver):
     hessian: np.ndarray  # of that loss
     diagonal: np.ndarray  # of the Hessian of all rows up to the last stage, with the penalty and the prior
     units: np.ndarray  # the square of the change in each column whose effect the prior is on; see `units`
+    rounded: list[int] | None = None  # columns that others determine but for rounding, once rows have shown them
     folded: int = 0  # rows that are no longer held
     solved: int = 0  # rows at the end of the last stage
     pilot_end: int = PILOT
@@ -71,7 +72,9 @@ class FullCurvature(StreamSolver):
         size, mean_weight = self.width + 1, self.totals[WEIGHT] / self.rows
         lasting = self._separation_prior * (self.loss.classifies or self.loss.can_separate)
         fading = size**0.5 / 2 / self.noise / (1 + (self.memory / (3 * size)) ** 3)
-        return mean_weight * np.concatenate([[lasting], (lasting + fading) * self.units])
+        rows = np.full(self.width, lasting + fading)
+        rows[self.rounded or []] += 1 / self.noise  # or huge coefficients that cancel would fit the rounding
+        return mean_weight * np.concatenate([[lasting], rows * self.units])
 
     def end_stage(self) -> None:
         noise = self.noise if self.solved else np.inf
@@ -106,9 +109,12 @@ class FullCurvature(StreamSolver):
 
     def _pose(self, block: Block) -> StageProblem:
         design = Design(MemorySource(block), outputs=len(self.free), centring=self.centring)
-        if not (self.folded and self.units.all()):
-            units = column_units(design) if self._may_be_dependent else entry_squares(design)
+        if not (self.folded and self.units.all() and self.rounded is not None):
+            units, rounded = column_units(design) if self._may_be_dependent else (entry_squares(design), [])
             self.units = np.where(self.folded * self.units, self.units, units)
+            if not self.folded or self.rounded is None:
+                self.rounded = rounded
+                self.units[rounded or []] = units[rounded or []]
         if self.learns_delta or self.loss.kinked:
             few = design.sample(PILOT)
             fitted = self.memory > _HIDDEN_NOISE * self.free.size

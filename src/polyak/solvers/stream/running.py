@@ -156,6 +156,8 @@ class RunningFullCurvature(FullCurvature):
         in_order = 0 <= self.folded <= self.solved <= self.rows and min(self.solved, self.pilot_end, self.noise) > 0
         if not (in_order and len(self.buffer) == self.notes.shape[1] == room):
             raise ValueError("the solver's counts of rows disagree")
+        if not set(self.rounded or []) <= set(range(self.width)):
+            raise ValueError("the solver names columns that it lacks")
         if len(self.free) > 1 and not np.isin(self.notes[TARGET], np.arange(len(self.free))).all():
             raise ValueError("the solver holds rows of unknown classes")
 

@@ -2,13 +2,15 @@
 
 It is the column's mean square where that is off its centre, which is 1 for a flag however rare. But a column that the
 others nearly determine, such as an end time beside its start, acts through its residual on them, and needs a large
-coefficient to do so. Its unit then comes from that residual.
+coefficient to do so. Its unit then comes from that residual. If the residual is only the rounding of float32, nothing
+acts through it, and the column is held near zero, as a fit would hold it.
 """
 
 import numpy as np
 from scipy.linalg import lapack
 
 from polyak.objective.design import Design
+from polyak.objective.rows import DesignRows
 from polyak.solvers.pilot import entry_squares
 
 _ROOM = 10  # how many times the square of its residual a column's unit may be, so that ordinary columns keep theirs
@@ -16,19 +18,27 @@ _NORMAL_KURTOSIS = 3
 _EXACT = 1e-14  # the share of a column's mean square that rounding leaves in a Gram matrix of an exact dependency
 _ROWS_A_COLUMN = 4  # with fewer, columns determine one another by chance
 _MOST_COLUMNS, _SAMPLE_ROWS = 256, 1024  # these bound the cost
+_JITTER = 1e-10  # above the rounding in a Gram matrix with a unit diagonal, so that it can always be factorised
+_SLIGHT = 1e-3  # the most of a column's spread that is put down to rounding
+_EXACT_STEP = 1 / 8  # whole numbers, halves, quarters and eighths are taken as they stand
+_LEAST_ROUNDING = 0.01  # of what the digits allow: a dependency with less is exact, perhaps only in these rows
+_DIGIT_ROWS = 200  # enough to show how many digits a column keeps
 
 
-def column_units(design: Design) -> np.ndarray:
-    """Return each column's squared unit, from the rows."""
+def column_units(design: Design) -> tuple[np.ndarray, list[int] | None]:
+    """Return each column's squared unit, and the columns that are mere rounding, or None if the rows cannot tell."""
     units = entry_squares(design)
     if design.width > _MOST_COLUMNS or design.size < _ROWS_A_COLUMN * (design.width + 1):
-        return units
-    table = design.sample(_SAMPLE_ROWS).dense()
-    columns, vectors, _ = _nearly_determined(table.T @ table)
+        return units, None if design.width <= _MOST_COLUMNS else []
+    rows = design.sample(_SAMPLE_ROWS)
+    gram = (table := rows.dense()).T @ table
+    rounded = _rounded(rows, table, gram)
+    gram[rounded] = gram[:, rounded] = 0
+    columns, vectors, _ = _nearly_determined(gram)
     squares = (table @ vectors) ** 2
     sizes = np.vecdot(squares.T, squares.T) / squares.sum(axis=0)  # this too is 1 for a flag however rare
     units[columns] = np.fmin(units[columns], _ROOM * sizes)
-    return units
+    return units, (rounded - 1).tolist()
 
 
 def inherited_units(hessian: np.ndarray) -> np.ndarray:
@@ -51,3 +61,26 @@ def _nearly_determined(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
     columns = np.flatnonzero(inverse.diagonal()[1:] > _ROOM * _NORMAL_KURTOSIS)
     squares = gram.diagonal()[columns + 1] / inverse.diagonal()[columns + 1]
     return columns, inverse[:, columns + 1] * scale[:, None] * scale[columns + 1] * squares, squares
+
+
+def _rounded(rows: DesignRows, table: np.ndarray, gram: np.ndarray) -> np.ndarray:
+    """List the table's columns whose residual on the earlier ones is within the last digits of its terms."""
+    sizes = np.sqrt(gram.diagonal())
+    scale = np.divide(1, sizes, out=np.zeros(len(gram)), where=sizes > 0)
+    scaled = np.nan_to_num(gram * scale * scale[:, None])
+    np.fill_diagonal(scaled, 1 + _JITTER)
+    root, failed = lapack.dpotrf(scaled, lower=True)
+    columns = np.flatnonzero((root.diagonal() < _SLIGHT) & (not failed))
+    if not len(columns):
+        return columns
+    vectors = (lapack.dtrtri(root, lower=True)[0] * scale)[columns]
+    steps = _last_digits(DesignRows.uncentred(rows.block).take(slice(_DIGIT_ROWS)).dense())
+    found, most = (table @ vectors.T).std(axis=0), np.abs(vectors) @ np.where(steps < _EXACT_STEP, steps, 0)
+    return columns[(_LEAST_ROUNDING * most < found) & (found < most)]
+
+
+def _last_digits(values: np.ndarray) -> np.ndarray:
+    """Return the usual worth of each column's last bit that is set. A table is float64, so the values must tell."""
+    fractions, exponents = np.frexp(values)
+    digits = np.ldexp(fractions, 53).astype(np.int64)
+    return np.median(np.ldexp((digits & -digits).astype(float), exponents - 53), axis=0)
