@@ -149,3 +149,20 @@ def test_letter_case_changes_no_model(tmp_path):
 @pytest.mark.parametrize("levels", [["AA", "Aa", "aa"], ["AABB", "AAbb", "AaBb", "aabb"], ["Abc1", "abc1"]], ids=str)
 def test_case_counts_in_codes(levels):
     assert read({"c": levels, "y": range(len(levels))}).encoding.factors[0].levels == levels
+
+
+@pytest.mark.parametrize("formula", ["y ~ I(c == 'NA')", "y ~ C(I(c != 'x'))", "I(c == 'NA') ~ y"])
+@pytest.mark.parametrize("third", ["NA", "z"])
+def test_a_tested_category_reads_na_in_a_file_as_the_frame_of_the_fit_had_it(formula, third, tmp_path):
+    frame = pl.DataFrame({"c": ["x", "y", third, None] * 10, "y": np.arange(40.0) % 6.5})
+    formula = formula.replace("NA", third)
+    frame.write_csv(path := tmp_path / "rows.csv", null_value="" if third == "NA" else "NA")
+    model = polyak.fit(frame, formula=formula)
+    assert model.score(path) == pytest.approx(model.score(frame))
+
+
+def test_a_stream_that_tests_for_na_finds_it_in_a_file(tmp_path):
+    frame = pl.DataFrame({"c": ["x", "y", "NA", None] * 10, "y": np.arange(40.0) % 4})
+    frame.write_csv(path := tmp_path / "rows.csv")
+    model = polyak.Online("squared", formula="y ~ I(c == 'NA')").update(frame).model
+    assert model.predict(path) == pytest.approx(model.predict(frame))

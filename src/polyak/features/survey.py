@@ -24,6 +24,7 @@ from polyak.features.encoding import TableEncoding
 from polyak.features.factors import Hashed, OneHot
 from polyak.features.feature_tallies import FeatureTallies, Key
 from polyak.features.formula.algebra import Formula
+from polyak.features.formula.expressions import expressions
 from polyak.features.formula.variables import Derived, WrongKind, derive, derived_schema, quoted
 from polyak.features.integer_codes import translated
 from polyak.features.levels import GAP, Vocabulary, factorise
@@ -111,6 +112,7 @@ class Survey:
         series |= reader.read(batch, [name for name in self.features.names if name not in series], schema)
         with suppress(WrongKind):
             derive(self.features.needed, series, schema, batch)
+        self._note_words_like_gaps(series, schema)
         for clusters in self.clusters:
             clusters.add(batch, reader.na_values)
         weights = read_weights(roles, series, batch)
@@ -161,6 +163,7 @@ class Survey:
             elif isinstance(tally.term, Hashed):
                 self.reader.clues[tally.term.columns[0]].note(Sign.SPELT)
         settled = self.reader.settle()
+        settled |= {n: c.for_all_sources() for n, c in settled.items() if self.reader.clues[n].has(Sign.LIKE_GAP)}
         self._require_coded_truths(settled)
         derived = [variable for variable in (*self.response, *self.features.needed) if isinstance(variable, Derived)]
         schema = derived_schema(derived, settled) if derived else settled
@@ -240,6 +243,14 @@ class Survey:
             written=written,
             response=name if self.response else None,
         )
+
+    def _note_words_like_gaps(self, series: Values, schema: Schema) -> None:
+        """A test such as `I(g == "a")` keeps no levels that could vouch for "NA" in a text file."""
+        for name in {name for own in expressions([*self.response, *self.features.needed]) for name in own.columns}:
+            if name in series and schema[name].typed:
+                keys = factorise(series[name])[1].drop_nulls()
+                if (structs.replace(schema[name], typed=False).levels(keys.filter(keys != "")) == GAP).any():
+                    self.reader.clues[name].note(Sign.LIKE_GAP)
 
     def _usable_rows(self, batch: Batch, series: Values, schema: Schema) -> tuple[Batch, Values]:
         """Keep the rows that have a target, weight and exposure. The others bring no level and move no mean."""

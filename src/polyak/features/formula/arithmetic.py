@@ -135,7 +135,7 @@ class Walk(Generic[T]):
         return self.schema[node.id].kind if isinstance(node, ast.Name) else "number"
 
 
-def text_of(node: ast.expr) -> str | None:
+def text_of(node: ast.AST) -> str | None:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else None
 
 

@@ -3,7 +3,7 @@
 import ast
 import datetime
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import reduce
 from operator import itemgetter
 from typing import Any
@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.columns import Cells, Column, Schema, Values, refuse_infinite
+from polyak.features.columns import GAP_WORDS, Cells, Column, Schema, Values, refuse_infinite
 from polyak.features.dates import EPOCH
 from polyak.features.formula.arithmetic import (
     CALENDAR,
@@ -26,7 +26,7 @@ from polyak.features.formula.arithmetic import (
     text_of,
 )
 from polyak.features.formula.syntax import written
-from polyak.features.formula.variables import Derived, Deriver, Named
+from polyak.features.formula.variables import Derived, Deriver, Named, Variable
 from polyak.features.levels import GAP, factorise
 from polyak.io.batch import Batch
 
@@ -51,6 +51,11 @@ class Expression(Derived):
                 return True
         return False
 
+    @property
+    def quotes_gap_word(self) -> bool:
+        """Whether it tests for a level, such as "NA", that a text file would have for a gap."""
+        return any(text.lower() in GAP_WORDS for text in filter(None, map(text_of, ast.walk(self.tree))))
+
     def derive(self, series: Values, schema: Schema, batch: Batch) -> tuple[Column, pl.Series]:
         rows = _OnArrays(self, series, schema, batch)
         with np.errstate(all="ignore"):
@@ -70,6 +75,12 @@ class Expression(Derived):
 
     def _column(self) -> Column:
         return Column(self.name, "boolean" if self.is_truth else "number")
+
+
+def expressions(variables: Iterable[Variable]) -> Iterator[Expression]:
+    """List the arithmetic at any depth within these variables."""
+    for variable in variables:
+        yield from [variable] if isinstance(variable, Expression) else expressions(variable.arguments)
 
 
 def _columns(node: ast.expr) -> Iterator[str]:

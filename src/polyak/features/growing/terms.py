@@ -8,6 +8,7 @@ from msgspec import structs
 
 from polyak.features.columns import Schema
 from polyak.features.encoding import TableEncoding
+from polyak.features.formula.expressions import expressions
 from polyak.features.formula.parse import variable
 from polyak.features.formula.variables import derived_schema
 from polyak.features.product import Product
@@ -23,10 +24,11 @@ def with_terms(encoding: TableEncoding, terms: Sequence[Any], schema: Schema) ->
     inputs, whole = {*read, *(name for own in derived for name in own.columns)}, derived_schema(derived, schema)
     shown, hidden = {term.column for term in terms if isinstance(term, Number)}, {t.column: t for t in encoding.numbers}
     numbers = (name for name in read if whole[name].kind != "category" and name not in shown)
+    vouched = {name for own in expressions(derived) if own.quotes_gap_word for name in own.columns}
     return replace(
         encoding,
         terms=tuple(terms),
-        columns=tuple(column for name, column in schema.items() if name in inputs),
+        columns=tuple(c.for_all_sources() if name in vouched else c for name, c in schema.items() if name in inputs),
         derived=tuple(whole[own.name] for own in derived),
         hidden=tuple(hidden.get(name) or Number(name, 0.0) for name in numbers),
     )
