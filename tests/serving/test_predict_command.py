@@ -88,3 +88,10 @@ def test_a_pipe_is_answered_row_by_row(model, monkeypatch, form):
             assert float(answer.split(b",")[0]) == pytest.approx(expected, rel=1e-12)
         pipe.close()
         command.join()
+
+
+def test_ids_of_64_bits_in_json_are_kept_in_parquet(model):
+    ids = [2**64 - 1 - k for k in range(100)]
+    TABLE.with_columns(id=pl.Series(ids, dtype=pl.UInt64)).write_ndjson("new")
+    assert run(["predict", "m", "new", "--keep", "id", "-o", "out.parquet"]) == 0
+    assert pl.read_parquet("out.parquet")["id"].to_list() == ids

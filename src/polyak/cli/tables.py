@@ -110,7 +110,8 @@ class _Parquet:
             return
         try:
             frame = pl.concat(parts, how="vertical_relaxed")
-            table = frame.cast({pl.Null: pl.String}).to_arrow(compat_level=pl.CompatLevel.oldest())
+            frame = frame.cast({pl.Null: pl.String, pl.Int128: pl.Decimal(38, 0)})  # Parquet has no such integers
+            table = frame.to_arrow(compat_level=pl.CompatLevel.oldest())
             self.writer = self.writer or pq.ParquetWriter(self.file, table.schema)
             self.writer.write_table(table.cast(self.writer.schema))
         except (pl.exceptions.PolarsError, pa.ArrowInvalid, pa.ArrowNotImplementedError) as error:
