@@ -67,3 +67,15 @@ def test_many_classes_take_few_passes(l2):
     slopes = reference.values_and_slopes(model.loss, y, U @ model.theta.T)[1]
     assert model.converged and model.passes < 20 and len(model.plan) == 1
     np.testing.assert_allclose(slopes.T @ U / len(y) + l2 * model.theta * [0, 1, 1], 0, atol=1e-4)
+
+
+@pytest.mark.parametrize("penalty", [{"l2": 1e-5}, {"l1": 3e-3}])
+def test_classes_with_fewer_rows_than_columns_do_not_stall_the_fit(penalty):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(3000, 49))
+    y = (X @ rng.normal(size=(49, 40)) / 7 + rng.gumbel(size=(3000, 40)) + np.linspace(0, 3, 40)).argmax(axis=1)
+    model = polyak.fit(X, y, loss="softmax", **penalty)
+    assert model.converged
+    assert model.passes < 150
+    slopes = (model.predict(X) - np.eye(40)[y]).T @ X / 3000 + model.l2 * model.coef
+    assert np.abs(slopes).max() < model.l1 + 1e-4

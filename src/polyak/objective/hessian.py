@@ -19,6 +19,7 @@ from polyak.objective.rows import DesignRows
 
 _WORTH_THREADS = 300_000  # nanoseconds of work that repay waking the threads
 _CLASSES_A_ROW = 4  # most rows are in doubt between two or three classes, and tell little about the others
+_ROWS_A_COLUMN = 6  # that even a rare class's block is summed over; with under one it would be singular
 _LATENT_CURVATURE = 0.1  # the share of the mean that each row is credited with, as a step may bring it into play
 _SHORTFALL = 1.2  # how far under its size a sample may fall before its chances are raised
 
@@ -54,7 +55,10 @@ class Hessian:
         curvatures = self.curvatures(rows)
         if len(curvatures) == 1:
             return rows.gram(curvatures[0], self.single)[None]
-        chances = np.minimum(1, _CLASSES_A_ROW * curvatures / (curvatures.sum(axis=0) + 1e-300))
+        shares = curvatures / (curvatures.sum(axis=0) + 1e-300)
+        fewest = _ROWS_A_COLUMN * self.theta.shape[1] * rows.weights.sum() / self.weight  # from this part of the rows
+        enough = fewest / (shares.sum(axis=1, keepdims=True) + 1e-200)
+        chances = np.minimum(1, shares * np.maximum(_CLASSES_A_ROW, enough))
         kept = enumerate(choose(chance, rows.block.first) for chance in chances)
         return np.array([rows.take(own).gram(curvatures[k, own] / chances[k, own], self.single) for k, own in kept])
 
