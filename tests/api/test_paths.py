@@ -112,3 +112,12 @@ def test_common_and_rare_words_share_a_unit():
     X = rng.poisson(rng.exponential(size=(400, 1)) * 30 / np.arange(1, 3001) ** 1.2)
     path = polyak.path(sp.csr_array(X), X[:, 5] + rng.normal(size=400), strengths=2, folds=None)
     assert np.ndim(path.models[0].l1) == 0
+
+
+@pytest.mark.parametrize("loss", ["logistic", "softmax"])
+def test_exempt_columns_that_separate_the_classes_leave_no_path(loss):
+    X = example(300, 10)[0]
+    y = np.digitize(X[:, 0], [0] if loss == "logistic" else [0, 1])
+    with pytest.raises(polyak.InputError, match="exempt columns separate"):
+        polyak.path(X, y, loss=loss, exempt=["x0"], strengths=5)
+    assert polyak.path(X, y, loss=loss, exempt=["x1"], strengths=5).best.converged

@@ -33,6 +33,7 @@ _SCOUTS, _ENOUGH_TO_SCOUT = 2, 1500  # folds, and the rows that they must hold t
 _THIN, _FEW_ROWS = 10, 2000  # with more rows a column than this, or fewer in all, the held-out loss is flatter
 _LEAST_TOL = 1e-6  # of a fold's fit, however flat
 _NULL_TOL, _HAIR = 1e-9, 1e-6  # of the fit with no penalised column; and how far the strongest l1 clears its gradient
+_SEPARATED = 1e-12  # a loss that only margins on their way to infinity reach
 _SPARSE = 16  # columns for each in use, from which a gather is quicker than a read of them all
 _OUTSIZED = 100  # times the usual column's scale, which is all that a wide lasso's path spans
 _GLANCED_VALUES = 1_000_000  # from which that scale is taken
@@ -81,6 +82,8 @@ class Family:
         else:
             theta = solve(null, Monitor().aside(_NULL_TOL)).theta
         point = problem.evaluate(theta)
+        if problem.loss.classifies and problem.loss.can_separate and point.value < _SEPARATED and not held[1:].all():
+            raise InputError("the exempt columns separate the classes, so no penalty on the others gives a finite fit")
         pull = np.abs(replace(problem.penalty, l1=np.zeros(len(held))).steepest(theta, point.gradient)[:, held])
         if self.kind == "l1":
             return float((pull / self.shape[held]).max()) * (1 + _HAIR) or 1.0
