@@ -102,3 +102,16 @@ def test_nested_terms_of_well_known_levels_share_the_variance_as_their_means_do(
     within = means.var(axis=1, ddof=1).mean()
     expected = np.sqrt([means.mean(axis=1).var(ddof=1) - within / 3, within])
     assert [term["sd"] for term in model.shrinkage.values()] == pytest.approx(expected, rel=0.04)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_beside_two_terms_only_a_column_that_is_related_to_the_effects_is_called_biased(nested):
+    for seed in range(4):
+        rng, size = np.random.default_rng(seed), 2000
+        room = rng.integers(600, size=size)
+        school = room // 3 if nested else rng.integers(200, size=size)
+        (effects, seats), (quality, funds) = rng.normal(size=(2, 600))[:, room], rng.normal(size=(2, 200))[:, school]
+        y, hours = (effects + quality) / 2 + rng.normal(size=size), effects + rng.normal(size=size)
+        table = pl.DataFrame({"y": y, "hours": hours, "seats": seats, "funds": funds, "room": room, "school": school})
+        assert not polyak.fit(table, formula="y ~ seats + funds + re(room) + re(school)").notes
+    assert "related to hours" in polyak.fit(table, formula="y ~ hours + funds + re(room) + re(school)").notes[0]

@@ -15,6 +15,7 @@ from polyak.solvers.wide.system import WideSystem
 _SIGNIFICANT = 2.0  # times its own noise, which a move must exceed to count
 _HARMFUL = 0.5  # standard errors, at which a 95% interval still covers 92%
 _SOLVER_ERROR = 0.1  # standard errors, within which the rows' pull on a coefficient is no more than the fit left undone
+_CONSTANT = 1e-9  # the share of a column's squares that lies within levels, under which it is only rounding
 _NO_RIDGE = 1e9  # times a level's information, at which a ridge holds it at zero
 
 
@@ -60,6 +61,27 @@ class ShrunkTerm(NamedTuple):
         return stderr, float(ndtr(-np.sqrt(2 * loss))) if loss > 0 else 1.0
 
 
+def _between_levels(terms: list[ShrunkTerm], system: WideSystem) -> tuple[np.ndarray, np.ndarray]:
+    """Return the score of the absorbed model, and the part of the narrow Hessian that absorbing would take away.
+
+    Undoing each term's shrinkage separately is exact for one term and near enough for several, except for a column that
+    is constant within some term's levels. Chance cannot move that one, so any error would pass for a bias.
+    """
+    size = system.layout.narrow
+    score, between = np.zeros(size), np.zeros((size, size))
+    for term in terms:
+        pulls = term.ridge / np.maximum(term.trusts, 1e-300) * (term.curvatures > 0)
+        score += (pulls * term.levels) @ term.projection
+        between += (term.projection.T * pulls) @ term.projection
+    for term in terms if len(system.layout.spans) > 1 else ():
+        means = system.level_means(slice(term.prior.parameters.start - size, term.prior.parameters.stop - size))
+        constant = term.curvatures @ means**2 > (1 - _CONSTANT) * system.hessian.diagonal()
+        pulls = term.ridge * means[:, constant].T
+        score[constant], between[constant] = pulls @ term.levels, pulls @ term.projection
+        between[:, constant] = between[constant].T
+    return score, between
+
+
 def moved_by_shrinking(terms: list[ShrunkTerm], system: WideSystem, free: np.ndarray, stderr: np.ndarray) -> np.ndarray:
     """Mark the narrow coefficients that absorbing the levels would move, both beyond chance and far enough to matter.
 
@@ -67,12 +89,8 @@ def moved_by_shrinking(terms: list[ShrunkTerm], system: WideSystem, free: np.nda
     pull, summed with their means of each column. `stderr` are those of the coefficients.
     """
     size, factor, centring = len(free), system.factor(free), system.layout.centring
-    score, between, inverse = np.zeros(size), np.zeros((size, size)), np.zeros((size, size))
+    (score, between), inverse = _between_levels(terms, system), np.zeros((size, size))
     inverse[np.ix_(factor.live, factor.live)] = factor.inverse(factor.live)
-    for term in terms:
-        pulls = term.ridge / np.maximum(term.trusts, 1e-300) * (term.curvatures > 0)
-        score += (pulls * term.levels) @ term.projection
-        between += (term.projection.T * pulls) @ term.projection
     response = centring.uncentred(inverse).T  # of each reported coefficient, to a pull on the centred ones
     variances = np.maximum(centring.uncentred(response).diagonal(), 1e-300)
     weighted = response @ between

@@ -158,6 +158,11 @@ class WideSystem:
         """The curvature of the loss in each level."""
         return self._moments.table[:, 0] / self.problem.design.weight
 
+    def level_means(self, span: slice) -> np.ndarray:
+        """Each narrow column's mean within these levels, weighted by curvature, as [level, 1 + narrow column]."""
+        sums = self._moments.table[span, : self.layout.narrow]
+        return sums / np.maximum(sums[:, :1], 1e-300)
+
     @property
     def hessian(self) -> np.ndarray:
         """The loss's Hessian over the narrow columns, before the elimination."""
