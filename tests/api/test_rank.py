@@ -121,3 +121,12 @@ def test_a_start_and_a_single_pass_work_on_restated_columns():
     again = polyak.fit(raw, y, start=model)
     assert again.history.objective[0] == pytest.approx(model.objective, rel=1e-6)
     assert polyak.fit(raw, y, passes=1).score(raw, y)["loss"] == pytest.approx(model.objective, rel=1e-3)
+
+
+@pytest.mark.parametrize("passes", [1, 2, 3])
+def test_a_dependency_is_aliased_in_small_least_squares_with_few_passes(passes):
+    X = np.random.default_rng(0).normal(size=(5000, 3)) + 100
+    X[:, 2] = X[:, 0] + X[:, 1]
+    np.testing.assert_allclose(
+        polyak.fit(X, X[:, 0] + np.sin(np.arange(5000)), passes=passes).coef, [1, 0, 0], atol=0.05
+    )

@@ -199,6 +199,15 @@ def test_outlying_rows_get_no_wild_predictions(tmp_path):
     np.testing.assert_array_equal(polyak.load(tmp_path / "prices.polyak").predict(far), predicted)
 
 
+def test_one_wild_value_does_not_switch_its_column_off():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(900, 3))
+    truth = np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2] / 2
+    X[0, 0] = 1e6
+    model = polyak.fit(X[:500], truth[:500] + 0.2 * rng.normal(size=500), kernel="rbf")
+    assert np.std(model.predict(X[500:]) - truth[500:]) < 0.2
+
+
 def test_a_faint_ridge_on_noisy_classes_still_converges():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(1600, 8))

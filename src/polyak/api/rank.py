@@ -66,6 +66,8 @@ def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
     if not candidates.any() or size > MATRIX_LIMIT:
         return rank
     count = max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * size)
+    if passes < _PASSES and is_tiny(problem):  # its direct solver would fit the rounding of a dependency
+        count = design.size
     is_wanted = count < design.size and may_replace and passes == np.inf and sums_whole_gram(problem)
     examined = design if is_wanted else design.on(design.sample(count).block)
     doubtful = in_doubt(gram := design_gram(examined), candidates, _TINY_DOUBT if is_tiny(problem) else _DOUBT)

@@ -16,6 +16,7 @@ from polyak.io.block import Block
 _CHUNK_VALUES = 1 << 19
 # In mean absolute deviations from the median: a distance that a normal column does not reach, and where to bend.
 _OUTLYING, _KNEE = 8, 1
+_BULK, _CAP = 0.9, 10  # in that mean, no distance counts for more than so many times this quantile of them
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +71,8 @@ class Coordinates:
         x = self.points(sample) * self.lengths
         middle = np.median(x, axis=0)
         distances = np.abs(x - middle)
-        typical, farthest = distances.mean(axis=0), distances.max(axis=0)
+        bulk, farthest = np.quantile(distances, _BULK, axis=0), distances.max(axis=0)
+        typical = np.minimum(distances, np.where(bulk > 0, _CAP * bulk, np.inf)).mean(axis=0)
         bent = (farthest > _OUTLYING * typical) & (distances * (farthest - distances)).any(axis=0)  # not a flag
         if not bent.any():
             return self
