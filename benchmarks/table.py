@@ -1,4 +1,4 @@
-"""Print the table of docs/benchmarks.md, after a line for each problem behind it.
+"""Print a line for each problem behind the table of docs/benchmarks.md, and then a row for each call.
 
     python benchmarks/table.py                  # every row
     python benchmarks/table.py dense paths      # those of rows_dense.py and rows_paths.py
