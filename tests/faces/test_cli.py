@@ -138,6 +138,7 @@ def test_flags_become_options(cli, monkeypatch, line, expected):
         ("fit absent.csv --target y -o .", "cannot be written"),
         ("fit *.csv --target y -o t.csv", "one of the inputs"),
         ("fit . --target y --checkpoint t.csv", "one of the inputs"),
+        ("fit absent.csv --target y --validation t.csv -o t.csv", "one of the inputs"),
         ("path t.csv --target y --strengths few", "--strengths"),
         ("path t.csv --target y --plot figure.doc", ".png"),
         ("predict t.csv t.csv", "not a polyak file"),

@@ -34,7 +34,7 @@ def fit(files: list[str], output: Path | None = None, as_json: bool = False, **f
     For most tables, --target is all that is needed.
     """
     prepare_to_read(flags.get("threads"))
-    check_outputs(files, output=output, checkpoint=flags.get("checkpoint"))
+    check_outputs(_inputs(files, flags), output=output, checkpoint=flags.get("checkpoint"))
     from polyak.cli.translate import fit_options
 
     with fit_options(flags) as options:
@@ -61,7 +61,7 @@ def path(
     prepare_to_read(flags.get("threads"))
     if output and not folds:
         raise InputError("--output saves the model that cross-validation picks, so it needs --folds")
-    check_outputs(files, output=output, plot=plot)
+    check_outputs(_inputs(files, flags), output=output, plot=plot)
     if plot:
         figure_format(plot)
     from polyak.cli.translate import fit_options
@@ -74,6 +74,10 @@ def path(
     if plot:
         save_figure(result.plot(), plot)
     _report_path(result, as_json)
+
+
+def _inputs(files: list[str], flags: dict[str, Any]) -> list[str]:
+    return [*files, flags["validation"]] if "validation" in flags else files
 
 
 def _strengths(text: str) -> int | list[float]:
