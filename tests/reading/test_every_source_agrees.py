@@ -68,3 +68,36 @@ def test_every_source_gives_the_same_model_and_predictions(tmp_path, seed, form)
     for row in [0, frame.height - 1, *rng.integers(frame.height, size=4).tolist()]:
         alone = written(frame[row].drop("y"), "row")
         np.testing.assert_allclose([model.predict(alone)[0], loaded.predict(alone)[0]], [together[row]] * 2, atol=1e-10)
+
+
+def _panel():
+    rng = np.random.default_rng(0)
+    days, x = rng.integers(0, 12, 300), rng.normal(size=300)
+    y = x + rng.normal(size=12)[days] + rng.normal(size=300)
+    return pl.DataFrame({"y": y, "x": x, "day": np.datetime64("2024-03-25") + days, "firm": rng.integers(0, 9, 300)})
+
+
+MIDNIGHT = pl.col("day").cast(pl.Datetime("ns"))
+
+
+@pytest.mark.parametrize(
+    "day",
+    [
+        MIDNIGHT,
+        MIDNIGHT.dt.replace_time_zone("UTC").dt.convert_time_zone("Europe/Paris"),
+        MIDNIGHT.dt.strftime("%FT%T%.3fZ"),
+    ],
+    ids=["timestamp", "zoned", "text"],
+)
+@pytest.mark.parametrize("formula", ["y ~ x:I(day == '2024-03-27') | day", "y ~ x + re(day:firm)"])
+def test_a_day_is_one_level_and_one_cluster_however_it_is_typed(tmp_path, day, formula):
+    frame = _panel()
+    other = frame.with_columns(day)
+    frame[:140].write_csv(tmp_path / "a.csv")
+    other[140:].write_parquet(tmp_path / "b.parquet")
+    whole, split = (polyak.fit(data, formula=formula, cluster=["firm", "day"]) for data in (frame, tmp_path))
+    np.testing.assert_allclose(split.stderr[0], whole.stderr[0], rtol=1e-6)
+    expected = whole.predict(frame)
+    for model, rows in [(whole, other), (split, frame), (split, other)]:
+        np.testing.assert_allclose(model.predict(rows), expected, atol=1e-6)
+        assert model.predict_one(rows.row(0, named=True)) == pytest.approx(expected[0], abs=1e-6)

@@ -14,7 +14,7 @@ from msgspec import Meta
 from polyak.features.columns import Cells, Schema
 from polyak.features.dataset import FEW_LEVELS, are_many
 from polyak.features.hashing import MOST_HASH_BITS, bucket, buckets, hash_text
-from polyak.features.levels import GAP, JOINT, are_one_word, joined, separated, tidy
+from polyak.features.levels import GAP, JOINT, are_one_word, joined, moment, separated, tidy
 from polyak.features.terms import UNSEEN, Factor, Keys, Term
 
 # A code such as sku-17 has only one spelling, and there may be a million of them.
@@ -59,16 +59,26 @@ class OneHot(Factor):
 
     def respell(self, level: str) -> str:
         """Match a tidy level to the one known level that differs from it only by an accident of typing."""
-        if level in self.places or len(alike := self._alike.get(level.lower(), [])) != 1:
+        if level in self.places:
+            return level
+        if time := moment(level):
+            return self._moments.get(time, level)
+        if len(alike := self._alike.get(level.lower(), [])) != 1:
             return level
         [(tidied, known)] = alike
         return known if tidied == level or are_one_word([tidied, level]) else level
 
     def grow(self, level: str, schema: Schema) -> str:
         level = level if schema[self.column].declared else self.respell(level)
-        if level not in self.places and not _is_code(level):
+        if level not in self.places and (time := moment(level)):
+            self._moments.setdefault(time, level)
+        elif level not in self.places and not _is_code(level):
             self._alike[level.lower()].append((level, level))
         return super().grow(level, schema)
+
+    @cached_property
+    def _moments(self) -> dict[str, str]:
+        return {time: level for level in reversed(self.levels) if (time := moment(tidy(level)))}
 
     @cached_property
     def _alike(self) -> defaultdict[str, list[tuple[str, str]]]:

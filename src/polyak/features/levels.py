@@ -6,6 +6,7 @@ Rows only ever meet a hash table. All tidying is done on the distinct values, wh
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
+from datetime import UTC, datetime
 from functools import cached_property, reduce
 
 import numpy as np
@@ -22,6 +23,7 @@ _OTHER_WIDTHS = "[\u00a0\u2000-\u200a\u202f\u3000\uff01-\uff5e]"  # special spac
 MAYBE_UNTIDY = r"[^ -~]|^ | $|\.0+$|(?i:^(true|false)$)"
 _is_wide, _WHOLE = re.compile(_OTHER_WIDTHS).search, re.compile(r"(-?[0-9]+)\.0+")
 _WORD = re.compile(r"\D*[^\W\d_]{3}\D*|no", re.IGNORECASE)
+_is_iso = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)?(Z|[+-]\d\d(:?\d\d)?)?)?").fullmatch
 _NO_VALUES = pl.Series([None], dtype=pl.String)
 
 
@@ -131,6 +133,28 @@ def tidy(value: str) -> str:
     return text.lower() if text.lower() in ("true", "false") else text
 
 
+def moment(level: str) -> str | None:
+    """Write an ISO date or timestamp in one way, since each type and each program has its own. No zone means UTC."""
+    if not _is_iso(level):
+        return None
+    try:
+        time = datetime.fromisoformat(level)
+        return (time.astimezone(UTC) if time.tzinfo else time.replace(tzinfo=UTC)).isoformat()
+    except (ValueError, OverflowError):
+        return None
+
+
+def one_per_moment(levels: pl.Series, counts: np.ndarray) -> pl.Series:
+    """Give the spellings of one moment whichever of them most rows have."""
+    if not any(map(_is_iso, levels.filter(levels.str.slice(13, 1) == ":").to_list())):  # only a time has two spellings
+        return levels
+    table = pl.DataFrame({"level": levels, "rows": counts}).group_by("level").sum()
+    ranked = table.sort("rows", "level", descending=[True, False])["level"]
+    commonest: dict[str, str] = {}
+    chosen = {level: commonest.setdefault(moment(level) or level, level) for level in ranked.to_list()}
+    return levels if len(commonest) == len(chosen) else levels.replace(chosen)
+
+
 def are_one_word(spellings: Collection[str]) -> bool:
     """Say whether levels that differ only in case are accidents of typing, as "male", "Male" and "MALE" are.
 
@@ -141,7 +165,8 @@ def are_one_word(spellings: Collection[str]) -> bool:
 
 
 def one_spelling(levels: pl.Series, counts: np.ndarray) -> pl.Series:
-    """Give the spellings of one word whichever of them most rows have."""
+    """Give the spellings of one word or moment whichever of them most rows have."""
+    levels = one_per_moment(levels, counts)
     if len(used := levels.unique()) == used.str.to_lowercase().n_unique():
         return levels
     table = pl.DataFrame({"level": levels, "rows": counts}).group_by("level").sum()

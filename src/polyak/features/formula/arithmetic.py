@@ -14,7 +14,7 @@ from polyak.features.columns import Column, Schema
 from polyak.features.dates import parse_date
 from polyak.features.formula.syntax import written
 from polyak.features.formula.variables import WrongKind
-from polyak.features.levels import are_one_word
+from polyak.features.levels import are_one_word, moment
 
 T = TypeVar("T")
 
@@ -140,7 +140,9 @@ def text_of(node: ast.AST) -> str | None:
 
 
 def is_same_level(level: str, wanted: str, column: Column) -> bool:
-    """Say whether a test for the level `wanted` holds, as it does for another spelling of the same word."""
-    return level == wanted or (
-        not column.declared and level.lower() == wanted.lower() and are_one_word([level, wanted])
-    )
+    """Say whether a test for the level `wanted` holds, as it does for another spelling of the same word or moment."""
+    if level == wanted or column.declared:
+        return level == wanted
+    if time := moment(wanted):
+        return moment(level) == time
+    return level.lower() == wanted.lower() and are_one_word([level, wanted])

@@ -27,7 +27,7 @@ from polyak.features.formula.arithmetic import (
 )
 from polyak.features.formula.syntax import written
 from polyak.features.formula.variables import Derived, Deriver, Named, Variable
-from polyak.features.levels import GAP, factorise
+from polyak.features.levels import GAP, factorise, moment
 from polyak.io.batch import Batch
 
 _CYCLE_DAYS = 146_097  # the calendar repeats after 400 years, which keeps every date within Python's range
@@ -129,7 +129,7 @@ class _OnArrays(Walk[Any]):
     def has_level(self, name: str, level: str) -> np.ndarray:
         column, (codes, keys) = self.schema[name], factorise(self.series[name])
         levels = column.levels(keys)
-        alike = levels.filter(levels.str.to_lowercase() == level.lower()).to_list()
+        alike = (levels if moment(level) else levels.filter(levels.str.to_lowercase() == level.lower())).to_list()
         return 1.0 * levels.is_in([own for own in alike if is_same_level(own, level, column)]).to_numpy()[codes]
 
     def calendar(self, part: str, name: str) -> np.ndarray:
