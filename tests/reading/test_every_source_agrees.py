@@ -101,3 +101,13 @@ def test_a_day_is_one_level_and_one_cluster_however_it_is_typed(tmp_path, day, f
     for model, rows in [(whole, other), (split, frame), (split, other)]:
         np.testing.assert_allclose(model.predict(rows), expected, atol=1e-6)
         assert model.predict_one(rows.row(0, named=True)) == pytest.approx(expected[0], abs=1e-6)
+
+
+@pytest.mark.parametrize("name", ["a.csv", "c.csv"])
+def test_a_categorical_type_in_one_part_leaves_the_others_tidied(tmp_path, name):
+    frame = _panel()
+    frame[:140].with_columns(pl.col("firm") * 1.0).write_csv(tmp_path / name)
+    frame[140:].with_columns(pl.col("firm").cast(str).cast(pl.Categorical)).write_parquet(tmp_path / "b.parquet")
+    whole, split = (polyak.fit(data, formula="y ~ x + C(firm)") for data in (frame, tmp_path))
+    assert split.names == whole.names
+    np.testing.assert_allclose(split.coef, whole.coef, atol=1e-6)

@@ -22,6 +22,7 @@ class Sign(IntEnum):
     PARSED = auto()  # some were text in a file, and were read as the numbers that its reader had made of them
     TYPED = auto()  # some were text in a source that has types and nulls
     DECLARED = auto()  # some had a categorical type
+    UNDECLARED = auto()  # some levels had none
     CODE = auto()  # its whole numbers are codes, as 007 is
     AMOUNT = auto()  # no code is written like 1.5 or $5
     POINT = auto()  # 2.5

@@ -75,6 +75,8 @@ class SchemaReader:
             )
             if clues := self.clues.get(name):
                 clues.readings.add(column)
+                if column.kind == "category" and series[name].count() and not _is_declared(values, batch):
+                    clues.note(Sign.UNDECLARED)
             if clues and column.kind != "category":
                 clues.rows[column.kind] += series[name].count()
                 if _is_parsed(values, batch):
@@ -159,7 +161,8 @@ class SchemaReader:
     def _observe_text(self, values: pl.Series, clues: Clues, batch: Batch) -> None:
         known = self.known.get(values.name)
         clues.note(Sign.TEXT, *[Sign.TYPED] * (not batch.untyped))
-        if (dtype := values.dtype) != pl.String and values.name not in batch.packed:
+        if _is_declared(values, batch):
+            dtype = values.dtype
             clues.note(Sign.DECLARED)
             clues.declare(tuple(dtype.categories.to_list()) if isinstance(dtype, pl.Enum) else ())
             clues.kind = clues.kind or "category"
@@ -209,7 +212,7 @@ class SchemaReader:
         if column.kind == "category":  # new data is taken at its word only as far as the data of the fit was
             typed = clues.has(Sign.TYPED) and (not known or known.typed)
             declared = clues.has(Sign.DECLARED) and (known.declared if known else roles.hash_bits is None)
-            return structs.replace(column, typed=typed, declared=declared)
+            return structs.replace(column, typed=typed, declared=declared and not clues.has(Sign.UNDECLARED))
         others = shown if clues.has(Sign.TEXT, Sign.PARSED) else set()  # typed values follow no convention
         if column.kind == "number" and not known and clues.has(Sign.TEXT) and (clues.has(Sign.AMOUNT) or clock):
             column = structs.replace(column, text=True)
@@ -233,6 +236,10 @@ class SchemaReader:
 def is_named_code(name: str) -> bool:
     """Say whether whole numbers under this name are codes, and not amounts."""
     return bool(is_named_id(name) or _is_named_postcode(name))
+
+
+def _is_declared(values: pl.Series, batch: Batch) -> bool:
+    return isinstance(values.dtype, pl.Categorical | pl.Enum) and values.name not in batch.packed
 
 
 def _is_parsed(values: pl.Series, batch: Batch) -> bool:
