@@ -111,3 +111,10 @@ def test_a_categorical_type_in_one_part_leaves_the_others_tidied(tmp_path, name)
     whole, split = (polyak.fit(data, formula="y ~ x + C(firm)") for data in (frame, tmp_path))
     assert split.names == whole.names
     np.testing.assert_allclose(split.coef, whole.coef, atol=1e-6)
+
+
+def test_the_spellings_of_one_level_are_one_cluster():
+    frame = _panel().with_columns(pl.col("firm").replace_strict(range(9), [f"Acme {c}" for c in "ABCDEFGHI"]))
+    shouted = pl.concat([frame[:140], frame[140:].with_columns(pl.col("firm").str.to_uppercase())])
+    tidy, mixed = (polyak.fit(data, formula="y ~ x", cluster="firm") for data in (frame, shouted))
+    np.testing.assert_allclose(mixed.stderr, tidy.stderr)

@@ -144,7 +144,7 @@ def moment(level: str) -> str | None:
         return None
 
 
-def one_per_moment(levels: pl.Series, counts: np.ndarray) -> pl.Series:
+def _one_per_moment(levels: pl.Series, counts: np.ndarray) -> pl.Series:
     """Give the spellings of one moment whichever of them most rows have."""
     if not any(map(_is_iso, levels.filter(levels.str.slice(13, 1) == ":").to_list())):  # only a time has two spellings
         return levels
@@ -166,7 +166,7 @@ def are_one_word(spellings: Collection[str]) -> bool:
 
 def one_spelling(levels: pl.Series, counts: np.ndarray) -> pl.Series:
     """Give the spellings of one word or moment whichever of them most rows have."""
-    levels = one_per_moment(levels, counts)
+    levels = _one_per_moment(levels, counts)
     if len(used := levels.unique()) == used.str.to_lowercase().n_unique():
         return levels
     table = pl.DataFrame({"level": levels, "rows": counts}).group_by("level").sum()

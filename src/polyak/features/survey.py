@@ -27,7 +27,7 @@ from polyak.features.formula.algebra import Formula
 from polyak.features.formula.expressions import expressions
 from polyak.features.formula.variables import Derived, WrongKind, derive, derived_schema, quoted
 from polyak.features.integer_codes import translated
-from polyak.features.levels import GAP, Vocabulary, factorise, one_per_moment
+from polyak.features.levels import GAP, Vocabulary, factorise, one_spelling
 from polyak.features.proposal import found_levels, propose
 from polyak.features.roles import counted, numeric_roles, read_offsets, read_weights
 from polyak.features.schema import SchemaReader
@@ -61,7 +61,8 @@ class _ClusterTally:
     def labels(self) -> np.ndarray:
         """Number the clusters from 0, with one number for all the spellings of each."""
         levels = Column(self.name, "category", typed=True).levels(self.vocabulary.values())
-        levels = one_per_moment(levels, np.ones(len(levels)))
+        if self.vocabulary.integers is None:
+            levels = one_spelling(levels, np.ones(len(levels)))
         ranks = levels.rank("dense").to_numpy().astype(np.int32) - 2  # the null is first
         return translated(np.concatenate(self.codes) if self.codes[1:] else self.codes[0], ranks)
 
