@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
+from statsmodels.stats.multivariate import test_mvmean as hotelling
 
 import polyak
 from polyak.errors import InputError, UnseenLevelWarning
@@ -253,3 +254,19 @@ def test_a_logistic_fit_absorbs_large_groups_and_refuses_small_ones():
 def test_what_cannot_be_absorbed_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         polyak.fit(panel(), **{"formula": "y ~ x | firm", **options})
+
+
+def test_a_joint_test_over_few_clusters_is_hotellings():
+    data = panel(workers=12, periods=8)
+    model = polyak.fit(data, formula="y ~ C(year) | worker", cluster="worker")
+    wide = data.pivot(index="worker", columns="year", values="y").to_numpy()
+    exact = hotelling(wide[:, 1:] - wide[:, :1])
+    found = model.wald("C(year)")
+    assert (found.df, found.denominator_df) == pytest.approx(exact.df)
+    assert [found.p, model.terms()["p"][0]] == pytest.approx([exact.pvalue] * 2, rel=0.03)
+
+
+def test_two_way_clusters_support_no_more_restrictions_than_the_fewer_clusters_do():
+    model = polyak.fit(panel(), formula="y ~ x + C(firm) | worker", cluster=["region", "year"])
+    with pytest.raises(InputError, match="too few clusters"):
+        model.wald("C(firm)")

@@ -24,7 +24,7 @@ _Named = str | Mapping | TermSpan
 class WaldTest:
     statistic: float  # chi-squared in a large sample
     df: int  # independent restrictions
-    p: float  # of statistic/df under the F law with `df` and `denominator_df`
+    p: float  # of statistic/df under the F law with `df` and `denominator_df`; with clusters, by Hotelling's law
     denominator_df: float
     estimate: np.ndarray  # of each contrast
     stderr: np.ndarray
@@ -60,14 +60,18 @@ def wald_test(model: Fitted, hypothesis: Any, value: Any) -> WaldTest:
     sizes, directions = np.linalg.eigh(root @ root.T / stderr / stderr[:, None])
     kept = sizes > _SINGULAR * len(sizes)
     rank, units = int(kept.sum()), np.linalg.norm(bars.root, axis=1) / stderr[:, None]
-    if rank < len(sizes) and rank < np.linalg.matrix_rank(contrasts * units):
-        raise InputError(f"the covariance supports only {rank} of these restrictions at once, as with too few clusters")
+    limit = bars.most_df if bars.kind == "cluster" else np.inf
+    if rank > limit or (rank < len(sizes) and rank < np.linalg.matrix_rank(contrasts * units)):
+        most = int(min(rank, limit))
+        raise InputError(f"the covariance supports only {most} of these restrictions at once, as with too few clusters")
     misses = (estimate - goal) / stderr
     if np.abs(misses @ directions[:, ~kept]).max(initial=0) > _CONTRADICTION * (1 + np.abs(misses).max()):
         raise InputError("the restrictions contradict each other")
     statistic = float(((misses @ directions[:, kept]) ** 2 / sizes[kept]).sum())
-    pooled = _pooled(df)
-    p = fdtrc(rank, pooled, statistic / rank) if pooled < np.inf else chdtrc(rank, statistic)
+    # Each covariance is estimated from the clusters, and inverting that noise inflates the statistic (Hotelling 1931).
+    share = 1 - (rank - 1) / limit
+    pooled = share * _pooled(df)
+    p = fdtrc(rank, pooled, share * statistic / rank) if pooled < np.inf else chdtrc(rank, statistic)
     return WaldTest(statistic, rank, float(p), pooled, estimate, stderr, tuple(left_out))
 
 
