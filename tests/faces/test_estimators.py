@@ -233,3 +233,8 @@ for module in ("polyak.estimators", "polyak.features.cluster.load"):
 """
     printed = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout
     assert "`sklearn` extra" in printed and "`dask` extra" in printed
+
+
+def test_the_target_stays_out_of_the_terms_beside_absorbed_effects():
+    frame = FRAME.assign(y=NUMBERS)
+    assert Regressor(formula="y ~ . | town").fit(frame, frame.y).model_.formula == "y ~ age | town"

@@ -64,7 +64,7 @@ class Estimator(Parameters, Coefficients, BaseEstimator):
         """The left side of a formula only gives y a name. Return that, and the options that state the right side."""
         if not isinstance(self.formula, str) or (response := parsed(self.formula).response) is None:
             return None, {}
-        from polyak.features.formula.syntax import sides
+        from polyak.features.formula.syntax import at_bar, sides
         from polyak.features.formula.variables import quoted
 
         if response.columns != (response.name,):
@@ -73,7 +73,8 @@ class Estimator(Parameters, Coefficients, BaseEstimator):
                 "the left: transform y first, use TransformedTargetRegressor, or call `polyak.fit`"
             )
         removed = f" - {quoted(response.name)}" if response.name in self._inputs else ""
-        return response.name, {"formula": sides(self.formula)[1] + removed}
+        terms, absorbed = at_bar(sides(self.formula)[1])
+        return response.name, {"formula": terms + removed + ("" if absorbed is None else f" | {absorbed}")}
 
     def _update(self, X: Any, y: np.ndarray, weights: np.ndarray | None, **settled: Any) -> Model | None:
         """Return the model after these rows, or None if none of them counted."""
