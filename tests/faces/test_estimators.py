@@ -238,3 +238,9 @@ for module in ("polyak.estimators", "polyak.features.cluster.load"):
 def test_the_target_stays_out_of_the_terms_beside_absorbed_effects():
     frame = FRAME.assign(y=NUMBERS)
     assert Regressor(formula="y ~ . | town").fit(frame, frame.y).model_.formula == "y ~ age | town"
+
+
+def test_an_absorbed_category_is_as_important_as_a_plain_one():
+    y = NUMBERS + 3 * (FRAME.town == "c")
+    absorbed, plain = (Regressor(formula=formula).fit(FRAME, y) for formula in ("age | town", "age + town"))
+    np.testing.assert_allclose(absorbed.feature_importances_, plain.feature_importances_, rtol=1e-4)

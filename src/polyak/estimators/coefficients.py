@@ -43,10 +43,9 @@ class Coefficients:
     @property
     def feature_importances_(self) -> np.ndarray:
         """One size for each input column: |coefficient| for a number, and the range of its levels' for a category."""
-        coef = np.atleast_2d(self._linear.coef)
         if not self._inputs:
-            return np.abs(coef).sum(axis=0)
-        sources = self._sources()
+            return np.abs(np.atleast_2d(self._linear.coef)).sum(axis=0)
+        coef, sources = self._linear.theta[:, 1:], self.model_.encoding.sources()  # with the absorbed levels
         own = (coef[:, [name in source for source in sources]] for name in self._inputs)
         return np.array([(part.max(axis=1, initial=0) - part.min(axis=1, initial=0)).sum() for part in own])
 
