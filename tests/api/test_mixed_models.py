@@ -115,3 +115,10 @@ def test_beside_two_terms_only_a_column_that_is_related_to_the_effects_is_called
         table = pl.DataFrame({"y": y, "hours": hours, "seats": seats, "funds": funds, "room": room, "school": school})
         assert not polyak.fit(table, formula="y ~ seats + funds + re(room) + re(school)").notes
     assert "related to hours" in polyak.fit(table, formula="y ~ hours + funds + re(room) + re(school)").notes[0]
+
+
+@pytest.mark.parametrize("larger", ["within | site", "within + C(site)"])
+def test_shrunk_levels_are_not_tested_against_free_ones(larger):
+    """Shrinking costs about as much deviance as it saves degrees of freedom, so the ratio is always near 1."""
+    shrunk, free = (polyak.fit(_sites(30, 10), formula=f"y ~ {terms}") for terms in ("within + re(site)", larger))
+    assert polyak.compare(shrunk, free).test is polyak.compare(free, shrunk).test is None

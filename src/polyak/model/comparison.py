@@ -60,7 +60,7 @@ def compare(small: Fitted, large: Fitted) -> Comparison:
     # The choice of an added term's smoothness also fits the noise, and takes about one more degree of freedom.
     df = counts[1] - counts[0] + len(large.shrinkage.keys() - small.shrinkage.keys())
     found = Comparison(counts, deviances, (_aic(small), _aic(large)), df)
-    if any(math.isfinite(small.shrinkage[label]["sd"]) for label in small.shrinkage.keys() & large.shrinkage.keys()):
+    if any(math.isfinite(term["sd"]) for term in small.shrinkage.values()):
         return _beside_shrunk_levels(small, large, found)
     if reason := _why_not_nested(small, large, found):
         return replace(found, notes=(f"No test holds, as {reason}. Compare their AIC, or `score` both.",))
@@ -139,7 +139,7 @@ def _beside_shrunk_levels(small: Fitted, large: Fitted, found: Comparison) -> Co
     """The small model's levels take up what it omits, so its deviance and its size say little of what is missing."""
     because = "The deviance and the AIC are conditional on the shrunk levels, which stand in for a missing term."
     added = [term for term in large.encoding.term_spans() if term.label not in _labels(small)]
-    if large.errors is None or not added or not _is_subset(small, large):
+    if large.errors is None or not added or not _is_subset(small, large) or small.shrinkage.keys() - _labels(large):
         return replace(found, notes=(f"No test holds. {because} Use `terms`, or `score` both on other levels.",))
     if len(added) == 1 and (own := large.shrinkage.get(added[0].label)):
         note = f"{because} This is the added term's own test."
