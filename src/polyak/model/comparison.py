@@ -85,7 +85,7 @@ def _check_comparable(small: Fitted, large: Fitted) -> None:
     if small.rows != large.rows:
         raise InputError(
             f"the models were fitted on different rows, {small.rows:,} and {large.rows:,}; if gaps are the cause, "
-            "drop the rows that have one before fitting either"
+            "drop the rows that have one before fitting either; an absorbed level with no events also loses its rows"
         )
     weight, squares = sums[0][:2]  # these bound the sum of the targets, which may itself cancel to nothing
     slack = _SAME_SUMS * np.array([weight, squares] + [math.sqrt(weight * squares)] * (len(sums[0]) - 2))
