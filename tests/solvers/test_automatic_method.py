@@ -103,6 +103,15 @@ def test_counts_that_can_be_fitted_exactly_end_quickly():
     assert exact.passes < 30
 
 
+@pytest.mark.parametrize("penalty", [{}, {"l2": 1e-3}, {"l1": 1e-3}])
+def test_a_wild_start_under_a_log_link_does_not_loosen_the_tolerance(penalty):
+    X = (rng := np.random.default_rng(0)).normal(size=(5000, 3))
+    y = rng.poisson(np.exp(X[:, 0] / 2))
+    cold, wild = (polyak.fit(X, y, loss="poisson", start=start, **penalty) for start in (None, np.r_[0, 12.0, 0, 0]))
+    np.testing.assert_allclose(wild.coef, cold.coef, atol=2e-3)
+    assert hostile.verdict(1860)[0] == "converged"  # a pilot's start, which one outlying row makes wild
+
+
 @pytest.mark.parametrize("seed", [63, 80, 98, 910, 1066, 1309, 1635, 2551, 6877, 7364, 7621, 8308, 19324, 26927])
 def test_lassos_corners_and_plateaus_on_dependent_columns_converge(seed):
     assert hostile.verdict(seed)[0] == "converged"

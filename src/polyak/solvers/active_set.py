@@ -83,7 +83,7 @@ class ActiveSet(Solver):
         if not np.isfinite(self.point.value):
             problem.design.check_finite()
             raise InputError("the loss overflows at the start: the target or the offset is too large for it")
-        monitor.goal.set_floor(self.point.value)
+        monitor.goal.set_floor_for(problem, self.point.value)
         self.face, self.guards = FaceFactor(theta.size), dict[bool, _Guard]()
         self.curvature: _Curvature | None = None
         self.overdue = 0.0  # the steps charged to this Hessian's age, less those that a new one costs

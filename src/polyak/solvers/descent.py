@@ -14,7 +14,6 @@ from polyak.objective.rows import DesignRows
 from polyak.solvers import costs, smoothing
 from polyak.solvers.curvature import CurvatureModel, Proposal
 from polyak.solvers.driver import Iterate, Solver
-from polyak.solvers.goal import rounding_floor
 from polyak.solvers.line_search import Trial, search
 from polyak.solvers.monitor import Monitor
 
@@ -46,7 +45,7 @@ class Descent(Solver):
             self.point = self._evaluate(self.problem.start())
         if not (np.isfinite(self.point.value) and np.isfinite(self.point.gradient).all()):
             raise InputError("the loss overflows at the start: the target or the offset is too large for it")
-        monitor.goal.set_floor(self.point.value, rounding_floor(self.problem))
+        monitor.goal.set_floor_for(self.problem, self.point.value)
         self.previous: Point | None = None
 
     @property

@@ -34,6 +34,10 @@ class Goal:
         """Take the floor from the first objective that is seen, or from the rounding in it."""
         self.floor = self.floor or max(_FLOOR * start, rounding)
 
+    def set_floor_for(self, problem: Problem, start: float) -> None:
+        """Under a log link a poor start can be any number of times the optimum, so there the targets alone count."""
+        self.set_floor(0.0 if problem.loss.log_link else start, _rounding_floor(problem))
+
     def allowance(self, objective: float, dispersion: float = np.inf, penalty: float = 0.0) -> float:
         """The largest absolute gap that counts as converged."""
         allowed = self.tol * max(objective / (1 + self.tol), self.floor)
@@ -48,7 +52,7 @@ class Goal:
         return gap / max(objective - gap, self.floor, 1e-300)
 
 
-def rounding_floor(problem: Problem) -> float:
+def _rounding_floor(problem: Problem) -> float:
     """An objective too small to be known to six digits, as it is a difference of terms the size of the targets."""
     loss, targets = problem.loss, problem.design.targets
     if loss.log_link:

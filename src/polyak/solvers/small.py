@@ -16,7 +16,6 @@ from polyak.objective.certificate import can_certify
 from polyak.objective.problem import Problem
 from polyak.solvers import costs
 from polyak.solvers.driver import Stop
-from polyak.solvers.goal import rounding_floor
 from polyak.solvers.monitor import Monitor, Solution
 
 _LOSSES = (Logistic, Binomial, Poisson, Gamma, Tweedie)  # whose third derivative is no larger than their second
@@ -70,7 +69,7 @@ def _iterate(problem: Problem, monitor: Monitor, theta: np.ndarray) -> Solution 
             margins -= moves
             continue
         if lowest == np.inf:
-            goal.set_floor(objective, rounding_floor(problem))
+            goal.set_floor_for(problem, objective)
 
         gradient, hessian = (slopes * weights).dot(matrix) + pull, rows.gram(curvatures * weights)
         hessian.ravel()[:: len(theta) + 1] += l2

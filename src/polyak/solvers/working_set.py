@@ -55,7 +55,7 @@ class WorkingSets:
             self.pricing, self.columns = Pricing(problem.design), np.flatnonzero(self.theta.any(axis=0))
             if not np.isfinite(value := self._look(problem).value):
                 problem.design.check_finite()
-            goal.set_floor(value)
+            goal.set_floor_for(problem, value)
         pull = self._pull(problem)
         for attempt in range(_MOST_ROUNDS):
             complete = self._choose(problem, pull, keep=attempt > _CYCLING)

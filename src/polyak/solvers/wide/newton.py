@@ -28,7 +28,7 @@ def first_system(problem: Problem, monitor: Monitor, start: np.ndarray | None) -
     if not np.isfinite([system.point.value, system.hessian.sum()]).all():
         problem.design.check_finite()
         raise FloatingPointError
-    monitor.goal.set_floor(system.point.value)
+    monitor.goal.set_floor_for(system.problem, system.point.value)
     system.eliminate(FINE, _step_tolerance(system, monitor))
     return system
 
