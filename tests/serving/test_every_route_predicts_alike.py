@@ -91,6 +91,13 @@ def test_each_way_of_reading_a_column_holds_on_every_route(values, options, new)
     assert_routes_agree(model, pl.DataFrame({"v": new}))
 
 
+@pytest.mark.parametrize("unit", ["ms", "us", "ns"])
+def test_timestamps_of_any_precision_are_found_as_levels_in_sql(unit):
+    table = pl.from_pandas(TABLE).with_columns(day=pl.datetime(2024, 1, pl.int_range(200) % 5 + 1, time_unit=unit))
+    model = polyak.fit(table, formula="y ~ x | day")
+    np.testing.assert_allclose(np.ravel(in_duckdb(model.to_sql(), table)), model.predict(table), atol=1e-9)
+
+
 def test_cells_of_a_cross_that_share_the_reference():
     table = TABLE.assign(h=rng.choice(["u", "v", "w"], 200))
     encoding = (model := polyak.fit(table, formula="y ~ g * h")).encoding

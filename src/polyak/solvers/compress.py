@@ -20,9 +20,9 @@ def compressed(problem: Problem) -> Problem | None:
 
     Return None if that would save nothing, or if the residuals are so small that covariances would lose them.
     """
-    design, start = problem.design, problem.start()
+    design = problem.design
     worthwhile = design.width <= _WIDEST and design.stored > _SHRINKAGE * (design.width + 10) ** 2
-    if not (problem.loss.quadratic and worthwhile and problem.all_free) or start[0, 1:].any():
+    if not (problem.loss.quadratic and worthwhile and problem.all_free) or (start := problem.start())[0, 1:].any():
         return None
     point, sums = problem.evaluate(start), design.reduce(Hessian.at(problem, start).whole)
     if not (np.isfinite(sums).all() and np.isfinite(point.value)):

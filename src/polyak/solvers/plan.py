@@ -159,7 +159,7 @@ def _general_stages(problem: Problem, monitor: Monitor) -> Iterator[Stage]:
     if is_quicker := kinked and cost < SMOOTHING_PASSES + rebuilds * rebuild_cost(problem):
         yield from _interior_stages(problem, "the loss has a kink and the problem is small")
     # Rows that rest on a corner lend Newton's method a curvature that one more step would take away.
-    doubtful = not (kinked or monitor.goal.rough) and can_certify(problem) and costs.is_cheap(problem)
+    doubtful = not monitor.goal.rough and can_certify(problem) and costs.is_cheap(problem)
     patience = max(cost / 2, SMOOTHING_PASSES) if kinked else max(cost / 4, DIAGONAL_PASSES)
     yield from (stage._replace(needs_proof=doubtful) for stage in _descents(problem, patience))
     if not is_quicker:

@@ -109,7 +109,7 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
 def _spellings(level: str) -> Iterator[str]:
     """A database may write an accent, the end of a line, a timestamp or a long fraction in its own way."""
     yield from (level, unicodedata.normalize("NFD", level), level.replace("\n", "\r\n"))
-    yield re.sub(r"(?<=\d\d:\d\d:\d\d)\.0{6}$", "", level)
+    yield re.sub(r"(?<=\d\d:\d\d:\d\d)\.0+$", "", level)
     if re.fullmatch(r"-?[0-9]+(\.[0-9]{15,}|\.0000[0-9]+|(\.[0-9]+)?e[-+][0-9]+)", level):
         yield from (repr(float(level)), re.sub(r"^(-?\d)e", r"\1.0e", f"{float(level):.15g}"))
 
