@@ -112,7 +112,9 @@ def test_a_wild_start_under_a_log_link_does_not_loosen_the_tolerance(penalty):
     assert hostile.verdict(1860)[0] == "converged"  # a pilot's start, which one outlying row makes wild
 
 
-@pytest.mark.parametrize("seed", [63, 80, 98, 910, 1066, 1309, 1635, 2551, 4999, 6877, 7364, 7621, 8308, 19324, 26927])
+@pytest.mark.parametrize(
+    "seed", [63, 80, 98, 910, 1066, 1309, 1635, 2551, 4999, 6877, 7364, 7621, 8308, 8676, 19324, 26927]
+)
 def test_lassos_corners_and_plateaus_on_dependent_columns_converge(seed):
     assert hostile.verdict(seed)[0] == "converged"
 

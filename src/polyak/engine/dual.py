@@ -174,6 +174,8 @@ def _softmax_proximal(
     conjugate = 0.0
     for c in range(len(z)):
         change = changes[c]
-        conjugate += chances[c] * ((1 + change) * (z[c] - log_sum) + change * (1 + change * (1 / 2 - change / 6)))
+        # The series of (1 + c)·ln(1 + c), with its last term rounded up so that the dual stays a lower bound.
+        entropy = change * (1 + change * (1 / 2 - change * (1 / 6 - change / 10)))
+        conjugate += chances[c] * ((1 + change) * (z[c] - log_sum) + entropy)
         chances[c] *= 1 + change
     return conjugate
