@@ -22,6 +22,12 @@ def loose_parameters(problem: Problem) -> np.ndarray:
     return 1 + np.flatnonzero((problem.penalty.l2[1:] == 0) & problem.free[0, 1:])
 
 
+def ridge_variances(problem: Problem) -> np.ndarray:
+    """Return 1/l2 for each column, and 0 for one that is held or has no ridge."""
+    l2 = problem.penalty.l2[1:]
+    return np.divide(1, l2, out=np.zeros(len(l2)), where=(l2 > 0) & problem.free[0, 1:])
+
+
 def can_anchor(problem: Problem) -> bool:
     """Whether the penalty is a ridge on all but a few columns of sparse rows."""
     penalty, design = problem.penalty, problem.design
@@ -59,8 +65,7 @@ def with_centred_values(problem: Problem) -> tuple[Problem, Centring]:
     design, few = problem.design, problem.design.sample(_SAMPLE_ROWS)
     is_full = (few.extents()[0] == few.size) & design.has_intercept
     means, squares = few.moments(np.full((1, few.size), 1 / few.size))[0, :, 1:]
-    l2 = problem.penalty.l2[1:]
-    variances = np.divide(1, l2, out=np.zeros(len(l2)), where=l2 > 0)
+    l2, variances = problem.penalty.l2[1:], ridge_variances(problem)
     shortens = (is_full * means**2) @ variances > _WORTH_A_COPY * (squares @ variances)
     pays = shortens or not l2[is_full].all() or (design.centring.moves and is_full.any())
     if not (isinstance(rows := design.storage, Sparse) and pays):

@@ -15,7 +15,7 @@ from polyak.errors import InputError
 from polyak.objective.certificate import Plane, can_certify, lower_bound
 from polyak.objective.problem import Problem
 from polyak.solvers import costs
-from polyak.solvers.anchors import Anchors, can_anchor, with_centred_values
+from polyak.solvers.anchors import Anchors, can_anchor, ridge_variances, with_centred_values
 from polyak.solvers.driver import Iterate, Solver, Stop, drive
 from polyak.solvers.monitor import Monitor, Solution
 
@@ -43,7 +43,7 @@ def reach(problem: Problem) -> float:
     """How far a typical row moves its own margin for a unit change of its slope: mean Σⱼ xⱼ²/(n·l2ⱼ)."""
     few = problem.design.sample(_SAMPLE_ROWS)
     squares = few.moments(np.ones((1, few.size)))[0, 1, 1:]
-    return float(squares @ _variances(problem)) / max(few.size, 1) / problem.design.size
+    return float(squares @ ridge_variances(problem)) / max(few.size, 1) / problem.design.size
 
 
 def outruns_lbfgs(problem: Problem) -> bool:
@@ -85,7 +85,8 @@ class _DualAscent(Solver):
         shortest, undone = 1 / _intercept_curvatures(problem), reach(problem) * design.size / design.weight
         self.intercept_reach = (shortest + undone) * design.has_intercept
         steps = (_INTERCEPT_NEWTON_STEPS * shortest + _INTERCEPT_SHARE * undone) * design.has_intercept
-        self.anchors, column_steps = Anchors(problem, float(steps.min()) or undone), _variances(problem) / design.weight
+        self.anchors = Anchors(problem, float(steps.min()) or undone)
+        column_steps = ridge_variances(problem) / design.weight
         column_steps[self.anchors.loose - 1] = self.anchors.steps
         self.state = _first_state(problem, column_steps, steps)
         self.theta, self.intercept_steps = self.state.table[:, : problem.outputs].T, steps
@@ -158,12 +159,6 @@ class _DualAscent(Solver):
 
 def _is_plain(problem: Problem) -> bool:
     return bool(problem.penalty.is_ridge and problem.free[:, 1:].all() and not problem.design.centring.moves)
-
-
-def _variances(problem: Problem) -> np.ndarray:
-    """Return 1/l2 for each column, and 0 for one that is held or has no ridge."""
-    l2 = problem.penalty.l2[1:]
-    return np.divide(1, l2, out=np.zeros(len(l2)), where=(l2 > 0) & problem.free[0, 1:])
 
 
 def _first_state(problem: Problem, steps: np.ndarray, intercept_steps: np.ndarray) -> DualState | SoftmaxDualState:
