@@ -234,3 +234,20 @@ def test_minimize_gives_intervals_only_where_they_hold():
     assert np.isnan(polyak.minimize(gradient, 0.0, polyak.SGD(step=0.01), 400).stderr).all()
     with pytest.raises(polyak.InputError, match="steps that shrink"):
         polyak.minimize(gradient, 0.0, polyak.SGD(step=0.1, decay=0), 400).intervals()
+
+
+def test_a_joint_test_of_many_true_restrictions_rejects_as_often_as_it_says():
+    def p_value(rng):
+        return polyak.fit(rng.normal(size=(200, 30)), rng.normal(size=200)).wald(np.eye(31)[1:]).p
+
+    rng = np.random.default_rng(0)
+    assert 0.015 < np.mean([p_value(rng) < 0.05 for _ in range(300)]) < 0.09
+
+
+def test_the_test_of_a_category_is_welchs_or_a_little_safer():
+    from statsmodels.stats.oneway import anova_oneway
+
+    rng, group = np.random.default_rng(1), np.arange(400) % 10
+    y = 0.06 * group + rng.normal(size=400) * (1 + group / 10)
+    model = polyak.fit(pd.DataFrame({"g": group, "y": y}), formula="y ~ C(g)")
+    assert 1 < model.terms()["p"][0] / anova_oneway(y, group).pvalue < 1.5

@@ -15,7 +15,7 @@ from polyak.inference.clusters import KIND_NAMES, ONE_CLUSTER, high_leverage, tu
 from polyak.inference.error_bars import ErrorBars
 from polyak.inference.estimate import Estimate
 from polyak.inference.jackknife import Cluster, jackknifed
-from polyak.inference.leverage import Meat
+from polyak.inference.leverage import KURTOSIS, Meat
 from polyak.inference.partialled import Noise, Partialled
 from polyak.inference.sums import TINY, Sums
 from polyak.objective.quads import new_table
@@ -103,7 +103,7 @@ def _robust_meat(
     if not corrected:
         return sums, Meat("hc0", "HC0 (sandwich, uncorrected)", matrix, scarcity=scarcity)
     df = np.clip(moments[0] ** 2 / np.maximum(moments[1], TINY), 1, max(sums.observations, 1))
-    return sums, Meat("robust", "robust (sandwich, HC2)", matrix, sums.observations, df, scarcity)
+    return sums, Meat("robust", "robust (sandwich, HC2)", matrix, sums.observations / KURTOSIS, df, scarcity)
 
 
 def _cluster_meat(

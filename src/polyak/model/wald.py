@@ -9,6 +9,7 @@ import numpy as np
 from polyak.errors import InputError
 from polyak.features.dataset import TermSpan
 from polyak.inference.error_bars import NORMAL_DF, ErrorBars
+from polyak.inference.leverage import KURTOSIS
 from polyak.model.fitted import Fitted
 from polyak.model.text import listing, p_text
 
@@ -24,7 +25,7 @@ _Named = str | Mapping | TermSpan
 class WaldTest:
     statistic: float  # chi-squared in a large sample
     df: int  # independent restrictions
-    p: float  # of statistic/df under the F law with `df` and `denominator_df`; with clusters, by Hotelling's law
+    p: float  # of statistic/df, less a sandwich's inflation, under the F law with `df` and `denominator_df`
     denominator_df: float
     estimate: np.ndarray  # of each contrast
     stderr: np.ndarray
@@ -68,11 +69,26 @@ def wald_test(model: Fitted, hypothesis: Any, value: Any) -> WaldTest:
     if np.abs(misses @ directions[:, ~kept]).max(initial=0) > _CONTRADICTION * (1 + np.abs(misses).max()):
         raise InputError("the restrictions contradict each other")
     statistic = float(((misses @ directions[:, kept]) ** 2 / sizes[kept]).sum())
-    # Each covariance is estimated from the clusters, and inverting that noise inflates the statistic (Hotelling 1931).
-    share = 1 - (rank - 1) / limit
-    pooled = share * _pooled(df)
-    p = fdtrc(rank, pooled, share * statistic / rank) if pooled < np.inf else chdtrc(rank, statistic)
+    inflation, pooled = _law(bars, rank, df)
+    p = fdtrc(rank, pooled, statistic / inflation / rank) if pooled < np.inf else chdtrc(rank, statistic)
     return WaldTest(statistic, rank, float(p), pooled, estimate, stderr, tuple(left_out))
+
+
+def _law(bars: ErrorBars, rank: int, df: np.ndarray) -> tuple[float, float]:
+    """Return the statistic's inflation, and the denominator's df of its F law, from the df of each contrast.
+
+    A sandwich estimates every covariance among the contrasts, and inverting that noise inflates the statistic.
+    """
+    if bars.kind == "cluster":  # Hotelling (1931)
+        share = 1 - (rank - 1) / bars.most_df
+        return 1 / share, share * _pooled(df)
+    if bars.kind != "robust":
+        return 1.0, _pooled(df)
+    # Johansen (1980), which for one category is Welch's test. `noise` sums the rows' squared leverages among the
+    # contrasts. A variance of ν df has a reciprocal of mean ν/(ν − 2), which a lone t allows for by itself.
+    own = np.mean(1 / np.maximum(df - 2 * (1 - 1 / rank), 1))
+    noise = float(rank * (own + (rank - 1) / (KURTOSIS * bars.most_df)))
+    return 1 + 2 * noise * (rank - 1) / (rank * (rank + 2)), rank * (rank + 2) / (3 * noise) if noise else np.inf
 
 
 def _df(bars: ErrorBars, contrasts: np.ndarray) -> np.ndarray:
