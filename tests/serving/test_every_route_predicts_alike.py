@@ -218,3 +218,12 @@ def test_a_forked_worker_loads_a_model_and_predicts(tmp_path):
     worker.start()
     np.testing.assert_allclose(answers.get(timeout=120), model.predict(frame))
     worker.join()
+
+
+def test_each_spelling_of_a_moment_is_one_level_in_sql():
+    spellings = ["2024-03-0{}", "2024-03-0{} 00:00:00", "2024-03-0{}T00:00:00Z", "2024-03-0{}T05:30:00+05:30"]
+    days = np.arange(240) % 3 + 1
+    frame = pl.DataFrame({"day": [spellings[k % 4].format(day) for k, day in enumerate(days)], "y": 10.0 * days})
+    model = polyak.fit(frame, formula="y ~ C(day)", loss="squared")
+    assert model.predict(frame) == pytest.approx(frame["y"].to_numpy())
+    assert_routes_agree(model, frame.head(12))

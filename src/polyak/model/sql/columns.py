@@ -12,7 +12,7 @@ from polyak.features.formula.arithmetic import Arithmetic, Walk, is_same_level
 from polyak.features.formula.categories import AsCategory, Bins, DatePart
 from polyak.features.formula.expressions import Expression
 from polyak.features.formula.variables import Named, Variable
-from polyak.features.levels import GAP, tidy
+from polyak.features.levels import GAP, moment, tidy
 from polyak.features.numbers import UNDRESSED
 from polyak.model.sql import dates
 from polyak.model.sql.syntax import (
@@ -81,8 +81,9 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
     exact = as_text(identifier(column.name))
     trimmed = f"TRIM({exact})"
     whole = case([(f"{trimmed} LIKE '%.%0'", f"RTRIM(RTRIM({trimmed}, '0'), '.')")], trimmed)  # 7.0 is 7
-    groups: dict[str, dict[str, str]] = {exact: {}, trimmed: {}, f"LOWER({trimmed})": {}, whole: {}}
-    as_written, as_trimmed, in_any_case, as_whole = groups.values()
+    keys = exact, trimmed, f"LOWER({trimmed})", whole, dates.instant(trimmed)
+    groups: dict[str, dict[str, str]] = {key: {} for key in keys}
+    as_written, as_trimmed, in_any_case, as_whole, as_instant = groups.values()
     for level, result in results.items():
         if (plain := tidy(level)) != level:
             as_written[level] = result
@@ -97,6 +98,8 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
             as_trimmed[""] = result
         if level in _AS_DIGITS and not column.typed and spell(_AS_DIGITS[level]) is None:
             as_trimmed[_AS_DIGITS[level]] = result
+        if (time := moment(plain)) and spell(time) == level:
+            as_instant[dates.instant_of(time)] = result
         if re.fullmatch("-?[0-9]+", plain):
             as_whole[plain] = result
         elif plain.lower() != plain.upper() and spell(plain.lower()) == spell(plain.upper()) == level:

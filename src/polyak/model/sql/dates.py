@@ -4,10 +4,11 @@ SQLite before 3.46 parses only 100 levels of nesting, so sums are kept flat and 
 """
 
 import re
+from datetime import datetime
 
 from polyak.features.columns import Column
 from polyak.features.formula.arithmetic import MILLISECONDS_A_DAY
-from polyak.model.sql.syntax import all_of, any_of, case, number, real, text
+from polyak.model.sql.syntax import all_of, any_of, as_text, case, number, real, text
 
 _MARCH_OF_YEAR_0 = 719_468  # days before 1970. A year that starts in March has its leap day last.
 _CENTURIES = number((_MARCH_OF_YEAR_0 + 0.875) / 36524.25)
@@ -18,6 +19,16 @@ def days_since_1970(written: str, column: Column) -> tuple[str, str]:
     """Read a date or a timestamp, or its text with every leading zero. Also return the test of whether that works."""
     readings = [_reading(written, layout) for layout in _layouts(column)]
     return readings[0][1] if len(readings) == 1 else case(readings), any_of(test for test, _ in readings)
+
+
+def instant(written: str) -> str:
+    """Give every standard spelling of a moment, in any zone, one key: its milliseconds since 1970, as text."""
+    is_readable, days = _reading(written, "YYYY-MM-DD")
+    return case([(is_readable, as_text(f"CAST(ROUND({days} * {MILLISECONDS_A_DAY}) AS BIGINT)"))])
+
+
+def instant_of(time: str) -> str:
+    return str(round(datetime.fromisoformat(time).timestamp() * 1000))
 
 
 def calendar(part: str, days: str) -> str:
