@@ -122,3 +122,15 @@ def test_shrunk_levels_are_not_tested_against_free_ones(larger):
     """Shrinking costs about as much deviance as it saves degrees of freedom, so the ratio is always near 1."""
     shrunk, free = (polyak.fit(_sites(30, 10), formula=f"y ~ {terms}") for terms in ("within + re(site)", larger))
     assert polyak.compare(shrunk, free).test is polyak.compare(free, shrunk).test is None
+
+
+def test_many_unrelated_columns_are_seldom_said_to_be_biased():
+    def has_note(rng):
+        site, X = np.arange(2400) // 4, rng.normal(size=(2400, 20))
+        table = pl.from_numpy(X + rng.normal(size=(600, 20))[site]).with_columns(site=site)
+        formula = f"y ~ {' + '.join(table.columns[:-1])} + re(site)"
+        y = 0.5 * rng.normal(size=600)[site] + rng.normal(size=2400)
+        return any("related to" in note for note in polyak.fit(table.with_columns(y=y), formula=formula).notes)
+
+    rng = np.random.default_rng(0)
+    assert sum(has_note(rng) for _ in range(20)) <= 4

@@ -12,7 +12,7 @@ from polyak.objective.evidence import LevelEvidence
 from polyak.objective.penalty import Shrinkage
 from polyak.solvers.wide.system import WideSystem
 
-_SIGNIFICANT = 2.0  # times its own noise, which a move must exceed to count
+_FALSE_ALARMS = 0.05  # how often chance alone may pass for a move
 _HARMFUL = 0.5  # standard errors, at which a 95% interval still covers 92%
 _SOLVER_ERROR = 0.1  # standard errors, within which the rows' pull on a coefficient is no more than the fit left undone
 _CONSTANT = 1e-9  # the share of a column's squares that lies within levels, under which it is only rounding
@@ -61,6 +61,11 @@ class ShrunkTerm(NamedTuple):
         return stderr, float(ndtr(-np.sqrt(2 * loss))) if loss > 0 else 1.0
 
 
+class Moved(NamedTuple):
+    perhaps: np.ndarray  # with each coefficient tested alone
+    clearly: np.ndarray  # allowing for how many were tested
+
+
 def _between_levels(terms: list[ShrunkTerm], system: WideSystem) -> tuple[np.ndarray, np.ndarray]:
     """Return the score of the absorbed model, and the part of the narrow Hessian that absorbing would take away.
 
@@ -82,12 +87,14 @@ def _between_levels(terms: list[ShrunkTerm], system: WideSystem) -> tuple[np.nda
     return score, between
 
 
-def moved_by_shrinking(terms: list[ShrunkTerm], system: WideSystem, free: np.ndarray, stderr: np.ndarray) -> np.ndarray:
+def moved_by_shrinking(terms: list[ShrunkTerm], system: WideSystem, free: np.ndarray, stderr: np.ndarray) -> Moved:
     """Mark the narrow coefficients that absorbing the levels would move, both beyond chance and far enough to matter.
 
     This is Hausman's test in its score form, which needs no second fit. The score of the absorbed model is the levels'
     pull, summed with their means of each column. `stderr` are those of the coefficients.
     """
+    from scipy.special import ndtri
+
     size, factor, centring = len(free), system.factor(free), system.layout.centring
     (score, between), inverse = _between_levels(terms, system), np.zeros((size, size))
     inverse[np.ix_(factor.live, factor.live)] = factor.inverse(factor.live)
@@ -99,4 +106,6 @@ def moved_by_shrinking(terms: list[ShrunkTerm], system: WideSystem, free: np.nda
     chance = np.maximum(share - np.vecdot(weighted @ inverse, weighted) / variances, 1e-300)
     with np.errstate(all="ignore"):
         moves = np.abs(response @ score) / stderr
-    return (moves > np.maximum(_SIGNIFICANT * np.sqrt(chance), _SOLVER_ERROR)) & (moves > _HARMFUL * (1 - share))
+    matters = moves > np.maximum(_HARMFUL * (1 - share), _SOLVER_ERROR)
+    limits = (-ndtri(_FALSE_ALARMS / 2 / tests) * np.sqrt(chance) for tests in (1, max(int(free[1:].sum()), 1)))
+    return Moved(*(matters & (moves > limit) for limit in limits))

@@ -11,7 +11,7 @@ from polyak.api.wide_error_bars import eliminated_error_bars, level_counts
 from polyak.engine.losses import Logistic
 from polyak.features.terms import Factor
 from polyak.inference.error_bars import Cause, ErrorBars, Identified
-from polyak.inference.shrunk import ShrunkTerm, moved_by_shrinking
+from polyak.inference.shrunk import Moved, ShrunkTerm, moved_by_shrinking
 from polyak.model.fitted import Fitted
 from polyak.solvers.monitor import Solution
 from polyak.solvers.wide.system import WideSystem
@@ -26,15 +26,15 @@ def add_error_bars(model: Fitted, task: Task, system: WideSystem, solution: Solu
     if bars := model.errors:
         terms = ShrunkTerm.all_of(system, solution.theta)
         moved = moved_by_shrinking(terms, system, system.free, bars.stderr[0, : len(system.free)])
-        if moved.any():
-            _report_moved(model, bars, task, moved)
+        _report_moved(model, bars, task, moved)
 
 
-def _report_moved(model: Fitted, bars: ErrorBars, task: Task, moved: np.ndarray) -> None:
+def _report_moved(model: Fitted, bars: ErrorBars, task: Task, moved: Moved) -> None:
     """A formula that says re() vouches for its prior, so it keeps its intervals. The default has no such warrant."""
     if task.options.formula is None:
-        bars.withhold(np.pad(moved, (0, model.theta.size - len(moved))), Cause.SHRUNK)
-    if not moved[1:].any():
+        bars.withhold(np.pad(moved.perhaps, (0, model.theta.size - len(moved.perhaps))), Cause.SHRUNK)
+    named = moved.clearly if task.options.formula else moved.perhaps
+    if not named[1:].any():
         return
     encoding, wide = model.encoding, task.problem.design.wide
     if isinstance(model.loss, Logistic) and task.observations < _LARGE_GROUP * (encoding.width - wide[0].start):
@@ -48,5 +48,5 @@ def _report_moved(model: Fitted, bars: ErrorBars, task: Task, moved: np.ndarray)
         )
         absorbing = replace(encoding, terms=tuple(terms))  # type: ignore[type-var]
         cure = f"This formula absorbs them: {absorbing.formula(model.roles.get('target'), True)}"
-    moved[0] = False
-    model.notes.append(f"The shrunk effects are related to {listed(task, moved)}, whose coefficients they bias. {cure}")
+    verb, names = "are" if moved.clearly[1:].any() else "may be", listed(task, np.r_[False, named[1:]])
+    model.notes.append(f"The shrunk effects {verb} related to {names}, which biases their coefficients. {cure}")
