@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _IMAGES = ("png", "svg", "pdf")
 _RECORDED = (
     "rows", "dropped", "names", "coef", "intercept", "classes", "l2", "l1", "objective", "converged", "gap",
-    "certified", "passes", "reason", "method", "details", "notes", "formula",
+    "certified", "passes", "reason", "method", "details", "notes", "formula", "plan", "shrinkage", "absorbed",
 )  # fmt: skip
 
 _EXP: Flags = {"exp": Flag(bool, "", "Give odds ratios or relativities.", ("--exp",))}
