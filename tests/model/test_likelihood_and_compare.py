@@ -132,3 +132,10 @@ def test_a_separated_level_leaves_the_deviance_of_the_other_rows(table):
     rows = table.assign(logistic=table.logistic * (table.g != "c"))
     model, rest = polyak.fit(rows, formula="logistic ~ x + g"), rows[rows.g != "c"]
     assert model.deviance == pytest.approx(-2 * smf.logit("logistic ~ x + g", rest).fit(disp=0).llf, rel=1e-5)
+
+
+def test_models_with_different_arrays_as_offsets_are_not_known_to_be_nested(table):
+    small = polyak.fit(table, formula="squared ~ x", offset=table.z.to_numpy() + 1)
+    same, other = (polyak.fit(table, formula="squared ~ x + g", offset=o.to_numpy()) for o in (table.z + 1, table.o))
+    assert not polyak.compare(small, same).notes
+    assert "special case" in polyak.compare(small, other).notes[0]

@@ -239,3 +239,11 @@ def test_the_reference_of_an_exempt_category_is_no_parameter(table):
     lasso = polyak.fit(table, formula="y ~ x + g", l1=1e-12, exempt=["g"])
     assert lasso.terms()["df"].to_list() == [1, 2]
     assert lasso.aic == pytest.approx(polyak.fit(table, formula="y ~ x + g").aic)
+
+
+@pytest.mark.parametrize(("name", "rows", "has_p"), [("z", 300, False), ("a", 300, False), ("z", 2, True)])
+def test_a_category_is_not_called_idle_when_its_separated_level_says_otherwise(name, rows, has_p):
+    shops = ["m"] * 200 + ["n"] * 200 + ["o"] * 200 + [name] * rows
+    sold = np.r_[np.arange(600) % 4 == 0, np.zeros(rows, bool)]
+    p = polyak.fit(pl.DataFrame({"shop": shops, "sold": sold}), formula="sold ~ shop").terms()["p"][0]
+    assert p > 0.9 if has_p else np.isnan(p)

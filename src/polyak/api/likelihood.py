@@ -42,6 +42,7 @@ def record_likelihood(model: Fitted, task: Task, problem: Problem, solution: Sol
         observations=targets.weight if counted else float(design.size),
         pearson=_pearson(model, task),
         fingerprint=[targets.weight, targets.squares, *targets.totals.tolist()],
+        offsets=targets.exposure if problem.loss.log_link else targets.offsets,
         bounded=bool(problem.penalty.has_bounds),
         clustered=options.cluster is not None,
         reweighted=task.class_weights is not None or not (options.weights is None or are_modelled),

@@ -109,6 +109,7 @@ def _is_subset(small: Fitted, large: Fitted) -> bool:
     """Say whether the large model has every column of the small. The names of a matrix's columns show nothing."""
     named = small.encoding.has_units and large.encoding.has_units
     alike = all(small.roles.get(role, "") == large.roles.get(role, "") for role in ("offset", "exposure"))
+    alike &= math.isclose(*(recorded(m, "`compare`").offsets for m in (small, large)), rel_tol=_SAME_DEVIANCE)
     has_all = (small.encoding.positions_in(large.encoding) >= 0).all()
     return bool(named and alike and has_all and small.has_intercept <= large.has_intercept)
 

@@ -27,6 +27,7 @@ class Likelihood:
     observations: float
     pearson: float  # for the gamma and Tweedie losses; otherwise NaN
     fingerprint: list[float]  # the sums of the weights, the squared targets and the targets, which tell rows apart
+    offsets: float  # their weighted sum, or that of the exposures, which tells one offset from another
     bounded: bool  # whether the coefficients had bounds
     clustered: bool
     reweighted: bool  # whether there were weights that do not count observations

@@ -14,6 +14,10 @@ from polyak.model.fitted import Fitted
 from polyak.model.text import listing
 from polyak.model.wald import wald_test
 
+# The weak prior leaves a separated level this far from the others if chance would separate it under one time in ten.
+_TELLING_MARGIN = 2.0
+_CONVINCING = 0.01  # a p-value that says enough without the levels that were left out
+
 
 def find_terms(model: Fitted, wanted: Any, purpose: str) -> list[TermSpan]:
     """Find terms by their labels, in any spacing or order. A column's name stands for the terms that read only it."""
@@ -69,8 +73,17 @@ def _p_values(model: Fitted, terms: Sequence[TermSpan]) -> np.ndarray:
             found[k] = singles[own[0]]
         else:
             with suppress(InputError):  # the data does not support the test
-                found[k] = wald_test(model, term, 0.0).p
+                p = wald_test(model, term, 0.0).p
+                found[k] = np.nan if p > _CONVINCING and _hides_evidence(model, term) else p
     return found
+
+
+def _hides_evidence(model: Fitted, term: TermSpan) -> bool:
+    """Wald's test leaves out separated levels. The rest can then show that a term matters, but not that it does not."""
+    effects = model.theta[:, 1:][:, term.span]
+    distances = np.abs(effects - np.median(effects, axis=1, keepdims=True))
+    separated = np.isin(term.span, model.separated)
+    return bool(separated.any() and distances.max() > _TELLING_MARGIN)
 
 
 def level_names(model: Fitted, terms: Sequence[TermSpan]) -> list[str]:
