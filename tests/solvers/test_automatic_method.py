@@ -119,6 +119,14 @@ def test_lassos_corners_and_plateaus_on_dependent_columns_converge(seed):
     assert hostile.verdict(seed)[0] == "converged"
 
 
+@pytest.mark.parametrize("seed", [7877, 8706])
+def test_the_search_reaches_the_infimum_when_every_coefficient_is_separated(seed):
+    (X, y, options, _), (outcome, model) = hostile.problem(seed), hostile.verdict(seed)
+    assert outcome == "converged"
+    least = reference.minimum(model.loss, X, y, model.theta, weights=options.get("weights"))
+    assert model.history.objective[-1] == pytest.approx(least, rel=1e-6, abs=1e-11)
+
+
 def test_one_outlier_does_not_pass_for_convergence():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(5000, 1))

@@ -83,7 +83,7 @@ def minimum(loss, X, y, start, l2=0.0, l1=0.0, weights=None, offset=0.0, interce
     if loss.kinked:
         return _kinked_minimum(loss, Z, y, shares, ridge, lasso, offset, start[0], lower)
     best = _split_lbfgs(smooth, start, lasso, lower)
-    if lasso.any() or lower is not None or loss.name == "softmax":
+    if lasso.any() or lower is not None or (loss.name == "softmax" and ridge.any()):
         return best
     return min(best, _newton(loss, Z, y, shares, ridge, offset, smooth, start))
 
@@ -115,16 +115,26 @@ def _split_lbfgs(smooth, start, lasso, lower):
 def _newton(loss, Z, y, shares, ridge, offset, smooth, theta):
     value, gradient = smooth(theta)
     for _ in range(200):
-        hessian = (Z.T * shares * terms(loss, y, Z @ theta[0] + offset)[2]) @ Z + np.diag(ridge)
+        hessian = _hessian(loss, Z, y, shares, offset, theta) + np.diag(np.tile(ridge, len(theta)))
         size = np.sqrt(hessian.diagonal()) + 1e-150
-        step = np.linalg.lstsq(hessian / size / size[:, None], gradient[0] / size, rcond=1e-13)[0] / size
+        scaled, slopes = hessian / size / size[:, None], gradient.ravel() / size
+        # Separated rows far down their tails curve the loss so little that the first cut-off takes them for rounding.
+        steps = (np.linalg.lstsq(scaled, slopes, rcond=cut)[0] / size for cut in (1e-13, 1e-15))
         with np.errstate(all="ignore"):
-            trials = ((theta - 0.5**k * step, *smooth(theta - 0.5**k * step)) for k in range(30))
+            points = (theta - 0.5**k * step.reshape(theta.shape) for step in steps for k in range(30))
+            trials = ((point, *smooth(point)) for point in points)
             better = next((trial for trial in trials if trial[1] < value), None)
         if better is None:
             break
         theta, value, gradient = better
     return value
+
+
+def _hessian(loss, Z, y, shares, offset, theta):
+    if loss.name != "softmax":
+        return (Z.T * shares * terms(loss, y, Z @ theta[0] + offset)[2]) @ Z
+    p = special.softmax(Z @ theta.T + np.atleast_2d(np.transpose(offset)).T, axis=1).T
+    return np.block([[(Z.T * shares * a * ((j == k) - b)) @ Z for k, b in enumerate(p)] for j, a in enumerate(p)])
 
 
 def _kinked_minimum(loss, Z, y, shares, ridge, lasso, offset, start, lower):
