@@ -53,6 +53,14 @@ def test_any_solver_can_be_forced_and_is_named_in_the_plan(name, monkeypatch):
     assert model.converged and reference.objective(loss, X, y, model.theta, **penalty) <= best * (1 + 1e-6)
 
 
+@pytest.mark.parametrize("mean", [0, 100, 1e6])
+@pytest.mark.parametrize("rows", [20, 5000])
+def test_the_direct_solver_refuses_a_dependency(rows, mean):
+    X = np.random.default_rng(0).normal(mean, size=(rows, 3))
+    X[:, 2] = X[:, 0] + X[:, 1]
+    assert plan.solve_directly(problem_of(X, np.sin(np.arange(rows)), Squared(), Penalty.of(3)), Monitor()) is None
+
+
 def test_a_solver_that_is_too_slow_hands_over_and_the_plan_is_saved(tmp_path):
     X = np.cumsum(np.random.default_rng(0).normal(size=(60, 900)), axis=1)
     model = polyak.fit(X, target(polyak.Tweedie(), X), loss="poisson", l2=1e-2)

@@ -17,7 +17,7 @@ _Factorised = tuple[np.ndarray, Callable[[np.ndarray], np.ndarray], str]  # a so
 
 _TINY = 2_000_000  # rows × columns²
 _SOUND = 1e-6  # the least eigenvalue, at a unit diagonal, at which XᵀX leaves ten digits
-_SINGULAR = 1e-13  # a pivot of this share of its column's largest entry is rounding
+_SINGULAR = 1e-14  # a pivot of this share of its column's size is rounding
 _GAP_ROUNDING, _TARGET_ROUNDING = 1e-14, 1e-22  # shares of the objective, and of the targets' mean square
 
 
@@ -70,7 +70,10 @@ def _by_qr(problem: Problem, matrix: np.ndarray, right: np.ndarray) -> _Factoris
     whole = np.block([[matrix[:, live], right[:, None]], [ridge, np.zeros((size, 1))]])
     packed = lapack.dgeqrf(whole)[0]
     root = np.asfortranarray(packed[:size, :size])
-    if not (np.abs(root.diagonal()) > _SINGULAR * np.abs(whole[:, :size]).max(axis=0)).all():
+    # The stored values were themselves rounded, in proportion to their distance from zero.
+    least = _SINGULAR * np.abs(np.triu(root)).max(axis=0)
+    least += np.finfo(float).eps * np.abs(np.r_[0, problem.design.centring.centre][live])
+    if not (np.abs(root.diagonal()) > least).all():
         return None
 
     def solve(vector: np.ndarray) -> np.ndarray:
