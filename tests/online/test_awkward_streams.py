@@ -93,3 +93,13 @@ def test_the_rounding_of_a_sum_in_float32_is_not_fitted(route, mean, tmp_path):
         learner = polyak.Online.load(tmp_path / "learner.polyak")
     exact = sm.OLS(y, sm.add_constant(X[:, :2].astype(float))).fit().params
     assert learner.update(rows[5000:], y[5000:]).model.coef == pytest.approx([*exact[1:], 0], abs=0.02)
+
+
+@pytest.mark.parametrize("store", [np.asarray, pl.DataFrame])
+@pytest.mark.parametrize(("sigma", "share"), [(0.5, 0.2), (2, 1)], ids=["mostly zero", "skewed"])
+def test_the_rounding_of_a_sum_is_not_fitted_where_the_usual_value_has_little(sigma, share, store):
+    for rng in map(np.random.default_rng, range(3)):
+        X = (rng.lognormal(0, sigma, (12_000, 3)) * (rng.random((12_000, 3)) < share)).astype(np.float32)
+        X[:, 2] = X[:, 0] + X[:, 1]
+        learner = polyak.Online("squared").update(store(X), X[:, 0] + rng.normal(size=len(X)))
+        assert np.abs(learner.model.coef).max() < 2

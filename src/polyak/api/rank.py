@@ -15,6 +15,7 @@ from polyak.engine.select import select_columns
 from polyak.io.block import Block
 from polyak.objective.centring import Centring
 from polyak.objective.design import Design
+from polyak.objective.digits import rounding_steps, stored_values
 from polyak.objective.problem import Problem
 from polyak.objective.rows import DesignRows
 from polyak.solvers import costs
@@ -32,8 +33,6 @@ _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN = 2000, 4  # enough to clear most designs of
 _PASSES = 7  # four to settle the rank, and three left for the fit
 _COSTLY_GRAM = 9  # passes, beyond which it is worth one pass to try to do without the whole Gram matrix
 _RARE_ROWS = 100  # added to the sample for each column in doubt
-_DIGIT_ROWS = 200  # enough to show how many digits a column keeps
-_LAST_BITS = 0b1111  # of a float32, which halves, quarters and the like leave at zero
 _TILE_VALUES = 1 << 18  # of rows made dense at once
 
 
@@ -65,12 +64,12 @@ def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
     rank = Rank(problem, np.zeros(size, bool), np.zeros((0, size)))
     if not candidates.any() or size > MATRIX_LIMIT:
         return rank
-    count = max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * size)
-    if passes < _PASSES and is_tiny(problem):  # its direct solver would fit the rounding of a dependency
-        count = design.size
+    count, limit = max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * size), _DOUBT
+    if is_tiny(problem):  # its solver wants the Gram matrix of all the rows anyway
+        count, limit = design.size, _TINY_DOUBT
     is_wanted = count < design.size and may_replace and passes == np.inf and sums_whole_gram(problem)
     examined = design if is_wanted else design.on(design.sample(count).block)
-    doubtful = in_doubt(gram := design_gram(examined), candidates, _TINY_DOUBT if is_tiny(problem) else _DOUBT)
+    doubtful = in_doubt(gram := design_gram(examined), candidates, limit)
     if len(doubtful) and examined.size < design.size and passes >= _PASSES:  # other rows may tell the columns apart
         if passes > _PASSES and _is_cleared_by_rare_rows(problem, examined, candidates, doubtful):
             return rank
@@ -186,17 +185,14 @@ def _settle(
 def _rounded_to_single(design: Design, doubtful: np.ndarray) -> np.ndarray:
     """Mark, as [doubtful, 1 + column], the terms of each dependency that have only float32's digits.
 
-    A table is held in float64 whatever its columns were, so the values must tell. Whole numbers are taken as exact. So
-    are the terms of a doubtful column that has more digits, since it was worked out from them as they stand.
+    The terms of a doubtful column that has more digits are exact, since it was worked out from them as they stand.
     """
     if design.storage[0].dtype == np.float32:
         return np.ones((len(doubtful), design.width + 1), bool)
-    values = DesignRows.uncentred(design.sample(_DIGIT_ROWS).block).dense()
+    values = stored_values(design)
     with np.errstate(over="ignore"):
-        singles = values.astype(np.float32)
-    fits = (singles == values).all(axis=0)
-    fills = ((singles.view(np.uint32) & _LAST_BITS > 0) & (values != np.rint(values))).any(axis=0)
-    return np.outer(fits[doubtful], fits & fills)
+        fits = (values.astype(np.float32) == values).all(axis=0)
+    return np.outer(fits[doubtful], fits & (rounding_steps(values) > 0))
 
 
 def _regression(gram: np.ndarray, columns: np.ndarray, products: np.ndarray) -> np.ndarray:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy.linalg import lapack
 
 from polyak.objective.design import Design
-from polyak.objective.rows import DesignRows
+from polyak.objective.digits import rounding_steps, stored_values
 from polyak.solvers.pilot import entry_squares
 
 _ROOM = 10  # how many times the square of its residual a column's unit may be, so that ordinary columns keep theirs
@@ -20,9 +20,7 @@ _ROWS_A_COLUMN = 4  # with fewer, columns determine one another by chance
 _MOST_COLUMNS, _SAMPLE_ROWS = 256, 1024  # these bound the cost
 _JITTER = 1e-10  # above the rounding in a Gram matrix with a unit diagonal, so that it can always be factorised
 _SLIGHT = 1e-3  # the most of a column's spread that is put down to rounding
-_EXACT_STEP = 1 / 8  # whole numbers, halves, quarters and eighths are taken as they stand
 _LEAST_ROUNDING = 0.01  # of what the digits allow: a dependency with less is exact, perhaps only in these rows
-_DIGIT_ROWS = 200  # enough to show how many digits a column keeps
 
 
 def column_units(design: Design) -> tuple[np.ndarray, list[int] | None]:
@@ -30,9 +28,8 @@ def column_units(design: Design) -> tuple[np.ndarray, list[int] | None]:
     units = entry_squares(design)
     if design.width > _MOST_COLUMNS or design.size < _ROWS_A_COLUMN * (design.width + 1):
         return units, None if design.width <= _MOST_COLUMNS else []
-    rows = design.sample(_SAMPLE_ROWS)
-    gram = (table := rows.dense()).T @ table
-    rounded = _rounded(rows, table, gram)
+    gram = (table := design.sample(_SAMPLE_ROWS).dense()).T @ table
+    rounded = _rounded(design, table, gram)
     gram[rounded] = gram[:, rounded] = 0
     columns, vectors, _ = _nearly_determined(gram)
     squares = (table @ vectors) ** 2
@@ -63,8 +60,11 @@ def _nearly_determined(gram: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.nda
     return columns, inverse[:, columns + 1] * scale[:, None] * scale[columns + 1] * squares, squares
 
 
-def _rounded(rows: DesignRows, table: np.ndarray, gram: np.ndarray) -> np.ndarray:
-    """List the table's columns whose residual on the earlier ones is within the last digits of its terms."""
+def _rounded(design: Design, table: np.ndarray, gram: np.ndarray) -> np.ndarray:
+    """List the table's columns whose residual on the earlier ones is within the last digits of its terms.
+
+    A stream takes its first row off a table's values. That keeps their last digits, though they no longer fit float32.
+    """
     sizes = np.sqrt(gram.diagonal())
     scale = np.divide(1, sizes, out=np.zeros(len(gram)), where=sizes > 0)
     scaled = np.nan_to_num(gram * scale * scale[:, None])
@@ -74,13 +74,5 @@ def _rounded(rows: DesignRows, table: np.ndarray, gram: np.ndarray) -> np.ndarra
     if not len(columns):
         return columns
     vectors = (lapack.dtrtri(root, lower=True)[0] * scale)[columns]
-    steps = _last_digits(DesignRows.uncentred(rows.block).take(slice(_DIGIT_ROWS)).dense())
-    found, most = (table @ vectors.T).std(axis=0), np.abs(vectors) @ np.where(steps < _EXACT_STEP, steps, 0)
+    found, most = (table @ vectors.T).std(axis=0), np.abs(vectors) @ rounding_steps(stored_values(design))
     return columns[(_LEAST_ROUNDING * most < found) & (found < most)]
-
-
-def _last_digits(values: np.ndarray) -> np.ndarray:
-    """Return the usual worth of each column's last bit that is set. A table is float64, so the values must tell."""
-    fractions, exponents = np.frexp(values)
-    digits = np.ldexp(fractions, 53).astype(np.int64)
-    return np.median(np.ldexp((digits & -digits).astype(float), exponents - 53), axis=0)
