@@ -8,6 +8,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 import polyak
+from polyak.api import wide_error_bars
 
 pytestmark = pytest.mark.filterwarnings("ignore::polyak.UnseenLevelWarning")
 
@@ -151,3 +152,12 @@ def test_a_level_for_each_row_takes_up_the_overdispersion_of_counts(loss, size):
     table, weights = {"row": [f"r{k}" for k in range(size)], "y": y}, trials if loss == "binomial" else None
     model = polyak.fit(table, formula="y ~ re(row)", loss=loss, weights=weights)
     assert model.shrinkage["re(row)"]["sd"] == pytest.approx(effects.std(), rel=1.5 / size**0.5 + 0.03)
+
+
+def test_the_rows_are_scanned_once_to_see_if_a_term_lies_within_the_clusters(monkeypatch):
+    scans, rng, is_nested = [], np.random.default_rng(0), wide_error_bars.is_nested
+    monkeypatch.setattr(wide_error_bars, "is_nested", lambda *args: scans.append(args) or is_nested(*args))
+    g, (x, noise) = rng.integers(0, 200, 2000), rng.normal(size=(2, 2000))
+    data = pl.DataFrame({"y": x + np.sin(g) + noise, "x": x, "g": g, "region": g // 4})
+    assert polyak.fit(data, formula="y ~ x + re(g)", cluster="region").stderr[0] > 0
+    assert len(scans) == 1

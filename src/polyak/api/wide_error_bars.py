@@ -69,8 +69,11 @@ def eliminated_error_bars(
 
 
 def is_clustered(task: Task, category: int) -> bool:
-    """Whether each level of a wide category lies within one cluster."""
-    return any(is_nested(task.problem.design, category, labels) for labels in _ways(task))
+    """Whether each level of a wide category lies within one cluster. The rows are scanned only the first time."""
+    design = task.problem.design
+    if (start := design.wide[category].start) not in design.nested:
+        design.nested[start] = any(is_nested(design, category, labels) for labels in _ways(task))
+    return design.nested[start]
 
 
 def _ways(task: Task) -> list[np.ndarray]:

@@ -71,6 +71,7 @@ class Design:
 
     crossings: Sequence[Crossing] = ()  # like `categories`, what is known of how the columns depend on each other
     vocabularies: Sequence[range] = ()  # runs of columns that share one unit
+    nested: dict[int, bool]  # by a category's first column: whether its levels lie within clusters, once scanned
     _targets: Targets | None
     _counts: np.ndarray | None
     _grams: dict[tuple[Centring, bool], np.ndarray]
@@ -230,7 +231,7 @@ class Design:
 
     def _hold(self, source: Source) -> None:
         self.source, self.size, self.width, self.stored = source, source.size, source.width, source.stored
-        self._targets, self._counts, self._grams = None, None, {}
+        self.nested, self._targets, self._counts, self._grams = {}, None, None, {}
         self._kept = source if source.resident else None
 
     def _in_new_columns(self) -> "Design":
