@@ -13,10 +13,11 @@ from polyak.io.block import Block
 from polyak.io.source import MemorySource
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
+from polyak.solvers.driver import drive
 from polyak.solvers.goal import Goal
 from polyak.solvers.monitor import Monitor
 from polyak.solvers.wide.laplacian import LaplacianFactor
-from polyak.solvers.wide.newton import eliminate
+from polyak.solvers.wide.newton import Elimination, first_system
 from polyak.solvers.wide.system import WideSystem
 
 
@@ -63,7 +64,7 @@ def test_a_long_chain_of_groups_takes_few_passes_and_its_gap_is_honest(ridge):
     firm = np.minimum(worker // 2 + rng.integers(3, size=2400), 299)
     problem, rows = wide_problem(np.c_[worker, firm, rng.integers(4, size=2400)], [ridge] * 3, Squared())
     monitor = Monitor(Goal(1e-9), reads=problem.design.reads)
-    solution = eliminate(problem, monitor, None)
+    solution = drive(Elimination(first_system(problem, monitor, None), monitor))
     assert solution.converged
     assert monitor.passes < 50  # conjugate gradients alone take some 600
     point, hessian = problem.evaluate(solution.theta), hessian_of(problem, rows)

@@ -68,7 +68,7 @@ def despite_outliers(
             verified, window = solution, _tighter_window(problem, start, held, monitor.goal.allowance(held))
             if window is None:
                 return solution
-        if monitor.remaining < 3:
+        if monitor.remaining < _FEWEST_PASSES:
             return replace(solution, converged=False, reason="the passes ran out")
     return verified or solver(problem, monitor, start)
 

@@ -6,19 +6,15 @@ from functools import partial
 import numpy as np
 
 from polyak.objective.problem import Problem
-from polyak.solvers.driver import Iterate, Solver, drive
+from polyak.solvers.driver import Iterate, Solver
 from polyak.solvers.line_search import Trial, search
-from polyak.solvers.monitor import Monitor, Solution
+from polyak.solvers.monitor import Monitor
 from polyak.solvers.wide.levels import ROUNDING
 from polyak.solvers.wide.system import FINE, WideSystem
 
 _ROUGH = 1e-3  # the share of a step's gain that its solve may miss, where the model is not exact anyway
 _OF_ALLOWANCE = 0.2  # for an exact model, the share of the allowance, as the narrow columns add to the error
 _MOST_STEPS, _TRIALS = 100, 25
-
-
-def eliminate(problem: Problem, monitor: Monitor, start: np.ndarray | None) -> Solution:
-    return drive(Elimination(first_system(problem, monitor, start), monitor))
 
 
 def first_system(problem: Problem, monitor: Monitor, start: np.ndarray | None) -> WideSystem:
