@@ -161,3 +161,16 @@ def test_the_rows_are_scanned_once_to_see_if_a_term_lies_within_the_clusters(mon
     data = pl.DataFrame({"y": x + np.sin(g) + noise, "x": x, "g": g, "region": g // 4})
     assert polyak.fit(data, formula="y ~ x + re(g)", cluster="region").stderr[0] > 0
     assert len(scans) == 1
+
+
+@pytest.mark.parametrize(("off", "on"), [(0, 1e-5), (0, 2), (1, 2)])
+def test_the_prior_on_a_separated_flag_ignores_how_it_is_coded(off, on):
+    rng, flag = np.random.default_rng(0), np.arange(4000) < 8
+    g = rng.integers(0, 500, 4000)
+    data = pl.DataFrame({"y": (np.sin(g) > rng.logistic(size=4000)) & ~flag, "g": g})
+    plain, coded = (
+        polyak.fit(data.with_columns(flag=values), formula="y ~ flag + re(g)")
+        for values in (1.0 * flag, np.where(flag, float(on), off))
+    )
+    assert -4 < plain.coef[0] < -2
+    assert coded.coef[0] * (on - off) == pytest.approx(plain.coef[0], rel=1e-3)

@@ -90,6 +90,15 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, observatio
     return Separation(theta, solution.objective + rise, null, held)
 
 
+def prior_scale(problem: Problem, gram: np.ndarray) -> np.ndarray:
+    """Return 1 over the prior's deviation for each parameter, or 0 for the intercept and for any that is penalised."""
+    design, variances = problem.design, gram.diagonal()[1:] - gram[0, 1:] ** 2
+    deviations = design.reduce(partial(_deviations, frozen(gram[0, 1:] + design.centring.centre))) / design.weight
+    # This unit is the step of any column with two values, and 2.5 standard deviations of a normal one.
+    units = np.divide(2 * variances, deviations, out=np.zeros(design.width), where=deviations > 0)
+    return np.r_[0, units] * unrestrained(problem) / PRIOR_DEVIATION
+
+
 @dataclass(frozen=True)
 class _Prior:
     """Independent normals on the scaled coefficients of every level and class, the references included.
@@ -103,12 +112,7 @@ class _Prior:
 
     @classmethod
     def of(cls, problem: Problem, gram: np.ndarray) -> "_Prior":
-        design, exempt = problem.design, unrestrained(problem)
-        variances = gram.diagonal()[1:] - gram[0, 1:] ** 2
-        deviations = design.reduce(partial(_deviations, frozen(gram[0, 1:] + design.centring.centre))) / design.weight
-        # This unit is the step of any column with two values, and 2.5 standard deviations of a normal one.
-        units = np.divide(2 * variances, deviations, out=np.zeros(design.width), where=deviations > 0)
-        scale = np.r_[0, units] * exempt / PRIOR_DEVIATION
+        exempt, scale = unrestrained(problem), prior_scale(problem, gram)
         held = np.flatnonzero(~problem.movable & (scale > 0))
         changes = residual_vectors(gram, np.flatnonzero(problem.movable & exempt), held) * scale
         return cls(scale, gram[0], np.linalg.qr(changes.T)[0])

@@ -15,10 +15,9 @@ from polyak.api.identify import identified_model, null_spaces
 from polyak.api.likelihood import record_likelihood
 from polyak.api.penalties import ridged_words
 from polyak.api.priors import describe_priors, with_best_strengths
-from polyak.api.rank import Rank, find_rank, unrestrained
+from polyak.api.rank import Rank, design_gram, find_rank
 from polyak.api.request import is_explicit
-from polyak.api.sample import Spread
-from polyak.api.separation import PRIOR_DEVIATION, find_separation, separable_below
+from polyak.api.separation import find_separation, prior_scale, separable_below
 from polyak.api.shrink.error_bars import add_error_bars
 from polyak.api.solving import set_precision, with_huber_scale
 from polyak.api.start import starting_point
@@ -119,13 +118,12 @@ def _fit_narrow(task: Task, problem: Problem, monitor: Monitor) -> _Narrow:
 
 
 def _weak_prior(task: Task, problem: Problem, separated: np.ndarray, mean_loss: float) -> np.ndarray:
-    """Return a ridge for each parameter. It is on the step of a column of zeros and ones, or else on a deviation."""
+    """Return a ridge for each parameter. It is zero for those that are not separated."""
     if not separated[1:].any():
         return np.zeros(len(separated))
-    spread, loss = Spread.of(problem.design), problem.loss
-    units = np.where(np.isclose(spread.variances, spread.means - spread.means**2), 1, spread.units(problem.design))
+    scale, loss = prior_scale(problem, design_gram(problem.design)), problem.loss
     dispersion = 1.0 if loss.unit_dispersion or loss.classifies else loss.dispersion(mean_loss)
-    return np.r_[0, units] * (separated & unrestrained(problem)) * dispersion / (PRIOR_DEVIATION**2 * task.observations)
+    return scale**2 * separated * dispersion / task.observations
 
 
 def _start(task: Task, problem: Problem, narrow: _Narrow) -> np.ndarray:
