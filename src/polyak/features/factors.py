@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from msgspec import Meta
 
-from polyak.features.columns import Cells, Schema
+from polyak.features.columns import Cells, Column, Schema
 from polyak.features.dataset import FEW_LEVELS, are_many
 from polyak.features.hashing import MOST_HASH_BITS, bucket, buckets, hash_text
 from polyak.features.levels import GAP, JOINT, are_one_word, joined, moment, separated, tidy
@@ -19,12 +19,14 @@ from polyak.features.terms import UNSEEN, Factor, Keys, Term
 
 # A code such as sku-17 has only one spelling, and there may be a million of them.
 _is_code = re.compile(r"[A-Za-z_:/#+-]*+[0-9][\w:/#+-]*+", re.ASCII).fullmatch
+_is_whole = re.compile(r"([0-9]+)(?:\.0+)?").fullmatch
 
 
 class OneHot(Factor):
     """A category."""
 
     column: str
+    digits: int = 0  # to which zeros pad every whole number among its levels, if a fit has shown one such width
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -38,8 +40,7 @@ class OneHot(Factor):
         if not known:
             return column.levels(keys)
         odd = {k: key for k, key in enumerate(keys.to_list()) if key == GAP or (key not in known and key is not None)}
-        levels = map(column.level, odd.values())
-        spelt = list(levels if column.declared else map(self.respell, levels))
+        spelt = [self._level_of(key, column) for key in odd.values()]
         return keys.fill_null(GAP).clone().scatter(list(odd), spelt) if odd else keys.fill_null(GAP)
 
     def locate(self, keys: pl.Series, schema: Schema) -> np.ndarray:
@@ -55,7 +56,7 @@ class OneHot(Factor):
         key, column = cells[self.column], schema[self.column]
         if key is None or (key and key in self.places):
             return key or GAP
-        return column.level(key) if column.declared else self.respell(column.level(key))
+        return self._level_of(key, column)
 
     def respell(self, level: str) -> str:
         """Match a tidy level to the one known level that differs from it only by an accident of typing."""
@@ -75,6 +76,14 @@ class OneHot(Factor):
         elif level not in self.places and not _is_code(level):
             self._alike[level.lower()].append((level, level))
         return super().grow(level, schema)
+
+    def _level_of(self, key: str, column: Column) -> str:
+        """A whole number gains and loses zeros with its type, so it is padded as the known levels are."""
+        level = column.level(key)
+        if self.digits and level not in self.places and (whole := _is_whole(level)):
+            padded = whole[1].lstrip("0").zfill(self.digits)
+            level = next(filter(self.places.__contains__, (padded, f"{padded}.0")), level)
+        return level if column.declared else self.respell(level)
 
     @cached_property
     def _moments(self) -> dict[str, str]:
@@ -160,6 +169,15 @@ def many_levelled(terms: Iterable[Term], observations: float) -> list[Factor]:
     """List the categories to shrink by default. Once one has many levels, that is each one with more than a few."""
     large = [term for term in terms if isinstance(term, Factor) and term.width > FEW_LEVELS]
     return large if any(are_many(term.width, observations) for term in large) else []
+
+
+def padded_width(levels: list[str]) -> int:
+    """Return the width to which all the whole numbers are padded: 1 if none is, and 0 if zeros may tell them apart."""
+    wholes = pl.Series(levels, dtype=pl.String).str.strip_suffix(".0")
+    if not len(wholes := wholes.filter(wholes.str.contains("^[0-9]+$"))):
+        return 0
+    width = int(wholes.str.len_bytes().to_numpy().min()) if wholes.str.contains("^0.").any() else 1
+    return width * (wholes.str.strip_chars_start("0").str.zfill(width) == wholes).all()
 
 
 def crossed(factors: list[OneHot]) -> OneHot | Pair:

@@ -16,7 +16,7 @@ from polyak.errors import InputError
 from polyak.features.clues import Sign
 from polyak.features.columns import Column, Schema
 from polyak.features.encoding import TableEncoding, storage_order
-from polyak.features.factors import Hashed, OneHot, crossed, many_levelled
+from polyak.features.factors import Hashed, OneHot, crossed, many_levelled, padded_width
 from polyak.features.feature_tallies import FeatureTallies
 from polyak.features.formula.algebra import Cross
 from polyak.features.formula.categories import Groups
@@ -156,7 +156,7 @@ def _main_term(
         if reference not in levels:
             raise InputError(f"{variable.label} names a level that no row has; there are {listing(levels, 20)}")
         levels = sorted(levels, key=reference.__ne__)
-    return OneHot(column.name, levels=levels)
+    return OneHot(column.name, 1 if are_numbers else padded_width(levels), levels=levels)
 
 
 def _lowered(

@@ -81,9 +81,9 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
     exact = as_text(identifier(column.name))
     trimmed = f"TRIM({exact})"
     whole = case([(f"{trimmed} LIKE '%.%0'", f"RTRIM(RTRIM({trimmed}, '0'), '.')")], trimmed)  # 7.0 is 7
-    keys = exact, trimmed, f"LOWER({trimmed})", whole, dates.instant(trimmed)
+    keys = exact, trimmed, f"LOWER({trimmed})", whole, f"LTRIM(NULLIF({whole}, ''), '0')", dates.instant(trimmed)
     groups: dict[str, dict[str, str]] = {key: {} for key in keys}
-    as_written, as_trimmed, in_any_case, as_whole, as_instant = groups.values()
+    as_written, as_trimmed, in_any_case, as_whole, unpadded, as_instant = groups.values()
     for level, result in results.items():
         if (plain := tidy(level)) != level:
             as_written[level] = result
@@ -100,7 +100,9 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
             as_trimmed[_AS_DIGITS[level]] = result
         if (time := moment(plain)) and spell(time) == level:
             as_instant[dates.instant_of(time)] = result
-        if re.fullmatch("-?[0-9]+", plain):
+        if re.fullmatch("[0-9]+", plain) and spell(f"0{plain}") == spell(plain.lstrip("0") or "0") == level:
+            unpadded[plain.lstrip("0")] = result
+        elif re.fullmatch("-?[0-9]+", plain):
             as_whole[plain] = result
         elif plain.lower() != plain.upper() and spell(plain.lower()) == spell(plain.upper()) == level:
             in_any_case |= {key.translate(_ASCII_LOWER): result for own in cases for key in _spellings(own)}
