@@ -312,3 +312,27 @@ def test_an_error_points_at_the_faulty_term(formula):
 def test_what_cannot_go_with_a_formula_is_refused(call, message):
     with pytest.raises(polyak.InputError, match=message):
         call()
+
+
+def test_ids_too_long_for_a_float_are_not_merged_by_their_use_as_a_number():
+    rng = np.random.default_rng(0)
+    data = pl.DataFrame({"g": 2**60 + np.arange(200) % 5, "x": rng.normal(size=200), "y": rng.normal(size=200)})
+    for formula in ("y ~ I(x * (g > 0)) + C(g)", "y ~ I(x * (g > 0)) | g"):
+        with pytest.raises(polyak.InputError, match="a column of its own"):
+            polyak.fit(data, formula=formula)
+    assert len(polyak.fit(data.with_columns(h="g"), formula="y ~ I(x * (g > 0)) + C(h)").names) == 5
+
+
+@pytest.mark.parametrize("last", ["2024-01-03", "2024-01-03T14:30", "2024-01-03T14:30:05.123457"])
+def test_a_date_that_is_also_used_as_a_number_has_dates_for_levels(last):
+    rng, days = np.random.default_rng(0), ["1969-12-30T06:00", "2024-01-02", last]
+    data = pl.DataFrame(
+        {"day": np.array([*days, "NaT"] * 50, "M8[us]"), "x": rng.normal(size=200), "y": rng.normal(size=200)}
+    )
+    absorbed = polyak.fit(data.drop_nulls(), formula="y ~ x:weekday(day) | day")
+    assert absorbed.effects("day").to_series().to_list() == days
+    model = polyak.fit(data, formula="y ~ x:weekday(day) + C(day, ref='2024-01-02')")
+    np.testing.assert_allclose([model.predict_one(row) for row in data.iter_rows(named=True)], model.predict(data))
+    database = pytest.importorskip("duckdb").connect()
+    found = database.register("rows", data.to_arrow()).sql(f"SELECT {model.to_sql()} FROM rows").fetchall()
+    np.testing.assert_allclose(np.ravel(found), model.predict(data))

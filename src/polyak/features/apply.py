@@ -16,6 +16,7 @@ from polyak.errors import InputError, UnseenLevelWarning, UnusualValueWarning
 from polyak.features.clues import count_kinds
 from polyak.features.columns import Column, Schema, Values, is_text, key_of, refuse_infinite
 from polyak.features.dataset import Roles
+from polyak.features.dates import MICROSECONDS_A_DAY
 from polyak.features.encoding import TableEncoding
 from polyak.features.formula.variables import Variable, derive
 from polyak.features.levels import JOINT, factorise
@@ -38,7 +39,6 @@ from polyak.io.reading import answering
 
 Encoded = Iterator[tuple[Block, np.ndarray | None]]
 
-_MICROSECONDS_A_DAY = 86_400e6
 SURPRISES = {
     "unseen": ("levels not seen in the fit have no effect", UnseenLevelWarning),
     "gaps": ("gaps in columns that had none in the fit are filled with the mean", UnusualValueWarning),
@@ -123,7 +123,7 @@ def record_columns(encoding: TableEncoding, rows: Sequence[Any]) -> dict[Any, An
             else:
                 numbers = np.array(list(map(column.number, values)))
                 table[name] = (
-                    np.rint(numbers * _MICROSECONDS_A_DAY).astype("M8[us]") if column.kind == "date" else numbers
+                    np.rint(numbers * MICROSECONDS_A_DAY).astype("M8[us]") if column.kind == "date" else numbers
                 )
     others = dict.fromkeys(key for row in rows for key in row if str(key) not in table)
     return table | {key: [row.get(key) for row in rows] for key in others}

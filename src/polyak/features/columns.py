@@ -29,6 +29,7 @@ BLANKS = frozenset([*GAP_WORDS, "none", "nil", "missing", "-", "--", "–", "—
 GAPS_BUT_NA = tuple(sorted({"NaN", *GAP_WORDS, *map(str.upper, GAP_WORDS)} - {"NA"}))
 _FEW_KEYS = 100  # which are all spelt in less time than Polars takes to compile the pattern below
 _MAYBE_ODD = f"{MAYBE_UNTIDY}|(?i:^({'|'.join(map(re.escape, GAP_WORDS))})$)"
+EXACT_INTEGERS = 2.0**53  # from here on, a float has lost digits of the code that it was made from
 TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
 CONVENTIONS = {"number": "decimal", "date": "day_first"}  # the part of a `Column` that values may leave in doubt
 DOUBTS = {

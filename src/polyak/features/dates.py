@@ -25,6 +25,8 @@ _SHORT_YEAR = (
 )
 _CLOCK = r"^ *(?:(-?[0-9]+) days?,? \+?)?([0-9]+):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))? *$"
 _USUAL_FIRST_YEAR = 1970  # of the hundred years in which most software puts a year of two digits
+MILLISECONDS_A_DAY = 86_400_000  # days in a float64 keep no finer time exactly
+MICROSECONDS_A_DAY = 1000 * MILLISECONDS_A_DAY
 EPOCH = datetime.datetime(1970, 1, 1)
 MONTHS = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"]
 # How Python's `strptime` writes the directives that only Polars knows.
@@ -157,7 +159,7 @@ def hundred_years(short: Collection[int]) -> int:
 def days_since_1970(dates: pl.Series) -> pl.Series:
     if dates.dtype == pl.Date:
         return dates.to_physical().cast(pl.Float64)
-    days, microseconds = dates.dt.epoch("us") // 86_400_000_000, dates.dt.epoch("us") % 86_400_000_000
+    days, microseconds = dates.dt.epoch("us") // MICROSECONDS_A_DAY, dates.dt.epoch("us") % MICROSECONDS_A_DAY
     return days + microseconds / 1e6 / 86_400  # rounded as `parse_dates` rounds, so files and frames agree
 
 

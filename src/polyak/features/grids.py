@@ -13,6 +13,7 @@ from polyak.engine.rows import Rows
 from polyak.errors import InputError
 from polyak.features.columns import Column
 from polyak.features.dataset import Roles, TermSpan
+from polyak.features.dates import MILLISECONDS_A_DAY
 from polyak.features.encoding import TableEncoding
 from polyak.features.factors import OneHot, Pair
 from polyak.features.kernels.coordinates import as_matrix
@@ -23,7 +24,6 @@ from polyak.features.terms import Factor, GapFlag
 _POINTS = 101, 31, 9  # along each number, if there are one, two, or more
 _REFINEMENTS = 4  # each narrows the finest step up to fifty times, which resolves any tail
 _MOST_POINTS = 1_000_000
-_MILLISECONDS_A_DAY = 86_400_000
 
 
 class TermGrid:
@@ -142,5 +142,5 @@ def _stacked(parts: Sequence[Rows]) -> scipy.sparse.csr_array:
 
 def _typed(values: pl.Series, kind: str) -> pl.Series:
     if kind == "date":
-        return (values * _MILLISECONDS_A_DAY).round().cast(pl.Int64).cast(pl.Datetime("ms"))
+        return (values * MILLISECONDS_A_DAY).round().cast(pl.Int64).cast(pl.Datetime("ms"))
     return values.cast(pl.Boolean) if kind == "boolean" else values

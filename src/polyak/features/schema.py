@@ -17,7 +17,17 @@ from msgspec import structs
 
 from polyak.errors import InputError
 from polyak.features.clues import MARKS, ORDERS, SAMPLE, Clues, Sign, count_kinds
-from polyak.features.columns import GAPS_BUT_NA, Column, Kind, Schema, Values, is_text, keys_of, typed_kind
+from polyak.features.columns import (
+    EXACT_INTEGERS,
+    GAPS_BUT_NA,
+    Column,
+    Kind,
+    Schema,
+    Values,
+    is_text,
+    keys_of,
+    typed_kind,
+)
 from polyak.features.dataset import ReadAgain, Roles
 from polyak.features.dates import hundred_years
 from polyak.features.levels import GAP, as_text
@@ -28,7 +38,6 @@ is_named_id = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$|^ID[a-z]").sear
 _is_digits = re.compile(r"(%\w){2,}").fullmatch  # a date format with nothing between its fields
 _is_named_postcode = re.compile(r"(?i:(^|[\W_])(zip|zip.?code|post(al)?.?code)$)").search
 _OF_ONE_READING = (Sign.PARSED, Sign.UNREAD, Sign.NA_AS_GAP)  # these tell how rows were read, and not what they hold
-_EXACT_INTEGERS = 2.0**53  # beyond this, a float has lost digits of the code that it was parsed from
 
 
 class SchemaReader:
@@ -192,7 +201,7 @@ class SchemaReader:
         """Say whether parsing may have lost something: the last digits of a code, or that 150.000 has no fraction."""
         clues, known = self.clues[values.name], self.known.get(values.name)
         if clues.kind == "category":
-            return not (keys_of(values).dtype.is_integer() and (values.abs() < _EXACT_INTEGERS).all())
+            return not (keys_of(values).dtype.is_integer() and (values.abs() < EXACT_INTEGERS).all())
         if mark := (known and known.decimal) or self.roles.decimal:
             return mark == ","
         may_be_comma = Sign.COMMA in shown or (Sign.DOUBTFUL_COMMA in shown and Sign.POINT not in shown)

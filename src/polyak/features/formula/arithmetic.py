@@ -30,7 +30,6 @@ def _test(of_arrays: Callable[..., Any], of_floats: Callable[..., Any], sql: str
 
 
 CALENDAR = ("hour", "weekday", "month", "year")
-MILLISECONDS_A_DAY = 86_400_000  # days in a float64 keep no finer time exactly
 _REMAINDER = "(MOD({0}, {1}) + CASE WHEN MOD({0}, {1}) * {1} < 0 THEN {1} ELSE 0 END)"  # with the sign of the divisor
 OF_NUMBERS = {
     "I": Arithmetic(np.asarray, float, "{0}"),

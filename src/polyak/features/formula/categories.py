@@ -13,8 +13,8 @@ import polars as pl
 from msgspec import structs
 
 from polyak.errors import InputError
-from polyak.features.columns import Column, Schema, Values, key_of, keys_of, refuse_infinite
-from polyak.features.dates import MONTHS
+from polyak.features.columns import EXACT_INTEGERS, Column, Schema, Values, key_of, keys_of, refuse_infinite
+from polyak.features.dates import MICROSECONDS_A_DAY, MONTHS
 from polyak.features.formula.expressions import Expression
 from polyak.features.formula.variables import Derived, Deriver, TermFunction, Variable, WrongKind
 from polyak.io.batch import Batch
@@ -25,6 +25,7 @@ _PARTS = {  # the number of the first level, and all of them in order
     "month": (1, MONTHS),
     "year": (0, []),
 }
+_TOO_LONG = "which as a number has lost the digits that tell levels apart: give the category a column of its own"
 
 
 class AsCategory(Derived):
@@ -37,14 +38,26 @@ class AsCategory(Derived):
         column, values = schema[self.arguments[0].name], series[self.arguments[0].name]
         if column.kind == "category":
             return structs.replace(column, name=self.name), values
+        if column.kind == "date":
+            return _listed(self), _written_dates(values.to_numpy())
         keys = keys_of(values)
-        return _listed(self), keys.cast(pl.Boolean) if column.kind == "boolean" else keys
+        if column.kind == "boolean":
+            return _listed(self), keys.cast(pl.Boolean)
+        batch.refuse(np.abs(values.to_numpy()) >= EXACT_INTEGERS, values, _TOO_LONG)
+        return _listed(self), keys
 
     def deriver(self, schema: Schema) -> tuple[Column, Deriver]:
         if (column := schema[name := self.arguments[0].name]).kind == "category":
             return structs.replace(column, name=self.name), itemgetter(name)
-        cast = bool if column.kind == "boolean" else float
-        return _listed(self), lambda cells: None if isnan(x := cells[name]) else key_of(cast(x), name)
+
+        def key(x: float) -> str | None:
+            if column.kind == "date":
+                return _written_dates(np.array([x])).item()
+            if abs(x) >= EXACT_INTEGERS:
+                raise InputError(f"column {name!r} has {x}, {_TOO_LONG}")
+            return key_of(bool(x) if column.kind == "boolean" else x, name)
+
+        return _listed(self), lambda cells: None if isnan(x := cells[name]) else key(x)
 
 
 def as_category(variable: Variable) -> AsCategory:
@@ -126,6 +139,14 @@ class DatePart(Expression):
 
     def level(self, number: int) -> str:
         return self.levels[number - self.first] if self.levels else str(number)
+
+
+def _written_dates(days: np.ndarray) -> pl.Series:
+    """Write days since 1970 in ISO's notation, with no more of the time than each has."""
+    distinct, places = np.unique(days, return_inverse=True)
+    fractions, whole = np.modf(distinct)  # apart, as their sum in microseconds could be off by one
+    times = whole.astype("M8[D]") + np.rint(fractions * MICROSECONDS_A_DAY).astype("m8[us]")
+    return pl.Series(np.datetime_as_string(times, "auto")).replace("NaT", None).gather(places)
 
 
 def _listed(variable: Variable) -> Column:

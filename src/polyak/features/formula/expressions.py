@@ -13,10 +13,9 @@ import polars as pl
 
 from polyak.errors import InputError
 from polyak.features.columns import GAP_WORDS, Cells, Column, Schema, Values, refuse_infinite
-from polyak.features.dates import EPOCH
+from polyak.features.dates import EPOCH, MILLISECONDS_A_DAY
 from polyak.features.formula.arithmetic import (
     CALENDAR,
-    MILLISECONDS_A_DAY,
     OF_NUMBERS,
     OF_PAIRS,
     OPERATORS,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 
 from polyak.features.columns import BLANKS, GAP_WORDS, TRUTH, Column, Schema, sentinels
+from polyak.features.dates import parse_date
 from polyak.features.formula.arithmetic import Arithmetic, Walk, is_same_level
 from polyak.features.formula.categories import AsCategory, Bins, DatePart
 from polyak.features.formula.expressions import Expression
@@ -73,6 +74,8 @@ def choice(variable: Variable, schema: Schema, results: Mapping[str, str], spell
 def _number_behind(level: str, variable: Variable) -> float:
     if isinstance(variable, DatePart) and variable.levels:
         return variable.first + variable.levels.index(level)
+    if (days := parse_date(level, False, None, None)) is not None:
+        return days
     return TRUTH[level] if level in TRUTH else float(level)
 
 

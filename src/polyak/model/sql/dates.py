@@ -7,7 +7,7 @@ import re
 from datetime import datetime
 
 from polyak.features.columns import Column
-from polyak.features.formula.arithmetic import MILLISECONDS_A_DAY
+from polyak.features.dates import MILLISECONDS_A_DAY
 from polyak.model.sql.syntax import all_of, any_of, as_text, case, number, real, text
 
 _MARCH_OF_YEAR_0 = 719_468  # days before 1970. A year that starts in March has its leap day last.
