@@ -76,3 +76,13 @@ def test_a_file_with_impossible_columns_is_refused(damage, tmp_path):
     write_state(file, state)
     with pytest.raises(polyak.InputError, match="out of order or out of range"):
         polyak.load(file)
+
+
+@pytest.mark.parametrize("width", [100, 150_000])
+def test_a_row_with_a_column_that_the_fit_never_saw_gets_no_interval(width, tmp_path):
+    rng = np.random.default_rng(0)
+    rows = "".join(f"{rng.normal()} 1:{rng.normal()} {width}:{rng.normal()}\n" for _ in range(200))
+    (tmp_path / "fit.svm").write_text(rows)
+    (tmp_path / "new.svm").write_text(f"0 1:1\n0 1:1 7:1\n0 1:1 7:0 {width + 1}:0\n0\n0 {width + 1}:1\n")
+    bounds = polyak.fit(tmp_path / "fit.svm", l2=0).predict_interval(tmp_path / "new.svm")
+    assert np.isnan(bounds).T.tolist() == [[False, True, False, False, True]] * 2

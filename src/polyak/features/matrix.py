@@ -139,10 +139,10 @@ def encode_matrices(
             first_index = _shown_base(rows, batch.origin, encoding.width) if first_index is None else first_index
             if rows.columns.min(initial=1) < first_index:
                 raise InputError(f"{batch.origin} has the index 0, but the indices of earlier rows started at 1")
-            rows = _cropped(rows, first_index, encoding.width)
+            block = _cropped(block, rows, first_index, encoding.width)
         elif rows.shape[1] != encoding.width:
             raise InputError(f"a batch has {rows.shape[1]} columns, but the model was fitted on {encoding.width}")
-        yield block._replace(rows=rows), target
+        yield block, target
 
 
 def attached(batches: Iterable[MatrixBatch], roles: Roles) -> Iterator[tuple[MatrixBatch, Block, np.ndarray | None]]:
@@ -179,9 +179,11 @@ def _shown_base(rows: Sparse, origin: str, width: int) -> int:
     return int(rows.columns.all())
 
 
-def _cropped(rows: Sparse, first_index: int, width: int) -> Sparse:
+def _cropped(block: Block, rows: Sparse, first_index: int, width: int) -> Block:
     """Turn indices into columns. Those beyond the model's width were never fitted, so they contribute nothing."""
     columns = rows.columns - np.uint32(first_index)
     known = columns < width
     starts = np.concatenate([[0], np.cumsum(known)])[rows.starts]
-    return Sparse(frozen(rows.values[known]), frozen(columns[known]), frozen(starts, np.uint64), width)
+    kept = Sparse(frozen(rows.values[known]), frozen(columns[known]), frozen(starts, np.uint64), width)
+    lost = np.flatnonzero(~known & (rows.values != 0)).astype(np.uint64)
+    return block._replace(rows=kept, cropped=np.searchsorted(rows.starts, lost, "right") - 1)

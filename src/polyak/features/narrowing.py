@@ -63,9 +63,12 @@ class NarrowedEncoding(Encoding):
         """Keep the entries that lie in these columns, and number those from 0."""
         rows, starts = block.rows, np.zeros(block.size + 1, uint64)
         values, places = np.empty(rows.stored + 1), np.empty(rows.stored + 1, np.uint32)
-        _look_up(rows, frozen(self.columns), self._table, values, places, starts)
+        is_cropped = np.zeros(block.size, bool)
+        is_cropped[block.cropped] = True
+        _look_up(rows, frozen(self.columns), self._table, values, places, starts, is_cropped)
         kept = slice(starts[-1])
-        return block._replace(rows=Sparse(frozen(values[kept]), frozen(places[kept]), frozen(starts), self.width))
+        rows = Sparse(frozen(values[kept]), frozen(places[kept]), frozen(starts), self.width)
+        return block._replace(rows=rows, cropped=np.flatnonzero(is_cropped))
 
     @cached_property
     def _table(self) -> np.ndarray:
@@ -123,7 +126,13 @@ def _fill_table(columns: np.ndarray, table: np.ndarray) -> None:
 
 @kernel
 def _look_up(
-    rows: Rows, columns: np.ndarray, table: np.ndarray, values: np.ndarray, places: np.ndarray, starts: np.ndarray
+    rows: Rows,
+    columns: np.ndarray,
+    table: np.ndarray,
+    values: np.ndarray,
+    places: np.ndarray,
+    starts: np.ndarray,
+    is_cropped: np.ndarray,
 ) -> None:
     filled = uint64(0)
     for i in range(len(starts) - 1):
@@ -131,5 +140,7 @@ def _look_up(
         for k in range(start, stop):
             j, values[filled] = entry(rows, i, k)
             places[filled] = table[_slot(columns, table, j)]
+            if places[filled] == _VACANT and values[filled] != 0:
+                is_cropped[i] = True
             filled += uint64(places[filled] != _VACANT)
         starts[i + 1] = filled

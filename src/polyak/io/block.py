@@ -19,6 +19,8 @@ class Block(NamedTuple):
     weights: np.ndarray = ABSENT
     offsets: np.ndarray = ABSENT
     first: int = 0  # where the block starts in its source, which gives each row an identity
+    # In new data, the rows that have lost an entry in a column that the fit never saw. Parts of a block do not keep it.
+    cropped: np.ndarray = frozen(np.empty(0, np.intp))
 
     @property
     def size(self) -> int:

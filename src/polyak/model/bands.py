@@ -35,7 +35,9 @@ class Bands:
         width = rows.stored // max(block.size, 1) + self.bars.null.shape[1] if by_pairs else self.model.theta.size
         length = max(1, _PIECE_VALUES // (outputs * (1 + width)))
         pieces = ((block.between(a, a + length), margins[a : a + length]) for a in range(0, max(block.size, 1), length))
-        return np.concatenate([self._piece(*piece, by_pairs) for piece in pieces])
+        bounds = np.concatenate([self._piece(*piece, by_pairs) for piece in pieces])
+        bounds[block.cropped] = np.nan
+        return bounds
 
     def _piece(self, block: Block, z: np.ndarray, by_pairs: bool) -> np.ndarray:
         loss, bars = self.model.loss, self.bars
