@@ -166,3 +166,14 @@ def test_a_stream_that_tests_for_na_finds_it_in_a_file(tmp_path):
     frame.write_csv(path := tmp_path / "rows.csv")
     model = polyak.Online("squared", formula="y ~ I(c == 'NA')").update(frame).model
     assert model.predict(path) == pytest.approx(model.predict(frame))
+
+
+@pytest.mark.parametrize(
+    "options", [{"formula": "y ~ g"}, {"formula": "y ~ I(g == 'a')"}, {"formula": "y ~ g", "hash_bits": 8}]
+)
+@pytest.mark.parametrize("meaning", ["NA", None])
+def test_na_in_a_text_file_is_a_value_only_if_it_was_one_in_the_frame_of_the_fit(options, meaning, tmp_path):
+    frame = pl.DataFrame({"g": ["a", "b", meaning] * 20, "y": [0.0, 1.0, 5.0] * 20 + np.sin(np.arange(60))})
+    model = polyak.fit(frame, **options)
+    frame.write_csv(tmp_path / "new.csv", null_value="NA")
+    np.testing.assert_allclose(model.predict(tmp_path / "new.csv"), model.predict(frame))

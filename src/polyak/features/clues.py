@@ -36,7 +36,7 @@ class Sign(IntEnum):
     CLOCK = auto()  # some had the type of a time of day or a duration
     NA = auto()  # some were "NA" in a text file
     NA_AS_GAP = auto()  # and were read before anything showed them to be a place
-    LIKE_GAP = auto()  # a formula tests it, and some typed values were words that a text file has for gaps
+    LIKE_GAP = auto()  # it has no list of levels, and some typed values were words that a text file has for gaps
     PLACE = auto()  # some were in the company that shows "NA" to be North America or Namibia
     UNREAD = auto()  # a value is not of the kind as which it was read
     SPELT = auto()  # values were spelt as levels while they were read, to be hashed or to drop rows

@@ -28,8 +28,10 @@ BLANKS = frozenset([*GAP_WORDS, "none", "nil", "missing", "-", "--", "–", "—
 # The gaps of a column in which NA is a place.
 GAPS_BUT_NA = tuple(sorted({"NaN", *GAP_WORDS, *map(str.upper, GAP_WORDS)} - {"NA"}))
 _FEW_KEYS = 100  # which are all spelt in less time than Polars takes to compile the pattern below
-_MAYBE_ODD = f"{MAYBE_UNTIDY}|(?i:^({'|'.join(map(re.escape, GAP_WORDS))})$)"
+_GAP_WORD = f"(?i:{'|'.join(map(re.escape, filter(None, GAP_WORDS)))})"
+_MAYBE_ODD = f"{MAYBE_UNTIDY}|^{_GAP_WORD}?$"
 EXACT_INTEGERS = 2.0**53  # from here on, a float has lost digits of the code that it was made from
+TEXT_TYPES = (pl.String, pl.Categorical, pl.Enum)
 TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
 CONVENTIONS = {"number": "decimal", "date": "day_first"}  # the part of a `Column` that values may leave in doubt
 DOUBTS = {
@@ -116,7 +118,7 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         return levels.clone().scatter(odd, list(map(self.level, keys.gather(odd).to_list()))) if len(odd) else levels
 
     def for_all_sources(self) -> "Column":
-        """Keep "NA" a level in text files too, where there is no list of known levels to vouch for it."""
+        """Keep "NA" a value in text files too. This is for a column that `has_gap_word` and no list of its levels."""
         return structs.replace(self, na_values=()) if self.typed and self.na_values is None else self
 
     def _typed_numbers(self, values: pl.Series, batch: Batch) -> pl.Series:
@@ -188,8 +190,14 @@ def sentinels(na_values: tuple[str, ...]) -> list[float]:
     return [float(word) for word in na_values if re.fullmatch(r"(?i)[-+]?((\d+\.?\d*|\.\d+)(e[-+]?\d+)?|inf)", word)]
 
 
+def has_gap_word(values: pl.Series) -> bool:
+    """Say whether any of these is a word that a text file would have for a gap."""
+    text = values if values.dtype == pl.String else as_text(values.unique())
+    return bool(text.str.contains(rf"^\s*{_GAP_WORD}\s*$").any())
+
+
 def is_text(values: pl.Series) -> bool:
-    return isinstance(values.dtype, (pl.String, pl.Categorical, pl.Enum))
+    return isinstance(values.dtype, TEXT_TYPES)
 
 
 def typed_kind(values: pl.Series) -> Kind:

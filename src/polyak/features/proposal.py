@@ -53,10 +53,9 @@ def propose(tallies: FeatureTallies, schema: Schema, reader: SchemaReader, notes
 
     needed = {own.name: own for variable in variables.values() for own in variable.needs}
     read, shown = {name for own in needed.values() for name in own.columns}, {*map(id, terms)}
-    columns = (schema[name] for name in tallies.names if name in read)
     written = {name: f"C({own.label})" for name, own in needed.items() if name in reader.roles.categorical}
     return TableEncoding(
-        tuple(column.for_all_sources() if tallies.hash_bits else column for column in columns),
+        tuple(schema[name] for name in tallies.names if name in read),
         tuple(terms),
         derived=tuple(schema[name] for name, own in needed.items() if isinstance(own, Derived)),
         hidden=tuple(t for name, t in mains.items() if name in used and isinstance(t, Number) and id(t) not in shown),

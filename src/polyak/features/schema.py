@@ -20,11 +20,12 @@ from polyak.features.clues import MARKS, ORDERS, SAMPLE, Clues, Sign, count_kind
 from polyak.features.columns import (
     EXACT_INTEGERS,
     GAPS_BUT_NA,
+    TEXT_TYPES,
     Column,
     Kind,
     Schema,
     Values,
-    is_text,
+    has_gap_word,
     keys_of,
     typed_kind,
 )
@@ -104,6 +105,13 @@ class SchemaReader:
             if 2 * clues.rows["number"] > clues.rows.total():
                 clues.look("number", keys().filter(counts > 0), Batch(pl.DataFrame()), None)
 
+    def look_for_gap_words(self, unlisted: Values) -> None:
+        """A model's list of levels vouches for "NA" in a text file. For these columns, the schema will have to."""
+        for name, values in unlisted.items():
+            clues = self.clues.get(name)
+            if clues and clues.kind == "category" and clues.has(Sign.TYPED) and has_gap_word(values):
+                clues.note(Sign.LIKE_GAP)
+
     def merge(self, other: "SchemaReader") -> None:
         for name, clues in other.clues.items():
             self.clues[name].merge(clues)
@@ -125,7 +133,7 @@ class SchemaReader:
             clues.refuse_doubts(column)
         if self.roles.date_format and Sign.FORMATTED not in shown:
             raise InputError(f"no column has dates written as `date_format` says, {self.roles.date_format!r}")
-        return schema
+        return schema | {column.name: column.for_all_sources() for column, clues in seen if clues.has(Sign.LIKE_GAP)}
 
     def notes(self, schema: Schema) -> list[str]:
         statements = defaultdict(list)
@@ -139,7 +147,8 @@ class SchemaReader:
         return ReadAgain(f"{problem}: {remedy}", dict(self.clues))
 
     def _observe(self, values: pl.Series, batch: Batch) -> None:
-        known, is_written = self.known.get(values.name), is_text(values)
+        known, dtype = self.known.get(values.name), batch.dtype(values.name)
+        is_written = isinstance(dtype, TEXT_TYPES)
         if known and known.kind != "category" and not (is_written or _is_parsed(values, batch)):
             return  # typed numbers leave nothing to work out
         clues = self.clues[values.name]
@@ -147,7 +156,7 @@ class SchemaReader:
             clues.kind, clues.is_final = kind, True
         if not clues.is_final and is_named_code(values.name) and values.name != self.roles.target:
             clues.note(Sign.CODE)
-        if values.dtype in (pl.Time, pl.Duration):
+        if dtype in (pl.Time, pl.Duration):
             clues.note(Sign.CLOCK)
         if is_written:
             self._observe_text(values, clues, batch)
@@ -171,7 +180,7 @@ class SchemaReader:
         known = self.known.get(values.name)
         clues.note(Sign.TEXT, *[Sign.TYPED] * (not batch.untyped))
         if _is_declared(values, batch):
-            dtype = values.dtype
+            dtype = batch.dtype(values.name)
             clues.note(Sign.DECLARED)
             clues.declare(tuple(dtype.categories.to_list()) if isinstance(dtype, pl.Enum) else ())
             clues.kind = clues.kind or "category"
@@ -248,7 +257,7 @@ def is_named_code(name: str) -> bool:
 
 
 def _is_declared(values: pl.Series, batch: Batch) -> bool:
-    return isinstance(values.dtype, pl.Categorical | pl.Enum) and values.name not in batch.packed
+    return values.name not in batch.packed and isinstance(batch.dtype(values.name), pl.Categorical | pl.Enum)
 
 
 def _is_parsed(values: pl.Series, batch: Batch) -> bool:

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from msgspec import structs
 
 from polyak.engine.rows import Rows, frozen
 from polyak.errors import InputError
@@ -114,7 +113,7 @@ class Survey:
         series |= reader.read(batch, [name for name in self.features.names if name not in series], schema)
         with suppress(WrongKind):
             derive(self.features.needed, series, schema, batch)
-        self._note_words_like_gaps(series, schema)
+        reader.look_for_gap_words(self._unlisted(series))
         for clusters in self.clusters:
             clusters.add(batch, reader.na_values)
         weights = read_weights(roles, series, batch)
@@ -164,8 +163,9 @@ class Survey:
                 self.reader.count_levels(tally.term.column, tally.keys, tally.counts)
             elif isinstance(tally.term, Hashed):
                 self.reader.clues[tally.term.columns[0]].note(Sign.SPELT)
+        if self.labels.counts.any():
+            self.reader.look_for_gap_words({roles.target: self.labels.keys().filter(self.labels.counts > 0)})
         settled = self.reader.settle()
-        settled |= {n: c.for_all_sources() for n, c in settled.items() if self.reader.clues[n].has(Sign.LIKE_GAP)}
         self._require_coded_truths(settled)
         derived = [variable for variable in (*self.response, *self.features.needed) if isinstance(variable, Derived)]
         schema = derived_schema(derived, settled) if derived else settled
@@ -177,8 +177,6 @@ class Survey:
                 raise InputError(f"the target {target.name!r} is text with over {MOST_LEVELS:,} different labels")
             order = self.response[0].levels if self.response else self.reader.clues[target.name].order
             labels = np.array(found_levels(self.labels, target, order, pl.Series.sort, notes))
-            if (structs.replace(target, typed=False).levels(pl.Series(labels)) == GAP).any():
-                target = target.for_all_sources()
         self.features.settle_prose(schema, self.reader, notes)
         encoding = propose(self.features, schema, self.reader, notes)
         encoding = self._with_role_columns(encoding, schema, target)
@@ -246,13 +244,11 @@ class Survey:
             response=name if self.response else None,
         )
 
-    def _note_words_like_gaps(self, series: Values, schema: Schema) -> None:
-        """A test such as `I(g == "a")` keeps no levels that could vouch for "NA" in a text file."""
-        for name in {name for own in expressions([*self.response, *self.features.needed]) for name in own.columns}:
-            if name in series and schema[name].typed:
-                keys = factorise(series[name])[1].drop_nulls()
-                if (structs.replace(schema[name], typed=False).levels(keys.filter(keys != "")) == GAP).any():
-                    self.reader.clues[name].note(Sign.LIKE_GAP)
+    def _unlisted(self, series: Values) -> Values:
+        """Return the columns of which the model lists no levels: those that are hashed, or tested by `I(g == "a")`."""
+        tested = {name for own in expressions([*self.response, *self.features.needed]) for name in own.columns}
+        hashed = self.features.names if self.roles.hash_bits else ()
+        return {name: series[name] for name in (*tested, *hashed) if name in series}
 
     def _usable_rows(self, batch: Batch, series: Values, schema: Schema) -> tuple[Batch, Values]:
         """Keep the rows that have a target, weight and exposure. The others bring no level and move no mean."""

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -42,6 +42,12 @@ class Batch:
     def columns(self) -> dict[str, pl.Series]:
         """The frame's columns by name, which are slow to take out one at a time."""
         return dict(zip(self.frame.columns, self.frame.get_columns(), strict=True))
+
+    @cached_property
+    def dtype(self) -> Callable[[str], pl.DataType]:
+        """Give a column's type. Polars copies and checks all the levels of an Enum each time that it is asked."""
+        columns = self.columns
+        return cache(lambda name: columns[name].dtype)
 
     def as_written(self, names: Iterable[str]) -> pl.DataFrame:
         """Return these columns as text, spelt as in the file even where the reader has already made numbers of them."""

@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.columns import GAP_WORDS, Cells, Column, Schema, Values, refuse_infinite
+from polyak.features.columns import Cells, Column, Schema, Values, has_gap_word, refuse_infinite
 from polyak.features.dates import EPOCH, MILLISECONDS_A_DAY
 from polyak.features.formula.arithmetic import (
     CALENDAR,
@@ -53,7 +53,7 @@ class Expression(Derived):
     @property
     def quotes_gap_word(self) -> bool:
         """Whether it tests for a level, such as "NA", that a text file would have for a gap."""
-        return any(text.lower() in GAP_WORDS for text in filter(None, map(text_of, ast.walk(self.tree))))
+        return has_gap_word(pl.Series(list(map(text_of, ast.walk(self.tree))), dtype=pl.String))
 
     def derive(self, series: Values, schema: Schema, batch: Batch) -> tuple[Column, pl.Series]:
         rows = _OnArrays(self, series, schema, batch)
