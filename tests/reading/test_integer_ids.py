@@ -82,3 +82,9 @@ def test_zeros_count_in_new_data_if_they_did_in_the_fit():
     model = polyak.fit({"code": ["03", "003", "5"] * 20, "y": np.arange(60.0)}, target="y")
     with pytest.warns(polyak.UnseenLevelWarning):
         model.predict({"code": ["05"]})
+
+
+def test_validation_rows_with_none_of_the_fits_levels_are_reported():
+    later = with_ids("padded", 1).with_columns(id="no. " + pl.col("id"))
+    with pytest.warns(polyak.UnseenLevelWarning, match="no row of `validation` has a level of 'id'"):
+        polyak.fit(with_ids("padded"), formula="y ~ x + re(id)", validation=later)

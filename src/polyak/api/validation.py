@@ -6,7 +6,7 @@ import numpy as np
 
 from polyak.api.assemble import assemble
 from polyak.api.task import Task
-from polyak.engine.rows import Coded, frozen
+from polyak.engine.rows import Coded, Sparse, frozen
 from polyak.engine.select import select_columns
 from polyak.errors import InputError, UnseenLevelWarning
 from polyak.features.dataset import Roles
@@ -33,9 +33,7 @@ def read_validation(task: Task) -> Block:
     given = Roles(model.roles.get("target") if target is None else target, **roles, **layout)
     blocks, stride, seen = list[Block](), 1, 0
     try:
-        with warnings.catch_warnings(
-            action="ignore", category=UnseenLevelWarning
-        ):  # a later period is sure to have some
+        with warnings.catch_warnings(action="ignore", category=UnseenLevelWarning):
             for block, y, _ in labelled_batches(model, data, given, with_rows=True):
                 blocks.append(_as_fitted(task, block, y).take(np.arange(-seen % stride, len(y), stride)))
                 seen += len(y)
@@ -43,7 +41,18 @@ def read_validation(task: Task) -> Block:
                     blocks, stride = [own.take(np.arange(0, own.size, 2)) for own in blocks], 2 * stride
     except InputError as error:
         raise InputError(f"in `validation`, {error}") from None
-    return Block.join(blocks)
+    _warn_of_strangers(task, block := Block.join(blocks))
+    return block
+
+
+def _warn_of_strangers(task: Task, block: Block) -> None:
+    """A later period is sure to have some new levels. If it has no others, they may only be written otherwise."""
+    if isinstance(block.rows, Sparse):
+        counts = np.bincount(block.rows.columns, minlength=block.rows.width)
+        for category in task.dataset.encoding.categories:
+            if not counts[category.start : category.stop].any():
+                problem = f"no row of `validation` has a level of {category.name!r} that the fit has"
+                warnings.warn(f"{problem}, so that term has no effect on them", UnseenLevelWarning, 2)
 
 
 def _as_fitted(task: Task, block: Block, y: np.ndarray) -> Block:
