@@ -1,8 +1,11 @@
 """Targets, weights and the like stay with their rows, and their gaps stay gaps."""
 
+import datetime
+
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 from data_support import columns, encoded, read, whole
 
@@ -89,3 +92,29 @@ def test_a_column_of_mixed_objects_loses_no_value():
     found = columns(read({"c": [1, "a", pd.NA, 2.5], "n": [1, 2.5, None, True], "y": range(4)}))
     assert [name for name in found if name[0] == "c"] == ["c=1", "c=2.5", "c=a", "c=(missing)"]
     assert found["n"] == [1, 2.5, 1.5, 1]
+
+
+@pytest.mark.parametrize("frame", [dict, pl.DataFrame, lambda columns: pd.DataFrame(columns, copy=False)])
+def test_an_iterator_of_frames_may_fill_the_same_arrays_again(frame):
+    whole = np.random.default_rng(0).normal(size=(2, 600))
+
+    def batches():
+        buffer = np.empty((2, 100))
+        for part in np.split(whole, 6, axis=1):
+            buffer[:] = part
+            yield frame({"x": buffer[0], "y": buffer[1]})
+
+    np.testing.assert_allclose(polyak.fit(batches(), target="y").coef, np.polyfit(*whole, 1)[:1])
+
+
+def test_nan_in_a_list_of_text_is_a_gap_and_not_a_label():
+    x, labels = np.sin(np.arange(90.0))[:, None], ["a", "b", np.nan] * 30
+    for given in ({"y": labels}, {"y": np.cos(np.arange(90.0)), "cluster": labels}):
+        with pytest.raises(polyak.InputError, match="row 2"):
+            polyak.fit(x, **given)
+
+
+def test_timestamps_keep_their_times_in_a_pandas_column_that_starts_with_a_date():
+    times = [datetime.date(2024, 1, 1), *(datetime.datetime(2024, 1, 1 + k // 24, k % 24) for k in range(1, 48))]
+    model = polyak.fit(pd.DataFrame({"t": pd.Series(times, dtype=object), "y": np.arange(48.0)}), target="y")
+    np.testing.assert_allclose(model.coef, [24])

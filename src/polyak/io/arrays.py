@@ -134,6 +134,8 @@ def one_per_row(values: Any, name: str, size: int) -> np.ndarray:
     if isinstance(values, str):
         raise InputError(f"{name} names the column {values!r}, but X is a matrix and has no named columns")
     array = np.asarray(values)
+    if array.dtype.kind == "U" and isinstance(values, list | tuple):  # NumPy has made the text "nan" of any NaN
+        array = np.asarray(values, object)
     if array.shape not in ((size,), (size, 1)):
         raise InputError(f"{name} must have one value for each of the {size} rows, but its shape is {array.shape}")
     if array.dtype.kind == "O" or np.ma.is_masked(values):

@@ -67,12 +67,17 @@ def to_series(values: Any, name: str) -> pl.Series:
     return _from_numpy(array.reshape(-1), name)
 
 
-def frame_batches(frames: Iterable[Any], reading: Reading = EVERYTHING) -> Iterator[Batch]:
-    """Yield frames or (frame, y) pairs, regrouped so that the size in which they arrive does not matter."""
+def frame_batches(frames: Iterable[Any], reading: Reading = EVERYTHING, copy: bool = False) -> Iterator[Batch]:
+    """Yield frames or (frame, y) pairs, regrouped so that the size in which they arrive does not matter.
+
+    A frame may be a view of NumPy's arrays, so it needs a `copy` if its source might fill those again.
+    """
     held: list[pl.DataFrame] = []
     rows = first = size = 0
     for item in frames:
         frame = _joined(item[0], item[1], reading) if isinstance(item, tuple) else to_frame(item, reading)
+        if copy:
+            frame = frame[np.arange(frame.height)]
         if held and (frame.schema != held[0].schema or rows >= batch_rows(frame.width) or size >= BATCH_BYTES):
             yield Batch(pl.concat(held), first=first)
             held, rows, first = [], 0, first + rows
@@ -177,9 +182,13 @@ def _from_pandas(values: Any, name: str) -> pl.Series:
     import pyarrow as pa
 
     try:
-        return _from_arrow(pa.array(values, from_pandas=True), name)
+        array = pa.array(values, from_pandas=True)
     except (pa.ArrowException, TypeError, OverflowError):  # mixed types
         return _from_numpy(values.to_numpy(object), name)
+    # Arrow goes by the first of mixed times: after a date, a timestamp would lose its time and 5 would be a day.
+    if values.dtype == object and pa.types.is_temporal(array.type) and len({*map(type, values.dropna())}) > 1:
+        return _from_numpy(values.to_numpy(object), name)
+    return _from_arrow(array, name)
 
 
 def _from_numpy(array: np.ndarray, name: str) -> pl.Series:

@@ -43,7 +43,7 @@ def read_batches(data: Any, reading: Reading = EVERYTHING) -> Any:
         elif is_frame(features):
             from polyak.io.frames import frame_batches
 
-            yield from frame_batches(items, reading)
+            yield from frame_batches(items, reading, not (can_reread(data) or hasattr(data, "__arrow_c_stream__")))
         else:
             yield from matrix_batches(items)
 
