@@ -336,3 +336,25 @@ def test_a_date_that_is_also_used_as_a_number_has_dates_for_levels(last):
     database = pytest.importorskip("duckdb").connect()
     found = database.register("rows", data.to_arrow()).sql(f"SELECT {model.to_sql()} FROM rows").fetchall()
     np.testing.assert_allclose(np.ravel(found), model.predict(data))
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        ("2 * a %% 3", "2 * (a % 3)"),
+        ("(2 * a) %% 3", "2 * a % 3"),
+        ("a / 2 * a %% 5 %% 3", "a / 2 * (a % 5 % 3)"),
+        ("-a^2 %% 7", "-a ** 2 % 7"),
+    ],
+)
+def test_a_remainder_written_as_in_r_binds_as_in_r(written, meant):
+    model = polyak.fit({"a": np.arange(30), "y": np.sin(np.arange(30))}, formula=f"y ~ I({written})")
+    assert model.names == [f"I({meant})"]
+
+
+def test_a_pandas_category_of_truths_can_be_tested():
+    flags = np.arange(30) % 3 == 0
+    model = polyak.fit(
+        pd.DataFrame({"g": pd.Categorical(flags), "y": 2.5 * flags}), formula="y ~ I(g == TRUE)", loss="squared"
+    )
+    np.testing.assert_allclose(model.coef, [2.5])

@@ -314,3 +314,13 @@ def test_a_zip_on_a_pipe(monkeypatch):
     with os.fdopen(source) as pipe:
         monkeypatch.setattr(sys, "stdin", pipe)
         assert_same(read("-"), read(SMALL))
+
+
+@pytest.mark.parametrize("kind", ["csv", "parquet"])
+def test_codes_in_the_names_of_folders_keep_their_zeros(kind, tmp_path):
+    for k, store in enumerate(["007", "7", "120"]):
+        (folder := tmp_path / f"store={store}").mkdir()
+        getattr(pl.DataFrame({"y": k + np.sin(np.arange(30))}), f"write_{kind}")(folder / f"part.{kind}")
+    model = polyak.fit(tmp_path, target="y")
+    assert model.names == ["store=7", "store=120"]
+    np.testing.assert_allclose(model.coef, [1, 2])

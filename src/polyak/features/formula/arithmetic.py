@@ -116,7 +116,8 @@ class Walk(Generic[T]):
             if isinstance(column, ast.Name) and self._kind(column) == "category" and isinstance(other, ast.Constant):
                 if not isinstance(kind, ast.Eq | ast.NotEq):
                     raise WrongKind(f"{self.label} puts levels in order, but they can only be tested with == or !=")
-                test = self.has_level(column.id, self.schema[column.id].level(str(other.value)))
+                key = str(other.value).lower() if isinstance(other.value, bool) else str(other.value)
+                test = self.has_level(column.id, self.schema[column.id].level(key))
                 return test if isinstance(kind, ast.Eq) else self.apply(OPERATORS[ast.Not], node, test)
         return self.apply(OPERATORS[type(kind)], node, self._side(left, right), self._side(right, left))
 

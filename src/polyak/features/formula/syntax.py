@@ -23,7 +23,8 @@ _TOKEN = re.compile(
     re.VERBOSE | re.DOTALL,
 )
 # A colon binds tighter than a star, as only a power does in Python. The tilde tells it from a real power.
-_IN_PYTHON = {":": "** ~", "^": "**", ".": "...", "%%": "%", "&": "and", "|": "or", "!": "not", **KEYWORDS}
+# Likewise @ tells R's remainder from Python's.
+_IN_PYTHON = {":": "** ~", "^": "**", ".": "...", "%%": "@", "&": "and", "|": "or", "!": "not", **KEYWORDS}
 _NESTING = {"(": 1, "[": 1, ")": -1, "]": -1}
 _QUOTE_IT = "a name with spaces or symbols in it goes in backquotes, as in `unit price`"
 
@@ -79,12 +80,21 @@ def tree_of(text: str) -> ast.expr:
     except (SyntaxError, ValueError, MemoryError):
         is_open = sum(_NESTING.get(token, 0) for token in code)
         raise InputError("its brackets do not match" if is_open else f"it cannot be read; {_QUOTE_IT}") from None
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Name):
+    for node in reversed(list(ast.walk(tree))):
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.MatMult):
+            _bind_remainder(node)
+        elif isinstance(node, ast.Name):
             node.id = names[node.id]
         elif isinstance(node, ast.keyword) and node.arg:
             node.arg = names[node.arg]
     return tree
+
+
+def _bind_remainder(node: ast.BinOp) -> None:
+    """R reads a * b %% c as a * (b %% c). A left side that starts where the whole does has no brackets."""
+    node.op, left = ast.Mod(), node.left
+    if isinstance(left, ast.BinOp) and isinstance(left.op, ast.Mult | ast.Div) and left.col_offset == node.col_offset:
+        node.left, node.op, node.right = left.left, left.op, ast.BinOp(left.right, node.op, node.right)
 
 
 def written(tree: ast.expr) -> str:

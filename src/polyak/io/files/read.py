@@ -80,7 +80,8 @@ def _with_folder_columns(batch: Batch, path: str, reading: Reading) -> Batch:
 
 
 def _literal(value: str, is_text: bool) -> pl.Expr:
-    for dtype in () if is_text else (pl.Int64, pl.Float64):
+    is_code = re.fullmatch(r"0[0-9]+|[0-9]{19,}", value)  # which as a number would lose its zeros or its last digits
+    for dtype in () if is_text or is_code else (pl.Int64, pl.Float64):
         if (number := pl.Series([value]).cast(dtype, strict=False).item()) is not None:
             return pl.lit(number, dtype)
     return pl.lit(None if value == _NO_VALUE else value, pl.String)
