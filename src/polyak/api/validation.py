@@ -41,11 +41,11 @@ def read_validation(task: Task) -> Block:
                     blocks, stride = [own.take(np.arange(0, own.size, 2)) for own in blocks], 2 * stride
     except InputError as error:
         raise InputError(f"in `validation`, {error}") from None
-    _warn_of_strangers(task, block := Block.join(blocks))
+    _warn_if_all_unseen(task, block := Block.join(blocks))
     return block
 
 
-def _warn_of_strangers(task: Task, block: Block) -> None:
+def _warn_if_all_unseen(task: Task, block: Block) -> None:
     """A later period is sure to have some new levels. If it has no others, they may only be written otherwise."""
     if isinstance(block.rows, Sparse):
         counts = np.bincount(block.rows.columns, minlength=block.rows.width)

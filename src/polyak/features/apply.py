@@ -19,7 +19,7 @@ from polyak.features.dataset import Roles
 from polyak.features.dates import MICROSECONDS_A_DAY
 from polyak.features.encoding import TableEncoding
 from polyak.features.formula.variables import Variable, derive
-from polyak.features.levels import JOINT, factorise
+from polyak.features.levels import JOINT
 from polyak.features.one_row import check_row, find
 from polyak.features.roles import (
     RoleColumns,
@@ -56,10 +56,7 @@ def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Rol
         batch, series, schema = _read(own, batch, list(encoding.schema), role_columns.response)
         reader = own
         derive(encoding.variables.values(), series, schema, batch)
-        positions = []
-        for term in encoding.factors:
-            codes, keys = factorise(term.keys(series))
-            positions.append(term.locate(keys, schema).take(codes))
+        positions = [factor.locate_rows(series, schema) for factor in encoding.factors]
         numbers = number_matrix([series[term.column] for term in encoding.numbers], batch.frame.height)
         complete = surprises.count(numbers, positions, series, batch)
         bags = [term.bags(series[term.column], schema[term.column]) for term in encoding.texts]

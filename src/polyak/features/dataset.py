@@ -11,6 +11,7 @@ from polyak.engine.rows import Rows
 from polyak.errors import InputError
 from polyak.io.source import Source
 
+VECTORS = ("target", "weights", "offset", "exposure", "cluster", "second_cluster")  # the roles with a value a row
 FEW_LEVELS = 50  # up to which a category is one that its user means to read, level by level
 _MANY_LEVELS, _THIN = 1000, 10  # too many levels to read; and a level's observations, under which it is mostly noise
 

@@ -13,9 +13,9 @@ import numpy as np
 
 from polyak.engine.rows import Dense, frozen
 from polyak.errors import InputError
-from polyak.features.dataset import Dataset, Encoding, Findings, ReadAgain, Roles
+from polyak.features.dataset import VECTORS, Dataset, Encoding, Findings, ReadAgain, Roles
 from polyak.features.kept import Kept
-from polyak.features.matrix import VECTORS, LibsvmEncoding, MatrixEncoding, encode_matrices, load_matrix
+from polyak.features.matrix import LibsvmEncoding, MatrixEncoding, encode_matrices, load_matrix
 from polyak.features.matrix_survey import MatrixSurvey
 from polyak.features.narrowing import NarrowedEncoding
 from polyak.io.arrays import MatrixBatch, check_finite, is_constant, require_same_order

@@ -8,7 +8,7 @@ import numpy as np
 
 from polyak.engine.rows import Rows, Sparse, frozen
 from polyak.errors import InputError
-from polyak.features.dataset import Dataset, Encoding, Roles, cluster_labels
+from polyak.features.dataset import VECTORS, Dataset, Encoding, Roles, cluster_labels
 from polyak.io.arrays import (
     MatrixBatch,
     check_finite,
@@ -25,7 +25,6 @@ from polyak.io.arrays import (
 from polyak.io.block import ABSENT, Block
 from polyak.io.source import MemorySource
 
-VECTORS = ("target", "weights", "offset", "exposure", "cluster", "second_cluster")
 _SPARSEST_IDS = 4  # possible ids a row, up to which a table of them all is cheap
 _FOR_TABLES = (
     "formula",

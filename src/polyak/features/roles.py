@@ -9,7 +9,7 @@ import polars as pl
 from polyak.engine.rows import frozen
 from polyak.errors import InputError, formula_hint
 from polyak.features.columns import Schema, Values, refuse_infinite
-from polyak.features.dataset import Roles
+from polyak.features.dataset import VECTORS, Roles
 from polyak.features.formula.variables import Variable
 from polyak.features.levels import factorise
 from polyak.io.arrays import is_constant
@@ -17,8 +17,7 @@ from polyak.io.batch import PAIRED_TARGET, Batch
 from polyak.io.block import ABSENT
 from polyak.io.frames import to_series
 
-_ROLES = ("target", "weights", "offset", "exposure", "cluster", "second_cluster")
-ATTACHED = frozenset(f"({role})" for role in _ROLES)  # the columns that hold roles given as arrays
+ATTACHED = frozenset(f"({role})" for role in VECTORS)  # the columns that hold roles given as arrays
 
 
 class RoleColumns:
@@ -29,7 +28,7 @@ class RoleColumns:
         self.response = (
             response if response and isinstance(roles.target, str) and response.name == roles.target else None
         )
-        given = {role: getattr(roles, role) for role in _ROLES if getattr(roles, role) is not None}
+        given = {role: getattr(roles, role) for role in VECTORS if getattr(roles, role) is not None}
         self.names = {role: value if isinstance(value, str) else f"({role})" for role, value in given.items()}
         constants = {role: given.pop(role) for role, value in list(given.items()) if is_constant(role, value)}
         self._constants = [pl.lit(float(value)).alias(f"({role})") for role, value in constants.items()]

@@ -143,9 +143,7 @@ class LevelTally:
 
     def count_values(self, column: Column) -> tuple[int, int]:
         """Count the distinct values and the rows that have one, leaving out gaps however they are spelt."""
-        if self.is_abandoned:
-            return self.distinct(), self.present
-        if self.has_integers(column):
+        if self.is_abandoned or self.has_integers(column):
             return self.distinct(), self.present
         is_hashed = isinstance(self.term, Hashed)
         counts = self.counts[

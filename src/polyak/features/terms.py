@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from polyak.features.columns import Cells, Schema
 from polyak.features.formula.variables import quoted
-from polyak.features.levels import GAP, JOINT, in_order
+from polyak.features.levels import GAP, JOINT, factorise, in_order
 from polyak.features.shapes import GapMark, Numbers, Pieces, Slope
 
 UNSEEN = -1
@@ -202,6 +202,11 @@ class Factor(Term, kw_only=True):
     def locate(self, keys: pl.Series, schema: Schema) -> np.ndarray:
         """Find the position of the level that each of these distinct keys spells."""
         return self.positions(self.spell(keys, schema).to_list())
+
+    def locate_rows(self, table: Keys, schema: Schema) -> np.ndarray:
+        """Find the position of each row's level."""
+        codes, keys = factorise(self.keys(table))
+        return self.locate(keys, schema).take(codes)
 
     def grow(self, level: str, schema: Schema) -> str:
         """Add a level at the end, unless it is there by now. Returns the spelling under which it is."""

@@ -109,10 +109,8 @@ def encode(encoder: GrowingEncoder, parsed: Parsed) -> Sparse:
     """Change nothing. What has no column yet has no effect, and a gap that has no flag yet is filled with the mean."""
     fills = {name: Number(name, own.stand_in) for name, own in encoder.numbers.items()}
     encoding = with_numbers(encoder.encoding, fills)
-    schema, positions = encoding.whole_schema, []
-    for factor in encoding.factors:
-        codes, keys = factorise(factor.keys(parsed.series))
-        positions.append(factor.locate(keys, schema).take(codes))
+    schema = encoding.whole_schema
+    positions = [factor.locate_rows(parsed.series, schema) for factor in encoding.factors]
     bags = [term.bags(parsed.series[term.column], schema[term.column]) for term in encoding.texts]
     numbers = parsed.numbers(number.column for number in encoding.numbers)
     return _stored(encoder, encoding, numbers, positions, bags)
