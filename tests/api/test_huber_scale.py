@@ -1,7 +1,10 @@
 """Huber's default delta follows the noise, not the signal, however the rows are counted."""
 
+from functools import partial
+
 import numpy as np
 import pytest
+import scipy.sparse
 import statsmodels.api as sm
 
 import polyak
@@ -26,3 +29,31 @@ def test_weights_give_the_delta_of_repeated_rows(size):
     (X, y), counts = with_an_outlier(size, 3), 2 + np.arange(size) % 3
     repeated = polyak.fit(X.repeat(counts, axis=0), y.repeat(counts), loss="huber")
     assert polyak.fit(X, y, loss="huber", weights=counts).loss.delta == pytest.approx(repeated.loss.delta)
+
+
+def wide_sparse(rng):
+    X = scipy.sparse.random_array((10_000, 2100), density=0.005, rng=rng, data_sampler=rng.normal, format="csr")
+    return X, X @ rng.normal(0, 5, 2100)
+
+
+def five_of(size, width, rng):
+    X = rng.normal(size=(size, width))
+    return X, 10 * X[:, :5].sum(axis=1)
+
+
+@pytest.mark.parametrize(
+    ("make", "options"),
+    [
+        (wide_sparse, {}),
+        (partial(five_of, 300, 400), {"l1": "auto"}),
+        (partial(five_of, 300, 400), {"l1": 0.2}),
+        (partial(five_of, 1000, 5), {"l2": 0.02}),
+    ],
+    ids=["wide", "chosen lasso", "given lasso", "given ridge"],
+)
+def test_outliers_are_resisted_in_wide_and_penalised_fits(make, options):
+    X, truth = make(rng := np.random.default_rng(0))
+    y = truth + rng.normal(size=len(truth)) + 50 * (rng.random(len(truth)) < 0.1)
+    model = polyak.fit(X, y, loss="huber", **options)
+    assert 1 < model.loss.delta < 4
+    assert np.median(np.abs(model.predict(X) - truth)) < 1

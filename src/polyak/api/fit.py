@@ -144,11 +144,12 @@ def _penalty(task: Task, ridge_because: str | None, monitor: Monitor, progress: 
         return task.problem.penalty
     progress.show("choosing the penalty")
     because = f", because {ridge_because}" if ridge_because else ""
-    task.problem = with_huber_scale(task.problem, monitor)
+    kind = "l2" if ridge or words else "l1"
+    task.problem = with_huber_scale(task.problem, monitor, kind)
     if words and not ridge:
         return choose_word_ridge(task, monitor)
     task.notes.append(f"The {'ridge' if ridge else 'l1 penalty'} was chosen {task.how_chosen}{because}.")
-    return choose_penalty(task, "l2" if ridge else "l1", monitor)
+    return choose_penalty(task, kind, monitor)
 
 
 def _ranked(task: Task, penalty: Penalty, monitor: Monitor) -> Rank:

@@ -103,7 +103,8 @@ def path(
     with open_task(data, settings) as (task, progress):
         monitor, columns = new_monitor(task, progress), Columns(task.dataset.encoding)
         monitor.goal.polish, monitor.listener = False, None
-        task.problem = with_huber_scale(replace(task.problem, penalty=stated_penalty(settings, columns)), monitor)
+        stated = replace(task.problem, penalty=stated_penalty(settings, columns))
+        task.problem = with_huber_scale(stated, monitor, penalty)
         design = task.problem.design
         mask = columns.penalised(settings.exempt)
         quick = compressed(Family.of(penalty, mask, np.ones(design.width)).at(task.problem, 1.0)) or task.problem

@@ -5,10 +5,13 @@ from dataclasses import replace
 import numpy as np
 
 from polyak.api.checkpoint import checkpointed
+from polyak.api.folds import Folds
 from polyak.api.progress import Progress
 from polyak.api.sample import count_distinct
-from polyak.api.task import Task
+from polyak.api.search import Family
+from polyak.api.task import Task, with_penalty
 from polyak.engine.losses import Huber, Quantile
+from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.solvers.goal import DEFAULT_TOL, Goal
 from polyak.solvers.monitor import Monitor, Solution
@@ -22,6 +25,10 @@ _MEDIAN_DEVIATION = 0.6745  # the median size of a standard normal value
 _SCALE_ROWS, _SCALE_TOL = 20_000, 1e-3  # for the median regression behind that delta
 _ROWS_A_COLUMN, _MOST_COLUMNS = 2, 2000  # beyond which it would leave too few residuals, or be slow
 _LEAST_SCALE = 1e-6  # of the targets' own, for a fit that is all but exact
+_ENOUGH_HELD_OUT = 500  # rows, whose median residual is known within about 5%
+_WEAKENING = {"l1": 2.0, "l2": 8.0}  # from one refit to the next
+_FIRST_STEPS, _MOST_REFITS = 2, 20  # in the first steps, a penalty is too strong for the residuals to shrink
+_STALLS, _SHRINKING = 2, 0.95  # the search ends after so many refits in a row leave over this share of the spread
 
 
 def new_monitor(task: Task, progress: Progress) -> Monitor:
@@ -52,24 +59,72 @@ def minimise(task: Task, problem: Problem, monitor: Monitor, start: np.ndarray |
     return replace(solution, plan=[f"{method.name}, because it was asked for."])
 
 
-def with_huber_scale(problem: Problem, monitor: Monitor) -> Problem:
-    """Give a Huber loss that has no delta one from the spread of the residuals of a median regression."""
+def with_huber_scale(problem: Problem, monitor: Monitor, to_choose: str | None = None) -> Problem:
+    """Give a Huber loss that has no delta one from the spread of the residuals of a rough, robust fit.
+
+    `to_choose` is "l1" or "l2" if the strength of that penalty is still open.
+    """
     if problem.loss != Huber():
         return problem
     rough = replace(problem.on_sample(_SCALE_ROWS), loss=Quantile(0.5))
-    rows = rough.design.visit()
-
-    def median(values: np.ndarray, skipped: float = 0.0) -> float:
-        return float(np.quantile(values, (1 + skipped) / 2, weights=rows.weights, method="inverted_cdf"))
-
-    def spread(residuals: np.ndarray, skipped: float = 0.0) -> float:
-        sizes = np.abs(residuals)
-        return median(sizes, skipped) or float(np.average(sizes, weights=rows.weights))
-
-    unit = scale = spread(rows.y - median(rows.y)) or 1.0
-    if (width := problem.design.width) < _MOST_COLUMNS and (distinct := count_distinct(rows)) > _ROWS_A_COLUMN * width:
+    rows, width = rough.design.visit(), problem.design.width
+    unit = _spread(rows.y - _median(rows.y, rows.weights), rows.weights) or 1.0
+    # A given strength would shrink a median regression by another amount than it does the fit.
+    is_given = problem.penalty.has_l1 or (problem.penalty.l2.any() and not problem.penalty.is_prior)
+    if not is_given and width < _MOST_COLUMNS and (distinct := count_distinct(rows)) > _ROWS_A_COLUMN * width:
         residuals = rows.y - rows.margins(solve(rough, monitor.aside(_SCALE_TOL)).theta)[0]
         # A median regression passes through as many rows as it has parameters, and those show no noise.
-        scale = max(spread(residuals, (width + problem.design.has_intercept) / distinct), _LEAST_SCALE * scale)
+        scale = _spread(residuals, rows.weights, (width + problem.design.has_intercept) / distinct)
+    else:
+        scale = _held_out_spread(problem, monitor, unit, to_choose or (None if is_given else "l2"))
+    scale = max(scale, _LEAST_SCALE * unit)
     share = float(f"{scale / unit:.2g}")  # rounded, as the fit was rough, in a way that no unit of the target affects
-    return replace(problem, loss=Huber(_HUBER_DEVIATIONS * share * unit / _MEDIAN_DEVIATION))
+    return replace(problem, loss=_huber(share * unit))
+
+
+def _held_out_spread(problem: Problem, monitor: Monitor, scale: float, kind: str | None) -> float:
+    """Refit with the delta of the latest held-out residuals until they stop shrinking, and return their spread.
+
+    Meanwhile the penalty falls from its strongest, since a fit that passes through the outliers cannot show them. With
+    no `kind` left open, it falls no further than it was given. One ridge stands in for the priors of terms.
+    """
+    problem = replace(problem, loss=_huber(scale))
+    if problem.penalty.is_prior:
+        problem = with_penalty(problem, Penalty.of(problem.design.width))
+    folds = Folds(problem, lambda block: np.ones(block.size), monitor.remaining)
+    if not (splits := folds.splits(folds.sample, _ENOUGH_HELD_OUT)):
+        return scale
+    if kind:
+        family, weakest = Family.of(kind, 1.0, folds.spread.units(problem.design)), 0.0
+    else:
+        kind = "l1" if problem.penalty.has_l1 else "l2"
+        family, weakest = Family(kind, getattr(problem.penalty, kind)), 1.0
+    strength = family.strongest(folds.sample)
+    held = [own.design.visit() for _, own in splits]
+    weights, thetas = np.concatenate([rows.weights for rows in held]), [None] * len(splits)
+    stalls = 0
+    for step in range(_MOST_REFITS):
+        strength = max(strength / _WEAKENING[kind], weakest)
+        fits = (replace(family.at(own, strength), loss=_huber(scale)) for own, _ in splits)
+        thetas = [solve(fit, monitor.aside(_SCALE_TOL), theta).theta for fit, theta in zip(fits, thetas, strict=True)]
+        residuals = [rows.y - rows.margins(theta)[0] for rows, theta in zip(held, thetas, strict=True)]
+        latest = _spread(np.concatenate(residuals), weights) or scale
+        stalls = stalls + 1 if latest > _SHRINKING * scale and step >= _FIRST_STEPS else 0
+        scale = min(scale, latest)
+        if stalls == _STALLS:
+            break
+    return scale
+
+
+def _huber(spread: float) -> Huber:
+    return Huber(_HUBER_DEVIATIONS * spread / _MEDIAN_DEVIATION)
+
+
+def _median(values: np.ndarray, weights: np.ndarray, skipped: float = 0.0) -> float:
+    """The median of the values that are left once the `skipped` share of the least are set aside."""
+    return float(np.quantile(values, (1 + skipped) / 2, weights=weights, method="inverted_cdf"))
+
+
+def _spread(residuals: np.ndarray, weights: np.ndarray, skipped: float = 0.0) -> float:
+    sizes = np.abs(residuals)
+    return _median(sizes, weights, skipped) or float(np.average(sizes, weights=weights))
