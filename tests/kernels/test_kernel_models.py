@@ -208,6 +208,18 @@ def test_one_wild_value_does_not_switch_its_column_off():
     assert np.std(model.predict(X[500:]) - truth[500:]) < 0.2
 
 
+@pytest.mark.parametrize("stored", [np.asarray, scipy.sparse.csr_array], ids=["dense", "sparse"])
+@pytest.mark.parametrize("components", ["auto", 10])
+def test_one_wild_value_among_many_columns(stored, components, tmp_path):
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(2, 900))
+    X = np.c_[a, np.outer(b, rng.normal(0, 0.1, 119)) + rng.normal(0, 0.01, (900, 119))]
+    truth, X[0, 0] = np.sin(2 * a) + b**2 / 2, 1e6
+    model = polyak.fit(stored(X[:500]), truth[:500] + 0.2 * rng.normal(size=500), kernel=RBF(components=components))
+    model.save(tmp_path / "wide.polyak")
+    assert np.std(polyak.load(tmp_path / "wide.polyak").predict(stored(X[500:])) - truth[500:]) < 0.2
+
+
 def test_a_faint_ridge_on_noisy_classes_still_converges():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(1600, 8))

@@ -25,6 +25,7 @@ _ENOUGH_VARIANCE = 0.9
 _WORTH_PROJECTING = 1e11  # multiplications in a pass
 _MOST_GROUPS, _MOST_COLUMNS = 100, 1000  # for each column to get a length of its own
 _POOL_ROWS, _POOL_VALUES = 30_000, 3_000_000
+_TAIL_ROWS = 100  # the fewest from which the usual range of a column is told
 _LEAST_LABEL_NOISE = 0.02  # with less, classes that can be separated take longer to fit and are predicted no better
 
 
@@ -45,10 +46,13 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
     centred = Problem.of(problem.design.source, problem.loss, problem.penalty, True, problem.design.categories)
     spread = Spread.of(centred.design)
     standard = Coordinates(spread.means, np.sqrt(spread.units(centred.design)))
-    as_given = Coordinates(spread.means * isinstance(kernel, Radial), np.ones(width))  # distances ignore a shift
-    groups = (
-        _groups(encoding) if learns and kernel.scaling == "auto" and not isinstance(kernel.components, int) else None
-    )
+    groups = None
+    if learns and kernel.scaling == "auto":
+        groups = None if isinstance(kernel.components, int) else _groups(encoding)
+        sample = problem.design.sample(min(_POOL_ROWS, max(_POOL_VALUES // width, _TAIL_ROWS))).block
+        standard = standard.with_tails_drawn_in(sample, spread.variances, only_wild=groups is None)
+    shift = standard.shift * isinstance(kernel, Radial)  # which distances ignore
+    as_given = replace(standard, shift=shift, lengths=np.ones(width))
 
     if kernel.scaling != "auto":
         coordinates = standard if kernel.scaling == "standard" else as_given
@@ -71,8 +75,6 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
         pool = _without_copies(problem, drawn := problem.design.sample(resolvable).block)
         tuned.copies = drawn.size / pool.size
         groups = groups if tuned.coordinates.axes is None else None
-        if groups is not None:
-            tuned.coordinates = tuned.coordinates.with_tails_drawn_in(pool)
         found = learn_lengths(kernel, problem, pool, tuned.coordinates.points(pool), groups, rng)
         bandwidth, tuned.noise = found.bandwidth, found.noise
         if groups is not None:

@@ -17,6 +17,8 @@ _CHUNK_VALUES = 1 << 19
 # In mean absolute deviations from the median: a distance that a normal column does not reach, and where to bend.
 _OUTLYING, _KNEE = 8, 1
 _BULK, _CAP = 0.9, 10  # in that mean, no distance counts for more than so many times this quantile of them
+# A few values are wild if a column's variance falls by this factor once they are held to so many times that quantile.
+_INFLATED, _TAME = 2, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,7 @@ class Coordinates:
     shift: np.ndarray
     lengths: np.ndarray
     axes: np.ndarray | None = None  # orthonormal columns
-    knees: np.ndarray | None = None  # never with axes
+    knees: np.ndarray | None = None
 
     @property
     def width(self) -> int:
@@ -46,13 +48,10 @@ class Coordinates:
 
         def fill(start: int) -> None:
             part = block.between(start, min(start + step, block.size))
-            x, points = as_matrix(part.rows), out[start : start + step]
             with np.errstate(all="ignore"):
+                x, points = self._drawn_in(as_matrix(part.rows)), out[start : start + step]
                 if onto is None:
-                    np.subtract(x if isinstance(x, np.ndarray) else x.toarray(), origin, out=points)
-                    if self.knees is not None:
-                        bent = self.knees > 0
-                        points[:, bent] = self.knees[bent] * np.arcsinh(points[:, bent] / self.knees[bent])
+                    np.subtract(_dense(x), origin, out=points)
                     points /= self.lengths
                 else:
                     np.subtract(x @ onto, origin, out=points)
@@ -63,22 +62,34 @@ class Coordinates:
         list(in_parallel(fill, range(0, block.size, step)))
         return out
 
-    def with_tails_drawn_in(self, sample: Block) -> "Coordinates":
-        """Return standard coordinates in which the columns that have outlying values in the sample have a knee.
+    def with_tails_drawn_in(self, sample: Block, variances: np.ndarray, only_wild: bool) -> "Coordinates":
+        """Return standard coordinates in which the columns that have wild or outlying values have a knee.
 
         An outlier would otherwise set its column's length, and a polynomial trend would run wild on the way to it.
+        `variances` are those of all the rows, and so betray a wild value that the sample lacks.
         """
-        x = self.points(sample) * self.lengths
+        x = as_matrix(sample.rows)
+        columns = np.flatnonzero((x != 0).mean(axis=0) > (1 - _BULK) * only_wild)  # the rest need not be filled in
+        x = _dense(x[:, columns]).astype(np.float64, copy=False)
         middle = np.median(x, axis=0)
-        distances = np.abs(x - middle)
-        bulk, farthest = np.quantile(distances, _BULK, axis=0), distances.max(axis=0)
+        distances = np.sort(np.abs(x - middle), axis=0)
+        bulk, farthest = np.quantile(distances, _BULK, axis=0), distances[-1]
         typical = np.minimum(distances, np.where(bulk > 0, _CAP * bulk, np.inf)).mean(axis=0)
-        bent = (farthest > _OUTLYING * typical) & (distances * (farthest - distances)).any(axis=0)  # not a flag
-        if not bent.any():
+        # Rows at the median are left out of this quantile, or a pixel that is seldom lit would look wild when it is.
+        ranks = (len(x) - 1 - (1 - _BULK) * np.count_nonzero(distances, axis=0)).astype(int)
+        reach = _TAME * distances[ranks, np.arange(len(columns))]
+        tamed = np.sqrt(np.mean(np.minimum(distances, reach) ** 2, axis=0))
+        wild = (bulk > 0) & (variances[columns] > _INFLATED * tamed**2)
+        is_flag = ~(distances * (farthest - distances)).any(axis=0)
+        outlying = (farthest > _OUTLYING * typical) & ~is_flag & (not only_wild)
+        if not (bent := wild | outlying).any():
             return self
-        knees = np.where(bent, _KNEE * typical, 0)
-        unscaled = Coordinates(self.shift + bent * middle, np.ones(len(knees)), None, knees)
-        return unscaled.stretched(np.where(bent, unscaled.points(sample).std(axis=0), self.lengths))
+        shift, lengths, knees = self.shift.copy(), self.lengths.copy(), np.zeros(self.width)
+        shift[columns[bent]], lengths[columns[wild]], knees[columns[wild]] = middle[bent], tamed[wild], reach[wild]
+        own = columns[outlying]
+        knees[own] = _KNEE * typical[outlying]
+        lengths[own] = _bend(x[:, outlying] - shift[own], knees[own]).std(axis=0)
+        return Coordinates(shift, lengths, None, knees)
 
     def projected(self, sample: Block, count: int, rng: np.random.Generator) -> tuple["Coordinates", float]:
         """These coordinates on the sample's leading principal components, and the share of its variance they keep."""
@@ -96,16 +107,37 @@ class Coordinates:
         """Points with the same distances as these rows would have, in no more dimensions than there are rows."""
         x, centre = self._scaled(few)
         gram, along = x @ x.T, x @ centre
-        gram = (gram if isinstance(gram, np.ndarray) else gram.toarray()) - along - along[:, None] + centre @ centre
+        gram = _dense(gram) - along - along[:, None] + centre @ centre
         variances, directions = np.linalg.eigh(gram)
         return directions * np.sqrt(np.maximum(variances, 0))
 
     def _scaled(self, block: Block) -> tuple[Any, np.ndarray]:
         """A matrix, and the row to subtract from it, which for a sparse matrix must be left to the caller."""
-        x = as_matrix(block.rows)
+        x = self._drawn_in(as_matrix(block.rows))
         if isinstance(x, np.ndarray):
             return (x - self.shift) / self.lengths, np.zeros(len(self.shift))
         return x @ scipy.sparse.diags_array(1 / self.lengths), self.shift / self.lengths
+
+    def _drawn_in(self, x: Any) -> Any:
+        """The matrix, dense or sparse as it was, with the columns that have a knee bent about their shift."""
+        if self.knees is None:
+            return x
+        bent = np.flatnonzero(self.knees)
+        values = self.shift[bent] + _bend(_dense(x[:, bent]) - self.shift[bent], self.knees[bent])
+        if isinstance(x, np.ndarray):
+            x = x.astype(np.float64)
+            x[:, bent] = values
+            return x
+        places = scipy.sparse.eye_array(len(self.knees), format="csr")[bent]
+        return x @ scipy.sparse.diags_array(1.0 * (self.knees == 0)) + scipy.sparse.csr_array(values) @ places
+
+
+def _bend(distances: np.ndarray, knees: np.ndarray) -> np.ndarray:
+    return knees * np.arcsinh(distances / knees)
+
+
+def _dense(x: Any) -> np.ndarray:
+    return x if isinstance(x, np.ndarray) else x.toarray()
 
 
 def split(block: Block, width: int) -> Iterator[Block]:
