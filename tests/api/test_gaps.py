@@ -54,7 +54,7 @@ def test_intervals_cover_when_gaps_depend_on_another_column():
     assert np.mean((ends[:, 0] < 0) & (ends[:, 1] > 0)) > 0.92
 
 
-@pytest.mark.parametrize(("share", "options"), [(0.6, {}), (0.25, {"missing": "fill"})])
+@pytest.mark.parametrize(("share", "options"), [(0.995, {}), (0.25, {"missing": "fill"})])
 def test_a_filled_fit_uses_every_row_and_gives_no_intervals(share, options):
     model = polyak.fit(patients(share=share), target="y", **options)
     assert model.rows == 1500
@@ -64,8 +64,24 @@ def test_a_filled_fit_uses_every_row_and_gives_no_intervals(share, options):
     assert 'missing="drop"' in model.why_no_errors
 
 
+@pytest.mark.parametrize("share", [0.6, 0.9])
+def test_a_minority_of_complete_rows_gives_the_coefficients_and_predicts_as_well(share):
+    table, new = patients(share=share), patients(5000, share, seed=1)
+    model, exact = polyak.fit(table, target="y"), smf.ols("y ~ age + weight + ward", table).fit()
+    assert model.rows == exact.nobs < 750
+    np.testing.assert_allclose(model.coef, exact.params.to_numpy()[[3, 4, 1, 2]], atol=1e-6)
+    filled = polyak.fit(table, target="y", missing="fill")
+    assert np.std(model.predict(new) - new.y) < 1.01 * np.std(filled.predict(new) - new.y)
+
+
+def test_complete_rows_with_few_of_a_class_are_not_enough():
+    table = patients(share=0.9)
+    table["y"] = table.y > table.dropna().y.quantile(0.95)
+    assert polyak.fit(table, target="y").rows == 1500
+
+
 def test_the_share_of_complete_rows_counts_frequencies():
-    table = patients(share=0.6)
+    table = patients(share=0.995)
     copies = np.where(table.weight.isna(), 1, 3)
     weighted = polyak.fit(table, target="y", weights=copies, weight_kind="frequency")
     assert weighted.coef == pytest.approx(polyak.fit(table.loc[table.index.repeat(copies)], target="y").coef, abs=1e-6)

@@ -15,7 +15,7 @@ import numpy as np
 from polyak.api.options import Options, is_auto
 from polyak.api.penalties import Columns, ridged_words, stated_penalty, why_ridge
 from polyak.api.request import needs_covariance
-from polyak.api.task import Task, pose
+from polyak.api.task import Task, pose, with_penalty
 from polyak.engine.rows import Sparse, frozen
 from polyak.errors import InputError
 from polyak.features.dataset import Dataset
@@ -24,7 +24,10 @@ from polyak.model.model import Model
 from polyak.model.text import listing
 from polyak.objective.rows import DesignRows, block_margins, has_any
 
-_LEAST_COMPLETE = 0.5  # the share of the observations under which the complete rows alone would predict poorly
+_MOSTLY_COMPLETE = 0.5  # a share of the observations that gives the coefficients however few they are
+# A smaller share needs so many for each coefficient. Under least squares, their noise then adds to the error over all
+# rows at most twice what that of a fit to every row does. Other losses need more (Vittinghoff and McCulloch 2007).
+_ROWS_FOR_SQUARES, _ROWS_FOR_OTHERS = 2, 5
 _SAMPLE_ROWS = 250_000  # for the second fit, if the passes are limited
 
 
@@ -67,13 +70,15 @@ def on_complete_rows(task: Task) -> Task | None:
     if options.missing != "auto" or not _is_unpenalised(task):
         return None
     complete = task.problem.design.source.reduce(partial(_count_complete, marks, task.copies))
-    if complete < _LEAST_COMPLETE * task.observations:
+    if not complete:
         return None
     try:
         subset = _pose_complete(task.dataset, replace(options, loss=task.problem.loss), marks)
     except InputError:  # the complete rows lack a class that the loss or the class weights need
         return None
     if subset.problem.outputs != task.problem.outputs or not _is_unpenalised(subset):
+        return None
+    if complete < _MOSTLY_COMPLETE * task.observations and not _has_enough_rows(subset):
         return None
     if task.validation is not None:
         usable = task.validation.where(partial(_is_complete, marks))
@@ -90,7 +95,19 @@ def for_rows_with_gaps(task: Task, first: Model) -> Task:
     problem = task.problem if task.options.passes is None else task.problem.on_sample(_SAMPLE_ROWS)
     plain = replace(task.options, inference=None, cluster=None, method="auto", passes=None, checkpoint=None)
     plain.validation = None  # the first fit has used it, and the task keeps its rows
-    return replace(task, options=replace(plain, l2=first.l2, start=first), problem=problem, notes=[])
+    l2 = first.l2 * first.rows / task.problem.design.size  # a ridge stands for a prior, which more rows outweigh
+    return replace(task, options=replace(plain, l2=l2, start=first), problem=problem, notes=[])
+
+
+def _has_enough_rows(task: Task) -> bool:
+    """Of classes, only the rows outside the commonest count."""
+    problem, rows, targets = task.problem, task.observations, task.problem.design.targets
+    if problem.loss.classifies:
+        shares = targets.totals / targets.weight
+        rows *= 1 - max(shares.max(), 1 - shares.sum())
+    free = with_penalty(problem, problem.penalty).free
+    free[:, np.array(task.unused, int) + 1] = False
+    return rows >= (_ROWS_FOR_SQUARES if problem.loss.quadratic else _ROWS_FOR_OTHERS) * np.count_nonzero(free)
 
 
 def _is_unpenalised(task: Task) -> bool:
