@@ -283,3 +283,23 @@ def test_the_band_of_a_faint_curve_does_not_collapse_with_its_estimate():
 def test_the_dot_does_not_bring_a_column_that_would_undo_its_shrinking(written, fitted):
     rows = table(300)[0].drop(columns="z").round({"w": 0})
     assert polyak.fit(rows, formula=f"y ~ {written}").formula == f"y ~ {fitted}"
+
+
+def test_a_lone_outlier_does_not_open_a_prior_to_wild_predictions():
+    rng = np.random.default_rng(0)
+    area, pool, roof = rng.normal(size=2500), np.zeros(2500), np.full(2500, "tile", object)
+    pool[:6], roof[:3], roof[10:40] = [1, 5, 5.01, 5.02, 8, 9], ["slate", "glass", "reed"], "tin"
+    price = 3 * np.tanh(area) + rng.normal(size=2500) - 40 * np.isin(np.arange(2500), [0, 2])
+    model = polyak.fit({"area": area, "pool": pool, "roof": roof.tolist()}, price, smooth=True)
+    assert "roof" in model.notes[-1] and "s(pool)" not in model.formula
+    new = {"area": [0.0] * 3, "pool": [0.0, 0.0, 3.0], "roof": ["slate", "reed", "tile"]}
+    assert np.abs(model.predict(new)).max() < 5
+
+
+def test_a_rare_level_that_several_rows_agree_on_is_kept():
+    rng = np.random.default_rng(0)
+    area, roof = rng.normal(size=2500), ["slate"] + ["gold"] * 6 + ["tile"] * 2493
+    model = polyak.fit(
+        {"area": area, "roof": roof}, rng.normal(size=2500) + 20 * (np.array(roof) == "gold"), smooth=True
+    )
+    assert model.predict({"area": [0.0], "roof": ["gold"]}) == pytest.approx([20], abs=1.5)

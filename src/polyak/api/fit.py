@@ -39,12 +39,12 @@ from polyak.solvers.monitor import Monitor, Solution
 @takes_options(Face.FIT)
 def fit(data: Any = None, /, y: Any = None, **options: Any) -> Model:
     """Fit a convex linear model. `data` is a NumPy or SciPy matrix, a data frame, files, or a stream of batches."""
-    data = given_data(data, options)
+    data, notes = given_data(data, options), list[str]()
     if (settings := Options.of(y, options)).smooth:
         from polyak.api.smooth import as_table, choose_formula
 
         data = as_table(data)
-        settings = choose_formula(partial(open_task, data), fit_task, settings)
+        settings, notes = choose_formula(partial(open_task, data), fit_task, settings)
     with open_task(data, settings) as (task, progress):
         if task.options.kernel is not None:
             from polyak.api.kernel.fit import fit_kernel
@@ -54,6 +54,7 @@ def fit(data: Any = None, /, y: Any = None, **options: Any) -> Model:
             task = _with_default_terms(task)
             model = _fit_with_gaps(task, progress) if task.is_filled else fit_task(task, progress)
             measure_curvature(model, task.problem.design)
+    model.notes += notes
     if not model.converged and task.options.passes is None:
         warnings.warn(f"the fit did not converge: {model.reason}", ConvergenceWarning, stacklevel=2)
     return model
