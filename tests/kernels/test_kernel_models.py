@@ -220,6 +220,14 @@ def test_one_wild_value_among_many_columns(stored, components, tmp_path):
     assert np.std(polyak.load(tmp_path / "wide.polyak").predict(stored(X[500:])) - truth[500:]) < 0.2
 
 
+def test_proportions_are_predicted_over_their_whole_range():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(600, 2))
+    chance = 1 / (1 + np.exp(-2 * np.sin(2 * X[:, 0])))
+    model = polyak.fit(X, rng.binomial(20, chance) / 20, loss="binomial", weights=np.full(600, 20), kernel="rbf")
+    assert np.abs(model.predict(X) - chance).mean() < 0.02
+
+
 def test_a_faint_ridge_on_noisy_classes_still_converges():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(1600, 8))

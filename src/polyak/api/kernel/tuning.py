@@ -117,8 +117,9 @@ def margin_limits(tuned: Tuned, problem: Problem) -> np.ndarray | None:
 
     A learnt kernel can be so smooth that it extrapolates like a polynomial. No row that was seen loses by the limits.
     """
-    loss = problem.loss
-    if tuned.noise is None or loss.classifies:
+    loss, probe = problem.loss, np.array([-1.0, 2.0])
+    is_identity = not loss.classifies and np.array_equal(loss.mean(probe), probe)
+    if tuned.noise is None or not (is_identity or loss.log_link):  # under another link, a target is no margin
         return None
 
     def extremes(block: Block) -> list[float]:
