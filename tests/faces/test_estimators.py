@@ -159,6 +159,15 @@ def test_a_warm_start_saves_passes():
     assert warm.set_params(warm_start=False).fit(X, TWO).model_.passes == cold
 
 
+@pytest.mark.parametrize("names", [[1, 2, 3], ["a", "b", "c"]], ids=str)
+def test_a_warm_start_matches_several_classes_by_label(names):
+    labels = np.array(names)[np.digitize(X[:, 0] + X[:, 1], [-0.5, 0.5])]
+    warm = Classifier(l2=0.01, warm_start=True).fit(X, labels)
+    before = warm.predict_proba(X)
+    warm.set_params(method=polyak.SGD(step=1e-9), passes=1).fit(X, labels)
+    np.testing.assert_allclose(warm.predict_proba(X), before, atol=1e-4)
+
+
 def test_partial_fit_approaches_fit_and_survives_pickling():
     labels, options = np.array(["no", "yes"])[TWO], {"class_weight": {"no": 3.0}}
     stream = Classifier(**options)

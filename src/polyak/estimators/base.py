@@ -51,14 +51,22 @@ class Estimator(Parameters, Coefficients, BaseEstimator):
     def _options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self) if field.name in OPTIONS}
 
-    def _fit(self, X: Any, y: np.ndarray, **settled: Any) -> Model:
-        start = getattr(self, "model_", None) if self.warm_start else None
+    def _fit(self, X: Any, y: np.ndarray, classes: np.ndarray | None = None, **settled: Any) -> Model:
+        start = self._numbered(classes) if self.warm_start and hasattr(self, "model_") else None
         target, right_side = self._sides()
         model = fit(X, y, start=start, **self._options() | right_side | settled)
         model.roles["target"] = target
         if hasattr(self, "learner_"):
             del self.learner_
         return model
+
+    def _numbered(self, classes: np.ndarray | None) -> Model:
+        """The model with each label replaced by its place among these classes, as the core is given them."""
+        if classes is None or self.model_.classes is None:
+            return self.model_
+        places = {label: k for k, label in enumerate(classes.tolist())}
+        earlier = enumerate(self.model_.classes.tolist(), len(places))  # a class that has gone gets a spare number
+        return replace(self.model_, classes=np.array([places.get(label, spare) for spare, label in earlier]))
 
     def _sides(self) -> tuple[str | None, dict[str, Any]]:
         """The left side of a formula only gives y a name. Return that, and the options that state the right side."""
@@ -107,7 +115,7 @@ class Estimator(Parameters, Coefficients, BaseEstimator):
         """After `fit`, the stream goes on from that model, whose columns are settled and whose classes are numbered."""
         if not hasattr(self, "model_"):
             return Online(**settings)
-        start = replace(self.model_, classes=np.array(settings["classes"]) if "classes" in settings else None)
+        start = self._numbered(self.model_.classes)
         return Online(start=start, **{name: value for name, value in settings.items() if not hasattr(Roles(), name)})
 
     def _margins(self, X: Any) -> np.ndarray:

@@ -34,7 +34,8 @@ class Classifier(ClassifierMixin, Estimator):
         X, y, weights = self._checked(X, y, reset=True), as_target(y), as_vector(sample_weight)
         unweighted = weights is None or weights.shape != y.shape or weights.all()
         classes = _classes(y if unweighted else y[weights != 0])
-        model = self._fit(X, _codes(y, classes), weights=weights, cluster=as_groups(cluster), **self._settled(classes))
+        roles = {"weights": weights, "cluster": as_groups(cluster)}
+        model = self._fit(X, _codes(y, classes), classes, **roles, **self._settled(classes))
         self.model_, self.classes_ = _labelled(model, classes), classes
         return self
 
