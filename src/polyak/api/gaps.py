@@ -107,7 +107,7 @@ def _has_enough_rows(task: Task) -> bool:
         rows *= 1 - max(shares.max(), 1 - shares.sum())
     free = with_penalty(problem, problem.penalty).free
     free[:, np.array(task.unused, int) + 1] = False
-    return rows >= (_ROWS_FOR_SQUARES if problem.loss.quadratic else _ROWS_FOR_OTHERS) * np.count_nonzero(free)
+    return bool(rows >= (_ROWS_FOR_SQUARES if problem.loss.quadratic else _ROWS_FOR_OTHERS) * free.sum())
 
 
 def _is_unpenalised(task: Task) -> bool:

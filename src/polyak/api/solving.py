@@ -1,6 +1,7 @@
 """Run a task's method on a problem, to the goal and within the budget that its options set."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -101,8 +102,8 @@ def _held_out_spread(problem: Problem, monitor: Monitor, scale: float, kind: str
         family, weakest = Family(kind, getattr(problem.penalty, kind)), 1.0
     strength = family.strongest(folds.sample)
     held = [own.design.visit() for _, own in splits]
-    weights, thetas = np.concatenate([rows.weights for rows in held]), [None] * len(splits)
-    stalls = 0
+    weights, stalls = np.concatenate([rows.weights for rows in held]), 0
+    thetas: list[Any] = [None] * len(splits)
     for step in range(_MOST_REFITS):
         strength = max(strength / _WEAKENING[kind], weakest)
         fits = (replace(family.at(own, strength), loss=_huber(scale)) for own, _ in splits)
