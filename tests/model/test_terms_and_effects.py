@@ -247,3 +247,41 @@ def test_a_category_is_not_called_idle_when_its_separated_level_says_otherwise(n
     sold = np.r_[np.arange(600) % 4 == 0, np.zeros(rows, bool)]
     p = polyak.fit(pl.DataFrame({"shop": shops, "sold": sold}), formula="sold ~ shop").terms()["p"][0]
     assert p > 0.9 if has_p else np.isnan(p)
+
+
+def legend(axes):
+    return [text.get_text() for text in axes.get_legend().texts]
+
+
+def test_levels_that_differ_only_in_the_middle_of_a_long_name_stay_apart(table):
+    names = {g: f"The county's own joint department of {g} and other services to the community" for g in ("a", "b")}
+    model = polyak.fit(table.with_columns(pl.col("g").replace(names)), formula="y ~ x * g")
+    _, levels, slopes = model.plot_effects().axes
+    assert sorted(legend(slopes)) == sorted(label.get_text() for label in levels.get_yticklabels())
+    assert sorted(legend(slopes)) == ["=c", *names.values()]
+    assert all(f"g={name}" in str(model.summary()) for name in names.values())
+
+
+def test_curves_at_close_values_of_a_second_number_stay_apart(table):
+    hours = pl.datetime(2024, 1, 1, pl.col("age") % 21)
+    close = table.with_columns(year=2000 + pl.col("age") % 5, hour=hours)
+    years, times = (polyak.fit(close, formula=f"y ~ x:{name}:h").plot_effects().axes[0] for name in ("year", "hour"))
+    assert set(legend(years)) == {f"year={year}.0, {h}" for year in (2000, 2002, 2004) for h in "uv"}
+    assert len(legend(times)) == 6 and "hour=2024-01-01 20:00:00, u" in legend(times)
+
+
+def test_a_path_names_the_class_of_each_curve(table):
+    path = polyak.path(table.select("x", "g"), target="g", strengths=3)
+    drawn = {line.get_label(): line.get_ydata() for line in path.plot().axes[0].lines}
+    for k, name in enumerate(path.models[0].classes):
+        assert drawn[f"{name}: x"] == pytest.approx(path.coefs[:, k, 0])
+
+
+def test_a_column_called_intercept_is_drawn(table):
+    model = polyak.fit(table.select("y", "size", intercept="x"), target="y")
+    assert len(model.plot_coefficients().axes[0].get_yticklabels()) == 2
+
+
+def test_a_run_that_lands_on_the_optimum_is_drawn(table):
+    (line,) = polyak.fit(table, formula="y ~ s(x)").plot().axes[0].lines
+    assert 0 < line.get_ydata()[-1] < 1e-12

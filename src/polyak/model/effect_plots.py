@@ -1,25 +1,25 @@
 """Figures of a model's terms, and of its calibration."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.dataset import Roles, TermSpan
+from polyak.features.dataset import Roles
 from polyak.model.calibration import calibration, has_rates
 from polyak.model.effects import Effect, effect_of, exponentiated
 from polyak.model.fitted import Fitted
-from polyak.model.page import shortened
+from polyak.model.page import shortened_apart
 from polyak.model.plots import literal, new_figure
 from polyak.model.terms import find_terms, fitted_terms, ratio_name
-from polyak.model.text import printable
+from polyak.model.text import number_text, printable
 
 _MOST_PANELS, _ACROSS, _PANEL = 24, 3, (3.6, 2.8)  # the last is in inches
 _MOST_LEVELS, _MOST_CURVES = 24, 10  # whose names fit a panel, and that the colours tell apart
-_LABEL = 26  # the characters of a level that fit beside a panel
+_LABEL, _TITLE = 26, 40  # the characters that fit beside a panel, and above it
 _TICKS = 5  # more numbers than this would touch under a panel
 _SKEWED = 20  # a positive number gets a log axis if it ends this many times above a quarter of its points
 _ERRORS = 1.96  # the reach of a 95% interval
@@ -41,9 +41,10 @@ def plot_effects(model: Fitted, terms: Any, level: float, exp: bool) -> Any:
     down = math.ceil(len(shown) / across)
     scale = 1.5 if len(shown) == 1 else 1
     figure, axes = new_figure(across, (scale * _PANEL[0] * across, scale * _PANEL[1] * down), down)
+    titles = _texts((" + ".join(term.label for term in own) for own in panels), _TITLE)
     for panel, k in zip(np.ravel(axes), shown, strict=False):
         _EffectDrawing(panel, model, exponentiated(model, effects[k]) if exp else effects[k], name).draw()
-        panel.set_title(_title(panels[k]), fontsize="medium")
+        panel.set_title(titles[k], fontsize="medium")
     for panel in np.ravel(axes)[len(shown) :]:
         panel.remove()
     if len(shown) < len(panels):
@@ -55,12 +56,10 @@ def _spread(effect: Effect) -> float:
     return float(np.ptp(np.r_[0, np.nan_to_num(effect.values[0]).ravel()]))
 
 
-def _title(terms: Sequence[TermSpan]) -> str:
-    return _text(" + ".join(term.label for term in terms), 40)
-
-
-def _text(value: Any, longest: int = _LABEL) -> str:
-    return literal(shortened(printable("(missing)" if value is None else str(value)), longest))
+def _texts(values: Iterable[Any], longest: int = _LABEL) -> list[str]:
+    """Different values get different labels, which is also how their points are told apart."""
+    names = [printable("(missing)" if value is None else str(value)) for value in values]
+    return [literal(name) for name in shortened_apart(names, longest)]
 
 
 class _EffectDrawing:
@@ -69,13 +68,13 @@ class _EffectDrawing:
     def __init__(self, axes: Any, model: Fitted, effect: Effect, name: str) -> None:
         self.axes, self.name, self.neutral = axes, name, float(name != "effect")
         outputs = range(len(model.theta) > 1 and not model.theta[0].any(), len(model.theta))  # not the base class
-        self.classes = [str(model.classes[k]) for k in outputs] if len(model.theta) > 1 else [""]  # type: ignore[index]
+        self.classes = _texts(model.classes[k] for k in outputs) if len(model.theta) > 1 else [""]  # type: ignore[index]
         self.points, self.values = effect.points, effect.values[:, outputs]
         self.numbers = [s.name for s in self.points if s.dtype.is_numeric() or s.dtype.is_temporal()]
 
     def draw(self) -> None:
         labels = self.points.drop(self.numbers)
-        keys = [", ".join(map(_text, row)) for row in labels.rows()] if labels.width else [""] * self.points.height
+        keys = [", ".join(row) for row in zip(*map(_texts, labels), strict=True)] or [""] * self.points.height
         if not self.numbers:
             self._levels(keys)
         elif len(self.numbers) == 1:
@@ -85,15 +84,15 @@ class _EffectDrawing:
         else:  # curves along the first number, at the ends and the middle of the others
             others = [self.points[name].unique().sort() for name in self.numbers[1:]]
             kept = np.all([self.points[s.name].is_in(s[[0, len(s) // 2, -1]].implode()) for s in others], axis=0)
-            named = pl.DataFrame([_named(self.points[s.name]) for s in others])
-            self.points = self.points.with_columns(named).filter(kept)
+            self.points = self.points.filter(kept)
+            self.points = self.points.with_columns(_named(self.points[s.name]) for s in others)
             self.values, self.numbers = self.values[..., kept], self.numbers[:1]
             self.draw()
 
     def _curves(self, keys: np.ndarray) -> None:
         x = self.points[self.numbers[0]].to_numpy()
         curves = [
-            (", ".join(filter(None, [_text(name), key])), x[keys == key], self.values[:, k, keys == key])
+            (", ".join(filter(None, [name, key])), x[keys == key], self.values[:, k, keys == key])
             for k, name in enumerate(self.classes)
             for key in dict.fromkeys(keys.tolist())
         ]
@@ -132,7 +131,7 @@ class _EffectDrawing:
         for k, name in enumerate(self.classes):
             estimate, lower, upper = self.values[:, k, shown]
             heights = np.arange(len(shown)) + 0.6 * ((k + 0.5) / len(self.classes) - 0.5)
-            (dots,) = self.axes.plot(estimate, heights, "o", markersize=3, label=_text(name))
+            (dots,) = self.axes.plot(estimate, heights, "o", markersize=3, label=name)
             self.axes.hlines(heights, lower, upper, color=dots.get_color(), linewidth=1)
         if 1 < len(self.classes) <= _MOST_CURVES:
             self.axes.legend(frameon=False, fontsize="x-small")
@@ -146,7 +145,7 @@ class _EffectDrawing:
     def _number_axis(self, axis: Any, name: str) -> None:
         from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 
-        axis.set_label_text(_text(name))
+        axis.set_label_text(*_texts([name]))
         points = self.points[name].unique().sort()
         if points.dtype.is_temporal():
             axis.set_major_locator(AutoDateLocator(minticks=2, maxticks=_TICKS + 1))
@@ -165,15 +164,22 @@ class _EffectDrawing:
 
 
 def _named(values: pl.Series) -> pl.Series:
-    shown = (f"{value:.3g}" if isinstance(value, float) else f"{value:%Y-%m-%d}" for value in values)
+    """Write the few values at which curves are drawn, finely enough to tell them apart."""
+    distinct = values.unique().sort()
+    if values.dtype.is_temporal():
+        by_day = distinct.dt.date().n_unique() == len(distinct)
+        shown = values.dt.strftime("%Y-%m-%d" if by_day else "%Y-%m-%d %H:%M:%S%.f").to_list()
+    else:
+        least_gap = float(np.diff(distinct).min(initial=math.inf))
+        shown = [number_text(value, 10 * least_gap) for value in values]  # to that gap's second digit
     return pl.Series(values.name, [f"{values.name}={text}" for text in shown])
 
 
 def plot_calibration(model: Fitted, data: Any, roles: Roles, groups: int) -> Any:
     found = calibration(model, data, roles, groups)
     figure, axes = new_figure(size=(4.8, 4.4))
-    for k, (predicted, observed, stderr) in enumerate(found):
-        label = _text(model.classes[k]) if len(found) > 1 else None  # type: ignore[index]
+    labels = _texts(model.classes) if len(found) > 1 else [""]  # type: ignore[arg-type]
+    for label, (predicted, observed, stderr) in zip(labels, found, strict=True):
         axes.errorbar(predicted, observed, _ERRORS * stderr, marker="o", markersize=4, linewidth=1, label=label)
     if 1 < len(found) <= _MOST_CURVES:
         axes.legend(frameon=False, fontsize="small")

@@ -2,7 +2,8 @@
 
 import textwrap
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from html import escape
 from typing import Any, NamedTuple
 
@@ -53,7 +54,7 @@ class Page(NamedTuple):
 
     def _styled_lines(self) -> Iterator[tuple[str, str]]:
         rows = [row for section in self.sections for row in section.rows]
-        columns = [[shortened(printable(row[0])) for row in rows]]
+        columns = [shortened_apart([printable(row[0]) for row in rows])]
         columns += [_aligned([row[c] for row in rows]) for c in range(1, len(self.header) - 1)]
         widths = [max(map(cells, [name, *column])) for name, column in zip(self.header, columns, strict=False)]
 
@@ -106,6 +107,13 @@ def _aligned(numbers: list[str]) -> list[str]:
 def shortened(name: str, longest: int = _LONGEST_NAME) -> str:
     half = longest // 2
     return name if len(name) <= longest else f"{name[: half - 3]}...{name[-half:]}"
+
+
+def shortened_apart(names: Sequence[str], longest: int = _LONGEST_NAME) -> list[str]:
+    """Names that differ only in what would be cut out stay whole."""
+    short = {name: shortened(name, longest) for name in names}
+    uses = Counter(short.values())
+    return [short[name] if uses[short[name]] == 1 else name for name in names]
 
 
 def _wrapped(text: str, width: int, first: str, later: str) -> str:

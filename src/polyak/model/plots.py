@@ -11,6 +11,7 @@ from polyak.model.summary import Summary
 from polyak.model.text import printable
 
 _MARKED_POINTS = 30  # more markers than this would run together
+_ROUNDING = np.finfo(float).eps  # stands for a gap of 0, which a log axis cannot show
 _DRAWN_CURVES, _NAMED_CURVES = 50, 8  # of a path: more would hide each other, and outnumber the legend's colours
 
 
@@ -27,6 +28,11 @@ def literal(text: str) -> str:
     return ("\N{ZERO WIDTH SPACE}" if text.startswith("_") else "") + text.replace("$", r"\$")
 
 
+def _label(summary: Summary, output: int, name: str) -> str:
+    """Name a coefficient, and for softmax its class."""
+    return literal(printable(": ".join(filter(None, [summary.class_name(output), name]))))
+
+
 def plot_histories(models: Sequence[Fitted], labels: Sequence[str] | None) -> Any:
     """f* is taken as the least that any converged run implies. With none converged, the objective itself is drawn."""
     if labels is not None and len(labels) != len(models):
@@ -35,7 +41,7 @@ def plot_histories(models: Sequence[Fitted], labels: Sequence[str] | None) -> An
     best = min((model.objective / (1 + model.gap / 2) for model in models if model.converged), default=0.0)
     for model, label in zip(models, labels or [model.method for model in models], strict=True):
         passes, values = model.history.passes, model.history.objective
-        heights = (values - best) / best if best > 0 else values
+        heights = np.where(values == best, _ROUNDING, (values - best) / best) if best > 0 else values
         kept = (passes > 0) & (heights > 0)
         axes.loglog(
             passes[kept], heights[kept], marker="." if kept.sum() < _MARKED_POINTS else None, label=literal(label)
@@ -48,14 +54,14 @@ def plot_histories(models: Sequence[Fitted], labels: Sequence[str] | None) -> An
 def plot_coefficients(summary: Summary) -> Any:
     """The intercept is left out, as is the size of a separated coefficient: either would squash the others."""
     lines = summary.lines
-    shown = [i for i, name in enumerate(lines.name) if name != "intercept"]
+    shown = np.flatnonzero(lines.column).tolist()
     if not shown:
         raise InputError("the model has no coefficients to draw")
     figure, axes = new_figure(size=(7, 1.2 + 0.22 * len(shown)))
     labels = []
     for height, i in enumerate(shown):
-        output, note = summary.class_name(lines.output[i]), lines.note[i]
-        labels.append(literal(printable(f"{output and output + ': '}{lines.name[i]}{note and f' ({note})'}")))
+        note = lines.note[i]
+        labels.append(_label(summary, lines.output[i], f"{lines.name[i]}{note and f' ({note})'}"))
         if note != "separated":
             axes.plot([lines.lower[i], lines.upper[i]], [height, height], color="C0")
             axes.plot(lines.estimate[i], height, "o", color="C0", markersize=4, fillstyle="none" if note else "full")
@@ -68,11 +74,13 @@ def plot_coefficients(summary: Summary) -> Any:
 
 def plot_path(path: Any) -> Any:
     figure, axes = new_figure(1 if path.cv_loss is None else 2, (6.4 if path.cv_loss is None else 10, 4.2))
-    panels, names = np.ravel(axes), path.models[0].encoding.names()
+    panels, names, summary = np.ravel(axes), path.models[0].encoding.names(), Summary(path.models[0])
     coefs = np.array([model.theta[:, 1:].ravel() for model in path.models])
     for rank, j in enumerate(np.argsort(-np.abs(coefs).max(axis=0))[:_DRAWN_CURVES]):
-        named = {"label": literal(names[j % len(names)])} if rank < _NAMED_CURVES else {"color": "0.75", "zorder": 1}
-        panels[0].plot(path.strengths, coefs[:, j], linewidth=1.2, **named)
+        output, column = divmod(j, len(names))
+        label = _label(summary, output, names[column])
+        style = {"label": label} if rank < _NAMED_CURVES else {"color": "0.75", "zorder": 1}
+        panels[0].plot(path.strengths, coefs[:, j], linewidth=1.2, **style)
     panels[0].set_ylabel("coefficient")
     panels[0].legend(frameon=False, fontsize="small")
     if path.cv_loss is not None:
