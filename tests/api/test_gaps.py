@@ -74,6 +74,12 @@ def test_a_minority_of_complete_rows_gives_the_coefficients_and_predicts_as_well
     assert np.std(model.predict(new) - new.y) < 1.01 * np.std(filled.predict(new) - new.y)
 
 
+def test_a_category_that_is_wide_only_for_the_complete_rows():
+    table = patients(3000, share=0.8).assign(ward=(np.arange(3000) % 100).astype(str))
+    model, exact = polyak.fit(table, target="y", categorical="ward"), smf.ols("y ~ age + weight + ward", table).fit()
+    assert model.coef[:2] == pytest.approx(exact.params[["age", "weight"]].to_numpy(), abs=1e-5)
+
+
 def test_complete_rows_with_few_of_a_class_are_not_enough():
     table = patients(share=0.9)
     table["y"] = table.y > table.dropna().y.quantile(0.95)

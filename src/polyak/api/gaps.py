@@ -76,10 +76,12 @@ def on_complete_rows(task: Task) -> Task | None:
         subset = _pose_complete(task.dataset, replace(options, loss=task.problem.loss), marks)
     except InputError:  # the complete rows lack a class that the loss or the class weights need
         return None
-    if subset.problem.outputs != task.problem.outputs or not _is_unpenalised(subset):
+    is_plain = _is_unpenalised(subset)
+    are_most = is_plain and complete >= _MOSTLY_COMPLETE * task.observations
+    if subset.problem.outputs != task.problem.outputs or not (are_most or _has_enough_rows(subset)):
         return None
-    if complete < _MOSTLY_COMPLETE * task.observations and not _has_enough_rows(subset):
-        return None
+    if not is_plain:  # it is all the rows that decide whether the default is a ridge
+        subset.options = replace(subset.options, l2=0.0)
     if task.validation is not None:
         usable = task.validation.where(partial(_is_complete, marks))
         subset.validation = usable if usable.size else task.validation
