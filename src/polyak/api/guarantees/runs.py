@@ -117,10 +117,8 @@ def guarantee(
             )
         posed = pose_run(task, progress, method)
         known, steps = measure(posed), _checkpoints(method, settings.passes * -(-design.size // method.batch))
-        n, batch = (
-            steps + method.include_newest,
-            design.size % method.batch or method.batch,
-        )  # a pass's last is noisiest
+        n = steps + method.include_newest
+        batch = design.size % method.batch or method.batch  # a pass's last is noisiest
         asked: dict[str, Any] = {"quantity": quantity, "batch": batch, "confidence": confidence}
         asked["average_from"] = method.first_averaged
         if method.step == "auto":

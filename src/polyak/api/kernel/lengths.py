@@ -22,7 +22,11 @@ _SCATTERED = 48  # rows of a block that are drawn from anywhere
 _POOLED = 6  # earlier blocks whose variance counts; older ones were for other lengths
 _RATE = 0.3  # the first steps' size, in logarithms of a length
 _NOISE_RANGE = np.log([1e-7, 1e3])
-_LENGTH_RANGE = 5.0
+_LENGTH_RANGE = 5.0  # in logarithms, either way from the radius of the points
+_FIRST_NOISE = 0.1
+_STEPS_FOR_ONE, _STEPS_FOR_EACH = 24, 100  # to learn one bandwidth, and a length for each column
+_MOMENTUM, _MEMORY = 0.7, 0.9  # Adam's decays, which are short because the run is
+_SLOWING = 0.7  # the share of the rate that is gone by the last step
 
 
 class Lengths(NamedTuple):
@@ -51,8 +55,8 @@ def learn_lengths(
     if not targets.any():
         return Lengths(radius, np.ones(width), 1.0, 0.0)
     members = np.zeros((width, 0)) if groups is None else np.eye(groups.max() + 1)[groups]
-    logs = np.r_[np.log(0.1), np.zeros(1 + members.shape[1])]  # noise, bandwidth, then each group's length
-    steps = 24 if groups is None else 100
+    logs = np.r_[np.log(_FIRST_NOISE), np.zeros(1 + members.shape[1])]  # noise, bandwidth, then each group's length
+    steps = _STEPS_FOR_ONE if groups is None else _STEPS_FOR_EACH
     drift, power, mean, value = np.zeros(len(logs)), np.zeros(len(logs)), np.zeros(len(logs)), 0.0
     variances = deque[float](maxlen=_POOLED if size > BLOCK else 0)
     # Blocks form around rows far from the mean target, or those of a rare class would hardly ever be seen.
@@ -73,9 +77,9 @@ def learn_lengths(
             variances.append(score.variance)
             value += score.value / (steps // 3) * (step >= steps - steps // 3)
         # Adam's steps, as the gradients' sizes differ widely; then the mean of the last third of the iterates.
-        drift, power = 0.7 * drift + 0.3 * gradient, 0.9 * power + 0.1 * gradient**2
-        direction = drift / (1 - 0.7 ** (step + 1)) / (np.sqrt(power / (1 - 0.9 ** (step + 1))) + 1e-12)
-        logs -= _RATE * (1 - 0.7 * step / steps) * direction * np.r_[2, np.ones(len(logs) - 1)]
+        drift, power = drift + (1 - _MOMENTUM) * (gradient - drift), power + (1 - _MEMORY) * (gradient**2 - power)
+        direction = drift / (1 - _MOMENTUM ** (step + 1)) / (np.sqrt(power / (1 - _MEMORY ** (step + 1))) + 1e-12)
+        logs -= _RATE * (1 - _SLOWING * step / steps) * direction * np.r_[2, np.ones(len(logs) - 1)]
         logs = np.r_[np.clip(logs[0], *_NOISE_RANGE), np.clip(logs[1:], -_LENGTH_RANGE, _LENGTH_RANGE)]
         if step >= steps - steps // 3:
             mean += logs / (steps // 3)

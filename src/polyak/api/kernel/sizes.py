@@ -9,6 +9,9 @@ _MOST_ROWS = 100_000  # for every row to be a centre by default, since a pass co
 _PASS_VALUES = 2e9  # kernel values in a pass over Nyström centres, by default
 _FIXED = 80e6  # bytes of tiles, chunks of points and the samples that tuning uses
 _FEWEST_CENTRES = 100
+_USUAL_CENTRES = 1000, 3000  # the limits on their default number, for one output and with memory to spare
+_WHOLE_ROWS, _BATCH = 3000, 1000  # rows that are solved as one batch, and the batch beyond that; softmax halves both
+_SMALL_BATCH = 250  # if memory is short
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,15 @@ def choose_sizes(kernel: Kernel, rows: int, width: int, outputs: int, sgd_batch:
         return Sizes(rows, width, outputs, kernel.features or min(int(kernel.centres), rows))
     if sgd_batch:
         return Sizes(rows, width, outputs, None, min(max(sgd_batch, 256), rows))
-    whole, batch = (3000, 1000) if outputs == 1 else (1500, 500)
-    for size in (rows if rows <= whole else batch, 250):
+    whole, batch = (size // min(outputs, 2) for size in (_WHOLE_ROWS, _BATCH))
+    for size in (rows if rows <= whole else batch, _SMALL_BATCH):
         sizes = Sizes(rows, width, outputs, None, min(size, rows))
         if sizes.bytes <= kernel.memory:
             break
     if kernel.centres == "all" or (rows <= _MOST_ROWS and sizes.bytes <= kernel.memory):
         return sizes
-    count = min(int(max(_PASS_VALUES / rows, 1000)), int(3000 / outputs**0.25), rows)
+    least, most = _USUAL_CENTRES
+    count = min(int(max(_PASS_VALUES / rows, least)), int(most / outputs**0.25), rows)
     while count > _FEWEST_CENTRES and Sizes(rows, width, outputs, count).bytes > kernel.memory:
         count = count * 9 // 10
     return Sizes(rows, width, outputs, count)

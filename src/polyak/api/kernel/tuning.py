@@ -23,8 +23,9 @@ from polyak.objective.problem import Problem
 COMPONENTS = 128
 _ENOUGH_VARIANCE = 0.9
 _WORTH_PROJECTING = 1e11  # multiplications in a pass
+_VERY_SPARSE = 20  # columns for each stored value or component, from which a slow fit is always projected
 _MOST_GROUPS, _MOST_COLUMNS = 100, 1000  # for each column to get a length of its own
-_POOL_ROWS, _POOL_VALUES = 30_000, 3_000_000
+_POOL_ROWS, _POOL_VALUES, _LEAST_POOL = 30_000, 3_000_000, 500  # of the sample on which lengths are learnt
 _TAIL_ROWS = 100  # the fewest from which the usual range of a column is told
 _LEAST_LABEL_NOISE = 0.02  # with less, classes that can be separated take longer to fit and are predicted no better
 
@@ -67,11 +68,11 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
     if groups is None or sizes.bytes > kernel.memory:
         _project(tuned, problem, sizes, rng)
 
-    pool_size = min(_POOL_ROWS, max(_POOL_VALUES // max(tuned.coordinates.width, 1), 500))
+    pool_size = min(_POOL_ROWS, max(_POOL_VALUES // max(tuned.coordinates.width, 1), _LEAST_POOL))
     if learns:
         assert isinstance(kernel, Radial)
         # A few centres cannot resolve what many rows could.
-        resolvable = min(pool_size, max(3 * (sizes.functions or pool_size), 500))
+        resolvable = min(pool_size, max(3 * (sizes.functions or pool_size), _LEAST_POOL))
         pool = _without_copies(problem, drawn := problem.design.sample(resolvable).block)
         tuned.copies = drawn.size / pool.size
         groups = groups if tuned.coordinates.axes is None else None
@@ -82,10 +83,8 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
         what = "bandwidth was" if groups is None else "bandwidth and each column's length were"
         tuned.notes.append(f"The kernel's {what} chosen by {criterion_for(problem).name}.")
     elif bandwidth == "auto":
-        bandwidth = (
-            float(np.sqrt(np.mean(tuned.coordinates.points(problem.design.sample(pool_size).block) ** 2, axis=0).sum()))
-            or 1.0
-        )
+        points = tuned.coordinates.points(problem.design.sample(pool_size).block)
+        bandwidth = float(np.sqrt(np.mean(points**2, axis=0).sum())) or 1.0
     if isinstance(kernel, Radial | Polynomial):
         tuned.kernel, tuned.coordinates = replace(kernel, bandwidth=bandwidth), tuned.coordinates.stretched(bandwidth)
     return tuned
@@ -147,10 +146,11 @@ def _score(kernel: Kernel, problem: Problem, few: Block, coordinates: Coordinate
 
 def _project(tuned: Tuned, problem: Problem, sizes: Sizes, rng: np.random.Generator) -> None:
     kernel, source = tuned.kernel, problem.design.source
-    needed = sizes.bytes > kernel.memory or source.width > 20 * max(COMPONENTS, source.stored / source.size)
-    needed &= sizes.values * source.width > _WORTH_PROJECTING or sizes.bytes > kernel.memory
+    is_slow = sizes.values * source.width > _WORTH_PROJECTING
+    is_sparse = source.width > _VERY_SPARSE * max(COMPONENTS, source.stored / source.size)
+    needed = sizes.bytes > kernel.memory or (is_slow and is_sparse)
     if kernel.components == "auto":
-        worthwhile = source.width > 2 * COMPONENTS and (needed or sizes.values * source.width > _WORTH_PROJECTING)
+        worthwhile = source.width > 2 * COMPONENTS and (needed or is_slow)
         if not (worthwhile and isinstance(kernel, Radial)):
             return
     elif kernel.components is None or int(kernel.components) >= source.width:

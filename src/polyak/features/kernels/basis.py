@@ -9,6 +9,9 @@ from scipy.linalg import lapack, solve_triangular
 from polyak.errors import InputError
 from polyak.features.kernels.functions import Kernel, Radial
 
+_EXPLAINED = 1e-11  # the share of a centre's variance, beyond the earlier centres, that rounding could have left
+_SINGLE_WHITENING = 300  # whose square magnifies float32's rounding to about a hundredth
+
 
 @dataclass(frozen=True)
 class Fourier(Kernel):
@@ -35,7 +38,7 @@ class Basis:
     @property
     def well_conditioned(self) -> bool:
         """Whether float32 can tell the functions apart."""
-        return self.whitener is None or bool(self.whitener.diagonal().max() < 300)
+        return self.whitener is None or bool(self.whitener.diagonal().max() < _SINGLE_WHITENING)
 
     def coefficients(self, w: np.ndarray) -> np.ndarray:
         return w if self.whitener is None else self.whitener @ w
@@ -53,7 +56,7 @@ def nystrom(kernel: Kernel, centres: np.ndarray) -> Basis:
     sizes = np.sqrt(np.where(gram.diagonal() > 0, gram.diagonal(), 1))
     gram /= sizes
     gram /= sizes[:, None]
-    factor, order, rank, _ = lapack.dpstrf(gram.T, tol=1e-11, overwrite_a=True)
+    factor, order, rank, _ = lapack.dpstrf(gram.T, tol=_EXPLAINED, overwrite_a=True)
     if not rank:  # the kernel is zero on these rows
         return Basis(kernel, centres[:1], np.zeros((1, 1)))
     kept = order[:rank] - 1

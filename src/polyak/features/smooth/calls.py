@@ -16,10 +16,7 @@ from polyak.features.smooth.quantiles import Histogram
 from polyak.features.smooth.terms import Axis, Smooth, Spline
 
 _CURVE_KNOTS = 20  # the prior decides how smooth a curve is, so these need only be more than enough
-_AXIS_KNOTS = (
-    5,
-    12,
-)  # the limits along an axis of a surface, which otherwise has the fourth root of the rows
+_AXIS_KNOTS = 5, 12  # the limits along an axis of a surface, which otherwise has the fourth root of the rows
 
 
 class _Histograms:

@@ -30,9 +30,8 @@ def curve_precision(knots: Sequence[float]) -> np.ndarray:
     identity = np.eye(len(knots) + 1)
     bends, steps = np.diff(identity, 2, axis=0), np.diff(identity, axis=0)
     rough = bends.T @ bends + _SLOPE * steps.T @ steps
-    line = (
-        np.r_[knots[0], np.array(knots[:-1]) + np.diff(knots) / 2, knots[-1]] - knots[len(knots) // 2]
-    )  # Greville's points
+    greville = np.r_[knots[0], np.array(knots[:-1]) + np.diff(knots) / 2, knots[-1]]  # the coefficients of a line
+    line = greville - knots[len(knots) // 2]
     line /= np.abs(line).max()
     along = rough @ line
     return rough - (1 - _LINE) * np.outer(along, along) / (along @ line)
