@@ -109,3 +109,9 @@ def test_a_bound_worse_than_the_start_says_so_and_what_to_change():
     assert "worse than not moving at all" in str(hopeless) and "precondition" in str(hopeless)
     assert bound(STRONG, (1, 0.5), 1000).warnings == ()
     assert bound(replace(STRONG, gap0=1e-3), (1, 0.5), 1000, quantity="gap_last").warnings
+
+
+def test_a_random_start_is_not_taken_for_a_fixed_one_when_delta0_is_loose():
+    """One start in a hundred is at a squared distance of 10, and the others at 0. A tiny step leaves it there."""
+    known = Assumptions(delta0=1, w0=1, mu=0.1, B=1, projected=True)
+    assert bound(known, (1e-3, 0), 1, confidence=0.999).value >= 10

@@ -35,7 +35,7 @@ class Assumptions:
         M: every sampled Hessian fₖ'' is M-Lipschitz.
         tau: E‖fₖ'(θ*)‖⁴ ≤ tau⁴. Defaults to `B`.
         trace: tr(H⁻¹ΣH⁻¹), for the Hessian H and the gradients' covariance Σ at θ*. Defaults to (sigma/mu)².
-        w0: E‖θ₀ − θ*‖⁴. Defaults to delta0², which is right unless the start is random.
+        w0: E‖θ₀ − θ*‖⁴, for a random start. Leaving it out says that the start is fixed, and then it is delta0².
         residual: Σ ≼ residual²·H. For least squares with noise of one size, it is that noise's standard deviation.
         dimension: the number of parameters.
         gap0: f(θ₀) − f(θ*). No theorem needs it; a bound on the gap is compared with it.
@@ -83,7 +83,7 @@ class Assumptions:
         filled: dict[str, Any] = {"mu": mu, "w0": self.delta0 * self.delta0} | stated
         filled |= {"sigma": sigma / math.sqrt(batch), "tau": tau, "trace": trace / batch}
         filled["residual"] = stated.get("residual", math.inf) / math.sqrt(batch)
-        return Constants(**filled)
+        return Constants(**filled, random_start=self.w0 is not None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +104,7 @@ class Constants:
     gap0: float = math.inf
     smooth_samples: bool
     projected: bool
+    random_start: bool
     quantity: str | None = None
 
     def knows(self, name: str) -> bool:

@@ -25,7 +25,7 @@ def quantile(theorem: int, c: Constants, run: Course, risk: float) -> Floats:
     best = joined(RECURSIONS[theorem](c, run)) / risk  # Markov's inequality
     if theorem == 1 and c.knows("tau") and c.smooth_samples:
         best = np.fmin(best, np.sqrt(joined(_fourth_moments(c, run)) / risk))
-    if c.w0 > c.delta0 * c.delta0:  # the start is random, and the rest need a limit on its distance
+    if c.random_start:  # the rest need a sure limit on its distance
         return best
     if theorem == 2:
         best = np.fmin(best, np.fmin(_walk(c, run, risk), np.square(c.B / c.mu)))
