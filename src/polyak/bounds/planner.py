@@ -80,7 +80,8 @@ def plan(
         raise InputError("delta0 = 0 says that the start is the optimum, so there is no step size to choose")
     given = PowerLaw(1.0 if C is None else C, 0.0 if alpha is None else alpha)
     alphas = ALPHAS if alpha is None else np.array([given.alpha])
-    budget, target = LARGEST_COUNT if n is None else count("n", n), None if n else positive("target", target)
+    budget = LARGEST_COUNT if n is None else count("n", n)
+    target = None if target is None else positive("target", target)
     goal = _Request(c, quantity, target, first_averaged(average_from, quantity, budget), risk_of(confidence))
 
     drafts = [_search(goal, each, budget, alphas, None if C is None else given.C) for each in theorems]

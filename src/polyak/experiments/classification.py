@@ -17,9 +17,8 @@ _FIRST_POINT = 100  # rows: enough to hold both classes
 # Too small to move any digit that is drawn. With no ridge at all, a fit to the first few rows would hold the columns
 # that they cannot yet tell apart at zero, and so leave the path of the longer fits.
 _NO_RIDGE = 1e-15
-_FAINT_RIDGE = (
-    1e-8  # keeps the coefficient of a date with no late flights finite, and moves f* by far less than is drawn
-)
+# This keeps the coefficient of a date with no late flights finite, and moves f* by far less than is drawn.
+_FAINT_RIDGE = 1e-8
 
 
 def figure3(scale: Scale, seed: int) -> Result:

@@ -3,11 +3,13 @@
 import zipfile
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from polyak.errors import require
+
+LATE = 15  # minutes, beyond which an arrival counts as late
 
 
 class Split(NamedTuple):
@@ -37,12 +39,8 @@ def flights(rows: int, rng: np.random.Generator) -> Split:
     There are about 500 columns: the departure delay and the distance, standardised, and an indicator for each
     carrier, origin, destination and date.
     """
-    import polars as pl
-
     groups = ["carrier", "origin", "dest"]
-    with zipfile.ZipFile(locate_flights()) as archive:
-        columns = ["arr_delay", "dep_delay", "distance", "month", "day", *groups]
-        table = pl.read_csv(archive.read("flights.csv"), columns=columns, null_values="NA").drop_nulls()
+    table = read_flights(["dep_delay", "distance", "month", "day", *groups])
     table = table[rng.choice(len(table), rows + rows // 5, replace=False)]
     numbers = table.select("dep_delay", "distance").to_numpy()
     categories = [*table.select(groups), 100 * table["month"] + table["day"]]
@@ -52,7 +50,16 @@ def flights(rows: int, rng: np.random.Generator) -> Split:
     X[:, :2] = (numbers - numbers.mean(axis=0)) / numbers.std(axis=0)
     for start, code in zip(starts, codes, strict=False):
         X[np.arange(len(X)), start + code] = 1
-    return Split.of(X, table["arr_delay"].to_numpy() > 15, rows)
+    return Split.of(X, table["late"].to_numpy(), rows)
+
+
+def read_flights(columns: list[str]) -> Any:
+    """Return a Polars frame of these columns and `late`, for the flights that have them all."""
+    import polars as pl
+
+    with zipfile.ZipFile(locate_flights()) as archive:
+        table = pl.read_csv(archive.read("flights.csv"), columns=[*columns, "arr_delay"], null_values="NA")
+    return table.drop_nulls().select(*columns, late=pl.col("arr_delay") > LATE)
 
 
 def locate_flights() -> Path:

@@ -22,7 +22,9 @@ _MOST_LEVELS, _MOST_CURVES = 24, 10  # whose names fit a panel, and that the col
 _LABEL, _TITLE = 26, 40  # the characters that fit beside a panel, and above it
 _TICKS = 5  # more numbers than this would touch under a panel
 _SKEWED = 20  # a positive number gets a log axis if it ends this many times above a quarter of its points
-_ERRORS = 1.96  # the reach of a 95% interval
+_Z_95 = 1.96  # the standard errors that a 95% interval reaches
+_LONE_PANEL = 1.5  # how many times larger a panel is if it has the figure to itself
+_CLASS_SPREAD = 0.6  # the share of a level's row over which its classes' dots are spread
 
 
 def plot_effects(model: Fitted, terms: Any, level: float, exp: bool) -> Any:
@@ -39,7 +41,7 @@ def plot_effects(model: Fitted, terms: Any, level: float, exp: bool) -> Any:
     shown = range(len(panels)) if wanted else np.sort(np.argsort([-_spread(e) for e in effects])[:_MOST_PANELS])
     across = min(len(shown), 2 if len(shown) == 4 else _ACROSS)
     down = math.ceil(len(shown) / across)
-    scale = 1.5 if len(shown) == 1 else 1
+    scale = _LONE_PANEL if len(shown) == 1 else 1
     figure, axes = new_figure(across, (scale * _PANEL[0] * across, scale * _PANEL[1] * down), down)
     titles = _texts((" + ".join(term.label for term in own) for own in panels), _TITLE)
     for panel, k in zip(np.ravel(axes), shown, strict=False):
@@ -130,7 +132,7 @@ class _EffectDrawing:
             shown = np.argsort(-strongest)[np.r_[: _MOST_LEVELS // 2, -_MOST_LEVELS // 2 : 0]]
         for k, name in enumerate(self.classes):
             estimate, lower, upper = self.values[:, k, shown]
-            heights = np.arange(len(shown)) + 0.6 * ((k + 0.5) / len(self.classes) - 0.5)
+            heights = np.arange(len(shown)) + _CLASS_SPREAD * ((k + 0.5) / len(self.classes) - 0.5)
             (dots,) = self.axes.plot(estimate, heights, "o", markersize=3, label=name)
             self.axes.hlines(heights, lower, upper, color=dots.get_color(), linewidth=1)
         if 1 < len(self.classes) <= _MOST_CURVES:
@@ -180,7 +182,7 @@ def plot_calibration(model: Fitted, data: Any, roles: Roles, groups: int) -> Any
     figure, axes = new_figure(size=(4.8, 4.4))
     labels = _texts(model.classes) if len(found) > 1 else [""]  # type: ignore[arg-type]
     for label, (predicted, observed, stderr) in zip(labels, found, strict=True):
-        axes.errorbar(predicted, observed, _ERRORS * stderr, marker="o", markersize=4, linewidth=1, label=label)
+        axes.errorbar(predicted, observed, _Z_95 * stderr, marker="o", markersize=4, linewidth=1, label=label)
     if 1 < len(found) <= _MOST_CURVES:
         axes.legend(frameon=False, fontsize="small")
     start = float(found[0].predicted[0])
