@@ -270,3 +270,35 @@ def test_two_way_clusters_support_no_more_restrictions_than_the_fewer_clusters_d
     model = polyak.fit(panel(), formula="y ~ x + C(firm) | worker", cluster=["region", "year"])
     with pytest.raises(InputError, match="too few clusters"):
         model.wald("C(firm)")
+
+
+@pytest.mark.parametrize("loss", ["poisson", "tweedie"])
+@pytest.mark.parametrize("terms", ["x | worker + firm", "x + I(firm == 3) | worker"])
+def test_the_unit_of_an_amount_does_not_move_the_predictions_of_rows_that_are_all_zero(loss, terms):
+    data = panel()
+    amounts = data["count"] * (data.firm != 3)
+    large, small = (
+        polyak.fit(data.assign(amount=amounts * unit), formula=f"amount ~ {terms}", loss=loss).predict(data) / unit
+        for unit in (1e-2, 1e-6)
+    )
+    np.testing.assert_allclose(small, large, rtol=0.02)
+    assert small[data.firm == 3].mean() < 0.01 * amounts.mean()
+
+
+def test_a_level_with_no_events_gets_credit_for_its_exposure_when_that_is_the_weight_of_a_rate():
+    data = panel().assign(years=lambda d: 1000 * d.w, events=lambda d: d["count"] * (d.firm != 3))
+    counts = polyak.fit(data, formula="events ~ x | worker + firm", loss="poisson", exposure="years")
+    rates = polyak.fit(data, formula="I(events / years) ~ x | worker + firm", loss="poisson", weights="years")
+    none = data[data.firm == 3]
+    assert counts.predict(none).sum() < 2
+    assert rates.predict(none) @ none.years < 4
+
+
+@pytest.mark.parametrize(("scale", "events"), [(1, 1), (30, 5), (1000, 1), (1000, 5)])
+def test_a_column_that_rests_on_a_few_events_is_not_taken_for_a_separated_one(scale, events):
+    data = panel().assign(closed=lambda d: 1.0 * (d.firm == 3), events=lambda d: scale * d["count"] * (d.firm != 3))
+    data.loc[data.closed.idxmax(), "events"] = events
+    model = polyak.fit(data, formula="events ~ x + closed | worker", loss="poisson")
+    theirs = smf.glm("events ~ x + closed + C(worker)", data, family=sm.families.Poisson()).fit()
+    assert model.coef[1] == pytest.approx(theirs.params["closed"], abs=0.1)
+    assert np.isfinite(model.stderr).all()

@@ -24,6 +24,7 @@ from polyak.solvers.wide.system import WideSystem, narrow_penalty
 # could have left, and the square root of that, under which a column plays no part in a dependency.
 _DOUBTFUL, _NOTHING, _DUST = 1e-5, 1e-11, 1e-5
 _LONG_STEP, _LOST_PRECISION = 0.2, 5  # in first standard errors, the last step and the last error of a separated column
+_STEADY = 0.7  # the least ratio of one step to the last, down a tail with no optimum
 PRIOR_TOL = 1e-8  # the objective is flat there, so a value to three digits takes this
 
 
@@ -73,21 +74,41 @@ def minimise_by_elimination(
     first = first_system(problem, monitor, start)
     references, aliased, null = _redundant(task, first)
     problem = replace(problem, free=problem.free & ~np.pad(references, (0, first.layout.levels)))
-    free, separated = first.free & ~references & ~aliased, np.zeros(len(aliased), bool)
+    free = first.free & ~references & ~aliased
     before, solver = standard_errors(task, first, free), Elimination(first, monitor, free)
     del first  # whose tables are large
-    if (solution := drive(solver)).step is not None and problem.loss.can_separate:
-        step, after = np.abs(solution.step[0, : len(free)]), standard_errors(task, solver.system, free)
-        separated = free & (step > _LONG_STEP * before) & (after > _LOST_PRECISION * before)
-    theta = solution.theta
+    solution = drive(solver)
+    theta, separated = solution.theta, _separated(task, solver.system, solution, monitor, free, before)
     if separated.any():  # Newton's step moves the separated rows' margins by about 1, which gives the prior its unit
-        l2 = problem.penalty.l2.copy()
-        l2[: len(free)][separated] = 1 / (task.observations * (PRIOR_DEVIATION * step[separated]) ** 2)
+        assert solution.step is not None
+        l2, weight = problem.penalty.l2.copy(), task.prior_weight(max(solution.objective, monitor.goal.floor))
+        l2[: len(free)][separated] = weight / (PRIOR_DEVIATION * solution.step[0, : len(free)][separated]) ** 2
         held = replace(problem, penalty=problem.penalty.with_l2(l2))
         aside = monitor.aside(PRIOR_TOL)
         theta = drive(Elimination(first_system(held, aside, theta), aside, separated)).theta
     solution.plan = [f"{solution.method}, because {because}."]
     return Eliminated(problem, solver.system, solution, aliased, null, separated, theta)
+
+
+def _separated(
+    task: Task, system: WideSystem, solution: Solution, monitor: Monitor, free: np.ndarray, before: np.ndarray
+) -> np.ndarray:
+    """Mark the narrow parameters that have lost their precision since the first iterate, and whose steps stay long.
+
+    One that rests on a few events loses its precision too, but its next step is far shorter than its last.
+    """
+    if solution.step is None or not system.problem.loss.can_separate:
+        return np.zeros(len(free), bool)
+    step = np.abs(solution.step[0, : len(free)])
+    if (marked := free & (standard_errors(task, system, free) > _LOST_PRECISION * before)).any():
+        dispersion = task.prior_weight(max(solution.objective, monitor.goal.floor)) * task.observations
+        marked &= step > _LONG_STEP * before * np.sqrt(dispersion)
+    if marked.any():
+        aside = monitor.aside(PRIOR_TOL)
+        ahead = Elimination(first_system(system.problem, aside, solution.theta + solution.step), aside, free)
+        if (following := next(ahead.iterates(), None)) and following.step is not None:
+            marked &= np.abs(following.step[0, : len(free)]) > _STEADY * step
+    return marked
 
 
 def standard_errors(task: Task, system: WideSystem, free: np.ndarray) -> np.ndarray:

@@ -58,6 +58,16 @@ class Task:
         design = self.problem.design
         return design.size if self.options.weights is None else design.scan(partial(_total, self.copies))
 
+    def prior_weight(self, mean_loss: float) -> float:
+        """What a log-prior is multiplied by, to be added to the mean loss.
+
+        The prior weighs against observations, and not against the scale of their weights or of a loss with units.
+        Poisson's loss has units too if its targets are rates or amounts, and not counts.
+        """
+        loss, design = self.problem.loss, self.problem.design
+        is_likelihood = loss.unit_dispersion and not (loss.log_link and design.scan(_count_fractions))
+        return (1.0 if is_likelihood or loss.classifies else loss.dispersion(mean_loss)) / self.observations
+
 
 def pose(dataset: Dataset, options: Options) -> Task:
     """Return the task with no penalty yet."""
@@ -187,6 +197,10 @@ def _copies(counted: bool, class_weights: np.ndarray | None, block: Block) -> np
 
 def _total(values: Callable[[Block], np.ndarray], block: Block) -> float:
     return float(values(block).sum())
+
+
+def _count_fractions(block: Block) -> float:
+    return float(np.count_nonzero(block.y % 1))
 
 
 def _class_totals(count: int, block: Block) -> np.ndarray:

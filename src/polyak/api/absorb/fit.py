@@ -39,7 +39,7 @@ def fit_absorbing(whole: Task, monitor: Monitor) -> Model:
 
     theta = task.problem.design.centring.uncentred(levels.normalised(found.theta))
     if separated.any():
-        theta[0, size:][separated] = finite_effects(whole, separated, theta, monitor)
+        theta[0, size:][separated] = finite_effects(whole, separated, theta, found.solution.objective, monitor)
     model = found.model(task, monitor, theta)
     model.separated = np.r_[model.separated, size - 1 + np.flatnonzero(separated)]
     labels = {term.span.start: term.label for term in model.encoding.term_spans()}

@@ -63,13 +63,15 @@ def without_levels(task: Task, separated: np.ndarray) -> Task:
     return replace(task, dataset=dataset, problem=problem, notes=[*task.notes, note])
 
 
-def finite_effects(task: Task, separated: np.ndarray, theta: np.ndarray, monitor: Monitor) -> np.ndarray:
+def finite_effects(
+    task: Task, separated: np.ndarray, theta: np.ndarray, mean_loss: float, monitor: Monitor
+) -> np.ndarray:
     """Fit the effects of these levels, with all else held at theta. That is uncentred, and has zeros for them."""
     design: Design = task.problem.design
     layout = WideLayout.of(design)
     aside = design.where(partial(_is_marked, layout, 1.0 * separated, True))
     source = aside.source.map(partial(_only_columns, layout.first + np.flatnonzero(separated), theta))
-    ridge = design.weight / task.observations / aside.weight / PRIOR_DEVIATION**2
+    ridge = task.prior_weight(max(mean_loss, monitor.goal.floor)) * design.weight / aside.weight / PRIOR_DEVIATION**2
     problem = Problem.of(source, task.problem.loss, Penalty.of(source.width, ridge), intercept=False)
     return lbfgs(problem, monitor.aside(PRIOR_TOL), np.zeros(problem.free.shape)).theta[0, 1:]
 

@@ -121,9 +121,7 @@ def _weak_prior(task: Task, problem: Problem, separated: np.ndarray, mean_loss: 
     """Return a ridge for each parameter. It is zero for those that are not separated."""
     if not separated[1:].any():
         return np.zeros(len(separated))
-    scale, loss = prior_scale(problem, design_gram(problem.design)), problem.loss
-    dispersion = 1.0 if loss.unit_dispersion or loss.classifies else loss.dispersion(mean_loss)
-    return scale**2 * separated * dispersion / task.observations
+    return prior_scale(problem, design_gram(problem.design)) ** 2 * separated * task.prior_weight(mean_loss)
 
 
 def _start(task: Task, problem: Problem, narrow: _Narrow) -> np.ndarray:
