@@ -168,6 +168,15 @@ def test_the_diagonal_method_ignores_units():
     assert raw == pytest.approx(plain, abs=1e-6)
 
 
+@pytest.mark.parametrize(("loss", "unit", "weight"), [("squared", 1e5, 1), ("squared", 1e-5, 1), ("logistic", 1, 1e4)])
+def test_the_diagonal_method_ignores_the_units_of_target_and_weights(loss, unit, weight):
+    Z, _, y = problem(loss, 3000)
+    Z[np.arange(3000) % 300 > 0, 3] = 0  # a rare column, such as a pool's area, suffers most from too much doubt
+    plain = polyak.Online(loss, method="diagonal").update(Z, y).margins(Z)
+    scaled = polyak.Online(loss, method="diagonal").update(Z, y * unit, weights=np.full(3000, weight)).margins(Z)
+    assert scaled / unit == pytest.approx(plain, abs=1e-6)
+
+
 def test_the_diagonal_method_takes_softmax():
     Z, _, y = problem("softmax", 3000)
     ours = polyak.Online("softmax", classes=[0, 1, 2], method="diagonal").update(Z, y).predict(Z)

@@ -150,9 +150,14 @@ class DiagonalCurvature(StreamSolver):
         """
         own = self.beliefs[:, 1 : self.centred + 1]
         if self.marks.size and not self.rate and self._l1 is None:
-            moves = own[..., MEAN] - self.marks
-            own[..., VARIANCE] = np.maximum(own[..., VARIANCE], _DOUBT * moves**2 * (own[..., VARIANCE] > 0))
+            doubts = _DOUBT * (own[..., MEAN] - self.marks) ** 2 / self._dispersion()
+            own[..., VARIANCE] = np.maximum(own[..., VARIANCE], doubts * (own[..., VARIANCE] > 0))
         self.marks = own[..., MEAN].copy()
+
+    def _dispersion(self) -> float:
+        """Return what turns an inverse curvature into a variance, whatever the units of the target and weights."""
+        noise = 1.0 if self.loss.classifies else 2 * self.progressive_loss
+        return noise * float(self.totals[WEIGHT]) / self.rows if noise > 0 else np.inf
 
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         if self.rows < _HEAD and self.rows == len(self.head):
