@@ -60,6 +60,21 @@ def test_a_total_may_be_labelled_in_any_column(write):
     assert whole(read(path)).y.tolist() == [1, 2, 4]
 
 
+@pytest.mark.parametrize("header", ["shop,y", '"shop","y"', "\ufeffshop,y"])
+@pytest.mark.parametrize("labels", [("no", "yes"), ("0", "1")])
+def test_files_joined_end_to_end_have_one_header(write, header, labels):
+    lines = [header, f"a,{labels[0]}", f"b,{labels[1]}", f"a,{labels[1]}"]
+    dataset = read(write("a.csv", *lines, *lines))
+    assert whole(dataset).y.tolist() == [0, 1, 1] * 2
+    assert dataset.encoding.names() == ["shop=a", "shop=b"]
+
+
+def test_internet_addresses_are_not_numbers_with_grouped_thousands(write):
+    rows = ["192.168.100.101;1.200.100.200;1.5;1", "192.168.100.255;2.000.000.000;2.5;2"]
+    path = write("a.csv", "host;sales;x;y", *rows, *(f"10.200.100.100;{k}.300.000.000;3.5;3" for k in range(1, 20)))
+    assert read(path).encoding.names()[:3] == ["sales", "x", "host=10.200.100.100"]
+
+
 def test_a_saved_index_is_no_feature_though_it_repeats(tmp_path):
     frame = pd.DataFrame({"x": [1.5, 2, 4], "y": [1, 2, 3]})
     pd.concat([frame] * 3).to_csv(tmp_path / "a.csv")

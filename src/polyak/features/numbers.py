@@ -16,7 +16,8 @@ def _number_pattern(mark: str, grouping: str) -> str:
 
 
 NUMBER_PATTERNS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
-looks_like_number = re.compile("|".join(NUMBER_PATTERNS.values())).match
+_ADDRESS = r"[0-9]{1,3}(?:\.(?:1[0-9]{2}|2[0-4][0-9]|25[0-5])){3}$"  # 192.168.100.101 is no sign of grouped thousands
+looks_like_number = re.compile(f"(?!{_ADDRESS})(?:{'|'.join(NUMBER_PATTERNS.values())})").match
 _PROBE = 100  # values that tell whether a column is likely to be whole numbers; only its speed depends on this
 _DRESSING = "$€£¥() \t\u00a0\u202f'’+−,."
 UNDRESSED = {mark: dict.fromkeys(_DRESSING, "") | {mark: ".", "%": "e-2"} for mark in NUMBER_PATTERNS}

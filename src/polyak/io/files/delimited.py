@@ -20,7 +20,7 @@ from polyak.io.ahead import read_ahead
 from polyak.io.batch import Batch
 from polyak.io.files.content import LONGEST_LINE, Content
 from polyak.io.files.dialect import Dialect, records, sniff
-from polyak.io.files.sheet import table_within
+from polyak.io.files.sheet import Header, table_within
 from polyak.io.reading import Reading, answering
 
 _QUOTE, _DASH, _ZERO, _COLON = np.frombuffer(b'"-0:', np.uint8)
@@ -54,11 +54,28 @@ def _parsed(
             frame, fault = _parse_carefully(chunk, dialect, content.name, first)
             numeric -= _not_numbers(frame, numeric)
         respell = None if fault else partial(_as_text, chunk, dialect, numeric)
+        notes: tuple[str, ...] = ()
+        if (repeats := _repeated_headers(frame, dialect.header)) is not None:
+            frame, respell = frame.filter(~repeats), None
+            notes = (f"Lines that repeat the header of {content.name} were skipped.",)
         if not fault or (reading.prompt and frame.height):
-            yield Batch(frame, content.name, first, done, layout=layout, respell=respell)
+            yield Batch(frame, content.name, first, done, layout=layout, respell=respell, notes=notes)
         if fault:
             raise InputError(fault)
         first += frame.height
+
+
+def _repeated_headers(frame: pl.DataFrame, header: Header) -> pl.Series | None:
+    """Mark the headers of files that were joined end to end, if there are any. Numbers or one word may be data."""
+    if frame.width < 2 or pl.Float64 in frame.dtypes or not any(map(str.isalpha, "".join(header.names))):
+        return None
+    marks = pl.repeat(header.is_written, frame.height, eager=True)
+    for k, values in enumerate(frame, 1):
+        spellings = [values.name, ""] if values.name == f"column_{k}" else [values.name]
+        marks &= values.fill_null("").str.strip_chars(' \ufeff"').is_in(spellings)
+        if not marks.any():
+            return None
+    return marks
 
 
 def _whole_records(chunks: Iterator[bytes], dialect: Dialect) -> Iterator[tuple[bytes, np.ndarray | None]]:
