@@ -119,6 +119,7 @@ def test_a_forked_worker_learns_from_its_first_row():
     expected = predicted()
     if not (child := os.fork()):
         try:
+            pl.DataFrame.lazy = None  # any query may wait for ever on the threads that the fork lost
             os._exit(int(predicted() != expected))
         finally:
             os._exit(2)

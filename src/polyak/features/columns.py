@@ -193,7 +193,10 @@ def sentinels(na_values: tuple[str, ...]) -> list[float]:
 def has_gap_word(values: pl.Series) -> bool:
     """Say whether any of these is a word that a text file would have for a gap."""
     text = values if values.dtype == pl.String else as_text(values.unique())
-    return bool(text.str.contains(rf"^\s*{_GAP_WORD}\s*$").any())
+    pattern = rf"^\s*{_GAP_WORD}\s*$"
+    if len(text) <= _FEW_KEYS:  # such as a formula's words, in a forked worker that has lost Polars' threads
+        return any(re.match(pattern, word or "") for word in text.to_list())
+    return bool(text.str.contains(pattern).any())
 
 
 def is_text(values: pl.Series) -> bool:
