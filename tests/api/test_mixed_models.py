@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy import stats
 
 import polyak
 
@@ -134,3 +135,30 @@ def test_many_unrelated_columns_are_seldom_said_to_be_biased():
 
     rng = np.random.default_rng(0)
     assert sum(has_note(rng) for _ in range(20)) <= 4
+
+
+@pytest.mark.parametrize("schools", [6, 30, 200])  # no term is eliminated, the classes are, and both are
+@pytest.mark.parametrize("inference", ["robust", "classical"])
+def test_schools_are_tested_against_their_classes(schools, inference):
+    rng, group = np.random.default_rng(0), np.arange(schools * 8) // 4
+    effects, noise = rng.normal(size=(schools, 2)), rng.normal(size=(schools, 2, 4))
+    classes = effects + noise.mean(axis=2)
+    means = classes.mean(axis=1)
+    # The schools' means are stretched to where the analysis of variance has a p-value of 0.002.
+    ratio = 2 * means.var(ddof=1) / classes.var(axis=1, ddof=1).mean()
+    stretch = np.sqrt(stats.f.isf(0.002, schools - 1, schools) / ratio) - 1
+    y = (effects[:, :, None] + noise + stretch * means[:, None, None]).ravel()
+    table = pl.DataFrame({"school": group // 2, "group": group, "y": y})
+    model = polyak.fit(table, formula="y ~ re(school) + re(group)", inference=inference)
+    assert 0.0007 < model.shrinkage["re(school)"]["p"] < 0.006
+
+
+def test_schools_of_unequal_size_do_not_take_their_classes_differences_for_their_own():
+    rng, found = np.random.default_rng(0), []
+    for _ in range(20):
+        school = np.repeat(np.arange(200), rng.geometric(1 / 2, 200))
+        group = np.repeat(np.arange(len(school)), 4)
+        y = rng.normal(size=len(school))[group] + rng.normal(size=len(group))
+        table = pl.DataFrame({"school": school[group], "group": group, "y": y})
+        found.append(polyak.fit(table, formula="y ~ re(school) + re(group)").shrinkage["re(school)"]["p"])
+    assert np.mean(np.array(found) < 0.05) <= 0.1

@@ -303,3 +303,10 @@ def test_a_rare_level_that_several_rows_agree_on_is_kept():
         {"area": area, "roof": roof}, rng.normal(size=2500) + 20 * (np.array(roof) == "gold"), smooth=True
     )
     assert model.predict({"area": [0.0], "roof": ["gold"]}) == pytest.approx([20], abs=1.5)
+
+
+def test_a_curve_through_every_row_gets_no_test():
+    table = pd.DataFrame({"x": [0.1, 0.3, 0.5, 0.6, 0.7, 0.9], "y": [0.086, 0.269, 0.446, 0.538, 0.626, 0.782]})
+    model = polyak.fit(table, formula="y ~ s(x)", inference="classical")  # R's Formaldehyde
+    assert model.shrinkage["s(x)"]["df"] > 4.9
+    assert np.isnan(model.shrinkage["s(x)"]["p"]) and "too few" in model.why_no_errors

@@ -1,5 +1,6 @@
 """From sums over the rows to error bars, leaving out every interval that would not hold. All routes end here."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from polyak.inference.bread import Bread, square_root
 from polyak.inference.error_bars import LEAST_DF, NORMAL_DF, Cause, ErrorBars, Identified
 from polyak.inference.leverage import FEW_EVENTS, Leverage, Meat
-from polyak.inference.priors import between_levels, doubts, p_value, prior_sums
+from polyak.inference.priors import Neighbour, between_levels, doubts, p_value, prior_sums
 from polyak.inference.sums import TINY, Scorer, Sums, estimated
 from polyak.io.block import Block
 from polyak.io.source import add_up
@@ -24,6 +25,7 @@ _OVERFLOW = "the covariance overflows; rescale the data"
 _FAR_ALONE = 0.75  # the distance that spoils one interval
 _MEDIAN_NORMAL = 0.6745  # the median size of a standard normal draw
 _LOWEST_FLOOR = 0.1  # a lower one is not worth an eigendecomposition
+_LEAST_LEFT = 0.9  # degrees of freedom for the noise; a curve that passes through every row leaves only a sliver
 _CLASSIFIER_COLUMNS, _CLASSIFIER_ROWS = 10, 8  # with more columns and fewer rows for each, estimates are far too large
 
 
@@ -40,6 +42,7 @@ class Estimate:
     converged: bool = False  # whether the solver has shown this, so that the gradient need not
     rounding: float = 0.0  # a dispersion for rounding error, or a perfect fit would find that significant
     blocks: tuple[QuadraticBlock, ...] = ()  # the priors of terms such as smooth curves
+    eliminated: Neighbour | None = None  # shrunk levels that are not among the parameters, as they enter the meat
 
     @property
     def shrunk_df(self) -> float:
@@ -69,7 +72,7 @@ class Estimate:
         count, columns = sums.observations, bread.df / self.scorer.outputs
         scarce = f"{count:,.0f} observations are too few for {bread.df:,.0f} parameters"
         overfitted = self.scorer.loss.classifies and _CLASSIFIER_COLUMNS < columns > count / _CLASSIFIER_ROWS
-        if count <= columns or not columns or overfitted:
+        if count - columns < _LEAST_LEFT or not columns or overfitted:
             return scarce
         if self.kind != "classical" and count < 2 * columns:
             return f'{scarce} without assuming a model of the noise, as inference="classical" does'
@@ -178,9 +181,18 @@ class Estimate:
             block = replace(block, noise=(meat.matrix + self.rounding) / sums.weight)
         own = block.positions(self.free)
         inverse, root = (matrix[own - (self.free.size - len(root))] for matrix in (bread.root, root))
+        neighbours = [other.through(inverse) for other in self._neighbours(block, bread, sums.weight)]
         evidence = Evidence.of(block, sums.weight * inverse @ inverse.T, self.scorer.theta.ravel()[own])
-        p = p_value(block, evidence, root @ root.T, min(meat.most_df, NORMAL_DF))
+        p = p_value(block, evidence, root @ root.T, min(meat.most_df, NORMAL_DF), neighbours)
         return p, bread.reported_root @ (sums.weight * inverse.T @ doubts(block, evidence))
+
+    def _neighbours(self, block: QuadraticBlock, bread: Bread, weight: float) -> Iterator[Neighbour]:
+        for other in self.blocks:
+            if other.is_independent and other.parameters != block.parameters:
+                levels = bread.root[other.positions(self.free) - (self.free.size - len(bread.root))]
+                yield Neighbour.of(levels, weight * other.strength, weight * block.noise)
+        if self.eliminated:
+            yield self.eliminated.through(bread.root.T)
 
     def _ridge(self, sums: Sums) -> np.ndarray:
         return estimated(self.l2 * sums.weight * self.free)

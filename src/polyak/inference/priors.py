@@ -5,9 +5,11 @@ bands then cover on average along a curve (Nychka 1988), and the other terms kee
 """
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
+from polyak.inference.sums import TINY
 from polyak.objective.evidence import Evidence
 from polyak.objective.penalty import QuadraticBlock
 
@@ -54,14 +56,30 @@ def between_levels(root: np.ndarray, levels: np.ndarray, plain: np.ndarray, prec
     return spread.T @ axes[:, sizes**2 > _NEGLIGIBLE] / np.sqrt(max(df, 1))
 
 
-def p_value(block: QuadraticBlock, evidence: Evidence, covariance: np.ndarray, df: float) -> float:
+class Neighbour(NamedTuple):
+    """A shrunk category beside the term under test. Its deviation is estimated, and is part of that term's noise."""
+
+    root: np.ndarray  # of what its prior adds to a covariance
+    df: float  # to which its variance is known
+
+    @classmethod
+    def of(cls, levels: np.ndarray, precision: float, dispersion: float) -> "Neighbour":
+        """From the levels' rows of the bread's root, in whose whitened coordinates the result is."""
+        trusts = np.eye(len(levels)) - precision * levels @ levels.T
+        return cls(np.sqrt(dispersion * precision) * levels.T, max(float(np.vdot(trusts, trusts)), TINY))
+
+    def through(self, matrix: np.ndarray) -> "Neighbour":
+        return self._replace(root=matrix @ self.root)
+
+
+def p_value(
+    block: QuadraticBlock, evidence: Evidence, covariance: np.ndarray, df: float, neighbours: Sequence[Neighbour]
+) -> float:
     """Test that a term is zero, from what the rows say of it and its part of the covariance.
 
-    The statistic sums the rows' squared scores, weighted to favour smooth directions. Its law is a weighted sum of
-    chi-squares, which is matched in three moments (Pearson 1959). `df` is that of the covariance.
+    The statistic sums the rows' squared scores, weighted to favour smooth directions. `df` is that of the covariance.
+    Each neighbour lowers it by Satterthwaite's rule, so that schools are judged against their classes, as in an ANOVA.
     """
-    from scipy.special import fdtrc
-
     strengths = evidence.strengths()
     strength = strengths[np.abs(evidence.degrees_of_freedom(strengths) - _TESTED_DF).argmin()]
     scale = 1 / np.sqrt(evidence.information + strength * evidence.prior)
@@ -69,7 +87,20 @@ def p_value(block: QuadraticBlock, evidence: Evidence, covariance: np.ndarray, d
     weights = np.maximum(np.linalg.eigvalsh(spread * scale * scale[:, None]), 0)
     if not weights.any():
         return np.nan
-    statistic, weights = np.sum((scale * evidence.scores) ** 2) / weights.max(), weights / weights.max()
+    lent = np.array([np.sum(((evidence.axes * scale).T @ own.root) ** 2) for own in neighbours])
+    shares = lent / max(weights.sum(), lent.sum())
+    df = min(df, 1 / ((1 - shares.sum()) ** 2 / max(df, TINY) + np.sum(shares**2 / [own.df for own in neighbours])))
+    return weighted_tail(float(np.sum((scale * evidence.scores) ** 2)), weights, df)
+
+
+def weighted_tail(statistic: float, weights: np.ndarray, df: float) -> float:
+    """The chance that a weighted sum of chi-squares, whose scale is known to `df`, exceeds the statistic.
+
+    The sum's law is matched in three moments (Pearson 1959).
+    """
+    from scipy.special import fdtrc
+
+    statistic, weights = statistic / weights.max(), weights / weights.max()
     first, second, third = (float(np.sum(weights**power)) for power in (1, 2, 3))
     count = second**3 / third**2
     return float(fdtrc(count, df, max(1 + (statistic - first) / np.sqrt(second * count), 0)))

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polyak.inference.error_bars import NORMAL_DF
+from polyak.inference.priors import weighted_tail
+from polyak.inference.sums import TINY
 from polyak.objective.evidence import LevelEvidence
 from polyak.objective.penalty import Shrinkage
 from polyak.solvers.wide.system import WideSystem
@@ -16,7 +19,8 @@ _FALSE_ALARMS = 0.05  # how often chance alone may pass for a move
 _HARMFUL = 0.5  # standard errors, at which a 95% interval still covers 92%
 _SOLVER_ERROR = 0.1  # standard errors, within which the rows' pull on a coefficient is no more than the fit left undone
 _CONSTANT = 1e-9  # the share of a column's squares that lies within levels, under which it is only rounding
-_NO_RIDGE = 1e9  # times a level's information, at which a ridge holds it at zero
+_RANGE, _HALVINGS = 30.0, 16  # of the search for the logarithm of the most information that a level can have
+_FEWEST_EXTRA = 0.5  # levels that a finer term is taken to add for each of a coarser one
 
 
 class ShrunkTerm(NamedTuple):
@@ -27,13 +31,17 @@ class ShrunkTerm(NamedTuple):
     levels: np.ndarray
     curvatures: np.ndarray
     projection: np.ndarray  # each narrow column's regression on the levels, as [level, 1 + column]
+    beside: tuple[Shrinkage, ...]  # all such terms of the model
+    residual_df: float  # of the noise
 
     @classmethod
     def all_of(cls, system: WideSystem, theta: np.ndarray) -> list["ShrunkTerm"]:
         penalty, size, diagonal = system.problem.penalty, system.layout.narrow, system.diagonal
         spans = (slice(term.parameters.start - size, term.parameters.stop - size) for term in penalty.shrunk)
+        left = max(system.problem.design.size - sum(term.df for term in penalty.shrunk), 1.0)
+        left = np.inf if system.problem.loss.unit_dispersion else left
         return [
-            cls(term, ridge, theta[0, term.parameters], diagonal[span], system.projection[span])
+            cls(term, ridge, theta[0, term.parameters], diagonal[span], system.projection[span], penalty.shrunk, left)
             for term, ridge, span in zip(penalty.shrunk, penalty.ridges, spans, strict=True)
         ]
 
@@ -52,13 +60,43 @@ class ShrunkTerm(NamedTuple):
         return (self.projection.T * factors) @ self.projection
 
     def describe(self) -> tuple[np.ndarray, float]:
-        """Return each level's standard error, and the p-value of the likelihood ratio against no effects at all."""
-        from scipy.special import ndtr
+        """Return each level's standard error, and the p-value of a test that there are no effects at all."""
+        share = LevelEvidence.of(self.curvatures, self.levels, self.ridge, self.prior.df).share
+        return np.sqrt(self.prior.noise / (share * self.curvatures + self.ridge)), self._p_value()
 
-        evidence = LevelEvidence.of(self.curvatures, self.levels, self.ridge, self.prior.df)
-        loss = -evidence.gains(np.array([_NO_RIDGE * self.curvatures.max()]), self.ridge, self.prior.noise)[0]
-        stderr = np.sqrt(self.prior.noise / (evidence.share * self.curvatures + self.ridge))
-        return stderr, float(ndtr(-np.sqrt(2 * loss))) if loss > 0 else 1.0
+    def _p_value(self) -> float:
+        """Compare the levels' squares with what noise alone would give, which is trust·(1 − trust) for each.
+
+        The noise is that of the rows and of any finer term, and both are estimated. In a balanced design this is the F
+        test of an analysis of variance.
+        """
+        kept = self._kept_shares()
+        information = kept * self.curvatures
+        weights = information * self.ridge / (information + self.ridge) ** 2
+        if not weights.any():
+            return np.nan
+        taken = 1 - np.average(kept, weights=weights)
+        # A variance is known to df²/levels degrees of freedom, and that of a nested term to at least its extra levels.
+        counts = [(term.parameters.stop - term.parameters.start, max(term.df, TINY)) for term in self.beside]
+        doubts = [(taken / df) ** 2 * count for count, df in counts if count > len(self.levels)]
+        doubt = min(min(doubts, default=0.0), 1 / (_FEWEST_EXTRA * len(self.levels))) + 1 / self.residual_df
+        statistic = self.ridge * float(self.levels @ self.levels) / self.prior.noise
+        return weighted_tail(statistic, weights, 1 / max(doubt, 1 / NORMAL_DF))
+
+    def _kept_shares(self) -> np.ndarray:
+        """The share of each level's curvature that other terms leave it, such that its degrees of freedom come out.
+
+        They are taken to add one variance to every level's mean, since more rows do not average their effects away.
+        """
+        low, high = np.log(self.ridge) + np.array([-_RANGE, _RANGE])
+        for _ in range(_HALVINGS):
+            middle = (low + high) / 2
+            kept = 1 / (1 + self.curvatures * np.exp(-middle))
+            information = kept * self.curvatures
+            low, high = (
+                (middle, high) if np.sum(information / (information + self.ridge)) < self.prior.df else (low, middle)
+            )
+        return kept
 
 
 class Moved(NamedTuple):

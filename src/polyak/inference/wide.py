@@ -11,12 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from polyak.inference.bread import square_root
 from polyak.inference.clusters import KIND_NAMES, ONE_CLUSTER, high_leverage, turns, two_way
 from polyak.inference.error_bars import ErrorBars
 from polyak.inference.estimate import Estimate
 from polyak.inference.jackknife import Cluster, jackknifed
 from polyak.inference.leverage import KURTOSIS, Meat
 from polyak.inference.partialled import Noise, Partialled
+from polyak.inference.priors import Neighbour
 from polyak.inference.sums import TINY, Sums
 from polyak.objective.quads import new_table
 from polyak.solvers.wide.system import WideSystem
@@ -70,6 +72,8 @@ def wide_error_bars(
         return meat
     if isinstance(meat.matrix, np.ndarray):
         meat = meat._replace(matrix=meat.matrix + spread)
+    if estimate.blocks and isinstance(spread, np.ndarray):
+        estimate = replace(estimate, eliminated=Neighbour(square_root(spread), _df_of_variance(system)))
     return estimate.error_bars(sums, bread, meat)
 
 
@@ -78,6 +82,15 @@ def with_levels(bars: ErrorBars, causes: np.ndarray) -> ErrorBars:
     vectors = {"stderr": np.full(len(causes), np.nan), "df": np.full(len(causes), np.inf), "causes": causes}
     vectors = {name: np.r_[getattr(bars, name)[0], added][None] for name, added in vectors.items()}
     return replace(bars, **vectors).padded()  # type: ignore[arg-type]
+
+
+def _df_of_variance(system: WideSystem) -> float:
+    """The sum of the shrunk levels' squared trusts, which are scaled down to their terms' degrees of freedom."""
+    penalty = system.problem.penalty
+    ridges = penalty.l2[system.layout.narrow :]
+    trusts = np.divide(system.diagonal, system.diagonal + ridges, out=np.zeros(len(ridges)), where=ridges > 0)
+    trusts *= sum(term.df for term in penalty.shrunk) / max(trusts.sum(), TINY)
+    return max(float(trusts @ trusts), TINY)
 
 
 def _with_noise(sums: Sums, noise: Noise, estimate: Estimate) -> Sums:
