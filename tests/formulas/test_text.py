@@ -256,3 +256,12 @@ def test_long_documents_come_in_batches_of_bounded_size(monkeypatch, tmp_path):
         sizes = [batch.frame.height for batch in read_batches(data)]
         assert sum(sizes) == 400 and max(sizes) <= 100
         assert loaded(data).encoding.texts == loaded(frame).encoding.texts
+
+
+@pytest.mark.parametrize("coding", [(0, 1), (1, 2), (0, 1e-5)])
+def test_a_separated_flag_beside_words_gets_the_usual_prior(coding):
+    rng, flag = np.random.default_rng(0), np.arange(2000) < 8
+    words = [" ".join(f"w{k}" for k in row) for row in rng.integers(0, 50, (2000, 4))]
+    frame = pl.DataFrame({"y": rng.poisson(1, 2000) * ~flag, "f": np.where(flag, coding[1], coding[0]), "t": words})
+    plain, worded = (polyak.fit(frame, formula=f, loss="poisson").coef[0] for f in ("y ~ f", "y ~ f + text(t)"))
+    assert worded == pytest.approx(plain, rel=0.02)

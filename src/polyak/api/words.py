@@ -6,9 +6,9 @@ import numpy as np
 
 from polyak.api.folds import folds_of
 from polyak.api.penalties import Columns, ridged_words
-from polyak.api.rank import find_rank, unrestrained
+from polyak.api.rank import design_gram, find_rank, unrestrained
 from polyak.api.search import Family, search
-from polyak.api.separation import PRIOR_DEVIATION, find_separation, separable_below
+from polyak.api.separation import PRIOR_DEVIATION, find_separation, prior_scale, separable_below
 from polyak.api.task import Task, with_penalty
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
@@ -30,8 +30,10 @@ def choose_word_ridge(task: Task, monitor: Monitor) -> Penalty:
     folds = folds_of(task, monitor.remaining, _MOST_VALUES)
     units = folds.spread.units(problem.design)
     others = unrestrained(problem)[1:] * (1 - words) * Columns(task.dataset.encoding).penalised(task.options.exempt)
-    is_determined, dispersion = _examine(task) if others.any() and problem.loss.can_separate else (True, 0.0)
-    prior = np.r_[0, others * units] * dispersion / (PRIOR_DEVIATION**2 * task.observations)
+    is_determined, precisions = (
+        _examine(task, units) if others.any() and problem.loss.can_separate else (True, units * 0)
+    )
+    prior = np.r_[0, others * precisions] / task.observations
     family = Family("l2", np.r_[0, words * units], prior + problem.penalty.l2)  # which has the ridges of any re()
     strength = search(problem, folds, family).strength
     task.notes.append(f"The ridge on the words of text() was chosen {task.how_chosen}.")
@@ -45,13 +47,16 @@ def without_words(problem: Problem) -> Problem:
     return narrow_part(problem, problem.design.vocabularies[0].start)
 
 
-def _examine(task: Task) -> tuple[bool, float]:
-    """Fit the other columns alone. Say whether their optimum is known to be finite, and give the loss's dispersion."""
-    narrow, monitor = without_words(task.problem), Monitor()
+def _examine(task: Task, units: np.ndarray) -> tuple[bool, np.ndarray]:
+    """Fit the other columns alone. Say whether their optimum is known to be finite, and give the prior's precisions.
+
+    Those follow the columns' `units` where the usual prior, which takes a Gram matrix, is not needed or too dear.
+    """
+    narrow, monitor, precisions = without_words(task.problem), Monitor(), units / PRIOR_DEVIATION**2
     if narrow.penalty.shrunk:  # such a fit has seen to that already
-        return True, 1.0
+        return True, precisions
     if narrow.free.size > MATRIX_LIMIT:
-        return False, 1.0
+        return False, precisions
     rank = find_rank(with_penalty(narrow, narrow.penalty), np.inf, may_replace=True)
     monitor.goal.good_enough = separable_below(rank.problem)
     solution, loss = solve(rank.problem, monitor), narrow.loss
@@ -59,4 +64,7 @@ def _examine(task: Task) -> tuple[bool, float]:
     is_determined = solution.converged and not (
         is_separable or find_separation(rank, solution, monitor, task.observations)
     )
-    return is_determined, 1.0 if loss.unit_dispersion or loss.classifies else loss.dispersion(solution.objective)
+    if not is_determined:
+        precisions[: narrow.design.width] = prior_scale(narrow, design_gram(narrow.design))[1:] ** 2
+    dispersion = 1.0 if loss.unit_dispersion or loss.classifies else loss.dispersion(solution.objective)
+    return is_determined, dispersion * precisions
