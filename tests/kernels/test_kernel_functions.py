@@ -86,8 +86,9 @@ def test_a_criterions_derivatives_match_differences(criterion, kernel):
     targets, weights, step = B[:, :2], np.exp(B[:, 2] / 3), 1e-5
 
     def score(logs):
-        found, *derivatives = judge(criterion, kernel, A / np.exp(logs[1:]), targets, weights, logs[0] - 1)
-        return found.value, *derivatives
+        noise = np.exp(logs[0] - 1) / weights
+        found, by_noise, by_length = judge(criterion, kernel, A / np.exp(logs[1:]), targets, weights, noise)
+        return found.value, by_noise.sum(), by_length
 
     differences = [(score(step * unit)[0] - score(-step * unit)[0]) / (2 * step) for unit in np.eye(4)]
     np.testing.assert_allclose(np.r_[score(np.zeros(4))[1:]], differences, rtol=1e-3)
@@ -98,7 +99,7 @@ def test_the_leave_one_out_error_is_that_of_refitting():
     from sklearn.model_selection import LeaveOneOut, cross_val_predict
 
     predicted = cross_val_predict(KernelRidge(alpha=0.3, kernel="rbf", gamma=0.5), A, B[:, 0], cv=LeaveOneOut())
-    score, *_ = judge(LEAVE_ONE_OUT, RBF(), A, B[:, :1], np.ones(len(A)), np.log(0.3))
+    score, *_ = judge(LEAVE_ONE_OUT, RBF(), A, B[:, :1], np.ones(len(A)), np.full(len(A), 0.3))
     assert score.variance == pytest.approx(np.mean((predicted - B[:, 0]) ** 2))
 
 

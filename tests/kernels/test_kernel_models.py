@@ -234,3 +234,13 @@ def test_a_faint_ridge_on_noisy_classes_still_converges():
     y = np.digitize(X[:, 0] + rng.normal(size=len(X)), [-4, -2, -0.5, 1, 3])
     model = polyak.fit(X, y, loss="softmax", kernel=RBF(3.0), l2=1e-3 / len(y))
     assert model.converged and model.objective < polyak.fit(X, y, loss="softmax").objective
+
+
+@pytest.mark.parametrize("are_precisions", [False, True])
+def test_uneven_weights_suit_a_kernel_whether_or_not_they_are_precisions(are_precisions):
+    rng = np.random.default_rng(0)
+    X, weights = rng.normal(size=(1500, 4)), rng.lognormal(0, 1.2, 500)
+    truth = np.sin(2 * X[:, 0]) + X[:, 1] * X[:, 2] / 2
+    y = truth[:500] + 0.7 * rng.normal(size=500) / np.sqrt(weights / weights.mean() if are_precisions else 1)
+    model = polyak.fit(X[:500], y, kernel="rbf", weights=weights)
+    assert np.mean((model.predict(X[500:]) - truth[500:]) ** 2) < 0.2 * truth.var()

@@ -61,27 +61,26 @@ def judge(
     points: np.ndarray,
     targets: np.ndarray,
     weights: np.ndarray,
-    log_noise: float,
+    noise: np.ndarray,
     earlier: Sequence[float] = (),
-) -> tuple[Score, float, np.ndarray] | None:
-    """Return the score and its derivatives in the logarithms of the noise and of each length.
+) -> tuple[Score, np.ndarray, np.ndarray] | None:
+    """Return the score and its derivatives in the logarithms of each row's noise and of each length.
 
     There is none if rounding outweighs the noise.
     """
-    size, noise = len(points), np.exp(log_noise) / weights
     closeness = np.minimum(kernel.left(points) @ kernel.right(points).T, -1e-12)
     np.fill_diagonal(closeness, -1e-30)
     covariance = kernel.profile(np, closeness)
     rising = (kernel.profile(np, closeness * (1 + 1e-5)) - covariance) / (1e-5 * closeness)
-    covariance.flat[:: size + 1] += noise
+    covariance.flat[:: len(points) + 1] += noise
     factor, failed = lapack.dpotrf(covariance.T, lower=True, overwrite_a=True)
     if failed:
         return None
     log_determinant = 2 * np.log(factor.diagonal()).sum()
     inverse = lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
     inverse = inverse + inverse.T
-    inverse.flat[:: size + 1] /= 2
+    inverse.flat[:: len(points) + 1] /= 2
     score = criterion.score(inverse, log_determinant, targets, weights, earlier)
     pull = score.pull * rising
     by_length = 2 * (pull.sum(axis=1) @ points**2 - (points * (pull @ points)).sum(axis=0))
-    return score, float(score.pull.diagonal() @ noise), by_length
+    return score, score.pull.diagonal() * noise, by_length

@@ -32,7 +32,7 @@ _SLOWING = 0.7  # the share of the rate that is gone by the last step
 class Lengths(NamedTuple):
     bandwidth: float
     columns: np.ndarray  # each column's length, as a multiple of the bandwidth
-    noise: float  # the noise's variance over the signal's, for a row of mean weight
+    noise: float  # the noise's variance over the signal's, as it would be if equal weights told as much
     score: float  # the criterion, which is better when lower
 
 
@@ -55,7 +55,13 @@ def learn_lengths(
     if not targets.any():
         return Lengths(radius, np.ones(width), 1.0, 0.0)
     members = np.zeros((width, 0)) if groups is None else np.eye(groups.max() + 1)[groups]
-    logs = np.r_[np.log(_FIRST_NOISE), np.zeros(1 + members.shape[1])]  # noise, bandwidth, then each group's length
+    # A row's noise is in proportion to weight^−trust. Weights that are inverse variances earn a trust of 1, and survey
+    # weights none. The likelihood needs the truth, while the other criterion judges the weighted fit as it will be.
+    least_trust, log_weights = 0.0 if criterion is LIKELIHOOD else 1.0, np.log(weights)
+    log_weights -= (1 - least_trust) * log_weights.mean()
+    logs = np.r_[np.log(_FIRST_NOISE), (1 + least_trust) / 2, np.zeros(1 + members.shape[1])]  # then the bandwidth
+    lower = np.r_[_NOISE_RANGE[0], least_trust, np.full(len(logs) - 2, -_LENGTH_RANGE)]  # and each group's length
+    upper = np.r_[_NOISE_RANGE[1], 1, np.full(len(logs) - 2, _LENGTH_RANGE)]
     steps = _STEPS_FOR_ONE if groups is None else _STEPS_FOR_EACH
     drift, power, mean, value = np.zeros(len(logs)), np.zeros(len(logs)), np.zeros(len(logs)), 0.0
     variances = deque[float](maxlen=_POOLED if size > BLOCK else 0)
@@ -63,27 +69,29 @@ def learn_lengths(
     squares, interest = points * points, np.linalg.norm(targets, axis=1)
     anchors = points[rng.choice(size, steps, p=interest / interest.sum())]
     for step in range(steps):
-        lengths = radius * np.exp(logs[1] + members @ logs[2:])
+        lengths = radius * np.exp(logs[2] + members @ logs[3:])
         rows = _draw(points, squares, anchors[step], lengths**-2, rng) if size > BLOCK else slice(None)
         # A smooth kernel can settle for calling fine detail noise. A rough one sees the detail from any start.
         shape = Laplacian() if groups is not None and step < steps // 2 else kernel
-        gradient = np.r_[0, 0, logs[2:] / (criterion.spread**2 * min(size, 10 * BLOCK))]
-        judged = judge(criterion, shape, points[rows] / lengths, targets[rows], weights[rows], logs[0], variances)
+        gradient = np.r_[0, 0, 0, logs[3:] / (criterion.spread**2 * min(size, 10 * BLOCK))]
+        noise = np.exp(logs[0] - logs[1] * log_weights[rows])
+        judged = judge(criterion, shape, points[rows] / lengths, targets[rows], weights[rows], noise, variances)
         if judged is None:
             gradient[0] = -1
         elif np.ptp(targets[rows], axis=0).any():  # or else the block has nothing to teach
             score, by_noise, by_length = judged
-            gradient += np.r_[by_noise, by_length.sum(), by_length @ members]
+            gradient += np.r_[by_noise.sum(), -by_noise @ log_weights[rows], by_length.sum(), by_length @ members]
             variances.append(score.variance)
             value += score.value / (steps // 3) * (step >= steps - steps // 3)
         # Adam's steps, as the gradients' sizes differ widely; then the mean of the last third of the iterates.
         drift, power = drift + (1 - _MOMENTUM) * (gradient - drift), power + (1 - _MEMORY) * (gradient**2 - power)
         direction = drift / (1 - _MOMENTUM ** (step + 1)) / (np.sqrt(power / (1 - _MEMORY ** (step + 1))) + 1e-12)
         logs -= _RATE * (1 - _SLOWING * step / steps) * direction * np.r_[2, np.ones(len(logs) - 1)]
-        logs = np.r_[np.clip(logs[0], *_NOISE_RANGE), np.clip(logs[1:], -_LENGTH_RANGE, _LENGTH_RANGE)]
+        logs = np.clip(logs, lower, upper)
         if step >= steps - steps // 3:
             mean += logs / (steps // 3)
-    return Lengths(radius * float(np.exp(mean[1])), np.exp(members @ mean[2:]), float(np.exp(mean[0])), value)
+    weighted_noise = float(np.mean(weights**2 * np.exp(mean[0] - mean[1] * log_weights)))
+    return Lengths(radius * float(np.exp(mean[2])), np.exp(members @ mean[3:]), weighted_noise, value)
 
 
 def typical_curvature(problem: Problem) -> float:
