@@ -144,3 +144,11 @@ def test_the_prior_also_holds_within_a_budget_and_beside_a_lasso(options):
     expected = polyak.fit(table, sold).predict(table[:5])
     assert expected.min() > 1e-3
     np.testing.assert_allclose(polyak.fit(table, sold, **options).predict(table[:5]), expected, rtol=0.05)
+
+
+def test_a_level_with_no_events_gets_credit_for_its_exposure_when_that_is_the_weight_of_a_rate():
+    rng, zone = np.random.default_rng(0), np.arange(60) % 4
+    years = rng.uniform(100, 500, 60)
+    events, X = rng.poisson(0.1 * years) * (zone < 3), np.eye(4)[zone][:, 1:]
+    rates = polyak.fit(X, events / years, loss="poisson", weights=years)
+    assert rates.predict(X)[zone == 3] @ years[zone == 3] < 2

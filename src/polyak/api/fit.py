@@ -105,7 +105,7 @@ def fit_task(task: Task, progress: Progress) -> Model:
         rank = _ranked(task, _penalty(task, "the classes are separable", monitor, progress), monitor)
         rank, solution = _minimise(task, rank, monitor)
 
-    separation = find_separation(rank, solution, monitor, task.observations)
+    separation = find_separation(rank, solution, monitor, task)
     model = identified_model(task, rank, solution, separation, monitor)
     # Error bars belong to the maximum of the likelihood, at which the separated rows have no say.
     problem = replace(rank.problem, free=rank.problem.free & ~separation.pivots) if separation else rank.problem

@@ -5,6 +5,7 @@ The distinct rows are put in an order that their contents decide, and are then d
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -44,7 +45,7 @@ class Folds:
             block, counts = _as_outcomes(block)
         elif is_tabulated := counts.max() == 1 and not (block.weights % 1).any():  # whole weights with no repeats
             counts = block.weights
-        self.sample = winsorised(problem.on(block))  # or the size of an outlier would swamp the held-out loss
+        self._drawn = problem.on(block)
         targets = _target_ranks(block)
         groups = _rank_by_columns(design.on(block._replace(y=frozen(targets, np.float64))), self.spread)
         cells = _ranks(groups * block.size + targets)
@@ -54,6 +55,10 @@ class Folds:
         self.splits_weights = bool(is_tabulated and repeats.mean() > 0.5)
         self.observations = float(self.draws.sum() * problem.design.weight / block.total_weight)  # in all the rows
         self._own_splits: dict[float, list[tuple[Problem, Problem]]] = {}
+
+    @cached_property
+    def sample(self) -> Problem:
+        return winsorised(self._drawn)  # or the size of an outlier would swamp the held-out loss
 
     def splits(self, sample: Problem, enough: float = np.inf) -> list[tuple[Problem, Problem]]:
         """List training and held-out rows until `enough` distinct ones are held out. `sample` may have new columns."""

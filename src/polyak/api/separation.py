@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 
 from polyak.api.rank import Rank, design_gram, in_doubt, residual_vectors, unrestrained, without_dust
+from polyak.api.task import Task
 from polyak.engine.jit import kernel
 from polyak.engine.loss import CURVATURE, SLOPE, VALUE, Loss
 from polyak.engine.losses import RidgedLogistic
@@ -51,7 +52,7 @@ def separable_below(problem: Problem) -> float:
     return float(np.log(2) * design.targets.lightest / design.weight)
 
 
-def find_separation(rank: Rank, solution: Solution, monitor: Monitor, observations: float) -> Separation | None:
+def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task) -> Separation | None:
     """Return None if the optimum is finite, or if the solution is too far from it to tell."""
     problem, step = rank.problem, solution.step
     if not monitor.unlimited and is_kept(problem):  # so few rows are held in memory, where they cost no pass
@@ -83,8 +84,7 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, observatio
     directions, gram = vectors.reshape(-1, *step.shape), design_gram(design)
     null = without_dust(directions, gram, design.centring, _DUST)
     directions[..., 1:] = null[..., 1:]
-    # The prior weighs against observations, and not against the scale of their weights or of a loss with units.
-    observation = design.weight / observations * (1.0 if loss.unit_dispersion else dispersion)
+    observation = design.weight * task.prior_weight(solution.objective)
     theta, rise = _posterior_mode(problem, solution.theta, directions, _Prior.of(problem, gram), observation, monitor)
     held = np.isin(np.arange(step.size), pivots).reshape(step.shape)
     return Separation(theta, solution.objective + rise, null, held)

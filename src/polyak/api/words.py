@@ -33,7 +33,7 @@ def choose_word_ridge(task: Task, monitor: Monitor) -> Penalty:
     is_determined, precisions = (
         _examine(task, units) if others.any() and problem.loss.can_separate else (True, units * 0)
     )
-    prior = np.r_[0, others * precisions] / task.observations
+    prior = np.r_[0, others * precisions]
     family = Family("l2", np.r_[0, words * units], prior + problem.penalty.l2)  # which has the ridges of any re()
     strength = search(problem, folds, family).strength
     task.notes.append(f"The ridge on the words of text() was chosen {task.how_chosen}.")
@@ -48,23 +48,20 @@ def without_words(problem: Problem) -> Problem:
 
 
 def _examine(task: Task, units: np.ndarray) -> tuple[bool, np.ndarray]:
-    """Fit the other columns alone. Say whether their optimum is known to be finite, and give the prior's precisions.
+    """Fit the other columns alone. Say whether their optimum is known to be finite, and give the prior's ridges.
 
     Those follow the columns' `units` where the usual prior, which takes a Gram matrix, is not needed or too dear.
     """
     narrow, monitor, precisions = without_words(task.problem), Monitor(), units / PRIOR_DEVIATION**2
     if narrow.penalty.shrunk:  # such a fit has seen to that already
-        return True, precisions
+        return True, precisions / task.observations
     if narrow.free.size > MATRIX_LIMIT:
-        return False, precisions
+        return False, precisions / task.observations
     rank = find_rank(with_penalty(narrow, narrow.penalty), np.inf, may_replace=True)
     monitor.goal.good_enough = separable_below(rank.problem)
-    solution, loss = solve(rank.problem, monitor), narrow.loss
+    solution = solve(rank.problem, monitor)
     is_separable = solution.objective <= monitor.goal.good_enough
-    is_determined = solution.converged and not (
-        is_separable or find_separation(rank, solution, monitor, task.observations)
-    )
+    is_determined = solution.converged and not (is_separable or find_separation(rank, solution, monitor, task))
     if not is_determined:
         precisions[: narrow.design.width] = prior_scale(narrow, design_gram(narrow.design))[1:] ** 2
-    dispersion = 1.0 if loss.unit_dispersion or loss.classifies else loss.dispersion(solution.objective)
-    return is_determined, dispersion * precisions
+    return is_determined, task.prior_weight(solution.objective) * precisions

@@ -107,7 +107,7 @@ def _fit_narrow(task: Task, problem: Problem, monitor: Monitor) -> _Narrow:
     solution = solve(rank.problem, aside, start)
     theta, identified = (
         solution.theta,
-        null_spaces(rank, separation := find_separation(rank, solution, aside, task.observations)),
+        null_spaces(rank, separation := find_separation(rank, solution, aside, task)),
     )
     if separation:
         theta, separated = separation.theta, np.asarray(separation.null.any(axis=(0, 1)))
