@@ -244,3 +244,13 @@ def test_uneven_weights_suit_a_kernel_whether_or_not_they_are_precisions(are_pre
     y = truth[:500] + 0.7 * rng.normal(size=500) / np.sqrt(weights / weights.mean() if are_precisions else 1)
     model = polyak.fit(X[:500], y, kernel="rbf", weights=weights)
     assert np.mean((model.predict(X[500:]) - truth[500:]) ** 2) < 0.2 * truth.var()
+
+
+@pytest.mark.parametrize(("wild", "loss"), [(0, "huber"), (0.05, "huber"), (0.05, polyak.Huber(0.01))])
+def test_huber_follows_a_signal_that_is_far_larger_than_delta(wild, loss):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(800, 3))
+    truth = x @ [1, 2, 3]
+    y = truth + rng.normal(size=800) * np.where(rng.random(800) < wild, 100, 0.1)
+    model = polyak.fit(x[:300], y[:300], kernel="rbf", loss=loss)
+    assert np.std(model.predict(x[300:]) - truth[300:]) < 0.05 * truth.std()

@@ -23,6 +23,7 @@ _STANDARD_ERRORS = 0.05  # how close to the optimum an unpenalised fit comes by 
 _TINY_VALUES = 50_000  # up to which every digit costs next to nothing
 _HUBER_DEVIATIONS = 1.345  # the delta that keeps 95% of the efficiency of least squares under normal noise
 _MEDIAN_DEVIATION = 0.6745  # the median size of a standard normal value
+_FAR_DEVIATIONS = 3.0  # from the median, beyond which a target may be an outlier
 _SCALE_ROWS, _SCALE_TOL = 20_000, 1e-3  # for the median regression behind that delta
 _ROWS_A_COLUMN, _MOST_COLUMNS = 2, 2000  # beyond which it would leave too few residuals, or be slow
 _LEAST_SCALE = 1e-6  # of the targets' own, for a fit that is all but exact
@@ -81,6 +82,13 @@ def with_huber_scale(problem: Problem, monitor: Monitor, to_choose: str | None =
     scale = max(scale, _LEAST_SCALE * unit)
     share = float(f"{scale / unit:.2g}")  # rounded, as the fit was rough, in a way that no unit of the target affects
     return replace(problem, loss=_huber(share * unit))
+
+
+def pulled_in(values: np.ndarray, weights: np.ndarray, least: float) -> np.ndarray:
+    """The values less their median, cut off at a few robust deviations, or at `least` if that is more."""
+    centred = values - _median(values, weights)
+    reach = max(least, _FAR_DEVIATIONS * _spread(centred, weights) / _MEDIAN_DEVIATION)
+    return np.clip(centred, -reach, reach)
 
 
 def _held_out_spread(problem: Problem, monitor: Monitor, scale: float, kind: str | None) -> float:

@@ -5,13 +5,16 @@ row, and a few rows from anywhere. The neighbours are as close together as the f
 lengths shrink as the data grows.
 """
 
+import math
 from collections import deque
 from typing import NamedTuple
 
 import numpy as np
 
 from polyak.api.kernel.criteria import LEAVE_ONE_OUT, LIKELIHOOD, Criterion, judge
+from polyak.api.solving import pulled_in
 from polyak.engine.loss import CURVATURE, SLOPE
+from polyak.engine.losses import Huber
 from polyak.features.kernels.functions import Laplacian, Radial
 from polyak.io.block import Block
 from polyak.objective.problem import Problem
@@ -33,6 +36,7 @@ class Lengths(NamedTuple):
     bandwidth: float
     columns: np.ndarray  # each column's length, as a multiple of the bandwidth
     noise: float  # the noise's variance over the signal's, as it would be if equal weights told as much
+    deviation: float  # of a typical row's noise, in the units of the working response
     score: float  # the criterion, which is better when lower
 
 
@@ -53,7 +57,7 @@ def learn_lengths(
     targets, weights = _working_response(problem, pool)
     radius = float(np.sqrt(points.var(axis=0).sum())) or 1.0
     if not targets.any():
-        return Lengths(radius, np.ones(width), 1.0, 0.0)
+        return Lengths(radius, np.ones(width), 1.0, 0.0, 0.0)
     members = np.zeros((width, 0)) if groups is None else np.eye(groups.max() + 1)[groups]
     # A row's noise is in proportion to weight^−trust. Weights that are inverse variances earn a trust of 1, and survey
     # weights none. The likelihood needs the truth, while the other criterion judges the weighted fit as it will be.
@@ -64,7 +68,7 @@ def learn_lengths(
     upper = np.r_[_NOISE_RANGE[1], 1, np.full(len(logs) - 2, _LENGTH_RANGE)]
     steps = _STEPS_FOR_ONE if groups is None else _STEPS_FOR_EACH
     drift, power, mean, value = np.zeros(len(logs)), np.zeros(len(logs)), np.zeros(len(logs)), 0.0
-    variances = deque[float](maxlen=_POOLED if size > BLOCK else 0)
+    variances, unexplained = deque[float](maxlen=_POOLED if size > BLOCK else 0), 0.0
     # Blocks form around rows far from the mean target, or those of a rare class would hardly ever be seen.
     squares, interest = points * points, np.linalg.norm(targets, axis=1)
     anchors = points[rng.choice(size, steps, p=interest / interest.sum())]
@@ -82,7 +86,9 @@ def learn_lengths(
             score, by_noise, by_length = judged
             gradient += np.r_[by_noise.sum(), -by_noise @ log_weights[rows], by_length.sum(), by_length @ members]
             variances.append(score.variance)
-            value += score.value / (steps // 3) * (step >= steps - steps // 3)
+            share = (step >= steps - steps // 3) / (steps // 3)
+            value += share * score.value
+            unexplained += share * score.variance * np.exp(logs[0])
         # Adam's steps, as the gradients' sizes differ widely; then the mean of the last third of the iterates.
         drift, power = drift + (1 - _MOMENTUM) * (gradient - drift), power + (1 - _MEMORY) * (gradient**2 - power)
         direction = drift / (1 - _MOMENTUM ** (step + 1)) / (np.sqrt(power / (1 - _MEMORY ** (step + 1))) + 1e-12)
@@ -91,11 +97,14 @@ def learn_lengths(
         if step >= steps - steps // 3:
             mean += logs / (steps // 3)
     weighted_noise = float(np.mean(weights**2 * np.exp(mean[0] - mean[1] * log_weights)))
-    return Lengths(radius * float(np.exp(mean[2])), np.exp(members @ mean[3:]), weighted_noise, value)
+    bandwidth, columns = radius * float(np.exp(mean[2])), np.exp(members @ mean[3:])
+    return Lengths(bandwidth, columns, weighted_noise, math.sqrt(unexplained), value)
 
 
-def typical_curvature(problem: Problem) -> float:
+def typical_curvature(problem: Problem, deviation: float) -> float:
     """Return the factor that turns a ridge for the working response into one for the loss itself."""
+    if isinstance(problem.loss, Huber):  # the chance that noise of this deviation is within delta
+        return math.erf(problem.loss.delta / deviation / math.sqrt(2)) if deviation else 1.0
     block = problem.design.sample(10 * BLOCK).block
     by_output = np.average(_null_terms(problem, block)[CURVATURE], axis=1, weights=block.full_weights())
     return float(by_output @ by_output / by_output.sum()) if by_output.any() else 1.0  # rare classes count for little
@@ -103,10 +112,16 @@ def typical_curvature(problem: Problem) -> float:
 
 def _working_response(problem: Problem, block: Block) -> tuple[np.ndarray, np.ndarray]:
     """Targets [row, output] and weights of mean 1 for the least squares problem that approximates the loss."""
-    terms = _null_terms(problem, block)
-    # Only under a log link does the curvature say how much a row tells, as with exposures.
-    told = terms[CURVATURE, 0] if problem.loss.log_link and problem.loss.unit_dispersion else 1.0
-    weights, targets = block.full_weights() * told, (-terms[SLOPE] / told).T
+    weights = block.full_weights()
+    if isinstance(problem.loss, Huber):  # delta suits the residuals of the fit, and would leave only signs of these
+        targets = pulled_in(block.y - (block.offsets if len(block.offsets) else 0), weights, problem.loss.delta)[
+            :, None
+        ]
+    else:
+        terms = _null_terms(problem, block)
+        # Only under a log link does the curvature say how much a row tells, as with exposures.
+        told = terms[CURVATURE, 0] if problem.loss.log_link and problem.loss.unit_dispersion else 1.0
+        weights, targets = weights * told, (-terms[SLOPE] / told).T
     return targets - np.average(targets, axis=0, weights=weights), weights / weights.mean()
 
 

@@ -35,6 +35,7 @@ class Tuned:
     kernel: Kernel
     coordinates: Coordinates
     noise: float | None = None  # over the signal, if the bandwidth was learnt
+    deviation: float = 0.0  # of that noise
     copies: float = 1.0  # of each distinct row that the noise was learnt on, which add nothing to what it tells
     notes: list[str] = field(default_factory=list)
 
@@ -77,7 +78,7 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
         tuned.copies = drawn.size / pool.size
         groups = groups if tuned.coordinates.axes is None else None
         found = learn_lengths(kernel, problem, pool, tuned.coordinates.points(pool), groups, rng)
-        bandwidth, tuned.noise = found.bandwidth, found.noise
+        bandwidth, tuned.noise, tuned.deviation = found.bandwidth, found.noise, found.deviation
         if groups is not None:
             tuned.coordinates = tuned.coordinates.stretched(found.columns)
         what = "bandwidth was" if groups is None else "bandwidth and each column's length were"
@@ -94,7 +95,8 @@ def choose_l2(tuned: Tuned, problem: Problem) -> tuple[float, str]:
     """The penalty, and how it was chosen. What carries over from a sample is l2·Σv, the prior's precision."""
     if tuned.noise is not None and not problem.loss.kinked:
         noise = max(tuned.noise, _LEAST_LABEL_NOISE * problem.loss.classifies)
-        return noise * typical_curvature(problem) * tuned.copies / problem.design.size, criterion_for(problem).name
+        curvature = typical_curvature(problem, tuned.deviation)
+        return noise * curvature * tuned.copies / problem.design.size, criterion_for(problem).name
     count, size = (400, 20_000) if problem.outputs == 1 else (max(50, 2500 // problem.outputs), 6000)
     basis = nystrom(tuned.kernel, tuned.coordinates.points(problem.design.sample(count).block))
     products, sample = Products(tuned.kernel), problem.design.sample(size).block
