@@ -254,3 +254,11 @@ def test_huber_follows_a_signal_that_is_far_larger_than_delta(wild, loss):
     y = truth + rng.normal(size=800) * np.where(rng.random(800) < wild, 100, 0.1)
     model = polyak.fit(x[:300], y[:300], kernel="rbf", loss=loss)
     assert np.std(model.predict(x[300:]) - truth[300:]) < 0.05 * truth.std()
+
+
+def test_gamma_follows_means_that_span_many_orders_of_magnitude():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(800, 3))
+    truth = 3 * (np.sin(2 * x[:, 0]) + x[:, 1])
+    model = polyak.fit(x[:300], rng.gamma(10, np.exp(truth[:300]) / 10), kernel="rbf", loss="gamma")
+    assert np.std(model.margins(x[300:]) - truth[300:]) < 0.15 * truth.std()

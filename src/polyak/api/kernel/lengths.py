@@ -14,7 +14,7 @@ import numpy as np
 from polyak.api.kernel.criteria import LEAVE_ONE_OUT, LIKELIHOOD, Criterion, judge
 from polyak.api.solving import pulled_in
 from polyak.engine.loss import CURVATURE, SLOPE
-from polyak.engine.losses import Huber
+from polyak.engine.losses import Gamma, Huber
 from polyak.features.kernels.functions import Laplacian, Radial
 from polyak.io.block import Block
 from polyak.objective.problem import Problem
@@ -112,11 +112,11 @@ def typical_curvature(problem: Problem, deviation: float) -> float:
 
 def _working_response(problem: Problem, block: Block) -> tuple[np.ndarray, np.ndarray]:
     """Targets [row, output] and weights of mean 1 for the least squares problem that approximates the loss."""
-    weights = block.full_weights()
+    weights, offsets = block.full_weights(), block.offsets if len(block.offsets) else 0.0
     if isinstance(problem.loss, Huber):  # delta suits the residuals of the fit, and would leave only signs of these
-        targets = pulled_in(block.y - (block.offsets if len(block.offsets) else 0), weights, problem.loss.delta)[
-            :, None
-        ]
+        targets = pulled_in(block.y - offsets, weights, problem.loss.delta)[:, None]
+    elif isinstance(problem.loss, Gamma):  # whose noise is even in logarithms, while its slopes show only the largest
+        targets = (np.log(block.y) - offsets)[:, None]
     else:
         terms = _null_terms(problem, block)
         # Only under a log link does the curvature say how much a row tells, as with exposures.
