@@ -152,3 +152,14 @@ def test_a_level_with_no_events_gets_credit_for_its_exposure_when_that_is_the_we
     events, X = rng.poisson(0.1 * years) * (zone < 3), np.eye(4)[zone][:, 1:]
     rates = polyak.fit(X, events / years, loss="poisson", weights=years)
     assert rates.predict(X)[zone == 3] @ years[zone == 3] < 2
+
+
+def test_the_prior_gives_way_if_the_determined_coefficients_need_a_huge_one_beside_them():
+    """Only card holders spend. Among the others, a ratio that is all but zero matters, so its coefficient is vast."""
+    rng = np.random.default_rng(0)
+    spends, income = rng.random(1000) < 0.7, rng.uniform(1, 5, 1000)
+    spent = spends * rng.exponential(200, 1000)
+    X, card = np.c_[spent, (spent + 1) / income / 1000], spends | (rng.random(1000) < income**2 / 50)
+    model = polyak.fit(X, card)
+    assert list(model.separated) == [0]
+    assert model.deviance < model.score(X, card)["deviance"] < model.deviance + 10

@@ -33,6 +33,9 @@ _NULL = 1e9  # a condition number that only an exact dependency reaches, once th
 _DUST = 1e-6  # what rounding leaves in a null vector of a Gram matrix, and in the margins that it does not move
 _PASSES = 5  # four to find the directions and their rows, and one for the prior
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN, _SAMPLE_COST = 1000, 10, 0.08  # a sample is tried if it costs this share of a pass
+# The log-likelihood that the prior may cost for each direction; a level costs about a half. The coefficients that are
+# determined can need a huge one beside them, and a prior that denied it would ruin the fit. Its variance is then widened.
+_MOST_COST, _WIDENING = 5.0, 10.0
 _NEWTON_STEPS, _CLOSE = 200, 1e-12  # some ten steps bring the log-posterior this close to its mode
 
 
@@ -85,7 +88,10 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task
     null = without_dust(directions, gram, design.centring, _DUST)
     directions[..., 1:] = null[..., 1:]
     observation = design.weight * task.prior_weight(solution.objective)
-    theta, rise = _posterior_mode(problem, solution.theta, directions, _Prior.of(problem, gram), observation, monitor)
+    mode, start = partial(_posterior_mode, problem, solution.theta, directions, _Prior.of(problem, gram)), observation
+    while (found := mode(observation, monitor))[1] * design.weight > _MOST_COST * len(directions) * start:
+        observation /= _WIDENING
+    theta, rise = found
     held = np.isin(np.arange(step.size), pivots).reshape(step.shape)
     return Separation(theta, solution.objective + rise, null, held)
 
