@@ -29,6 +29,7 @@ _HELD_VALUES, _LONGEST_STAGE = 1 << 20, 1 << 15  # these bound the memory
 _PILOT_EVENTS, _LONGEST_PILOT = 5, 1 << 16  # events for each parameter that a pilot waits for, up to this many rows
 _SHORTEST_STAGE = 1024  # a stage lasts a half-life or this many rows, since its end costs as much as so many steps, …
 _MOST_HALF_LIVES = 8  # … but neither it nor a wait for events lasts longer than this
+_FIRST_STAGE = 64  # rows after an inherited model, which show the units of all but its rare columns
 _LEAST_WEIGHT = 1e-200  # of a row that is held for its rarity, however old
 _EARLY_ROWS = 30  # for each parameter, until which a stage doubles the rows of the pilot
 _ROWS_A_TILE_ROW = 32  # a tile is this small a share of the rows so far
@@ -114,8 +115,8 @@ class RunningFullCurvature(FullCurvature):
         self.diagonal = np.einsum("kpkp->kp", self.hessian) + self.mass * self.penalty.diagonal
         self.units = inherited_units(self.hessian[-1, :, -1])
         self.pilot_end = known.rows + 1 if known.rows > PILOT else PILOT
-        self._precondition(self.past.hessian)
-        self._make_room(self.held(), 1)
+        self._precondition(self.past.hessian, np.ones(self.width + 1, bool))
+        self._make_room(self.held(), int(min(_FIRST_STAGE, 1 + self.half_life, known.rows)))
 
     def knowledge(self) -> Knowledge:
         return self.moment().summary()
@@ -217,17 +218,19 @@ class RunningFullCurvature(FullCurvature):
             meat = sample.block_gram(len(pulls), lambda a, b: pulls[a] * pulls[b] / sample.multipliers)
             self.meat = self.meat + meat.reshape(self.meat.shape)
         super()._accept(stage, result, kept)
-        self._precondition(result.hessian)
+        # A column that no stage has shown has no prior yet. Coupled to a rare twin, the pair could run far apart.
+        self._precondition(result.hessian, np.r_[True, self.units > 0])
         length = self.rows if self.rows < min(_EARLY_ROWS * self.free.size, PILOT // 2) else self.rows // STAGE_SHARE
         longest = min(_LONGEST_STAGE, max(PILOT, _HELD_VALUES // (self.width + 1)))
         fresh = min(max(self.half_life, _SHORTEST_STAGE), _MOST_HALF_LIVES * self.half_life)
         self.floor = self.prior()
         self._make_room(kept, int(min(length, longest, fresh)))
 
-    def _precondition(self, hessian: np.ndarray) -> None:
+    def _precondition(self, hessian: np.ndarray, coupled: np.ndarray) -> None:
         """Prepare the tiles' steps from the anchor. A coefficient that the lasso holds at zero waits for a stage."""
         moves, vectors = self.free & ~self.penalty.at_kink(self.anchor), self.vectors
         scale = np.divide(moves, np.sqrt(self.diagonal), out=np.zeros(moves.shape), where=self.diagonal > 0).ravel()
+        scale *= np.tile(coupled, len(self.free))
         correlations = hessian * scale * scale[:, None]
         np.fill_diagonal(correlations, 1 + _DAMPING)
         self.coupling = np.linalg.inv(correlations).reshape(self.coupling.shape)
