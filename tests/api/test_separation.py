@@ -163,3 +163,10 @@ def test_the_prior_gives_way_if_the_determined_coefficients_need_a_huge_one_besi
     model = polyak.fit(X, card)
     assert list(model.separated) == [0]
     assert model.deviance < model.score(X, card)["deviance"] < model.deviance + 10
+
+
+def test_an_empty_cell_of_a_saturated_table_is_separated():
+    cells = pd.DataFrame({"a": list("ppqq"), "b": list("rsrs"), "n": [10, 5, 7, 0]})
+    model = polyak.fit(cells, formula="n ~ a * b", loss="poisson", inference="classical")
+    assert len(model.separated) == 1 and -5 < model.coef[-1] < 0
+    np.testing.assert_allclose(model.stderr[:2], np.sqrt([1 / 10 + 1 / 7, 1 / 10 + 1 / 5]), rtol=1e-4)

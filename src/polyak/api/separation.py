@@ -34,7 +34,7 @@ _DUST = 1e-6  # what rounding leaves in a null vector of a Gram matrix, and in t
 _PASSES = 5  # four to find the directions and their rows, and one for the prior
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN, _SAMPLE_COST = 1000, 10, 0.08  # a sample is tried if it costs this share of a pass
 # The log-likelihood that the prior may cost for each direction; a level costs about a half. The coefficients that are
-# determined can need a huge one beside them, and a prior that denied it would ruin the fit. Its variance is then widened.
+# determined can need a huge one beside them, and a prior that denied it would ruin the fit. So it is then widened.
 _MOST_COST, _WIDENING = 5.0, 10.0
 _NEWTON_STEPS, _CLOSE = 200, 1e-12  # some ten steps bring the log-posterior this close to its mode
 
@@ -65,7 +65,8 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task
     candidates[0] &= problem.outputs == 1  # only the differences from the first class matter
     if step is None or not (loss.can_separate and candidates[:, 1:].any()):
         return None
-    settled = solution.gap * solution.objective * design.size < _SETTLED * dispersion
+    is_exact = solution.objective <= monitor.goal.floor
+    settled = is_exact or solution.gap * solution.objective * design.size < _SETTLED * dispersion
     if not settled or solution.objective <= monitor.goal.good_enough:
         return None
     if monitor.remaining < _PASSES or step.size > MATRIX_LIMIT:
@@ -76,7 +77,7 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task
     # A lasso's steps are damped, and it takes many, so its separated rows may be too far gone for the step to show.
     is_gone = partial(_has_certain_rows, loss, solution.theta, certain)
     if design.reduce(partial(_largest_move, step), max) < _FAR_MOVE and not (
-        problem.penalty.has_l1 and design.reduce(is_gone, max)
+        (problem.penalty.has_l1 or is_exact) and design.reduce(is_gone, max)
     ):
         return None
     overlap = design.reduce(partial(_overlap_gram, loss, solution.theta, step, certain))
