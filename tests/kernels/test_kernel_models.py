@@ -256,9 +256,21 @@ def test_huber_follows_a_signal_that_is_far_larger_than_delta(wild, loss):
     assert np.std(model.predict(x[300:]) - truth[300:]) < 0.05 * truth.std()
 
 
-def test_gamma_follows_means_that_span_many_orders_of_magnitude():
+@pytest.mark.parametrize("loss", ["gamma", "poisson", "tweedie"])
+def test_a_log_link_follows_means_that_span_many_orders_of_magnitude(loss):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(800, 3))
-    truth = 3 * (np.sin(2 * x[:, 0]) + x[:, 1])
-    model = polyak.fit(x[:300], rng.gamma(10, np.exp(truth[:300]) / 10), kernel="rbf", loss="gamma")
+    truth = 3 * (np.sin(2 * x[:, 0]) + x[:, 1]) + 6
+    means = np.exp(truth[:300])
+    model = polyak.fit(
+        x[:300], rng.gamma(10, means / 10) if loss == "gamma" else rng.poisson(means), kernel="rbf", loss=loss
+    )
     assert np.std(model.margins(x[300:]) - truth[300:]) < 0.15 * truth.std()
+
+
+@pytest.mark.parametrize("loss", ["huber", "tweedie"])
+def test_a_target_with_no_noise_is_fitted(loss):
+    x = np.random.default_rng(0).uniform(1, 3, size=(900, 3))
+    y = 100 * x[:, 0] * x[:, 1] * (x[:, 2] > 1.5 if loss == "tweedie" else 1)
+    model = polyak.fit(x[:600], y[:600], kernel="rbf", loss=loss)
+    assert np.median(np.abs(model.predict(x[600:]) - y[600:])) < 0.1 * y.std()

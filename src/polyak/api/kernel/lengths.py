@@ -14,10 +14,11 @@ import numpy as np
 from polyak.api.kernel.criteria import LEAVE_ONE_OUT, LIKELIHOOD, Criterion, judge
 from polyak.api.solving import pulled_in
 from polyak.engine.loss import CURVATURE, SLOPE
-from polyak.engine.losses import Gamma, Huber
+from polyak.engine.losses import Huber
 from polyak.features.kernels.functions import Laplacian, Radial
 from polyak.io.block import Block
 from polyak.objective.problem import Problem
+from polyak.objective.rows import loss_terms
 from polyak.solvers.kernel.batch import block_terms
 
 BLOCK = 384
@@ -115,14 +116,20 @@ def _working_response(problem: Problem, block: Block) -> tuple[np.ndarray, np.nd
     weights, offsets = block.full_weights(), block.offsets if len(block.offsets) else 0.0
     if isinstance(problem.loss, Huber):  # delta suits the residuals of the fit, and would leave only signs of these
         targets = pulled_in(block.y - offsets, weights, problem.loss.delta)[:, None]
-    elif isinstance(problem.loss, Gamma):  # whose noise is even in logarithms, while its slopes show only the largest
-        targets = (np.log(block.y) - offsets)[:, None]
+    elif problem.loss.log_link and block.y.any():  # about one mean for all, only the largest targets would show
+        means = _likely_means(block.y, np.exp(problem.start()[0, 0] + offsets))
+        weights = weights * loss_terms(problem.loss, means, np.log(means)[None])[CURVATURE, 0]
+        targets = (np.log(means) - offsets + block.y / means)[:, None]
     else:
-        terms = _null_terms(problem, block)
-        # Only under a log link does the curvature say how much a row tells, as with exposures.
-        told = terms[CURVATURE, 0] if problem.loss.log_link and problem.loss.unit_dispersion else 1.0
-        weights, targets = weights * told, (-terms[SLOPE] / told).T
+        targets = -_null_terms(problem, block)[SLOPE].T
     return targets - np.average(targets, axis=0, weights=weights), weights / weights.mean()
+
+
+def _likely_means(y: np.ndarray, null: np.ndarray) -> np.ndarray:
+    """Draw each target towards its `null` mean, by one small target if zeros are rare and by many if they abound."""
+    zeros = np.mean(y == 0)
+    pull = np.quantile(y[y > 0], zeros / 2) / (1 - zeros)
+    return null * (y + pull) / (null + pull)
 
 
 def _null_terms(problem: Problem, block: Block) -> np.ndarray:

@@ -19,7 +19,7 @@ from polyak.errors import InputError
 from polyak.features.kernels.products import Products
 from polyak.objective.problem import Problem
 from polyak.solvers.driver import Iterate, Solver, Stop, drive
-from polyak.solvers.kernel.batch import block_terms, solve_batch
+from polyak.solvers.kernel.batch import block_terms, damped_terms, solve_batch
 from polyak.solvers.monitor import Monitor, Solution
 
 _FADING = 10  # e-foldings in a pass, of a row's chance of being drawn
@@ -73,7 +73,7 @@ class _BatchAscent(Solver):
         slopes, conjugates = np.zeros((problem.outputs, size)), np.zeros(size)  # the dual point
         terms = block_terms(loss, rows, z)
         monitor.goal.set_floor(float(weights @ terms[VALUE, 0]) / problem.design.weight)
-        stiffness = C * batch * float(np.mean(weights * terms[CURVATURE]))
+        stiffness = C * batch * float(np.mean(weights * damped_terms(loss, rows, z)[CURVATURE]))
         constant = (
             _INTERCEPT_SCALE
             * (kernel.diagonal(points[:batch]).mean() + 1 / max(stiffness, 1e-6))

@@ -29,6 +29,10 @@ def block_terms(loss: Loss, block: Block, margins: np.ndarray, damping: float = 
     return loss_terms(loss, block.y, margins.T + block.offsets if len(block.offsets) else margins.T, damping)
 
 
+def damped_terms(loss: Loss, block: Block, margins: np.ndarray) -> np.ndarray:
+    return block_terms(loss, block, margins, 0.0 if loss.classifies else _DAMPING)
+
+
 def solve_batch(
     loss: Loss, batch: Block, gram: np.ndarray, C: float, held: np.ndarray, margins: np.ndarray, enough: float
 ) -> tuple[np.ndarray, np.ndarray, float]:
@@ -36,7 +40,7 @@ def solve_batch(
     weights, outputs = batch.full_weights()[:, None], margins.shape[1]
     a, z, direction, last = held.copy(), margins.copy(), 0.0, None
     for step in range(_MOST_STEPS + 1):
-        terms = block_terms(loss, batch, z, 0.0 if loss.classifies else _DAMPING)
+        terms = damped_terms(loss, batch, z)
         residual = weights * terms[SLOPE].T + a / C
         if step == 0 or (not loss.quadratic and (outputs == 1 or step in _REFACTORISED)):
             factors, last = [_BatchInverse(gram, h, C, outputs > 1) for h in weights.T * terms[CURVATURE]], None
