@@ -153,3 +153,46 @@ def test_a_bad_row_changes_nothing(row, y, options, message, tmp_path):
     learner.save(tmp_path / "after")
     before, after = (read_state(tmp_path / name) for name in ("before", "after"))
     np.testing.assert_equal(after, before)
+
+
+def _learn_rows(rows, route, **options):
+    learner = polyak.Online("squared", **options)
+    for k, row in enumerate(rows):
+        if k == 2:
+            learner = pickle.loads(pickle.dumps(learner))
+        if route == "dict":
+            learner.predict_one(row)
+            learner.update_one(row, "y")
+        else:
+            table = [row] if route == "list" else pl.DataFrame([row])
+            if k:
+                learner.predict(table)
+            learner.update(table, "y")
+    return learner
+
+
+@pytest.mark.parametrize("route", ["dict", "list", "frame"])
+@pytest.mark.parametrize("formula", [None, "y ~ x * z"])
+@pytest.mark.parametrize("word", ["N/A", "-", ""])
+def test_words_for_gaps_before_the_first_number_are_gaps(route, formula, word):
+    x, z, noise = np.random.default_rng(0).normal(size=(3, 80))
+    rows = [{"x": a, "z": b, "y": 2 * a + b + c / 10} for a, b, c in zip(x, z, noise, strict=True)]
+    worded, plain = (
+        _learn_rows([row | {"x": gap} for row in rows[:3]] + rows[3:], route, formula=formula).model
+        for gap in (word, None)
+    )
+    assert worded.names == plain.names
+    assert worded.coef == pytest.approx(plain.coef, abs=0.01)
+
+
+@pytest.mark.parametrize("route", ["dict", "list", "frame"])
+def test_a_word_for_a_gap_stays_a_level_among_other_text(route):
+    rows = [{"dose": dose, "z": k % 3, "y": k % 5} for k, dose in enumerate(["none", None, "none", "low", "2.5"] * 9)]
+    found, stated = (_learn_rows(rows, route, categorical=listed).model for listed in ([], ["dose"]))
+    assert found.names == stated.names and found.coef == pytest.approx(stated.coef)
+
+
+def test_nan_is_a_gap_in_a_row_of_text():
+    learner = polyak.Online("squared")
+    learner.update_one({"note": float("nan"), "age": "41"}, 1.0)
+    assert learner.model.names == ["age"]

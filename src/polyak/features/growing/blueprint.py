@@ -1,6 +1,6 @@
 """What a stream is to learn: its formula, and how it reads each column that has shown a value so far."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, reduce
 from itertools import product
 from typing import Any, Literal
@@ -44,6 +44,7 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
     dot: tuple[str, ...] = ()  # the columns that the dot stands for, whether or not they have had a value
     prose: tuple[str, ...] = ()  # those of them that are read as text()
     resting: tuple[str, ...] = ()  # those that are left out for as long as they look like identifiers
+    doubtful: tuple[str, ...] = ()  # categories whose only levels are words such as N/A, which may yet prove to be gaps
     is_open: bool = True  # whether the dot may yet take in more
 
     @cached_property
@@ -74,6 +75,11 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
         """These columns are wanted, but have had no value to show their kind."""
         wanted = dict.fromkeys(name for variable in self.needed for name in variable.columns)
         return [name for name in wanted if name not in self.schema]
+
+    @cached_property
+    def unsettled(self) -> list[str]:
+        """The next value of these columns may show their kind."""
+        return [*self.waiting, *self.doubtful]
 
     @cached_property
     def stated(self) -> set[str]:
@@ -114,6 +120,18 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
         known = self.replacing(schema=schema)
         known.missing_terms(())
         return known
+
+    def settling(self, columns: Iterable[Column], is_blank: Callable[[str], bool]) -> "Blueprint":
+        """Take the kinds that unsettled columns show, for good unless all that one holds `is_blank`."""
+        shown = {column.name: column for column in columns}
+        blank = [name for name, column in shown.items() if column.kind == "category" and is_blank(name)]
+        if not (shown := {name: own for name, own in shown.items() if name not in blank or name not in self.doubtful}):
+            return self
+        calls = (own for cross in self.crosses for own in cross if own.columns != (own.name,))
+        fixed = {*self.categorical, *(name for call in calls for name in call.columns)}
+        doubtful = dict.fromkeys([*(name for name in self.doubtful if name not in shown), *blank])
+        new = (column for name, column in shown.items() if column.kind != "category" or name not in self.schema)
+        return self.replacing(doubtful=tuple(name for name in doubtful if name not in fixed)).knowing(new)
 
     def missing_terms(self, present: Iterable[Term]) -> list[tuple[Cross, Any]]:
         """Make each term that is not `present` and whose columns all have a kind. None has a level or a word yet."""

@@ -11,7 +11,7 @@ from polyak.features.columns import Cells, key_of
 from polyak.features.encoding import storage_order
 from polyak.features.growing.blueprint import Blueprint
 from polyak.features.growing.encoder import LARGEST, GrowingEncoder, RunningNumber
-from polyak.features.growing.kinds import column_for
+from polyak.features.growing.kinds import column_for, is_blank
 from polyak.features.growing.terms import most_words, with_terms
 from polyak.features.identifiers import is_named_index
 from polyak.features.levels import GAP
@@ -63,6 +63,8 @@ class DictRows:
         is_usual = encoder.is_begun and (self._met is None or self._met.issuperset(row))
         if is_usual and self._waiting:
             is_usual = all(row.get(name) is None for name in self._waiting)
+        if is_usual and self._blueprint.doubtful:
+            is_usual = all(is_blank(row.get(name)) for name in self._blueprint.doubtful)
         blueprint = self._blueprint if is_usual else self._proposal(row, played(*roles))
         extremes = [name for name, number in self._numbers if not number.least <= cells[name] <= number.most]
         if extremes or encoder.watched or not is_usual or encoder.width >= MOST_LEVELS:
@@ -128,11 +130,12 @@ class DictRows:
             )
         indexes = (name for name in row if is_named_index(name) and name not in before.stated)
         blueprint = before.meeting(row, [*played, *indexes], True)
-        is_untyped = all(isinstance(value, str | None) for name, value in row.items() if name not in played)
-        shown = (name for name in blueprint.waiting if row.get(name) is not None or not self.encoder.is_begun)
+        is_untyped = all(isinstance(value, str) or is_blank(value) for name, value in row.items() if name not in played)
+        shown = (name for name in blueprint.unsettled if row.get(name) is not None or not self.encoder.is_begun)
         columns = (column_for(name, row.get(name), blueprint.roles, is_untyped) for name in shown)
-        if (blueprint := blueprint.knowing(filter(None, columns))) is not before:
-            terms = sorted((term for _, term in blueprint.missing_terms(self._encoding.terms)), key=storage_order)
+        if (blueprint := blueprint.settling(filter(None, columns), lambda name: is_blank(row.get(name)))) is not before:
+            settled = (term for term in self._encoding.terms if {*term.columns}.isdisjoint(before.doubtful))
+            terms = sorted((term for _, term in blueprint.missing_terms(settled)), key=storage_order)
             trial = with_terms(replace(self._encoding, hidden=()), terms, blueprint.schema)
             self._check(RowEncoder(trial).read(row), [number.column for number in trial.numbers])
         return blueprint

@@ -67,6 +67,10 @@ class GrowingEncoder:
 
     def adopt(self, blueprint: Blueprint, counts: Callable[[str], Iterable[tuple[str, int]]]) -> None:
         """Follow this blueprint for the rows at hand, in which `counts` tells the values of a column."""
+        mistaken = {name for name in self.blueprint.doubtful if blueprint.schema[name].kind != "category"}
+        if mistaken:  # their words were gaps, which is what the rows before a new term count as having had
+            self.remove(lambda term: not mistaken.isdisjoint(term.columns))
+            self.watched = {name: watch for name, watch in self.watched.items() if name not in mistaken}
         for name, column in blueprint.schema.items() if blueprint is not self.blueprint else ():
             is_open = name in blueprint.dot and name not in blueprint.stated and name not in self.blueprint.schema
             if is_open and column.kind == "category":

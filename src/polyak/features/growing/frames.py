@@ -15,6 +15,7 @@ from polyak.features.encoding import TableEncoding
 from polyak.features.formula.variables import derive
 from polyak.features.growing.blueprint import Blueprint
 from polyak.features.growing.encoder import HELD, LARGEST, GrowingEncoder
+from polyak.features.growing.kinds import is_blank
 from polyak.features.growing.terms import most_words, with_numbers
 from polyak.features.identifiers import is_identifier, is_named_index, may_count_rows
 from polyak.features.levels import GAP, as_text, factorise
@@ -127,19 +128,24 @@ def _proposal(encoder: GrowingEncoder, batch: Batch, played: list[str]) -> Bluep
         blueprint = blueprint.meeting(frame.columns, [*played, *counters], batch.ragged)
         if counters and not blueprint.dot:
             raise InputError("no column is left to fit but row numbers: list them under `numeric` to keep them")
-    batch = batch.answering(blueprint.waiting)
+    batch = batch.answering(blueprint.unsettled)
     if not batch.ragged:
         batch.require(blueprint.stated.intersection(blueprint.waiting), "which the formula uses")
-    if not (names := [name for name in blueprint.waiting if name in batch.frame]):
+    if not (names := [name for name in blueprint.unsettled if name in batch.frame]):
         return blueprint
     reader = SchemaReader(blueprint.roles)
     reader.observe(batch, names)
     schema = reader.schema()
     # A column of gaps shows its kind by its type, unless the type is one that a reader gives to any empty column.
     for values in (batch.frame[name] for name in names if name not in schema and not batch.untyped):
-        if values.dtype != pl.Null:
+        if values.dtype != pl.Null and values.name not in blueprint.schema:
             schema[values.name] = Column(values.name, "number" if values.dtype.is_numeric() else "category", typed=True)
-    return blueprint.knowing(schema[name] for name in names if name in schema)
+    shown = (schema[name] for name in names if name in schema)
+    return blueprint.settling(shown, lambda name: _is_blank(batch.frame[name]))
+
+
+def _is_blank(values: pl.Series) -> bool:
+    return values.dtype == pl.String and all(map(is_blank, values.unique()))
 
 
 def _counts_rows(values: pl.Series, batch: Batch) -> bool:

@@ -25,9 +25,10 @@ def column_for(name: str, value: Any, roles: Roles, is_untyped: bool) -> Column 
         return category
     if name in roles.numeric:
         return Column(name, "number", roles.decimal, na_values=na_values, lenient=True, clock=True)
-    blanks = BLANKS if is_untyped else ("",)
-    if value is None or (isinstance(value, str) and (category.level(value) == GAP or tidy(value).lower() in blanks)):
+    if value is None or (isinstance(value, str) and (category.level(value) == GAP or not tidy(value))):
         return None
+    if is_blank(value):
+        return None if is_untyped else category
     kind = (
         _kind_of_text(name, narrow(value), roles, is_untyped) if isinstance(value, str) else _kind(name, value, roles)
     )
@@ -36,6 +37,11 @@ def column_for(name: str, value: Any, roles: Roles, is_untyped: bool) -> Column 
     clock = isinstance(value, datetime.time | datetime.timedelta)
     own: dict[str, dict[str, Any]] = {"date": {"date_format": roles.date_format}, "number": {"decimal": roles.decimal}}
     return Column(name, kind, na_values=na_values, clock=clock, **own.get(kind, {}))
+
+
+def is_blank(value: Any) -> bool:
+    """Say whether this would be a gap among numbers."""
+    return tidy(value).lower() in BLANKS if isinstance(value, str) else plain_value(value) is None
 
 
 def _kind(name: str, value: Any, roles: Roles) -> Kind:
