@@ -218,3 +218,25 @@ def test_what_cannot_take_effect_is_refused(flags, message, capfd):
     Path("notes.txt").write_text("Keep this.")
     assert run(["learn", "log.csv", *flags.split()]) == 2
     assert message in capfd.readouterr().err and Path("notes.txt").read_text() == "Keep this."
+
+
+@pytest.mark.parametrize("kind", ["csv", "ndjson", "parquet"])
+@pytest.mark.parametrize("formula", ["y ~ x + shop", "I(y > 0) ~ x + shop"])
+def test_filling_in_labels_does_not_learn_the_other_rows_twice(kind, formula, capfd):
+    command = ["learn", "--formula", formula, "--loss", "logistic", "--output", "model", f"log.{kind}"]
+    early = TABLE.with_columns(y=pl.when(pl.int_range(300) % 3 > 0).then(pl.col("y").cast(float)))
+    getattr(early, f"write_{kind}")(f"log.{kind}")
+    assert run(command) == 0
+    TABLE[-30:].write_csv("other.csv")
+    assert run([*command, "other.csv"]) == 0
+    getattr(TABLE, f"write_{kind}")(f"log.{kind}")
+    assert run(command) == 2
+    assert "would count twice" in capfd.readouterr().err and polyak.load("model").rows == 230
+
+
+def test_a_log_that_was_only_predicted_is_learnt_once_it_has_labels():
+    assert run([*LEARN, "log.csv"]) == 0
+    for rows, total in ((TABLE.reverse().with_columns(y=None), 300), (TABLE.reverse(), 600)):
+        rows.write_csv("today.csv")
+        assert run([*LEARN, "today.csv"]) == 0
+        assert polyak.load("model").rows == total

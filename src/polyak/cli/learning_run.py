@@ -23,7 +23,7 @@ from polyak.features.kept import Kept, kept_columns
 from polyak.features.load import reading_for
 from polyak.io.ahead import read_in_thread
 from polyak.io.batch import Batch
-from polyak.io.files.ledger import Mark, Unread, cut_back, place_in, unread_rows
+from polyak.io.files.ledger import Mark, Unread, cut_back, place_in, refuse_rewritten, unread_rows
 from polyak.io.files.paths import expand
 from polyak.io.reading import answering, listing
 
@@ -65,6 +65,12 @@ class LearningRun:
         """Learn until the rows end or a signal comes, save, and return the exit status."""
         paths, notes = expand(files)
         places = [place_in(path, self._ledger) for path in paths]
+        keep = self.answers.keep if self.answers else []
+        reading = Kept(None, keep).reading(reading_for(self.options.roles))
+        reading = replace(reading, drop=set(reading.drop) - answering(keep, reading.drop), prompt=True)
+        for path, (name, mark) in zip(paths, places, strict=True):
+            if name in self._ledger and mark.rows < self._ledger[name].rows:
+                refuse_rewritten(path, reading, self._ledger[name])
         notes += [
             f"Passing over the {mark.rows:,} rows already learnt of {name}." for name, mark in places if mark.rows
         ]
@@ -73,14 +79,12 @@ class LearningRun:
         self._ledger |= {name: mark for name, mark in places if mark.rows}  # before another file takes an old name
         for note in notes:
             tell(note)
-        keep = self.answers.keep if self.answers else []
-        reading = Kept(None, keep).reading(reading_for(self.options.roles))
-        reading = replace(reading, drop=set(reading.drop) - answering(keep, reading.drop), prompt=True)
         with ExitStack() as stack:
             signals = stack.enter_context(_noted_signals())
             if self.answers:
                 self._writer = self._open_answers(self.answers, all(name for name, _ in places), stack)
-            parts = stack.enter_context(closing(read_in_thread(unread_rows(paths, reading, dict(self._ledger)))))
+            unread = unread_rows(paths, reading, dict(self._ledger), self._targets)
+            parts = stack.enter_context(closing(read_in_thread(unread)))
             rest = None
             try:
                 for part in parts:
@@ -102,6 +106,17 @@ class LearningRun:
         if not (signals or self.learner.rows):
             raise InputError("no row had a target, so nothing was learnt" if self._read else "the data has no rows")
         return 128 + signals[0] if signals else 0
+
+    @property
+    def _targets(self) -> list[str]:
+        """The columns that the target is made of."""
+        if (formula := self.options.roles.formula) and formula.response:
+            return list(formula.response.columns)
+        if self.options.target or not self.learner.rows:
+            return [self.options.target] if self.options.target else []
+        model = self.learner.model
+        call = getattr(model.encoding, "derived_target", None)
+        return list(call.columns) if call else [model.roles.get("target") or ""]
 
     def _learn_some(self, part: Unread) -> Unread:
         """Learn the rows up to the next save, and return the rest."""

@@ -2,10 +2,12 @@
 
 import hashlib
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Generator, Iterable, Iterator
+from contextlib import closing
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import polars as pl
 from msgspec import Struct, structs
 
 from polyak.errors import InputError
@@ -13,7 +15,7 @@ from polyak.io.batch import Batch
 from polyak.io.files.content import opened
 from polyak.io.files.paths import STDIN
 from polyak.io.read import read_batches
-from polyak.io.reading import Reading
+from polyak.io.reading import Reading, answering
 
 _DIGESTED = 1 << 16  # bytes at either end, which tell a log that has grown from another file under its name
 _OPENING = 1 << 9  # bytes, whose checksum rules out most other files at little cost
@@ -27,6 +29,7 @@ class Mark(Struct, frozen=True, forbid_unknown_fields=True):
     opening: int
     digest: str
     rows: int = 0
+    witnesses: tuple[tuple[int, int], ...] = ()  # the place and the checksum of the first rows that had a target
 
 
 class Unread(NamedTuple):
@@ -53,7 +56,26 @@ def place_in(path: str, ledger: dict[str, Mark]) -> tuple[str, Mark]:
     whole = _mark_of_bytes(name, Path(name).stat().st_size)
     own = [ledger[name]] if name in ledger else []
     others = (mark for mark in ledger.values() if mark.rows >= _TELLING_ROWS)
-    return name, structs.replace(whole, rows=_rows_within(name, own) or _rows_within(name, others))
+    known = _furthest_within(name, own) or _furthest_within(name, others) or whole
+    return name, structs.replace(whole, rows=known.rows, witnesses=known.witnesses)
+
+
+def refuse_rewritten(path: str, reading: Reading, old: Mark) -> None:
+    """Take a file whose bytes are not those of its mark, and tell one that was edited from another under its name."""
+    wanted, rows = {place: checksum for place, checksum in old.witnesses if place < old.rows}, 0
+    if len(wanted) < _TELLING_ROWS:
+        return
+    with closing(_tables(path, reading)) as batches:
+        for batch in batches:
+            for place in [place for place in wanted if place < rows + batch.frame.height]:
+                if wanted.pop(place) != _checksum(batch.frame.row(place - rows)):
+                    return
+            if not wanted:
+                raise InputError(
+                    f"{path} has been rewritten since {old.rows:,} of its rows were read, and those that were learnt "
+                    "would count twice: put the others in a file of their own, or remove the output to start again"
+                )
+            rows += batch.frame.height
 
 
 def cut_back(part: Unread) -> Mark:
@@ -66,34 +88,67 @@ def cut_back(part: Unread) -> Mark:
                 size += len(block) - len(block.split(b"\n", lines)[-1])
                 break
             size, lines = size + len(block), lines - count
-    return structs.replace(_mark_of_text(part.name, size), rows=part.mark.rows)
+    return structs.replace(_mark_of_text(part.name, size), rows=part.mark.rows, witnesses=part.mark.witnesses)
 
 
-def unread_rows(paths: list[str], reading: Reading, ledger: dict[str, Mark]) -> Iterator[Unread]:
-    """Yield a part for each batch, which is empty if all its rows have been read."""
+def unread_rows(
+    paths: list[str], reading: Reading, ledger: dict[str, Mark], targets: Collection[str]
+) -> Iterator[Unread]:
+    """Yield a part for each batch, which is empty if all its rows have been read. The target is made of `targets`."""
     for path in paths:
         (name, mark), rows = place_in(path, ledger), 0
-        for batch in read_batches([path], reading):
-            if not isinstance(batch, Batch):
-                raise InputError(f"{batch.origin} is LIBSVM data, but a stream of files must have named columns")
+        mark = structs.replace(mark, witnesses=())
+        for batch in _tables(path, reading):
+            if name and len(mark.witnesses) < _TELLING_ROWS:
+                mark = structs.replace(
+                    mark, witnesses=(mark.witnesses + _witnesses(batch, rows, targets))[:_TELLING_ROWS]
+                )
             known = min(max(mark.rows - rows, 0), batch.frame.height)
             unread = batch.between(known, batch.frame.height) if known else batch
             yield Unread(unread, name, structs.replace(mark, rows=max(rows, mark.rows)))
             rows += batch.frame.height
 
 
-def _rows_within(name: str, marks: Iterable[Mark]) -> int:
-    """Return the most rows of a mark with whose bytes the file begins, or else its unpacked text does."""
+def _tables(path: str, reading: Reading) -> Generator[Batch, None, None]:
+    for batch in read_batches([path], reading):
+        if not isinstance(batch, Batch):
+            raise InputError(f"{batch.origin} is LIBSVM data, but a stream of files must have named columns")
+        yield batch
+
+
+def _witnesses(batch: Batch, first: int, targets: Collection[str]) -> tuple[tuple[int, int], ...]:
+    frame = batch.frame
+    if not (names := answering(targets, frame.columns)):
+        return ()
+    labelled = frame.select(pl.all_horizontal(frame[name].is_not_null() for name in names)).to_series().arg_true()
+    return tuple((first + k, _checksum(frame.row(k))) for k in labelled.head(_TELLING_ROWS))
+
+
+def _checksum(row: tuple[Any, ...]) -> int:
+    """It is the same however the numbers are written, in whatever order the columns come, and with more empty ones."""
+    return zlib.crc32("\0".join(sorted(_plain(value) for value in row if value is not None)).encode())
+
+
+def _plain(value: Any) -> str:
+    try:
+        return f"{float(value):.10g}"
+    except (TypeError, ValueError):
+        return str(value)
+
+
+def _furthest_within(name: str, marks: Iterable[Mark]) -> Mark | None:
+    """Return the mark of most rows with whose bytes the file begins, or else its unpacked text does."""
     with Path(name).open("rb") as file, opened(name) as content:
         readings = [(file.read(_OPENING), _mark_of_bytes)] + [(content.start, _mark_of_text)] * content.is_packed
-    counts = (
-        mark.rows
+    found = (
+        mark
         for mark in marks
         for start, measure in readings
-        if zlib.crc32(start[: min(mark.size, _OPENING)]) == mark.opening
+        if mark.rows
+        and zlib.crc32(start[: min(mark.size, _OPENING)]) == mark.opening
         and measure(name, mark.size).digest == mark.digest
     )
-    return max(counts, default=0)
+    return max(found, key=lambda mark: mark.rows, default=None)
 
 
 def _mark_of_bytes(name: str, size: int) -> Mark:
