@@ -138,6 +138,23 @@ def test_levels_with_only_zeros_are_set_aside_and_get_a_finite_effect():
     np.testing.assert_allclose(expected, -model.effects("worker")["effect"][:30] / 2.5**2, rtol=0.02)
 
 
+@pytest.mark.parametrize(("loss", "target"), [("poisson", "count"), ("logistic", "high")])
+def test_cells_that_two_categories_separate_together_are_set_aside(loss, target):
+    data = panel(workers=800, periods=8).assign(high=lambda frame: 1 * (frame.y > 0.5))
+    early, small = data.year < 4, data.firm < 6
+    data[target] *= early == small
+    unseen, rest, data = data[~early & small], data[early == small], data[early | ~small]
+    options = {"loss": loss, "inference": "classical"}
+    model = polyak.fit(data, formula=f"{target} ~ x + z | firm + year", **options)
+    without = polyak.fit(rest, formula=f"{target} ~ x + z | firm + year", **options)
+    np.testing.assert_allclose([model.coef, model.stderr], [without.coef, without.stderr], rtol=1e-3)
+    np.testing.assert_allclose(model.predict(rest), without.predict(rest), rtol=1e-3)
+    assert (model.absorbed, len(model.separated)) == (without.absorbed, 10)
+    dummies = polyak.fit(data, formula=f"{target} ~ x + z + C(firm) + C(year)", **options)
+    assert (model.margins(unseen) < dummies.margins(unseen) + 0.5).all()
+    assert 1 < model.predict(data[(data.year < 4) & (data.firm >= 6)]).sum() < 10  # of 1,600 rows with no event
+
+
 def test_a_separated_column_gets_a_finite_value_and_no_interval():
     data = panel().assign(
         never=lambda frame: 1.0 * (frame.w > 1.9), count=lambda frame: frame["count"] * (frame.w <= 1.9)
@@ -200,8 +217,12 @@ def test_frequencies_are_copies_and_gaps_leave_the_complete_rows():
     assert np.isfinite(gappy.predict(data)).all()
 
 
-def test_a_file_that_does_not_fit_in_memory_gives_the_same_fit(tmp_path, monkeypatch):
+@pytest.mark.parametrize("has_separated_cells", [False, True])
+def test_a_file_that_does_not_fit_in_memory_gives_the_same_fit(tmp_path, monkeypatch, has_separated_cells):
     data = panel().assign(count=lambda frame: frame["count"] * (frame.worker >= 30))
+    if has_separated_cells:
+        data.loc[data.worker >= 140, "firm"] += 12
+        data.loc[data.worker.between(130, 139) & (data.year == 0), ["firm", "count"]] = 12, 0
     for k, part in enumerate((data[:300], data[300:500], data[500:])):
         part.to_csv(tmp_path / f"{k}.csv", index=False)
     options = {"formula": f"count ~ {ABSORBED}", "loss": "poisson", "cluster": ["firm", "worker"]}

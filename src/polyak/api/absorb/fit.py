@@ -3,7 +3,14 @@
 import numpy as np
 
 from polyak.api.absorb.rank import AbsorbedLevels
-from polyak.api.absorb.separated import find_separated_levels, finite_effects, without_levels
+from polyak.api.absorb.separated import (
+    find_separated_cells,
+    find_separated_levels,
+    finite_effects,
+    finite_shifts,
+    without_cells,
+    without_levels,
+)
 from polyak.api.eliminating import Eliminated, minimise_by_elimination, standard_errors
 from polyak.api.error_bars import why_no_errors
 from polyak.api.likelihood import record_likelihood
@@ -14,6 +21,7 @@ from polyak.api.task import Task, with_penalty
 from polyak.api.wide_error_bars import eliminated_error_bars, level_counts
 from polyak.engine.losses import Logistic
 from polyak.errors import InputError
+from polyak.inference.census import level_sums
 from polyak.inference.error_bars import Cause, ErrorBars
 from polyak.inference.estimate import RIDGE_BIAS
 from polyak.model.model import Model
@@ -30,21 +38,28 @@ def fit_absorbing(whole: Task, monitor: Monitor) -> Model:
     """The task's problem has its penalty, which is zero for the absorbed levels."""
     _check(whole)
     separated, sizes = find_separated_levels(whole)
-    task = without_levels(whole, separated) if separated.any() else whole
+    task = with_cells = without_levels(whole, separated) if separated.any() else whole
     levels = AbsorbedLevels.of(task, sizes)
     inflation, size = _logistic_inflation(task, levels), levels.layout.narrow
     found = _minimise(task, monitor)
+    if cells := find_separated_cells(task, found.solution):
+        task = without_cells(task, cells)
+        levels = AbsorbedLevels.of(task, level_sums(task.problem.design, task.copies))
+        found = _minimise(task, monitor)
     biased = _biased(task, found, inflation)
     bars = why_no_errors(task, found.problem) or _error_bars(task, found, levels, biased)
 
     theta = task.problem.design.centring.uncentred(levels.normalised(found.theta))
+    if cells:
+        theta[0, size:] += finite_shifts(with_cells, cells, theta, found.solution.objective, monitor)
+        theta = levels.centred(theta, sizes > 0)
     if separated.any():
         theta[0, size:][separated] = finite_effects(whole, separated, theta, found.solution.objective, monitor)
     model = found.model(task, monitor, theta)
-    model.separated = np.r_[model.separated, size - 1 + np.flatnonzero(separated)]
+    model.separated = np.r_[model.separated, size - 1 + np.flatnonzero(separated | (cells.levels if cells else False))]
     labels = {term.span.start: term.label for term in model.encoding.term_spans()}
     model.absorbed = {labels[task.problem.design.wide[k].start]: levels.df[k] for k in sorted(levels.df)}
-    model.notes += _notes(task, levels)
+    model.notes += _notes(task, levels, is_shifted=cells is not None)
     model.set_errors(bars)
     record_likelihood(model, task, found.system.problem, found.solution)
     describe_priors(model, found.problem)
@@ -121,7 +136,7 @@ def _small_groups(task: Task, inflation: float) -> InputError:
     )
 
 
-def _notes(task: Task, levels: AbsorbedLevels) -> list[str]:
+def _notes(task: Task, levels: AbsorbedLevels, is_shifted: bool) -> list[str]:
     notes, wide = [], task.problem.design.wide
     if levels.singletons:
         notes.append(f"Rows that are alone in a level, and so bear on no other coefficient: {levels.singletons:,.0f}.")
@@ -129,6 +144,6 @@ def _notes(task: Task, levels: AbsorbedLevels) -> list[str]:
         own, other = wide[category].name, wide[larger].name
         notes.append(
             f"The levels of {other} and {own} fall into {count:,} groups that no row connects, so their effects "
-            f"compare only within a group. Those of {own} average zero in each."
+            f"compare only within a group.{'' if is_shifted else f' Those of {own} average zero in each.'}"
         )
     return notes

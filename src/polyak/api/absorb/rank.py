@@ -54,9 +54,15 @@ class AbsorbedLevels:
             means = totals / np.maximum(np.bincount(own, sizes, length), 1)
             effects[spans[category]] -= means[own]
             effects[spans[larger]] += means[theirs]
-        for span in (spans[category] for category in self.df):
+        return self.centred(theta, self.sizes > 0)
+
+    def centred(self, theta: np.ndarray, present: np.ndarray) -> np.ndarray:
+        """Move each category's mean effect to the intercept, and give no effect to a level that is not present."""
+        theta = theta.copy()
+        effects = theta[0, self.layout.narrow :]
+        for span in (self.layout.spans[category] for category in self.df):
             mean = effects[span] @ self.sizes[span] / self.sizes[span].sum()
-            effects[span] = (effects[span] - mean) * (self.sizes[span] > 0)
+            effects[span] = (effects[span] - mean) * present[span]
             theta[0, 0] += mean
         return theta
 
