@@ -209,8 +209,8 @@ class SchemaReader:
     def _needs_spelling(self, values: pl.Series, shown: set[Sign]) -> bool:
         """Say whether parsing may have lost something: the last digits of a code, or that 150.000 has no fraction."""
         clues, known = self.clues[values.name], self.known.get(values.name)
-        if clues.kind == "category":
-            return not (keys_of(values).dtype.is_integer() and (values.abs() < EXACT_INTEGERS).all())
+        if clues.kind == "category":  # among known levels, 12e4 may be a code in hexadecimal
+            return bool(known) or not (keys_of(values).dtype.is_integer() and (values.abs() < EXACT_INTEGERS).all())
         if mark := (known and known.decimal) or self.roles.decimal:
             return mark == ","
         may_be_comma = Sign.COMMA in shown or (Sign.DOUBTFUL_COMMA in shown and Sign.POINT not in shown)
