@@ -243,9 +243,11 @@ def test_a_log_that_was_only_predicted_is_learnt_once_it_has_labels():
 
 
 def test_a_code_keeps_its_spelling_in_a_file_whose_codes_all_look_like_numbers():
-    Path("a.csv").write_text("site,y\n" + "af3c,0\n12e4,5\n0071,9\n" * 20)
-    Path("b.csv").write_text("site,y\n12e4,5\n0071,9\n")
+    Path("a.csv").write_text("site,y\n" + "af3c,0.5\n12e4,5.5\n0071,9.5\n" * 20)
+    Path("b.csv").write_text("site,y\n12e4,5.5\n0071,9.5\n")
     command = ["learn", "a.csv", "b.csv", "--target", "y", "--loss", "squared", "-o", "model"]
     assert run([*command, "--predictions", "said.csv"]) == 0
     assert len(polyak.load("model").names) == 2
-    assert pl.read_csv("said.csv")["prediction"][-2:].to_list() == pytest.approx([5, 9], abs=0.5)
+    assert pl.read_csv("said.csv")["prediction"][-2:].to_list() == pytest.approx([5.5, 9.5], abs=0.5)
+    for files in (["a.csv", "b.csv"], ["b.csv", "a.csv"]):
+        assert polyak.fit(files, target="y").names == ["site=12e4", "site=af3c"]

@@ -17,6 +17,7 @@ _SEPARATORS = "\t;|,"  # ties go to the one least likely to occur within values
 _NO_SEPARATOR = "\x1f"  # stands in for the separator of a single column
 _MAY_BE_GROUPED = re.compile(r"(?=.*\.)(?:(?:-?[1-9]\d{0,2}\.\d{3}|-?\d{0,3});)++")
 _SAMPLE_BYTES = 1 << 17  # or more, so that it holds several lines however long they are
+_has_hex_code = re.compile(r";[0-9]+e[0-9]+;").search  # programs write an exponent with a sign or after a point
 _has_decimal_comma = re.compile(r"-?[0-9]+,(?:[0-9]{1,2}|[0-9]{4,})").fullmatch
 
 
@@ -85,6 +86,8 @@ def _usual_width(rows: list[list[str]]) -> tuple[int, int]:
 
 
 def _are_plain(values: Row) -> bool:
+    if "e" in (joined := ";".join(values).lower()) and _has_hex_code(f";{joined};"):
+        return False
     try:
         return bool([float(value) for value in values if value])
     except ValueError:
