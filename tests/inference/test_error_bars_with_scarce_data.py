@@ -198,3 +198,29 @@ def test_a_slope_in_a_group_with_few_of_the_events_is_covered(rows, clusters, lo
         covered += [lower <= 0.5 <= upper] if np.isfinite(lower) else []
     assert len(covered) > 50
     assert np.mean(covered) >= 0.93
+
+
+@pytest.mark.parametrize("loss", ["logistic", "poisson"])
+@pytest.mark.parametrize("cluster", [None, np.arange(80) // 2])
+def test_few_events_among_many_trials_are_worth_as_much_as_any_others(loss, cluster):
+    young = np.arange(80) < 20
+    people = np.where(young, 20_000, 200)
+    deaths = np.random.default_rng(0).poisson(np.where(young, 0.4, 10))
+    model = polyak.fit(1.0 * young[:, None], deaths / people, loss=loss, weights=people, cluster=cluster)
+    assert model.stderr[0] == pytest.approx(deaths[young].sum() ** -0.5, rel=0.3)
+
+
+@pytest.mark.parametrize("cluster", [None, np.arange(2000) // 5])
+def test_an_oversampled_group_keeps_the_precision_of_its_own_events(cluster):
+    rng = np.random.default_rng(0)
+    x, minority = rng.normal(size=2000), np.arange(2000) < 1000
+    X, y = np.c_[x * minority, minority], rng.random(2000) < 0.05
+    weighted = polyak.fit(X, y, weights=np.where(minority, 1, 10), cluster=cluster)
+    assert weighted.stderr[0] == pytest.approx(polyak.fit(X, y, cluster=cluster).stderr[0], rel=0.15)
+
+
+def test_a_few_rows_of_many_trials_are_not_taken_for_noisy_ones():
+    people = np.r_[np.full(3, 200_000), np.full(600, 200)]
+    deaths = np.r_[15, 20, 25, np.random.default_rng(0).binomial(200, 0.3, 600)]
+    model = polyak.fit(1.0 * (people[:, None] > 200), deaths / people, loss="logistic", weights=people)
+    assert model.stderr[0] == pytest.approx(60**-0.5, rel=0.3)

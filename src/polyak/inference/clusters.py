@@ -57,7 +57,7 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
     # A coefficient has only those clusters to go on in which its column occurs.
     df = np.tile(np.maximum(with_references(design, np.r_[count, spread]) - 1, 1), scorer.outputs)
     description = f"cluster-robust ({KIND_NAMES[kind]}, {count:,} clusters)"
-    meat = Meat("cluster", description, factor * matrix, count - 1, df, alone @ alone.T / LEAST_RESIDUAL, floor)
+    meat = Meat("cluster", description, factor * matrix, count - 1, df, alone @ alone.T / LEAST_RESIDUAL, *floor)
     hessians = partial(cluster_hessians, design, scorer, labels)
     return jackknifed(meat, factor, hessians, bread, influential, leverages) if kind == "robust" else meat
 
@@ -88,7 +88,8 @@ def two_way(meat_of: Callable[[np.ndarray, str], Meat | str], labels: np.ndarray
     root = root @ axes * np.sqrt(np.maximum(2 - shares, 1.0 if most_df < _FEW and kind == "robust" else _LEAST_SHARE))
     counts = " and ".join(f"{meat.most_df + 1:,.0f}" for meat in (first, second))
     description, df = f"two-way cluster-robust ({KIND_NAMES[kind]}, {counts} clusters)", np.minimum(first.df, second.df)
-    return Meat("cluster", description, root @ root.T, most_df, df, first.scarcity + second.scarcity, first.floor)
+    scarcity = first.scarcity + second.scarcity
+    return first._replace(description=description, matrix=root @ root.T, most_df=most_df, df=df, scarcity=scarcity)
 
 
 def with_references(design: Design, support: np.ndarray) -> np.ndarray:
@@ -102,10 +103,10 @@ def with_references(design: Design, support: np.ndarray) -> np.ndarray:
 
 def _tabulate(
     rowwise: Leverage, screen: Bread | None, labels: np.ndarray, turn: slice, rows: DesignRows
-) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray | float]:
+) -> tuple[np.ndarray, np.ndarray, np.ndarray, tuple[np.ndarray | float, ...]]:
     """For each cluster of a turn: its gradient, which columns it stores and uses, and its leverage or else its size.
 
-    Last comes the floor for groups with few events, over the rows of all turns.
+    Last come the floor for groups with few events and the tilt, over the rows of all turns.
     """
     scorer = rowwise.scorer
     groups, count = labels[rows.block.first :][: rows.size] - turn.start, turn.stop - turn.start
@@ -118,7 +119,7 @@ def _tabulate(
         factors = frozen(scores.copies * scores.importance * scores.slopes * scores.directions)
         _add_by_group(piece.block.rows, piece.picks, factors, own, rows.centring.centre, table, marks)
         np.add.at(leverages, own, scores.copies * (sketched(scorer, screen, piece) if screen else 1))
-    return table, marks, leverages, rowwise.floor(rows)
+    return table, marks, leverages, (rowwise.floor(rows), rowwise.tilt(rows))
 
 
 @kernel

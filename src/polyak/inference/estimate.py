@@ -7,7 +7,7 @@ import numpy as np
 
 from polyak.inference.bread import Bread, square_root
 from polyak.inference.error_bars import LEAST_DF, NORMAL_DF, Cause, ErrorBars, Identified
-from polyak.inference.leverage import FEW_EVENTS, Leverage, Meat
+from polyak.inference.leverage import LOWEST_FLOOR, Leverage, Meat, floor_heights
 from polyak.inference.priors import Neighbour, between_levels, doubts, p_value, prior_sums
 from polyak.inference.sums import TINY, Scorer, Sums, estimated
 from polyak.io.block import Block
@@ -24,7 +24,6 @@ UNCONVERGED = "the fit stopped too far from the optimum; allow more passes or a 
 _OVERFLOW = "the covariance overflows; rescale the data"
 _FAR_ALONE = 0.75  # the distance that spoils one interval
 _MEDIAN_NORMAL = 0.6745  # the median size of a standard normal draw
-_LOWEST_FLOOR = 0.1  # a lower one is not worth an eigendecomposition
 _LEAST_LEFT = 0.9  # degrees of freedom for the noise; a curve that passes through every row leaves only a sliver
 _CLASSIFIER_COLUMNS, _CLASSIFIER_ROWS = 10, 8  # with more columns and fewer rows for each, estimates are far too large
 
@@ -92,7 +91,7 @@ class Estimate:
             spread = self._priors(sums)[1] if self.blocks else 0.0
             whitened = bread.root.T @ square_root(meat.matrix + self.rounding * sums.hessian + spread)
             if self.kind == "robust" and self.scorer.loss.can_separate:
-                whitened = _floored(whitened, sums, bread, meat.floor)
+                whitened = _floored(whitened, sums, bread, meat)
             root, trace = bread.reported_root @ whitened, np.vdot(whitened, whitened)
         else:
             root, trace = bread.reported_root * np.sqrt(meat.matrix + self.rounding), meat.matrix * bread.df
@@ -205,27 +204,22 @@ class Estimate:
         return np.concatenate([np.full((missing, *values.shape[1:]), fill, values.dtype), values])
 
 
-def _floored(whitened: np.ndarray, sums: Sums, bread: Bread, groups: np.ndarray | float) -> np.ndarray:
+def _floored(whitened: np.ndarray, sums: Sums, bread: Bread, meat: Meat) -> np.ndarray:
     """Raise a root of the whitened meat wherever it falls under a floor that the number of events sets.
 
     With rare events the meat is the scatter of those few rows alone, which is noisy and too small, while the Hessian
     draws on all rows. So the floor is a multiple of the Hessian. For softmax each pair of classes has its own.
-    `groups` is the like for those parts of the table that have few events.
+    `meat.floor` is the like for those parts of the table that have few events.
     """
-    outputs = len(sums.squares)
-    classes = np.eye(outputs + 1, outputs, -1)
-    classes[0] = -1
-    squares, curvature = (np.maximum(np.vecdot(classes @ m, classes), TINY) for m in (sums.squares, sums.curvature))
-    dispersion = squares / curvature
-    heights = np.minimum(1, FEW_EVENTS * dispersion / curvature)  # curvature/dispersion counts events, at any weights
-    if heights.max() < _LOWEST_FLOOR and not np.any(groups):
+    outputs, (heights, dispersion) = len(sums.squares), floor_heights(sums)
+    if heights.max() < LOWEST_FLOOR and not np.any(meat.floor):
         return whitened
     pairs = np.maximum.outer(dispersion * heights, dispersion * heights)
-    blocks = sums.hessian.reshape(outputs, -1, outputs, len(sums.hessian) // outputs)
+    blocks = (sums.hessian + meat.tilt).reshape(outputs, -1, outputs, len(sums.hessian) // outputs)
     floor = blocks * pairs[1:, None, 1:, None]
     for k in range(outputs):  # a row of blocks sums to the coupling of its class with the first
         floor[k, :, k] += pairs[0, k + 1] * blocks[k].sum(axis=1) - floor[k].sum(axis=1)
-    floor = floor.reshape(sums.hessian.shape) + (1 - heights.max()) * groups
+    floor = floor.reshape(sums.hessian.shape) + (1 - heights.max()) * meat.floor
     shortfall = bread.root.T @ floor @ bread.root - whitened @ whitened.T
     sizes, axes = np.linalg.eigh(shortfall)
     return np.concatenate([whitened, axes[:, sizes > 0] * np.sqrt(sizes[sizes > 0])], axis=1)

@@ -28,6 +28,8 @@ ORDINARY = 0.03  # a leverage that costs no interval more than a point of covera
 STANDS_OUT = 3  # times the mean leverage
 LEAST_RESIDUAL = 1e-4  # of 1 − h; at that, a row with 1% of a variance takes its df down to LEAST_DF
 FEW_EVENTS = 40  # up to here the sandwich is never let below the model's own variance, and then the floor falls away
+LOWEST_FLOOR = 0.1  # a lower one is not worth an eigendecomposition
+_CHANCE_DISPERSION = 0.5  # sampling weights seldom give less; trials and the weights of controls give far less
 _SPARSE_GROUP = 2  # a margin with this many times the mean variance rests on fewer events than the table's others
 KURTOSIS = 3.0  # the rows that are not examined are taken to have normal columns
 _TILE_VALUES, _TILE_ROWS = 1 << 17, 256  # a tile fits in the cache, unless it would then be too short for BLAS
@@ -41,6 +43,7 @@ class Meat(NamedTuple):
     df: np.ndarray | float = np.inf  # of each reported parameter
     scarcity: np.ndarray | float = 0.0
     floor: np.ndarray | float = 0.0  # the meat that the model expects of the groups with few events
+    tilt: np.ndarray | float = 0.0  # what the Hessian gains if each row counts by the weight of its events
 
 
 class Influence(NamedTuple):
@@ -51,6 +54,7 @@ class Influence(NamedTuple):
     moments: np.ndarray  # for each parameter: these rows' share of the bread, Σ q and Σ q²/(1 − h)
     observations: float
     floor: np.ndarray | float = 0.0
+    tilt: np.ndarray | float = 0.0
 
 
 @dataclass(frozen=True)
@@ -87,10 +91,19 @@ class Leverage:
         event = curvature / max(self.dispersion * self.sums.expected, TINY)
         return float(max(event / FEW_EVENTS, _SPARSE_GROUP * self.bread.rank / curvature))
 
+    def event_weights(self, scores: Scores) -> np.ndarray:
+        """Return what an event would weigh in each row, over what one weighs in the table.
+
+        Under sampling weights that follows the row's own weight. An event among many trials is still one event, and
+        the weight of a control says nothing of a case's. Both show as far less scatter than the weights would cause.
+        """
+        relative = scores.importance * self.sums.curvature.trace() / max(self.sums.expected, TINY)
+        trust = min(self.dispersion / _CHANCE_DISPERSION, 1.0) ** 2 if self.scorer.loss.unit_dispersion else 1.0
+        return 1 + trust * (relative - 1)
+
     def influence(self, rows: DesignRows) -> Influence:
-        if self.inflation and not self.everyone:
-            rows = self._unusual(rows)
-        return reduce(add_up, map(self._examine, pieces(rows)))
+        examined = self._unusual(rows) if self.inflation and not self.everyone else rows
+        return reduce(add_up, map(self._examine, pieces(examined)))._replace(tilt=self.tilt(rows))
 
     def floor(self, rows: DesignRows) -> np.ndarray | float:
         """The `floor` of `influence` alone. A block is passed over if no one value in it gives that variance."""
@@ -102,6 +115,17 @@ class Leverage:
         rows = rows.take(_sketched_lengths(self.scorer, self.bread, rows) > self.few_events)
         return reduce(add_up, map(self._examine, pieces(rows))).floor
 
+    def tilt(self, rows: DesignRows) -> np.ndarray | float:
+        """The `tilt` of `influence` alone. Under a log link the weights may be exposures, in any unit, so it is 0."""
+        scorer, total = self.scorer, 0.0
+        is_sampled = len(rows.block.weights) > 0 and not scorer.frequencies and scorer.class_weights is None
+        if not is_sampled or scorer.loss.log_link or self.few_events == np.inf:
+            return total
+        for piece in pieces(rows) if floor_heights(self.sums)[0].max() >= LOWEST_FLOOR else []:
+            tilted = (scores := scorer.scores(piece))._replace(copies=self.event_weights(scores))
+            total = total + scorer.hessian(piece, tilted) - scorer.hessian(piece, scores)
+        return total
+
     def meat(self, influence: Influence) -> Meat:
         plain, count = 0.0 if self.sums.meat is None else self.sums.meat, self.sums.observations
         if self.kind == "hc0":
@@ -111,9 +135,8 @@ class Leverage:
         concentration = concentration + (KURTOSIS * rest**2 / others if others >= 1 else 0)
         df = np.clip((variance + rest) ** 2 / np.maximum(concentration, TINY), 1, max(count, 1))
         matrix = self.inflation * plain + influence.meat
-        return Meat(
-            self.kind, "robust (sandwich, HC2)", matrix, count / KURTOSIS, df, influence.scarcity, influence.floor
-        )
+        meat = Meat(self.kind, "robust (sandwich, HC2)", matrix, count / KURTOSIS, df, influence.scarcity)
+        return meat._replace(floor=influence.floor, tilt=influence.tilt)
 
     def _unusual(self, rows: DesignRows) -> DesignRows:
         """The rows that seem to have high leverage or few events. Most are too short for it at any curvature."""
@@ -150,6 +173,7 @@ class Leverage:
 
         # A few rows with equal targets leave no residual, yet they are not free of noise: hence the floor.
         floor = leverages**2 * curvatures * sums.squares.trace() / max(sums.expected, TINY)
+        floor *= self.event_weights(scores) / np.maximum(relative, TINY)
         extra = np.maximum(squares / (1 - leverages), floor) - self.inflation * squares
         meat = 0.0 if self.kind == "hc0" else scorer.outer(rows, directions, copies * importance**2 * extra)
         high = leverages > (1 - LEAST_DF if self.kind == "hc0" else ORDINARY)
@@ -162,8 +186,19 @@ class Leverage:
         if not (few := lengths > (threshold := self.few_events)).any():
             return 0.0
         heights = np.minimum(lengths / threshold - 1, 1)
-        expected = scores._replace(copies=self.dispersion * heights * scores.copies * scores.importance)
+        event = self.dispersion * self.sums.expected / max(self.sums.curvature.trace(), TINY)
+        expected = scores._replace(copies=event * heights * scores.copies * self.event_weights(scores))
         return self.scorer.hessian(rows.take(few), expected.take(few))
+
+
+def floor_heights(sums: Sums) -> tuple[np.ndarray, np.ndarray]:
+    """For each class: the share of the model's own variance that is the floor, and the weight of one of its events."""
+    outputs = len(sums.squares)
+    classes = np.eye(outputs + 1, outputs, -1)
+    classes[0] = -1
+    squares, curvature = (np.maximum(np.vecdot(classes @ m, classes), TINY) for m in (sums.squares, sums.curvature))
+    dispersion = squares / curvature
+    return np.minimum(1, FEW_EVENTS * dispersion / curvature), dispersion  # curvature/dispersion counts the events
 
 
 def sketched(scorer: Scorer, bread: Bread, rows: DesignRows) -> np.ndarray:
