@@ -211,12 +211,15 @@ def test_few_events_among_many_trials_are_worth_as_much_as_any_others(loss, clus
 
 
 @pytest.mark.parametrize("cluster", [None, np.arange(2000) // 5])
-def test_an_oversampled_group_keeps_the_precision_of_its_own_events(cluster):
+@pytest.mark.parametrize("formula", ["y ~ x + minority", "y ~ x + minority | region"])
+def test_an_oversampled_group_keeps_the_precision_of_its_own_events(cluster, formula):
     rng = np.random.default_rng(0)
     x, minority = rng.normal(size=2000), np.arange(2000) < 1000
-    X, y = np.c_[x * minority, minority], rng.random(2000) < 0.05
-    weighted = polyak.fit(X, y, weights=np.where(minority, 1, 10), cluster=cluster)
-    assert weighted.stderr[0] == pytest.approx(polyak.fit(X, y, cluster=cluster).stderr[0], rel=0.15)
+    table = pd.DataFrame({"x": x * minority, "minority": minority, "y": rng.random(2000) < 0.05})
+    table["region"] = np.arange(2000) % 7
+    plain = polyak.fit(table, formula=formula, cluster=cluster)
+    weighted = polyak.fit(table, formula=formula, weights=np.where(minority, 1, 10), cluster=cluster)
+    assert weighted.stderr[0] == pytest.approx(plain.stderr[0], rel=0.15)
 
 
 def test_a_few_rows_of_many_trials_are_not_taken_for_noisy_ones():

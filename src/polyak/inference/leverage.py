@@ -20,6 +20,7 @@ from polyak.engine.gram import multiplies_densely
 from polyak.inference.bread import SKETCH, Bread, project
 from polyak.inference.error_bars import LEAST_DF
 from polyak.inference.sums import TINY, Scorer, Scores, Sums, pieces
+from polyak.io.block import Block
 from polyak.io.source import add_up
 from polyak.objective.rows import DesignRows
 
@@ -98,7 +99,7 @@ class Leverage:
         the weight of a control says nothing of a case's. Both show as far less scatter than the weights would cause.
         """
         relative = scores.importance * self.sums.curvature.trace() / max(self.sums.expected, TINY)
-        trust = min(self.dispersion / _CHANCE_DISPERSION, 1.0) ** 2 if self.scorer.loss.unit_dispersion else 1.0
+        trust = trust_in_weights(self.dispersion) if self.scorer.loss.unit_dispersion else 1.0
         return 1 + trust * (relative - 1)
 
     def influence(self, rows: DesignRows) -> Influence:
@@ -116,10 +117,9 @@ class Leverage:
         return reduce(add_up, map(self._examine, pieces(rows))).floor
 
     def tilt(self, rows: DesignRows) -> np.ndarray | float:
-        """The `tilt` of `influence` alone. Under a log link the weights may be exposures, in any unit, so it is 0."""
+        """The `tilt` of `influence` alone."""
         scorer, total = self.scorer, 0.0
-        is_sampled = len(rows.block.weights) > 0 and not scorer.frequencies and scorer.class_weights is None
-        if not is_sampled or scorer.loss.log_link or self.few_events == np.inf:
+        if not is_tilted(scorer, rows.block) or self.few_events == np.inf:
             return total
         for piece in pieces(rows) if floor_heights(self.sums)[0].max() >= LOWEST_FLOOR else []:
             tilted = (scores := scorer.scores(piece))._replace(copies=self.event_weights(scores))
@@ -189,6 +189,17 @@ class Leverage:
         event = self.dispersion * self.sums.expected / max(self.sums.curvature.trace(), TINY)
         expected = scores._replace(copies=event * heights * scores.copies * self.event_weights(scores))
         return self.scorer.hessian(rows.take(few), expected.take(few))
+
+
+def trust_in_weights(dispersion: float) -> float:
+    """Return how far the residuals bear out that the weights are those of a sample."""
+    return min(dispersion / _CHANCE_DISPERSION, 1.0) ** 2
+
+
+def is_tilted(scorer: Scorer, block: Block) -> bool:
+    """Say whether a table's floor must follow these weights. Under a log link they may be exposures, in any unit."""
+    is_sampled = len(block.weights) > 0 and not scorer.frequencies and scorer.class_weights is None
+    return is_sampled and scorer.loss.can_separate and not scorer.loss.log_link
 
 
 def floor_heights(sums: Sums) -> tuple[np.ndarray, np.ndarray]:

@@ -16,21 +16,24 @@ from polyak.engine.lanes import spread
 from polyak.engine.rows import Dense, frozen
 from polyak.inference.bread import Bread
 from polyak.inference.jackknife import Cluster
-from polyak.inference.leverage import LEAST_RESIDUAL, ORDINARY
+from polyak.inference.leverage import LEAST_RESIDUAL, ORDINARY, is_tilted
 from polyak.inference.sums import Scorer, Scores
 from polyak.io.block import Block
+from polyak.io.source import add_up
 from polyak.objective.quads import QUAD, in_quads, load_quad, store_quad
 from polyak.objective.rows import DesignRows
 from polyak.objective.wide import WideLayout, WideRows
 
 
 class Noise(NamedTuple):
-    """Sums that need no columns. They are those of `Sums`."""
+    """Sums like those of `Sums`."""
 
-    squares: float
-    curvature: float
-    pearson: float
-    information: float
+    squares: float = 0.0
+    curvature: float = 0.0
+    pearson: float = 0.0
+    information: float = 0.0
+    expected: float = 0.0
+    grams: np.ndarray | float = 0.0  # for `Meat.tilt`: the rows' Hessian, and the meat that the model expects
 
 
 class RowSums(NamedTuple):
@@ -49,10 +52,10 @@ class Partialled:
     bread: Bread
 
     def noise(self, block: Block) -> Noise:
-        sums = np.zeros(len(Noise._fields))
-        for _, _, scores in self._pieces(block):
-            sums += self._noise(scores)
-        return Noise(*sums)
+        noise = Noise()
+        for rows, columns, scores in self._pieces(block):
+            noise = add_up(noise, self._noise(rows.block, columns, scores))
+        return noise
 
     def row_sums(self, inverses: np.ndarray, others: float, corrected: bool, block: Block) -> tuple[Noise, RowSums]:
         """A row's leverage comes from its level of the largest category, the other levels, and the narrow columns.
@@ -60,10 +63,10 @@ class Partialled:
         `inverses` are those of that category's curvatures, and `others` is the share that each row leaves to the rest.
         """
         size, largest = self.layout.narrow, self.layout.by_size[0]
-        noise, (meat, scarcity), moments = np.zeros(len(Noise._fields)), np.zeros((2, size, size)), np.zeros((2, size))
+        noise, (meat, scarcity), moments = Noise(), np.zeros((2, size, size)), np.zeros((2, size))
         for rows, columns, scores in self._pieces(block):
             _, squares, curvatures, importance, copies, *_ = scores
-            noise += self._noise(scores)
+            noise = add_up(noise, self._noise(rows.block, columns, scores))
             stiffness, columns = importance * curvatures, np.ascontiguousarray(columns.T[:size])
             room = 1 - stiffness * inverses.take(rows.levels(largest))
             room = np.maximum(room * (1 - others), LEAST_RESIDUAL)
@@ -76,7 +79,7 @@ class Partialled:
             scarcity += (high * (copies * stiffness * leverages / (1 - leverages))[leverages > ORDINARY]) @ high.T
             shares = np.square(self.bread.response.T @ columns) * (stiffness * importance)
             moments += shares @ copies, np.square(shares) @ (copies / residuals)
-        return Noise(*noise), RowSums(meat, scarcity, moments)
+        return noise, RowSums(meat, scarcity, moments)
 
     def add_by_cluster(self, labels: np.ndarray, first: int, table: np.ndarray, block: Block) -> None:
         """Add each row's gradient, and then its leverage, to its cluster's line. Line 0 is for cluster `first`."""
@@ -107,10 +110,15 @@ class Partialled:
             only_margins = rows.block._replace(rows=Dense(np.empty((len(columns), 0))), offsets=margins[0])
             yield rows, columns, bare.scores(DesignRows.uncentred(only_margins))
 
-    def _noise(self, scores: Scores) -> Noise:
+    def _noise(self, block: Block, columns: np.ndarray, scores: Scores) -> Noise:
         weights = scores.copies * scores.importance
         squares = (weights * scores.importance) @ scores.squares
-        return Noise(squares, weights @ scores.curvatures, *self.scorer.pearson(scores))
+        noise = Noise(squares, weights @ scores.curvatures, *self.scorer.pearson(scores))
+        if not is_tilted(self.scorer, block):
+            return noise
+        own, narrow = weights * scores.curvatures, columns[:, : self.layout.narrow]
+        grams = np.array([(narrow.T * factors) @ narrow for factors in (own, own * scores.importance)])
+        return noise._replace(expected=own @ scores.importance, grams=grams)
 
 
 @kernel

@@ -16,7 +16,7 @@ from polyak.inference.clusters import KIND_NAMES, ONE_CLUSTER, high_leverage, tu
 from polyak.inference.error_bars import ErrorBars
 from polyak.inference.estimate import Estimate
 from polyak.inference.jackknife import Cluster, jackknifed
-from polyak.inference.leverage import KURTOSIS, Meat
+from polyak.inference.leverage import KURTOSIS, Meat, trust_in_weights
 from polyak.inference.partialled import Noise, Partialled
 from polyak.inference.priors import Neighbour
 from polyak.inference.sums import TINY, Sums
@@ -60,7 +60,8 @@ def wide_error_bars(
         meat = two_way(partial(_cluster_meat, system, rows, counts), clusters, estimate.kind)
         if estimate.kind == "robust" and estimate.scorer.loss.can_separate:
             design.reads.add(1.0)
-            sums = _with_noise(sums, design.source.reduce(rows.noise), estimate)
+            sums = _with_noise(sums, noise := design.source.reduce(rows.noise), estimate)
+            meat = meat if isinstance(meat, str) else meat._replace(tilt=_tilt(noise))
     elif estimate.kind == "classical":
         design.reads.add(1.0)
         noise, share = design.source.reduce(rows.noise), left / (counts.observations + counts.singletons)
@@ -100,6 +101,13 @@ def _with_noise(sums: Sums, noise: Noise, estimate: Estimate) -> Sums:
     return sums._replace(hessian=hessian, squares=hessian[:1, :1] * noise.squares / max(noise.curvature, TINY))
 
 
+def _tilt(noise: Noise) -> np.ndarray | float:
+    if not isinstance(noise.grams, np.ndarray):
+        return 0.0
+    (hessian, meat), expected = noise.grams, max(noise.expected, TINY)
+    return trust_in_weights(noise.squares / expected) * (meat * noise.curvature / expected - hessian)
+
+
 def _robust_meat(
     system: WideSystem, rows: Partialled, counts: LevelCounts, sums: Sums, estimate: Estimate
 ) -> tuple[Sums, Meat]:
@@ -116,7 +124,8 @@ def _robust_meat(
     if not corrected:
         return sums, Meat("hc0", "HC0 (sandwich, uncorrected)", matrix, scarcity=scarcity)
     df = np.clip(moments[0] ** 2 / np.maximum(moments[1], TINY), 1, max(sums.observations, 1))
-    return sums, Meat("robust", "robust (sandwich, HC2)", matrix, sums.observations / KURTOSIS, df, scarcity)
+    meat = Meat("robust", "robust (sandwich, HC2)", matrix, sums.observations / KURTOSIS, df, scarcity)
+    return sums, meat._replace(tilt=_tilt(noise))
 
 
 def _cluster_meat(
