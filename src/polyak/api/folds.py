@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from polyak.api.sample import Copies, Spread, distinct_rows, projections
+from polyak.api.sample import Copies, Spread, distinct_rows, projections, usual_outcome
 from polyak.api.task import Task
 from polyak.engine.losses import Binomial
 from polyak.engine.rows import frozen
@@ -20,6 +20,7 @@ from polyak.objective.problem import Problem
 from polyak.solvers.outliers import winsorised
 
 _MOST_ROWS, _MOST_VALUES, _LEAST_ROWS = 200_000, 12_000_000, 5000  # of the sample on which a penalty is chosen
+_ROWS_AN_EVENT = 20  # held-out rows count for no more than this many to each event among them
 _PASSES_TO_SAMPLE = 12  # with fewer left, those that a sample by contents takes are better spent on the fit
 _ROUNDS = 3  # of `projections`, after which levels that are still alike hardly ever differ
 _TIED = 1e-9  # keys, whose spread is about 1, that are closer than this differ by rounding alone
@@ -39,12 +40,13 @@ class Folds:
         limit = min(_MOST_ROWS, max(most_values * design.size // max(design.stored, 1), _LEAST_ROWS))
         read = problem.on_sample(limit) if passes < _PASSES_TO_SAMPLE else problem
         self.spread = Spread.of(read.design)
-        block, counts, *_ = distinct_rows(read, self.spread, copies, limit)
+        block, counts, boosts = distinct_rows(read, self.spread, copies, limit)
         is_tabulated = False
         if isinstance(problem.loss, Binomial):
             block, counts = _as_outcomes(block)
         elif is_tabulated := counts.max() == 1 and not (block.weights % 1).any():  # whole weights with no repeats
             counts = block.weights
+        block = block._replace(weights=frozen(block.weights * boosts))
         self._drawn = problem.on(block)
         targets = _target_ranks(block)
         groups = _rank_by_columns(design.on(block._replace(y=frozen(targets, np.float64))), self.spread)
@@ -53,7 +55,8 @@ class Folds:
         repeats = _may_repeat(targets, groups, cells, self.spread)
         self.draws = np.where(repeats, np.maximum(np.rint(counts), 1), 1).astype(np.int64)[self.order]
         self.splits_weights = bool(is_tabulated and repeats.mean() > 0.5)
-        self.observations = float(self.draws.sum() * problem.design.weight / block.total_weight)  # in all the rows
+        represented = self.draws @ np.broadcast_to(boosts, block.size)[self.order]
+        self.observations = float(represented * problem.design.weight / block.total_weight)  # in all the rows
         self._own_splits: dict[float, list[tuple[Problem, Problem]]] = {}
 
     @cached_property
@@ -70,6 +73,8 @@ class Folds:
     def _dealt(self, sample: Problem, enough: float) -> Iterator[tuple[Problem, Problem]]:
         block, rng = sample.design.visit().block, np.random.default_rng(sample.seed)
         each, left = block.weights[self.order] / self.draws, self.draws
+        usual = usual_outcome(sample, block)
+        events = np.ones(block.size, bool) if usual is None else block.y[self.order] != usual
 
         def part(draws: np.ndarray) -> Problem:
             kept = np.flatnonzero(draws)
@@ -77,7 +82,7 @@ class Folds:
 
         for remaining in range(self.count, 0, -1):
             held = rng.binomial(left, 1 / remaining)
-            left, enough = left - held, enough - np.count_nonzero(held)
+            left, enough = left - held, enough - min(np.count_nonzero(held), _ROWS_AN_EVENT * held[events].sum())
             if 0 < held.sum() < self.draws.sum():
                 yield part(self.draws - held), part(held)
             if enough <= 0:

@@ -1,7 +1,7 @@
 """A bounded sample of distinct rows, picked by what they hold and not by where they are or how they are stored."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ _SPARE = 1.1  # rows sorted for each that may be kept, which allows for a few eq
 _MOST_ALIKE = 3  # distinct rows to a hash, beyond which it samples whole kinds of rows
 _GLANCE = 20  # a sample this many times smaller can show that, and save a pass
 _HEAVY = 50  # times the usual copies of a row, beyond which its luck would shape the sample
+_FEW_EVENTS = 500  # in a sample, under which up to twice as many are sought among all the rows
 _MISSED = 0.2  # of what a sample should weigh, beyond which it has lost such a row
 
 
@@ -83,8 +84,22 @@ class Tally(NamedTuple):
     ceiling: float
 
 
-def distinct_rows(problem: Problem, spread: Spread, copies: Copies, limit: int) -> Tally:
-    """Return all the distinct rows, or at most `limit` with the least hashes.
+class Sample(NamedTuple):
+    block: Block
+    copies: np.ndarray
+    boosts: np.ndarray | float = 1.0  # for the weights, which make up for some rows' lesser chance of being picked
+
+
+def usual_outcome(problem: Problem, block: Block) -> float | None:
+    """Return the target that is no event: the class of most rows, or a count of zero. Other losses have none."""
+    if problem.loss.classifies:
+        labels, counts = np.unique(block.y, return_counts=True)
+        return float(labels[counts.argmax()])
+    return 0.0 if problem.loss.can_separate and problem.loss.log_link else None
+
+
+def distinct_rows(problem: Problem, spread: Spread, copies: Copies, limit: int) -> Sample:
+    """Return all the distinct rows, or at most `limit` with the least hashes, and more of the events if those are rare.
 
     A hash keeps or drops all copies of a row together. Classes and counts repeat by chance, so they stay out of it if
     they can, or a level would lose its failures and keep its successes. If no hash gives a fair sample, chance does.
@@ -98,8 +113,33 @@ def distinct_rows(problem: Problem, spread: Spread, copies: Copies, limit: int) 
         parts = design.reduce(task, partial(_gathered, limit))
         found = _merged(limit, parts) if len(parts) > 1 else parts[0]
         if found.ceiling == 1 or (not _is_coarse(found) and (kind < _WITH_TARGET or _is_even(found, design.weight))):
-            return found
-    return task(design.sample(limit))[0]
+            return _with_events(problem, found, partial(_tally, theta, design.targets, kind, copies))
+    return Sample(*task(design.sample(limit))[0][:2])
+
+
+def _with_events(problem: Problem, found: Tally, tally: Callable[[int, DesignRows], list[Tally]]) -> Sample:
+    """Sample the events afresh under a ceiling of their own, as nearly all that the data can tell is in them.
+
+    That parts a row's failures from its successes, which is fair only if no row has very many copies.
+    """
+    plain, limit = Sample(found.block, found.copies), 2 * _FEW_EVENTS
+    if found.ceiling == 1 or (usual := usual_outcome(problem, found.block)) is None:
+        return plain
+    others = np.flatnonzero(found.block.y == usual)
+    if found.block.size - len(others) >= _FEW_EVENTS or found.copies.max() >= _HEAVY * np.median(found.copies):
+        return plain
+    parts = problem.design.reduce(partial(_of_events, partial(tally, limit), usual), partial(_gathered, limit))
+    if not parts:
+        return plain
+    events = _merged(limit, parts)
+    boosts = np.r_[np.ones(events.block.size), np.full(len(others), events.ceiling / found.ceiling)]
+    block = Block.join([events.block, found.block.take(others)])
+    return Sample(block, np.r_[events.copies, found.copies[others]], boosts)
+
+
+def _of_events(tally: Callable[[DesignRows], list[Tally]], usual: float, rows: DesignRows) -> list[Tally]:
+    events = np.flatnonzero(rows.y != usual)
+    return tally(replace(rows, block=rows.block.take(events))) if len(events) else []
 
 
 def has_distinct_rows(design: Design, count: int) -> bool:

@@ -214,7 +214,8 @@ class _FamilySearch:
         self.family, self._grid, self._loss = family, grid, problem.loss
         self.origin = family.strongest(folds.sample) if family.kind == "l1" else _one_rows_worth(folds, family)
         closeness = min(_THIN * np.count_nonzero(family.shape) / draws, 1) * min(design.size / _FEW_ROWS, 1) ** 2
-        tol, self._margin = max(grid.tol * closeness, _LEAST_TOL), grid.margin * design.weight / draws
+        tol = max(grid.tol * closeness, _LEAST_TOL)
+        self._margin = grid.margin * problem.design.weight / folds.observations
         self.validation = CrossValidation(problem, folds, family, tol, _ENOUGH_HELD_OUT)
         self._by_fold: dict[int, list[float]] = {}
         self._losses: dict[int, float] = {}  # by power, on the folds of the latest exploration
