@@ -174,3 +174,32 @@ def test_the_prior_on_a_separated_flag_ignores_how_it_is_coded(off, on):
     )
     assert -4 < plain.coef[0] < -2
     assert coded.coef[0] * (on - off) == pytest.approx(plain.coef[0], rel=1e-3)
+
+
+@pytest.mark.parametrize("inference", ["robust", "classical"])
+@pytest.mark.parametrize("rounded", [False, True])
+def test_the_sizes_of_means_are_not_taken_for_frequencies(inference, rounded):
+    rng, state = np.random.default_rng(0), np.arange(30) // 3
+    claims = rng.integers(100, 300, 30)
+    average = 5000 + rng.normal(0, 300, 10)[state] + rng.normal(0, 6000 / np.sqrt(claims))
+    table = {"state": state, "average": average.round() if rounded else average}
+    options = {"formula": "average ~ re(state)", "loss": "squared", "inference": inference}
+    whole, scaled = (polyak.fit(table, weights=own, **options) for own in (claims, claims / np.pi))
+    assert whole.shrinkage["re(state)"]["df"] == pytest.approx(scaled.shrinkage["re(state)"]["df"], abs=0.3)
+
+
+@pytest.mark.parametrize(
+    ("target", "options"),
+    [
+        ("lapses", {"loss": "poisson", "exposure": "policies"}),
+        ("rate", {"loss": "poisson", "weights": "policies"}),
+        ("rate", {"loss": "logistic", "weights": "policies"}),
+    ],
+)
+def test_the_effect_of_one_large_cell_is_not_taken_for_overdispersion(target, options):
+    rng, month = np.random.default_rng(0), np.arange(210) // 3
+    policies, effects = np.r_[2000, rng.integers(10, 40, 209)], np.r_[0.3, rng.normal(0, 0.2, 69)]
+    lapses = rng.binomial(policies, 0.4 * np.exp(effects[month]))
+    table = {"month": month, "policies": policies, "lapses": lapses, "rate": lapses / policies}
+    shrinkage = polyak.fit(table, formula=f"{target} ~ re(month)", **options).shrinkage["re(month)"]
+    assert 30 < shrinkage["df"] < 45 and shrinkage["p"] < 1e-3  # a dispersion of 1 gives 40 for the proportions

@@ -31,6 +31,10 @@ _SCALE_ROWS, _DISPERSION_ROWS = 2000, 50_000
 _FIRST_ROWS = 10  # whose curvature a prior starts with: enough to hold an empty level, and little beside any other
 _PINNED = 1e2  # the curvature of a constraint, over that of the loss
 _DAMPING = 0.1
+_DOMINANT_ROWS = 200  # Kish's effective number, under which one row's misfit can multiply the dispersion
+_Kinds = tuple[bool, ...]  # for each estimate of the dispersion, whether it is the classical one
+_PEARSON: _Kinds = (True,)
+_SANDWICH: _Kinds = (False,)
 _SATURATING = 0.75  # levels for each row
 _DENSE_LEVELS, _DENSE_PARAMETERS = 300, 1000  # of an re() term, up to which its exact treatment costs little
 
@@ -104,16 +108,21 @@ def with_best_strengths(
     """Return the problem with its strengths and ridges chosen, and a point near its optimum."""
     if problem.design.vocabularies:
         return _beside_words(task, problem, monitor, start)
-    if is_table_of_counts(task):  # as one draw each, a level's row of successes and its row of failures show nothing
+    if _counts_outcomes(task):  # as one draw each, a level's row of successes and its row of failures show nothing
         task = replace(task, options=replace(task.options, weight_kind="frequency"))
     choose = partial(_beside_levels if problem.design.wide else _by_matrix, task, monitor)
     working = rounded(winsorised(problem))
-    solution, penalty = choose(working, working.start() if start is None else start)
+    start, kinds = working.start() if start is None else start, _SANDWICH
+    # If a few rows dominate, the sandwich takes their signal for noise until they are fitted, and then sees too little.
+    if _few_rows_dominate(task, working):
+        solution, penalty = choose(working, start, _PEARSON)
+        working, start, kinds = replace(working, penalty=penalty), solution.theta, _PEARSON + _SANDWICH
+    solution, penalty = choose(working, start, kinds)
     if problem.loss.kinked and not problem.loss.classifies:  # now the kink can be rounded to the scale of the noise
         few = working.design.sample(_SCALE_ROWS)
         if width := float(np.median(np.abs(few.y - few.margins(solution.theta)[0]))):
             working = replace(working, loss=problem.loss.smoothed(2 * width), penalty=penalty)
-            solution, penalty = choose(working, solution.theta)
+            solution, penalty = choose(working, solution.theta, kinds)
     if task.validation is not None:
         from polyak.solvers.validated import validate_priors
 
@@ -127,19 +136,44 @@ def with_best_strengths(
     return replace(problem, penalty=penalty), solution
 
 
-def _by_matrix(task: Task, monitor: Monitor, problem: Problem, start: np.ndarray) -> tuple[Solution, Penalty]:
+def _counts_outcomes(task: Task) -> bool:
+    """Whether undeclared weights count single outcomes. Those of a table of means only give their precision."""
+    if task.options.weights is None or _is_classical(task):
+        return False
+    values, counts = np.unique(task.problem.design.sample(_SCALE_ROWS).y, return_counts=True)
+    return bool(not (values % 1).any() and np.median(counts) > 1) and is_table_of_counts(task)
+
+
+def _few_rows_dominate(task: Task, problem: Problem) -> bool:
+    """Whether weights or exposures leave the estimate of the dispersion to a few of the rows."""
+    options = task.options
+    if (options.weights is None and options.exposure is None and options.offset is None) or problem.loss.kinked:
+        return False
+    if problem.outputs > 1 or _is_classical(task) or _is_modelled(task, problem):
+        return False
+    rows = problem.design.sample(_DISPERSION_ROWS)
+    shares = rows.weights * rows.terms(problem.loss, problem.start())[CURVATURE, 0]
+    copies = task.copies(rows.block) if options.weight_kind == "frequency" else np.ones(rows.size)
+    return bool(shares.sum() ** 2 < min(_DOMINANT_ROWS, copies.sum() / 2) * (shares @ (shares / copies)))
+
+
+def _by_matrix(
+    task: Task, monitor: Monitor, problem: Problem, start: np.ndarray, kinds: _Kinds
+) -> tuple[Solution, Penalty]:
     sample = problem.design.on(problem.design.sample(_DISPERSION_ROWS).block)
-    return choose_strengths(problem, monitor, start, partial(_dispersion, task, sample))
+    return choose_strengths(problem, monitor, start, partial(_dispersion, task, sample, kinds))
 
 
-def _beside_levels(task: Task, monitor: Monitor, problem: Problem, theta: np.ndarray) -> tuple[Solution, Penalty]:
+def _beside_levels(
+    task: Task, monitor: Monitor, problem: Problem, theta: np.ndarray, kinds: _Kinds
+) -> tuple[Solution, Penalty]:
     """The ridges and the blocks are chosen in turn. Blocks keep their strengths if the levels cannot be eliminated."""
     from polyak.solvers.shrunk.ridges import choose_ridges
     from polyak.solvers.wide.strengths import choose_blocks
 
     design, (blocks, shrunk) = problem.design, (problem.penalty.blocks, problem.penalty.shrunk)
     rows = design.on(design.sample(_DISPERSION_ROWS).block) if _is_modelled(task, problem) else design
-    dispersion = partial(_dispersion, task, rows)
+    dispersion = partial(_dispersion, task, rows, kinds)
     absorbed = sum(category.stop - category.start - 1 for category in design.wide if category.absorbed)
     fixed = absorbed + np.count_nonzero((problem.penalty.exempt & problem.movable)[: design.wide[0].start + 1])
     has_blocks = blocks and not (problem.loss.kinked or why_not_eliminated(problem, explicit=True))
@@ -205,14 +239,21 @@ def _is_classical(task: Task) -> bool:
     return task.options.inference == "classical"
 
 
-def _dispersion(task: Task, design: Design, problem: Problem, theta: np.ndarray, df: float) -> float:
-    """The variance of the slopes over their curvature, in the problem's rows or in a sample of them."""
+def _dispersion(task: Task, design: Design, kinds: _Kinds, problem: Problem, theta: np.ndarray, df: float) -> float:
+    """The variance of the slopes over their curvature, in the problem's rows or in a sample of them.
+
+    In the sandwich each row counts by its share of the fit, and in Pearson's estimate all alike. The greater is taken.
+    """
     is_modelled = _is_modelled(task, problem)
     if is_modelled and (isinstance(problem.loss, Binomial) or _is_classical(task)):  # weights are trials or precisions
         return 1.0
-    squares, curvatures, count = design.reduce(partial(_slope_sums, scorer_for(task, problem, theta), is_modelled))
-    ratio, count = float(squares / max(curvatures, 1e-300)), float(count) * problem.design.size / design.size
-    return ratio if is_modelled else ratio * count / max(count - df, 1.0)
+    estimates = []
+    for is_classical in kinds:
+        own = replace(task, options=replace(task.options, inference="classical")) if is_classical else task
+        squares, curvatures, count = design.reduce(partial(_slope_sums, scorer_for(own, problem, theta), is_modelled))
+        ratio, count = float(squares / max(curvatures, 1e-300)), float(count) * problem.design.size / design.size
+        estimates.append(ratio if is_modelled else ratio * count / max(count - df, 1.0))
+    return max(estimates)
 
 
 def _slope_sums(scorer: Scorer, is_modelled: bool, rows: DesignRows) -> np.ndarray:
