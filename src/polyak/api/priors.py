@@ -247,12 +247,14 @@ def _dispersion(task: Task, design: Design, kinds: _Kinds, problem: Problem, the
     is_modelled = _is_modelled(task, problem)
     if is_modelled and (isinstance(problem.loss, Binomial) or _is_classical(task)):  # weights are trials or precisions
         return 1.0
-    estimates = []
+    # Many curves on few rows could pass through them all and find no noise. So as their df near the rows, the estimate
+    # nears that of generalised cross-validation, which does not vanish.
+    curves, estimates = float(np.nansum([own.df for own in problem.penalty.blocks if not own.is_independent])), []
     for is_classical in kinds:
         own = replace(task, options=replace(task.options, inference="classical")) if is_classical else task
         squares, curvatures, count = design.reduce(partial(_slope_sums, scorer_for(own, problem, theta), is_modelled))
         ratio, count = float(squares / max(curvatures, 1e-300)), float(count) * problem.design.size / design.size
-        estimates.append(ratio if is_modelled else ratio * count / max(count - df, 1.0))
+        estimates.append(ratio if is_modelled else ratio * (count / max(count - df, 1)) ** min(1 + curves / count, 2))
     return max(estimates)
 
 

@@ -181,6 +181,8 @@ class Estimate:
         own = block.positions(self.free)
         inverse, root = (matrix[own - (self.free.size - len(root))] for matrix in (bread.root, root))
         neighbours = [other.through(inverse) for other in self._neighbours(block, bread, sums.weight)]
+        if not inverse.any(axis=1).all():  # the prior is too faint to tell this term from the others
+            return np.nan, bread.reported_root[:, :0]
         evidence = Evidence.of(block, sums.weight * inverse @ inverse.T, self.scorer.theta.ravel()[own])
         p = p_value(block, evidence, root @ root.T, min(meat.most_df, NORMAL_DF), neighbours)
         return p, bread.reported_root @ (sums.weight * inverse.T @ doubts(block, evidence))

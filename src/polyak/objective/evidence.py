@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import eigh
 
+from polyak.objective.cholesky import Cholesky
 from polyak.objective.penalty import QuadraticBlock
 
 _FLAT = 1e-9  # the rows' share of a direction's precision, under which they say nothing of it
@@ -33,7 +34,8 @@ class Evidence(NamedTuple):
     def of(cls, block: QuadraticBlock, inverse: np.ndarray, theta: np.ndarray) -> "Evidence":
         """From the block's part of the inverse Hessian, and of the optimum, for one output or for several."""
         shape = np.kron(np.eye(len(theta) // len(block.shape)), block.shape)
-        root = np.linalg.cholesky(inverse)
+        factor = Cholesky(inverse.copy(), np.ones(len(inverse), bool))  # rounding can leave an inverse indefinite
+        root = np.tril(factor.root) / factor.scale[:, None]
         prior, turn = eigh(root.T @ shape @ root, driver="evd", check_finite=False)
         used = slice(len(block.constraints) * (len(shape) // len(block.shape)), None)  # the others are held at zero
         prior, turn = np.maximum(prior[used], 0), turn[:, used]

@@ -25,9 +25,11 @@ BLOCK = 384
 _SCATTERED = 48  # rows of a block that are drawn from anywhere
 _POOLED = 6  # earlier blocks whose variance counts; older ones were for other lengths
 _RATE = 0.3  # the first steps' size, in logarithms of a length
-_NOISE_RANGE = np.log([1e-7, 1e3])
+_LEAST_NOISE, _MOST_NOISE = 1e-7, 1e3
+_LEAST_LABEL_NOISE = 0.02  # with less, classes that can be separated take longer to fit and are predicted no better
+_LEAST_COUNT_NOISE = 1e-4  # with less, zeros that can be separated run off until the solver overflows
 _LENGTH_RANGE = 5.0  # in logarithms, either way from the radius of the points
-_FIRST_NOISE = 0.1
+_FIRST_NOISE, _NOISE_SPREAD = 0.1, 1.5  # and the prior deviation of its logarithm, lest a few rows be taken for exact
 _STEPS_FOR_ONE, _STEPS_FOR_EACH = 24, 100  # to learn one bandwidth, and a length for each column
 _MOMENTUM, _MEMORY = 0.7, 0.9  # Adam's decays, which are short because the run is
 _SLOWING = 0.7  # the share of the rate that is gone by the last step
@@ -65,8 +67,10 @@ def learn_lengths(
     least_trust, log_weights = 0.0 if criterion is LIKELIHOOD else 1.0, np.log(weights)
     log_weights -= (1 - least_trust) * log_weights.mean()
     logs = np.r_[np.log(_FIRST_NOISE), (1 + least_trust) / 2, np.zeros(1 + members.shape[1])]  # then the bandwidth
-    lower = np.r_[_NOISE_RANGE[0], least_trust, np.full(len(logs) - 2, -_LENGTH_RANGE)]  # and each group's length
-    upper = np.r_[_NOISE_RANGE[1], 1, np.full(len(logs) - 2, _LENGTH_RANGE)]
+    loss = problem.loss
+    least_noise = _LEAST_LABEL_NOISE if loss.classifies else _LEAST_COUNT_NOISE if loss.can_separate else _LEAST_NOISE
+    lower = np.r_[np.log(least_noise), least_trust, np.full(len(logs) - 2, -_LENGTH_RANGE)]  # and each group's length
+    upper = np.r_[np.log(_MOST_NOISE), 1, np.full(len(logs) - 2, _LENGTH_RANGE)]
     steps = _STEPS_FOR_ONE if groups is None else _STEPS_FOR_EACH
     drift, power, mean, value = np.zeros(len(logs)), np.zeros(len(logs)), np.zeros(len(logs)), 0.0
     variances, unexplained = deque[float](maxlen=_POOLED if size > BLOCK else 0), 0.0
@@ -78,7 +82,8 @@ def learn_lengths(
         rows = _draw(points, squares, anchors[step], lengths**-2, rng) if size > BLOCK else slice(None)
         # A smooth kernel can settle for calling fine detail noise. A rough one sees the detail from any start.
         shape = Laplacian() if groups is not None and step < steps // 2 else kernel
-        gradient = np.r_[0, 0, 0, logs[3:] / (criterion.spread**2 * min(size, 10 * BLOCK))]
+        gradient = np.r_[min(logs[0] - np.log(_FIRST_NOISE), 0) / _NOISE_SPREAD**2, 0, 0, logs[3:] / criterion.spread**2]
+        gradient /= min(size, 10 * BLOCK)
         noise = np.exp(logs[0] - logs[1] * log_weights[rows])
         judged = judge(criterion, shape, points[rows] / lengths, targets[rows], weights[rows], noise, variances)
         if judged is None:

@@ -27,8 +27,6 @@ _VERY_SPARSE = 20  # columns for each stored value or component, from which a sl
 _MOST_GROUPS, _MOST_COLUMNS = 100, 1000  # for each column to get a length of its own
 _POOL_ROWS, _POOL_VALUES, _LEAST_POOL = 30_000, 3_000_000, 500  # of the sample on which lengths are learnt
 _TAIL_ROWS = 100  # the fewest from which the usual range of a column is told
-_LEAST_LABEL_NOISE = 0.02  # with less, classes that can be separated take longer to fit and are predicted no better
-_LEAST_COUNT_NOISE = 1e-4  # with less, zeros that can be separated run off until the solver overflows
 
 
 @dataclass
@@ -94,10 +92,9 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
 
 def choose_l2(tuned: Tuned, problem: Problem) -> tuple[float, str]:
     """The penalty, and how it was chosen. What carries over from a sample is l2·Σv, the prior's precision."""
-    if tuned.noise is not None and not (loss := problem.loss).kinked:
-        noise = max(tuned.noise, _LEAST_LABEL_NOISE * loss.classifies, _LEAST_COUNT_NOISE * loss.can_separate)
+    if tuned.noise is not None and not problem.loss.kinked:
         curvature = typical_curvature(problem, tuned.deviation)
-        return noise * curvature * tuned.copies / problem.design.size, criterion_for(problem).name
+        return tuned.noise * curvature * tuned.copies / problem.design.size, criterion_for(problem).name
     count, size = (400, 20_000) if problem.outputs == 1 else (max(50, 2500 // problem.outputs), 6000)
     basis = nystrom(tuned.kernel, tuned.coordinates.points(problem.design.sample(count).block))
     products, sample = Products(tuned.kernel), problem.design.sample(size).block

@@ -156,6 +156,6 @@ def as_matrix(rows: Rows) -> Any:
         columns = np.column_stack([np.tile(np.arange(numeric), (size, 1)), rows.codes]).ravel()
         starts = np.arange(size + 1) * (numeric + rows.codes.shape[1])
     else:
-        span = slice(rows.starts[0], rows.starts[-1])
-        values, columns, starts = rows.values[span], rows.columns[span], rows.starts - rows.starts[0]
+        span = slice(rows.starts[0], rows.starts[-1])  # SciPy may sort the values in place, hence their copy
+        values, columns, starts = rows.values[span].copy(), rows.columns[span], rows.starts - rows.starts[0]
     return scipy.sparse.csr_array((values, columns.astype(np.int64), starts.astype(np.int64)), rows.shape)
