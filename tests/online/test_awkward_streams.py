@@ -103,3 +103,15 @@ def test_the_rounding_of_a_sum_is_not_fitted_where_the_usual_value_has_little(si
         X[:, 2] = X[:, 0] + X[:, 1]
         learner = polyak.Online("squared").update(store(X), X[:, 0] + rng.normal(size=len(X)))
         assert np.abs(learner.model.coef).max() < 2
+
+
+def test_one_row_with_a_code_for_a_number_does_not_drag_a_classifier():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(2000, 1)) + 0.3 * rng.normal(size=(2000, 5))
+    y = 2 * X[:, 0] - X[:, 1] > rng.logistic(size=2000)
+    X[1100, 0], y[1100] = 999_999, False
+    learner = polyak.Online("logistic")
+    learner.update(X[:1100], y[:1100])
+    before = learner.model.score(X[1200:], y[1200:])["loss"]
+    learner.update(X[1100:1200], y[1100:1200])
+    assert learner.model.score(X[1200:], y[1200:])["loss"] < 1.02 * before

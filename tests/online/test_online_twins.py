@@ -9,8 +9,8 @@ from polyak.solvers.stream import tiles
 from polyak.solvers.stream.filter import Fading, GrowingPrior, filter_rows, mean_margins
 
 
-@pytest.mark.parametrize("rate", [0.0, 0.1])
-def test_tile_steps(rate):
+@pytest.mark.parametrize(("rate", "reach"), [(0.0, np.inf), (0.1, np.inf), (0.0, 0.2)])
+def test_tile_steps(rate, reach):
     rng, rows, size, length = np.random.default_rng(0), 23, 4, 5
     X, centre, notes = rng.normal(size=(rows, size - 1)), rng.normal(size=size - 1), rng.uniform(0.5, 2, (3, rows))
     coupling, ridge, lasso = np.linalg.inv(0.5 + 0.5 * np.eye(size)), np.r_[0, 0.1, 0.1, 0.1], np.r_[0, 0.02, -0.02, 0]
@@ -21,7 +21,7 @@ def test_tile_steps(rate):
     arguments = vectors, coupling.reshape(1, size, 1, size).copy(), np.ones((length, size)), np.empty((6, 1, length))
     places = 0, rows, length, 2
     partial = tiles.step_tiles(
-        Squared().part, held, written, centre, places, rate, prior, *arguments, totals, forecasts
+        Squared().part, held, written, centre, places, rate, reach, prior, *arguments, totals, forecasts
     )
 
     (y, weights, offsets), centred = notes, np.column_stack([np.ones(rows), X - centre])
@@ -32,7 +32,8 @@ def test_tile_steps(rate):
         gradient = (v * residuals) @ U + v.sum() * (ridge * theta + lasso)
         diagonal = prior + np.exp(-rate * len(v)) * (diagonal - prior) + v @ U**2 + v.sum() * ridge
         step = -coupling @ (gradient / diagonal**0.5) / diagonal**0.5
-        theta = theta + step * (gradient @ step) / (gradient @ step - v @ (U @ step) ** 2)
+        share = (gradient @ step) / (gradient @ step - v @ (U @ step) ** 2)
+        theta = theta + step * min(share, reach / np.abs(U @ step).max())
         loss += v @ residuals**2 / 2
         margins += [*residuals + y[start : start + length]]
     assert vectors[tiles.THETA, 0] == pytest.approx(theta)

@@ -30,6 +30,7 @@ _PILOT_EVENTS, _LONGEST_PILOT = 5, 1 << 16  # events for each parameter that a p
 _SHORTEST_STAGE = 1024  # a stage lasts a half-life or this many rows, since its end costs as much as so many steps, …
 _MOST_HALF_LIVES = 8  # … but neither it nor a wait for events lasts longer than this
 _FIRST_STAGE = 64  # rows after an inherited model, which show the units of all but its rare columns
+_REACH = 3.0  # in log odds, or a row that is far out would drag a classifier to where the past's quadratic fails
 _LEAST_WEIGHT = 1e-200  # of a row that is held for its rarity, however old
 _EARLY_ROWS = 30  # for each parameter, until which a stage doubles the rows of the pilot
 _ROWS_A_TILE_ROW = 32  # a tile is this small a share of the rows so far
@@ -196,9 +197,10 @@ class RunningFullCurvature(FullCurvature):
         run(None, tiles.hold_rows, *block[:4], start, self.buffer, self.notes)
         length = min(1 + int(min(self.solved, self.half_life) // _ROWS_A_TILE_ROW), tiles.LONGEST_TILE)
         places = start - (self.rows - self.solved) % length, start + len(block.y), length, start
+        reach = _REACH if self.loss.classifies else np.inf
         self.partial[0], self.partial[1] = run(
-            type(part), tiles.step_tiles, part, self.buffer, self.notes, self.centre, places, self.rate, self.floor,
-            self.vectors, self.coupling, self._rows, self._tile, self.totals, forecasts,
+            type(part), tiles.step_tiles, part, self.buffer, self.notes, self.centre, places, self.rate, reach,
+            self.floor, self.vectors, self.coupling, self._rows, self._tile, self.totals, forecasts,
         )  # fmt: skip
 
     def _make_room(self, kept: Block, length: int) -> None:

@@ -41,6 +41,7 @@ def step_tiles(
     centre: np.ndarray,
     places: tuple[int, int, int, int],
     rate: float,
+    reach: float,
     prior: np.ndarray,
     vectors: np.ndarray,
     coupling: np.ndarray,
@@ -54,7 +55,8 @@ def step_tiles(
     The preconditioner is D^−½ · coupling · D^−½, where the Hessian's diagonal D is kept up to date and the inverse
     `coupling` of its correlations is from the last stage. Full tiles add their weight and loss to `totals`; those of
     a last, partial tile are returned. Each row fades D towards the `prior` by e^−rate. Unless it is empty, `forecasts`
-    gets the margins of the rows from places[3] on, as they were at the start of their tiles.
+    gets the margins of the rows from places[3] on, as they were at the start of their tiles. No step moves a margin of
+    its tile by more than `reach`.
     """
     first, stop, length, fresh = places
     for start in range(first, stop, length):
@@ -73,14 +75,17 @@ def step_tiles(
         tile_terms(loss, y, count, tile)
         before = _dot(weights, tile[VALUE, 0])
         inertia, drag = _find_step(rows, weights, weight, 1 - exp(-rate * count), prior, vectors, coupling, tile)
-        bend = 0.0
+        bend = longest = 0.0
         for k in range(outputs(loss)):
             products(Dense(rows), 0, count, vectors[STEP, k], tile[CHANGE, k])
             for t in range(count):
                 bend += weights[t] * tile[CURVATURE, k, t] * tile[CHANGE, k, t] ** 2
+                longest = max(longest, abs(tile[CHANGE, k, t]))
 
         # A share that is zero or NaN means nothing to learn, or a loss that overflows, which the stage's end sees to.
         share, falls = inertia / (inertia + bend) if inertia > 0 else 0.0, False
+        if share * longest > reach:
+            share = reach / longest
         for _ in range(_HALVINGS if share > 0 else 0):
             for k in range(outputs(loss)):
                 for t in range(count):
