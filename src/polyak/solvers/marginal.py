@@ -34,6 +34,9 @@ _DEEPEST_FALL, _SEEN_FALL = 1e-7, 1e-3
 _CHEAP_ROUNDS = 3  # of choosing strengths on one Hessian, at most, while they cost less than a pass
 _LARGER_SAMPLE = 2  # than a descent's own, since here the Hessian decides more than the speed
 _LEAST_NOISE = 1e-12  # of the first dispersion, for targets that are fitted exactly
+# With this many parameters for each row, the first priors let the fit pass through them all. The dispersion may then
+# fall only to this share in a round, so that the priors have time to tighten.
+_CROWDED, _NOISE_FALL = 0.5, 0.25
 
 
 def choose_strengths(
@@ -64,6 +67,7 @@ class _PerformanceIteration(Solver):
         model, point, hessian, first = self.model, self._evaluate(self.start), None, 0.0
         if not np.isfinite(point.value):
             self.problem.design.check_finite()
+        dispersion, fall = 0.0, _NOISE_FALL * (self.problem.free.sum() > _CROWDED * self.problem.design.size)
         for _ in range(_MOST_STEPS):
             if hessian is None or not (self.problem.loss.quadratic and model.exact):
                 hessian = model.measure_hessian(point)[0]
@@ -74,7 +78,8 @@ class _PerformanceIteration(Solver):
             for _ in range(1 + int(min(_CHEAP_ROUNDS - 1, model.rebuild.a_pass / model.rebuild.factorising / 4))):
                 # A quadratic loss's residuals are known ahead of the step, and hold the signal until it is taken.
                 ahead = point.theta + newton[1] * self.problem.loss.quadratic
-                dispersion = max(self.dispersion(self.problem, ahead, self.df), _LEAST_NOISE * first)
+                least = max(_LEAST_NOISE * first, fall * (dispersion or first))
+                dispersion = max(self.dispersion(self.problem, ahead, self.df), least)
                 noise = dispersion / self.problem.design.weight
                 ends = point.theta.ravel(), (point.theta + newton[1]).ravel()
                 penalty, self.df, gain = best_blocks(self.problem, newton[0], *ends, noise)
