@@ -33,7 +33,10 @@ from polyak.errors import ConvergenceWarning, InputError
 from polyak.features.load import load
 from polyak.model.model import Model
 from polyak.objective.penalty import Penalty
+from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
+
+_STALLED_GAP = 0.1  # far more than rounding leaves
 
 
 @takes_options(Face.FIT)
@@ -101,8 +104,8 @@ def fit_task(task: Task, progress: Progress) -> Model:
     rank = _ranked(task, _penalty(task, because, monitor, progress), monitor)
     prepare_error_bars(task, rank.problem, monitor)
     rank, solution = _minimise(task, rank, monitor)
-    if by_default and solution.objective <= monitor.goal.good_enough and monitor.remaining >= 1:
-        rank = _ranked(task, _penalty(task, "the classes are separable", monitor, progress), monitor)
+    if by_default and (because := _why_no_optimum(rank.problem, solution, monitor)):
+        rank = _ranked(task, _penalty(task, because, monitor, progress), monitor)
         rank, solution = _minimise(task, rank, monitor)
 
     separation = find_separation(rank, solution, monitor, task)
@@ -113,6 +116,15 @@ def fit_task(task: Task, progress: Progress) -> Model:
     record_likelihood(model, task, problem, solution)
     describe_priors(model, problem)
     return model
+
+
+def _why_no_optimum(problem: Problem, solution: Solution, monitor: Monitor) -> str | None:
+    """So much may be separated that the search stalls, too far from the infimum for the weak prior to take over."""
+    if solution.objective <= monitor.goal.good_enough and monitor.remaining >= 1:
+        return "the classes are separable"
+    may_run_off = problem.loss.can_separate and problem.penalty.is_none and monitor.unlimited
+    is_far = not solution.converged and solution.gap > _STALLED_GAP
+    return "the coefficients ran off without one" if may_run_off and is_far else None
 
 
 def _with_default_terms(task: Task) -> Task:

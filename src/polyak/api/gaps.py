@@ -98,7 +98,9 @@ def for_rows_with_gaps(task: Task, first: Model) -> Task:
     plain = replace(task.options, inference=None, cluster=None, method="auto", passes=None, checkpoint=None)
     plain.validation = None  # the first fit has used it, and the task keeps its rows
     l2 = first.l2 * first.rows / task.problem.design.size  # a ridge stands for a prior, which more rows outweigh
-    return replace(task, options=replace(plain, l2=l2, start=first), problem=problem, notes=[])
+    if np.any(l2) or not plain.may_add_ridge:  # or else it may yet turn out to need one
+        plain.l2 = l2
+    return replace(task, options=replace(plain, start=first), problem=problem, notes=[])
 
 
 def _has_enough_rows(task: Task) -> bool:

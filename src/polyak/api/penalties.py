@@ -123,7 +123,7 @@ def why_ridge(task: Task, for_error_bars: bool = False) -> str | None:
         levels = category.stop - category.start
         if category.absorbed or category.start in shrunk:
             columns -= levels
-        elif are_many(levels, observations) and not for_error_bars:
+        elif not for_error_bars and are_many(levels, task.telling_observations):
             return f"{category.name} has {levels:,} levels"
     if (
         columns * max(1, outputs - 1) > _NARROW

@@ -23,6 +23,8 @@ MAX_CLASSES = 1000
 _FEW = 20  # distinct whole numbers that could as well be classes as counts or scores
 _GLANCE = 100  # rows, which usually show that a target has many values without a sort of them all
 
+_ROWS_AN_EVENT = 4  # that tell as much as it does
+
 
 @dataclass
 class Task:
@@ -57,6 +59,17 @@ class Task:
     def observations(self) -> float:
         design = self.problem.design
         return design.size if self.options.weights is None else design.scan(partial(_total, self.copies))
+
+    @property
+    def telling_observations(self) -> float:
+        """The observations, or fewer if events are rare: a level tells no more than its events do."""
+        loss, targets, observations = self.problem.loss, self.problem.design.targets, self.observations
+        if not loss.can_separate or self.class_weights is not None:
+            return observations
+        shares = targets.totals / targets.weight
+        if loss.log_link:  # a rate's weight is its exposure
+            return min(observations, _ROWS_AN_EVENT * float(shares[0]) * max(observations, targets.weight))
+        return observations * min(1.0, _ROWS_AN_EVENT * (1 - max(shares.max(), 1 - shares.sum())))
 
     def prior_weight(self, mean_loss: float) -> float:
         """What a log-prior is multiplied by, to be added to the mean loss.

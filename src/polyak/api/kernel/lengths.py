@@ -82,7 +82,9 @@ def learn_lengths(
         rows = _draw(points, squares, anchors[step], lengths**-2, rng) if size > BLOCK else slice(None)
         # A smooth kernel can settle for calling fine detail noise. A rough one sees the detail from any start.
         shape = Laplacian() if groups is not None and step < steps // 2 else kernel
-        gradient = np.r_[min(logs[0] - np.log(_FIRST_NOISE), 0) / _NOISE_SPREAD**2, 0, 0, logs[3:] / criterion.spread**2]
+        gradient = np.r_[
+            min(logs[0] - np.log(_FIRST_NOISE), 0) / _NOISE_SPREAD**2, 0, 0, logs[3:] / criterion.spread**2
+        ]
         gradient /= min(size, 10 * BLOCK)
         noise = np.exp(logs[0] - logs[1] * log_weights[rows])
         judged = judge(criterion, shape, points[rows] / lengths, targets[rows], weights[rows], noise, variances)

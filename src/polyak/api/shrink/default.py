@@ -24,12 +24,14 @@ def with_many_levels(task: Task) -> Task:
     assert isinstance(encoding, TableEncoding)
     marked = [
         term
-        for term in many_levelled(encoding.terms, observations)
+        for term in many_levelled(encoding.terms, observations if absorbing else task.telling_observations)
         if not absorbing or are_many(term.width, observations)
     ]
     if not marked or not _is_allowed(task, encoding, absorbing):
         return task
-    others = encoding.categories[-len(marked)].start  # the marked ones come last
+    others = encoding.categories[-len(marked)].start
+    if encoding.width - others != sum(term.width for term in marked) + sum(map(len, encoding.vocabularies)):
+        return task  # they must come last, which the encoding sees to only if it can tell from the number of rows
     if not absorbing and others > max(FEW_COLUMNS, observations / _AMPLE):
         return task
     proposed = _with_marks(task, encoding, marked, "absorbed" if absorbing else "shrunk")

@@ -1,0 +1,41 @@
+"""Defaults on tables that are small, redundant or short of events, as many real ones are."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+import polyak
+
+
+@pytest.mark.filterwarnings("ignore::polyak.ConvergenceWarning")
+def test_curves_of_columns_that_determine_each_other_and_the_target():
+    before, after, other = np.random.default_rng(0).integers(0, 30, (3, 600))
+    table = pl.DataFrame({"before": before, "after": after, "sum": before + after, "other": other})
+    model = polyak.fit(table, after - before, loss="squared", smooth=True)
+    np.testing.assert_allclose(model.predict(table), after - before, atol=1e-3)
+
+
+def test_many_curves_on_few_rows_do_not_pass_through_them_all():
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(60, 30))
+    y = X[:, :10].sum(axis=1) / 3 + rng.normal(size=60)
+    model = polyak.fit(X, y, smooth=True)
+    assert model.converged and model.score(X, y)["rmse"] > 0.2
+
+
+def test_a_kernel_fits_a_class_that_one_flag_decides():
+    flags = np.random.default_rng(0).integers(0, 2, (300, 3))
+    assert polyak.fit(flags, flags[:, 0], kernel="rbf").score(flags, flags[:, 0])["loss"] < 0.1
+
+
+@pytest.mark.parametrize("loss", ["logistic", "poisson"])
+@pytest.mark.parametrize("is_last", [True, False])
+def test_levels_with_many_rows_but_few_events_are_shrunk(loss, is_last):
+    rng, n = np.random.default_rng(0), 20_000
+    x, site = rng.normal(size=n), {"site": rng.choice(list("abc"), n)}
+    ad = {"ad": [f"a{k}" for k in rng.integers(200, size=n)]}
+    table = pl.DataFrame({"x": x, **(site | ad if is_last else ad | site)})
+    chance = 1 / (1 + np.exp(6 - x))
+    model = polyak.fit(table, rng.random(n) < chance, loss=loss)
+    assert not len(model.separated) and ("re(ad)" in model.formula) == is_last
+    assert np.std(model.margins(table) - x) < 0.4
