@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 _LONG_STEP = 0.05  # of an effect. Newton's step moves a separated row by about 1, which its levels share.
 
 
-class _Pair(NamedTuple):
+class _LinkedPair(NamedTuple):
     raised: int
     lowered: int
     groups: np.ndarray  # of each level, or -1 unless a separated row touches its group
@@ -35,7 +35,7 @@ class _Pair(NamedTuple):
 @dataclass(frozen=True)
 class SeparatedCells:
     layout: WideLayout
-    pairs: list[_Pair]
+    pairs: list[_LinkedPair]
 
     @classmethod
     def of(cls, task: Task, solution: Solution) -> "SeparatedCells | None":
@@ -44,7 +44,7 @@ class SeparatedCells:
         if solution.step is None or np.abs(solution.step[0, layout.narrow :]).max() < _LONG_STEP:
             return None
         absorbed = [k for k, category in enumerate(design.wide) if category.absorbed]
-        pairs = [_Pair(a, b, _groups(task, layout, a, b)) for a, b in combinations(absorbed, 2)]
+        pairs = [_LinkedPair(a, b, _groups(task, layout, a, b)) for a, b in combinations(absorbed, 2)]
         pairs = [pair for pair in pairs if pair.groups.max() >= 0]
         return cls(layout, pairs) if pairs else None
 
