@@ -212,14 +212,23 @@ def test_few_events_among_many_trials_are_worth_as_much_as_any_others(loss, clus
 
 @pytest.mark.parametrize("cluster", [None, np.arange(2000) // 5])
 @pytest.mark.parametrize("formula", ["y ~ x + minority", "y ~ x + minority | region"])
-def test_an_oversampled_group_keeps_the_precision_of_its_own_events(cluster, formula):
+@pytest.mark.parametrize("loss", ["logistic", "poisson"])
+def test_an_oversampled_group_keeps_the_precision_of_its_own_events(loss, cluster, formula):
     rng = np.random.default_rng(0)
     x, minority = rng.normal(size=2000), np.arange(2000) < 1000
     table = pd.DataFrame({"x": x * minority, "minority": minority, "y": rng.random(2000) < 0.05})
     table["region"] = np.arange(2000) % 7
-    plain = polyak.fit(table, formula=formula, cluster=cluster)
-    weighted = polyak.fit(table, formula=formula, weights=np.where(minority, 1, 10), cluster=cluster)
+    plain = polyak.fit(table, formula=formula, loss=loss, cluster=cluster)
+    weighted = polyak.fit(table, formula=formula, loss=loss, weights=np.where(minority, 1, 10), cluster=cluster)
     assert weighted.stderr[0] == pytest.approx(plain.stderr[0], rel=0.15)
+
+
+def test_the_unit_of_a_rate_does_not_change_its_error():
+    young = np.arange(80) < 20
+    people, deaths = np.where(young, 20_000, 200), np.random.default_rng(0).poisson(np.where(young, 0.4, 10))
+    for unit in (1, 1e3):
+        model = polyak.fit(1.0 * young[:, None], deaths / people * unit, loss="poisson", weights=people / unit)
+        assert model.stderr[0] == pytest.approx(deaths[young].sum() ** -0.5, rel=0.3)
 
 
 def test_a_few_rows_of_many_trials_are_not_taken_for_noisy_ones():

@@ -112,4 +112,11 @@ def _passes(task: Task, problem: Problem) -> int:
 
 def scorer_for(task: Task, problem: Problem, theta: np.ndarray) -> Scorer:
     frequencies, fisher = task.options.weight_kind == "frequency", kind_of(task.options) == "classical"
-    return Scorer(problem.loss, theta, frequencies, task.class_weights, fisher)
+    return Scorer(
+        problem.loss,
+        theta,
+        frequencies,
+        task.class_weights,
+        fisher,
+        rates=task.options.weights is not None and task.has_rates,
+    )

@@ -71,14 +71,20 @@ class Task:
             return min(observations, _ROWS_AN_EVENT * float(shares[0]) * max(observations, targets.weight))
         return observations * min(1.0, _ROWS_AN_EVENT * (1 - max(shares.max(), 1 - shares.sum())))
 
+    @property
+    def has_rates(self) -> bool:
+        """Whether the targets of a Poisson loss are something other than whole counts."""
+        loss = self.problem.loss
+        return bool(loss.log_link and loss.unit_dispersion and self.problem.design.scan(_count_fractions))
+
     def prior_weight(self, mean_loss: float) -> float:
         """What a log-prior is multiplied by, to be added to the mean loss.
 
         The prior weighs against observations, and not against the scale of their weights or of a loss with units.
         Poisson's loss has units too if its targets are rates or amounts, and not counts.
         """
-        loss, design = self.problem.loss, self.problem.design
-        is_likelihood = loss.unit_dispersion and not (loss.log_link and design.scan(_count_fractions))
+        loss = self.problem.loss
+        is_likelihood = loss.unit_dispersion and not self.has_rates
         return (1.0 if is_likelihood or loss.classifies else loss.dispersion(mean_loss)) / self.observations
 
 

@@ -100,7 +100,7 @@ class Leverage:
         """
         relative = scores.importance * self.sums.curvature.trace() / max(self.sums.expected, TINY)
         trust = trust_in_weights(self.dispersion) if self.scorer.loss.unit_dispersion else 1.0
-        return 1 + trust * (relative - 1)
+        return 1 + trust * (not self.scorer.rates) * (relative - 1)
 
     def influence(self, rows: DesignRows) -> Influence:
         examined = self._unusual(rows) if self.inflation and not self.everyone else rows
@@ -197,9 +197,14 @@ def trust_in_weights(dispersion: float) -> float:
 
 
 def is_tilted(scorer: Scorer, block: Block) -> bool:
-    """Say whether a table's floor must follow these weights. Under a log link they may be exposures, in any unit."""
+    """Say whether a table's floor must follow these weights. Those of rates and amounts may be exposures."""
     is_sampled = len(block.weights) > 0 and not scorer.frequencies and scorer.class_weights is None
-    return is_sampled and scorer.loss.can_separate and not scorer.loss.log_link
+    return (
+        is_sampled
+        and scorer.loss.can_separate
+        and (scorer.loss.classifies or scorer.loss.unit_dispersion)
+        and not scorer.rates
+    )
 
 
 def floor_heights(sums: Sums) -> tuple[np.ndarray, np.ndarray]:

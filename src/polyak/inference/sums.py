@@ -72,6 +72,7 @@ class Scorer:
     class_weights: np.ndarray | None = None  # already in the rows' weights; they never count observations
     fisher: bool = False  # whether to take the curvature that the model expects, and not the observed one
     single: bool = False  # whether float32 products will do
+    rates: bool = False  # whether the targets are counts over their weights, which are then exposures
 
     @property
     def outputs(self) -> int:
