@@ -139,3 +139,13 @@ def test_models_with_different_arrays_as_offsets_are_not_known_to_be_nested(tabl
     same, other = (polyak.fit(table, formula="squared ~ x + g", offset=o.to_numpy()) for o in (table.z + 1, table.o))
     assert not polyak.compare(small, same).notes
     assert "special case" in polyak.compare(small, other).notes[0]
+
+
+@pytest.mark.parametrize(("inference", "test"), [("auto", "Wald"), ("classical", "likelihood ratio")])
+def test_overdispersed_counts_are_not_compared_by_their_likelihood_unless_it_is_trusted(table, inference, test):
+    rng = np.random.default_rng(0)
+    table = table.assign(y=rng.poisson(rng.gamma(1, 100, len(table))))
+    found = polyak.compare(
+        *(polyak.fit(table, formula=f, loss="poisson", inference=inference) for f in ("y~x", "y~x+g"))
+    )
+    assert found.test == test and (found.p > 0.05) == (test == "Wald")

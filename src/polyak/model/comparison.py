@@ -16,6 +16,7 @@ from polyak.model.wald import wald_test
 _SAME_SUMS = 1e-9  # the relative difference that another order of the rows could cause
 _SAME_DEVIANCE = 1e-5  # the relative difference that the solver's tolerance could cause
 _LEAST_DF = 0.05  # effective degrees of freedom, under which two smooth models are of one size
+_SLIGHT, _CHANCE_DEVIATIONS = 0.25, 4  # overdispersion that takes a 5% test to 8%, and the least that is not chance
 _LEAST_DISPERSION = 1e-300  # keeps the ratio of a perfect fit defined
 
 
@@ -66,7 +67,7 @@ def compare(small: Fitted, large: Fitted) -> Comparison:
         return replace(found, notes=(f"No test holds, as {reason}. Compare their AIC, or `score` both.",))
     if any(np.any(model.l1) or recorded(model, "`compare`").bounded for model in (small, large)):
         return replace(found, notes=("No test holds with an l1 penalty or with bounds. Use `score` on other rows.",))
-    if reason := _why_no_ratio(small) or _why_no_ratio(large):
+    if reason := _why_no_ratio(small) or _why_no_ratio(large) or _overdispersion(large, counts[1]):
         return _by_wald(small, large, found, f"A likelihood ratio and the AIC do not hold, since {reason}.")
     notes = []
     if small.shrinkage or large.shrinkage:
@@ -120,6 +121,16 @@ def _why_no_ratio(model: Fitted) -> str | None:
         return "the rows of a cluster are not independent"
     # An F test does not depend on the scale of the weights, and reads them as inverse variances.
     return "the weights do not count observations" if sums.reweighted and model.loss.unit_dispersion else None
+
+
+def _overdispersion(model: Fitted, parameters: float) -> str | None:
+    """Say so if the robust error bars show that counts or proportions vary clearly more than their law allows."""
+    bars, sums = model.errors, recorded(model, "`compare`")
+    if not (bars and bars.kind == "robust" and bars.noise and model.loss.name in ("poisson", "binomial")):
+        return None
+    factor = 2 * bars.noise * model.details.get("total_weight", model.rows) / parameters  # of the sandwich's variances
+    chance = _CHANCE_DEVIATIONS * math.sqrt(2 / max(sums.observations - parameters, 1))
+    return f"the rows vary {factor:.3g} times as much as the law allows" if factor > 1 + max(chance, _SLIGHT) else None
 
 
 def _by_ratio(large: Fitted, found: Comparison) -> Comparison:
