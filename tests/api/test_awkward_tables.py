@@ -39,3 +39,10 @@ def test_levels_with_many_rows_but_few_events_are_shrunk(loss, is_last):
     model = polyak.fit(table, rng.random(n) < chance, loss=loss)
     assert not len(model.separated) and ("re(ad)" in model.formula) == is_last
     assert np.std(model.margins(table) - x) < 0.4
+
+
+@pytest.mark.parametrize("formula", ["y ~ x + year | year", "y ~ year + x | firm + year"])
+def test_a_column_cannot_be_on_both_sides_of_the_bar(formula):
+    table = pl.DataFrame(np.random.default_rng(0).integers(0, 30, (200, 4)), ["y", "x", "firm", "year"])
+    with pytest.raises(polyak.InputError, match="year is absorbed"):
+        polyak.fit(table, formula=formula)

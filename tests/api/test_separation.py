@@ -160,7 +160,8 @@ def test_the_prior_gives_way_if_the_determined_coefficients_need_a_huge_one_besi
     spends, income = rng.random(1000) < 0.7, rng.uniform(1, 5, 1000)
     spent = spends * rng.exponential(200, 1000)
     X, card = np.c_[spent, (spent + 1) / income / 1000], spends | (rng.random(1000) < income**2 / 50)
-    model = polyak.fit(X, card)
+    ridged, model = polyak.fit(X, card), polyak.fit(X, card, l2=0)
+    assert np.any(ridged.l2) and ridged.score(X, card)["deviance"] < 0.5 * model.null_deviance
     assert list(model.separated) == [0]
     assert model.deviance < model.score(X, card)["deviance"] < model.deviance + 10
 

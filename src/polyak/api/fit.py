@@ -104,11 +104,13 @@ def fit_task(task: Task, progress: Progress) -> Model:
     rank = _ranked(task, _penalty(task, because, monitor, progress), monitor)
     prepare_error_bars(task, rank.problem, monitor)
     rank, solution = _minimise(task, rank, monitor)
-    if by_default and (because := _why_no_optimum(rank.problem, solution, monitor)):
+    separation = find_separation(rank, solution, monitor, task)
+    is_wild = bool(separation and separation.defies_prior and not needs_covariance(options))
+    if by_default and (because := _why_no_optimum(rank.problem, solution, is_wild, monitor)):
         rank = _ranked(task, _penalty(task, because, monitor, progress), monitor)
         rank, solution = _minimise(task, rank, monitor)
+        separation = find_separation(rank, solution, monitor, task)
 
-    separation = find_separation(rank, solution, monitor, task)
     model = identified_model(task, rank, solution, separation, monitor)
     # Error bars belong to the maximum of the likelihood, at which the separated rows have no say.
     problem = replace(rank.problem, free=rank.problem.free & ~separation.pivots) if separation else rank.problem
@@ -118,13 +120,13 @@ def fit_task(task: Task, progress: Progress) -> Model:
     return model
 
 
-def _why_no_optimum(problem: Problem, solution: Solution, monitor: Monitor) -> str | None:
-    """So much may be separated that the search stalls, too far from the infimum for the weak prior to take over."""
+def _why_no_optimum(problem: Problem, solution: Solution, is_wild: bool, monitor: Monitor) -> str | None:
+    """So much may be separated that the search stalls, or ends where the weak prior cannot tame it."""
     if solution.objective <= monitor.goal.good_enough and monitor.remaining >= 1:
         return "the classes are separable"
     may_run_off = problem.loss.can_separate and problem.penalty.is_none and monitor.unlimited
     is_far = not solution.converged and solution.gap > _STALLED_GAP
-    return "the coefficients ran off without one" if may_run_off and is_far else None
+    return "the coefficients ran off without one" if may_run_off and (is_far or is_wild) else None
 
 
 def _with_default_terms(task: Task) -> Task:

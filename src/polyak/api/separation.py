@@ -33,9 +33,9 @@ _NULL = 1e9  # a condition number that only an exact dependency reaches, once th
 _DUST = 1e-6  # what rounding leaves in a null vector of a Gram matrix, and in the margins that it does not move
 _PASSES = 5  # four to find the directions and their rows, and one for the prior
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN, _SAMPLE_COST = 1000, 10, 0.08  # a sample is tried if it costs this share of a pass
-# The log-likelihood that the prior may cost for each direction; a level costs about a half. The coefficients that are
-# determined can need a huge one beside them, and a prior that denied it would ruin the fit. So it is then widened.
-_MOST_COST, _WIDENING = 5.0, 10.0
+# The coefficients that are determined can need a huge one beside them, and a prior that denied it would ruin the fit.
+# So it is widened if it costs over so much log-likelihood a direction, or in all over this share of the null model's.
+_COST, _COST_SHARE, _WIDENING = 5.0, 0.1, 10.0
 _NEWTON_STEPS, _CLOSE = 200, 1e-12  # some ten steps bring the log-posterior this close to its mode
 
 
@@ -45,6 +45,7 @@ class Separation:
     objective: float  # at theta, and so a little above the infimum
     null: np.ndarray  # [direction, output, 1 + column], uncentred: what the likelihood leaves open
     pivots: np.ndarray  # marks one parameter for each direction; with those held, the rest are determined
+    defies_prior: bool  # whether the usual one would have ruined the fit, which shows the maximum to be a wild one
 
 
 def separable_below(problem: Problem) -> float:
@@ -89,12 +90,16 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task
     null = without_dust(directions, gram, design.centring, _DUST)
     directions[..., 1:] = null[..., 1:]
     observation = design.weight * task.prior_weight(solution.objective)
-    mode, start = partial(_posterior_mode, problem, solution.theta, directions, _Prior.of(problem, gram)), observation
-    while (found := mode(observation, monitor))[1] * design.weight > _MOST_COST * len(directions) * start:
-        observation /= _WIDENING
-    theta, rise = found
+    mode = partial(_posterior_mode, problem, solution.theta, directions, _Prior.of(problem, gram))
+    theta, rise = mode(observation, monitor)
+    cost = ruinous = _COST * observation / design.weight
+    if rise > cost and monitor.remaining >= 1:
+        ruinous += _COST_SHARE * problem.evaluate(problem.start()).mean_loss
+    defies_prior = rise > ruinous
+    while rise > min(cost * len(directions), ruinous):
+        theta, rise = mode(observation := observation / _WIDENING, monitor)
     held = np.isin(np.arange(step.size), pivots).reshape(step.shape)
-    return Separation(theta, solution.objective + rise, null, held)
+    return Separation(theta, solution.objective + rise, null, held, defies_prior)
 
 
 def prior_scale(problem: Problem, gram: np.ndarray) -> np.ndarray:
