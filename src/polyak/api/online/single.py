@@ -34,7 +34,8 @@ class SingleRows:
     def learn(self, row: Any, y: Any, weight: Any, offset: Any, exposure: Any) -> None:
         stream, table, labels, roles = self.stream, self.table, self.stream.labels, self.stream.roles
         row, target = row if type(row) is dict else check_row(row), None
-        if y is None or table.response or (type(y) is str and y in row and not (labels and y in labels.codes)):
+        is_key = type(y) is str and y in row and (y == roles.get("target") or not (labels and y in labels.codes))
+        if y is None or table.response or is_key:
             target, y = self._named_target(row, y)
         if labels is None:
             code = checks.one_number(y, "y")
