@@ -198,9 +198,10 @@ def test_nan_is_a_gap_in_a_row_of_text():
     assert learner.model.names == ["age"]
 
 
-def test_a_target_that_is_named_like_one_of_its_labels_is_still_a_name():
+@pytest.mark.parametrize("classes", [None, ["ham", "spam"]])
+def test_a_target_that_is_named_like_one_of_its_labels_is_still_a_name(classes):
     rows = [{"x": k % 7, "spam": "spam" if k % 5 == 0 else "ham"} for k in range(200)]
-    singly = polyak.Online("logistic")
+    singly = polyak.Online("logistic", classes=classes)
     for row in rows:
         singly.update_one(row, "spam")
     assert singly.predict_one({"x": 3}) == pytest.approx(0.2, abs=0.02)

@@ -34,8 +34,7 @@ class SingleRows:
     def learn(self, row: Any, y: Any, weight: Any, offset: Any, exposure: Any) -> None:
         stream, table, labels, roles = self.stream, self.table, self.stream.labels, self.stream.roles
         row, target = row if type(row) is dict else check_row(row), None
-        is_key = type(y) is str and y in row and (y == roles.get("target") or not (labels and y in labels.codes))
-        if y is None or table.response or is_key:
+        if y is None or table.response or (type(y) is str and y in row and self._is_name(y, row[y])):
             target, y = self._named_target(row, y)
         if labels is None:
             code = checks.one_number(y, "y")
@@ -63,6 +62,13 @@ class SingleRows:
         if not roles or offset is not None or exposure is not None or (target and target != roles.get("target")):
             stream.note_roles({"target": target or code, "offset": offset, "exposure": exposure})
         stream.learn_one(entries, encoder.width, encoder.centred, code, share, shift)
+
+    def _is_name(self, key: str, value: Any) -> bool:
+        """A column spam may have the label spam. Digits prove nothing, as features may be named and valued 0 and 1."""
+        labels = self.stream.labels
+        if not labels or key not in labels.codes or key == self.stream.roles.get("target"):
+            return True
+        return isinstance(value, str) and value in labels.codes and not key.isdigit()
 
     def _named_target(self, row: Row, name: Any) -> tuple[str, Any]:
         if name is not None and self.table.response:
