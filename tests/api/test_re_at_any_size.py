@@ -78,6 +78,20 @@ def test_intervals_cover_for_the_columns_and_the_levels():
     assert np.mean(levels) == pytest.approx(0.95, abs=0.015)
 
 
+def test_a_large_class_is_known_no_better_than_its_school():
+    rng = np.random.default_rng(0)
+    schools = np.repeat(np.arange(300), 3)
+    room = np.repeat(np.arange(900), rng.lognormal(1.7, 1.2, 900).astype(int) + 1)
+    y = rng.normal(size=300)[schools[room]] + rng.normal(size=900)[room] + rng.normal(size=len(room))
+    model = polyak.fit({"school": schools[room], "room": room, "y": y}, formula="y ~ re(school) + re(room)")
+    assert np.any(model.l2), "these are meant to be too thin for a dense block"
+    Z = sp.hstack([np.ones((len(y), 1)), sp.eye(300, format="csr")[schools[room]], sp.eye(900, format="csr")[room]])
+    ridges = np.repeat([0, *(model.shrinkage[f"re({name})"]["sd"] ** -2 for name in ("school", "room"))], [1, 300, 900])
+    exact = np.sqrt(np.linalg.inv((Z.T @ Z).toarray() + np.diag(ridges)).diagonal()[301:])
+    found = model.effects("re(room)", at={"room": np.arange(900)})
+    np.testing.assert_allclose((found["upper"] - found["lower"]) / 3.92, exact, rtol=0.15)
+
+
 def test_an_interval_that_shrinking_moves_is_withheld_and_the_summary_says_how_to_absorb():
     table = panel(related=0.6)[0]
     model, absorbing = polyak.fit(table.drop("z"), target="y"), "y ~ x + w | worker"

@@ -11,7 +11,6 @@ import numpy as np
 from polyak.inference.error_bars import NORMAL_DF
 from polyak.inference.priors import weighted_tail
 from polyak.inference.sums import TINY
-from polyak.objective.evidence import LevelEvidence
 from polyak.objective.penalty import Shrinkage
 from polyak.solvers.wide.system import WideSystem
 
@@ -61,16 +60,15 @@ class ShrunkTerm(NamedTuple):
 
     def describe(self) -> tuple[np.ndarray, float]:
         """Return each level's standard error, and the p-value of a test that there are no effects at all."""
-        share = LevelEvidence.of(self.curvatures, self.levels, self.ridge, self.prior.df).share
-        return np.sqrt(self.prior.noise / (share * self.curvatures + self.ridge)), self._p_value()
+        kept = self._kept_shares()
+        return np.sqrt(self.prior.noise / (kept * self.curvatures + self.ridge)), self._p_value(kept)
 
-    def _p_value(self) -> float:
+    def _p_value(self, kept: np.ndarray) -> float:
         """Compare the levels' squares with what noise alone would give, which is trust·(1 − trust) for each.
 
         The noise is that of the rows and of any finer term, and both are estimated. In a balanced design this is the F
         test of an analysis of variance.
         """
-        kept = self._kept_shares()
         information = kept * self.curvatures
         weights = information * self.ridge / (information + self.ridge) ** 2
         if not weights.any():

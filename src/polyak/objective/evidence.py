@@ -81,7 +81,6 @@ class LevelEvidence(NamedTuple):
     counts: np.ndarray
     information: np.ndarray
     squares: np.ndarray  # the sum of each group's squared scores
-    share: float  # of the curvature, which is left as information
 
     @classmethod
     def of(cls, curvatures: np.ndarray, levels: np.ndarray, ridge: float, df: float) -> "LevelEvidence":
@@ -94,7 +93,7 @@ class LevelEvidence(NamedTuple):
         candidates = np.outer(shares, sums / counts)
         share = float(np.interp(df, (candidates / (candidates + ridge)) @ counts, shares))
         information = share * sums / counts
-        return cls(counts, information, squares * (information + ridge) ** 2, share)
+        return cls(counts, information, squares * (information + ridge) ** 2)
 
     def degrees_of_freedom(self, ridge: float) -> float:
         return float(self.counts @ (self.information / (self.information + ridge)))
