@@ -310,3 +310,14 @@ def test_a_curve_through_every_row_gets_no_test():
     model = polyak.fit(table, formula="y ~ s(x)", inference="classical")  # R's Formaldehyde
     assert model.shrinkage["s(x)"]["df"] > 4.9
     assert np.isnan(model.shrinkage["s(x)"]["p"]) and "too few" in model.why_no_errors
+
+
+@pytest.mark.parametrize("loss", ["squared", "poisson", "gamma"])
+def test_a_flat_curve_has_a_band_little_wider_than_a_line(loss):
+    ratios, grid = [], {"t": np.linspace(0.1, 9.9, 9)}
+    for seed in range(15):
+        rng = np.random.default_rng(seed)
+        table = {"t": rng.uniform(0, 10, 2000), "y": rng.poisson(2, 2000) + 1.0}
+        line, curve = (polyak.fit(table, formula=f"y ~ {term}", loss=loss) for term in ("t", "s(t)"))
+        ratios.append(np.diff(curve.predict_interval(grid)).mean() / np.diff(line.predict_interval(grid)).mean())
+    assert min(ratios) > 0.9 and np.quantile(ratios, 0.75) < 1.5

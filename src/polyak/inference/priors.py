@@ -16,7 +16,9 @@ from polyak.objective.penalty import QuadraticBlock
 _TESTED_DF = 5  # of the alternative; fixed, so that choosing the smoothness cannot flatter a term
 _NEGLIGIBLE = 0.05  # a share of a variance, which is not worth a column in its root
 _WEAKER = 1e-2  # times the chosen strength, down to which the others are averaged at least
-_UNINFORMED = 1e-8  # the rows' share of the precision along an axis that other terms mimic, which moves no margin
+# The rows' share of the precision along an axis, under which it is mostly rounding: other terms mimic the axis, or the
+# prior has flattened it. Beside so little information, any score would pass for proof of a weak prior.
+_UNINFORMED = 1e-8
 
 
 def prior_sums(blocks: Sequence[QuadraticBlock], weight: float, size: int, outputs: int) -> np.ndarray:
@@ -36,12 +38,13 @@ def doubts(block: QuadraticBlock, evidence: Evidence) -> np.ndarray:
     """
     if not block.noise:
         return evidence.axes[:, :0]
+    evidence = Evidence(*(own[..., evidence.information > _UNINFORMED] for own in evidence))
     strengths = evidence.strengths(_WEAKER * block.strength if block.is_independent else np.inf)
     likelihoods = evidence.log_likelihood(strengths, block.noise)
     weights = np.exp(likelihoods - likelihoods.max()) / np.sqrt(strengths)
     variances = 1 / (evidence.information + np.outer(strengths, evidence.prior))  # over those at the chosen strength
     added = weights @ ((evidence.scores * (variances - 1)) ** 2 + block.noise * (variances - 1)) / weights.sum()
-    matters = (added > _NEGLIGIBLE * block.noise) & (evidence.information > _UNINFORMED)
+    matters = added > _NEGLIGIBLE * block.noise
     return evidence.axes[:, matters] * np.sqrt(added[matters])
 
 
