@@ -321,3 +321,11 @@ def test_a_flat_curve_has_a_band_little_wider_than_a_line(loss):
         line, curve = (polyak.fit(table, formula=f"y ~ {term}", loss=loss) for term in ("t", "s(t)"))
         ratios.append(np.diff(curve.predict_interval(grid)).mean() / np.diff(line.predict_interval(grid)).mean())
     assert min(ratios) > 0.9 and np.quantile(ratios, 0.75) < 1.5
+
+
+def test_a_plain_curve_that_turns_many_times_is_significant():
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        years = rng.uniform(0, 6, 2000)
+        table = {"years": years, "y": 0.4 * np.cos(2 * np.pi * years) + rng.normal(size=2000)}
+        assert polyak.fit(table, formula="y ~ s(years)").shrinkage["s(years)"]["p"] < 1e-6

@@ -5,6 +5,7 @@ bands then cover on average along a curve (Nychka 1988), and the other terms kee
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from polyak.objective.evidence import Evidence
 from polyak.objective.penalty import QuadraticBlock
 
 _TESTED_DF = 5  # of the alternative; fixed, so that choosing the smoothness cannot flatter a term
+# A second alternative has this share of the axes whose information is well clear of rounding, and of the false alarms.
+_ROUGH_AXES, _ROUGH_ALARMS, _CLEAR = 0.75, 0.1, 1e-6
 _NEGLIGIBLE = 0.05  # a share of a variance, which is not worth a column in its root
 _WEAKER = 1e-2  # times the chosen strength, down to which the others are averaged at least
 # The rows' share of the precision along an axis, under which it is mostly rounding: other terms mimic the axis, or the
@@ -80,11 +83,30 @@ def p_value(
 ) -> float:
     """Test that a term is zero, from what the rows say of it and its part of the covariance.
 
-    The statistic sums the rows' squared scores, weighted to favour smooth directions. `df` is that of the covariance.
+    A test against a smooth alternative is blind to a curve that turns many times, however plain. So a rough one is
+    tried too, and the two share the false alarms by Bonferroni's rule. `df` is that of the covariance.
+    """
+    against = partial(_p_against, block, evidence, covariance, df, neighbours)
+    if block.is_independent:
+        return against(_TESTED_DF)
+    p, rough = against(_TESTED_DF) / (1 - _ROUGH_ALARMS), _ROUGH_AXES * np.count_nonzero(evidence.information > _CLEAR)
+    return float(np.min([p, against(rough) / _ROUGH_ALARMS if rough > _TESTED_DF else 1, 1]))
+
+
+def _p_against(
+    block: QuadraticBlock,
+    evidence: Evidence,
+    covariance: np.ndarray,
+    df: float,
+    neighbours: Sequence[Neighbour],
+    tested_df: float,
+) -> float:
+    """The statistic sums the rows' squared scores, weighted as a prior that leaves `tested_df` would weigh them.
+
     Each neighbour lowers it by Satterthwaite's rule, so that schools are judged against their classes, as in an ANOVA.
     """
     strengths = evidence.strengths()
-    strength = strengths[np.abs(evidence.degrees_of_freedom(strengths) - _TESTED_DF).argmin()]
+    strength = strengths[np.abs(evidence.degrees_of_freedom(strengths) - tested_df).argmin()]
     scale = 1 / np.sqrt(evidence.information + strength * evidence.prior)
     spread = evidence.axes.T @ covariance @ evidence.axes - np.diag(block.noise * block.strength * evidence.prior)
     weights = np.maximum(np.linalg.eigvalsh(spread * scale * scale[:, None]), 0)
