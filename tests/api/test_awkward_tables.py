@@ -46,3 +46,24 @@ def test_a_column_cannot_be_on_both_sides_of_the_bar(formula):
     table = pl.DataFrame(np.random.default_rng(0).integers(0, 30, (200, 4)), ["y", "x", "firm", "year"])
     with pytest.raises(polyak.InputError, match="year is absorbed"):
         polyak.fit(table, formula=formula)
+
+
+@pytest.mark.parametrize("loss", ["huber", polyak.Huber(0.05), "quantile"], ids=str)
+def test_many_curves_are_kept_under_a_robust_loss(loss):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(700, 1)) + rng.normal(size=(700, 16))
+    truth = X[:, :5].sum(axis=1)
+    model = polyak.fit(X[:250], truth[:250] + rng.standard_t(4, 250), loss=loss, smooth=True)
+    assert np.std(model.predict(X[250:]) - truth[250:]) < 0.2 * truth.std()
+
+
+def test_a_lasso_finds_columns_that_help_only_together():
+    city = np.arange(132) % 22
+    flags = np.eye(22)[city][:, 1:]
+    assert polyak.fit(flags, city == 0, l1="auto").score(flags, city == 0)["accuracy"] == 1
+
+
+def test_levels_with_a_few_dozen_skewed_amounts_are_shrunk():
+    rng = np.random.default_rng(0)
+    table = pl.DataFrame({"postcode": rng.integers(100, size=2000), "paid": rng.lognormal(7, 1.6, 2000)})
+    assert polyak.fit(table, target="paid", loss="gamma").formula == "paid ~ re(postcode)"

@@ -11,7 +11,7 @@ from polyak.api.request import why_not_eliminated
 from polyak.api.task import Task
 from polyak.api.wide_error_bars import is_clustered
 from polyak.api.words import without_words
-from polyak.engine.loss import CURVATURE
+from polyak.engine.loss import CURVATURE, Loss
 from polyak.engine.losses import Binomial, Huber
 from polyak.errors import InputError
 from polyak.features.dataset import FEW_LEVELS, TermPrior, are_many
@@ -24,13 +24,14 @@ from polyak.objective.rows import DesignRows
 from polyak.solvers.marginal import choose_strengths
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import MATRIX_LIMIT
-from polyak.solvers.outliers import winsorised
+from polyak.solvers.outliers import has_linear_tails, winsorised
 from polyak.solvers.smoothing import rounded
 
 _SCALE_ROWS, _DISPERSION_ROWS = 2000, 50_000
 _FIRST_ROWS = 10  # whose curvature a prior starts with: enough to hold an empty level, and little beside any other
 _PINNED = 1e2  # the curvature of a constraint, over that of the loss
 _DAMPING = 0.1
+_FIRST_CORNER, _LAST_CORNER = 5.0, 2.0  # in median residuals, which take in nearly all rows, and then four in five
 _DOMINANT_ROWS = 200  # Kish's effective number, under which one row's misfit can multiply the dispersion
 _Kinds = tuple[bool, ...]  # for each estimate of the dispersion, whether it is the classical one
 _PEARSON: _Kinds = (True,)
@@ -111,18 +112,17 @@ def with_best_strengths(
     if _counts_outcomes(task):  # as one draw each, a level's row of successes and its row of failures show nothing
         task = replace(task, options=replace(task.options, weight_kind="frequency"))
     choose = partial(_beside_levels if problem.design.wide else _by_matrix, task, monitor)
-    working = rounded(winsorised(problem))
+    working, is_robust = winsorised(problem), has_linear_tails(problem.loss)
     start, kinds = working.start() if start is None else start, _SANDWICH
+    working = _with_wide_corner(working, problem.loss, start, _FIRST_CORNER) if is_robust else rounded(working)
     # If a few rows dominate, the sandwich takes their signal for noise until they are fitted, and then sees too little.
     if _few_rows_dominate(task, working):
         solution, penalty = choose(working, start, _PEARSON)
         working, start, kinds = replace(working, penalty=penalty), solution.theta, _PEARSON + _SANDWICH
     solution, penalty = choose(working, start, kinds)
-    if problem.loss.kinked and not problem.loss.classifies:  # now the kink can be rounded to the scale of the noise
-        few = working.design.sample(_SCALE_ROWS)
-        if width := float(np.median(np.abs(few.y - few.margins(solution.theta)[0]))):
-            working = replace(working, loss=problem.loss.smoothed(2 * width), penalty=penalty)
-            solution, penalty = choose(working, solution.theta, kinds)
+    if is_robust:  # now the corner can be narrowed to the scale of the noise
+        working = _with_wide_corner(replace(working, penalty=penalty), problem.loss, solution.theta, _LAST_CORNER)
+        solution, penalty = choose(working, solution.theta, kinds)
     if task.validation is not None:
         from polyak.solvers.validated import validate_priors
 
@@ -133,7 +133,22 @@ def with_best_strengths(
         solution = replace(
             solution, theta=theta, method="A search with each term's prior chosen on the validation rows"
         )
+    if isinstance(problem.loss, Huber) and isinstance(working.loss, Huber):  # whose slopes go with its delta
+        penalty = penalty.with_priors_times(problem.loss.delta / working.loss.delta)
     return replace(problem, penalty=penalty), solution
+
+
+def _with_wide_corner(problem: Problem, loss: Loss, theta: np.ndarray, residuals: float) -> Problem:
+    """Round a robust loss over so many typical residuals each way.
+
+    Only the rows within the corner have any curvature. If they are few, the others seem to be infinite evidence.
+    """
+    few = problem.design.sample(_SCALE_ROWS)
+    sizes = np.abs(few.y - few.margins(theta)[0])
+    reach = residuals * (float(np.median(sizes)) or float(sizes.mean()) or 1.0)
+    if isinstance(loss, Huber):
+        return replace(problem, loss=loss if loss.delta > reach / 2 else Huber(reach))
+    return replace(problem, loss=loss.smoothed(2 * reach))
 
 
 def _counts_outcomes(task: Task) -> bool:

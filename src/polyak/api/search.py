@@ -38,6 +38,8 @@ _SPARSE = 16  # columns for each in use, from which a gather is quicker than a r
 _OUTSIZED = 100  # times the usual column's scale, which is all that a wide lasso's path spans
 _GLANCED_VALUES = 1_000_000  # from which that scale is taken
 _FAR_BEHIND = 4  # further steps, as good as its last, within which a family must be able to catch its rival
+_NEARLY_NULL, _BEYOND_HUMP = -4, -10  # a lasso whose best power is above the first is tried down to the second, …
+_HIGHEST_HUMP = 1.35  # … unless its loss rises to this many times the least
 _WEAKEST_START = -3  # the least power at which a family joins its rival, as a weaker ridge is slow from a cold start
 
 
@@ -242,6 +244,13 @@ class _FamilySearch:
             beyond = {min(losses) - 1: min(losses), max(losses) + 1: max(losses)}
             ends = (k for k, end in beyond.items() if losses[end] <= self.least + margin)
             untried = [k for k in ends if weakest <= k <= grid.strongest]
+            if not untried and self.family.kind == "l1" and self._may_be_on_a_hump():
+                untried = [min(losses) - 1]
+
+    def _may_be_on_a_hump(self) -> bool:
+        """Many small effects, such as those of rare levels, can do harm while only a few are in, and help together."""
+        last = min(self._losses)
+        return self.best > _NEARLY_NULL and last > _BEYOND_HUMP and self._losses[last] < _HIGHEST_HUMP * self.least
 
     def vertex(self) -> float:
         """Return the strength at the bottom of a parabola, rounded so that the fits' errors seldom move it."""

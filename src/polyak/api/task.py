@@ -23,7 +23,7 @@ MAX_CLASSES = 1000
 _FEW = 20  # distinct whole numbers that could as well be classes as counts or scores
 _GLANCE = 100  # rows, which usually show that a target has many values without a sort of them all
 
-_ROWS_AN_EVENT = 4  # that tell as much as it does
+_ROWS_AN_EVENT = 2.5  # that tell as much as it does
 
 
 @dataclass
@@ -64,11 +64,11 @@ class Task:
     def telling_observations(self) -> float:
         """The observations, or fewer if events are rare: a level tells no more than its events do."""
         loss, targets, observations = self.problem.loss, self.problem.design.targets, self.observations
-        if not loss.can_separate or self.class_weights is not None:
+        if not (loss.can_separate or loss.log_link) or self.class_weights is not None:
             return observations
         shares = targets.totals / targets.weight
-        if loss.log_link:  # a rate's weight is its exposure
-            return min(observations, _ROWS_AN_EVENT * float(shares[0]) * max(observations, targets.weight))
+        if loss.log_link:  # for rare counts this ratio is the share of events, and for amounts that of large ones
+            return observations * min(1.0, _ROWS_AN_EVENT * float(shares[0]) ** 2 * targets.weight / targets.squares)
         return observations * min(1.0, _ROWS_AN_EVENT * (1 - max(shares.max(), 1 - shares.sum())))
 
     @property

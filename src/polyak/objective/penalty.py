@@ -122,6 +122,14 @@ class Penalty:
         """The ridge of each term in `shrunk`."""
         return self.l2[[term.parameters.start for term in self.shrunk]]
 
+    def with_priors_times(self, factor: float) -> "Penalty":
+        """Return the same priors for a loss that is `factor` times as large."""
+        blocks = tuple(replace(own, strength=factor * own.strength, noise=factor * own.noise) for own in self.blocks)
+        scaled = replace(
+            self, blocks=blocks, shrunk=tuple(own._replace(noise=factor * own.noise) for own in self.shrunk)
+        )
+        return scaled.with_ridges(factor * self.ridges) if self.shrunk else scaled
+
     def with_ridges(self, ridges: np.ndarray) -> "Penalty":
         l2 = self.l2.copy()
         for term, ridge in zip(self.shrunk, ridges, strict=True):

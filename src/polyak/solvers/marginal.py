@@ -18,6 +18,7 @@ from polyak.solvers.driver import Iterate, Solver, Stop, drive
 from polyak.solvers.line_search import Trial, search
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import NewtonModel
+from polyak.solvers.outliers import has_linear_tails
 
 Dispersion = Callable[[Problem, np.ndarray, float], float]  # from a problem, its theta and their degrees of freedom
 
@@ -33,10 +34,11 @@ _REACH, WIDEST_PRIOR = 2.0, 5.0
 _DEEPEST_FALL, _SEEN_FALL = 1e-7, 1e-3
 _CHEAP_ROUNDS = 3  # of choosing strengths on one Hessian, at most, while they cost less than a pass
 _LARGER_SAMPLE = 2  # than a descent's own, since here the Hessian decides more than the speed
-_LEAST_NOISE = 1e-12  # of the first dispersion, for targets that are fitted exactly
+LEAST_NOISE = 1e-12  # of the first dispersion, for targets that are fitted exactly
+_TAIL_DAMPING = 0.5  # without curvature, a row in a robust loss's tail would pass for infinite evidence
 # With this many parameters for each row, the first priors let the fit pass through them all. The dispersion may then
-# fall only to this share in a round, so that the priors have time to tighten.
-_CROWDED, _NOISE_FALL = 0.5, 0.25
+# change only by this factor in a round, so that the priors have time to tighten.
+_CROWDED, _NOISE_STEP = 0.5, 4.0
 
 
 def choose_strengths(
@@ -67,8 +69,9 @@ class _PerformanceIteration(Solver):
         model, point, hessian, first = self.model, self._evaluate(self.start), None, 0.0
         if not np.isfinite(point.value):
             self.problem.design.check_finite()
-        dispersion, fall = 0.0, _NOISE_FALL * (self.problem.free.sum() > _CROWDED * self.problem.design.size)
+        dispersion, is_crowded = 0.0, self.problem.free.sum() > _CROWDED * self.problem.design.size
         for _ in range(_MOST_STEPS):
+            model.damping = max(model.damping, _TAIL_DAMPING * has_linear_tails(self.problem.loss))
             if hessian is None or not (self.problem.loss.quadratic and model.exact):
                 hessian = model.measure_hessian(point)[0]
             settled = SETTLED if model.exact else _SETTLED_ON_SAMPLE
@@ -78,11 +81,13 @@ class _PerformanceIteration(Solver):
             for _ in range(1 + int(min(_CHEAP_ROUNDS - 1, model.rebuild.a_pass / model.rebuild.factorising / 4))):
                 # A quadratic loss's residuals are known ahead of the step, and hold the signal until it is taken.
                 ahead = point.theta + newton[1] * self.problem.loss.quadratic
-                least = max(_LEAST_NOISE * first, fall * (dispersion or first))
-                dispersion = max(self.dispersion(self.problem, ahead, self.df), least)
+                measured = max(self.dispersion(self.problem, ahead, self.df), LEAST_NOISE * first)
+                last = dispersion or first
+                dispersion = min(max(measured, last / _NOISE_STEP), last * _NOISE_STEP) if is_crowded else measured
                 noise = dispersion / self.problem.design.weight
                 ends = point.theta.ravel(), (point.theta + newton[1]).ravel()
                 penalty, self.df, gain = best_blocks(self.problem, newton[0], *ends, noise)
+                gain = max(gain, 2 * settled * (dispersion != measured))
                 model.problem = self.problem = replace(self.problem, penalty=penalty)
                 newton = self._newton(hessian, slopes, point.theta)
                 if gain <= settled:

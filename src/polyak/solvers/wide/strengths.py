@@ -6,7 +6,7 @@ import numpy as np
 
 from polyak.objective.problem import Problem
 from polyak.solvers.driver import drive
-from polyak.solvers.marginal import SETTLED, Dispersion, best_blocks
+from polyak.solvers.marginal import LEAST_NOISE, SETTLED, Dispersion, best_blocks
 from polyak.solvers.monitor import Monitor
 from polyak.solvers.wide.newton import Elimination, first_system
 
@@ -19,10 +19,11 @@ def choose_blocks(
 ) -> tuple[Problem, np.ndarray]:
     """Return the problem with its strengths chosen, and a point near its optimum. The levels take `df`."""
     system, narrow_df = first_system(problem, monitor.aside(_ROUGH), start), 0.0
+    least = LEAST_NOISE * dispersion(problem, problem.start(), 1.0) or 1e-300
     for _ in range(_MOST_FITS):
         theta = drive(solver := Elimination(system, monitor.aside(_ROUGH))).theta
         system, gains = solver.system, list[float]()
-        noise = (dispersion(system.problem, theta, df + narrow_df) or 1e-300) / problem.design.weight
+        noise = max(dispersion(system.problem, theta, df + narrow_df), least) / problem.design.weight
         while len(gains) < _MOST_ROUNDS and (not gains or gains[-1] > SETTLED):
             optimum, factor = system.theta + system.newton_step().step, system.factor(system.free)
             penalty, narrow_df, gain = best_blocks(system.problem, factor, theta.ravel(), optimum.ravel(), noise)
