@@ -227,3 +227,14 @@ def test_each_spelling_of_a_moment_is_one_level_in_sql():
     model = polyak.fit(frame, formula="y ~ C(day)", loss="squared")
     assert model.predict(frame) == pytest.approx(frame["y"].to_numpy())
     assert_routes_agree(model, frame.head(12))
+
+
+@pytest.mark.parametrize("levels", [("No", "Yes"), ("F", "T"), ("9:00", "10:30"), ("0.25", "2.50")])
+@pytest.mark.parametrize("term", ["C(g)", "I(g == '{}')"])
+def test_sql_finds_the_levels_that_duckdb_has_read_as_another_type(levels, term, tmp_path):
+    import duckdb
+
+    (path := tmp_path / "rows.csv").write_text("g,y\n" + f"{levels[0]},0.5\n{levels[1]},2.5\n" * 20)
+    model = polyak.fit(path, formula="y ~ " + term.format(levels[1]), categorical=["g"])
+    found = in_duckdb(model.to_sql(), duckdb.read_csv(str(path)).pl())
+    assert found == pytest.approx([0.5, 2.5] * 20)

@@ -36,6 +36,7 @@ from polyak.model.sql.syntax import (
 Speller = Callable[[str], str | None]  # gives the level for which a value of a category stands, if it is a known one
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # which is all that SQLite's LOWER does
 _AS_DIGITS = {"true": "1", "false": "0"}  # SQLite has no booleans
+_AS_BOOLEANS = {"yes": "true", "t": "true", "no": "false", "f": "false"}  # DuckDB reads a file's words so
 
 
 def numeric(variable: Variable, schema: Schema) -> Numeric:
@@ -85,8 +86,8 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
     trimmed = f"TRIM({exact})"
     whole = case([(f"{trimmed} LIKE '%.%0'", f"RTRIM(RTRIM({trimmed}, '0'), '.')")], trimmed)  # 7.0 is 7
     keys = exact, trimmed, f"LOWER({trimmed})", whole, f"LTRIM(NULLIF({whole}, ''), '0')", dates.instant(trimmed)
-    groups: dict[str, dict[str, str]] = {key: {} for key in keys}
-    as_written, as_trimmed, in_any_case, as_whole, unpadded, as_instant = groups.values()
+    groups: dict[str, dict[str, str]] = {key: {} for key in (*keys, case([(_is_typed(column), exact)]))}
+    as_written, as_trimmed, in_any_case, as_whole, unpadded, as_instant, as_typed = groups.values()
     for level, result in results.items():
         if (plain := tidy(level)) != level:
             as_written[level] = result
@@ -101,6 +102,8 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
             as_trimmed[""] = result
         if level in _AS_DIGITS and not column.typed and spell(_AS_DIGITS[level]) is None:
             as_trimmed[_AS_DIGITS[level]] = result
+        if (typed := _once_typed(plain)) != plain and spell(typed) is None:
+            as_typed[typed] = result
         if (time := moment(plain)) and spell(time) == level:
             as_instant[dates.instant_of(time)] = result
         if re.fullmatch("[0-9]+", plain) and spell(f"0{plain}") == spell(plain.lstrip("0") or "0") == level:
@@ -112,6 +115,19 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
         else:
             as_trimmed |= dict.fromkeys(_spellings(plain), result)
     return {key: own for key, own in groups.items() if own}
+
+
+def _once_typed(level: str) -> str:
+    """Spell a level as a database does that has read it from a file as a boolean, a time of day or a fraction."""
+    if clock := re.fullmatch(r"([0-9]{1,2})(:[0-9]{2})(:[0-9]{2})?", level):
+        return clock[1].zfill(2) + clock[2] + (clock[3] or ":00")
+    if re.fullmatch(r"-?[0-9]*\.[0-9]+", level):
+        return repr(float(level))
+    return _AS_BOOLEANS.get(level.lower(), level)
+
+
+def _is_typed(column: Column) -> str:
+    return f"LOWER(typeof({identifier(column.name)})) NOT IN ('text', 'varchar')"
 
 
 def _spellings(level: str) -> Iterator[str]:
@@ -184,7 +200,7 @@ def _dressed(column: Column, written: str) -> tuple[str, str]:
     if mark == "." and not column.lenient:
         return value, is_readable
     # Only the type tells a number's own point from one that groups thousands, and a boolean from a stray word.
-    is_typed = f"LOWER(typeof({identifier(column.name)})) NOT IN ('text', 'varchar')"
+    is_typed = _is_typed(column)
     return case([(is_typed, real(identifier(column.name)))], value), any_of([is_typed, is_readable])
 
 
