@@ -323,3 +323,11 @@ def test_a_column_that_rests_on_a_few_events_is_not_taken_for_a_separated_one(sc
     theirs = smf.glm("events ~ x + closed + C(worker)", data, family=sm.families.Poisson()).fit()
     assert model.coef[1] == pytest.approx(theirs.params["closed"], abs=0.1)
     assert np.isfinite(model.stderr).all()
+
+
+@pytest.mark.parametrize("terms", ["| worker + year", "+ C(year) | worker", "+ C(worker) + C(year)"])
+def test_a_treatment_of_one_cluster_has_no_interval_however_the_years_enter(terms):
+    data = panel(workers=80)
+    data["one"], data["two"] = (1.0 * data.worker.isin(own) * (data.year > 2) for own in ([7], [8, 9]))
+    model = polyak.fit(data, formula=f"y ~ one + two + x {terms}", cluster="worker")
+    assert np.isnan(model.stderr[:3]).tolist() == [True, False, False]

@@ -63,6 +63,14 @@ def straddling_levels(design: Design, category: int, labels: np.ndarray, one_wil
     return int(np.count_nonzero(owners.labels == _SEVERAL))
 
 
+def nested_columns(design: Design, labels: np.ndarray) -> np.ndarray:
+    """Mark the narrow parameters whose columns are zero outside one cluster."""
+    layout = WideLayout.of(design)
+    design.reads.add(1.0)
+    new = partial(_Owners.of, layout.narrow, False)
+    return design.source.accumulate(new, partial(_add_users, layout, labels), _Owners.merge).labels >= 0
+
+
 @dataclass
 class _Forest:
     """Union-find over the smaller category's levels and then the larger's. Once all are joined, no row is read."""
@@ -103,6 +111,13 @@ class _Owners:
         if not (self.is_done or other.is_done):
             self.claim(seen := np.flatnonzero(other.labels != _UNSEEN).astype(np.int32), other.labels[seen])
         return other if other.is_done else self
+
+
+def _add_users(layout: WideLayout, labels: np.ndarray, owners: _Owners, block: Block) -> None:
+    zeros = np.append(0.0, -layout.centring.centre)
+    for rows in layout.pieces(block):
+        users, columns = np.nonzero(rows.dense(np.zeros((1, layout.narrow)))[0][:, : layout.narrow] != zeros)
+        owners.claim(columns.astype(np.int32), labels[rows.block.first + users])
 
 
 def _add_values(

@@ -12,11 +12,12 @@ from typing import NamedTuple
 import numpy as np
 
 from polyak.inference.bread import square_root
+from polyak.inference.census import nested_columns
 from polyak.inference.clusters import KIND_NAMES, ONE_CLUSTER, high_leverage, turns, two_way
 from polyak.inference.error_bars import ErrorBars
 from polyak.inference.estimate import Estimate
 from polyak.inference.jackknife import Cluster, jackknifed
-from polyak.inference.leverage import KURTOSIS, Meat, trust_in_weights
+from polyak.inference.leverage import KURTOSIS, LEAST_RESIDUAL, Meat, trust_in_weights
 from polyak.inference.partialled import Noise, Partialled
 from polyak.inference.priors import Neighbour
 from polyak.inference.sums import TINY, Sums
@@ -26,6 +27,7 @@ from polyak.solvers.wide.system import WideSystem
 _NO_SAY = (
     1e-9  # of an even share of the leverage, under which a cluster holds only rows that their own levels fit exactly
 )
+_LONE_DF = 3  # a column that lies within one cluster has about one df, so with more there is none to look for
 
 
 class LevelCounts(NamedTuple):
@@ -165,4 +167,9 @@ def _cluster_meat(
             meat._replace(scarcity=np.zeros((size, size))), factor, hessians, bread, influential, leverages
         )
     fitted = bread.root.any(axis=1)  # what is left of an absorbed column is rounding
+    if gradients and (fitted & (meat.df < _LONE_DF)).any():
+        # Partialling spreads such a column over the other clusters, whose residuals then pass for its noise.
+        nested, hessian = nested_columns(design, labels) & fitted, system.schur * design.weight
+        alone = hessian[:, nested] / np.sqrt(np.maximum(hessian.diagonal()[nested], TINY))
+        meat = meat._replace(scarcity=meat.scarcity + alone @ alone.T / LEAST_RESIDUAL)
     return meat._replace(matrix=for_levels * meat.matrix * np.outer(fitted, fitted))
