@@ -58,8 +58,9 @@ def test_many_curves_are_kept_under_a_robust_loss(loss):
 
 
 def test_a_lasso_finds_columns_that_help_only_together():
-    city = np.arange(132) % 22
-    flags = np.eye(22)[city][:, 1:]
+    rng = np.random.default_rng(0)
+    city = rng.integers(22, size=132)
+    flags = np.c_[np.eye(22)[city][:, 1:], rng.normal(size=(132, 3))]
     assert polyak.fit(flags, city == 0, l1="auto").score(flags, city == 0)["accuracy"] == 1
 
 
