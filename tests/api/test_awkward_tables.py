@@ -68,3 +68,9 @@ def test_levels_with_a_few_dozen_skewed_amounts_are_shrunk():
     rng = np.random.default_rng(0)
     table = pl.DataFrame({"postcode": rng.integers(100, size=2000), "paid": rng.lognormal(7, 1.6, 2000)})
     assert polyak.fit(table, target="paid", loss="gamma").formula == "paid ~ re(postcode)"
+
+
+def test_one_curve_follows_a_few_precise_rows():
+    x = np.linspace(0, 1, 8)
+    table = pl.DataFrame({"x": x, "y": x**2 + 0.01 * np.random.default_rng(0).normal(size=8)})
+    assert polyak.fit(table, formula="y ~ s(x)").score(table)["rmse"] < 0.02

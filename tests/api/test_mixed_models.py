@@ -162,3 +162,10 @@ def test_schools_of_unequal_size_do_not_take_their_classes_differences_for_their
         table = pl.DataFrame({"school": school[group], "group": group, "y": y})
         found.append(polyak.fit(table, formula="y ~ re(school) + re(group)").shrinkage["re(school)"]["p"])
     assert np.mean(np.array(found) < 0.05) <= 0.1
+
+
+def test_a_balanced_logistic_design_is_not_said_to_be_biased():
+    rng, person, item = np.random.default_rng(0), np.arange(9600) // 24, np.arange(9600) % 3
+    agrees = 1.3 * rng.normal(size=400)[person] + 1.2 * (item - 1) > rng.logistic(size=9600)
+    table = pl.DataFrame({"agrees": agrees, "item": item, "person": person})
+    assert not any("related to" in note for note in polyak.fit(table, formula="agrees ~ item + re(person)").notes)

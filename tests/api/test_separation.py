@@ -163,7 +163,7 @@ def test_the_prior_gives_way_if_the_determined_coefficients_need_a_huge_one_besi
     ridged, model = polyak.fit(X, card), polyak.fit(X, card, l2=0)
     assert np.any(ridged.l2) and ridged.score(X, card)["deviance"] < 0.5 * model.null_deviance
     assert list(model.separated) == [0]
-    assert model.deviance < model.score(X, card)["deviance"] < model.deviance + 10
+    assert model.deviance < model.score(X, card)["deviance"] < model.deviance + 10 + model.null_deviance / 10
 
 
 def test_an_empty_cell_of_a_saturated_table_is_separated():

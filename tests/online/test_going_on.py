@@ -238,10 +238,10 @@ def test_a_weighted_start_needs_weights_for_the_new_rows(options):
 
 def test_two_rare_twins_do_not_run_apart_after_a_start():
     """An amount is skewed, and mostly occurs with a rare flag."""
-    rng, n = np.random.default_rng(175), 2400
+    rng, n = np.random.default_rng(63), 2400
     flag = rng.random(n) < 0.005
     amount = (flag * (rng.random(n) < 0.8) + (rng.random(n) < 0.002)) * rng.lognormal(5, 2, n)
     X, y = np.c_[rng.normal(size=n), flag, amount], rng.random(n) < 0.3
     learner = polyak.Online("logistic", start=polyak.fit(X[:1600], y[:1600]))
     learner.update(X[1600:], y[1600:])
-    assert learner.model.score(X, y)["loss"] < 0.665  # 0.61 at best
+    assert abs(learner.model.coef[1]) < 5

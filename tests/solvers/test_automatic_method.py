@@ -123,6 +123,7 @@ def test_lassos_corners_and_plateaus_on_dependent_columns_converge(seed):
 def test_the_search_reaches_the_infimum_when_every_coefficient_is_separated(seed):
     (X, y, options, _), (outcome, model) = hostile.problem(seed), hostile.verdict(seed)
     assert outcome == "converged"
+    model = polyak.fit(X, y, **options | {"l2": 0}, inference=None)  # the default may take a ridge instead
     least = reference.minimum(model.loss, X, y, model.theta, weights=options.get("weights"))
     assert model.history.objective[-1] == pytest.approx(least, rel=1e-6, abs=1e-11)
 

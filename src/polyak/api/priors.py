@@ -145,7 +145,9 @@ def _with_wide_corner(problem: Problem, loss: Loss, theta: np.ndarray, residuals
     """
     few = problem.design.sample(_SCALE_ROWS)
     sizes = np.abs(few.y - few.margins(theta)[0])
-    reach = residuals * (float(np.median(sizes)) or float(sizes.mean()) or 1.0)
+    reach = residuals * (
+        float(np.quantile(sizes, 0.5, weights=few.weights, method="inverted_cdf")) or float(sizes.mean()) or 1.0
+    )
     if isinstance(loss, Huber):
         return replace(problem, loss=loss if loss.delta > reach / 2 else Huber(reach))
     return replace(problem, loss=loss.smoothed(2 * reach))
@@ -264,7 +266,8 @@ def _dispersion(task: Task, design: Design, kinds: _Kinds, problem: Problem, the
         return 1.0
     # Many curves on few rows could pass through them all and find no noise. So as their df near the rows, the estimate
     # nears that of generalised cross-validation, which does not vanish.
-    curves, estimates = float(np.nansum([own.df for own in problem.penalty.blocks if not own.is_independent])), []
+    each = np.nan_to_num([own.df for own in problem.penalty.blocks if not own.is_independent])
+    curves, estimates = float(each.sum() - each.max(initial=0)), []  # one curve alone does not
     for is_classical in kinds:
         own = replace(task, options=replace(task.options, inference="classical")) if is_classical else task
         squares, curvatures, count = design.reduce(partial(_slope_sums, scorer_for(own, problem, theta), is_modelled))

@@ -34,7 +34,7 @@ _DUST = 1e-6  # what rounding leaves in a null vector of a Gram matrix, and in t
 _PASSES = 5  # four to find the directions and their rows, and one for the prior
 _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN, _SAMPLE_COST = 1000, 10, 0.08  # a sample is tried if it costs this share of a pass
 # The coefficients that are determined can need a huge one beside them, and a prior that denied it would ruin the fit.
-# So it is widened if it costs over so much log-likelihood a direction, or in all over this share of the null model's.
+# So it is widened if it costs over so much log-likelihood, plus this share of the null model's.
 _COST, _COST_SHARE, _WIDENING = 5.0, 0.1, 10.0
 _NEWTON_STEPS, _CLOSE = 200, 1e-12  # some ten steps bring the log-posterior this close to its mode
 
@@ -92,11 +92,10 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task
     observation = design.weight * task.prior_weight(solution.objective)
     mode = partial(_posterior_mode, problem, solution.theta, directions, _Prior.of(problem, gram))
     theta, rise = mode(observation, monitor)
-    cost = ruinous = _COST * observation / design.weight
-    if rise > cost and monitor.remaining >= 1:
+    if rise > (ruinous := _COST * observation / design.weight) and monitor.remaining >= 1:
         ruinous += _COST_SHARE * problem.evaluate(problem.start()).mean_loss
     defies_prior = rise > ruinous
-    while rise > min(cost * len(directions), ruinous):
+    while rise > ruinous:
         theta, rise = mode(observation := observation / _WIDENING, monitor)
     held = np.isin(np.arange(step.size), pivots).reshape(step.shape)
     return Separation(theta, solution.objective + rise, null, held, defies_prior)

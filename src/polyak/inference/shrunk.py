@@ -123,11 +123,14 @@ def _between_levels(terms: list[ShrunkTerm], system: WideSystem) -> tuple[np.nda
     return score, between
 
 
-def moved_by_shrinking(terms: list[ShrunkTerm], system: WideSystem, free: np.ndarray, stderr: np.ndarray) -> Moved:
+def moved_by_shrinking(
+    terms: list[ShrunkTerm], system: WideSystem, free: np.ndarray, stderr: np.ndarray, excused: np.ndarray
+) -> Moved:
     """Mark the narrow coefficients that absorbing the levels would move, both beyond chance and far enough to matter.
 
     This is Hausman's test in its score form, which needs no second fit. The score of the absorbed model is the levels'
-    pull, summed with their means of each column. `stderr` are those of the coefficients.
+    pull, summed with their means of each column. `stderr` are those of the coefficients, and `excused` how far
+    absorbing would move each even if the levels were unrelated to it.
     """
     from scipy.special import ndtri
 
@@ -141,7 +144,7 @@ def moved_by_shrinking(terms: list[ShrunkTerm], system: WideSystem, free: np.nda
     share = np.clip(np.vecdot(weighted, response) / variances, 0, 1 - 1e-9)
     chance = np.maximum(share - np.vecdot(weighted @ inverse, weighted) / variances, 1e-300)
     with np.errstate(all="ignore"):
-        moves = np.abs(response @ score) / stderr
+        moves = (np.abs(response @ score) - excused * (1 - share)) / stderr
     matters = moves > np.maximum(_HARMFUL * (1 - share), _SOLVER_ERROR)
     limits = (-ndtri(_FALSE_ALARMS / 2 / tests) * np.sqrt(chance) for tests in (1, max(int(free[1:].sum()), 1)))
     return Moved(*(matters & (moves > limit) for limit in limits))

@@ -36,8 +36,8 @@ _CHEAP_ROUNDS = 3  # of choosing strengths on one Hessian, at most, while they c
 _LARGER_SAMPLE = 2  # than a descent's own, since here the Hessian decides more than the speed
 LEAST_NOISE = 1e-12  # of the first dispersion, for targets that are fitted exactly
 _TAIL_DAMPING = 0.5  # without curvature, a row in a robust loss's tail would pass for infinite evidence
-# With this many parameters for each row, the first priors let the fit pass through them all. The dispersion may then
-# change only by this factor in a round, so that the priors have time to tighten.
+# With this many parameters a row in several terms, the first priors let the fit pass through every row. The
+# dispersion may then change only by this factor in a round, so that the priors have time to tighten.
 _CROWDED, _NOISE_STEP = 0.5, 4.0
 
 
@@ -69,7 +69,8 @@ class _PerformanceIteration(Solver):
         model, point, hessian, first = self.model, self._evaluate(self.start), None, 0.0
         if not np.isfinite(point.value):
             self.problem.design.check_finite()
-        dispersion, is_crowded = 0.0, self.problem.free.sum() > _CROWDED * self.problem.design.size
+        dispersion, has_several = 0.0, len(self.problem.penalty.blocks) > 1
+        is_crowded = has_several and self.problem.free.sum() > _CROWDED * self.problem.design.size
         for _ in range(_MOST_STEPS):
             model.damping = max(model.damping, _TAIL_DAMPING * has_linear_tails(self.problem.loss))
             if hessian is None or not (self.problem.loss.quadratic and model.exact):

@@ -21,6 +21,7 @@ from polyak.api.task import Task, with_penalty
 from polyak.api.wide_error_bars import eliminated_error_bars, level_counts
 from polyak.engine.losses import Logistic
 from polyak.errors import InputError
+from polyak.features.terms import Number
 from polyak.inference.census import level_sums
 from polyak.inference.error_bars import Cause, ErrorBars
 from polyak.inference.estimate import RIDGE_BIAS
@@ -73,6 +74,11 @@ def _check(task: Task) -> None:
             f"the {problem.loss.name} loss cannot absorb effects, as that takes one margin with a curvature in every "
             "row: write C(g) or re(g) in place of | g"
         )
+    absorbed, slopes = {own.start for own in problem.design.wide if own.absorbed}, set[str]()
+    for term in task.dataset.encoding.term_spans():  # numbers come first, and terms are known by their labels
+        slopes |= {term.label} if isinstance(term.terms[0], Number) else set()
+        if term.label in slopes and any(start in term.span for start in absorbed):
+            raise InputError(f"{term.label} is absorbed, which leaves it no slope before the |: remove one")
     if layout.narrow > MATRIX_LIMIT or layout.narrow * layout.levels > TABLE_VALUES:
         raise InputError(
             f"{layout.first:,} columns are too many beside {layout.levels:,} absorbed levels. The limits are "

@@ -17,6 +17,9 @@ from polyak.solvers.monitor import Solution
 from polyak.solvers.wide.system import WideSystem
 
 _LARGE_GROUP = 50  # observations to a level, from which a logistic fit can absorb it
+# Absorbing inflates a logistic fit, and the joint mode deflates it. Together that is so many times its levels over its
+# rows, and shows no relation to the effects. A larger share of a coefficient is too much to pass over all the same.
+_INFLATION, _MOST_EXCUSED = 2.5, 0.15
 
 
 def add_error_bars(model: Fitted, task: Task, system: WideSystem, solution: Solution, identified: Identified) -> None:
@@ -25,7 +28,10 @@ def add_error_bars(model: Fitted, task: Task, system: WideSystem, solution: Solu
     model.set_errors(eliminated_error_bars(task, system, solution, counts, system.free, identified))
     if bars := model.errors:
         terms = ShrunkTerm.all_of(system, solution.theta)
-        moved = moved_by_shrinking(terms, system, system.free, bars.stderr[0, : len(system.free)])
+        inflation = min(_INFLATION * system.layout.levels / task.observations, _MOST_EXCUSED)
+        inflation *= isinstance(model.loss, Logistic)
+        stderr, sizes = bars.stderr[0, : len(system.free)], np.abs(model.theta[0, : len(system.free)])
+        moved = moved_by_shrinking(terms, system, system.free, stderr, inflation * sizes)
         _report_moved(model, bars, task, moved)
 
 

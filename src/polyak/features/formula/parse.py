@@ -142,9 +142,6 @@ def _absorbing(formula: Formula, text: str) -> Formula:
         return variable if is_one else as_category(variable)
 
     terms: list[Cross] = [(AbsorbedGroups(*map(category, cross)),) for cross in behind.terms([])]
-    plain = {cross[0].label for cross in formula.terms([]) if len(cross) == 1 and isinstance(cross[0], Named)}
-    if twice := [cross[0].label for cross in behind.terms([]) if len(cross) == 1 and cross[0].label in plain]:
-        raise InputError(f"{twice[0]} is absorbed, which leaves nothing for it to explain before the |: remove one")
     columns = [own.name for variable in behind.stated if isinstance(own := _as_column(variable) or variable, Named)]
     summed, mentioned = [*formula.summands, ("+", terms)], list(dict.fromkeys(mentioned))
     return replace(formula, summands=summed, mentioned=mentioned, absorbed=columns)
