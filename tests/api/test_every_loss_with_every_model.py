@@ -51,3 +51,28 @@ def test_the_truth_is_found_or_the_model_is_refused(loss, kind):
         return
     errors = polyak.fit(old, **options).predict(new) - truth
     assert np.mean(np.abs(errors)) < 0.25 * np.mean(np.abs(truth - truth.mean()))
+
+
+@pytest.mark.parametrize(
+    ("loss", "formula", "noise"),
+    [
+        ("huber", "y ~ s(x) + re(many)", 1e-3),
+        ("squared", "y ~ x + re(many)", 0),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_target_with_next_to_no_noise_is_fitted_quietly(loss, formula, noise):
+    rng = np.random.default_rng(0)
+    x, many = rng.gamma(2, 10, 2400).round(1), rng.integers(400, size=2400)
+    y = x + (many % 7 + noise * rng.normal(size=2400) if noise else 0)
+    table = pl.DataFrame({"y": y, "x": x, "many": many.astype(str)})
+    model = polyak.fit(table, formula=formula, loss=loss)
+    assert np.std(model.predict(table) - y) < max(noise, 1e-6)
+
+
+def test_curves_that_fit_exactly_converge():
+    rng = np.random.default_rng(0)
+    table = pl.DataFrame(rng.gamma(2, 10, (2000, 6)).round(1)).with_columns(g=rng.choice(list("abcde"), 2000))
+    model = polyak.fit(table.with_columns(y=pl.col("column_0") + pl.col("column_1")), target="y", smooth=True)
+    assert model.converged
+    assert model.passes < 100

@@ -271,7 +271,8 @@ def _dispersion(task: Task, design: Design, kinds: _Kinds, problem: Problem, the
     for is_classical in kinds:
         own = replace(task, options=replace(task.options, inference="classical")) if is_classical else task
         squares, curvatures, count = design.reduce(partial(_slope_sums, scorer_for(own, problem, theta), is_modelled))
-        ratio, count = float(squares / max(curvatures, 1e-300)), float(count) * problem.design.size / design.size
+        ratio = float(squares / curvatures) if curvatures > 0 else 0.0  # rows in a robust loss's tails tell nothing
+        count = float(count) * problem.design.size / design.size
         estimates.append(ratio if is_modelled else ratio * (count / max(count - df, 1)) ** min(1 + curves / count, 2))
     return max(estimates)
 

@@ -9,6 +9,7 @@ from polyak.solvers.descent import Descent
 from polyak.solvers.metric import Metric
 
 _NUDGE = 1e-10  # the share by which a nudge raises the objective: far above rounding, and yet a straight line
+_LEAST_VALUE = 1e-100  # since an exact fit's objective may round to zero or below
 _MOST_STEPS = 200
 
 
@@ -32,7 +33,7 @@ def respond(
     """
 
     def curved(direction: np.ndarray, energy: float) -> np.ndarray:
-        length = np.sqrt(_NUDGE * point.value / energy)
+        length = np.sqrt(_NUDGE * max(point.value, _LEAST_VALUE) / energy)
         return (problem.evaluate(point.theta + length * direction).gradient - point.gradient) / length
 
     answer, direction, energy = start, np.zeros(force.shape), np.inf
