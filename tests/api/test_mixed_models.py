@@ -153,6 +153,19 @@ def test_schools_are_tested_against_their_classes(schools, inference):
     assert 0.0007 < model.shrinkage["re(school)"]["p"] < 0.006
 
 
+@pytest.mark.parametrize("spread", [0, 1])  # of the schools' effects
+@pytest.mark.parametrize("inference", ["classical", "robust"])
+def test_classes_are_compared_within_their_schools(spread, inference):
+    rng, group = np.random.default_rng(0), np.arange(400) // 10
+    effects = rng.normal(0, 0.5, (20, 2))
+    effects += spread * rng.normal(size=(20, 1)) - effects.mean(axis=1, keepdims=True)
+    y = effects[..., None] + rng.normal(size=(20, 2, 10))
+    ratio = 10 * y.mean(axis=2).var(axis=1, ddof=1).mean() / y.var(axis=2, ddof=1).mean()
+    table = pl.DataFrame({"school": group // 2, "group": group, "y": y.ravel()})
+    p = polyak.fit(table, formula="y ~ re(school) + re(group)", inference=inference).shrinkage["re(group)"]["p"]
+    assert np.log(p) == pytest.approx(stats.f.logsf(ratio, 20, 360), rel=0.05 if inference == "classical" else 0.3)
+
+
 def test_schools_of_unequal_size_do_not_take_their_classes_differences_for_their_own():
     rng, found = np.random.default_rng(0), []
     for _ in range(20):

@@ -1,6 +1,5 @@
 """From sums over the rows to error bars, leaving out every interval that would not hold. All routes end here."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,7 +7,7 @@ import numpy as np
 from polyak.inference.bread import Bread, square_root
 from polyak.inference.error_bars import LEAST_DF, NORMAL_DF, Cause, ErrorBars, Identified
 from polyak.inference.leverage import LOWEST_FLOOR, Leverage, Meat, floor_heights
-from polyak.inference.priors import Neighbour, between_levels, doubts, p_value, prior_sums
+from polyak.inference.priors import Neighbour, between_levels, doubts, p_value, prior_sums, unshrinking
 from polyak.inference.sums import TINY, Scorer, Sums, estimated
 from polyak.io.block import Block
 from polyak.io.source import add_up
@@ -178,22 +177,46 @@ class Estimate:
         """Return a term's p-value, and the columns that the choice of its strength adds to the covariance's root."""
         if not isinstance(meat.matrix, np.ndarray):  # a classical covariance scales the prior by its own dispersion
             block = replace(block, noise=(meat.matrix + self.rounding) / sums.weight)
-        own = block.positions(self.free)
-        inverse, root = (matrix[own - (self.free.size - len(root))] for matrix in (bread.root, root))
-        neighbours = [other.through(inverse) for other in self._neighbours(block, bread, sums.weight)]
+        inverse, theta = self._part(bread.root, block), self.scorer.theta.ravel()[block.positions(self.free)]
         if not inverse.any(axis=1).all():  # the prior is too faint to tell this term from the others
             return np.nan, bread.reported_root[:, :0]
-        evidence = Evidence.of(block, sums.weight * inverse @ inverse.T, self.scorer.theta.ravel()[own])
-        p = p_value(block, evidence, root @ root.T, min(meat.most_df, NORMAL_DF), neighbours)
+        evidence = Evidence.of(block, sums.weight * inverse @ inverse.T, theta)
+        p = self._test(block, evidence, root, bread, sums.weight, min(meat.most_df, NORMAL_DF))
         return p, bread.reported_root @ (sums.weight * inverse.T @ doubts(block, evidence))
 
-    def _neighbours(self, block: QuadraticBlock, bread: Bread, weight: float) -> Iterator[Neighbour]:
-        for other in self.blocks:
-            if other.is_independent and other.parameters != block.parameters:
-                levels = bread.root[other.positions(self.free) - (self.free.size - len(bread.root))]
-                yield Neighbour.of(levels, weight * other.strength, weight * block.noise)
+    def _test(
+        self, block: QuadraticBlock, evidence: Evidence, root: np.ndarray, bread: Bread, weight: float, df: float
+    ) -> float:
+        """A category is tested with those of fewer levels unshrunk, as an ANOVA compares classes within their schools.
+
+        Their deviations then drop out. Strong classes leave that of the schools in doubt, which would hide the classes.
+        """
+        inverse, own_root = self._part(bread.root, block), self._part(root, block)
+        response, covariance = inverse, own_root @ own_root.T
+        others = [other for other in self.blocks if other.is_independent and other.parameters != block.parameters]
+        coarser = [other for other in others if block.is_independent and len(other.shape) < len(block.shape)]
+        if coarser:
+            theta = estimated(self.scorer.theta)
+            levels, noises, effects = (
+                np.concatenate([np.sqrt(weight * other.strength) * self._part(whole, other) for other in coarser])
+                for whole in (bread.root, root, theta)
+            )
+            gain = unshrinking(inverse, levels)
+            response, own_root = inverse + gain @ levels, own_root + gain @ noises
+            covariance = own_root @ own_root.T - weight * block.noise * gain @ gain.T  # less their priors' spread
+            evidence = Evidence.of(block, weight * response @ inverse.T, self._part(theta, block) + gain @ effects)
+        neighbours = [
+            Neighbour.of(self._part(bread.root, other), weight * other.strength, weight * block.noise)
+            for other in others
+            if not any(other is own for own in coarser)
+        ]
         if self.eliminated:
-            yield self.eliminated.through(bread.root.T)
+            neighbours.append(self.eliminated.through(bread.root.T))
+        return p_value(block, evidence, covariance, df, [other.through(response) for other in neighbours])
+
+    def _part(self, values: np.ndarray, block: QuadraticBlock) -> np.ndarray:
+        """A block's rows of an array that has none for softmax's first class."""
+        return values[block.positions(self.free) - (self.free.size - len(values))]
 
     def _ridge(self, sums: Sums) -> np.ndarray:
         return estimated(self.l2 * sums.weight * self.free)

@@ -78,6 +78,17 @@ class Neighbour(NamedTuple):
         return self._replace(root=matrix @ self.root)
 
 
+def unshrinking(own: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return how a term's estimates respond to other terms' levels, in prior deviations, when those lose their prior.
+
+    The arguments are their rows of the bread's root, with the others' scaled by the root of their precision. This is
+    Woodbury's identity, without the directions that plain columns mimic, which move no shrunk term.
+    """
+    trusts, axes = np.linalg.eigh(np.eye(len(others)) - others @ others.T)
+    trusts, axes = trusts[trusts > _UNINFORMED], axes[:, trusts > _UNINFORMED]
+    return (own @ others.T @ axes / trusts) @ axes.T
+
+
 def p_value(
     block: QuadraticBlock, evidence: Evidence, covariance: np.ndarray, df: float, neighbours: Sequence[Neighbour]
 ) -> float:
@@ -86,9 +97,10 @@ def p_value(
     A test against a smooth alternative is blind to a curve that turns many times, however plain. So a rough one is
     tried too, and the two share the false alarms by Bonferroni's rule. `df` is that of the covariance.
     """
-    against = partial(_p_against, block, evidence, covariance, df, neighbours)
     if block.is_independent:
-        return against(_TESTED_DF)
+        evidence = Evidence(*(own[..., evidence.information > _CLEAR] for own in evidence))
+        return _p_against(block, evidence, covariance, df, neighbours, _TESTED_DF)
+    against = partial(_p_against, block, evidence, covariance, df, neighbours)
     p, rough = against(_TESTED_DF) / (1 - _ROUGH_ALARMS), _ROUGH_AXES * np.count_nonzero(evidence.information > _CLEAR)
     return float(np.min([p, against(rough) / _ROUGH_ALARMS if rough > _TESTED_DF else 1, 1]))
 
