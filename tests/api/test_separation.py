@@ -171,3 +171,12 @@ def test_an_empty_cell_of_a_saturated_table_is_separated():
     model = polyak.fit(cells, formula="n ~ a * b", loss="poisson", inference="classical")
     assert len(model.separated) == 1 and -5 < model.coef[-1] < 0
     np.testing.assert_allclose(model.stderr[:2], np.sqrt([1 / 10 + 1 / 7, 1 / 10 + 1 / 5]), rtol=1e-4)
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+def test_the_prior_holds_every_class_when_a_column_beside_a_curve_separates_them_all(seed):
+    x, z = np.random.default_rng(seed).normal(size=(2, 400))
+    table = pd.DataFrame({"x": x, "z": z, "y": np.array(list("uvwx"))[np.digitize(x, [-0.7, 0, 0.7])]})
+    model = polyak.fit(table, formula="y ~ x + s(z)")
+    assert model.converged and list(model.separated) == [0] and np.abs(model.theta).max() < 100
+    assert np.mean(model.classify(table) == table.y) > 0.97

@@ -50,8 +50,13 @@ class Separation:
 
 def separable_below(problem: Problem) -> float:
     """An objective under which every row is on the right side of an unpenalised classifier, so that none is best."""
+    return _flawless_below(problem) if problem.penalty.is_none else -np.inf
+
+
+def _flawless_below(problem: Problem) -> float:
+    """The least that one row on the wrong side of a classifier adds to the objective."""
     loss, design = problem.loss, problem.design
-    if isinstance(loss, RidgedLogistic) or not (problem.penalty.is_none and loss.classifies):
+    if isinstance(loss, RidgedLogistic) or not loss.classifies:
         return -np.inf
     return float(np.log(2) * design.targets.lightest / design.weight)
 
@@ -62,7 +67,9 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task
     if not monitor.unlimited and is_kept(problem):  # so few rows are held in memory, where they cost no pass
         problem, monitor = problem.on(problem.design.sample(problem.design.size).block), Monitor(monitor.goal)
     design, loss = problem.design, problem.loss
-    candidates, dispersion = problem.free & unrestrained(problem), loss.dispersion(solution.objective)
+    # With no row wrong, the objective is that of the least certain rows, so beside it they would never seem certain.
+    dispersion = 1.0 if solution.objective < _flawless_below(problem) else loss.dispersion(solution.objective)
+    candidates = problem.free & unrestrained(problem)
     candidates[0] &= problem.outputs == 1  # only the differences from the first class matter
     if step is None or not (loss.can_separate and candidates[:, 1:].any()):
         return None
@@ -156,6 +163,10 @@ def _posterior_mode(
     move, length, found = np.zeros(len(flat)), 1.0, theta
     value, gradient, least_loss = posterior(move)
     mean_loss = least_loss
+    # Far out, the loss is all corners and Newton's steps crawl. So they start at the prior's mode if that is better.
+    home = np.linalg.solve(curvature, -pull - _DAMPING * drifts @ (theta @ prior.means))
+    if monitor.remaining > _PASSES and (trial := posterior(home))[0] < value:
+        move, (value, gradient, mean_loss), found = home, trial, theta + np.tensordot(home, directions, 1)
     for _ in range(_NEWTON_STEPS):
         if length == 1:
             hessian = flat @ moved.design.reduce(Hessian(problem.loss, found, observation).whole) @ flat.T

@@ -13,6 +13,7 @@ _ROUNDING = 1e-5  # the share of the floor by which a small loss may be off, bei
 _FINEST = 1e-7  # the share of the tolerance below which the standard errors may not push it
 # The shares of the targets' size at which the objective is known to under six digits: under a log link, and if squared.
 _LOG_LINK_ROUNDING, _SQUARED_ROUNDING = 1e-7, 1e-22
+_SOFTMAX_ROUNDING = 1e-8  # the same for softmax, whose slopes are differences from a probability near 1
 
 
 @dataclass
@@ -55,6 +56,8 @@ class Goal:
 def _rounding_floor(problem: Problem) -> float:
     """An objective too small to be known to six digits, as it is a difference of terms the size of the targets."""
     loss, targets = problem.loss, problem.design.targets
+    if problem.outputs > 1:
+        return _SOFTMAX_ROUNDING
     if loss.log_link:
         power = getattr(loss, "power", 2 - loss.unit_dispersion)  # of the mean in the variance
         return _LOG_LINK_ROUNDING * float(targets.totals[0] / targets.weight) ** (2 - power)
