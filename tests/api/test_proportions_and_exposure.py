@@ -38,7 +38,12 @@ def test_proportions_agree_with_a_binomial_glm(trials, tmp_path, inference, cova
     model = polyak.load(tmp_path / "model")
     assert model.predict(path) == pytest.approx(exact.fittedvalues, rel=1e-5)
     assert model.stderr[0] == pytest.approx(exact.bse["x"], rel=1e-4)
-    assert model.score(path, weights="count")["deviance"] == pytest.approx(exact.deviance)
+    trials.to_parquet(tmp_path / "trials.parquet")
+    for rows in (trials, path, tmp_path / "trials.parquet"):
+        assert model.score(rows)["deviance"] == pytest.approx(exact.deviance)
+    unweighted = model.score(trials, weights=np.ones(len(trials)))
+    assert model.score(trials.drop(columns="count")) == pytest.approx(unweighted)
+    assert unweighted["deviance"] < exact.deviance / 2
     assert f"{exact.deviance:.6g}" in str(model.summary())
 
 

@@ -20,6 +20,7 @@ def assemble(
         theta = theta.copy()
         theta[:, 0] -= theta[:, 0].mean()
     roles = {name: getattr(options, name) for name in ("target", "offset", "exposure")}
+    roles["weights"] = options.weights if isinstance(options.weights, str) else None
     total = {"total_weight": problem.design.weight} if problem.design.weight != problem.design.size else {}
     return Model(
         loss=problem.loss,

@@ -38,6 +38,7 @@ class Roles:
     decimal: Literal[".", ","] | None = None
     na_values: Sequence[str] | None = None
     date_format: str | None = None
+    fitted_weights: str | None = None  # the column that weighs new rows if they have it and `weights` is None
     hindsight: Mapping[str, Any] | None = None  # what an earlier reading of the same table showed of each column
 
     @property

@@ -178,12 +178,15 @@ def _encode_for_table(encoding: Any, data: Any, roles: Roles, kept: Kept) -> Enc
     levels = {part.columns[0]: part.levels for term in encoding.factors for part in term.parts if not part.columns[1:]}
     if (response := encoding.derived_target) and isinstance(roles.target, str) and response.columns == (roles.target,):
         roles = replace(roles, target=response.name)  # a model of log(y) is never scored against y itself
-    only = [*encoding.schema, *_named(roles, response)]
+    weights = roles.fitted_weights if roles.weights is None else None
+    only = [*encoding.schema, *_named(roles, response), *filter(None, [weights])]
     reading = Reading(_layout(roles), text, only=only, fitted=encoding.layout, levels=levels, prompt=True)
     with closing(read_batches(data, kept.reading(reading))) as stream:
         first, batches = peek(kept.set_aside(stream))
         if isinstance(first, MatrixBatch):
             raise InputError("the model was fitted on a table, so files and batches must have named columns")
+        if weights is not None and first is not None and weights in first.frame:
+            roles = replace(roles, weights=weights)
         yield from encode_by_name(encoding, batches, roles)
 
 

@@ -47,7 +47,7 @@ class Fitted:
     references: np.ndarray  # encoded columns that are reference levels, and so not listed in `names` or `coef`
     aliased: np.ndarray  # encoded columns held at zero because others determine them
     separated: np.ndarray  # encoded columns whose optimum is infinite, and which a weak prior keeps finite
-    roles: dict[str, str | None]  # target, offset and exposure, if used: the column's name, or None for an array
+    roles: dict[str, str | None]  # target, offset, exposure and named weights: the column, or None for an array
     weighting: str = ""  # the kinds of weights that the rows had, in words
     # If theta is that of the complete rows: the columns that only other rows had, and what predicts a row with one.
     gap_columns: np.ndarray = field(default_factory=lambda: np.zeros(0, np.intp))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -61,7 +62,7 @@ def labelled_batches(
     model: Fitted, data: Any, roles: Roles, with_rows: bool = False
 ) -> Iterator[tuple[Block, np.ndarray, np.ndarray]]:
     """Stream the rows that have a target and a weight, as (block, target as the loss takes it, margins)."""
-    is_empty = True
+    is_empty, roles = True, replace(roles, fitted_weights=model.roles.get("weights"))
     for block, target, z in batches(model, data, roles, with_rows):
         if target is None:
             raise InputError("there is no target to score against: pass y, or name its column")

@@ -68,7 +68,7 @@ class Model(Fitted):
     def score(
         self, data: Any, y: Any = None, *, weights: Any = None, offset: Any = None, exposure: Any = None, **layout: Any
     ) -> dict[str, float]:
-        """Return named metrics on new data. A table's target column is found by the name it had in the fit."""
+        """Return named metrics on new data. A table's target and weights are found by their names in the fit."""
         target = self.roles.get("target") if y is None else y
         return score(self, data, _roles(layout, target=target, weights=weights, offset=offset, exposure=exposure))
 
