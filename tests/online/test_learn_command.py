@@ -190,6 +190,21 @@ def test_a_log_is_known_after_another_has_taken_its_name():
     assert run([*LEARN, "log.1.csv", "log.csv"]) == 0 and polyak.load("model").rows == 300
 
 
+@pytest.mark.parametrize("copy", ["log.csv", "log.csv.gz"])
+def test_a_log_and_its_copy_in_one_command_are_learnt_once(copy, capfd):
+    Path("log.csv.gz").write_bytes(gzip.compress(Path("log.csv").read_bytes()))
+    for _ in range(2):
+        assert run([*LEARN, "log.csv", copy]) == 0
+        assert polyak.load("model").rows == 300
+        assert f"Passing over the 300 rows already learnt of {Path(copy).resolve()}." in capfd.readouterr().err
+
+
+def test_a_flag_of_one_value_cannot_be_given_two(capfd):
+    assert run([*LEARN, "log.csv", "--formula", "y ~ x"]) == 2
+    assert "--formula takes one value, but was given y ~ x + shop and y ~ x" in capfd.readouterr().err
+    assert run([*LEARN, "log.csv", "--loss", "logistic"]) == 0
+
+
 def test_a_log_that_is_rotated_and_then_compressed_is_learnt_once():
     TABLE[:100].write_ndjson("log")
     assert run([*LEARN, "log"]) == 0

@@ -83,4 +83,11 @@ def _parameter(name: str, flag: Flag, positional: bool, required: bool) -> click
     spellings = flag.spellings or (f"{spelt(name)}/{spelt(f'no_{name}')}" if kind is bool else spelt(name),)
     if kind is bool:
         return click.Option([*spellings, name], is_flag=True)
-    return click.Option([*spellings, name], multiple=many, **settings)
+    return click.Option([*spellings, name], multiple=True, callback=None if many else _only_value, **settings)
+
+
+def _only_value(ctx: click.Context, parameter: click.Parameter, values: tuple[Any, ...]) -> Any:
+    """Click would keep the last, though flags such as --drop add up and one that is repeated may be meant to."""
+    if len(distinct := list(dict.fromkeys(values))) > 1:
+        ctx.fail(f"{parameter.opts[0]} takes one value, but was given {' and '.join(map(str, distinct))}")
+    return distinct[0] if distinct else None

@@ -71,9 +71,6 @@ class LearningRun:
         for path, (name, mark) in zip(paths, places, strict=True):
             if name in self._ledger and mark.rows < self._ledger[name].rows:
                 refuse_rewritten(path, reading, self._ledger[name])
-        notes += [
-            f"Passing over the {mark.rows:,} rows already learnt of {name}." for name, mark in places if mark.rows
-        ]
         replaced = [old for name, mark in places if (old := self._ledger.get(name, mark)).opening != mark.opening]
         self._ledger |= {old.digest: old for old in replaced}  # they may yet come back under other names
         self._ledger |= {name: mark for name, mark in places if mark.rows}  # before another file takes an old name
@@ -83,7 +80,7 @@ class LearningRun:
             signals = stack.enter_context(_noted_signals())
             if self.answers:
                 self._writer = self._open_answers(self.answers, all(name for name, _ in places), stack)
-            unread = unread_rows(paths, reading, dict(self._ledger), self._targets)
+            unread = unread_rows(paths, reading, dict(self._ledger), self._targets, tell)
             parts = stack.enter_context(closing(read_in_thread(unread)))
             rest = None
             try:

@@ -2,7 +2,7 @@
 
 import hashlib
 import zlib
-from collections.abc import Collection, Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -92,11 +92,16 @@ def cut_back(part: Unread) -> Mark:
 
 
 def unread_rows(
-    paths: list[str], reading: Reading, ledger: dict[str, Mark], targets: Collection[str]
+    paths: list[str], reading: Reading, ledger: dict[str, Mark], targets: Collection[str], tell: Callable[[str], None]
 ) -> Iterator[Unread]:
-    """Yield a part for each batch, which is empty if all its rows have been read. The target is made of `targets`."""
+    """Yield a part for each batch, which is empty if all its rows have been read. The target is made of `targets`.
+
+    Each file is entered in the `ledger` as it ends, since a later one may be its copy.
+    """
     for path in paths:
         (name, mark), rows = place_in(path, ledger), 0
+        if mark.rows:
+            tell(f"Passing over the {mark.rows:,} rows already learnt of {name}.")
         mark = structs.replace(mark, witnesses=())
         for batch in _tables(path, reading):
             if name and len(mark.witnesses) < _TELLING_ROWS:
@@ -107,6 +112,8 @@ def unread_rows(
             unread = batch.between(known, batch.frame.height) if known else batch
             yield Unread(unread, name, structs.replace(mark, rows=max(rows, mark.rows)))
             rows += batch.frame.height
+        if name:
+            ledger[name] = structs.replace(mark, rows=max(rows, mark.rows))
 
 
 def _tables(path: str, reading: Reading) -> Generator[Batch, None, None]:
