@@ -115,3 +115,18 @@ def test_one_row_with_a_code_for_a_number_does_not_drag_a_classifier():
     before = learner.model.score(X[1200:], y[1200:])["loss"]
     learner.update(X[1100:1200], y[1100:1200])
     assert learner.model.score(X[1200:], y[1200:])["loss"] < 1.02 * before
+
+
+@pytest.mark.parametrize(("rows", "columns", "seed"), [(1000, 5, 0), (200, 50, 0), (200, 50, 1)])
+def test_outliers_under_a_log_link_leave_the_rows_learnt_with_sane_predictions(rows, columns, seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    logs = rng.normal(size=(rows, columns))
+    X, y = np.exp(2 * logs), rng.poisson(np.exp(1 + logs @ rng.normal(size=columns) / columns**0.5))
+    learner = polyak.Online("poisson")
+    for stop in range(10, rows + 1, 10):
+        learner.update(X[stop - 10 : stop], y[stop - 10 : stop])
+        assert learner.margins(X[:stop]).max() < np.log(y.max()) + 8
+        if stop == rows - 30:
+            learner.save(tmp_path / "model")
+            learner = polyak.Online.load(tmp_path / "model")
+    assert learner.model.theta == pytest.approx(polyak.Online("poisson").update(X, y).model.theta)

@@ -21,8 +21,9 @@ def test_tile_steps(rate, reach):
     arguments = vectors, coupling.reshape(1, size, 1, size).copy(), np.ones((length, size)), np.empty((6, 1, length))
     places = 0, rows, length, 2
     partial = tiles.step_tiles(
-        Squared().part, held, written, centre, places, rate, reach, prior, *arguments, totals, forecasts
-    )
+        Squared().part, held, written, centre, places, rate, reach, prior, *arguments, totals, forecasts,
+        np.empty(0, np.intp),
+    )  # fmt: skip
 
     (y, weights, offsets), centred = notes, np.column_stack([np.ones(rows), X - centre])
     theta, diagonal, loss, margins = np.zeros(size), np.ones(size), 0.0, []

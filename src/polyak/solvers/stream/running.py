@@ -62,6 +62,7 @@ class RunningFullCurvature(FullCurvature):
     def __post_init__(self) -> None:
         self._rows = np.ones((tiles.LONGEST_TILE, self.width + 1))
         self._tile = np.empty((tiles.CHANGE + 1, len(self.free), tiles.LONGEST_TILE))
+        self._farthest: np.ndarray | None = None  # see `tiles`; it is found again from the rows held
 
     @property
     def theta(self) -> np.ndarray:
@@ -194,13 +195,16 @@ class RunningFullCurvature(FullCurvature):
 
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         start, part = self.rows - self.folded, self.loss.part
+        if self._farthest is None:
+            columns = self.width * self.loss.log_link
+            self._farthest = np.abs(self.buffer[: start or 1, :columns] - self.centre[:columns]).argmax(axis=0)
         run(None, tiles.hold_rows, *block[:4], start, self.buffer, self.notes)
         length = min(1 + int(min(self.solved, self.half_life) // _ROWS_A_TILE_ROW), tiles.LONGEST_TILE)
         places = start - (self.rows - self.solved) % length, start + len(block.y), length, start
         reach = _REACH if self.loss.classifies else np.inf
         self.partial[0], self.partial[1] = run(
             type(part), tiles.step_tiles, part, self.buffer, self.notes, self.centre, places, self.rate, reach,
-            self.floor, self.vectors, self.coupling, self._rows, self._tile, self.totals, forecasts,
+            self.floor, self.vectors, self.coupling, self._rows, self._tile, self.totals, forecasts, self._farthest,
         )  # fmt: skip
 
     def _make_room(self, kept: Block, length: int) -> None:
@@ -208,7 +212,7 @@ class RunningFullCurvature(FullCurvature):
         self.buffer, self.notes = np.zeros((kept.size + length, self.width)), np.zeros((3, kept.size + length))
         if kept.size:
             tiles.hold_rows(*kept[:4], 0, self.buffer, self.notes)
-        self.stage_end = self.rows + length
+        self.stage_end, self._farthest = self.rows + length, None
 
     def _count_loss(self, stage: StageProblem, point: Point) -> None:
         """The tiles have counted it."""

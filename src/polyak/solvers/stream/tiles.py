@@ -6,13 +6,14 @@ import numpy as np
 
 from polyak.engine.jit import inline, kernel
 from polyak.engine.lanes import LANES, load, spread, store
-from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, outputs, tile_terms
+from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, outputs, terms, tile_terms
 from polyak.engine.machine import exp
 from polyak.engine.rows import Dense, Rows, add, dot, products, write_centred
 from polyak.engine.sweep import damped_curvature
 
 LONGEST_TILE = 64  # rows, which share the cost of one product with the preconditioner
 _HALVINGS = 40  # of a step, before a tile is left to the end of its stage
+_WILD = 7.0  # a log link's margin is wild if it is this far past both its target and the usual margin
 
 # Layers of vectors[layer, output, parameter]. A tile that is not yet full moves THETA but not SETTLED, and is stepped
 # through again when more rows come. That is why the size of a chunk never matters.
@@ -49,6 +50,7 @@ def step_tiles(
     tile: np.ndarray,
     totals: np.ndarray,
     forecasts: np.ndarray,
+    farthest: np.ndarray,
 ) -> tuple[float, float]:
     """Step through the tiles of held rows that start at range(*places[:3]). `rows` and `tile` are scratch space.
 
@@ -57,6 +59,8 @@ def step_tiles(
     a last, partial tile are returned. Each row fades D towards the `prior` by e^−rate. Unless it is empty, `forecasts`
     gets the margins of the rows from places[3] on, as they were at the start of their tiles. No step moves a margin of
     its tile by more than `reach`.
+
+    Under a log link, `farthest` is kept as the held row that is farthest out in each column. Otherwise it is empty.
     """
     first, stop, length, fresh = places
     for start in range(first, stop, length):
@@ -65,6 +69,9 @@ def step_tiles(
         for t in range(count):
             write_centred(Dense(held), start + t, 1.0, centre, rows[t, 1:])
             weight += weights[t]
+            for j in range(len(farthest)):
+                if abs(held[start + t, j] - centre[j]) > abs(held[farthest[j], j] - centre[j]):
+                    farthest[j] = start + t
         for k in range(outputs(loss)):
             products(Dense(rows), 0, count, vectors[SETTLED, k], tile[BEFORE, k])
             for t in range(count):
@@ -74,6 +81,13 @@ def step_tiles(
                 forecasts[start + t - fresh, k] = tile[BEFORE, k, t]
         tile_terms(loss, y, count, tile)
         before = _dot(weights, tile[VALUE, 0])
+        is_wild = False
+        for t in range(count if len(farthest) else 0):
+            tile[MARGIN, 0, t] = _tamed(loss, notes, start + t, tile[BEFORE, 0, t], vectors)
+            is_wild |= tile[MARGIN, 0, t] != tile[BEFORE, 0, t]
+        if is_wild:  # or one row's curvature would swamp the preconditioner for the rest of the stage
+            tile_terms(loss, y, count, tile)
+        bar = _dot(weights, tile[VALUE, 0]) if is_wild else before
         inertia, drag = _find_step(rows, weights, weight, 1 - exp(-rate * count), prior, vectors, coupling, tile)
         bend = longest = 0.0
         for k in range(outputs(loss)):
@@ -86,15 +100,24 @@ def step_tiles(
         share, falls = inertia / (inertia + bend) if inertia > 0 else 0.0, False
         if share * longest > reach:
             share = reach / longest
+        if is_wild:
+            share = max(share, _taming_share(loss, notes, start, count, vectors, tile))
         for _ in range(_HALVINGS if share > 0 else 0):
             for k in range(outputs(loss)):
                 for t in range(count):
                     tile[MARGIN, k, t] = tile[BEFORE, k, t] + share * tile[CHANGE, k, t]
             tile_terms(loss, y, count, tile)
-            falls = _dot(weights, tile[VALUE, 0]) + share * (drag + share * inertia / 2) <= before
-            if falls:
+            after = _dot(weights, tile[VALUE, 0]) + _harm(loss, held, notes, centre, farthest, start, vectors, share)
+            cost = share * (drag + share * inertia / 2)
+            falls = after <= 2 * bar + cost if is_wild else after + cost <= bar
+            if falls or is_wild:
                 break
             share /= 2
+        if is_wild and not falls:  # drawing all margins towards the usual one can make none of them wild
+            for j in range(vectors.shape[2]):
+                vectors[STEP, 0, j] = -vectors[SETTLED, 0, j] if j else 0.0
+            products(Dense(rows), 0, count, vectors[STEP, 0], tile[CHANGE, 0])
+            share, falls = min(_taming_share(loss, notes, start, count, vectors, tile), 1.0), np.isfinite(bar)
 
         for k in range(outputs(loss)):
             for j in range(vectors.shape[2]):
@@ -113,6 +136,56 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
     total = 0.0
     for j in range(len(a)):
         total += a[j] * b[j]
+    return total
+
+
+@inline
+def _tamed(loss: Any, notes: np.ndarray, i: int, z: float, vectors: np.ndarray) -> float:
+    """Return a row's margin, or if that is wild and on a steep side, the nearer of its target and the usual one."""
+    y, usual = notes[TARGET, i], vectors[SETTLED, 0, 0] + notes[OFFSET, i]
+    aim = np.log(y) if y > 0 else max(usual, 0.0)
+    near = max(min(z, max(aim, usual)), min(aim, usual))
+    return near if abs(z - near) > _WILD and terms(loss, y, z)[2] > terms(loss, y, near)[2] else z
+
+
+@inline
+def _taming_share(loss: Any, notes: np.ndarray, start: int, count: int, vectors: np.ndarray, tile: np.ndarray) -> float:
+    """Return the share of a step that tames a tile's margins. Newton's own comes down an exponential by only 1."""
+    share = 0.0
+    for t in range(count):
+        z, change = tile[BEFORE, 0, t], tile[CHANGE, 0, t]
+        needed = _tamed(loss, notes, start + t, z, vectors) - z
+        if needed * change > 0:
+            share = max(share, needed / change)
+    return share
+
+
+@inline
+def _harm(
+    loss: Any,
+    held: np.ndarray,
+    notes: np.ndarray,
+    centre: np.ndarray,
+    farthest: np.ndarray,
+    before: int,
+    vectors: np.ndarray,
+    share: float,
+) -> float:
+    """Return what a step adds to the loss of the farthest rows of earlier tiles, beyond their quadratics.
+
+    A row that is far out on the flat side of an exponential has no curvature to keep a step from the steep side.
+    """
+    total = 0.0
+    for i in farthest:
+        if i < before:
+            z, change = vectors[SETTLED, 0, 0] + notes[OFFSET, i], vectors[STEP, 0, 0]
+            for j in range(len(centre)):
+                z += (held[i, j] - centre[j]) * vectors[SETTLED, 0, j + 1]
+                change += (held[i, j] - centre[j]) * vectors[STEP, 0, j + 1]
+            change *= share
+            height, slope, curvature = terms(loss, notes[TARGET, i], z)
+            rise = terms(loss, notes[TARGET, i], z + change)[0] - height
+            total += notes[ROW_WEIGHT, i] * max(rise - max(change * (slope + change * curvature / 2), 0.0), 0.0)
     return total
 
 
