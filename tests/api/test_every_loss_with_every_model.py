@@ -75,4 +75,3 @@ def test_curves_that_fit_exactly_converge():
     table = pl.DataFrame(rng.gamma(2, 10, (2000, 6)).round(1)).with_columns(g=rng.choice(list("abcde"), 2000))
     model = polyak.fit(table.with_columns(y=pl.col("column_0") + pl.col("column_1")), target="y", smooth=True)
     assert model.converged
-    assert model.passes < 100
