@@ -101,7 +101,8 @@ class _Turns:
         keys = np.abs(self.descent.point.gradient).sum(axis=0).astype(np.float32)
         orders, rng = [keys[span].argsort(kind="stable") for span in self.spans], np.random.default_rng(problem.seed)
         count = np.clip(_SIGNS_VALUES // problem.design.stored, 1, _MOST_PROBES)
-        count = max(count, min((_ENOUGH_LEVELS // min(map(len, orders))) ** 2, _MOST_FOR_FEW))
+        for_few = min((_ENOUGH_LEVELS // min(map(len, orders))) ** 2, _MOST_FOR_FEW)
+        count = max(count, for_few // problem.outputs)  # each class has signs of its own
         self.probes = [_Probe(problem, orders, rng) for _ in range(count)]
         self.reaches, self.moves = np.full(len(self.spans), _FIRST_REACH), np.zeros(len(self.spans))
         self.noise = self._measured_noise() or 1.0
