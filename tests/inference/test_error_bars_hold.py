@@ -110,6 +110,38 @@ def test_frequencies_are_copies_but_class_weights_are_not():
     np.testing.assert_allclose(counted.intervals(), polyak.fit(X[repeated], z[repeated] > 1, **options).intervals())
 
 
+@pytest.fixture(scope="module")
+def cells():
+    rng, n = np.random.default_rng(0), 60
+    frame = pd.DataFrame({"x": rng.normal(size=n), "g": np.arange(n) % 4, "years": rng.lognormal(2, 1.3, n)})
+    claims = rng.poisson(frame.years * np.exp(frame.x / 3 - 2 * (frame.g == 3)))
+    return frame.assign(claims=claims, rate=claims / frame.years, root=frame.years**0.5)
+
+
+@pytest.mark.parametrize("terms", ["x + C(g)", "x | g"])
+@pytest.mark.parametrize(("loss", "weights"), [("poisson", "years"), ("tweedie", "root")])
+def test_rates_with_weights_are_counts_with_an_exposure(cells, terms, loss, weights):
+    rates = polyak.fit(cells, formula=f"rate ~ {terms}", loss=loss, weights=weights)
+    counts = polyak.fit(cells, formula=f"claims ~ {terms}", loss=loss, exposure="years")
+    np.testing.assert_allclose(rates.intervals(), counts.intervals(), atol=1e-4)
+    np.testing.assert_allclose(rates.terms()["p"], counts.terms()["p"], rtol=1e-2)
+
+
+def test_inverse_variances_give_the_intervals_of_scaled_rows():
+    X, y, rng = rows(40)
+    roots = rng.lognormal(0, 0.8, (40, 1))
+    weighted = polyak.fit(X / roots, y / roots[:, 0], weights=roots[:, 0] ** 2, intercept=False)
+    np.testing.assert_allclose(weighted.intervals(), polyak.fit(X, y, intercept=False).intervals())
+
+
+def test_sampling_weights_cost_degrees_of_freedom_at_any_scale():
+    X, y, rng = rows(200)
+    weights = rng.lognormal(0, 1.5, 200)
+    small, large = (polyak.fit(X, y, weights=scale * weights).errors.df for scale in (1e-3, 1e3))
+    np.testing.assert_allclose(small, large)
+    assert small.mean() < polyak.fit(X, y / weights**0.5, weights=weights).errors.df.mean() / 2
+
+
 def test_clusters_may_take_turns(monkeypatch):
     X, y, rng = rows()
     groups = rng.integers(50, size=len(y))

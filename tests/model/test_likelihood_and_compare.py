@@ -149,3 +149,38 @@ def test_overdispersed_counts_are_not_compared_by_their_likelihood_unless_it_is_
         *(polyak.fit(table, formula=f, loss="poisson", inference=inference) for f in ("y~x", "y~x+g"))
     )
     assert found.test == test and (found.p > 0.05) == (test == "Wald")
+
+
+def test_rates_of_whole_counts_have_the_likelihood_of_those_counts(table):
+    frame = table.assign(count=np.random.default_rng(0).poisson(table.w))
+    frame["rate"] = (frame["count"] / frame.w).astype(np.float32)
+
+    def compared(target, **options):
+        return polyak.compare(
+            *(polyak.fit(frame, formula=f"{target} ~ {terms}", loss="poisson", **options) for terms in ("x", "x + g"))
+        )
+
+    rates, counts = compared("rate", weights="w"), compared("count", exposure="w")
+    assert rates.test == counts.test == "likelihood ratio"
+    np.testing.assert_allclose([rates.p, *rates.aic], [counts.p, *counts.aic], rtol=1e-4)
+    frame["thousandfold"] = 1000 * frame.w
+    frame["rate"] = frame["count"] / frame.w
+    assert compared("rate", weights="thousandfold").test == "Wald"
+
+
+def test_compare_leaves_out_the_levels_that_terms_does(table):
+    frame = table.assign(g=["lone", *table.g[1:]])
+    small, large = (polyak.fit(frame, formula=f"poisson ~ {terms}", loss="poisson") for terms in ("x", "x + g"))
+    found = polyak.compare(small, large)
+    assert (found.test, found.df, found.p) == ("Wald", 2, pytest.approx(large.terms()["p"][1]))
+    assert "g=lone" in found.notes[0]
+
+
+@pytest.mark.parametrize(("offset", "tests"), [(None, ["Wald", None]), ("o", ["likelihood ratio"] * 2)])
+def test_overdispersion_is_seen_beside_absorbed_levels(table, offset, tests):
+    frame = table.assign(y=np.random.default_rng(0).poisson(3 * np.exp(table.o)))
+    small, *larger = (
+        polyak.fit(frame, formula=f"y ~ {terms}", loss="poisson", offset=offset)
+        for terms in ("1 | firm", "z | firm", "1 | firm + g")
+    )
+    assert [polyak.compare(small, large).test for large in larger] == tests

@@ -119,4 +119,5 @@ def scorer_for(task: Task, problem: Problem, theta: np.ndarray) -> Scorer:
         task.class_weights,
         fisher,
         rates=task.options.weights is not None and task.has_rates,
+        exposures=task.has_exposures,
     )

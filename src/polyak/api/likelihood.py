@@ -13,6 +13,7 @@ import numpy as np
 from polyak.api.task import Task
 from polyak.engine.jit import kernel
 from polyak.engine.loss import VALUE, Loss
+from polyak.engine.rows import frozen
 from polyak.io.block import Block
 from polyak.io.source import add_up
 from polyak.model.fitted import Fitted, Likelihood
@@ -34,11 +35,12 @@ def record_likelihood(model: Fitted, task: Task, problem: Problem, solution: Sol
         return
     options, design, targets = task.options, task.problem.design, task.problem.design.targets
     counted = options.weight_kind == "frequency"
-    are_modelled = counted or options.inference == "classical" or model.loss.name == "binomial"
+    has_exposures = task.has_exposures
+    are_modelled = counted or has_exposures or options.inference == "classical" or model.loss.name == "binomial"
     model.likelihood = Likelihood(
         deviance=2 * max(float(solution.objective - problem.penalty.value(solution.theta)), 0.0) * targets.weight,
         null_deviance=2 * _null_loss(task.problem),
-        saturated=_saturated(task),
+        saturated=_saturated(task, has_exposures),
         observations=targets.weight if counted else float(design.size),
         pearson=_pearson(model, task),
         fingerprint=[targets.weight, targets.squares, *targets.totals.tolist()],
@@ -80,13 +82,17 @@ def _null_terms(loss: Loss, intercept: float, block: Block) -> np.ndarray:
     return loss_terms(loss, block.y, margins[None])[VALUE:, 0] @ block.full_weights()
 
 
-def _saturated(task: Task) -> float:
+def _saturated(task: Task, has_exposures: bool) -> float:
     """The part of the log-likelihood that involves neither the fitted means nor the dispersion."""
     name, scan, weights = task.problem.loss.name, task.problem.design.scan, task.options.weights
     if name == "squared" and weights is not None and task.options.weight_kind != "frequency":
         return scan(lambda block: float(np.log(block.weights).sum()) / 2)
     if name == "gamma":
         return scan(partial(_in_pieces, lambda block: -float(np.log(block.y) @ block.full_weights())))
+    if has_exposures:
+        return scan(
+            lambda block: _poisson_peaks(frozen(np.rint(block.y * block.weights)), block.weights[:0], _small_peaks())
+        )
     if name == "poisson":
         return scan(lambda block: _poisson_peaks(block.y, block.weights, _small_peaks()))
     return scan(lambda block: _binomial_peaks(block.y, block.weights)) if name == "binomial" else 0.0

@@ -1,5 +1,6 @@
 """Pose the problem: settle the loss, turn the target into what that loss expects, and weigh the classes."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -23,6 +24,8 @@ MAX_CLASSES = 1000
 _FEW = 20  # distinct whole numbers that could as well be classes as counts or scores
 _GLANCE = 100  # rows, which usually show that a target has many values without a sort of them all
 
+_ROUNDED, _MOST_ROUNDED = 1e-6, 1e-3  # how far from whole a float32 rate leaves its count: as a share, and at most
+_MOST_COUNT = 1e12  # beyond this a product is whole for lack of digits
 _ROWS_AN_EVENT = 2.5  # that tell as much as it does
 
 
@@ -76,6 +79,17 @@ class Task:
         """Whether the targets of a Poisson loss are something other than whole counts."""
         loss = self.problem.loss
         return bool(loss.log_link and loss.unit_dispersion and self.problem.design.scan(_count_fractions))
+
+    @property
+    def has_exposures(self) -> bool:
+        """Whether the targets are whole counts over their weights, which is the model of those counts with an exposure.
+
+        Products with a common factor, as of rates per thousand, are not the counts themselves.
+        """
+        if self.options.weights is None or self.options.weight_kind == "frequency" or not self.has_rates:
+            return False
+        products = self.problem.design.scan(_products)
+        return None not in products and math.gcd(*products) == 1
 
     def prior_weight(self, mean_loss: float) -> float:
         """What a log-prior is multiplied by, to be added to the mean loss.
@@ -220,6 +234,14 @@ def _total(values: Callable[[Block], np.ndarray], block: Block) -> float:
 
 def _count_fractions(block: Block) -> float:
     return float(np.count_nonzero(block.y % 1))
+
+
+def _products(block: Block) -> list[Any]:
+    """List the greatest common divisor of target times weight, or None if those are not whole."""
+    products = block.y * block.full_weights()
+    counts = np.rint(np.minimum(products, _MOST_COUNT))
+    are_whole = (np.abs(products - counts) <= np.minimum(_ROUNDED * counts, _MOST_ROUNDED)).all()
+    return [int(np.gcd.reduce(counts.astype(np.int64))) if are_whole else None]
 
 
 def _class_totals(count: int, block: Block) -> np.ndarray:

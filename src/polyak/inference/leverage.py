@@ -4,6 +4,7 @@ A row's squared gradient is divided by 1 − h for its leverage h (MacKinnon & W
 qᵢ of a coefficient's variance, that variance has about 1 / Σ qᵢ²/(1 − hᵢ) degrees of freedom (Satterthwaite's rule).
 For a level of m rows this is m − 1, which makes the interval Student's own. No share exceeds the row's leverage, so
 any other contrast has at least 1 / Σ qᵢhᵢ/(1 − hᵢ). That sum is a quadratic form, whose matrix we call the scarcity.
+The shares are those that the model expects, so they depend on whether weights are a sample's or inverse variances.
 
 Leverages sum to the number of parameters, so in a long table few rows have any to speak of. A sketch finds those,
 and the others all get the mean leverage. It also finds the rows of any group that has few events, where the sandwich is
@@ -84,6 +85,18 @@ class Leverage:
         return float(min(found, 1.0) if self.scorer.loss.unit_dispersion else found)
 
     @property
+    def is_precise(self) -> bool:
+        return self.sums.scatter.weights_are_precisions
+
+    @property
+    def unit_noise(self) -> float:
+        """The variance of a gradient for each unit of stiffness. Events count by theirs, and measurements equally."""
+        sums = self.sums
+        if self.is_precise and not self.scorer.loss.can_separate:
+            return sums.scatter.weighted_squares / sums.scatter.curvature
+        return float(sums.squares.trace() / max(sums.curvature.trace(), TINY))
+
+    @property
     def few_events(self) -> float:
         """The value of uᵀH⁻¹u beyond which a row's margin rests on few events. In a level of k events it is 1/k."""
         if not (self.kind == "robust" and self.scorer.loss.can_separate):
@@ -99,7 +112,7 @@ class Leverage:
         the weight of a control says nothing of a case's. Both show as far less scatter than the weights would cause.
         """
         relative = scores.importance * self.sums.curvature.trace() / max(self.sums.expected, TINY)
-        trust = trust_in_weights(self.dispersion) if self.scorer.loss.unit_dispersion else 1.0
+        trust = trust_in_weights(self.dispersion) if self.scorer.loss.unit_dispersion else not self.is_precise
         return 1 + trust * (not self.scorer.rates) * (relative - 1)
 
     def influence(self, rows: DesignRows) -> Influence:
@@ -154,7 +167,9 @@ class Leverage:
             return Influence(0.0, 0.0, moments, 0.0)
         _, squares, curvatures, importance, copies, directions, _ = scores = scorer.scores(rows)
         stiffness, (lengths, leverages) = importance * curvatures, np.empty((2, rows.size))
-        relative = importance * sums.curvature.trace() / max(sums.expected, TINY)  # to a typical row's
+        # The variance of a row's gradient over its stiffness, beside a typical row's.
+        relative = importance * sums.curvature.trace() / max(sums.expected, TINY)
+        relative = np.ones(rows.size) if self.is_precise else relative
         length, kind = (
             max(_TILE_ROWS, _TILE_VALUES // 4 // len(bread.root)),
             np.float32 if scorer.single else np.float64,
@@ -172,8 +187,7 @@ class Leverage:
             moments[2] += (copies[part] * relative[part] ** 2 / (1 - leverages[part])) @ shares
 
         # A few rows with equal targets leave no residual, yet they are not free of noise: hence the floor.
-        floor = leverages**2 * curvatures * sums.squares.trace() / max(sums.expected, TINY)
-        floor *= self.event_weights(scores) / np.maximum(relative, TINY)
+        floor = leverages**2 * curvatures * self.unit_noise * self.event_weights(scores) / np.maximum(importance, TINY)
         extra = np.maximum(squares / (1 - leverages), floor) - self.inflation * squares
         meat = 0.0 if self.kind == "hc0" else scorer.outer(rows, directions, copies * importance**2 * extra)
         high = leverages > (1 - LEAST_DF if self.kind == "hc0" else ORDINARY)

@@ -17,7 +17,7 @@ from polyak.engine.rows import Dense, frozen
 from polyak.inference.bread import Bread
 from polyak.inference.jackknife import Cluster
 from polyak.inference.leverage import LEAST_RESIDUAL, ORDINARY, is_tilted
-from polyak.inference.sums import Scorer, Scores
+from polyak.inference.sums import Scatter, Scorer, Scores
 from polyak.io.block import Block
 from polyak.io.source import add_up
 from polyak.objective.quads import QUAD, in_quads, load_quad, store_quad
@@ -32,6 +32,7 @@ class Noise(NamedTuple):
     curvature: float = 0.0
     pearson: float = 0.0
     information: float = 0.0
+    scatter: Scatter = Scatter()
     expected: float = 0.0
     grams: np.ndarray | float = 0.0  # for `Meat.tilt`: the rows' Hessian, and the meat that the model expects
 
@@ -39,7 +40,7 @@ class Noise(NamedTuple):
 class RowSums(NamedTuple):
     meat: np.ndarray
     scarcity: np.ndarray
-    moments: np.ndarray  # for each parameter, Σ q and Σ q²/(1 − h), as in `leverage.py`
+    moments: np.ndarray  # Σ q and Σ q²/(1 − h) as in `leverage.py`, as [whether weights are precisions, 2, parameter]
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Partialled:
         `inverses` are those of that category's curvatures, and `others` is the share that each row leaves to the rest.
         """
         size, largest = self.layout.narrow, self.layout.by_size[0]
-        noise, (meat, scarcity), moments = Noise(), np.zeros((2, size, size)), np.zeros((2, size))
+        noise, (meat, scarcity), moments = Noise(), np.zeros((2, size, size)), np.zeros((2, 2, size))
         for rows, columns, scores in self._pieces(block):
             _, squares, curvatures, importance, copies, *_ = scores
             noise = add_up(noise, self._noise(rows.block, columns, scores))
@@ -77,8 +78,12 @@ class Partialled:
             meat += (columns * (copies * importance**2 * squares / (residuals if corrected else 1))) @ columns.T
             high = columns[:, leverages > ORDINARY]
             scarcity += (high * (copies * stiffness * leverages / (1 - leverages))[leverages > ORDINARY]) @ high.T
-            shares = np.square(self.bread.response.T @ columns) * (stiffness * importance)
-            moments += shares @ copies, np.square(shares) @ (copies / residuals)
+            shares = np.square(self.bread.response.T @ columns)
+            squared_shares = np.square(shares)
+            for k, variances in enumerate(
+                [stiffness * importance, stiffness][: 1 + self.scorer.may_have_precisions(block)]
+            ):
+                moments[k] += shares @ (copies * variances), squared_shares @ (copies * variances**2 / residuals)
         return noise, RowSums(meat, scarcity, moments)
 
     def add_by_cluster(self, labels: np.ndarray, first: int, table: np.ndarray, block: Block) -> None:
@@ -113,7 +118,9 @@ class Partialled:
     def _noise(self, block: Block, columns: np.ndarray, scores: Scores) -> Noise:
         weights = scores.copies * scores.importance
         squares = (weights * scores.importance) @ scores.squares
-        noise = Noise(squares, weights @ scores.curvatures, *self.scorer.pearson(scores))
+        noise = Noise(
+            squares, weights @ scores.curvatures, *self.scorer.pearson(scores), self.scorer.scatter(block, scores)
+        )
         if not is_tilted(self.scorer, block):
             return noise
         own, narrow = weights * scores.curvatures, columns[:, : self.layout.narrow]

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, Loss
+from polyak.io.block import Block
 from polyak.io.source import add_up
 from polyak.objective.classes import kronecker_gram
 from polyak.objective.hessian import softmax_hessian
@@ -37,6 +38,26 @@ class Scores(NamedTuple):
         return Scores(*[values[..., which] for values in self])
 
 
+class Scatter(NamedTuple):
+    """Sums that tell whether heavy rows scatter less than light ones. They are zero where that is ruled out."""
+
+    squares: float = 0.0
+    weighted_squares: float = 0.0
+    curvature: float = 0.0
+    log_weights: float = 0.0  # each times its row's curvature
+
+    @property
+    def weights_are_precisions(self) -> bool:
+        """Whether the residuals are likelier with variances inverse to the weights than with ones that ignore them.
+
+        Averaged by the squared residuals, precisions come to their harmonic mean and sampling weights to their
+        arithmetic mean. Normal likelihoods of the two meet at the geometric mean.
+        """
+        if not (self.weighted_squares > 0 and self.curvature > 0):
+            return False
+        return bool(np.log(self.weighted_squares / self.squares) < self.log_weights / self.curvature)
+
+
 class Sums(NamedTuple):
     hessian: np.ndarray
     meat: np.ndarray | None
@@ -47,6 +68,7 @@ class Sums(NamedTuple):
     expected: float  # the trace that those would have at a dispersion of 1
     pearson: float = 0.0  # the classical dispersion, before any allowance for the parameters, is this …
     information: float = 0.0  # … divided by this
+    scatter: Scatter = Scatter()
 
     @classmethod
     def of(
@@ -73,6 +95,7 @@ class Scorer:
     fisher: bool = False  # whether to take the curvature that the model expects, and not the observed one
     single: bool = False  # whether float32 products will do
     rates: bool = False  # whether the targets are counts over their weights, which are then exposures
+    exposures: bool = False  # whether those counts are whole, so that the rows are scored as counts with an exposure
 
     @property
     def outputs(self) -> int:
@@ -106,7 +129,11 @@ class Scorer:
             squares += rows.y * (1 - rows.y)
         if self.fisher and self.loss.log_link:
             terms = loss_terms(self.loss, np.exp(terms[MARGIN, 0]), terms[MARGIN])
-        return Scores(slopes, squares, terms[CURVATURE, 0], *counts, ones, ones)
+        curvatures = terms[CURVATURE, 0]
+        if self.exposures:
+            slopes, curvatures, counts = slopes * counts[0], curvatures * counts[0], (ones[0], ones[0])
+            squares = slopes**2
+        return Scores(slopes, squares, curvatures, *counts, ones, ones)
 
     def sums(self, rows: DesignRows, meat: bool = True, gradient: bool = True, hessian: bool = True) -> Sums:
         return reduce(add_up, (self._sums(piece, meat, gradient, hessian) for piece in pieces(rows)))
@@ -130,6 +157,17 @@ class Scorer:
             return weights @ (scores.squares / np.maximum(scores.curvatures, TINY)), scores.copies.sum()
         return weights @ scores.squares, scores.copies @ scores.curvatures
 
+    def may_have_precisions(self, block: Block) -> bool:
+        """Labels and whole counts have the variance of their law, and the weights of frequencies are known."""
+        is_lawful = self.loss.classifies or (self.loss.log_link and self.loss.unit_dispersion and not self.rates)
+        return len(block.weights) > 0 and not (self.frequencies or self.exposures or is_lawful)
+
+    def scatter(self, block: Block, scores: Scores) -> Scatter:
+        if not self.may_have_precisions(block):
+            return Scatter()
+        _, squares, curvatures, weights, *_ = scores
+        return Scatter(squares.sum(), weights @ squares, curvatures.sum(), curvatures @ np.log(weights))
+
     def _sums(self, rows: DesignRows, with_meat: bool, with_gradient: bool, with_hessian: bool) -> Sums:
         slopes, squares, curvatures, importance, copies, directions, shares = scores = self.scores(rows)
         weights, count = copies * importance, float(copies.sum())
@@ -140,10 +178,11 @@ class Scorer:
             self.outer(rows, directions, factors) if with_meat else None,
             rows.transposed(weights * slopes * directions).ravel() if with_gradient else None,
             count,
-            float(weights.sum()),
+            float((rows.weights if self.exposures else weights).sum()),
             (directions * factors) @ directions.T if len(directions) > 1 else factors.sum().reshape(1, 1),
             float((weights * importance) @ own),
             *self.pearson(scores),
+            self.scatter(rows.block, scores),
         )
 
 

@@ -125,7 +125,8 @@ def _robust_meat(
     sums = _with_noise(sums, noise, estimate)
     if not corrected:
         return sums, Meat("hc0", "HC0 (sandwich, uncorrected)", matrix, scarcity=scarcity)
-    df = np.clip(moments[0] ** 2 / np.maximum(moments[1], TINY), 1, max(sums.observations, 1))
+    variance, concentration = moments[int(noise.scatter.weights_are_precisions)]
+    df = np.clip(variance**2 / np.maximum(concentration, TINY), 1, max(sums.observations, 1))
     meat = Meat("robust", "robust (sandwich, HC2)", matrix, sums.observations / KURTOSIS, df, scarcity)
     return sums, meat._replace(tilt=_tilt(noise))
 

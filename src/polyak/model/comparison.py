@@ -10,6 +10,7 @@ from polyak.errors import InputError
 from polyak.model.fitted import Fitted
 from polyak.model.likelihood import akaike, parameters, recorded
 from polyak.model.page import Page, Printed, Section
+from polyak.model.terms import is_inconclusive
 from polyak.model.text import listing, p_text, total_text
 from polyak.model.wald import wald_test
 
@@ -17,6 +18,7 @@ _SAME_SUMS = 1e-9  # the relative difference that another order of the rows coul
 _SAME_DEVIANCE = 1e-5  # the relative difference that the solver's tolerance could cause
 _LEAST_DF = 0.05  # effective degrees of freedom, under which two smooth models are of one size
 _SLIGHT, _CHANCE_DEVIATIONS = 0.25, 4  # overdispersion that takes a 5% test to 8%, and the least that is not chance
+_SPARSE_DEVIANCE = 2 * math.log(2)  # the most that small counts raise the mean deviance to, as for tosses of a coin
 _LEAST_DISPERSION = 1e-300  # keeps the ratio of a perfect fit defined
 
 
@@ -124,13 +126,18 @@ def _why_no_ratio(model: Fitted) -> str | None:
 
 
 def _overdispersion(model: Fitted, parameters: float) -> str | None:
-    """Say so if the robust error bars show that counts or proportions vary clearly more than their law allows."""
+    """Say so if counts or proportions vary clearly more than their law allows, by the sandwich or else the deviance."""
     bars, sums = model.errors, recorded(model, "`compare`")
-    if not (bars and bars.kind == "robust" and bars.noise and model.loss.name in ("poisson", "binomial")):
+    if model.loss.name not in ("poisson", "binomial") or (bars and bars.kind == "classical"):
         return None
-    factor = 2 * bars.noise * model.details.get("total_weight", model.rows) / parameters  # of the sandwich's variances
-    chance = _CHANCE_DEVIATIONS * math.sqrt(2 / max(sums.observations - parameters, 1))
-    return f"the rows vary {factor:.3g} times as much as the law allows" if factor > 1 + max(chance, _SLIGHT) else None
+    left = max(sums.observations - parameters, 1)
+    limit = 1 + max(_CHANCE_DEVIATIONS * math.sqrt(2 / left), _SLIGHT)
+    if bars and bars.noise:
+        directions = min(parameters, bars.root.shape[1])  # the sandwich has none for eliminated levels
+        factor = 2 * bars.noise * model.details.get("total_weight", model.rows) / directions
+    else:
+        factor, limit = sums.deviance / left, limit * _SPARSE_DEVIANCE
+    return f"the rows vary {factor:.3g} times as much as the law allows" if factor > limit else None
 
 
 def _by_ratio(large: Fitted, found: Comparison) -> Comparison:
@@ -170,11 +177,23 @@ def _by_wald(small: Fitted, large: Fitted, found: Comparison, because: str) -> C
         return replace(found, notes=(f"{because} Absorbed levels have no error bars, so to test them write C(g).",))
     if not _is_subset(small, large) or large.shrinkage.keys() - small.shrinkage.keys():
         return replace(found, notes=(f"{because} Test the coefficients that differ with the larger model's `wald`.",))
+    if large.errors is None:
+        return replace(found, notes=(f"{because} A Wald test needs error bars: {large.why_no_errors}.",))
     extra = (large.encoding.positions_in(small.encoding) < 0) & large.estimated
+    # A term that is added whole is tested as `terms` does it, without the levels that have no steady error bar.
+    spans = [term for term in large.encoding.term_spans() if extra[term.span].any()]
+    terms = [term for term in spans if (extra == large.estimated)[term.span].all()]
+    for term in terms:
+        extra[term.span] = False
     names = [name for name, is_extra in zip(large.encoding.names(), extra, strict=True) if is_extra]
     names += ["intercept"] * (large.has_intercept > small.has_intercept)
-    test = wald_test(large, [{name: 1.0} for name in names], 0.0)
-    note = f"{because} This tests the added coefficients with the larger model's error bars."
+    test = wald_test(large, [*terms, *({name: 1.0} for name in names)], 0.0)
+    left_out = f" It leaves out levels that have too little support: {listing(test.left_out)}." * bool(test.left_out)
+    if is_inconclusive(large, terms, test.p):
+        return replace(
+            found, notes=(f"{because} Nor does Wald's test, as separated levels may differ most.{left_out}",)
+        )
+    note = f"{because} This tests the added coefficients with the larger model's error bars.{left_out}"
     tested = replace(found, test="Wald", statistic=test.statistic, df=test.df, denominator_df=test.denominator_df)
     return replace(tested, p=test.p, notes=(note,))
 

@@ -74,12 +74,16 @@ def _p_values(model: Fitted, terms: Sequence[TermSpan]) -> np.ndarray:
         else:
             with suppress(InputError):  # the data does not support the test
                 p = wald_test(model, term, 0.0).p
-                found[k] = np.nan if p > _CONVINCING and _hides_evidence(model, term) else p
+                found[k] = np.nan if is_inconclusive(model, [term], p) else p
     return found
 
 
-def _hides_evidence(model: Fitted, term: TermSpan) -> bool:
+def is_inconclusive(model: Fitted, terms: Sequence[TermSpan], p: float) -> bool:
     """Wald's test leaves out separated levels. The rest can then show that a term matters, but not that it does not."""
+    return p > _CONVINCING and any(_hides_evidence(model, term) for term in terms)
+
+
+def _hides_evidence(model: Fitted, term: TermSpan) -> bool:
     effects = model.theta[:, 1:][:, term.span]
     distances = np.abs(effects - np.median(effects, axis=1, keepdims=True))
     separated = np.isin(term.span, model.separated)
