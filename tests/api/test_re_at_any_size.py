@@ -168,6 +168,15 @@ def test_a_level_for_each_row_takes_up_the_overdispersion_of_counts(loss, size):
     assert model.shrinkage["re(row)"]["sd"] == pytest.approx(effects.std(), rel=1.5 / size**0.5 + 0.03)
 
 
+def test_rows_that_repeat_a_level_show_the_overdispersion_of_large_counts():
+    rng = np.random.default_rng(0)
+    player, team = np.r_[np.arange(400), rng.integers(400, size=100)], rng.integers(30, size=500)
+    table = {"y": rng.poisson(rng.gamma(0.7, 45, 500)), "player": player, "team": team}
+    model = polyak.fit(table, formula="y ~ re(player) + re(team)", loss="poisson")
+    assert model.shrinkage["re(team)"]["p"] > 0.01
+    assert model.shrinkage["re(player)"]["sd"] < 0.6  # it is 1.3 if the players take up all of it
+
+
 def test_the_rows_are_scanned_once_to_see_if_a_term_lies_within_the_clusters(monkeypatch):
     scans, rng, is_nested = [], np.random.default_rng(0), wide_error_bars.is_nested
     monkeypatch.setattr(wide_error_bars, "is_nested", lambda *args: scans.append(args) or is_nested(*args))

@@ -12,6 +12,9 @@ import polyak
 from polyak.estimators import Regressor
 from polyak.features.smooth import splines
 from polyak.features.smooth.quantiles import Histogram
+from polyak.inference.priors import p_value
+from polyak.objective.evidence import Evidence
+from polyak.objective.penalty import QuadraticBlock
 
 FORMULA = "y ~ s(x) + w + re(g) + s(z, g)"
 
@@ -329,3 +332,11 @@ def test_a_plain_curve_that_turns_many_times_is_significant():
         years = rng.uniform(0, 6, 2000)
         table = {"years": years, "y": 0.4 * np.cos(2 * np.pi * years) + rng.normal(size=2000)}
         assert polyak.fit(table, formula="y ~ s(years)").shrinkage["s(years)"]["p"] < 1e-6
+
+
+def test_rounding_in_the_axes_that_a_prior_has_flattened_is_no_evidence():
+    information = np.array([1e-3, 1.4e-7, 9.6e-8, 1.5e-8, 0, 0])  # of a curve over six values that was shrunk to zero
+    scores = np.sqrt([4.2e-4, 1.7e-7, 6.3e-8, 1.2e-9, 2.2e-9, 1e-11])
+    evidence = Evidence(np.eye(6), information, 1 - information, scores)
+    block = QuadraticBlock(slice(1, 7), np.diag(np.arange(1.0, 7)), 1.0, np.zeros((0, 6)), noise=1.0)
+    assert p_value(block, evidence, np.eye(6), 600, []) > 0.2

@@ -37,6 +37,8 @@ _Kinds = tuple[bool, ...]  # for each estimate of the dispersion, whether it is 
 _PEARSON: _Kinds = (True,)
 _SANDWICH: _Kinds = (False,)
 _SATURATING = 0.75  # levels for each row
+# Rows that repeat a level show the overdispersion after all if they hold this many events, counting so many a row.
+_TELLING_EVENTS, _EVENTS_A_ROW = 1000, 50
 _DENSE_LEVELS, _DENSE_PARAMETERS = 300, 1000  # of an re() term, up to which its exact treatment costs little
 
 
@@ -245,11 +247,13 @@ def _is_modelled(task: Task, problem: Problem) -> bool:
     loss, design = problem.loss, problem.design
     if loss.classifies or not loss.unit_dispersion or _is_classical(task):
         return loss.unit_dispersion
-    if not any(category.stop - category.start > _SATURATING * design.size for category in design.categories):
+    levels = max((category.stop - category.start for category in design.categories), default=0)
+    if levels <= _SATURATING * design.size:
         return False
     few = design.sample(_SCALE_ROWS)
     counts = few.y * few.weights if isinstance(loss, Binomial) else few.y
-    return bool(np.allclose(counts, np.rint(counts), atol=0.01))
+    repeated_events = (design.size - levels) * min(counts.mean(), _EVENTS_A_ROW)
+    return bool(repeated_events < _TELLING_EVENTS and np.allclose(counts, np.rint(counts), atol=0.01))
 
 
 def _is_classical(task: Task) -> bool:

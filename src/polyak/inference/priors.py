@@ -15,13 +15,13 @@ from polyak.objective.evidence import Evidence
 from polyak.objective.penalty import QuadraticBlock
 
 _TESTED_DF = 5  # of the alternative; fixed, so that choosing the smoothness cannot flatter a term
-# A second alternative has this share of the axes whose information is well clear of rounding, and of the false alarms.
-_ROUGH_AXES, _ROUGH_ALARMS, _CLEAR = 0.75, 0.1, 1e-6
+_ROUGH_AXES, _ROUGH_ALARMS = 0.75, 0.1  # a second alternative has these shares of the axes, and of the false alarms
 _NEGLIGIBLE = 0.05  # a share of a variance, which is not worth a column in its root
 _WEAKER = 1e-2  # times the chosen strength, down to which the others are averaged at least
 # The rows' share of the precision along an axis, under which it is mostly rounding: other terms mimic the axis, or the
 # prior has flattened it. Beside so little information, any score would pass for proof of a weak prior.
 _UNINFORMED = 1e-8
+_UNINFORMED_LEVELS = 1e-6  # since unshrinking the coarser categories adds to the rounding
 
 
 def prior_sums(blocks: Sequence[QuadraticBlock], weight: float, size: int, outputs: int) -> np.ndarray:
@@ -41,7 +41,7 @@ def doubts(block: QuadraticBlock, evidence: Evidence) -> np.ndarray:
     """
     if not block.noise:
         return evidence.axes[:, :0]
-    evidence = Evidence(*(own[..., evidence.information > _UNINFORMED] for own in evidence))
+    evidence = evidence.informed(_UNINFORMED)
     strengths = evidence.strengths(_WEAKER * block.strength if block.is_independent else np.inf)
     likelihoods = evidence.log_likelihood(strengths, block.noise)
     weights = np.exp(likelihoods - likelihoods.max()) / np.sqrt(strengths)
@@ -97,11 +97,13 @@ def p_value(
     A test against a smooth alternative is blind to a curve that turns many times, however plain. So a rough one is
     tried too, and the two share the false alarms by Bonferroni's rule. `df` is that of the covariance.
     """
-    if block.is_independent:
-        evidence = Evidence(*(own[..., evidence.information > _CLEAR] for own in evidence))
-        return _p_against(block, evidence, covariance, df, neighbours, _TESTED_DF)
+    evidence = evidence.informed(_UNINFORMED_LEVELS if block.is_independent else _UNINFORMED)
+    if not len(evidence.information):
+        return np.nan
     against = partial(_p_against, block, evidence, covariance, df, neighbours)
-    p, rough = against(_TESTED_DF) / (1 - _ROUGH_ALARMS), _ROUGH_AXES * np.count_nonzero(evidence.information > _CLEAR)
+    if block.is_independent:
+        return against(_TESTED_DF)
+    p, rough = against(_TESTED_DF) / (1 - _ROUGH_ALARMS), _ROUGH_AXES * len(evidence.information)
     return float(np.min([p, against(rough) / _ROUGH_ALARMS if rough > _TESTED_DF else 1, 1]))
 
 

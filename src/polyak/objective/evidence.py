@@ -42,6 +42,10 @@ class Evidence(NamedTuple):
         axes = np.linalg.solve(root.T, turn)
         return cls(axes, np.maximum(1 - block.strength * prior, 0), prior, theta @ axes)
 
+    def informed(self, least: float) -> "Evidence":
+        """Keep the axes along which the rows bring over this share of the precision."""
+        return Evidence(*(own[..., self.information > least] for own in self))
+
     def degrees_of_freedom(self, strength: float | np.ndarray) -> np.ndarray:
         return (self.information / self._precisions(strength)).sum(axis=-1)
 
