@@ -184,3 +184,18 @@ def test_overdispersion_is_seen_beside_absorbed_levels(table, offset, tests):
         for terms in ("1 | firm", "z | firm", "1 | firm + g")
     )
     assert [polyak.compare(small, large).test for large in larger] == tests
+
+
+@pytest.mark.parametrize(("target", "loss"), [("millions", "poisson"), ("share", "binomial"), ("logistic", "poisson")])
+def test_targets_that_their_law_does_not_describe_get_the_test_of_terms(table, target, loss):
+    frame = table.assign(millions=table.poisson / 1e6)
+    small, large = (polyak.fit(frame, formula=f"{target} ~ {terms}", loss=loss) for terms in ("z", "z + x"))
+    found = polyak.compare(small, large)
+    assert (found.test, found.p) == ("Wald", pytest.approx(large.terms()["p"][1]))
+
+
+@pytest.mark.parametrize(("offset", "test"), [(None, "shrunk term"), ("o", "likelihood ratio")])
+def test_an_added_curve_is_not_taken_for_overdispersion(table, offset, test):
+    frame = table.assign(y=np.random.default_rng(0).poisson(3 * np.exp(table.o)))
+    models = (polyak.fit(frame, formula=f"y ~ {terms}", loss="poisson", offset=offset) for terms in ("x", "x + s(z)"))
+    assert polyak.compare(*models).test == test

@@ -36,7 +36,8 @@ def record_likelihood(model: Fitted, task: Task, problem: Problem, solution: Sol
     options, design, targets = task.options, task.problem.design, task.problem.design.targets
     counted = options.weight_kind == "frequency"
     has_exposures = task.has_exposures
-    are_modelled = counted or has_exposures or options.inference == "classical" or model.loss.name == "binomial"
+    has_copies = options.weights is None or counted or model.loss.name == "binomial"
+    is_modelled = has_exposures or options.inference == "classical" or (has_copies and task.counts_events)
     model.likelihood = Likelihood(
         deviance=2 * max(float(solution.objective - problem.penalty.value(solution.theta)), 0.0) * targets.weight,
         null_deviance=2 * _null_loss(task.problem),
@@ -47,7 +48,7 @@ def record_likelihood(model: Fitted, task: Task, problem: Problem, solution: Sol
         offsets=targets.exposure if problem.loss.log_link else targets.offsets,
         bounded=bool(problem.penalty.has_bounds),
         clustered=options.cluster is not None,
-        reweighted=task.class_weights is not None or not (options.weights is None or are_modelled),
+        reweighted=task.class_weights is not None or not is_modelled,
     )
 
 

@@ -88,8 +88,19 @@ class Task:
         """
         if self.options.weights is None or self.options.weight_kind == "frequency" or not self.has_rates:
             return False
-        products = self.problem.design.scan(_products)
-        return None not in products and math.gcd(*products) == 1
+        return self._common_factor() == 1
+
+    @property
+    def counts_events(self) -> bool:
+        """Whether Poisson targets are whole, or proportions are whole successes over their weights."""
+        if isinstance(self.problem.loss, Binomial):
+            return self.options.weight_kind == "frequency" or self._common_factor() is not None
+        return not self.has_rates
+
+    def _common_factor(self) -> int | None:
+        """That of the products of target and weight, if they are whole."""
+        factors = self.problem.design.scan(_products)
+        return None if None in factors else math.gcd(*factors)
 
     def prior_weight(self, mean_loss: float) -> float:
         """What a log-prior is multiplied by, to be added to the mean loss.

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from polyak.errors import InputError
+from polyak.inference.error_bars import Cause
 from polyak.model.fitted import Fitted
 from polyak.model.likelihood import akaike, parameters, recorded
 from polyak.model.page import Page, Printed, Section
@@ -69,7 +70,7 @@ def compare(small: Fitted, large: Fitted) -> Comparison:
         return replace(found, notes=(f"No test holds, as {reason}. Compare their AIC, or `score` both.",))
     if any(np.any(model.l1) or recorded(model, "`compare`").bounded for model in (small, large)):
         return replace(found, notes=("No test holds with an l1 penalty or with bounds. Use `score` on other rows.",))
-    if reason := _why_no_ratio(small) or _why_no_ratio(large) or _overdispersion(large, counts[1]):
+    if reason := _why_no_ratio(small) or _why_no_ratio(large) or _other_dispersion(large, counts[1]):
         return _by_wald(small, large, found, f"A likelihood ratio and the AIC do not hold, since {reason}.")
     notes = []
     if small.shrinkage or large.shrinkage:
@@ -122,22 +123,27 @@ def _why_no_ratio(model: Fitted) -> str | None:
     if sums.clustered:
         return "the rows of a cluster are not independent"
     # An F test does not depend on the scale of the weights, and reads them as inverse variances.
-    return "the weights do not count observations" if sums.reweighted and model.loss.unit_dispersion else None
+    if sums.reweighted and model.loss.unit_dispersion:
+        return "the weights do not count observations, or the targets do not count events"
+    return None
 
 
-def _overdispersion(model: Fitted, parameters: float) -> str | None:
-    """Say so if counts or proportions vary clearly more than their law allows, by the sandwich or else the deviance."""
+def _other_dispersion(model: Fitted, parameters: float) -> str | None:
+    """Say so if counts or proportions vary clearly more or less than their law allows, as the sandwich shows."""
     bars, sums = model.errors, recorded(model, "`compare`")
     if model.loss.name not in ("poisson", "binomial") or (bars and bars.kind == "classical"):
         return None
     left = max(sums.observations - parameters, 1)
     limit = 1 + max(_CHANCE_DEVIATIONS * math.sqrt(2 / left), _SLIGHT)
     if bars and bars.noise:
-        directions = min(parameters, bars.root.shape[1])  # the sandwich has none for eliminated levels
+        # The sandwich has no direction for an eliminated level, and a whole one for each that is shrunk.
+        moving = bars.root.any(axis=1) & (bars.causes.ravel() != Cause.ABSORBED)
+        directions = max(min(bars.root.shape[1], int(moving.sum())), 1)
         factor = 2 * bars.noise * model.details.get("total_weight", model.rows) / directions
-    else:
-        factor, limit = sums.deviance / left, limit * _SPARSE_DEVIANCE
-    return f"the rows vary {factor:.3g} times as much as the law allows" if factor > limit else None
+        is_clear = factor > limit or (factor < 1 / limit and not len(model.separated))
+    else:  # small counts have a small deviance, so only an excess tells
+        is_clear = (factor := sums.deviance / left) > limit * _SPARSE_DEVIANCE
+    return f"the rows vary {factor:.3g} times as much as the law allows" if is_clear else None
 
 
 def _by_ratio(large: Fitted, found: Comparison) -> Comparison:
@@ -157,12 +163,9 @@ def _by_ratio(large: Fitted, found: Comparison) -> Comparison:
 def _beside_shrunk_levels(small: Fitted, large: Fitted, found: Comparison) -> Comparison:
     """The small model's levels take up what it omits, so its deviance and its size say little of what is missing."""
     because = "The deviance and the AIC are conditional on the shrunk levels, which stand in for a missing term."
-    added = [term for term in large.encoding.term_spans() if term.label not in _labels(small)]
+    added = _labels(large) - _labels(small)
     if large.errors is None or not added or not _is_subset(small, large) or small.shrinkage.keys() - _labels(large):
         return replace(found, notes=(f"No test holds. {because} Use `terms`, or `score` both on other levels.",))
-    if len(added) == 1 and (own := large.shrinkage.get(added[0].label)):
-        note = f"{because} This is the added term's own test."
-        return replace(found, test="shrunk term", df=own["df"], p=own["p"], notes=(note,))
     return _by_wald(small, large, found, because)
 
 
@@ -175,10 +178,14 @@ def _by_wald(small: Fitted, large: Fitted, found: Comparison, because: str) -> C
         raise InputError("only the smaller model has clusters; fit the larger with the same `cluster`")
     if large.absorbed.keys() - small.absorbed.keys():
         return replace(found, notes=(f"{because} Absorbed levels have no error bars, so to test them write C(g).",))
-    if not _is_subset(small, large) or large.shrinkage.keys() - small.shrinkage.keys():
-        return replace(found, notes=(f"{because} Test the coefficients that differ with the larger model's `wald`.",))
     if large.errors is None:
         return replace(found, notes=(f"{because} A Wald test needs error bars: {large.why_no_errors}.",))
+    added = _labels(large) - _labels(small)
+    if _is_subset(small, large) and len(added) == 1 and (own := large.shrinkage.get(min(added))):
+        note = f"{because} This is the added term's own test."
+        return replace(found, test="shrunk term", df=own["df"], p=own["p"], notes=(note,))
+    if not _is_subset(small, large) or large.shrinkage.keys() - small.shrinkage.keys():
+        return replace(found, notes=(f"{because} Test the coefficients that differ with the larger model's `wald`.",))
     extra = (large.encoding.positions_in(small.encoding) < 0) & large.estimated
     # A term that is added whole is tested as `terms` does it, without the levels that have no steady error bar.
     spans = [term for term in large.encoding.term_spans() if extra[term.span].any()]

@@ -30,7 +30,7 @@ class Likelihood:
     offsets: float  # their weighted sum, or that of the exposures, which tells one offset from another
     bounded: bool  # whether the coefficients had bounds
     clustered: bool
-    reweighted: bool  # whether there were weights that do not count observations
+    reweighted: bool  # whether weights do not count observations, or a law's targets do not count events
 
 
 @dataclass(kw_only=True, repr=False, eq=False)
