@@ -4,6 +4,7 @@ import numpy as np
 import polars as pl
 import pytest
 import statsmodels.api as sm
+from scipy import sparse
 
 import polyak
 
@@ -130,3 +131,58 @@ def test_outliers_under_a_log_link_leave_the_rows_learnt_with_sane_predictions(r
             learner.save(tmp_path / "model")
             learner = polyak.Online.load(tmp_path / "model")
     assert learner.model.theta == pytest.approx(polyak.Online("poisson").update(X, y).model.theta)
+
+
+def test_softmax_that_outgrows_the_full_form_at_once_does_not_run_away():
+    rng = np.random.default_rng(0)
+    X, levels = rng.lognormal(size=(600, 38)), rng.integers(12, size=(600, 40))
+    y = (np.log(X[:, :6]) + rng.gumbel(size=(600, 6))).argmax(axis=1)
+    table = pl.DataFrame(X).hstack(pl.DataFrame({f"g{j}": levels[:, j].astype(str) for j in range(40)}))
+    assert polyak.Online("softmax", classes=range(6)).update(table, y).model.score(table, y)["loss"] < 1.2
+
+
+def test_one_pass_of_softmax_under_a_weak_ridge_does_not_run_away():
+    rng = np.random.default_rng(0)
+    X = sparse.csr_array(rng.random((1500, 2000)) * (rng.random((1500, 2000)) < 0.02))
+    y = (X @ rng.normal(size=(2000, 10)) + np.arange(10) + rng.gumbel(size=(1500, 10))).argmax(axis=1)
+    assert polyak.fit(X, y, loss="softmax", passes=1, l2=1e-5).score(X, y)["loss"] < 0.5
+
+
+@pytest.mark.parametrize("classes", [2, 3])
+def test_a_classifier_keeps_a_far_row_on_its_side(classes):
+    for rng in map(np.random.default_rng, range(4)):
+        X, y = rng.normal(size=(1000, 5)), rng.integers(classes, size=1000)
+        learner = polyak.Online("softmax" if classes > 2 else "logistic", classes=range(classes))
+        X[512, 0] = 999_999
+        y[512] = learner.update(X[:512], y[:512]).model.classify(X[512:513])[0]
+        for stop in range(528, 1000, 16):
+            learner.update(X[stop - 16 : stop], y[stop - 16 : stop])
+            assert learner.model.score(X[:stop], y[:stop])["loss"] < 1.05 * np.log(classes)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("method", ["auto", "diagonal"])
+def test_overdispersed_counts_with_skewed_columns_are_learnt_better_than_by_a_constant(method, seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.lognormal(4, 2, (300, 1))
+    counts = rng.poisson(sizes * rng.lognormal(size=(300, 21))).astype(float)
+    X, y = counts[:, 1:], counts[:, 0]
+    model = polyak.Online("poisson", method=method).update(X, y).model
+    assert model.score(X, y)["loss"] < np.mean(y * np.log(np.maximum(y, 1) / y.mean()))
+
+
+@pytest.mark.parametrize("loss", ["quantile", "huber"])
+def test_the_large_levels_of_a_skewed_target_are_reached(loss):
+    rng = np.random.default_rng(0)
+    levels = rng.integers(300, size=15_000)
+    y = rng.lognormal(20, 2, 300)[levels] * rng.lognormal(0, 0.2, len(levels))
+    table = pl.DataFrame({"level": levels.astype(str), "y": y})
+    errors = polyak.Online(loss).update(table, "y").predict(table) - y
+    assert np.abs(errors).mean() < 0.4 * np.abs(y - np.median(y)).mean()
+
+
+def test_a_stream_that_outgrows_the_full_form_at_once_still_measures_its_target():
+    rng = np.random.default_rng(0)
+    table = pl.DataFrame({f"g{j}": rng.integers(10, size=300).astype(str) for j in range(150)})
+    learner = polyak.Online("huber").update(table, rng.normal(0, 1000, 300))
+    assert learner.model.loss.delta == pytest.approx(1345, rel=0.3)

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from polyak.engine.losses import Squared
+from polyak.engine.losses import Softmax, Squared
 from polyak.engine.rows import Dense, frozen
 from polyak.solvers.stream import tiles
 from polyak.solvers.stream.filter import Fading, GrowingPrior, filter_rows, mean_margins
@@ -22,7 +22,7 @@ def test_tile_steps(rate, reach):
     places = 0, rows, length, 2
     partial = tiles.step_tiles(
         Squared().part, held, written, centre, places, rate, reach, prior, *arguments, totals, forecasts,
-        np.empty(0, np.intp),
+        np.empty((2, 0)), False, 0,
     )  # fmt: skip
 
     (y, weights, offsets), centred = notes, np.column_stack([np.ones(rows), X - centre])
@@ -39,18 +39,22 @@ def test_tile_steps(rate, reach):
         margins += [*residuals + y[start : start + length]]
     assert vectors[tiles.THETA, 0] == pytest.approx(theta)
     assert vectors[tiles.SETTLED, 0] == pytest.approx(settled)
-    assert totals + partial == pytest.approx([weights.sum(), loss])
+    assert totals + partial[:2] == pytest.approx([weights.sum(), loss])
     assert forecasts[:, 0] == pytest.approx(margins[2:])
 
 
-@pytest.mark.parametrize(("growing", "rate", "l1"), [(False, 0.0, 0.0), (True, 0.0, 0.0), (True, 0.1, 0.05)])
-def test_the_filter(growing, rate, l1):
+@pytest.mark.parametrize(
+    ("growing", "rate", "l1", "is_steep"),
+    [(False, 0.0, 0.0, False), (True, 0.0, 0.0, False), (True, 0.1, 0.05, False), (True, 0.0, 0.0, True)],
+)
+def test_the_filter(growing, rate, l1, is_steep):
     rng = np.random.default_rng(0)
     X, centre, (y, weights, offsets) = rng.normal(size=(30, 4)), rng.normal(size=4), rng.uniform(0.5, 2, (3, 30))
+    X[25, 1] = 40
     precision, lasso = np.r_[1.0, np.full(4, 0.0 if growing else 2.0)], frozen(np.full(4, l1)) if l1 else None
     beliefs, sums, totals, forecasts = np.zeros((1, 5, 2)), np.zeros(4), np.zeros(2), np.zeros((30, 1))
     beliefs[0, :, 1] = np.divide(1, precision, out=np.zeros(5), where=precision > 0)
-    prior, rows = GrowingPrior(np.zeros((4 * growing, 2)), 1.5, 0.0, np.ones((1, 5), bool)), Dense(frozen(X))
+    prior, rows = GrowingPrior(np.zeros((4 * growing, 2)), 1.5, 0.0, np.ones((1, 5), bool), is_steep), Dense(frozen(X))
     state = beliefs, prior, Fading(rate, 0, np.zeros(4), 0.0), lasso, sums, np.empty((7, 1, 1)), totals, forecasts
     filter_rows(rows, *map(frozen, (y, weights, offsets)), Squared().part, centre, *state)
 
@@ -71,8 +75,28 @@ def test_the_filter(growing, rate, l1):
         residual, gain = u @ (mean - taken) - target, 1 / (1 / weight + u**2 @ (1 / precision))
         mean = mean - (residual + u * taken) * gain * u / precision
         precision = precision / (1 - gain * u**2 / precision)
+        precision[1:] += is_steep * (x**2 > 4 * extents) * weight * x**2
     assert pytest.approx(np.array([mean, 1 / precision])) == beliefs[0].T
     assert np.r_[totals, sums] == pytest.approx([weights.sum(), weights @ np.square(residuals) / 2, *X.sum(axis=0)])
     assert forecasts[:, 0] == pytest.approx(y + residuals)
     mean_margins(rows, centre, beliefs, lasso, float(mass), out := np.empty((30, 1)))
     assert out[:, 0] == pytest.approx(np.column_stack([np.ones(30), X - centre]) @ (mean - taken_by_lasso()))
+
+
+@pytest.mark.parametrize("variance", [0.1, 100.0])
+def test_the_filter_for_several_classes(variance):
+    rng = np.random.default_rng(0)
+    X, y, none = rng.normal(size=(12, 2)), rng.integers(3, size=12), frozen(np.empty(0))
+    means, variances = np.zeros((3, 3)), np.full((3, 3), variance)
+    beliefs, prior = np.stack([means, variances], axis=-1), GrowingPrior(np.empty((0, 2)), 1.0, 0.0, variances > 0)
+    state = beliefs, prior, Fading(0.0, 0, np.zeros(2), 0.0), None, np.empty(0), np.empty((7, 3, 1)), np.zeros(2)
+    filter_rows(Dense(frozen(X)), frozen(1.0 * y), none, none, Softmax(3).part, np.empty(0), *state, np.empty((0, 0)))
+
+    for u, label in zip(np.c_[np.ones(12), X], y, strict=True):
+        chances, spreads = Softmax(3).mean(means @ u), variances @ u**2
+        damping = 1 + spreads * chances * (1 - chances)
+        pulls = (chances - np.eye(3)[label]) / damping
+        pulls *= min(1, (10 - np.log(chances[label]) / 2) / np.abs(spreads * pulls).max())
+        means -= pulls[:, None] * variances * u
+        variances *= 1 - (chances * (1 - chances) / damping)[:, None] * variances * u**2
+    assert pytest.approx(np.stack([means, variances], axis=-1)) == beliefs

@@ -6,12 +6,23 @@ from typing import Self
 
 import numpy as np
 
+from polyak.engine.losses import Gamma, Huber, Poisson, Quantile, Tweedie
 from polyak.engine.rows import Dense, frozen
 from polyak.io.block import Block
 from polyak.objective.centring import Centring
 from polyak.objective.penalty import Penalty
 from polyak.objective.rows import DesignRows
-from polyak.solvers.stream.filter import EXTENT, MEAN, TIGHT, VARIANCE, Fading, GrowingPrior, filter_rows, mean_margins
+from polyak.solvers.stream.filter import (
+    COUNT,
+    EXTENT,
+    MEAN,
+    TIGHT,
+    VARIANCE,
+    Fading,
+    GrowingPrior,
+    filter_rows,
+    mean_margins,
+)
 from polyak.solvers.stream.full import FullCurvature
 from polyak.solvers.stream.row import OneRow, Run, run_on_block, run_on_one_row
 from polyak.solvers.stream.solver import WEIGHT, Knowledge, StreamSolver
@@ -19,6 +30,9 @@ from polyak.solvers.stream.solver import WEIGHT, Knowledge, StreamSolver
 _HEAD = 256  # first rows, whose targets set the scale of a loss that needs one
 _PRIOR = 1.5  # see `GrowingPrior.variance`; a looser prior suits text, and a tighter one clicks and images
 _DOUBT = 0.25  # of a move's square; chance alone gives a move of half a standard error in a stage
+_POWERS = {Poisson: 1.0, Gamma: 2.0}  # of the mean in the target's variance
+_CHANCE = 1.2  # standard deviations of a sum of random slopes; less suits a skewed target, and more a normal one
+_LEAST_SPREAD = 0.1  # added to a target's squared coefficient of variation, lest large counts swamp any prior
 _MOST_DENSE = 1 << 20  # values made dense at a time
 _STAGES, _STAGES_WITH_RIDGE = 4, 32  # a stage adds one part in this many to the rows
 
@@ -41,13 +55,14 @@ class DiagonalCurvature(StreamSolver):
     extents: np.ndarray  # see `GrowingPrior`
     stamps: np.ndarray  # see `Fading`
     sums: np.ndarray  # Σ x, where it is needed
-    head: np.ndarray  # target less offset, of the first rows
-    marks: np.ndarray  # the means of the centred columns at the last stage
+    head: np.ndarray  # targets of the first rows, less any offset in their units
+    marks: np.ndarray  # the means at the last stage, of the columns that `_loosen` follows
     centred: int = 0  # how many leading columns may be centred, as every row stores them
-    unit: float = 1.0  # of the prior variances: the scale of a quantile's residuals over that of the weights
+    unit: float = 1.0  # of the prior variances: what the target's scale makes them, over the scale of the weights
     penalised: float = 0.0  # the weight of the rows whose share of the ridge has been applied
 
     def __post_init__(self) -> None:
+        self._power = self.loss.power if isinstance(self.loss, Tweedie) else _POWERS.get(type(self.loss), 0.0)
         self._tile = np.empty((TIGHT + 1, len(self.free), 1))
         self._l1 = frozen(self.penalty.l1[1:]) if self.penalty.has_l1 else None
 
@@ -60,6 +75,12 @@ class DiagonalCurvature(StreamSolver):
         curvature = np.maximum(full.diagonal - full.mass * full.penalty.l2 - full.prior(), 0) * full.rows / full.memory
         solver.inherit(Knowledge(full.theta, full.centre, curvature, full.rows, float(full.totals[WEIGHT])))
         solver.totals, solver.inherited, solver.unit = full.totals, full.inherited, solver.unit * full.noise
+        if not full.folded and full.rows < _HEAD:  # so few rows have not settled the target's scale
+            solver._extend_head(full.held())
+            solver.learns_delta = full.learns_delta
+        if solver._power and full.held().size:
+            solver.unit /= solver._overdispersion(full.held().y)
+        solver.beliefs[:, 0, VARIANCE] /= 1 + solver.beliefs[:, 0, VARIANCE] / solver.unit
         solver.extents[:] = 0  # so that each column gets this form's own prior when it is next seen
         return solver
 
@@ -115,20 +136,19 @@ class DiagonalCurvature(StreamSolver):
         change *= self.extents[:count, EXTENT] > 0  # rounding must not make a constant column vary
         if count:
             self.beliefs[:, 0, MEAN] += self.theta[:, 1 : count + 1] @ change
+            self.beliefs[:, 0, VARIANCE] += self.free[:, 0] * (variances[:, :count] @ change**2)
             self.centre[:count] += change
-            self._loosen()
+        stages = _STAGES_WITH_RIDGE if self.penalty.l2[-1] and not self.rate else _STAGES
+        self._loosen(1 / (1 + stages))
         if self.rows == len(self.head):
-            noise = 1.0 if self.loss.classifies else self._measure_noise(self.head - np.median(self.head))
-            unit = noise * self.rows / float(self.totals[WEIGHT])
-            self.beliefs[..., VARIANCE] *= unit / self.unit
-            self.unit = unit
+            self._rescale()
         ridge = 0.0 if self.rate else float(self.penalty.l2[-1])  # `Fading` applies it otherwise
         if ridge:
             shrink = 1 / (1 + ridge * (self.mass - self.penalised) * variances)
             means *= shrink
             variances *= shrink
         self.penalised = self.mass
-        self.stage_end += 1 + self.rows // (_STAGES_WITH_RIDGE if ridge else _STAGES)
+        self.stage_end += 1 + self.rows // stages
 
     def widen(self, penalty: Penalty, precision: float = 0.0) -> None:
         before = self.width
@@ -140,19 +160,57 @@ class DiagonalCurvature(StreamSolver):
 
     def check(self) -> None:
         super().check()
-        if not (0 <= self.centred <= self.width and self.marks.shape[1] in (0, self.centred) and self.unit > 0):
+        if not (
+            0 <= self.centred <= self.width
+            and (self.centred <= self.marks.shape[1] <= self.width or not self.marks.size)
+            and self.unit > 0
+        ):
             raise ValueError("the solver's centring or its unit is out of range")
 
-    def _loosen(self) -> None:
-        """Doubt a centred column's coefficient as much as the last stage moved it.
+    def _extend_head(self, block: Block) -> None:
+        residuals = block.y - block.offsets if len(block.offsets) and not self._power else block.y
+        self.head = np.concatenate([self.head, residuals[: _HEAD - len(self.head)]])
 
-        Curvature that was summed around a poor guess can be far too high, and would hold the coefficient there.
+    def _overdispersion(self, y: np.ndarray) -> float:
+        """Return the factor by which counts or amounts overstate what they show, beside a prior in the log."""
+        if not (self._power and y.any()):
+            return 1.0
+        mean = float(y.mean())
+        return max((float((y / mean).var()) + _LEAST_SPREAD) * mean ** (2 - self._power), 1.0)
+
+    def _rescale(self) -> None:
+        """Put the priors in the unit that the first rows show."""
+        noise = 1.0 if self.loss.classifies else self._measure_noise(self.head - np.median(self.head))
+        unit = noise * self.rows / float(self.totals[WEIGHT]) / self._overdispersion(self.head)
+        if not self._power:
+            self.beliefs[..., VARIANCE] *= unit / self.unit
+            self.unit = unit
+        elif unit < self.unit:  # the rows' own curvature has no unit to change, so only the priors gain
+            entries = max(self.extents[:, COUNT].sum() / self.rows, 1.0)
+            added = (
+                np.nan_to_num(self.extents[:, EXTENT], posinf=0) * entries**0.5 * (1 / unit - 1 / self.unit) / _PRIOR
+            )
+            self.beliefs[:, 1:] /= (1 + added * self.beliefs[:, 1:, VARIANCE])[..., None]
+            self.unit = unit
+
+    def _loosen(self, share: float) -> None:
+        """Doubt a coefficient as much as the last stage, which had this share of the rows, moved it.
+
+        Curvature that was summed around a poor guess can be far too high, and would hold a centred column there.
+        Where slopes are bounded, any column's steps may be far too short for its part of a skewed target. Its variance
+        rises towards that at which slopes of random signs would have moved it as far.
         """
-        own = self.beliefs[:, 1 : self.centred + 1]
+        slope = self.loss.delta if isinstance(self.loss, Huber) else 0.5 * isinstance(self.loss, Quantile)
         if self.marks.size and not self.rate and self._l1 is None:
-            doubts = _DOUBT * (own[..., MEAN] - self.marks) ** 2 / self._dispersion()
-            own[..., VARIANCE] = np.maximum(own[..., VARIANCE], doubts * (own[..., VARIANCE] > 0))
-        self.marks = own[..., MEAN].copy()
+            own = self.beliefs[:, 1 : self.marks.shape[1] + 1]
+            variances, moves = own[..., VARIANCE], np.abs(own[..., MEAN] - self.marks)
+            doubts = _DOUBT * moves**2 / self._dispersion()
+            if slope:
+                extents, entries = self.extents[self.centred : self.marks.shape[1]].T
+                pulls = _CHANCE * slope * self.mass / self.rows * np.sqrt(extents * np.maximum(share * entries, 1))
+                doubts[:, self.centred :] = moves[:, self.centred :] / np.where(pulls > 0, pulls, np.inf)
+            np.maximum(variances, doubts * (variances > 0), out=variances)
+        self.marks = self.beliefs[:, 1 : 1 + (self.width if slope else self.centred), MEAN].copy()
 
     def _dispersion(self) -> float:
         """Return what turns an inverse curvature into a variance, whatever the units of the target and weights."""
@@ -161,8 +219,7 @@ class DiagonalCurvature(StreamSolver):
 
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         if self.rows < _HEAD and self.rows == len(self.head):
-            residuals = block.y - block.offsets if len(block.offsets) else block.y
-            self.head = np.concatenate([self.head, residuals[: _HEAD - self.rows]])
+            self._extend_head(block)
         if 0 < self.centred == len(self.extents) and block.rows.stored < block.size * self.centred:  # it began dense
             for rows in DesignRows.uncentred(block).split(1 + block.size * self.width // _MOST_DENSE):
                 if rows.size:
@@ -173,7 +230,7 @@ class DiagonalCurvature(StreamSolver):
 
     def _filter(self, block: Block, seen: int, forecasts: np.ndarray, run: Run) -> None:
         l2, part = float(self.penalty.l2[-1]), self.loss.part
-        prior = GrowingPrior(self.extents, _PRIOR * self.unit, l2 * self.penalised, self.free)
+        prior = GrowingPrior(self.extents, _PRIOR * self.unit, l2 * self.penalised, self.free, self.loss.log_link)
         centre = self.centre if self.centred else self.centre[:0]
         sums = self.sums if self.centred and len(self.extents) else self.sums[:0]
         run(

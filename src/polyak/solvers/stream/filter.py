@@ -23,6 +23,7 @@ SPREAD, TAKEN, TIGHT = range(CURVATURE + 1, CURVATURE + 4)
 EXTENT, COUNT = range(2)
 _SLACK = 4  # a square must be this many times the extent to raise it, and then counts as so many values
 _SHORT_MOVE = 0.5  # of a margin, within which one Newton step is as good as the exact implicit step
+_LONGEST_MOVE = 10.0  # of a class's margin, past half of the row's loss; rare classes of text need long moves
 _LEAST_SHARE = 1e-9  # of a variance that one row may leave, so that rounding cannot make it negative
 
 
@@ -37,6 +38,7 @@ class GrowingPrior(NamedTuple):
     variance: float  # of a column's effect on the margin at that value, times √(entries in the row)
     ridge: float  # the precision that a new column has from the penalty
     free: np.ndarray
+    is_steep: bool = False  # whether the loss is exponential, so that a far row must hold each of its far columns
 
 
 class Fading(NamedTuple):
@@ -105,11 +107,12 @@ def filter_rows(
                 tile[MARGIN, k, 0] = tile[TIGHT, k, 0]
             tile_terms(loss, y[i:], 1, tile)
 
+        share = _share(outputs(loss), weight, tile) if outputs(loss) > 1 else 1.0
         for k in range(outputs(loss)):
             z, reach = tile[MARGIN, k, 0], weight * spreads[k, 0]
             slope, curvature = tile[SLOPE, k, 0], tile[CURVATURE, k, 0]
             if outputs(loss) > 1 or reach * (curvature + abs(slope)) < _SHORT_MOVE * (curvature > 0):
-                slope /= 1 + reach * curvature
+                slope *= share / (1 + reach * curvature)
             else:
                 slope = proximal(loss, y[i], z, reach, z)[0]
                 height, first, second = terms(loss, y[i], z - reach * slope)
@@ -125,6 +128,10 @@ def filter_rows(
                     own[j, MEAN] -= gain * lever * x * _shrinkage(own, j, l1, mass)
                 own[j, MEAN] -= pull * lever
                 own[j, VARIANCE] *= max(1 - gain * lever * x, _LEAST_SHARE)
+            for position in range(start, stop if tightened and prior.is_steep else start):
+                j, x = _centred(rows, i, position, centre)
+                if x * x > _SLACK * extents[j, EXTENT]:
+                    own[j, VARIANCE] /= 1 + weight * curvature * x * x * own[j, VARIANCE]
 
 
 @kernel
@@ -143,6 +150,20 @@ def mean_margins(
                 j, x = entry(rows, i, position)
                 z += x * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
             out[i, k] = z
+
+
+@inline
+def _share(count: int, weight: float, tile: np.ndarray) -> float:
+    """Return how much to take of the Newton steps of several classes.
+
+    A class that is sure and wrong has no curvature to shorten its step, which would leave another class surer still.
+    The row's loss is about the gap between the two, and each may close half of it.
+    """
+    longest = most = _LONGEST_MOVE + tile[VALUE, 0, 0] / 2
+    for k in range(count):
+        reach = weight * tile[SPREAD, k, 0]
+        longest = max(longest, reach * abs(tile[SLOPE, k, 0]) / (1 + reach * tile[CURVATURE, k, 0]))
+    return most / longest
 
 
 @inline

@@ -20,7 +20,7 @@ from polyak.objective.rows import DesignRows
 from polyak.solvers.stream import tiles
 from polyak.solvers.stream.full import PILOT, SEPARATION_PRIOR, STAGE_SHARE, FullCurvature, round_kink
 from polyak.solvers.stream.row import Run
-from polyak.solvers.stream.solver import WEIGHT, Knowledge, remembered
+from polyak.solvers.stream.solver import ENDLESS, WEIGHT, Knowledge, remembered
 from polyak.solvers.stream.stage import DAMPING, Quadratic, StageProblem, StageResult
 from polyak.solvers.stream.tiles import DIAGONAL, LASSO, MOVES, RIDGE, ROW_WEIGHT, SETTLED, TARGET, THETA
 from polyak.solvers.stream.units import inherited_units
@@ -30,6 +30,7 @@ _PILOT_EVENTS, _LONGEST_PILOT = 5, 1 << 16  # events for each parameter that a p
 _SHORTEST_STAGE = 1024  # a stage lasts a half-life or this many rows, since its end costs as much as so many steps, …
 _MOST_HALF_LIVES = 8  # … but neither it nor a wait for events lasts longer than this
 _FIRST_STAGE = 64  # rows after an inherited model, which show the units of all but its rare columns
+_CHEAP_ROWS = 512  # so few can be solved afresh for any row that needs it
 _REACH = 3.0  # in log odds, or a row that is far out would drag a classifier to where the past's quadratic fails
 _LEAST_WEIGHT = 1e-200  # of a row that is held for its rarity, however old
 _EARLY_ROWS = 30  # for each parameter, until which a stage doubles the rows of the pilot
@@ -196,16 +197,21 @@ class RunningFullCurvature(FullCurvature):
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         start, part = self.rows - self.folded, self.loss.part
         if self._farthest is None:
-            columns = self.width * self.loss.log_link
-            self._farthest = np.abs(self.buffer[: start or 1, :columns] - self.centre[:columns]).argmax(axis=0)
+            columns = self.width * (self.loss.log_link or self.loss.can_separate or self.loss.classifies)
+            distances = np.abs(self.buffer[: start or 1, :columns] - self.centre[:columns]) * (start > 0)
+            self._farthest = np.array([distances.argmax(axis=0), distances.max(axis=0)])
         run(None, tiles.hold_rows, *block[:4], start, self.buffer, self.notes)
         length = min(1 + int(min(self.solved, self.half_life) // _ROWS_A_TILE_ROW), tiles.LONGEST_TILE)
         places = start - (self.rows - self.solved) % length, start + len(block.y), length, start
         reach = _REACH if self.loss.classifies else np.inf
-        self.partial[0], self.partial[1] = run(
+        # No step both tames a wild row and suits the others, so the pilot is solved afresh, but at most once a tile.
+        halts_from = ENDLESS if self.folded else self.solved + length * (self.solved > _CHEAP_ROWS)
+        self.partial[0], self.partial[1], halt = run(
             type(part), tiles.step_tiles, part, self.buffer, self.notes, self.centre, places, self.rate, reach,
             self.floor, self.vectors, self.coupling, self._rows, self._tile, self.totals, forecasts, self._farthest,
+            self.loss.log_link, halts_from,
         )  # fmt: skip
+        self.stage_end = halt or self.stage_end
 
     def _make_room(self, kept: Block, length: int) -> None:
         """New arrays leave those of any shallow copy as they were."""

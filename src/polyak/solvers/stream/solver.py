@@ -1,4 +1,4 @@
-"""The interface of the stream solver's forms. Each works in stages, whose ends depend only on the count of rows."""
+"""The interface of the stream solver's forms. Each works in stages, whose ends never depend on the chunks."""
 
 import math
 from abc import ABC, abstractmethod
@@ -121,6 +121,7 @@ class StreamSolver(ABC):
                 self._absorb(block, forecasts, run)
             else:
                 self._absorb(block.between(start, start + count), forecasts[start:], run)
+            count = min(count, self.stage_end - self.rows)
             self.rows, start = self.rows + count, start + count
             if self.rows == self.stage_end:
                 self.end_stage()
@@ -185,7 +186,7 @@ class StreamSolver(ABC):
 
     @abstractmethod
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
-        """Learn rows that lie within one stage."""
+        """Learn rows that lie within one stage. It may bring the stage's end forward, and leave the rows after that."""
 
     def _first_intercept(self, first: Block) -> float:
         """A regression starts at its first target, since nothing else says what its scale might be."""

@@ -14,11 +14,13 @@ from polyak.engine.sweep import damped_curvature
 LONGEST_TILE = 64  # rows, which share the cost of one product with the preconditioner
 _HALVINGS = 40  # of a step, before a tile is left to the end of its stage
 _WILD = 7.0  # a log link's margin is wild if it is this far past both its target and the usual margin
+_SLIGHT_MOVE = 0.1  # of a far row's margin, over which its quadratic holds
 
 # Layers of vectors[layer, output, parameter]. A tile that is not yet full moves THETA but not SETTLED, and is stepped
 # through again when more rows come. That is why the size of a chunk never matters.
 THETA, SETTLED, DIAGONAL, MOVES, RIDGE, LASSO, GRADIENT, RAISED, STEP = range(9)
 TARGET, ROW_WEIGHT, OFFSET = range(3)  # layers of notes[layer, row]
+PLACE, DISTANCE = range(2)  # layers of farthest[layer, column]
 BEFORE, CHANGE = CURVATURE + 1, CURVATURE + 2  # spare layers of the tile: margins, and what a whole step adds to them
 
 
@@ -51,7 +53,9 @@ def step_tiles(
     totals: np.ndarray,
     forecasts: np.ndarray,
     farthest: np.ndarray,
-) -> tuple[float, float]:
+    log_link: bool,
+    halts_from: int,
+) -> tuple[float, float, int]:
     """Step through the tiles of held rows that start at range(*places[:3]). `rows` and `tile` are scratch space.
 
     The preconditioner is D^−½ · coupling · D^−½, where the Hessian's diagonal D is kept up to date and the inverse
@@ -60,7 +64,8 @@ def step_tiles(
     gets the margins of the rows from places[3] on, as they were at the start of their tiles. No step moves a margin of
     its tile by more than `reach`.
 
-    Under a log link, `farthest` is kept as the held row that is farthest out in each column. Otherwise it is empty.
+    Unless it has no columns, farthest[PLACE or DISTANCE, column] follows the held row that is farthest out in each.
+    A wild row from the place `halts_from` on is the last to be counted, and the place after it is returned, or else 0.
     """
     first, stop, length, fresh = places
     for start in range(first, stop, length):
@@ -69,9 +74,7 @@ def step_tiles(
         for t in range(count):
             write_centred(Dense(held), start + t, 1.0, centre, rows[t, 1:])
             weight += weights[t]
-            for j in range(len(farthest)):
-                if abs(held[start + t, j] - centre[j]) > abs(held[farthest[j], j] - centre[j]):
-                    farthest[j] = start + t
+            _note_farthest(rows[t, 1:], start + t, farthest)
         for k in range(outputs(loss)):
             products(Dense(rows), 0, count, vectors[SETTLED, k], tile[BEFORE, k])
             for t in range(count):
@@ -82,9 +85,13 @@ def step_tiles(
         tile_terms(loss, y, count, tile)
         before = _dot(weights, tile[VALUE, 0])
         is_wild = False
-        for t in range(count if len(farthest) else 0):
+        for t in range(count if log_link else 0):
             tile[MARGIN, 0, t] = _tamed(loss, notes, start + t, tile[BEFORE, 0, t], vectors)
             is_wild |= tile[MARGIN, 0, t] != tile[BEFORE, 0, t]
+            if is_wild and start >= halts_from:
+                for j in range(vectors.shape[2]):
+                    vectors[THETA, 0, j] = vectors[SETTLED, 0, j]
+                return weights[: t + 1].sum(), _dot(weights[: t + 1], tile[VALUE, 0]), start + t + 1
         if is_wild:  # or one row's curvature would swamp the preconditioner for the rest of the stage
             tile_terms(loss, y, count, tile)
         bar = _dot(weights, tile[VALUE, 0]) if is_wild else before
@@ -107,7 +114,8 @@ def step_tiles(
                 for t in range(count):
                     tile[MARGIN, k, t] = tile[BEFORE, k, t] + share * tile[CHANGE, k, t]
             tile_terms(loss, y, count, tile)
-            after = _dot(weights, tile[VALUE, 0]) + _harm(loss, held, notes, centre, farthest, start, vectors, share)
+            after = _dot(weights, tile[VALUE, 0])
+            after += _harm(loss, held, notes, centre, farthest, start, vectors, share, tile)
             cost = share * (drag + share * inertia / 2)
             falls = after <= 2 * bar + cost if is_wild else after + cost <= bar
             if falls or is_wild:
@@ -125,10 +133,10 @@ def step_tiles(
                 if count == length and falls:
                     vectors[SETTLED, k, j], vectors[DIAGONAL, k, j] = vectors[THETA, k, j], vectors[RAISED, k, j]
         if count < length:
-            return weight, before
+            return weight, before, 0
         totals[0] += weight
         totals[1] += before
-    return 0.0, 0.0
+    return 0.0, 0.0, 0
 
 
 @inline
@@ -137,6 +145,16 @@ def _dot(a: np.ndarray, b: np.ndarray) -> float:
     for j in range(len(a)):
         total += a[j] * b[j]
     return total
+
+
+@inline
+def _note_farthest(row: np.ndarray, place: int, farthest: np.ndarray) -> None:
+    distances, records = farthest[DISTANCE], 0
+    for j in range(len(distances)):  # this vectorises, and most rows set no record
+        records += abs(row[j]) > distances[j]
+    for j in range(len(distances) if records else 0):
+        if abs(row[j]) > distances[j]:
+            farthest[PLACE, j], distances[j] = place, abs(row[j])
 
 
 @inline
@@ -170,22 +188,38 @@ def _harm(
     before: int,
     vectors: np.ndarray,
     share: float,
+    tile: np.ndarray,
 ) -> float:
     """Return what a step adds to the loss of the farthest rows of earlier tiles, beyond their quadratics.
 
-    A row that is far out on the flat side of an exponential has no curvature to keep a step from the steep side.
+    A row that is far out on the flat side of a loss has no curvature to keep a step from the steep side. The tile's
+    first row is scratch space, but for its BEFORE and CHANGE.
     """
     total = 0.0
-    for i in farthest:
-        if i < before:
-            z, change = vectors[SETTLED, 0, 0] + notes[OFFSET, i], vectors[STEP, 0, 0]
-            for j in range(len(centre)):
-                z += (held[i, j] - centre[j]) * vectors[SETTLED, 0, j + 1]
-                change += (held[i, j] - centre[j]) * vectors[STEP, 0, j + 1]
-            change *= share
-            height, slope, curvature = terms(loss, notes[TARGET, i], z)
-            rise = terms(loss, notes[TARGET, i], z + change)[0] - height
-            total += notes[ROW_WEIGHT, i] * max(rise - max(change * (slope + change * curvature / 2), 0.0), 0.0)
+    for column in range(farthest.shape[1]):
+        i, longest = int(farthest[PLACE, column]), 0.0
+        for k in range(outputs(loss)):
+            longest = max(longest, abs(vectors[STEP, k, column + 1]))
+        if i >= before or share * longest * farthest[DISTANCE, column] < _SLIGHT_MOVE:
+            continue
+        for k in range(outputs(loss)):
+            tile[MARGIN, k, 0] = notes[OFFSET, i] + _margin(held[i], centre, vectors[SETTLED, k])
+        tile_terms(loss, notes[TARGET, i:], 1, tile)
+        height, expected = tile[VALUE, 0, 0], 0.0
+        for k in range(outputs(loss)):
+            change = share * _margin(held[i], centre, vectors[STEP, k])
+            expected += change * (tile[SLOPE, k, 0] + change * tile[CURVATURE, k, 0] / 2)
+            tile[MARGIN, k, 0] += change
+        tile_terms(loss, notes[TARGET, i:], 1, tile)
+        total += notes[ROW_WEIGHT, i] * max(tile[VALUE, 0, 0] - height - max(expected, 0.0), 0.0)
+    return total
+
+
+@inline
+def _margin(row: np.ndarray, centre: np.ndarray, theta: np.ndarray) -> float:
+    total, slopes = theta[0], theta[1:]
+    for j in range(len(centre)):
+        total += (row[j] - centre[j]) * slopes[j]
     return total
 
 
