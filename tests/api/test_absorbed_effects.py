@@ -177,6 +177,17 @@ def test_an_event_study_is_measured_from_its_reference(kind):
     assert model.terms()["df"].sum() == reference.df_model
 
 
+@pytest.mark.parametrize("never", [-1000, np.nan])
+def test_an_event_study_keeps_its_reference_when_the_never_treated_have_a_level_of_their_own(never):
+    data = panel().assign(treated=lambda frame: 1.0 * (frame.worker < 70))
+    data["since"] = (data.year - 2 - data.worker % 2).where(data.treated == 1, never)
+    model = polyak.fit(data, formula="y ~ treated:C(since, ref=-1) | worker + year", inference="classical")
+    leads = {f"t{k + 3}": 1.0 * (data.since == k) for k in (-3, -2, 0, 1, 2)}
+    reference = smf.ols(f"y ~ {' + '.join(leads)} + C(worker) + C(year)", data.assign(**leads)).fit()
+    found = np.array([model.coef, model.stderr])[:, np.isfinite(model.stderr)]
+    np.testing.assert_allclose(found, [reference.params[-5:], reference.bse[-5:]], rtol=1e-4)
+
+
 @pytest.mark.parametrize("absorbed", ["worker + year", "firm + worker:late"])
 def test_rows_with_a_gap_in_an_absorbed_column_do_not_bias_the_slopes(absorbed):
     data = panel().assign(worker=lambda frame: frame.worker.where(frame.region > 40), late=lambda frame: frame.year > 1)

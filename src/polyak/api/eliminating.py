@@ -122,7 +122,8 @@ def _redundant(task: Task, system: WideSystem) -> tuple[np.ndarray, np.ndarray, 
     """Mark the narrow parameters that become references and those that are aliased, and give the latter's null vectors.
 
     The levels may absorb a margin of a cross, as those of firms absorb `treated` in treated:C(year). The cross is then
-    measured from its reference, as it would be if that margin were a term.
+    measured from its reference, as it would be if that margin were a term. The margin need not involve a cell that is
+    aliased alone, such as the level of the never treated in treated:C(years_since).
     """
     encoding, size = task.dataset.encoding, system.layout.narrow
     assert isinstance(encoding, TableEncoding)
@@ -130,11 +131,12 @@ def _redundant(task: Task, system: WideSystem) -> tuple[np.ndarray, np.ndarray, 
     owners = np.repeat(np.arange(-1, len(terms)), [1, *(term.width for term in terms)])
     at_reference = np.concatenate([[False], *map(reference_cells, terms)])
     aliased, null = _aliased_columns(system, np.lexsort([at_reference, owners]))
-    is_margin = at_reference[aliased]
+    is_margin, alone = at_reference[aliased], owners[aliased[np.count_nonzero(null, axis=1) == 1]]
     for k in np.flatnonzero(is_margin):
         owner, involved = owners[aliased[k]], owners[null[k] != 0]
         fewest = min(part.width for factor in terms[owner].factors for part in factor.parts)
-        is_margin[k] = (involved == owner).all() and len(involved) >= fewest
+        live = max(terms[owner].width - np.count_nonzero(alone == owner), 2)
+        is_margin[k] = (involved == owner).all() and len(involved) >= min(fewest, live)
     references, aliased = (np.isin(np.arange(size), aliased[own]) for own in (is_margin, ~is_margin))
     return references, aliased, null[~is_margin]
 
