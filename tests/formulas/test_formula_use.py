@@ -209,6 +209,17 @@ def test_cells_that_no_row_has_cost_no_other_cell_its_effect():
     np.testing.assert_allclose(model.predict(frame), frame.groupby(["g", "h", "k"]).y.transform("mean"))
 
 
+def test_the_left_side_needs_no_value_in_a_row_of_weight_zero():
+    frame = FRAME.assign(amount=FRAME.n * FRAME.x)
+    claims = frame[frame.n > 0]
+    model = polyak.fit(frame, formula="I(amount / n) ~ g", loss="gamma", weights="n")
+    totals = claims.groupby("g")[["amount", "n"]].transform("sum")
+    np.testing.assert_allclose(model.predict(claims), totals.amount / totals.n, rtol=1e-3)
+    assert model.score(frame) == pytest.approx(model.score(claims))
+    with pytest.raises(polyak.InputError, match="where amount / n is not a finite number"):
+        polyak.fit(frame, formula="I(amount / n) ~ g", weights="x")
+
+
 def test_new_rows_are_checked_as_those_of_the_fit_were():
     model = polyak.fit(FRAME, formula="y ~ log(x) + g:h")
     with pytest.raises(polyak.InputError, match=r"'x' has 0.0 in row 0, where log\(x\) is not a finite number"):

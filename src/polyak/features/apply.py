@@ -27,6 +27,7 @@ from polyak.features.roles import (
     numeric_roles,
     read_offsets,
     read_weights,
+    weightless,
     with_columns,
 )
 from polyak.features.schema import SchemaReader
@@ -216,7 +217,12 @@ def _read(
     batch = reader.observe(batch, names)
     series = reader.read(batch, names, reader.schema())
     schema = reader.settle()
-    derive([response] if response else [], series, schema, batch)
+    if response:
+        unwanted, inputs = pl.Series(weightless(reader.roles, series, batch)), dict(series)
+        for name in (name for name in targets if name in series and schema[name].kind != "category"):
+            inputs[name] = series[name].set(unwanted, np.nan)
+        derive([response], inputs, schema, batch)
+        series |= {name: inputs[name] for name in [response.name] if name in inputs}
     return batch, series, schema
 
 

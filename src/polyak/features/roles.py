@@ -103,6 +103,13 @@ def read_offsets(roles: Roles, series: Values, batch: Batch) -> np.ndarray:
     return frozen(sum(parts)) if parts else ABSENT
 
 
+def weightless(roles: Roles, series: Values, batch: Batch) -> np.ndarray:
+    """Mark the rows of weight zero. A formula's left side need have no value there, as `amount / claims` has none."""
+    if roles.weights not in series:
+        return np.zeros(batch.frame.height, bool)
+    return np.asarray(series[roles.weights].to_numpy() == 0)
+
+
 def counted(roles: Roles, series: Values, batch: Batch) -> np.ndarray:
     """Mark the rows with some weight and some exposure. Those with no exposure may have no events."""
     weights, target = read_weights(roles, series, batch), series[roles.target]

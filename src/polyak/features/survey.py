@@ -28,7 +28,7 @@ from polyak.features.formula.variables import Derived, WrongKind, derive, derive
 from polyak.features.integer_codes import translated
 from polyak.features.levels import GAP, Vocabulary, factorise, one_spelling
 from polyak.features.proposal import found_levels, propose
-from polyak.features.roles import counted, numeric_roles, read_offsets, read_weights
+from polyak.features.roles import counted, numeric_roles, read_offsets, read_weights, weightless
 from polyak.features.schema import SchemaReader
 from polyak.features.table_rows import encoded_rows, number_matrix
 from polyak.features.tallies import MOST_LEVELS, LevelTally
@@ -104,6 +104,8 @@ class Survey:
         batch = reader.observe(batch, dict.fromkeys([*self.features.names, *self._with_roles]))
         schema = reader.schema()
         series = reader.read(batch, self._with_roles, schema)
+        if self.response and (unwanted := weightless(roles, series, batch)).any():
+            batch, series = _kept(batch, series, ~unwanted)
         with suppress(WrongKind):  # later rows may yet change a column's kind, so `conclude` has the last word
             derive(self.response, series, schema, batch)
         if roles.target is not None:
