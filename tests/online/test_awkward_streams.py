@@ -186,3 +186,12 @@ def test_a_stream_that_outgrows_the_full_form_at_once_still_measures_its_target(
     table = pl.DataFrame({f"g{j}": rng.integers(10, size=300).astype(str) for j in range(150)})
     learner = polyak.Online("huber").update(table, rng.normal(0, 1000, 300))
     assert learner.model.loss.delta == pytest.approx(1345, rel=0.3)
+
+
+def test_least_squares_recovers_when_a_column_that_was_constant_but_for_rounding_varies():
+    rng = np.random.default_rng(0)
+    price = rng.integers(500, 9000, 20_000) / 100
+    rate = np.r_[np.full(10_000, 0.1), rng.choice([0.1, 0.2, 0.3], 10_000)]
+    X, y = np.c_[price, 1 - price * (1 - rate) / price], 0.05 * price + 5 * rate + rng.normal(size=20_000)
+    exact = sm.OLS(y, sm.add_constant(X)).fit()
+    assert (np.abs(parameters(polyak.Online("squared").update(X, y).model) - exact.params) < 0.3 * exact.bse).all()

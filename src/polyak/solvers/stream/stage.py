@@ -105,7 +105,8 @@ class StageProblem:
             if not (trial := search(partial(self._try, point.theta, step), point.value, -2 * fall, _MOST_TRIALS)):
                 break
             point = trial.found
-            if trial.length == 1 and (2 * fall * self.weight <= enough * noise or loss.quadratic):
+            is_exact = loss.quadratic and not sample  # a sampled Hessian leaves a share of a long step still to go
+            if trial.length == 1 and (2 * fall * self.weight <= enough * noise or is_exact):
                 break
 
         if sample is None:
