@@ -180,3 +180,14 @@ def test_the_prior_holds_every_class_when_a_column_beside_a_curve_separates_them
     model = polyak.fit(table, formula="y ~ x + s(z)")
     assert model.converged and list(model.separated) == [0] and np.abs(model.theta).max() < 100
     assert np.mean(model.classify(table) == table.y) > 0.97
+
+
+@pytest.mark.parametrize("passes", [1, 6])
+def test_a_dependent_column_beside_a_separated_one_within_few_passes(passes):
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(4000, 4))
+    X[:, 2], X[:, 3] = X[:, 0] + X[:, 1], np.arange(4000) < 5
+    y = (X[:, 0] > rng.logistic(size=4000)) & (X[:, 3] == 0)
+    model = polyak.fit(X, y, passes=passes)
+    assert (model.aliased.tolist(), model.separated.tolist()) == ([2], [3]) and model.passes <= passes
+    np.testing.assert_allclose(model.coef[:2], sm.Logit(y[5:], sm.add_constant(X[5:, :2])).fit().params[1:], atol=1e-3)

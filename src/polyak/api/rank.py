@@ -21,6 +21,7 @@ from polyak.objective.rows import DesignRows
 from polyak.solvers import costs
 from polyak.solvers.direct import is_tiny
 from polyak.solvers.newton import MATRIX_LIMIT, sums_whole_gram
+from polyak.solvers.textbook.stochastic import is_kept
 
 _JITTER = 1e-10  # above the rounding in a Gram matrix with a unit diagonal, so that it can always be factorised
 _DOUBT = 1e8  # a condition number of the Gram matrix, beyond which a Hessian keeps under half its digits
@@ -70,11 +71,12 @@ def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
     is_wanted = count < design.size and may_replace and passes == np.inf and sums_whole_gram(problem)
     examined = design if is_wanted else design.on(design.sample(count).block)
     doubtful = in_doubt(gram := design_gram(examined), candidates, limit)
-    if len(doubtful) and examined.size < design.size and passes >= _PASSES:  # other rows may tell the columns apart
+    may_read_all = passes >= _PASSES or (may_replace and is_kept(problem))  # so few rows cost no pass
+    if len(doubtful) and examined.size < design.size and may_read_all:  # other rows may tell the columns apart
         if passes > _PASSES and _is_cleared_by_rare_rows(problem, examined, candidates, doubtful):
             return rank
-        examined = design
-        doubtful = in_doubt(gram := design_gram(design), candidates, _DOUBT)
+        examined = design if passes >= _PASSES else design.on(design.sample(design.size).block)
+        doubtful = in_doubt(gram := design_gram(examined), candidates, _DOUBT)
     if not len(doubtful):
         return rank
 
