@@ -238,3 +238,32 @@ def test_sql_finds_the_levels_that_duckdb_has_read_as_another_type(levels, term,
     model = polyak.fit(path, formula="y ~ " + term.format(levels[1]), categorical=["g"])
     found = in_duckdb(model.to_sql(), duckdb.read_csv(str(path)).pl())
     assert found == pytest.approx([0.5, 2.5] * 20)
+
+
+@pytest.mark.parametrize(
+    ("spell", "strangers"),
+    [
+        (lambda k: f"id{k}", ["id", "d1", "id1][id2", "id1]", ""]),
+        (lambda k: f"[{k}]{{'{k % 7}", ["[1]", "]", "<[1]{'1>"]),
+        (lambda k: int(k) - 300, [10**6]),
+        (lambda k: datetime.date(2020, 1, 1) + datetime.timedelta(int(k)), [datetime.date(1999, 1, 1)]),
+    ],
+)
+@pytest.mark.parametrize("levels", [20, 1200])
+def test_long_lists_of_levels_take_few_branches(spell, strangers, levels):
+    """Each branch costs DuckDB a copy of the key, which for thousands of levels is gigabytes."""
+    rng = np.random.default_rng(levels)
+    ids = [spell(k) for k in rng.permutation(3 * levels) % levels]
+    frame = pl.DataFrame({"id": ids, "y": rng.normal(size=len(ids))})
+    model = polyak.fit(frame, formula="y ~ C(id)", l2=1e-3, inference=None)
+    assert model.to_sql().count("WHEN") < 100
+    assert_routes_agree(model, pl.DataFrame({"id": [*ids[:200], *strangers, None]}))
+
+
+def test_a_cross_with_many_levels_takes_few_branches():
+    rng = np.random.default_rng(0)
+    frame = pl.DataFrame({"x": rng.normal(0, 15, 4000), "g": rng.choice(["a", "b"], 4000), "y": rng.normal(size=4000)})
+    frame = frame.with_columns(id=pl.Series([f"id{k}" for k in rng.integers(0, 700, 4000)]))
+    model = polyak.fit(frame, formula="y ~ id:g + C(ceil(x))", l2=1e-3, inference=None)
+    assert model.to_sql().count("WHEN") < 100
+    assert_routes_agree(model, frame.head(300))

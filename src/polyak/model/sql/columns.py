@@ -16,6 +16,7 @@ from polyak.features.formula.variables import Named, Variable
 from polyak.features.levels import GAP, moment, tidy
 from polyak.features.numbers import UNDRESSED
 from polyak.model.sql import dates
+from polyak.model.sql.lookup import search
 from polyak.model.sql.syntax import (
     ONE,
     ZERO,
@@ -29,7 +30,6 @@ from polyak.model.sql.syntax import (
     is_among,
     number,
     real,
-    search,
     text,
 )
 
@@ -37,6 +37,8 @@ Speller = Callable[[str], str | None]  # gives the level for which a value of a 
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # which is all that SQLite's LOWER does
 _AS_DIGITS = {"true": "1", "false": "0"}  # SQLite has no booleans
 _AS_BOOLEANS = {"yes": "true", "t": "true", "no": "false", "f": "false"}  # DuckDB reads a file's words so
+_FEW_NUMBERS = 32  # such as the hours of a day, whose arithmetic is too deep for SQLite to parse inside a search
+_LARGEST_WHOLE = 1e15  # from which SQLite writes an exponent
 
 
 def numeric(variable: Variable, schema: Schema) -> Numeric:
@@ -67,9 +69,16 @@ def choice(variable: Variable, schema: Schema, results: Mapping[str, str], spell
         *below, above = (results.get(level, ZERO) for level in variable.levels)
         value = case(zip((f"{x.value} < {number(edge)}" for edge in variable.edges), below, strict=True), above)
     else:
-        branches = [(number(_number_behind(level, variable)), result) for level, result in results.items()]
-        value = case(branches, ZERO, of=x.value) if branches else ZERO
+        value = _by_number(x.value, {_number_behind(level, variable): result for level, result in results.items()})
     return guarded([x], value, at_gap)
+
+
+def _by_number(x: str, results: Mapping[float, str]) -> str:
+    """Databases spell only a whole number alike, so no other can be sought as text."""
+    if len(results) > _FEW_NUMBERS and all(own % 1 == 0 and abs(own) < _LARGEST_WHOLE for own in results):
+        spelt = {f"{int(own)}.0": result for own, result in results.items()}
+        return f"COALESCE({search(as_text(f'{x} + {ZERO}'), spelt)}, {ZERO})"
+    return case(((number(own), result) for own, result in results.items()), ZERO, of=x) if results else ZERO
 
 
 def _number_behind(level: str, variable: Variable) -> float:
@@ -100,6 +109,8 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
             continue
         if level == spell(""):
             as_trimmed[""] = result
+        if plain == "0":
+            as_trimmed |= {own: result for own in ("-0", "-0.0") if spell(own) == level}
         if level in _AS_DIGITS and not column.typed and spell(_AS_DIGITS[level]) is None:
             as_trimmed[_AS_DIGITS[level]] = result
         if (typed := _once_typed(plain)) != plain and spell(typed) is None:

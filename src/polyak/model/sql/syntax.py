@@ -1,15 +1,14 @@
 """The pieces of an SQL expression. Names and text from the data enter only through `identifier` and `text`."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from polyak.errors import InputError
 
 ZERO, ONE = "0e0", "1e0"
 _LONGEST_CHAIN = 100  # of terms added in a row, as both databases refuse an expression that is 1,000 deep
-_LONGEST_SEARCH = 32  # branches of a CASE, which a database tries one after another
 
 
 class Numeric(NamedTuple):
@@ -35,6 +34,10 @@ def number(value: float) -> str:
     written = repr(float(value) + 0.0).removesuffix(".0")
     written += "e0" * ("e" not in written)
     return f"({written})" if written[0] == "-" else written
+
+
+def is_number(value: str) -> bool:
+    return bool(re.fullmatch(r"\(?-?[0-9.]+e[-+]?[0-9]+\)?", value))
 
 
 def identifier(name: str) -> str:
@@ -85,17 +88,3 @@ def case(branches: Iterable[tuple[str, str]], otherwise: str | None = None, of: 
     """Each branch has a test, or a value for `of` to equal, and its result."""
     whens = (f"WHEN {test} THEN {result}" for test, result in branches)
     return " ".join(filter(None, ["CASE", of, *whens, otherwise and f"ELSE {otherwise}", "END"]))
-
-
-def search(key: str, results: Mapping[str, str]) -> str:
-    """Find the result for some text, or NULL. A long list is split by single characters, which needs no collation."""
-    if len(results) <= _LONGEST_SEARCH:
-        return case(((text(word), result) for word, result in results.items()), of=key)
-    places = range(max(map(len, results)))
-    at = max(places, key=lambda k: len({word[k : k + 1] for word in results}))
-    groups: defaultdict[str, dict[str, str]] = defaultdict(dict)
-    for word, result in results.items():
-        groups[word[at : at + 1]][word] = result
-    if max(map(len, groups.values())) > 0.75 * len(results):  # so that the nesting stays shallow
-        return case(((text(word), result) for word, result in results.items()), of=key)
-    return case(((text(mark), search(key, own)) for mark, own in groups.items()), of=f"SUBSTR({key}, {at + 1}, 1)")

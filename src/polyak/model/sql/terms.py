@@ -53,7 +53,6 @@ class _TermWriter:
         self.model, self.encoding = model, _as_table(model)
         self.schema = derived_schema(self.encoding.variables.values(), RowEncoder(self.encoding).schema)
         self.numeric = cache(lambda name: numeric(self._variable(name), self.schema))
-        self._length = cache(lambda name: len(choice(self._variable(name), self.schema, {}, str)))
         self._refuse_what_cannot_be_written()
 
     def margin(self, output: int, less: int | None = None) -> str:
@@ -110,7 +109,7 @@ class _TermWriter:
 
     def _cells(self, parts: Sequence[Factor], results: dict[str, str]) -> str:
         """Choose among the cells of a cross by one of its categories after another."""
-        at = max(range(len(parts)), key=lambda k: self._length(*parts[k].columns))  # the others' are written many times
+        at = min(range(len(parts)), key=lambda k: len(parts[k].levels))  # the others are read again for each level
         part, [name], others = parts[at], parts[at].columns, [*parts[:at], *parts[at + 1 :]]
         if others:
             groups: defaultdict[str, dict[str, str]] = defaultdict(dict)
