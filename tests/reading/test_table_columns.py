@@ -7,7 +7,9 @@ import pandas as pd
 import polars as pl
 import pytest
 from data_support import assert_same, columns, read, table, whole
+from support.served import in_duckdb, in_sqlite
 
+import polyak
 from polyak.engine.rows import Coded, Dense
 from polyak.errors import InputError
 from polyak.features import tallies
@@ -232,3 +234,14 @@ def test_names_are_distinct():
 def test_bad_input_is_named(changes, options, message):
     with pytest.raises(InputError, match=message):
         read({"x": [1, 2, 3], "y": [1, 2, 3], **changes}, **options)
+
+
+@pytest.mark.parametrize("formula", ["y ~ C(x)", "y ~ C(ceil(x) / 2)"])
+def test_negative_zero_is_the_level_zero(formula):
+    rng = np.random.default_rng(0)
+    frame = pl.DataFrame({"x": rng.normal(0, 0.1, 300).round(1), "y": rng.normal(size=300)})
+    model = polyak.fit(frame, formula=formula)
+    expected, sql = model.predict(frame), model.to_sql()
+    assert np.ptp(expected[frame["x"].to_numpy() == 0]) == 0
+    for found in ([model.predict_one(row) for row in frame.to_dicts()], in_duckdb(sql, frame), in_sqlite(sql, frame)):
+        np.testing.assert_allclose(found, expected)

@@ -14,7 +14,7 @@ from msgspec import Meta
 from polyak.features.columns import Cells, Column, Schema
 from polyak.features.dataset import FEW_LEVELS, are_many
 from polyak.features.hashing import MOST_HASH_BITS, bucket, buckets, hash_text
-from polyak.features.levels import GAP, JOINT, are_one_word, joined, moment, separated, tidy
+from polyak.features.levels import GAP, JOINT, NEGATIVE_ZERO, are_one_word, joined, moment, separated, tidy
 from polyak.features.terms import UNSEEN, Factor, Keys, Term
 
 # A code such as sku-17 has only one spelling, and there may be a million of them.
@@ -62,6 +62,8 @@ class OneHot(Factor):
         """Match a tidy level to the one known level that differs from it only by an accident of typing."""
         if level in self.places:
             return level
+        if level == NEGATIVE_ZERO:
+            return "0"
         if time := moment(level):
             return self._moments.get(time, level)
         if len(alike := self._alike.get(level.lower(), [])) != 1:

@@ -16,6 +16,7 @@ from polyak.errors import InputError
 from polyak.features.integer_codes import MANY_ROWS, IntegerCodes
 
 GAP = ""  # the level of a missing value
+NEGATIVE_ZERO = "-0"  # which rounding a small negative number leaves
 JOINT = "\x1f"  # stands between the levels of categories that are crossed
 _NULL = "\0"  # stands for null where only text will do, since typed data may hold empty text as well
 _OTHER_WIDTHS = "[\u00a0\u2000-\u200a\u202f\u3000\uff01-\uff5e]"  # special spaces and full-width characters
@@ -165,8 +166,8 @@ def are_one_word(spellings: Collection[str]) -> bool:
 
 
 def one_spelling(levels: pl.Series, counts: np.ndarray) -> pl.Series:
-    """Give the spellings of one word or moment whichever of them most rows have."""
-    levels = _one_per_moment(levels, counts)
+    """Give the spellings of one word or moment whichever of them most rows have. Zero has no sign."""
+    levels = _one_per_moment(levels.replace(NEGATIVE_ZERO, "0"), counts)
     if len(used := levels.unique()) == used.str.to_lowercase().n_unique():
         return levels
     table = pl.DataFrame({"level": levels, "rows": counts}).group_by("level").sum()
