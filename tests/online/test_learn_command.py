@@ -199,6 +199,17 @@ def test_a_log_and_its_copy_in_one_command_are_learnt_once(copy, capfd):
         assert f"Passing over the 300 rows already learnt of {Path(copy).resolve()}." in capfd.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("rows", "write", "warnings"),
+    [(TABLE[:100], "write_csv", 1), (TABLE, "write_parquet", 1), (TABLE, "write_csv", 0), (TABLE[5:], "write_csv", 0)],
+)
+def test_a_copy_that_cannot_be_passed_over_is_warned_of(rows, write, warnings, capfd):
+    getattr(rows, write)("copy")
+    for _ in range(2):
+        assert run([*LEARN, "log.csv", "copy"]) == 0
+    assert capfd.readouterr().err.count("any rows that they share count twice") == warnings
+
+
 def test_a_flag_of_one_value_cannot_be_given_two(capfd):
     assert run([*LEARN, "log.csv", "--formula", "y ~ x"]) == 2
     assert "--formula takes one value, but was given y ~ x + shop and y ~ x" in capfd.readouterr().err

@@ -108,6 +108,11 @@ def unread_rows(
                 mark = structs.replace(
                     mark, witnesses=(mark.witnesses + _witnesses(batch, rows, targets))[:_TELLING_ROWS]
                 )
+                if not mark.rows and _is_witnessed(mark, ledger.values()):
+                    tell(
+                        f"warning: {name} begins with the same {_TELLING_ROWS} rows as a file that has been learnt, "
+                        "but is not a whole copy of it, so any rows that they share count twice"
+                    )
             known = min(max(mark.rows - rows, 0), batch.frame.height)
             unread = batch.between(known, batch.frame.height) if known else batch
             yield Unread(unread, name, structs.replace(mark, rows=max(rows, mark.rows)))
@@ -129,6 +134,11 @@ def _witnesses(batch: Batch, first: int, targets: Collection[str]) -> tuple[tupl
         return ()
     labelled = frame.select(pl.all_horizontal(frame[name].is_not_null() for name in names)).to_series().arg_true()
     return tuple((first + k, _checksum(frame.row(k))) for k in labelled.head(_TELLING_ROWS))
+
+
+def _is_witnessed(mark: Mark, others: Iterable[Mark]) -> bool:
+    """Say whether its first rows are another file's, as in an earlier backup or a copy in another format."""
+    return len(mark.witnesses) == _TELLING_ROWS and any(old.rows and old.witnesses == mark.witnesses for old in others)
 
 
 def _checksum(row: tuple[Any, ...]) -> int:
