@@ -179,6 +179,20 @@ def test_a_failed_frame_adds_no_levels():
     assert pickle.dumps(learner) == before
 
 
+def test_a_method_object_takes_the_textbook_steps_on_named_columns():
+    table, y, theta = pl.DataFrame({"a": X[:50, 0] + 2, "b": X[50:100, 0] - 1}), X[100:150, 0], np.zeros(3)
+    method = polyak.SGD(step=0.02, decay=0, average=False)
+    by_frame, by_dict = (
+        polyak.Online("squared", method=method).update(table, y),
+        polyak.Online("squared", method=method),
+    )
+    for row, target in zip(table.to_dicts(), y, strict=True):
+        x = np.array([1, *row.values()])
+        theta -= 0.02 * (x @ theta - target) * x
+        by_dict.update_one(row, target)
+    np.testing.assert_allclose([by_frame.model.theta[0], by_dict.model.theta[0]], [theta, theta])
+
+
 def test_divergence_is_an_error_and_is_undone():
     learner = polyak.Online("squared", method=polyak.SGD(step=1.0)).update(X[:1], Y[:1] + 1)
     before = learner.model.theta

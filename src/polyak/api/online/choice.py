@@ -29,6 +29,11 @@ class SolverChoice:
         """Unless a penalty or a textbook method makes them count, references and softmax's first class stay at 0."""
         return not (self.l2 or self.l1 or isinstance(self.method, Method))
 
+    @property
+    def shifts_numbers(self) -> bool:
+        """A textbook method's steps depend on where a column's zero is, so it takes a table's numbers as they come."""
+        return not isinstance(self.method, Method)
+
     def free(self, width: int) -> np.ndarray:
         if not (width or self.intercept):
             raise InputError("there is nothing to fit: no columns and no intercept")

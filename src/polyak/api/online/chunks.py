@@ -61,7 +61,7 @@ def table_for(settings: Options, choice: SolverChoice) -> "FrameColumns":
     from polyak.features.growing.outset import blueprint_of, empty_encoder
 
     blueprint = blueprint_of(settings.roles, settings.formula)
-    return FrameColumns(empty_encoder(blueprint, choice.intercept, choice.holds_references))
+    return FrameColumns(empty_encoder(blueprint, choice.intercept, choice.holds_references, choice.shifts_numbers))
 
 
 def learn(stream: Stream, settings: Options, X: Any, given: Given) -> None:

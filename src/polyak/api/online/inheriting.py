@@ -44,7 +44,7 @@ def inherit(model: Fitted, choice: SolverChoice, settings: Options) -> tuple[Str
         blueprint = blueprint_of(settings.roles, settings.formula)
         blueprint = blueprint.replacing(drop=(*blueprint.drop, *filter(None, [model.roles.get("target")])))
         encoder, kept = inherited_encoder(
-            encoding := cast("TableEncoding", encoding), blueprint, choice.intercept, references
+            encoding := cast("TableEncoding", encoding), blueprint, choice.intercept, references, choice.shifts_numbers
         )
         columns, centred, known = FrameColumns(encoder), encoder.centred, with_only(known, kept, model)
         if encoder.blueprint.missing_terms(encoding.terms) or encoder.blueprint.waiting:  # the old rows lack them

@@ -60,6 +60,7 @@ class GrowingEncoder:
     watched: dict[str, Watch] = field(default_factory=dict)  # the columns of text that may yet prove not to be labels
     reference_rows: dict[str, int] = field(default_factory=dict)  # of the categories whose first level is still rare
     is_begun: bool = False
+    shifts_numbers: bool = True  # by their first values, which needs an intercept to take up the difference
 
     def __post_init__(self) -> None:
         self._margins: dict[int, list[set[str]]] = {}
@@ -246,7 +247,7 @@ class GrowingEncoder:
         pairs.sort(key=lambda pair: (*storage_order(pair[0]), isinstance(pair[0], Product)))
         self.encoding = with_terms(self.encoding, [term for term, _ in pairs], self.blueprint.schema)
         self.columns = [own for _, own in pairs]
-        unshifted = None if self.has_intercept else 0.0
+        unshifted = None if self.has_intercept and self.shifts_numbers else 0.0
         self.numbers = {
             t.column: self.numbers.get(t.column) or RunningNumber(origin=unshifted) for t in self.encoding.numbers
         }

@@ -27,16 +27,22 @@ def blueprint_of(roles: Roles, formula: str | None) -> Blueprint:
     )  # fmt: skip
 
 
-def empty_encoder(blueprint: Blueprint, has_intercept: bool, holds_references: bool) -> GrowingEncoder:
+def empty_encoder(
+    blueprint: Blueprint, has_intercept: bool, holds_references: bool, shifts_numbers: bool = True
+) -> GrowingEncoder:
     blueprint.refuse_calls()
     response = blueprint.parsed.response
     written = {response.name: response.label} if response else {}
     encoding = TableEncoding((), (), written=written, response=response.name if isinstance(response, Derived) else None)
-    return GrowingEncoder(blueprint, encoding, has_intercept, holds_references)
+    return GrowingEncoder(blueprint, encoding, has_intercept, holds_references, shifts_numbers=shifts_numbers)
 
 
 def inherited_encoder(
-    earlier: TableEncoding, blueprint: Blueprint, has_intercept: bool, references: np.ndarray | None
+    earlier: TableEncoding,
+    blueprint: Blueprint,
+    has_intercept: bool,
+    references: np.ndarray | None,
+    shifts_numbers: bool = True,
 ) -> tuple[GrowingEncoder, np.ndarray]:
     """Go on from an encoding, with the terms that the blueprint wants, or with all if it has no formula.
 
@@ -58,6 +64,7 @@ def inherited_encoder(
     order = np.arange(own.width)
     order[[] if references is None else references] = HELD
     encoder = GrowingEncoder(blueprint, own, has_intercept, references is not None, split_by_term(order, own))
+    encoder.shifts_numbers = shifts_numbers
     for number in own.numbers:
         least, most = number.extent or (-math.inf, math.inf)
         encoder.numbers[number.column] = RunningNumber(least=least, most=most, origin=0.0, fill=number.fill)
