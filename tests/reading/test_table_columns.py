@@ -245,3 +245,15 @@ def test_negative_zero_is_the_level_zero(formula):
     assert np.ptp(expected[frame["x"].to_numpy() == 0]) == 0
     for found in ([model.predict_one(row) for row in frame.to_dicts()], in_duckdb(sql, frame), in_sqlite(sql, frame)):
         np.testing.assert_allclose(found, expected)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_true_and_one_from_two_exports_are_one_value(tmp_path, order):
+    rng = np.random.default_rng(0)
+    frame = pl.DataFrame({"flag": rng.random(400) < 0.4, "y": rng.normal(size=400)})
+    files = [tmp_path / "words.csv", tmp_path / "digits.csv"]
+    frame[:200].write_csv(files[0])
+    frame[200:].cast({"flag": pl.Int8}).write_csv(files[1])
+    model = polyak.fit(files[::order], "y")
+    assert list(model.names) == ["flag"]
+    np.testing.assert_allclose(model.coef, polyak.fit(frame, "y").coef)

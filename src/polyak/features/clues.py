@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.columns import BLANKS, DOUBTS, GAPS_BUT_NA, Column, Kind
+from polyak.features.columns import BLANKS, DOUBTS, GAPS_BUT_NA, TRUTH, Column, Kind
 from polyak.features.dataset import Roles
 from polyak.features.dates import looks_like_date, parse_dates, parse_formatted, short_years
 from polyak.features.levels import narrowed, tidy
@@ -224,9 +224,13 @@ def count_kinds(text: pl.Series, roles: Roles, counts: np.ndarray | None = None)
         sample = Counter(text.gather(np.searchsorted(ends, np.arange(0, ends[-1], step), "right")).to_list())
     values = [tidy(value) if value and not value.isascii() else (value or "").strip() for value in sample]
     kinds, dates = Counter[Kind](), _dates_among(values, roles.date_format)
+    are_truths = True
     for value, count in zip(values, sample.values(), strict=True):
         if value.lower() not in BLANKS and value not in (roles.na_values or ()):
             kinds["date" if value in dates else _kind_of(value)] += count * step
+            are_truths = are_truths and tidy(value) in TRUTH
+    if are_truths and kinds["boolean"]:  # one program has written True where another wrote 1
+        kinds["boolean"] += kinds.pop("number", 0)
     return +kinds
 
 

@@ -118,8 +118,10 @@ class SchemaReader:
 
     def settle(self) -> dict[str, Column]:
         """Return the schema, unless some rows were read otherwise, were ambiguous or could not be read."""
-        for clues in self.clues.values():
-            if clues.rows.total() and not clues.is_final:
+        for name, clues in self.clues.items():
+            # Only when they are read as levels do numbers among `true` and `false` show that they are all 1 and 0.
+            are_truths = set(clues.rows) == {"boolean"} and not (name in self.known or self._stated_kind(name))
+            if clues.rows.total() and (are_truths or not clues.is_final):
                 clues.kind = clues.verdict(clues.rows)
         schema, shown = self.schema(), self._shown()
         seen = [(schema[name], clues) for name, clues in self.clues.items() if clues.kind]
