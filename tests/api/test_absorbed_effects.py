@@ -342,3 +342,19 @@ def test_a_treatment_of_one_cluster_has_no_interval_however_the_years_enter(term
     data["one"], data["two"] = (1.0 * data.worker.isin(own) * (data.year > 2) for own in ([7], [8, 9]))
     model = polyak.fit(data, formula=f"y ~ one + two + x {terms}", cluster="worker")
     assert np.isnan(model.stderr[:3]).tolist() == [True, False, False]
+
+
+@pytest.mark.parametrize(("target", "loss"), [("y", "squared"), ("count", "poisson"), ("exp(y / 4)", "gamma")])
+def test_a_rate_that_differs_in_one_cluster_has_no_interval(target, loss):
+    data = panel(workers=80)
+    data["one"], data["two"] = (5 + data.year // 2 + data.worker.isin(own) * (data.year > 2) for own in ([7], [8, 9]))
+    model = polyak.fit(data, formula=f"{target} ~ one + two + x | worker + year", loss=loss, cluster="worker")
+    assert np.isnan(model.stderr).tolist() == [True, False, False]
+
+
+def test_each_clusters_own_trend_has_no_interval_in_calendar_years():
+    rng = np.random.default_rng(0)
+    state, year = np.indices((12, 20)).reshape(2, -1)
+    data = pd.DataFrame({"state": state, "year": 1980 + year, "x": rng.normal(size=240), "y": rng.normal(size=240)})
+    model = polyak.fit(data, formula="y ~ x + C(state):year + C(state):I(year**2) | state + year", cluster="state")
+    assert np.flatnonzero(np.isfinite(model.stderr)).tolist() == [0]

@@ -4,7 +4,7 @@ from functools import cache, cached_property
 
 import numpy as np
 from numpy import uint64
-from scipy.linalg import lapack
+from scipy.linalg import lapack, solve_triangular
 
 from polyak.engine.gram import multiplies_densely
 from polyak.engine.jit import kernel
@@ -90,6 +90,18 @@ def square_root(matrix: np.ndarray) -> np.ndarray:
     sizes = np.sqrt(np.maximum(matrix.diagonal(), 0))
     triangle, order = _pivoted_cholesky(matrix, sizes, len(matrix) * float(np.finfo(float).eps))
     return triangle[order.argsort()] * sizes[:, None]
+
+
+def root_along(hessian: np.ndarray, marked: np.ndarray) -> np.ndarray:
+    """Return a root of the part of the Hessian that the marked columns span, however alike they are."""
+    own = np.flatnonzero(marked)
+    if not len(own):
+        return hessian[:, :0]
+    sizes = np.sqrt(np.maximum(hessian.diagonal()[own], 0))
+    triangle, order = _pivoted_cholesky(hessian[np.ix_(own, own)], sizes, _SINGULAR)
+    live = order[: triangle.shape[1]]
+    scaled = hessian[own[live]] / sizes[live, None]
+    return np.asarray(solve_triangular(triangle[: len(live)], scaled, lower=True, check_finite=False).T)
 
 
 def project(rows: DesignRows, matrix: np.ndarray, directions: np.ndarray | None = None) -> np.ndarray:

@@ -11,7 +11,7 @@ from numpy import uint64
 
 from polyak.engine.jit import kernel
 from polyak.engine.rows import Rows, entry, frozen, span
-from polyak.inference.bread import Bread, square_root
+from polyak.inference.bread import Bread, root_along, square_root
 from polyak.inference.jackknife import Cluster, cluster_hessians, jackknifed
 from polyak.inference.leverage import LEAST_RESIDUAL, STANDS_OUT, Leverage, Meat, sketched
 from polyak.inference.sums import TINY, Scorer, Sums, pieces
@@ -51,7 +51,7 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
 
     # A column that occurs in one cluster is an effect nested in it, whose noise no residual shows.
     nested = np.tile(np.r_[False, (spread == 1) & (design.centring.centre == 0)], scorer.outputs)
-    alone = sums.hessian[:, nested] / np.sqrt(np.maximum(sums.hessian.diagonal()[nested], TINY))
+    alone = root_along(sums.hessian, nested)
     fitted = max(bread.df - np.count_nonzero(nested), 1) if kind == "robust" else bread.df
     factor = 1.0 if kind == "hc0" else count / (count - 1) * (sums.observations - 1) / (sums.observations - fitted)
     # A coefficient has only those clusters to go on in which its column occurs.

@@ -22,7 +22,7 @@ from polyak.objective.design import Design
 from polyak.objective.rows import DesignRows
 
 _WORK, _WHOLE_HESSIANS = 1e9, 10  # the most Σ parameters³ over the clusters: about a second, or so many whole Hessians
-_NESTED = 0.999  # a cluster with this share of the curvature in some direction is alone in determining it
+NESTED = 0.999  # a cluster with this share of the curvature in some direction is alone in determining it
 _STACK_VALUES = 1 << 16  # of Hessians worked on at once: enough to hide the cost of a call
 _JITTER = 1e-12  # lets a cluster's singular Hessian be factorised
 
@@ -59,7 +59,7 @@ def jackknifed(
         axes = np.linalg.cholesky(own)
         h, rotations = np.linalg.eigh(axes.mT @ inverse[square] @ axes)
         axes, residual = axes @ rotations, np.maximum(1 - h, LEAST_RESIDUAL)
-        gains = (h < _NESTED) / residual
+        gains = (h < NESTED) / residual
         along = gains * ((gradients @ inverse[square])[:, None] @ axes)[:, 0]
         left_out = gradients + (axes @ along[..., None])[..., 0]
         matrix[square] += meat.most_df / (meat.most_df + 1) * left_out.T @ left_out - factor * gradients.T @ gradients

@@ -10,24 +10,27 @@ from operator import iadd
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg import null_space
 
-from polyak.inference.bread import square_root
+from polyak.inference.bread import root_along, square_root
 from polyak.inference.census import nested_columns
 from polyak.inference.clusters import KIND_NAMES, ONE_CLUSTER, high_leverage, turns, two_way
 from polyak.inference.error_bars import ErrorBars
 from polyak.inference.estimate import Estimate
-from polyak.inference.jackknife import Cluster, jackknifed
+from polyak.inference.jackknife import NESTED, Cluster, jackknifed
 from polyak.inference.leverage import KURTOSIS, LEAST_RESIDUAL, Meat, trust_in_weights
 from polyak.inference.partialled import Noise, Partialled
 from polyak.inference.priors import Neighbour
 from polyak.inference.sums import TINY, Sums
 from polyak.objective.quads import new_table
+from polyak.objective.rows import DesignRows
 from polyak.solvers.wide.system import WideSystem
 
 _NO_SAY = (
     1e-9  # of an even share of the leverage, under which a cluster holds only rows that their own levels fit exactly
 )
 _LONE_DF = 3  # a column that lies within one cluster has about one df, so with more there is none to look for
+_DOMINANT = 1 / 2  # a cluster with less of a direction's curvature leaves the others enough of its noise to show
 
 
 class LevelCounts(NamedTuple):
@@ -157,11 +160,14 @@ def _cluster_meat(
     meat = Meat(
         "cluster", f"cluster-robust ({KIND_NAMES[kind]}, {count:,} clusters)", factor * matrix, count - 1, count - 1
     )
+    by_cluster: dict[int, np.ndarray] = {}
     if gradients:
 
         def hessians(clusters: list[Cluster]) -> np.ndarray:
             design.reads.add(1.0)
-            return design.source.reduce(partial(rows.hessians, labels, clusters))
+            found: np.ndarray = design.source.reduce(partial(rows.hessians, labels, clusters))
+            by_cluster.update(zip((cluster.label for cluster in clusters), found, strict=True))
+            return found
 
         influential = [Cluster(label, np.arange(size - 1), gradient) for label, gradient in gradients.items()]
         meat = jackknifed(
@@ -169,8 +175,33 @@ def _cluster_meat(
         )
     fitted = bread.root.any(axis=1)  # what is left of an absorbed column is rounding
     if gradients and (fitted & (meat.df < _LONE_DF)).any():
-        # Partialling spreads such a column over the other clusters, whose residuals then pass for its noise.
-        nested, hessian = nested_columns(design, labels) & fitted, system.schur * design.weight
-        alone = hessian[:, nested] / np.sqrt(np.maximum(hessian.diagonal()[nested], TINY))
+        alone = _lone_directions(system, bread.root, labels, by_cluster)
         meat = meat._replace(scarcity=meat.scarcity + alone @ alone.T / LEAST_RESIDUAL)
     return meat._replace(matrix=for_levels * meat.matrix * np.outer(fitted, fitted))
+
+
+def _lone_directions(
+    system: WideSystem, root: np.ndarray, labels: np.ndarray, by_cluster: dict[int, np.ndarray]
+) -> np.ndarray:
+    """Return a root of the Hessian along the directions that one cluster alone determines.
+
+    Partialling spreads such a direction over the other clusters, whose residuals then pass for its noise. One pass
+    finds the columns that are zero in the others. A cluster that dominates any other direction is left out, and the
+    levels are eliminated afresh, since they may explain the rest of it, as years do a rate that one state raised.
+    """
+    design = system.problem.design
+    nested, hessian = nested_columns(design, labels) & root.any(axis=1), system.schur * design.weight
+    alone = [root_along(hessian, nested)]
+    rest = root @ null_space(alone[0].T @ root) if nested.any() else root
+    for label, own in by_cluster.items():
+        share = rest.T @ own @ rest
+        if share.trace() > _DOMINANT and np.linalg.eigvalsh(share)[-1] > _DOMINANT:
+            others = design.where(partial(_is_outside, labels, label))
+            lost = hessian - WideSystem(replace(system.problem, design=others), system.theta).schur * others.weight
+            shares, axes = np.linalg.eigh(rest.T @ lost @ rest)
+            alone.append(lost @ rest @ axes[:, shares > NESTED])
+    return np.column_stack(alone)
+
+
+def _is_outside(labels: np.ndarray, label: int, rows: DesignRows) -> np.ndarray:
+    return np.asarray(labels[rows.block.first :][: rows.size] != label)
