@@ -110,6 +110,13 @@ def test_frequencies_are_copies_but_class_weights_are_not():
     np.testing.assert_allclose(counted.intervals(), polyak.fit(X[repeated], z[repeated] > 1, **options).intervals())
 
 
+def test_a_table_of_counts_is_told_how_to_count_them():
+    table = {"g": list("aabbcc"), "y": [0, 1] * 3, "n": [30, 10, 20, 20, 5, 35], "w": [0.3, 1.5, 2, 2, 0.5, 3]}
+    options = [{"weights": "n"}, {"weights": "n", "weight_kind": "frequency"}, {"weights": "w"}]
+    told = [any("weight_kind" in note for note in polyak.fit(table, formula="y ~ g", **own).notes) for own in options]
+    assert told == [True, False, False]
+
+
 @pytest.fixture(scope="module")
 def cells():
     rng, n = np.random.default_rng(0), 60

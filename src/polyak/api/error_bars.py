@@ -21,6 +21,8 @@ from polyak.solvers.textbook.stochastic import is_kept
 
 _EXACT_GAP = 1e-11  # within which any table of a practical size is a small part of a standard error from its optimum
 _LEAST_PASSES = 2  # in which a fit can converge
+_TELLING_ROWS = 1000
+_MAY_COUNT = 'The error bars count each row once. If the weights count identical rows, pass weight_kind="frequency".'
 _CLUSTER_PASSES = "`cluster` needs {} passes once the fit has converged; allow more passes"
 
 
@@ -62,6 +64,18 @@ def add_error_bars(
         with np.errstate(over="ignore", invalid="ignore"):
             model.set_errors(_sandwich(task, problem, solution, monitor, identified))
         model.passes = float(monitor.passes)
+
+
+def note_on_counts(model: Fitted, task: Task) -> list[str]:
+    """Whole weights on whole targets may be a table's counts, as R would take them, and only the user can tell."""
+    options = task.options
+    if options.weights is None or options.weight_kind == "frequency" or model.errors is None:
+        return []
+    if kind_of(options) == "classical" or options.cluster is not None or task.class_weights is not None:
+        return []
+    rows = task.problem.design.sample(_TELLING_ROWS).block
+    may_count = rows.weights.max() > 1 and not ((rows.weights % 1).any() or (rows.y % 1).any())
+    return [_MAY_COUNT] * bool(may_count)
 
 
 def _sandwich(

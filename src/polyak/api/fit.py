@@ -11,7 +11,7 @@ import numpy as np
 
 from polyak.api.combinations import Face
 from polyak.api.empty_columns import without_empty_columns
-from polyak.api.error_bars import add_error_bars, prepare_error_bars
+from polyak.api.error_bars import add_error_bars, note_on_counts, prepare_error_bars
 from polyak.api.gaps import for_rows_with_gaps, on_complete_rows, pose_usable_rows
 from polyak.api.identify import identified_model, null_spaces
 from polyak.api.likelihood import record_likelihood
@@ -57,6 +57,7 @@ def fit(data: Any = None, /, y: Any = None, **options: Any) -> Model:
             task = _with_default_terms(task)
             model = _fit_with_gaps(task, progress) if task.is_filled else fit_task(task, progress)
             measure_curvature(model, task.problem.design)
+            notes += note_on_counts(model, task)
     model.notes += notes
     if not model.converged and task.options.passes is None:
         warnings.warn(f"the fit did not converge: {model.reason}", ConvergenceWarning, stacklevel=2)
