@@ -93,11 +93,21 @@ def test_compare_is_the_test_of_anova(table, loss):
     assert found.test in str(found)
 
 
+@pytest.mark.parametrize("loss", ["logistic", "squared", "gamma", "tweedie"])
 @pytest.mark.parametrize("options", [{"cluster": "firm"}, {"weights": "w"}])
-def test_clusters_and_sampling_weights_get_a_wald_test(table, options):
-    small, large = (polyak.fit(table, formula=f"logistic ~ {terms}", **options) for terms in ("x", "x + g"))
+def test_clusters_and_sampling_weights_get_a_wald_test(table, options, loss):
+    small, large = (polyak.fit(table, formula=f"{loss} ~ {terms}", loss=loss, **options) for terms in ("x", "x + g"))
     found = polyak.compare(small, large)
     assert (found.test, found.p) == ("Wald", pytest.approx(large.wald("g").p))
+
+
+@pytest.mark.parametrize("options", [{"inference": "classical"}, {"weight_kind": "frequency"}])
+def test_inverse_variances_and_frequencies_get_an_f_test(table, options):
+    formulas, counted = ("squared ~ x", "squared ~ x + g"), "weight_kind" in options
+    rows = table.loc[table.index.repeat(table.w)].assign(w=1).reset_index() if counted else table
+    a, b = (smf.wls(formula, rows, weights=rows.w).fit() for formula in formulas)
+    found = polyak.compare(*(polyak.fit(table, formula=formula, weights="w", **options) for formula in formulas))
+    assert (found.test, found.p) == ("F", pytest.approx(b.compare_f_test(a)[1]))
 
 
 def test_models_that_are_not_nested_get_no_test_or_a_condition(table):

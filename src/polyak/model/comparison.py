@@ -122,10 +122,11 @@ def _why_no_ratio(model: Fitted) -> str | None:
     sums = recorded(model, "`compare`")
     if sums.clustered:
         return "the rows of a cluster are not independent"
-    # An F test does not depend on the scale of the weights, and reads them as inverse variances.
-    if sums.reweighted and model.loss.unit_dispersion:
+    if not sums.reweighted:
+        return None
+    if model.loss.unit_dispersion:
         return "the weights do not count observations, or the targets do not count events"
-    return None
+    return 'the weights are not taken for inverse variances without inference="classical"'
 
 
 def _other_dispersion(model: Fitted, parameters: float) -> str | None:
