@@ -94,6 +94,39 @@ def test_a_truncated_file_is_refused(saved, form):
         read(saved(ARCHIVES[form][: len(ARCHIVES[form]) * 3 // 4], "cut"))
 
 
+@pytest.mark.parametrize(
+    ("form", "padding"),
+    [
+        ("gzip", 512),
+        ("bzip2", 0),
+        ("bzip2", 512),
+        ("xz", 0),
+        ("xz", 4),
+        ("xz", 20_000),
+        ("zstd", 0),
+        ("arrow stream", 0),
+    ],
+)
+def test_every_part_of_a_joined_file_is_read(saved, form, padding):
+    assert_same(read(saved((ARCHIVES[form] + bytes(padding)) * 3)), read(pl.concat([FRAME] * 3)))
+
+
+@pytest.mark.parametrize("form", ["gzip", "bzip2", "xz", "zstd", "arrow stream"])
+def test_a_later_part_that_cannot_be_read_is_refused(saved, form):
+    part = ARCHIVES[form]
+    for later in (part[:4] + b"damaged!" * 4 + part[36:], CSV.encode()):
+        with pytest.raises(InputError, match="damaged"):
+            read(saved(part + later))
+
+
+def test_files_that_cannot_be_joined_are_refused(saved):
+    for form in ("parquet", "arrow"):
+        with pytest.raises(InputError, match="joined end to end"):
+            read(saved(ARCHIVES[form] * 2))
+    with pytest.raises(InputError, match="columns or types differ"):
+        read(saved(ARCHIVES["arrow stream"] + written(FRAME[:, ::-1].write_ipc_stream)))
+
+
 @pytest.mark.parametrize("stray", ["", '5" disk,1\n'])
 def test_quoted_line_breaks_across_chunks(saved, stray):
     dataset = read(saved("note,y\n" + (stray + '"one\n""two"",\nthree",2\n') * 9000))

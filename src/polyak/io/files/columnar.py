@@ -1,5 +1,6 @@
 """Parquet and Arrow files and Delta tables, as batches."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import IO, Any
@@ -9,7 +10,7 @@ import polars as pl
 from polyak.engine.threads import thread_count
 from polyak.errors import InputError, require
 from polyak.io.batch import BATCH_BYTES, Batch, batch_rows
-from polyak.io.files.content import Content
+from polyak.io.files.content import CHUNK_BYTES, Content
 from polyak.io.frames import frame_batches, stored_index, to_frame
 from polyak.io.reading import Reading, listing
 
@@ -49,6 +50,7 @@ def _parquet(file: IO[bytes], content: Content, reading: Reading) -> Iterator[Ba
     from pyarrow.parquet import ParquetFile
 
     plain = ParquetFile(file)
+    _refuse_joined(file, _end_of_rows(plain.metadata), PARQUET, content.name)
     schema = plain.schema_arrow
     index = stored_index(schema, reading)
     names = [name for name in schema.names if name not in index]
@@ -74,6 +76,22 @@ def _parquet(file: IO[bytes], content: Content, reading: Reading) -> Iterator[Ba
             first += frame.height
 
 
+def _end_of_rows(metadata: Any) -> int:
+    if not (metadata.num_row_groups and metadata.num_columns):
+        return 0
+    last = metadata.row_group(metadata.num_row_groups - 1).column(metadata.num_columns - 1)
+    return int((last.dictionary_page_offset or last.data_page_offset) + last.total_compressed_size)
+
+
+def _refuse_joined(file: IO[bytes], end_of_rows: int, magic: bytes, name: str) -> None:
+    """After `cat`, the last file's index may fit the first file's rows. Its closing mark then meets an opening one."""
+    file.seek(end_of_rows)
+    seam, rest = magic * 2, b""
+    while block := file.read(CHUNK_BYTES):
+        if seam in (rest := rest[-len(seam) :] + block):
+            raise InputError(f"{name} is several files joined end to end, which their format forbids: pass the files")
+
+
 def _long_text(metadata: Any, text: set[str]) -> dict[str, list[int]]:
     """Find the columns of text that hold documents, and give their bytes in each row group."""
     leaves = {name: k for k in range(metadata.num_columns) if (name := metadata.schema.column(k).path) in text}
@@ -87,12 +105,30 @@ def _arrow(file: IO[bytes], content: Content, reading: Reading) -> Iterator[Batc
 
     if content.start.startswith(ARROW_FILE):
         reader = pa.ipc.open_file(file)
-        records = map(reader.get_batch, range(reader.num_record_batches))
+        records = _file_records(reader, file, content.name)
     else:
-        records = reader = pa.ipc.open_stream(file)
+        reader = pa.ipc.open_stream(file)
+        records = _stream_records(reader, file, content.name)
     notes = _index_notes(stored_index(reader.schema, reading))
     for batch in frame_batches(map(_validated, records), reading):
         yield replace(batch, origin=content.name, done=content.done(), notes=() if batch.first else notes)
+
+
+def _file_records(reader: Any, file: IO[bytes], name: str) -> Iterator[Any]:
+    yield from map(reader.get_batch, range(reader.num_record_batches))
+    _refuse_joined(file, file.tell(), ARROW_FILE, name)
+
+
+def _stream_records(first: Any, file: IO[bytes], name: str) -> Iterator[Any]:
+    """Arrow's reader stops at the end of a stream, though another may follow, as after `cat`."""
+    import pyarrow as pa
+
+    yield from first
+    while file.read(1):
+        file.seek(-1, os.SEEK_CUR)
+        if (reader := pa.ipc.open_stream(file)).schema != first.schema:
+            raise InputError(f"{name} joins Arrow streams whose columns or types differ: pass them as separate files")
+        yield from reader
 
 
 def _wanted(names: list[str], reading: Reading) -> list[str]:

@@ -8,8 +8,9 @@ import sys
 import tempfile
 import time
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, Any
@@ -103,11 +104,11 @@ class Content:
         if magic.startswith(b"BZh") and magic[4:10] == b"1AY&SY":
             import bz2
 
-            return self._stack.enter_context(bz2.open(raw))
+            return io.BufferedReader(_Streams(raw, bz2.BZ2Decompressor))
         if magic.startswith(b"\xfd7zXZ"):
             import lzma
 
-            return self._stack.enter_context(lzma.open(raw))
+            return io.BufferedReader(_Streams(raw, partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)))
         return self._unzipped(self.seekable()) if magic.startswith(ZIP) else raw
 
     def _unzipped(self, file: IO[bytes]) -> IO[bytes]:
@@ -125,6 +126,34 @@ class Content:
             return self._stack.enter_context(archive.open(members[0].filename))
         except RuntimeError as error:  # it is encrypted, or packed by a method that Python lacks
             raise InputError(f"{self.name} must be unpacked first: {error}") from None
+
+
+class _Streams(io.RawIOBase):
+    """All the streams of a bzip2 or xz file. Python's readers end in silence at padding, or at a later one's damage."""
+
+    def __init__(self, packed: IO[bytes], new_decoder: Callable[[], Any]) -> None:
+        self._packed, self._new_decoder, self._decoder = packed, new_decoder, new_decoder()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        unpacked = b""
+        while not unpacked:
+            packed = b""
+            if self._decoder.eof:
+                pieces = chain([self._decoder.unused_data], iter(self._piece, b""))
+                if not (packed := next(filter(None, (piece.lstrip(b"\0") for piece in pieces)), b"")):
+                    return 0
+                self._decoder = self._new_decoder()
+            elif self._decoder.needs_input and not (packed := self._piece()):
+                raise EOFError
+            unpacked = self._decoder.decompress(packed, len(buffer))
+        buffer[: len(unpacked)] = unpacked
+        return len(unpacked)
+
+    def _piece(self) -> bytes:
+        return self._packed.read(io.DEFAULT_BUFFER_SIZE)
 
 
 class _Pipe(io.RawIOBase):
