@@ -83,7 +83,10 @@ def open_task(data: Any, options: Options) -> Iterator[tuple[Task, Progress]]:
                     task.validation = read_validation(task)
                 yield task, progress
             except FloatingPointError:
-                raise InputError("some values are too large to square; rescale the data to below 1e150") from None
+                logged = ". An `offset` is on the log scale, unlike an `exposure`" * (options.offset is not None)
+                raise InputError(
+                    f"some values are too large to square; rescale the data to below 1e150{logged}"
+                ) from None
 
 
 def fit_task(task: Task, progress: Progress) -> Model:

@@ -123,6 +123,8 @@ class Batch:
                 spelt = {folded(column): column for column in columns}
                 close = get_close_matches(folded(name), spelt, 1)
                 hint = f"did you mean {spelt[close[0]]!r}?" if close else f"it has {listing(columns, 20) or 'none'}"
+                if len(columns) == 1 and name in columns[0]:
+                    hint = f"its one column is {columns[0]!r:.60}, so see `separator`"
                 raise InputError(f"{self.origin or 'the table'} has no column {name!r} ({purpose}); {hint}")
 
 

@@ -188,7 +188,8 @@ def opened(path: str, prompt: bool = False) -> Iterator[Content]:
             raise InputError(f"{name} is truncated: the archive ends before its data does") from None
         except UnicodeError as error:
             tried = "UTF-8 text" if getattr(error, "encoding", "") == "utf-8" else "text in that encoding"
-            raise InputError(f"{name} is not {tried}: name its `encoding`, such as 'cp1252' or 'utf-16'") from None
+            remedy = "name its `encoding`, such as 'cp1252' or 'utf-16', or if it is no text save it as CSV or Parquet"
+            raise InputError(f"{name} is not {tried}: {remedy}") from None
         except Exception as error:
             archive_fault = type(error).__name__ in ("LZMAError", "BadZipFile")  # from modules imported on demand
             if not archive_fault and not isinstance(error, OSError | zlib.error):
