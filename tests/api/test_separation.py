@@ -1,5 +1,9 @@
 """A coefficient whose optimum is infinite takes a finite value from a weak prior, and the others are untouched."""
 
+import importlib
+import warnings
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -191,3 +195,18 @@ def test_a_dependent_column_beside_a_separated_one_within_few_passes(passes):
     model = polyak.fit(X, y, passes=passes)
     assert (model.aliased.tolist(), model.separated.tolist()) == ([2], [3]) and model.passes <= passes
     np.testing.assert_allclose(model.coef[:2], sm.Logit(y[5:], sm.add_constant(X[5:, :2])).fit().params[1:], atol=1e-3)
+
+
+@pytest.mark.parametrize(("gap", "is_ridged"), [(1e-3, True), (1e-6, False)])
+def test_a_search_that_stalls_too_early_to_show_separation_gets_a_ridge(monkeypatch, gap, is_ridged):
+    """Rounding stalls it on some splits of the soybean diseases, with coefficients in the millions."""
+    module = importlib.import_module("polyak.api.fit")
+
+    def stalling(task, problem, *rest, minimise=module.minimise):
+        solution = minimise(task, problem, *rest)
+        return replace(solution, converged=False, gap=gap) if problem.penalty.is_none else solution
+
+    monkeypatch.setattr(module, "minimise", stalling)
+    X = np.random.default_rng(0).normal(size=(500, 3))
+    with warnings.catch_warnings(action="ignore", category=polyak.ConvergenceWarning):
+        assert (polyak.fit(X[:, :2], X.sum(axis=1) > 0).l2 > 0) == is_ridged

@@ -61,21 +61,29 @@ def _flawless_below(problem: Problem) -> float:
     return float(np.log(2) * design.targets.lightest / design.weight)
 
 
+def _dispersion(problem: Problem, solution: Solution) -> float:
+    """With no row wrong, the objective is that of the least certain rows, and beside it they never seem certain."""
+    return 1.0 if solution.objective < _flawless_below(problem) else problem.loss.dispersion(solution.objective)
+
+
+def is_settled(problem: Problem, solution: Solution) -> bool:
+    """Whether the solution is near enough to the least loss to show which rows are separated."""
+    return bool(solution.gap * solution.objective * problem.design.size < _SETTLED * _dispersion(problem, solution))
+
+
 def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task) -> Separation | None:
     """Return None if the optimum is finite, or if the solution is too far from it to tell."""
     problem, step = rank.problem, solution.step
     if not monitor.unlimited and is_kept(problem):  # so few rows are held in memory, where they cost no pass
         problem, monitor = problem.on(problem.design.sample(problem.design.size).block), Monitor(monitor.goal)
     design, loss = problem.design, problem.loss
-    # With no row wrong, the objective is that of the least certain rows, so beside it they would never seem certain.
-    dispersion = 1.0 if solution.objective < _flawless_below(problem) else loss.dispersion(solution.objective)
+    dispersion = _dispersion(problem, solution)
     candidates = problem.free & unrestrained(problem)
     candidates[0] &= problem.outputs == 1  # only the differences from the first class matter
     if step is None or not (loss.can_separate and candidates[:, 1:].any()):
         return None
     is_exact = solution.objective <= monitor.goal.floor
-    settled = is_exact or solution.gap * solution.objective * design.size < _SETTLED * dispersion
-    if not settled or solution.objective <= monitor.goal.good_enough:
+    if not (is_exact or is_settled(problem, solution)) or solution.objective <= monitor.goal.good_enough:
         return None
     if monitor.remaining < _PASSES or step.size > MATRIX_LIMIT:
         return None
