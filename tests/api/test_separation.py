@@ -209,4 +209,4 @@ def test_a_search_that_stalls_too_early_to_show_separation_gets_a_ridge(monkeypa
     monkeypatch.setattr(module, "minimise", stalling)
     X = np.random.default_rng(0).normal(size=(500, 3))
     with warnings.catch_warnings(action="ignore", category=polyak.ConvergenceWarning):
-        assert (polyak.fit(X[:, :2], X.sum(axis=1) > 0).l2 > 0) == is_ridged
+        assert np.any(polyak.fit(X[:, :2], X.sum(axis=1) > 0).l2) == is_ridged
