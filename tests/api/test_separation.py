@@ -197,8 +197,8 @@ def test_a_dependent_column_beside_a_separated_one_within_few_passes(passes):
     np.testing.assert_allclose(model.coef[:2], sm.Logit(y[5:], sm.add_constant(X[5:, :2])).fit().params[1:], atol=1e-3)
 
 
-@pytest.mark.parametrize(("gap", "is_ridged"), [(1e-3, True), (1e-6, False)])
-def test_a_search_that_stalls_too_early_to_show_separation_gets_a_ridge(monkeypatch, gap, is_ridged):
+@pytest.mark.parametrize(("gap", "signal", "is_ridged"), [(1e-3, 10, True), (1e-6, 10, False), (1e-3, 1, False)])
+def test_a_search_that_stalls_too_early_to_show_separation_gets_a_ridge(monkeypatch, gap, signal, is_ridged):
     """Rounding stalls it on some splits of the soybean diseases, with coefficients in the millions."""
     module = importlib.import_module("polyak.api.fit")
 
@@ -209,4 +209,4 @@ def test_a_search_that_stalls_too_early_to_show_separation_gets_a_ridge(monkeypa
     monkeypatch.setattr(module, "minimise", stalling)
     X = np.random.default_rng(0).normal(size=(500, 3))
     with warnings.catch_warnings(action="ignore", category=polyak.ConvergenceWarning):
-        assert np.any(polyak.fit(X[:, :2], X.sum(axis=1) > 0).l2) == is_ridged
+        assert np.any(polyak.fit(X[:, :2], X @ [signal, signal, 1] > 0).l2) == is_ridged

@@ -22,7 +22,7 @@ from polyak.api.progress import Progress
 from polyak.api.rank import Rank, find_rank
 from polyak.api.request import needs_covariance
 from polyak.api.search import choose_penalty
-from polyak.api.separation import find_separation, is_settled, separable_below
+from polyak.api.separation import find_separation, has_run_off, separable_below
 from polyak.api.solving import minimise, new_monitor, with_huber_scale
 from polyak.api.spelling import given_data
 from polyak.api.start import measure_curvature, starting_point
@@ -127,8 +127,8 @@ def _why_no_optimum(problem: Problem, solution: Solution, is_wild: bool, monitor
     if solution.objective <= monitor.goal.good_enough and monitor.remaining >= 1:
         return "the classes are separable"
     may_run_off = problem.loss.can_separate and problem.penalty.is_none and monitor.unlimited
-    is_far = not solution.converged and not is_settled(problem, solution)
-    return "the coefficients ran off without one" if may_run_off and (is_far or is_wild) else None
+    has_gone = may_run_off and (is_wild or has_run_off(problem, solution))
+    return "the coefficients ran off without one" if has_gone else None
 
 
 def _with_default_terms(task: Task) -> Task:

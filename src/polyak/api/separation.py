@@ -66,9 +66,17 @@ def _dispersion(problem: Problem, solution: Solution) -> float:
     return 1.0 if solution.objective < _flawless_below(problem) else problem.loss.dispersion(solution.objective)
 
 
-def is_settled(problem: Problem, solution: Solution) -> bool:
+def _is_settled(problem: Problem, solution: Solution) -> bool:
     """Whether the solution is near enough to the least loss to show which rows are separated."""
     return bool(solution.gap * solution.objective * problem.design.size < _SETTLED * _dispersion(problem, solution))
+
+
+def has_run_off(problem: Problem, solution: Solution) -> bool:
+    """Whether the search stalled too early to show which rows are separated, with some already beyond doubt."""
+    if solution.converged or _is_settled(problem, solution):
+        return False
+    is_gone = partial(_has_certain_rows, problem.loss, solution.theta, _CERTAIN * _dispersion(problem, solution))
+    return problem.design.reduce(is_gone, max)
 
 
 def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task) -> Separation | None:
@@ -83,7 +91,7 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task
     if step is None or not (loss.can_separate and candidates[:, 1:].any()):
         return None
     is_exact = solution.objective <= monitor.goal.floor
-    if not (is_exact or is_settled(problem, solution)) or solution.objective <= monitor.goal.good_enough:
+    if not (is_exact or _is_settled(problem, solution)) or solution.objective <= monitor.goal.good_enough:
         return None
     if monitor.remaining < _PASSES or step.size > MATRIX_LIMIT:
         return None
