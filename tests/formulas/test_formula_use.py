@@ -369,3 +369,17 @@ def test_a_pandas_category_of_truths_can_be_tested():
         pd.DataFrame({"g": pd.Categorical(flags), "y": 2.5 * flags}), formula="y ~ I(g == TRUE)", loss="squared"
     )
     np.testing.assert_allclose(model.coef, [2.5])
+
+
+def test_dates_and_durations_mix_only_in_one_unit():
+    rng = np.random.default_rng(0)
+    start = np.datetime64("2020-01-01", "ms") + rng.integers(0, 300, 200).astype("timedelta64[D]")
+    term, wait = rng.integers(30, 365, (2, 200)).astype("timedelta64[D]").astype("timedelta64[ms]")
+    policies = pl.DataFrame({"start": start, "term": term, "seen": start + wait, "y": 2 * (wait / term)})
+    for mixed in ["I((seen - start) / term)", "I(seen > start + term)", "pmin(abs(start - seen), term)"]:
+        with pytest.raises(polyak.InputError, match="mixes dates, which are counted in days"):
+            polyak.fit(policies, formula=f"y ~ {mixed}")
+    model = polyak.fit(policies, formula="y ~ I((seen - start) / (term / 86400))")
+    assert model.coef[0] == pytest.approx(2)
+    assert model.predict_one(policies.row(0, named=True)) == pytest.approx(policies["y"][0])
+    assert "Durations and times of day are counted in seconds: 'term'." in model.notes

@@ -198,6 +198,8 @@ class Clues:
             yield "'NA' is read as a level, and not as a gap (see `na_values`)"
         if column.kind == "date":
             yield "Dates are counted in days since 1970"
+        if column.kind == "number" and self.has(Sign.CLOCK):
+            yield "Durations and times of day are counted in seconds"
         if column.day_first is not None and self.has(Sign.DOUBTFUL_DATE):
             yield f"Read with the {'day' if column.day_first else 'month'} first"
         if column.first_year:

@@ -25,7 +25,7 @@ from polyak.features.formula.arithmetic import (
     text_of,
 )
 from polyak.features.formula.syntax import written
-from polyak.features.formula.variables import Derived, Deriver, Named, Variable
+from polyak.features.formula.variables import Derived, Deriver, Named, Variable, WrongKind
 from polyak.features.levels import GAP, factorise, moment
 from polyak.io.batch import Batch
 
@@ -56,11 +56,13 @@ class Expression(Derived):
         return has_gap_word(pl.Series(list(map(text_of, ast.walk(self.tree))), dtype=pl.String))
 
     def derive(self, series: Values, schema: Schema, batch: Batch) -> tuple[Column, pl.Series]:
+        self._unit(self.tree, schema)
         rows = _OnArrays(self, series, schema, batch)
         with np.errstate(all="ignore"):
             return self._column(), pl.Series(np.where(rows.gaps, np.nan, rows.value(self.tree)))
 
     def deriver(self, schema: Schema) -> tuple[Column, Deriver]:
+        self._unit(self.tree, schema)
         walk = _OnCells(self.label, schema)
         value, gaps = walk.value(self.tree), list(map(walk.is_gap, self.columns))
 
@@ -74,6 +76,27 @@ class Expression(Derived):
 
     def _column(self) -> Column:
         return Column(self.name, "boolean" if self.is_truth else "number")
+
+    def _unit(self, node: ast.expr, schema: Schema) -> str | None:
+        """Say whether a value is still in a date's days or a duration's seconds, and refuse a step that mixes them."""
+        match node:
+            case ast.Name(name):
+                column = schema[name]
+                return "days" if column.kind == "date" else "seconds" if column.clock and not column.lenient else None
+            case ast.Call(_, operands):
+                pass
+            case _:
+                operands = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.expr)]
+        units = {self._unit(operand, schema) for operand in operands} - {None}
+        if len(units) > 1 and not isinstance(getattr(node, "op", None), ast.Mult | ast.boolop):
+            problem = f"{self.label} mixes dates, which are counted in days, with a duration or a time in seconds"
+            raise WrongKind(f"{problem}: put that in days, as in (duration / 86400)")
+        match node:
+            case ast.BinOp(op=ast.Add() | ast.Sub()) | ast.UnaryOp(ast.USub() | ast.UAdd()):
+                return next(iter(units), None)
+            case ast.Call(ast.Name("I" | "abs" | "floor" | "ceil" | "pmin" | "pmax")):
+                return next(iter(units), None)
+        return None
 
 
 def expressions(variables: Iterable[Variable]) -> Iterator[Expression]:
