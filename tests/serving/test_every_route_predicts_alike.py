@@ -267,3 +267,24 @@ def test_a_cross_with_many_levels_takes_few_branches():
     model = polyak.fit(frame, formula="y ~ id:g + C(ceil(x))", l2=1e-3, inference=None)
     assert model.to_sql().count("WHEN") < 100
     assert_routes_agree(model, frame.head(300))
+
+
+@pytest.mark.parametrize(
+    ("call", "expected"),
+    [
+        ("treated & year >= start", pl.col("treated") & (pl.col("year") >= pl.col("start"))),
+        ("g == 'a' | not year < pmin(start, 7)", (pl.col("g") == "a") | (pl.col("year") >= pl.col("start").clip(0, 7))),
+        ("2 < year <= start", (pl.col("year") > 2) & (pl.col("year") <= pl.col("start"))),
+        ("year * (treated | month(t) > 6)", pl.col("year") * (pl.col("treated") | (pl.col("t").dt.month() > 6))),
+    ],
+)
+def test_one_side_of_a_test_settles_it_in_spite_of_a_gap(call, expected):
+    """Polars has the three-valued logic of R and SQL."""
+    rng = np.random.default_rng(0)
+    columns = served.table(rng, 600) | {"treated": (rng.random(600) < 0.5).tolist(), "g": ["a", "b", "c"] * 200}
+    columns |= {name: rng.integers(0, 10, 600).tolist() for name in ("year", "start")}
+    frame = pl.DataFrame(served.with_gaps(rng, columns, ["treated", "start", "g", "t"], 0.15)).with_columns(w=expected)
+    model, plain = polyak.fit(frame, formula=f"x ~ I({call})"), polyak.fit(frame, formula="x ~ w")
+    assert model.rows == plain.rows == frame["w"].count()
+    np.testing.assert_allclose(model.predict(frame), plain.predict(frame), atol=1e-9)
+    assert_routes_agree(model, frame)

@@ -22,11 +22,14 @@ T = TypeVar("T")
 class Arithmetic(NamedTuple):
     of_arrays: Callable[..., Any]
     of_floats: Callable[..., Any]
-    sql: str
+    sql: str  # which is NULL where the result is a gap
+    decisive: bool | None = None  # the truth with which one operand settles the result, though the other is a gap
 
 
-def _test(of_arrays: Callable[..., Any], of_floats: Callable[..., Any], sql: str) -> Arithmetic:
-    return Arithmetic(of_arrays, of_floats, f"CASE WHEN {sql} THEN 1e0 ELSE 0e0 END")
+def _test(
+    of_arrays: Callable[..., Any], of_floats: Callable[..., Any], sql: str, decisive: bool | None = None
+) -> Arithmetic:
+    return Arithmetic(of_arrays, of_floats, f"(CAST({sql} AS INTEGER) * 1e0)", decisive)
 
 
 CALENDAR = ("hour", "weekday", "month", "year")
@@ -42,8 +45,8 @@ OF_NUMBERS = {
     },
 }
 OF_PAIRS = {
-    "pmin": Arithmetic(np.minimum, min, "CASE WHEN {0} < {1} THEN {0} ELSE {1} END"),
-    "pmax": Arithmetic(np.maximum, max, "CASE WHEN {0} > {1} THEN {0} ELSE {1} END"),
+    "pmin": Arithmetic(np.minimum, min, "CASE WHEN {0} < {1} THEN {0} WHEN {0} >= {1} THEN {1} END"),
+    "pmax": Arithmetic(np.maximum, max, "CASE WHEN {0} > {1} THEN {0} WHEN {0} <= {1} THEN {1} END"),
 }
 OPERATORS: dict[type, Arithmetic] = {
     ast.Add: Arithmetic(np.add, operator.add, "({0} + {1})"),
@@ -61,14 +64,14 @@ OPERATORS: dict[type, Arithmetic] = {
     ast.GtE: _test(np.greater_equal, operator.ge, "{0} >= {1}"),
     ast.Eq: _test(np.equal, operator.eq, "{0} = {1}"),
     ast.NotEq: _test(np.not_equal, operator.ne, "{0} <> {1}"),
-    ast.And: _test(np.logical_and, lambda a, b: bool(a and b), "{0} <> 0 AND {1} <> 0"),
-    ast.Or: _test(np.logical_or, lambda a, b: bool(a or b), "{0} <> 0 OR {1} <> 0"),
+    ast.And: _test(np.logical_and, lambda a, b: bool(a and b), "{0} <> 0 AND {1} <> 0", False),
+    ast.Or: _test(np.logical_or, lambda a, b: bool(a or b), "{0} <> 0 OR {1} <> 0", True),
     ast.Not: _test(np.logical_not, operator.not_, "{0} = 0"),
 }
 
 
 class Walk(Generic[T]):
-    """Works out a tree from its leaves up. A subclass says what a value is, and need not mind the rows with gaps."""
+    """Works out a tree from its leaves up. A subclass says what a value is, and what a gap is."""
 
     def __init__(self, label: str, schema: Schema) -> None:
         self.label, self.schema = label, schema

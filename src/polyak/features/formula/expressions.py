@@ -3,7 +3,7 @@
 import ast
 import datetime
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import reduce
 from operator import itemgetter
 from typing import Any
@@ -33,7 +33,7 @@ _CYCLE_DAYS = 146_097  # the calendar repeats after 400 years, which keeps every
 
 
 class Expression(Derived):
-    """A number, or a truth if its last step is a comparison. A row has a gap if any of its inputs has."""
+    """A number, or a truth if its last step is a comparison. A gap spreads, unless `&` or `|` has no need of it."""
 
     def __init__(self, tree: ast.expr) -> None:
         self.tree, self.arguments = tree, tuple(map(Named, dict.fromkeys(_columns(tree))))
@@ -51,6 +51,11 @@ class Expression(Derived):
         return False
 
     @property
+    def has_logic(self) -> bool:
+        """Whether a row may have a value in spite of a gap."""
+        return any(isinstance(node, ast.BoolOp) or len(getattr(node, "ops", ())) > 1 for node in ast.walk(self.tree))
+
+    @property
     def quotes_gap_word(self) -> bool:
         """Whether it tests for a level, such as "NA", that a text file would have for a gap."""
         return has_gap_word(pl.Series(list(map(text_of, ast.walk(self.tree))), dtype=pl.String))
@@ -59,17 +64,21 @@ class Expression(Derived):
         self._unit(self.tree, schema)
         rows = _OnArrays(self, series, schema, batch)
         with np.errstate(all="ignore"):
-            return self._column(), pl.Series(np.where(rows.gaps, np.nan, rows.value(self.tree)))
+            values = np.where(rows.gaps, np.nan, rows.value(self.tree))
+            if self.has_logic and rows.gaps.any():
+                values = _OnArraysWithGaps(self, series, schema, batch).value(self.tree)
+        return self._column(), pl.Series(values)
 
     def deriver(self, schema: Schema) -> tuple[Column, Deriver]:
         self._unit(self.tree, schema)
         walk = _OnCells(self.label, schema)
         value, gaps = walk.value(self.tree), list(map(walk.is_gap, self.columns))
+        at_gap = (_OnCellsWithGaps(self.label, schema).value(self.tree)) if self.has_logic else lambda _: math.nan
 
         def derive(cells: Cells) -> float:
             for is_gap in gaps:
                 if is_gap(cells):
-                    return math.nan
+                    return at_gap(cells)
             return value(cells)
 
         return self._column(), derive
@@ -172,6 +181,26 @@ class _OnArrays(Walk[Any]):
         return np.isnan(self.column(name))
 
 
+class _OnArraysWithGaps(_OnArrays):
+    """The same with NaN for a gap at every step, so that `&` and `|` can tell which of their sides is known."""
+
+    def has_level(self, name: str, level: str) -> np.ndarray:
+        is_gap = super().has_level(name, GAP)
+        return np.where(is_gap, np.nan, super().has_level(name, level))
+
+    def apply(self, operation: Arithmetic, node: ast.expr, *operands: Any) -> np.ndarray:
+        return _despite_gaps(operation, operands)
+
+
+def _despite_gaps(operation: Arithmetic, operands: Sequence[Any]) -> np.ndarray:
+    with np.errstate(all="ignore"):
+        values = np.asarray(operation.of_arrays(*operands), np.float64)
+    values = np.where(reduce(np.logical_or, map(np.isnan, operands), np.isinf(values)), np.nan, values)
+    for operand in () if operation.decisive is None else operands:
+        values = np.where(~np.isnan(operand) & ((operand != 0) == operation.decisive), operand != 0, values)
+    return values
+
+
 class _OnCells(Walk[Deriver]):
     """Turns an expression into nested functions of one row, so that its tree is walked only once."""
 
@@ -216,3 +245,16 @@ class _OnCells(Walk[Deriver]):
         return (
             self.has_level(name, GAP) if self.schema[name].kind == "category" else lambda cells: math.isnan(cells[name])
         )
+
+
+class _OnCellsWithGaps(_OnCells):
+    def has_level(self, name: str, level: str) -> Deriver:
+        is_gap, test = super().has_level(name, GAP), super().has_level(name, level)
+        return lambda cells: math.nan if is_gap(cells) else test(cells)
+
+    def calendar(self, part: str, name: str) -> Deriver:
+        derive = super().calendar(part, name)
+        return lambda cells: math.nan if math.isnan(cells[name]) else derive(cells)
+
+    def apply(self, operation: Arithmetic, node: ast.expr, *operands: Deriver) -> Deriver:
+        return lambda cells: float(_despite_gaps(operation, [operand(cells) for operand in operands]))

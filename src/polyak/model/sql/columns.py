@@ -48,6 +48,11 @@ def numeric(variable: Variable, schema: Schema) -> Numeric:
     inputs = [schema[name] for name in variable.columns]
     numbers = [_raw_numeric(column) for column in inputs if column.kind != "category"]
     gaps = [*(own.is_gap for own in numbers), *(_is_gap(column) for column in inputs if column.kind == "category")]
+    if variable.has_logic:
+        value = _InSqlWithGaps(variable.label, schema).value(variable.tree)
+        is_readable = all_of([*(any_of([own.is_gap, own.is_readable]) for own in numbers), "TRUE"])
+        is_gap = case([(all_of([any_of(gaps), is_readable]), f"{value} IS NULL")], "FALSE")
+        return Numeric(value, is_gap, case([(is_readable, f"{value} IS NOT NULL")], "FALSE"))
     value = _InSql(variable.label, schema).value(variable.tree)
     is_defined = [] if isinstance(variable, DatePart) else [f"{value} IS NOT NULL"]  # SQLite's log of 0 is not
     return Numeric(value, any_of(gaps), all_of([*(own.is_readable for own in numbers), *is_defined]))
@@ -235,3 +240,14 @@ class _InSql(Walk[str]):
 
     def apply(self, operation: Arithmetic, node: ast.expr, *operands: str) -> str:
         return operation.sql.format(*operands)
+
+
+class _InSqlWithGaps(_InSql):
+    """A gap is NULL, on which SQL's own AND and OR have the rule that is wanted."""
+
+    def column(self, name: str) -> str:
+        own = _raw_numeric(self.schema[name])
+        return case([(own.is_gap, "NULL")], own.value)
+
+    def has_level(self, name: str, level: str) -> str:
+        return case([(_is_gap(self.schema[name]), "NULL")], super().has_level(name, level))
