@@ -274,3 +274,12 @@ def test_a_target_with_no_noise_is_fitted(loss):
     y = 100 * x[:, 0] * x[:, 1] * (x[:, 2] > 1.5 if loss == "tweedie" else 1)
     model = polyak.fit(x[:600], y[:600], kernel="rbf", loss=loss)
     assert np.median(np.abs(model.predict(x[600:]) - y[600:])) < 0.1 * y.std()
+
+
+@pytest.mark.parametrize(("loss", "seed"), [("logistic", 3), ("logistic", 6), ("poisson", 0), ("tweedie", 1)])
+def test_rare_events_that_no_column_explains_are_predicted_at_their_rate(loss, seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(4000, 10))
+    y = rng.random(4000) < 0.05 if loss == "logistic" else rng.poisson(0.15, 4000)
+    model = polyak.fit(x[:400], y[:400], kernel="rbf", loss=loss)
+    assert model.predict(x[400:]).mean() == pytest.approx(y[:400].mean(), rel=0.2)

@@ -30,6 +30,7 @@ _LEAST_LABEL_NOISE = 0.02  # with less, classes that can be separated take longe
 _LEAST_COUNT_NOISE = 1e-4  # with less, zeros that can be separated run off until the solver overflows
 _LENGTH_RANGE = 5.0  # in logarithms, either way from the radius of the points
 _FIRST_NOISE, _NOISE_SPREAD = 0.1, 1.5  # and the prior deviation of its logarithm, lest a few rows be taken for exact
+_FAINT = 0.8  # of the labels' variance; if more is left unexplained, most of their detail is noise
 _STEPS_FOR_ONE, _STEPS_FOR_EACH = 24, 100  # to learn one bandwidth, and a length for each column
 _MOMENTUM, _MEMORY = 0.7, 0.9  # Adam's decays, which are short because the run is
 _SLOWING = 0.7  # the share of the rate that is gone by the last step
@@ -41,6 +42,7 @@ class Lengths(NamedTuple):
     noise: float  # the noise's variance over the signal's, as it would be if equal weights told as much
     deviation: float  # of a typical row's noise, in the units of the working response
     score: float  # the criterion, which is better when lower
+    sets_ridge: bool = True  # whether the noise is known well enough to give the ridge
 
 
 def criterion_for(problem: Problem) -> Criterion:
@@ -74,6 +76,7 @@ def learn_lengths(
     steps = _STEPS_FOR_ONE if groups is None else _STEPS_FOR_EACH
     drift, power, mean, value = np.zeros(len(logs)), np.zeros(len(logs)), np.zeros(len(logs)), 0.0
     variances, unexplained = deque[float](maxlen=_POOLED if size > BLOCK else 0), 0.0
+    null = 0.0  # the same blocks' variance about the mean target
     # Blocks form around rows far from the mean target, or those of a rare class would hardly ever be seen.
     squares, interest = points * points, np.linalg.norm(targets, axis=1)
     anchors = points[rng.choice(size, steps, p=interest / interest.sum())]
@@ -96,6 +99,7 @@ def learn_lengths(
             variances.append(score.variance)
             share = (step >= steps - steps // 3) / (steps // 3)
             value += share * score.value
+            null += share * np.mean(weights[rows] * interest[rows] ** 2)
             unexplained += share * score.variance * np.exp(logs[0])
         # Adam's steps, as the gradients' sizes differ widely; then the mean of the last third of the iterates.
         drift, power = drift + (1 - _MOMENTUM) * (gradient - drift), power + (1 - _MEMORY) * (gradient**2 - power)
@@ -106,7 +110,11 @@ def learn_lengths(
             mean += logs / (steps // 3)
     weighted_noise = float(np.mean(weights**2 * np.exp(mean[0] - mean[1] * log_weights)))
     bandwidth, columns = radius * float(np.exp(mean[2])), np.exp(members @ mean[3:])
-    return Lengths(bandwidth, columns, weighted_noise, math.sqrt(unexplained), value)
+    # Short lengths leave each row alone, and then noise and signal look alike. Least squares predicts the mean either
+    # way, but a loss that can separate would fit every row and leave the intercept far out.
+    faint = loss.classifies and math.exp(2 * value) > _FAINT * null
+    sets_ridge = not (faint or _mostly_zeros(problem, pool))
+    return Lengths(bandwidth, columns, weighted_noise, math.sqrt(unexplained), value, sets_ridge)
 
 
 def typical_curvature(problem: Problem, deviation: float) -> float:
@@ -125,11 +133,16 @@ def _working_response(problem: Problem, block: Block) -> tuple[np.ndarray, np.nd
         targets = pulled_in(block.y - offsets, weights, problem.loss.delta)[:, None]
     elif problem.loss.log_link and block.y.any():  # about one mean for all, only the largest targets would show
         means = _likely_means(block.y, np.exp(problem.start()[0, 0] + offsets))
-        weights = weights * loss_terms(problem.loss, means, np.log(means)[None])[CURVATURE, 0]
+        if not _mostly_zeros(problem, block):  # or the few events would count as exact, and the zeros hardly at all
+            weights = weights * loss_terms(problem.loss, means, np.log(means)[None])[CURVATURE, 0]
         targets = (np.log(means) - offsets + block.y / means)[:, None]
     else:
         targets = -_null_terms(problem, block)[SLOPE].T
     return targets - np.average(targets, axis=0, weights=weights), weights / weights.mean()
+
+
+def _mostly_zeros(problem: Problem, block: Block) -> bool:
+    return problem.loss.log_link and 2 * int(np.count_nonzero(block.y)) < block.size
 
 
 def _likely_means(y: np.ndarray, null: np.ndarray) -> np.ndarray:

@@ -35,6 +35,7 @@ class Tuned:
     coordinates: Coordinates
     noise: float | None = None  # over the signal, if the bandwidth was learnt
     deviation: float = 0.0  # of that noise
+    sets_ridge: bool = False  # whether that noise gives the ridge
     copies: float = 1.0  # of each distinct row that the noise was learnt on, which add nothing to what it tells
     notes: list[str] = field(default_factory=list)
 
@@ -78,6 +79,7 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
         groups = groups if tuned.coordinates.axes is None else None
         found = learn_lengths(kernel, problem, pool, tuned.coordinates.points(pool), groups, rng)
         bandwidth, tuned.noise, tuned.deviation = found.bandwidth, found.noise, found.deviation
+        tuned.sets_ridge = found.sets_ridge
         if groups is not None:
             tuned.coordinates = tuned.coordinates.stretched(found.columns)
         what = "bandwidth was" if groups is None else "bandwidth and each column's length were"
@@ -92,7 +94,7 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
 
 def choose_l2(tuned: Tuned, problem: Problem) -> tuple[float, str]:
     """The penalty, and how it was chosen. What carries over from a sample is l2·Σv, the prior's precision."""
-    if tuned.noise is not None and not problem.loss.kinked:
+    if tuned.noise is not None and tuned.sets_ridge and not problem.loss.kinked:
         curvature = typical_curvature(problem, tuned.deviation)
         return tuned.noise * curvature * tuned.copies / problem.design.size, criterion_for(problem).name
     count, size = (400, 20_000) if problem.outputs == 1 else (max(50, 2500 // problem.outputs), 6000)
