@@ -245,3 +245,27 @@ def test_two_rare_twins_do_not_run_apart_after_a_start():
     learner = polyak.Online("logistic", start=polyak.fit(X[:1600], y[:1600]))
     learner.update(X[1600:], y[1600:])
     assert abs(learner.model.coef[1]) < 5
+
+
+def test_rows_that_a_separable_start_gets_right_do_not_spoil_it():
+    X = np.random.default_rng(0).normal(size=(1000, 4))
+    X, y = X[abs(X[:, 0] - X[:, 1]) > 0.2], (X[:, 0] > X[:, 1])[abs(X[:, 0] - X[:, 1]) > 0.2]
+    monday = polyak.fit(X[:200], y[:200])
+    tuesday = polyak.Online(start=monday).update(X[200:300], y[200:300]).model
+    assert tuesday.score(X, y)["loss"] < 1.1 * monday.score(X, y)["loss"]
+
+
+def test_a_level_is_not_shrunk_again_at_each_start():
+    rng = np.random.default_rng(0)
+
+    def day(names):
+        frame = pd.DataFrame({"shop": rng.choice(names, 500), "price": rng.normal(size=500)})
+        return frame, (frame.price > rng.logistic(size=500)) | (frame.shop == "rare")
+
+    unbroken = polyak.Online("logistic").update(*day(["a", "b"] * 20 + ["rare"]))
+    model, rare = unbroken.model, pd.DataFrame({"shop": ["rare"], "price": [0.0]})
+    for _ in range(20):
+        rows = day(["a", "b"] * 100 + ["rare"])
+        model = polyak.Online(start=model).update(*rows).model
+        unbroken.update(*rows)
+    assert model.margins(rare) == pytest.approx(unbroken.margins(rare), abs=0.4)

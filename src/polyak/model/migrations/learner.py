@@ -54,6 +54,7 @@ def _full(core: State, l2: float) -> None:
         "units": (squares / np.maximum(sizes, 1e-300)) ** 2,
         "lag": zeros,
         "floor": zeros[0].copy(),
+        "origin": zeros.copy(),
         "pilot_end": _PILOT,
         "learns_delta": core["learns_delta"] and not has_folded,
     }

@@ -46,7 +46,7 @@ class RunningFullCurvature(FullCurvature):
     _holds_rare_rows = True  # even under a quadratic loss, for the sake of their error bars
     AXES = FullCurvature.AXES | {
         "vectors": "9kp", "coupling": "kpkp", "buffer": "*c", "notes": "3*", "partial": "2",
-        "meat": "kpkp", "lag": "kp", "floor": "p",
+        "meat": "kpkp", "lag": "kp", "floor": "p", "origin": "kp",
     }  # fmt: skip
 
     vectors: np.ndarray  # these four are described in `tiles`
@@ -57,6 +57,7 @@ class RunningFullCurvature(FullCurvature):
     meat: np.ndarray  # Σ (weight·gradient)² as a matrix, over the rows folded
     lag: np.ndarray  # Σ Hₛ·(anchor − θₛ) over stages s, each of which folded a Hessian Hₛ at θₛ
     floor: np.ndarray  # the `prior` at the last stage
+    origin: np.ndarray  # where the prior is centred: at zero, or at a start for as long as its rows are remembered
     travel: float = 0.0  # Σ (anchor − θₛ)ᵀ·Hₛ·(anchor − θₛ)
     has_meat: bool = True  # for all rows, including any that were inherited
 
@@ -115,6 +116,9 @@ class RunningFullCurvature(FullCurvature):
             self.meat = known.meat * remembered(self.rows, 2 * self.rate) / self.rows
         # The rows' gradient is unknown, but it balanced the penalty's.
         self.gradient = -self.mass * (self.penalty.gradient(known.theta) + self.penalty.l1 * np.sign(known.theta))
+        # A prior about zero would shrink a stream's model again at each start, and drag a fit of separable classes
+        # far from where its slight curvature stands for its rows.
+        self.origin = known.theta.copy()
         self.diagonal = np.einsum("kpkp->kp", self.hessian) + self.mass * self.penalty.diagonal
         self.units = inherited_units(self.hessian[-1, :, -1])
         self.pilot_end = known.rows + 1 if known.rows > PILOT else PILOT
@@ -192,7 +196,7 @@ class RunningFullCurvature(FullCurvature):
         self.notes[ROW_WEIGHT, :count] = np.maximum(self.notes[ROW_WEIGHT, :count] * shares, _LEAST_WEIGHT)
         kept = math.exp(-self.rate * since)
         self.gradient, self.hessian, self.lag = kept * self.gradient, kept * self.hessian, kept * self.lag
-        self.travel, self.meat = kept * self.travel, kept**2 * self.meat
+        self.travel, self.meat, self.origin = kept * self.travel, kept**2 * self.meat, kept * self.origin
 
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         start, part = self.rows - self.folded, self.loss.part
@@ -220,6 +224,12 @@ class RunningFullCurvature(FullCurvature):
             tiles.hold_rows(*kept[:4], 0, self.buffer, self.notes)
         self.stage_end, self._farthest = self.rows + length, None
 
+    def _pose(self, block: Block) -> StageProblem:
+        """A prior about the origin is one about zero plus a slope, which the past carries until `_accept`."""
+        stage = super()._pose(block)
+        stage.past = stage.past._replace(gradient=self.gradient - self.prior() * self.origin)
+        return stage
+
     def _count_loss(self, stage: StageProblem, point: Point) -> None:
         """The tiles have counted it."""
 
@@ -236,6 +246,7 @@ class RunningFullCurvature(FullCurvature):
         longest = min(_LONGEST_STAGE, max(PILOT, _HELD_VALUES // (self.width + 1)))
         fresh = min(max(self.half_life, _SHORTEST_STAGE), _MOST_HALF_LIVES * self.half_life)
         self.floor = self.prior()
+        self.gradient = self.gradient + self.floor * self.origin
         self._make_room(kept, int(min(length, longest, fresh)))
 
     def _precondition(self, hessian: np.ndarray, coupled: np.ndarray) -> None:
