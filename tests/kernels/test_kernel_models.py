@@ -283,3 +283,12 @@ def test_rare_events_that_no_column_explains_are_predicted_at_their_rate(loss, s
     y = rng.random(4000) < 0.05 if loss == "logistic" else rng.poisson(0.15, 4000)
     model = polyak.fit(x[:400], y[:400], kernel="rbf", loss=loss)
     assert model.predict(x[400:]).mean() == pytest.approx(y[:400].mean(), rel=0.2)
+
+
+def test_a_stream_of_overdispersed_counts_is_not_overfitted():
+    rng = np.random.default_rng(1)
+    X = rng.normal(size=(6000, 8))
+    y = rng.poisson(rng.gamma(0.05, 20 * np.exp(X[:, 0] / 4)))
+    model = polyak.Online("poisson", kernel="rbf").update(X[:500], y[:500]).update(X[500:3000], y[500:3000]).model
+    constant = polyak.fit({"y": y[:3000]}, formula="y ~ 1", loss="poisson")
+    assert model.score(X[3000:], y[3000:])["loss"] < 1.15 * constant.score({"y": y[3000:]})["loss"]

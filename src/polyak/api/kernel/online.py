@@ -7,7 +7,7 @@ import numpy as np
 
 from polyak.api.kernel.sizes import Sizes, require_memory
 from polyak.api.kernel.tuning import tune
-from polyak.engine.loss import Loss, outputs
+from polyak.engine.loss import CURVATURE, Loss, outputs
 from polyak.engine.losses import Softmax, Squared
 from polyak.engine.rows import Dense, frozen
 from polyak.engine.threads import use_threads
@@ -21,6 +21,7 @@ from polyak.io.arrays import check_finite
 from polyak.io.block import Block
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
+from polyak.objective.rows import loss_terms
 from polyak.solvers.stream.full import MOST_PARAMETERS
 
 _FEATURES, _FEWEST_AXES = 512, 50
@@ -66,6 +67,14 @@ def stream_kernel(given: Any) -> Radial:
     return kernel
 
 
+def _dispersion(loss: Loss, y: np.ndarray) -> float:
+    """Pearson's, about the mean. As a prior's precision it lets the logarithm of the mean vary by about 1."""
+    if not (mean := y.mean(keepdims=True))[0] > 0:
+        return 0.0
+    curvature = loss_terms(loss, mean, np.log(mean)[None])[CURVATURE, 0, 0]
+    return float(curvature * y.var() / mean[0] ** 2)
+
+
 def settle_kernel(kernel: Radial, X: Any, roles: Roles, loss: Loss, whole: bool) -> tuple[KernelColumns, float]:
     """Choose the scaling, the bandwidth, the features and a default ridge from the first rows.
 
@@ -89,6 +98,8 @@ def settle_kernel(kernel: Radial, X: Any, roles: Roles, loss: Loss, whole: bool)
     tuned = tune(kernel, problem, dataset.encoding, Sizes(source.size, source.width, 1, count))
     basis = random_features(kernel, count, tuned.coordinates.width, rng)
     l2 = min(max(tuned.noise or _USUAL_NOISE, _LEAST_NOISE), 1.0) / _HORIZON / (_FLATTER if loss.classifies else 1)
+    if loss.log_link:  # the first rows may pass their noise off as signal, and exp() makes that dear
+        l2 = max(l2, _dispersion(loss, source.sample(source.size, 0).y) / _HORIZON)
 
     # Too few rows to show every direction are eked out with points scattered around them.
     points = tuned.coordinates.points(problem.design.sample(_POINTS_A_FEATURE * count).block)
