@@ -257,3 +257,13 @@ def test_true_and_one_from_two_exports_are_one_value(tmp_path, order):
     model = polyak.fit(files[::order], "y")
     assert list(model.names) == ["flag"]
     np.testing.assert_allclose(model.coef, polyak.fit(frame, "y").coef)
+
+
+@pytest.mark.parametrize("mark", ["..", ":"])
+def test_the_gaps_of_statistical_offices_leave_a_column_numbers(tmp_path, mark):
+    x = np.random.default_rng(0).normal(size=100)
+    frame = pl.DataFrame({"x": np.where(np.arange(100) % 5, x, np.nan), "y": x**3}, nan_to_null=True)
+    frame.write_csv(path := tmp_path / "table.csv", null_value=mark)
+    model = polyak.fit(path, "y")
+    np.testing.assert_allclose(model.predict(path), polyak.fit(frame, "y").predict(frame))
+    assert model.predict_one({"x": mark}) == pytest.approx(model.predict(frame)[0])
