@@ -292,3 +292,12 @@ def test_a_stream_of_overdispersed_counts_is_not_overfitted():
     model = polyak.Online("poisson", kernel="rbf").update(X[:500], y[:500]).update(X[500:3000], y[500:3000]).model
     constant = polyak.fit({"y": y[:3000]}, formula="y ~ 1", loss="poisson")
     assert model.score(X[3000:], y[3000:])["loss"] < 1.15 * constant.score({"y": y[3000:]})["loss"]
+
+
+def test_a_stream_of_noisy_labels_is_predicted_better_than_by_a_constant():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(5000, 20))
+    y = X[:, 0] + rng.logistic(size=5000) > 2
+    model = polyak.Online("logistic", kernel="rbf").update(X[:200], y[:200]).update(X[200:2000], y[200:2000]).model
+    constant = polyak.fit({"y": y[:2000]}, formula="y ~ 1")
+    assert model.score(X[2000:], y[2000:])["loss"] < constant.score({"y": y[2000:]})["loss"]

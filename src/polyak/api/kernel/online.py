@@ -29,7 +29,6 @@ _FEWEST_ROWS = 20  # from which to choose a bandwidth
 _POINTS_A_FEATURE = 4  # from which to find the principal axes
 # The default ridge is the noise's share of the variance, within these limits, over the rows of a typical stream.
 _USUAL_NOISE, _LEAST_NOISE, _HORIZON = 0.1, 1e-4, 10_000
-_FLATTER = 10  # a classifier's loss curves this much less than least squares, and needs that much less ridge
 
 
 @dataclass(eq=False)
@@ -97,7 +96,8 @@ def settle_kernel(kernel: Radial, X: Any, roles: Roles, loss: Loss, whole: bool)
     problem, kernel = Problem.of(source, stand_in, Penalty.of(source.width)), replace(kernel, features=count)
     tuned = tune(kernel, problem, dataset.encoding, Sizes(source.size, source.width, 1, count))
     basis = random_features(kernel, count, tuned.coordinates.width, rng)
-    l2 = min(max(tuned.noise or _USUAL_NOISE, _LEAST_NOISE), 1.0) / _HORIZON / (_FLATTER if loss.classifies else 1)
+    # A few hundred labels can be learnt by heart, so their noise is not believed, and they get the strongest ridge.
+    l2 = (1.0 if loss.classifies else min(max(tuned.noise or _USUAL_NOISE, _LEAST_NOISE), 1.0)) / _HORIZON
     if loss.log_link:  # the first rows may pass their noise off as signal, and exp() makes that dear
         l2 = max(l2, _dispersion(loss, source.sample(source.size, 0).y) / _HORIZON)
 
