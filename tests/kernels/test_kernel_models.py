@@ -301,3 +301,25 @@ def test_a_stream_of_noisy_labels_is_predicted_better_than_by_a_constant():
     model = polyak.Online("logistic", kernel="rbf").update(X[:200], y[:200]).update(X[200:2000], y[200:2000]).model
     constant = polyak.fit({"y": y[:2000]}, formula="y ~ 1")
     assert model.score(X[2000:], y[2000:])["loss"] < constant.score({"y": y[2000:]})["loss"]
+
+
+@pytest.mark.parametrize("loss", ["logistic", "poisson"])
+def test_a_short_stream_with_no_signal_is_predicted_nearly_as_by_a_constant(loss):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(3000, 3)), rng.poisson(3, 3000) if loss == "poisson" else rng.random(3000) < 0.5
+    model = polyak.Online(loss, kernel="rbf").update(X[:200], y[:200]).update(X[200:500], y[200:500]).model
+    constant = polyak.fit({"y": y[:500]}, formula="y ~ 1", loss=loss)
+    assert model.score(X[500:], y[500:])["loss"] < 1.08 * constant.score({"y": y[500:]})["loss"]
+
+
+@pytest.mark.parametrize("loss", ["quantile", "poisson", "tweedie"])
+def test_a_streamed_kernel_does_not_depend_on_the_unit_of_the_target(loss):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(1000, 2))
+    y = np.exp(np.sin(1.5 * X[:, 0])) * rng.gamma(3, 1 / 3, 1000)
+    small, large = (
+        polyak.Online(loss, kernel="rbf").update(X[:200], unit * y[:200]).update(X[200:], unit * y[200:]).predict(X)
+        / unit
+        for unit in (1e-4, 1e4)
+    )
+    assert np.abs(small - large).mean() < 0.05

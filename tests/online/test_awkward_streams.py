@@ -195,3 +195,28 @@ def test_least_squares_recovers_when_a_column_that_was_constant_but_for_rounding
     X, y = np.c_[price, 1 - price * (1 - rate) / price], 0.05 * price + 5 * rate + rng.normal(size=20_000)
     exact = sm.OLS(y, sm.add_constant(X)).fit()
     assert (np.abs(parameters(polyak.Online("squared").update(X, y).model) - exact.params) < 0.3 * exact.bse).all()
+
+
+@pytest.mark.parametrize("route", ["stream", "one pass"])
+def test_small_rates_weighted_by_exposure_give_the_exact_fit(route):
+    rng = np.random.default_rng(0)
+    X, days = rng.normal(size=(20_000, 3)), rng.uniform(2e4, 1e5, 20_000)
+    claims = rng.poisson(1e-6 * days * np.exp(X[:, 0] / 2))
+    exact = sm.GLM(claims, sm.add_constant(X), sm.families.Poisson(), exposure=days).fit()
+    if route == "stream":
+        model = polyak.Online("poisson").update(X, claims / days, weights=days).model
+    else:
+        model = polyak.fit(X, claims / days, weights=days, loss="poisson", passes=1)
+    assert np.all(np.abs(parameters(model) - exact.params) < 0.3 * exact.bse)
+
+
+@pytest.mark.parametrize("loss", ["poisson", "tweedie"])
+@pytest.mark.parametrize("method", ["auto", "diagonal"])
+@pytest.mark.parametrize("quiet", [0, 300])
+def test_a_stream_of_small_rates_does_not_depend_on_their_unit(loss, method, quiet):
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(20_000, 3))
+    y = rng.poisson(0.1 * np.exp(X[:, 0] / 2)) * (np.arange(len(X)) >= quiet)
+    counted, tiny = (polyak.Online(loss, method=method).update(X, unit * y).model for unit in (1, 1e-6))
+    assert tiny.coef == pytest.approx(counted.coef, abs=0.05)
+    assert tiny.intercept - np.log(1e-6) == pytest.approx(counted.intercept, abs=0.1)

@@ -1,12 +1,13 @@
 """`polyak.Online(kernel=...)`: the linear learner on random Fourier features, which cost the same at every row."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from polyak.api.kernel.sizes import Sizes, require_memory
-from polyak.api.kernel.tuning import tune
+from polyak.api.kernel.tuning import Tuned, tune
 from polyak.engine.loss import CURVATURE, Loss, outputs
 from polyak.engine.losses import Softmax, Squared
 from polyak.engine.rows import Dense, frozen
@@ -29,6 +30,7 @@ _FEWEST_ROWS = 20  # from which to choose a bandwidth
 _POINTS_A_FEATURE = 4  # from which to find the principal axes
 # The default ridge is the noise's share of the variance, within these limits, over the rows of a typical stream.
 _USUAL_NOISE, _LEAST_NOISE, _HORIZON = 0.1, 1e-4, 10_000
+_MOST_EARLY_NOISE = 10  # with more, a signal too faint for the first rows would take long to show
 
 
 @dataclass(eq=False)
@@ -66,16 +68,26 @@ def stream_kernel(given: Any) -> Radial:
     return kernel
 
 
-def _dispersion(loss: Loss, y: np.ndarray) -> float:
-    """Pearson's, about the mean. As a prior's precision it lets the logarithm of the mean vary by about 1."""
-    if not (mean := y.mean(keepdims=True))[0] > 0:
-        return 0.0
-    curvature = loss_terms(loss, mean, np.log(mean)[None])[CURVATURE, 0, 0]
-    return float(curvature * y.var() / mean[0] ** 2)
+def _default_ridge(loss: Loss, tuned: Tuned, y: np.ndarray) -> tuple[float, float]:
+    """Return the `l2` for a stream of typical length, and the prior precision that stands in for it in a short one.
+
+    The noise is that of least squares. The loss's own curvature makes it a ridge that suits any unit of the target.
+    """
+    noise, least, curvature = max(tuned.noise or _USUAL_NOISE, _LEAST_NOISE), 0.0, 1.0
+    if loss.classifies:  # a few hundred labels can be learnt by heart, so their noise is not believed
+        noise = 1.0
+    elif loss.log_link and (mean := y.mean(keepdims=True))[0] > 0:
+        curvature = float(loss_terms(loss, mean, np.log(mean)[None])[CURVATURE, 0, 0])
+        # The first rows may pass noise off as signal, and exp() makes that dear. This lets the margin vary by about 1.
+        least = float(y.var() / mean[0] ** 2)
+    elif loss.kinked:  # the density of the residuals at the kink, if they are normal
+        curvature = 1 / math.sqrt(2 * math.pi) / (tuned.deviation or float(y.std()) or 1.0)
+    lasting, early = (curvature * max(min(noise, most), least) for most in (1.0, _MOST_EARLY_NOISE))
+    return lasting / _HORIZON, early
 
 
-def settle_kernel(kernel: Radial, X: Any, roles: Roles, loss: Loss, whole: bool) -> tuple[KernelColumns, float]:
-    """Choose the scaling, the bandwidth, the features and a default ridge from the first rows.
+def settle_kernel(kernel: Radial, X: Any, roles: Roles, loss: Loss, whole: bool) -> tuple[KernelColumns, float, float]:
+    """Choose the scaling, the bandwidth, the features and the `_default_ridge` from the first rows.
 
     `whole` says that the learner would follow its whole Hessian if the axes were few enough.
     """
@@ -96,10 +108,6 @@ def settle_kernel(kernel: Radial, X: Any, roles: Roles, loss: Loss, whole: bool)
     problem, kernel = Problem.of(source, stand_in, Penalty.of(source.width)), replace(kernel, features=count)
     tuned = tune(kernel, problem, dataset.encoding, Sizes(source.size, source.width, 1, count))
     basis = random_features(kernel, count, tuned.coordinates.width, rng)
-    # A few hundred labels can be learnt by heart, so their noise is not believed, and they get the strongest ridge.
-    l2 = (1.0 if loss.classifies else min(max(tuned.noise or _USUAL_NOISE, _LEAST_NOISE), 1.0)) / _HORIZON
-    if loss.log_link:  # the first rows may pass their noise off as signal, and exp() makes that dear
-        l2 = max(l2, _dispersion(loss, source.sample(source.size, 0).y) / _HORIZON)
 
     # Too few rows to show every direction are eked out with points scattered around them.
     points = tuned.coordinates.points(problem.design.sample(_POINTS_A_FEATURE * count).block)
@@ -108,4 +116,5 @@ def settle_kernel(kernel: Radial, X: Any, roles: Roles, loss: Loss, whole: bool)
     values = basis.kernel.matrix(np.resize(points, shape) + blur * rng.standard_normal(shape), basis.vectors)
     values -= values.mean(axis=0)
     axes = np.ascontiguousarray(np.linalg.eigh(values.T @ values)[1][:, ::-1][:, :kept])
-    return KernelColumns(KernelEncoding(dataset.encoding, tuned.kernel, tuned.coordinates, basis.vectors), axes), l2
+    columns = KernelColumns(KernelEncoding(dataset.encoding, tuned.kernel, tuned.coordinates, basis.vectors), axes)
+    return columns, *_default_ridge(loss, tuned, source.sample(source.size, 0).y)

@@ -23,6 +23,7 @@ class SolverChoice:
     intercept: bool
     method: str | Method
     half_life: float | str | None = None
+    least_ridge: float = 0.0  # see `FullCurvature`
 
     @property
     def holds_references(self) -> bool:
@@ -44,8 +45,8 @@ class SolverChoice:
 
     def solver(self, free: np.ndarray, centred: int) -> StreamSolver:
         """Return a solver that has yet to `begin` or `inherit`. Every row stores the first `centred` columns."""
-        penalty = Penalty.of(free.shape[1] - 1, self.l2, self.l1)
-        return new_solver(self.loss, penalty, free, centred * self.intercept, self.method, self.half_life)
+        penalty, centred = Penalty.of(free.shape[1] - 1, self.l2, self.l1), centred * self.intercept
+        return new_solver(self.loss, penalty, free, centred, self.method, self.half_life, self.least_ridge)
 
     def with_room(self, solver: StreamSolver, width: int, centred: int) -> StreamSolver:
         """Return the solver that goes on with at least this many columns."""

@@ -142,8 +142,8 @@ def _settle(settings: Options, choice: SolverChoice, X: Any, given: Given) -> tu
         from polyak.api.kernel.online import settle_kernel
 
         roles = replace(settings.roles, **given)
-        columns, l2 = settle_kernel(settings.kernel, X, roles, choice.loss, choice.method == "auto")
-        return columns, replace(choice, l2=l2) if settings.l2 is None else choice
+        columns, l2, least = settle_kernel(settings.kernel, X, roles, choice.loss, choice.method == "auto")
+        return columns, replace(choice, l2=l2, least_ridge=least) if settings.l2 is None else choice
     if is_table(X):
         return table_for(settings, choice), choice
     if settings.roles != Options().roles:

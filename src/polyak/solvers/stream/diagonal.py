@@ -60,6 +60,7 @@ class DiagonalCurvature(StreamSolver):
     centred: int = 0  # how many leading columns may be centred, as every row stores them
     unit: float = 1.0  # of the prior variances: what the target's scale makes them, over the scale of the weights
     penalised: float = 0.0  # the weight of the rows whose share of the ridge has been applied
+    awaits_event: bool = False  # whether a log link has seen only zeros, which say nothing of the target's unit
 
     def __post_init__(self) -> None:
         self._power = self.loss.power if isinstance(self.loss, Tweedie) else _POWERS.get(type(self.loss), 0.0)
@@ -106,7 +107,8 @@ class DiagonalCurvature(StreamSolver):
         return out[0].tolist()
 
     def begin(self, first: Block) -> None:
-        self.unit = 1 / first.total_weight
+        self.unit = self._events_in_one(first.y) / first.total_weight
+        self.awaits_event = self.loss.log_link and not first.y.any()
         self.beliefs[:, 0, MEAN] = self._first_intercept(first)
         self.beliefs[:, 0, VARIANCE] = self.free[:, 0] * self.unit
         self.centre[: self.centred] = DesignRows.uncentred(first).dense()[0, 1 : self.centred + 1]
@@ -140,7 +142,7 @@ class DiagonalCurvature(StreamSolver):
             self.centre[:count] += change
         stages = _STAGES_WITH_RIDGE if self.penalty.l2[-1] and not self.rate else _STAGES
         self._loosen(1 / (1 + stages))
-        if self.rows == len(self.head):
+        if self.rows == len(self.head) or self.awaits_event:
             self._rescale()
         ridge = 0.0 if self.rate else float(self.penalty.l2[-1])  # `Fading` applies it otherwise
         if ridge:
@@ -176,12 +178,17 @@ class DiagonalCurvature(StreamSolver):
         if not (self._power and y.any()):
             return 1.0
         mean = float(y.mean())
-        return max((float((y / mean).var()) + _LEAST_SPREAD) * mean ** (2 - self._power), 1.0)
+        return max((float((y / mean).var()) + _LEAST_SPREAD) * mean ** (2 - self._power) * self._events_in_one(y), 1.0)
 
     def _rescale(self) -> None:
         """Put the priors in the unit that the first rows show."""
         noise = 1.0 if self.loss.classifies else self._measure_noise(self.head - np.median(self.head))
-        unit = noise * self.rows / float(self.totals[WEIGHT]) / self._overdispersion(self.head)
+        events = self._events_in_one(self.head)
+        if self.awaits_event and self.head.any():  # the zeros were taken to lack events of size 1
+            self.beliefs[:, 0, MEAN] += self.free[:, 0] * math.log(min(self.head.max(), 1.0))
+            self.beliefs[..., VARIANCE] *= events
+            self.unit, self.awaits_event = self.unit * events, False
+        unit = noise * events * self.rows / float(self.totals[WEIGHT]) / self._overdispersion(self.head)
         if not self._power:
             self.beliefs[..., VARIANCE] *= unit / self.unit
             self.unit = unit
@@ -220,6 +227,8 @@ class DiagonalCurvature(StreamSolver):
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         if self.rows < _HEAD and self.rows == len(self.head):
             self._extend_head(block)
+        if self.awaits_event and not self.head.any() and block.y.any():  # it stands in for the last of the zeros
+            self.head = np.append(self.head[1:], block.y[block.y > 0][0])
         if 0 < self.centred == len(self.extents) and block.rows.stored < block.size * self.centred:  # it began dense
             for rows in DesignRows.uncentred(block).split(1 + block.size * self.width // _MOST_DENSE):
                 if rows.size:

@@ -32,15 +32,17 @@ def new_solver(
     centred: int,
     method: str | Method,
     half_life: float | str | None = None,
+    least_ridge: float = 0.0,
 ) -> StreamSolver:
     """Return a solver that has yet to `begin` or `inherit`. Every row stores the first `centred` columns."""
     if isinstance(method, Method):
         return TextbookSteps.new(loss, penalty, free, method=method)
     if half_life == "auto":
-        return DriftTracker.over([new_solver(loss, penalty, free, centred, method, own) for own in HALF_LIVES])
+        solvers = [new_solver(loss, penalty, free, centred, method, own, least_ridge) for own in HALF_LIVES]
+        return DriftTracker.over(solvers)
     half_life = float(half_life or math.inf)
     if method == "auto" and free.size <= MOST_PARAMETERS:
-        return RunningFullCurvature.new(loss, penalty, free, half_life=half_life)
+        return RunningFullCurvature.new(loss, penalty, free, half_life=half_life, least_ridge=least_ridge)
     return DiagonalCurvature.new(loss, penalty, free, centred=centred, half_life=half_life)
 
 

@@ -50,7 +50,8 @@ class FullCurvature(StreamSolver):
     folded: int = 0  # rows that are no longer held
     solved: int = 0  # rows at the end of the last stage
     pilot_end: int = PILOT
-    noise: float = 1.0  # the scale of the residuals, for a loss with a kink
+    noise: float = 1.0  # the scale of the residuals, for a loss with a kink; under a log link, `_events_in_one`
+    least_ridge: float = 0.0  # a prior precision, for rows of mean weight 1, that holds until the penalty outgrows it
 
     def __post_init__(self) -> None:
         self._blocks: list[Block] = []
@@ -70,11 +71,12 @@ class FullCurvature(StreamSolver):
     def prior(self) -> np.ndarray:
         """Return a precision about zero for each parameter, which is worth a few rows at first and then fades."""
         size, mean_weight = self.width + 1, self.totals[WEIGHT] / self.rows
-        lasting = self._separation_prior * (self.loss.classifies or self.loss.can_separate)
+        lasting = self._separation_prior * (self.loss.classifies or self.loss.can_separate) / self.noise
         fading = size**0.5 / 2 / self.noise / (1 + (self.memory / (3 * size)) ** 3)
         rows = np.full(self.width, lasting + fading)
         rows[self.rounded or []] += 1 / self.noise  # or huge coefficients that cancel would fit the rounding
-        return mean_weight * np.concatenate([[lasting], rows * self.units])
+        shortfall = np.maximum(self.least_ridge - self.memory * self.penalty.l2[1:], 0)
+        return mean_weight * np.concatenate([[lasting], rows * self.units + shortfall])
 
     def end_stage(self) -> None:
         noise = self.noise if self.solved else np.inf
@@ -120,6 +122,8 @@ class FullCurvature(StreamSolver):
             fitted = self.memory > _HIDDEN_NOISE * self.free.size
             residuals = few.y - few.margins(self.theta * fitted)[0]
             self.noise = self._measure_noise(residuals if fitted or few.size == 1 else residuals - np.median(residuals))
+        elif self.loss.log_link and block.y.any():
+            self.noise = self._events_in_one(block.y)
         loss, block = round_kink(self.loss, block, self.noise, self.free.size / self.memory)
         penalty = self.penalty.with_l2(self.penalty.l2 + self.prior() / self.mass)
         problem = Problem(design.on(block) if loss.kinked else design, loss, penalty, self.free)
