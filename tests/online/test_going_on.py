@@ -269,3 +269,14 @@ def test_a_level_is_not_shrunk_again_at_each_start():
         model = polyak.Online(start=model).update(*rows).model
         unbroken.update(*rows)
     assert model.margins(rare) == pytest.approx(unbroken.margins(rare), abs=0.4)
+
+
+def test_new_levels_of_a_wide_start_are_shrunk_whatever_the_currency():
+    rng = np.random.default_rng(0)
+    level, x = rng.integers(0, 1500, 8000), rng.normal(size=8000)
+    mean = 3000 * np.exp(x / 2 + rng.normal(0, 0.4, 1500)[level])
+    amounts = rng.gamma(rng.poisson(mean / 10_000), 10_000)
+    frame = pd.DataFrame({"y": amounts, "x": x, "level": [f"l{own}" for own in level]})
+    start = polyak.fit(frame[:2000], formula="y ~ x + re(level)", loss="tweedie")
+    model = polyak.Online(start=start).update(frame[2000:], "y").model
+    assert np.sqrt(np.mean(np.log(model.predict(frame) / mean) ** 2)) < 0.8

@@ -30,7 +30,7 @@ def knowledge_of(model: Fitted, l2: float) -> Knowledge:
     meat = _meat(model, curvature, centre) if curvature.shape == (theta.size,) * 2 and not l2 else None
     curvature = curvature.reshape(theta.shape * 2) if curvature.shape == (theta.size,) * 2 else curvature
     _add_penalty(curvature, model, weight, l2)
-    return Knowledge(Centring(centre).centred(theta), centre, curvature, rows, weight, meat)
+    return Knowledge(Centring(centre).centred(theta), centre, curvature, rows, weight, meat, 2 * model.objective)
 
 
 def unfaded(known: Knowledge, model: Fitted, rate: float) -> Knowledge:

@@ -124,6 +124,7 @@ class DiagonalCurvature(StreamSolver):
         self.beliefs[..., VARIANCE] = variances
         self.extents[curvature[:, 1:].any(axis=0), EXTENT] = np.inf
         self.sums, self.penalised, self.unit = known.centre * known.rows, self.mass, known.rows / known.weight
+        self.unit /= known.deviance if self._power and known.deviance > 1 else 1.0  # see `_overdispersion`
         self.stamps[:] = known.rows
 
     def knowledge(self) -> Knowledge:

@@ -33,6 +33,7 @@ class Knowledge(NamedTuple):
     rows: int
     weight: float
     meat: np.ndarray | None = None  # Σ (weight·gradient)², shaped like a whole curvature, lets error bars go on
+    deviance: float = 1.0  # their mean, which under a log link stands for their dispersion
 
 
 @dataclass(kw_only=True, eq=False)
