@@ -280,3 +280,16 @@ def test_new_levels_of_a_wide_start_are_shrunk_whatever_the_currency():
     start = polyak.fit(frame[:2000], formula="y ~ x + re(level)", loss="tweedie")
     model = polyak.Online(start=start).update(frame[2000:], "y").model
     assert np.sqrt(np.mean(np.log(model.predict(frame) / mean) ** 2)) < 0.8
+
+
+def test_new_levels_of_a_wide_quantile_start_are_learnt_in_any_unit():
+    rng = np.random.default_rng(0)
+    level, errors = rng.integers(0, 1500, 12_000), []
+    median, is_new = rng.normal(size=1500)[level], ~np.isin(level, level[:1500])
+    frame = pd.DataFrame({"y": median + rng.normal(size=12_000) / 2, "level": [f"l{own}" for own in level]})
+    for unit in (1e-6, 1e6):
+        scaled = frame.assign(y=unit * frame.y)
+        start = polyak.fit(scaled[:1500], formula="y ~ level", loss="quantile", l2=1e-3 / unit)
+        model = polyak.Online(start=start).update(scaled[1500:], "y").model
+        errors.append(np.std((model.predict(scaled) / unit - median)[is_new]))
+    assert max(errors) < 0.55

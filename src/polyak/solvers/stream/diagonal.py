@@ -124,7 +124,10 @@ class DiagonalCurvature(StreamSolver):
         self.beliefs[..., VARIANCE] = variances
         self.extents[curvature[:, 1:].any(axis=0), EXTENT] = np.inf
         self.sums, self.penalised, self.unit = known.centre * known.rows, self.mass, known.rows / known.weight
-        self.unit /= known.deviance if self._power and known.deviance > 1 else 1.0  # see `_overdispersion`
+        if isinstance(self.loss, Quantile) and known.deviance > 0:  # as `_rescale` would have done on those rows
+            self.unit *= known.deviance
+        elif self._power and known.deviance > 1:
+            self.unit /= known.deviance
         self.stamps[:] = known.rows
 
     def knowledge(self) -> Knowledge:

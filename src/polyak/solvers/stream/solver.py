@@ -33,7 +33,7 @@ class Knowledge(NamedTuple):
     rows: int
     weight: float
     meat: np.ndarray | None = None  # Σ (weight·gradient)², shaped like a whole curvature, lets error bars go on
-    deviance: float = 1.0  # their mean, which under a log link stands for their dispersion
+    deviance: float = 1.0  # twice their mean loss, which stands for their dispersion or the size of their residuals
 
 
 @dataclass(kw_only=True, eq=False)
