@@ -9,6 +9,7 @@ from support.examples import EVERY_LOSS, name_of, table, target
 
 import polyak
 from polyak.engine.losses import Hinge, Logistic, Poisson, Quantile, Squared
+from polyak.engine.threads import thread_count
 
 
 def true_gap(model, X, y, **shared):
@@ -84,13 +85,17 @@ def test_a_factor_common_to_wide_dense_columns_costs_few_passes_and_hides_no_gap
     assert model.passes < most
 
 
-def test_correlated_numbers_beside_a_large_category_cost_few_passes():
+@pytest.mark.parametrize(("threads", "most"), [(1, 60), (2, 25)])
+def test_correlated_numbers_beside_a_large_category_cost_few_passes(threads, most):
+    if thread_count() < threads:
+        pytest.skip("there is only one core")
     rng = np.random.default_rng(0)
     numbers = np.cumsum(rng.normal(size=(6000, 12)) * 0.4 ** np.arange(12), axis=1)
     X = sp.hstack([numbers, one_hot(6000, [5000])], format="csr")
-    model = polyak.fit(X, (numbers[:, 11] - numbers[:, 8]) * 1000 + rng.normal(size=6000), l2=[0] * 12 + [1e-3] * 5000)
+    y = (numbers[:, 11] - numbers[:, 8]) * 1000 + rng.normal(size=6000)
+    model = polyak.fit(X, y, l2=[0] * 12 + [1e-3] * 5000, threads=threads)
     assert model.converged
-    assert model.passes < 25
+    assert model.passes < most
 
 
 def test_counts_that_can_be_fitted_exactly_end_quickly():

@@ -105,6 +105,7 @@ def plan(problem: Problem, monitor: Monitor, cold: bool) -> Iterator[Stage]:
     if not monitor.resumed and _prefers_dual(problem) and _interior_cost(problem, monitor) > SMOOTHING_PASSES:
         patience = _DUAL_PATIENCE if problem.loss.kinked else min(_DUAL_PATIENCE, _sure_cost(problem))
         doubtful = len(loose_parameters(problem)) > 0 and not monitor.goal.rough  # nothing bounds what they may gain
+        patience = min(patience, DIAGONAL_PASSES) if doubtful else patience  # as a descent is then likely to follow
         yield Stage(partial(dual_ascent, patience=patience), "the rows barely interact under this ridge", doubtful)
     yield from _general_stages(problem, monitor)
 
