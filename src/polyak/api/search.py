@@ -12,14 +12,13 @@ from polyak.api.folds import Folds, folds_of
 from polyak.api.penalties import Columns, why_ridge
 from polyak.api.sample import Spread
 from polyak.api.task import Task, with_penalty
-from polyak.engine.loss import CURVATURE
 from polyak.engine.rows import Dense, frozen
 from polyak.engine.threads import in_parallel, use_threads
 from polyak.errors import InputError
 from polyak.objective.design import Design
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
-from polyak.objective.rows import loss_terms
+from polyak.objective.rows import curvature_at_mean
 from polyak.solvers import costs
 from polyak.solvers.active_set import has_few_dense_rows
 from polyak.solvers.compress import compressed
@@ -273,9 +272,8 @@ def _one_rows_worth(folds: Folds, family: Family) -> float:
     loss, shape, rows = folds.sample.loss, family.shape[1:], folds.sample.design.visit()
     length = np.divide(folds.spread.variances, shape, out=np.zeros(len(shape)), where=shape > 0).sum() or 1.0
     curvature = loss.max_curvature or 1.0
-    if loss.log_link:  # at the mean
-        mean = np.average(rows.y, weights=rows.weights, keepdims=True)
-        curvature = loss_terms(loss, mean, np.log(mean)[None])[CURVATURE].item()
+    if loss.log_link:
+        curvature = curvature_at_mean(loss, np.average(rows.y, weights=rows.weights))
     elif loss.kinked and not loss.classifies:
         quartiles = np.quantile(rows.y, [0.25, 0.75], weights=rows.weights, method="inverted_cdf")
         curvature = 1 / (np.ptp(quartiles) or np.ptp(rows.y) or 1.0)

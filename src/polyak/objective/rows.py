@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike
 
 from polyak.engine.classes import class_moments, suits_table
 from polyak.engine.gram import add_extents, add_moments, expand, gram, picked_margins, squared_lengths
-from polyak.engine.loss import MARGIN, Loss
+from polyak.engine.loss import CURVATURE, MARGIN, Loss
 from polyak.engine.rows import frozen
 from polyak.engine.sweep import fill_terms, margins, new_tile
 from polyak.io.block import ABSENT, Block
@@ -140,6 +140,12 @@ def loss_terms(loss: Loss, y: np.ndarray, z: np.ndarray, damping: float = 0.0) -
     tile[MARGIN] = z
     fill_terms(loss.part, frozen(y), float(damping), tile)
     return tile
+
+
+def curvature_at_mean(loss: Loss, mean: float) -> float:
+    """Under a log link, that of a row whose target and fitted mean are both this."""
+    y = np.array([mean], float)
+    return float(loss_terms(loss, y, np.log(y)[None])[CURVATURE, 0, 0])
 
 
 def block_margins(block: Block, theta: np.ndarray) -> np.ndarray:

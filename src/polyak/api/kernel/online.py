@@ -8,7 +8,7 @@ import numpy as np
 
 from polyak.api.kernel.sizes import Sizes, require_memory
 from polyak.api.kernel.tuning import Tuned, tune
-from polyak.engine.loss import CURVATURE, Loss, outputs
+from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import Softmax, Squared
 from polyak.engine.rows import Dense, frozen
 from polyak.engine.threads import use_threads
@@ -22,7 +22,7 @@ from polyak.io.arrays import check_finite
 from polyak.io.block import Block
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
-from polyak.objective.rows import loss_terms
+from polyak.objective.rows import curvature_at_mean
 from polyak.solvers.stream.full import MOST_PARAMETERS
 
 _FEATURES, _FEWEST_AXES = 512, 50
@@ -76,10 +76,10 @@ def _default_ridge(loss: Loss, tuned: Tuned, y: np.ndarray) -> tuple[float, floa
     noise, least, curvature = max(tuned.noise or _USUAL_NOISE, _LEAST_NOISE), 0.0, 1.0
     if loss.classifies:  # a few hundred labels can be learnt by heart, so their noise is not believed
         noise = 1.0
-    elif loss.log_link and (mean := y.mean(keepdims=True))[0] > 0:
-        curvature = float(loss_terms(loss, mean, np.log(mean)[None])[CURVATURE, 0, 0])
+    elif loss.log_link and (mean := y.mean()) > 0:
+        curvature = curvature_at_mean(loss, mean)
         # The first rows may pass noise off as signal, and exp() makes that dear. This lets the margin vary by about 1.
-        least = float(y.var() / mean[0] ** 2)
+        least = float(y.var() / mean**2)
     elif loss.kinked:  # the density of the residuals at the kink, if they are normal
         curvature = 1 / math.sqrt(2 * math.pi) / (tuned.deviation or float(y.std()) or 1.0)
     lasting, early = (curvature * max(min(noise, most), least) for most in (1.0, _MOST_EARLY_NOISE))

@@ -8,13 +8,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 import numpy as np
 
 from polyak.engine.jit import inline, kernel
-from polyak.engine.loss import CURVATURE, Loss, outputs
+from polyak.engine.loss import Loss, outputs
 from polyak.engine.losses import Huber
 from polyak.engine.rows import Dense, Sparse, dot, frozen
 from polyak.io.block import Block
 from polyak.objective.centring import Centring
 from polyak.objective.penalty import Penalty
-from polyak.objective.rows import block_margins, loss_terms
+from polyak.objective.rows import block_margins, curvature_at_mean
 from polyak.solvers.stream.row import OneRow, Run, run_on_block, run_on_one_row
 
 WEIGHT, LOSS = range(2)
@@ -204,11 +204,11 @@ class StreamSolver(ABC):
         return typical if self.loss.kinked and not self.loss.classifies else 1.0
 
     def _events_in_one(self, y: np.ndarray) -> float:
-        """Return the like scale under a log link. Priors are worth so many events, and an event may be far below 1."""
+        """Return the factor that weakens a prior under a log link: it is worth so many events, which may be below 1."""
         if not (self.loss.log_link and y.any()):
             return 1.0
-        event = np.array([min(y.sum() / np.count_nonzero(y), 1.0)])
-        return max(1 / float(loss_terms(self.loss, event, np.log(event)[None])[CURVATURE, 0, 0]), 1.0)
+        event = min(y.sum() / np.count_nonzero(y), 1.0)
+        return max(1 / curvature_at_mean(self.loss, event), 1.0)
 
 
 @inline
