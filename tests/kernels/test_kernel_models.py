@@ -303,9 +303,10 @@ def test_a_stream_of_noisy_labels_is_predicted_better_than_by_a_constant():
     assert model.score(X[2000:], y[2000:])["loss"] < constant.score({"y": y[2000:]})["loss"]
 
 
+@pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("loss", ["logistic", "poisson"])
-def test_a_short_stream_with_no_signal_is_predicted_nearly_as_by_a_constant(loss):
-    rng = np.random.default_rng(0)
+def test_a_short_stream_with_no_signal_is_predicted_nearly_as_by_a_constant(loss, seed):
+    rng = np.random.default_rng(seed)
     X, y = rng.normal(size=(3000, 3)), rng.poisson(3, 3000) if loss == "poisson" else rng.random(3000) < 0.5
     model = polyak.Online(loss, kernel="rbf").update(X[:200], y[:200]).update(X[200:500], y[200:500]).model
     constant = polyak.fit({"y": y[:500]}, formula="y ~ 1", loss=loss)
