@@ -220,3 +220,14 @@ def test_a_stream_of_small_rates_does_not_depend_on_their_unit(loss, method, qui
     counted, tiny = (polyak.Online(loss, method=method).update(X, unit * y).model for unit in (1, 1e-6))
     assert tiny.coef == pytest.approx(counted.coef, abs=0.05)
     assert tiny.intercept - np.log(1e-6) == pytest.approx(counted.intercept, abs=0.1)
+
+
+@pytest.mark.parametrize("loss", ["poisson", "tweedie"])
+@pytest.mark.parametrize("levels", [400, 100_000])
+def test_small_rates_are_learnt_when_levels_outgrow_a_stream_before_its_first_event(loss, levels):
+    rng = np.random.default_rng(0)
+    x, level = rng.normal(size=20_000), [f"l{own}" for own in rng.integers(0, levels, 20_000)]
+    y = rng.poisson(0.1 * np.exp(x / 2)) * (np.arange(len(x)) >= 600)
+    frames = (pl.DataFrame({"y": unit * y, "x": x, "level": level}) for unit in (1.0, 1e-6))
+    counted, tiny = (polyak.Online(loss, formula="y ~ x + level").update(own).predict(own.drop("y")) for own in frames)
+    assert np.abs(np.log(tiny / 1e-6 / counted)).mean() < 0.1

@@ -76,7 +76,8 @@ class DiagonalCurvature(StreamSolver):
         curvature = np.maximum(full.diagonal - full.mass * full.penalty.l2 - full.prior(), 0) * full.rows / full.memory
         solver.inherit(Knowledge(full.theta, full.centre, curvature, full.rows, float(full.totals[WEIGHT])))
         solver.totals, solver.inherited, solver.unit = full.totals, full.inherited, solver.unit * full.noise
-        if not full.folded and full.rows < _HEAD:  # so few rows have not settled the target's scale
+        solver.awaits_event = full.loss.log_link and not (full.folded or full.held().y.any())
+        if solver.awaits_event or (not full.folded and full.rows < _HEAD):  # the target's scale is not yet settled
             solver._extend_head(full.held())
             solver.learns_delta = full.learns_delta
         if solver._power and full.held().size:
