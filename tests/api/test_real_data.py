@@ -178,3 +178,13 @@ def test_a_long_run_on_text_does_not_stop_on_a_plateau(data):
     model, best = (polyak.fit(X, y, loss="squared", l2=4e-7, tol=tol) for tol in (1e-6, 1e-9))
     assert model.converged
     assert model.objective / best.objective - 1 <= 1e-6
+
+
+def test_classes_that_many_rare_levels_lack_do_not_stall_the_search(data):
+    """Newton's steps could fling the coefficient of such a pair to 1e80, and never recover."""
+    model = polyak.fit(data / "adult.csv.gz", target="marital_status")
+    assert model.converged and model.passes < 300 and not np.any(model.l2)
+    assert len(model.separated) > 50 and np.abs(model.theta).max() < 100
+    rows = pd.read_csv(data / "adult.csv.gz").dropna()
+    shares = rows.marital_status.value_counts(normalize=True).sort_index()
+    np.testing.assert_allclose(model.predict(rows).mean(axis=0), shares, atol=5e-4)  # the prior moves a few rows

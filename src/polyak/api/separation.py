@@ -17,7 +17,7 @@ from polyak.engine.loss import CURVATURE, SLOPE, VALUE, Loss
 from polyak.engine.losses import RidgedLogistic
 from polyak.engine.rows import Rows, entry, frozen, span
 from polyak.objective.hessian import Hessian, softmax_hessian
-from polyak.objective.problem import Problem
+from polyak.objective.problem import Point, Problem
 from polyak.objective.rows import DesignRows
 from polyak.solvers import costs
 from polyak.solvers.monitor import Monitor, Solution
@@ -168,33 +168,27 @@ def _posterior_mode(
     shares = np.random.default_rng(0).uniform(1, 2, len(flat)) / np.sqrt(curvature.diagonal())
     mixture = (shares @ flat).reshape(theta.shape)
     moved = replace(problem, design=problem.design.where(partial(_is_moved, mixture)))
-    count, pull = moved.design.weight / observation, whitened @ prior.whiten(theta)
+    count, at = moved.design.weight / observation, moved.evaluate(theta)
+    least_loss = at.mean_loss
 
-    def posterior(move: np.ndarray) -> tuple[float, np.ndarray, float]:
-        """The prior enters by its change, as the coefficients that do not move may make it huge."""
-        point, change = moved.evaluate(theta + np.tensordot(move, directions, 1)), move @ whitened
-        gradient = count * flat @ point.gradient.ravel() + pull + whitened @ change
-        return count * point.mean_loss + pull @ move + change @ change / 2, gradient, point.mean_loss
+    def lower(move: np.ndarray) -> Point | None:
+        """The prior enters by its change, as coefficients that have run far off make it huge."""
+        trial, change = moved.evaluate(at.theta + np.tensordot(move, directions, 1)), move @ whitened
+        rise = count * (trial.mean_loss - at.mean_loss) + change @ (prior.whiten(at.theta) + change / 2)
+        return trial if rise < 0 else None
 
-    move, length, found = np.zeros(len(flat)), 1.0, theta
-    value, gradient, least_loss = posterior(move)
-    mean_loss = least_loss
     # Far out, the loss is all corners and Newton's steps crawl. So they start at the prior's mode if that is better.
-    home = np.linalg.solve(curvature, -pull - _DAMPING * drifts @ (theta @ prior.means))
-    if monitor.remaining > _PASSES and (trial := posterior(home))[0] < value:
-        move, (value, gradient, mean_loss), found = home, trial, theta + np.tensordot(home, directions, 1)
+    home = np.linalg.solve(curvature, -whitened @ prior.whiten(theta) - _DAMPING * drifts @ (theta @ prior.means))
+    at, length = (monitor.remaining > _PASSES and lower(home)) or at, 1.0
     for _ in range(_NEWTON_STEPS):
         if length == 1:
-            hessian = flat @ moved.design.reduce(Hessian(problem.loss, found, observation).whole) @ flat.T
+            gradient = count * flat @ at.gradient.ravel() + whitened @ prior.whiten(at.theta)
+            hessian = flat @ moved.design.reduce(Hessian(problem.loss, at.theta, observation).whole) @ flat.T
             step = np.linalg.solve(hessian + curvature, -gradient)
-        if -length * step @ gradient < _CLOSE * (1 + abs(value)) or monitor.remaining < 2:
+        if -length * step @ gradient < _CLOSE * (1 + count * at.mean_loss) or monitor.remaining < 2:
             break
-        if (trial := posterior(move + length * step))[0] < value:
-            move, (value, gradient, mean_loss), length = move + length * step, trial, 1.0
-            found = theta + np.tensordot(move, directions, 1)
-        else:
-            length /= 2
-    return found, (mean_loss - least_loss) * moved.design.weight / problem.design.weight
+        at, length = (trial, 1.0) if (trial := lower(length * step)) else (at, length / 2)
+    return at.theta, (at.mean_loss - least_loss) * moved.design.weight / problem.design.weight
 
 
 def _overlaps_in_sample(problem: Problem, theta: np.ndarray, candidates: np.ndarray, gap: float) -> bool:

@@ -16,7 +16,7 @@ from polyak.engine.rows import Dense, Rows, entry, span
 from polyak.engine.sweep import RowCurvatures, damped_curvature
 
 _NO_CHANCE = -1e9  # the margin of a class that is only padding
-_LEAST_LOG = -200.0  # of a probability, so that its products stay clear of subnormal numbers, which are slow
+LEAST_LOG = -200.0  # of a probability, so that its products stay clear of subnormal numbers, which are slow
 # With fewer classes the padding outweighs them, and with fewer entries transposing the parameters costs too much.
 _FEWEST_CLASSES, _FEWEST_ENTRIES_A_COLUMN = 4, 3
 _FEWEST_DENSE_CLASSES, _WIDEST_DENSE = 16, 32  # other dense rows fill the vectors better by themselves
@@ -116,7 +116,7 @@ def softmax(z: np.ndarray, chances: np.ndarray) -> float:
         top = max(top, z[c])
     for c in range(len(z)):
         z[c] -= top
-        chances[c] = exp(_LEAST_LOG if z[c] < _LEAST_LOG else z[c])
+        chances[c] = exp(LEAST_LOG if z[c] < LEAST_LOG else z[c])
         total += chances[c]
     scale = 1 / total
     for c in range(len(z)):

@@ -33,6 +33,7 @@ class Hessian:
     weight: float = 1.0
     damping: float = 0.0  # each row gets at least this share of its safe curvature
     single: bool = False  # whether float32 products will do
+    floor: float = 0.0  # under the curvature of each class in each row
 
     @classmethod
     def at(cls, problem: Problem, theta: np.ndarray, damping: float = 0.0, single: bool = False) -> "Hessian":
@@ -42,7 +43,7 @@ class Hessian:
 
     def curvatures(self, rows: DesignRows) -> np.ndarray:
         """Each row's weighted share, as [output, row]."""
-        return rows.terms(self.loss, self.theta, self.damping)[CURVATURE] * (rows.weights / self.weight)
+        return self._terms(rows)[CURVATURE] * (rows.weights / self.weight)
 
     def moments(self, rows: DesignRows) -> np.ndarray:
         """The first row and the diagonal of each output's own block, as [output, 2, 1 + column]."""
@@ -66,9 +67,15 @@ class Hessian:
         """The matrix over the flattened parameters of all outputs."""
         if len(self.theta) == 1:
             return self.blocks(rows)[0]
-        terms = rows.terms(self.loss, self.theta, self.damping)
+        terms = self._terms(rows)
         shares = np.maximum(terms[SLOPE] + (rows.y == np.arange(len(self.theta))[:, None]), 0)
         return softmax_hessian(rows, shares, rows.weights / self.weight, terms[CURVATURE], single=self.single)
+
+    def _terms(self, rows: DesignRows) -> np.ndarray:
+        terms = rows.terms(self.loss, self.theta, self.damping)
+        if self.floor:
+            np.maximum(terms[CURVATURE], self.floor, out=terms[CURVATURE])
+        return terms
 
 
 def softmax_hessian(

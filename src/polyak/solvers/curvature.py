@@ -78,6 +78,11 @@ class CurvatureModel(ABC):
         elif length >= 1:
             self.damping = max(self.damping / 4, _LEAST_DAMPING)
 
+    @property
+    def alarm(self) -> float:
+        """The damping that short steps have added, from 0 to about 1."""
+        return max(self.damping - _LEAST_DAMPING, 0.0)
+
     def moved_far(self, value: float, share: float) -> bool:
         """Whether the objective has fallen by this share since the model was built."""
         return not self.problem.loss.quadratic and self.built_value - value > share * abs(value)

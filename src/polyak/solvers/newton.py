@@ -1,10 +1,12 @@
 """The curvature of a narrow problem: a factorised Hessian, corrected by L-BFGS between rebuilds."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
+from polyak.engine.classes import LEAST_LOG
 from polyak.objective.cholesky import Cholesky
 from polyak.objective.design import Collector
 from polyak.objective.hessian import Hessian, LeverageSampler, over_sample
@@ -97,6 +99,7 @@ class NewtonModel(CurvatureModel):
         self.lbfgs = Lbfgs(_MEMORY, rescale=self.by_output)
         self.sample: list[DesignRows] = []
         self.metric: MatrixMetric | ProximalMetric | None = None
+        self.floor = 0.0  # see `_class_floor`, as of the last rebuild
         self.age = 0  # points since the last rebuild
         self.factor: Cholesky | None = None  # of the Hessian summed over outputs, for drawing the next sample
 
@@ -157,6 +160,8 @@ class NewtonModel(CurvatureModel):
             gap = self.extrapolated_gap(fall)
         else:  # damping shortens the steps, and an old or sampled Hessian leaves a geometric series of them
             gap = _SAFETY * fall * (1 + 10 * self.damping) / (1 if trusted else max(1 - left, _PROGRESS))
+        if gap <= allowance < (floored := self.floor * self.problem.outputs):  # what rows under the floor may gain
+            gap, self.stale = floored, True
         expected = _PROGRESS + 2 * self.problem.free.shape[1] / self.sample_size
         if not trusted and left > expected and self.age >= max(1, self.cost) * (4 if self.by_output else 1):
             self._enlarge(1 if self.by_output else 2)
@@ -176,8 +181,9 @@ class NewtonModel(CurvatureModel):
         return Proposal(step, fall, gap, centring)
 
     def took(self, length: float) -> None:
+        was_fully_damped = self.damping == 1
         super().took(length)
-        if length < _BLOCKED and not self.exact:
+        if not self.exact and (length < _BLOCKED or (was_fully_damped and self.stale)):
             self._enlarge(2)
 
     def distrust(self) -> None:
@@ -228,6 +234,7 @@ class NewtonModel(CurvatureModel):
         self.sample = point.collected or self.sample
         self.built_size = self.sample_size if point.collected or self.exact else self.built_size
         hessian, (count, size) = Hessian.at(self.problem, point.theta, self.damping, self.single), point.theta.shape
+        hessian = replace(hessian, floor=self.floor)
         if self._has_hessian or (self.problem.loss.quadratic and self.exact and self.may_read):
             blocks = own = self.problem.design.constant_hessian(self.problem.loss, self.single)[None]
         elif self.by_output:
@@ -239,7 +246,19 @@ class NewtonModel(CurvatureModel):
         self._remember(own, not shares_factor and (self.single or not self.exact))
         return blocks
 
+    def _class_floor(self, point: Point) -> float:
+        """The least curvature of a softmax's class in a row.
+
+        A class that a rare level lacks has next to none, and a step for the others could fling it so far that no digit
+        is left. So short steps bring a floor, which sinks with what is left to gain. It is never under the least
+        probability that a gradient counts.
+        """
+        if (count := self.problem.outputs) == 1:
+            return 0.0
+        return max(self.alarm * min(self.fall, point.value) / count, math.exp(LEAST_LOG))
+
     def _rebuild(self, point: Point) -> None:
+        self.floor = self._class_floor(point)
         if not self._factorise(self.measure_hessian(point), point.value):
             self.single = False
             self._rebuild(point)
