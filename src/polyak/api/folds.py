@@ -25,6 +25,8 @@ _PASSES_TO_SAMPLE = 12  # with fewer left, those that a sample by contents takes
 _ROUNDS = 3  # of `projections`, after which levels that are still alike hardly ever differ
 _TIED = 1e-9  # keys, whose spread is about 1, that are closer than this differ by rounding alone
 _MIXED = 0.1  # the share of unusual targets that must recur with other targets, for a design to count as discrete
+# Chance hardly ever leaves out so many copies. A small table lacks 0.25 a row if each group has every target.
+_SURE_COPIES, _COPIES_A_ROW = 10, 0.1
 _FEW_ENTRIES, _FEW_KINDS = 5, 30  # rows this short repeat by chance, if they are indicators or of so few kinds
 
 
@@ -41,17 +43,18 @@ class Folds:
         read = problem.on_sample(limit) if passes < _PASSES_TO_SAMPLE else problem
         self.spread = Spread.of(read.design)
         block, counts, boosts = distinct_rows(read, self.spread, copies, limit)
-        is_tabulated = False
-        if isinstance(problem.loss, Binomial):
+        if is_binomial := isinstance(problem.loss, Binomial):
             block, counts = _as_outcomes(block)
-        elif is_tabulated := counts.max() == 1 and not (block.weights % 1).any():  # whole weights with no repeats
-            counts = block.weights
-        block = block._replace(weights=frozen(block.weights * boosts))
+        weights = block.weights
+        block = block._replace(weights=frozen(weights * boosts))
         self._drawn = problem.on(block)
         targets = _target_ranks(block)
         groups = _rank_by_columns(design.on(block._replace(y=frozen(targets, np.float64))), self.spread)
         cells = _ranks(groups * block.size + targets)
         self.order = np.argsort(cells * block.size + _ranks(block.offsets) if len(block.offsets) else cells)
+        is_whole = not is_binomial and counts.max() == 1 and not (weights % 1).any()
+        if is_tabulated := is_whole and _would_have_repeated(targets, groups):
+            counts = weights
         repeats = _may_repeat(targets, groups, cells, self.spread)
         self.draws = np.where(repeats, np.maximum(np.rint(counts), 1), 1).astype(np.int64)[self.order]
         self.splits_weights = bool(is_tabulated and repeats.mean() > 0.5)
@@ -142,6 +145,13 @@ def _ranks(values: np.ndarray, tolerance: float = 0.0) -> np.ndarray:
     order, ranks = np.argsort(values), np.empty(len(values), np.int64)
     ranks[order] = np.cumsum(np.diff(values[order], prepend=values[order[0]]) > tolerance)
     return ranks
+
+
+def _would_have_repeated(targets: np.ndarray, groups: np.ndarray) -> bool:
+    """Whether rows that were separate draws would have had copies, so that having none shows them to be tallied."""
+    sizes, size = np.bincount(groups), len(targets)
+    copies = sizes @ (sizes - 1) / 2 * np.square(np.bincount(targets) / size).sum()
+    return bool(copies >= min(_SURE_COPIES, _COPIES_A_ROW * size))
 
 
 def _may_repeat(targets: np.ndarray, groups: np.ndarray, cells: np.ndarray, spread: Spread) -> np.ndarray:
