@@ -182,3 +182,27 @@ def test_a_balanced_logistic_design_is_not_said_to_be_biased():
     agrees = 1.3 * rng.normal(size=400)[person] + 1.2 * (item - 1) > rng.logistic(size=9600)
     table = pl.DataFrame({"agrees": agrees, "item": item, "person": person})
     assert not any("related to" in note for note in polyak.fit(table, formula="agrees ~ item + re(person)").notes)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("firms", [30, 50, 51])  # the last are eliminated
+def test_a_biased_slope_is_named_however_few_the_levels(firms, weighted):
+    def notes(seed, column):
+        rng, firm = np.random.default_rng(seed), np.arange(6 * firms) // 6
+        (quality, climate), noise = rng.normal(size=(2, firms))[:, firm], rng.normal(size=(3, len(firm)))
+        table = pl.DataFrame({"y": quality + noise[0], "training": quality + noise[1], "rain": climate + noise[2]})
+        weights = rng.uniform(900, 1100, len(firm)) if weighted else None
+        return polyak.fit(table.with_columns(firm=firm), formula=f"y ~ {column} + re(firm)", weights=weights).notes
+
+    assert all("y ~ training | firm" in notes(seed, "training")[0] for seed in range(3))
+    assert sum(bool(notes(seed, "rain")) for seed in range(8)) <= 1
+
+
+def test_a_survey_whose_rows_differ_by_chance_is_no_table_of_counts():
+    rng = np.random.default_rng(0)
+    score, school = rng.normal(50, 15, 180).round(), np.arange(180) // 3
+    table = pl.DataFrame({"score": score, "school": school}).unique(maintain_order=True)
+    weights = rng.integers(500, 3000, len(table))
+    whole, scaled = (polyak.fit(table, formula="score ~ re(school)", weights=w) for w in (weights, weights / 1234.5))
+    assert whole.shrinkage["re(school)"]["p"] > 0.05
+    np.testing.assert_allclose(whole.predict(table), scaled.predict(table), atol=0.1)

@@ -117,6 +117,10 @@ def fit_task(task: Task, progress: Progress) -> Model:
     # Error bars belong to the maximum of the likelihood, at which the separated rows have no say.
     problem = replace(rank.problem, free=rank.problem.free & ~separation.pivots) if separation else rank.problem
     add_error_bars(model, task, problem, solution, monitor, null_spaces(rank, separation))
+    if problem.penalty.blocks:
+        from polyak.api.shrink.bias import judge_few_levels
+
+        judge_few_levels(model, task, problem)
     record_likelihood(model, task, problem, solution)
     describe_priors(model, problem)
     return model

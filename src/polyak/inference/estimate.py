@@ -133,8 +133,7 @@ class Estimate:
             for block in self.blocks
             if block.is_independent
         ]
-        if not (scarcity := self._padded(bread.reported_root @ np.column_stack(parts))).size:
-            return
+        scarcity = self._padded(bread.reported_root @ np.column_stack(parts))
         bars.bread = self._padded(bread.reported_root)
         bars.scarcity = np.column_stack([bars.scarcity, scarcity]) if bars.scarcity.size else scarcity
         whole, scarce = (np.vecdot(matrix, matrix).reshape(bars.df.shape) for matrix in (bars.bread, scarcity))

@@ -1,4 +1,4 @@
-"""What a ridge on wide levels does to the narrow coefficients beside them, and what is known of the levels.
+"""What a ridge on levels does to the narrow coefficients beside them, and what is known of the levels.
 
 The ridge is a prior, under which a level's effect has nothing to do with its rows' other columns. Where that holds, the
 prior's spread only widens those columns' intervals. Where it does not, their coefficients take up part of the effects.
@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from polyak.inference.error_bars import NORMAL_DF
-from polyak.inference.priors import weighted_tail
+from polyak.inference.priors import unshrinking, weighted_tail
 from polyak.inference.sums import TINY
-from polyak.objective.penalty import Shrinkage
+from polyak.objective.penalty import QuadraticBlock, Shrinkage
 from polyak.solvers.wide.system import WideSystem
 
 _FALSE_ALARMS = 0.05  # how often chance alone may pass for a move
@@ -132,8 +132,6 @@ def moved_by_shrinking(
     pull, summed with their means of each column. `stderr` are those of the coefficients, and `excused` how far
     absorbing would move each even if the levels were unrelated to it.
     """
-    from scipy.special import ndtri
-
     size, factor, centring = len(free), system.factor(free), system.layout.centring
     (score, between), inverse = _between_levels(terms, system), np.zeros((size, size))
     inverse[np.ix_(factor.live, factor.live)] = factor.inverse(factor.live)
@@ -145,6 +143,34 @@ def moved_by_shrinking(
     chance = np.maximum(share - np.vecdot(weighted @ inverse, weighted) / variances, 1e-300)
     with np.errstate(all="ignore"):
         moves = (np.abs(response @ score) - excused * (1 - share)) / stderr
-    matters = moves > np.maximum(_HARMFUL * (1 - share), _SOLVER_ERROR)
-    limits = (-ndtri(_FALSE_ALARMS / 2 / tests) * np.sqrt(chance) for tests in (1, max(int(free[1:].sum()), 1)))
+    return _verdict(moves, moves > np.maximum(_HARMFUL * (1 - share), _SOLVER_ERROR), chance, free, np.inf)
+
+
+def moved_by_blocks(
+    blocks: list[QuadraticBlock],
+    weight: float,
+    theta: np.ndarray,
+    bread: np.ndarray,
+    free: np.ndarray,
+    stderr: np.ndarray,
+    excused: np.ndarray,
+) -> Moved:
+    """Do the same for levels that are few enough to be in `bread`, a root of the summed loss's inverse Hessian."""
+    levels, effects = (
+        np.concatenate([np.sqrt(weight * block.strength) * whole[block.parameters] for block in blocks])
+        for whole in (bread, theta)
+    )
+    gain = unshrinking(bread, levels)
+    with np.errstate(all="ignore"):
+        chance = np.vecdot(gain @ levels, bread) / np.vecdot(bread, bread)
+        moves = (np.abs(gain @ effects) - excused) / stderr
+    df = min(len(block.shape) for block in blocks) - 1  # to which the levels' deviation is known
+    return _verdict(moves, free & (moves > _HARMFUL), np.maximum(chance, 0), free, df)
+
+
+def _verdict(moves: np.ndarray, matters: np.ndarray, chance: np.ndarray, free: np.ndarray, df: float) -> Moved:
+    """The moves are in standard errors, and `chance` is their variance."""
+    from scipy.special import stdtrit
+
+    limits = (-stdtrit(df, _FALSE_ALARMS / 2 / tests) * np.sqrt(chance) for tests in (1, max(int(free[1:].sum()), 1)))
     return Moved(*(matters & (moves > limit) for limit in limits))

@@ -18,10 +18,11 @@ from polyak.api.priors import describe_priors, with_best_strengths
 from polyak.api.rank import Rank, design_gram, find_rank
 from polyak.api.request import is_explicit
 from polyak.api.separation import find_separation, prior_scale, separable_below
-from polyak.api.shrink.error_bars import add_error_bars
+from polyak.api.shrink.bias import judge_wide_levels
 from polyak.api.solving import set_precision, with_huber_scale
 from polyak.api.start import starting_point
 from polyak.api.task import Task, with_penalty
+from polyak.api.wide_error_bars import eliminated_error_bars, level_counts
 from polyak.api.words import choose_word_ridge
 from polyak.errors import InputError
 from polyak.inference.error_bars import Cause, Identified
@@ -29,11 +30,12 @@ from polyak.model.model import Model
 from polyak.objective.problem import Problem
 from polyak.solvers.driver import drive
 from polyak.solvers.goal import Goal
-from polyak.solvers.monitor import Monitor
+from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.plan import solve
 from polyak.solvers.shrunk.curvature import narrow_part
 from polyak.solvers.shrunk.solve import solve_shrunk
 from polyak.solvers.wide.newton import Elimination, first_system
+from polyak.solvers.wide.system import WideSystem
 
 
 class _Narrow(NamedTuple):
@@ -82,11 +84,19 @@ def fit_shrinking(task: Task, monitor: Monitor) -> Model:
         model.notes.append(f"Separable, so a weak prior gives these a finite value: {listed(task, narrow.separated)}.")
     model.set_errors(no_errors or "")
     if not no_errors:
-        add_error_bars(model, task, solver.system, solution, narrow.identified)
+        _add_error_bars(model, task, solver.system, solution, narrow.identified)
     model.passes = float(monitor.passes)
     record_likelihood(model, task, stated, solution)
     describe_priors(model, stated)
     return model
+
+
+def _add_error_bars(model: Model, task: Task, system: WideSystem, solution: Solution, identified: Identified) -> None:
+    df = [term.df for term in system.problem.penalty.shrunk]
+    counts = level_counts(task, df, sum(df))
+    model.set_errors(eliminated_error_bars(task, system, solution, counts, system.free, identified))
+    if model.errors:
+        judge_wide_levels(model, model.errors, task, system, solution.theta)
 
 
 def _fit_narrow(task: Task, problem: Problem, monitor: Monitor) -> _Narrow:
