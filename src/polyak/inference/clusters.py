@@ -88,8 +88,8 @@ def two_way(meat_of: Callable[[np.ndarray, str], Meat | str], labels: np.ndarray
     root = root @ axes * np.sqrt(np.maximum(2 - shares, 1.0 if most_df < _FEW and kind == "robust" else _LEAST_SHARE))
     counts = " and ".join(f"{meat.most_df + 1:,.0f}" for meat in (first, second))
     description, df = f"two-way cluster-robust ({KIND_NAMES[kind]}, {counts} clusters)", np.minimum(first.df, second.df)
-    scarcity = first.scarcity + second.scarcity
-    return first._replace(description=description, matrix=root @ root.T, most_df=most_df, df=df, scarcity=scarcity)
+    first = first._replace(scarcity=first.scarcity + second.scarcity, crowding=first.crowding + second.crowding)
+    return first._replace(description=description, matrix=root @ root.T, most_df=most_df, df=df)
 
 
 def with_references(design: Design, support: np.ndarray) -> np.ndarray:

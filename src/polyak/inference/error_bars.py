@@ -15,7 +15,7 @@ KINDS = ("robust", "hc0", "classical", "cluster", "random_scaling")
 LEAST_DF = 0.01  # fewer mean that part of an estimate rests on one row or cluster, which leaves no residual
 _CANCELLED = 1e-6  # a sum that is this small beside its terms counts as zero
 NORMAL_DF = 1e12  # SciPy's t takes no infinite df
-_MATRICES = "root", "null", "bread", "scarcity"
+_MATRICES = "root", "null", "bread", "scarcity", "crowding"
 _no_matrix = partial(np.empty, (0, 0))
 
 Product = Callable[[np.ndarray], np.ndarray]  # of some contrasts with a matrix that has a row for each parameter
@@ -77,6 +77,7 @@ class ErrorBars:
     # A contrast has about ‖c·bread‖²/‖c·scarcity‖² df, but no more than `most_df`. See `leverage.py`.
     bread: np.ndarray = field(default_factory=_no_matrix)
     scarcity: np.ndarray = field(default_factory=_no_matrix)
+    crowding: np.ndarray = field(default_factory=_no_matrix)  # for `joint_df`; only the cluster jackknife gives it
     most_df: float = NORMAL_DF
     block_p: np.ndarray = field(default_factory=partial(np.empty, 0))  # the test of each term that has a prior
     noise: float | None = None  # how far above f* sampling alone puts the objective of the true parameters
@@ -111,6 +112,15 @@ class ErrorBars:
             whole, scarce = squares(self.bread), squares(self.scarcity)
             df = np.minimum(df, np.divide(whole, scarce, out=df.copy(), where=scarce * self.most_df > whole))
         return np.sqrt(variances), np.where(df < LEAST_DF, np.nan, np.maximum(df, 1))
+
+    def joint_df(self, contrasts: np.ndarray) -> float:
+        """Bound from below the df in Hotelling's factor, for two or more independent contrasts. See `jackknife.py`."""
+        if not self.crowding.size:
+            return self.most_df
+        triangle = np.linalg.qr((contrasts @ self.bread).T).R
+        noise = np.square(np.linalg.solve(triangle.T, contrasts @ self.crowding)).sum()
+        pairs = len(contrasts) * (len(contrasts) - 1)
+        return float(pairs / max(noise, pairs / self.most_df))
 
     def critical(self, level: float, df: np.ndarray) -> np.ndarray:
         """The half-width of an interval at this level, in standard errors."""
@@ -151,7 +161,8 @@ class ErrorBars:
 
     @classmethod
     def from_state(cls, state: Any) -> "ErrorBars":
-        if not isinstance(state, dict) or state.keys() != {entry.name for entry in fields(cls)}:
+        names = {entry.name for entry in fields(cls)}
+        if not isinstance(state, dict) or state.keys() | {"crowding"} != names:  # which older files lack
             raise InputError("the saved error bars lack some fields, or have unknown ones")
         bars = cls(**state)
         if not bars._is_sound():
@@ -174,7 +185,7 @@ class ErrorBars:
             and self.stderr.shape == self.df.shape == self.causes.shape
             and all(len(matrix) in (0, self._unabsorbed) and np.isfinite(matrix).all() for matrix in matrices)
             and (self.kind == "random_scaling") == (not len(self.root))
-            and len(self.bread) == len(self.scarcity)
+            and len(self.bread) == max(len(self.scarcity), len(self.crowding))
             and (self.causes <= max(Cause)).all()
             and (self.df > 0).all()
             and ((self.stderr >= 0) == (self.causes == 0)).all()

@@ -116,6 +116,9 @@ class Estimate:
             noise=float(trace) / (2 * sums.weight),
             block_p=np.array([p for p, _ in shrunk]),
         )
+        if isinstance(meat.crowding, np.ndarray) and meat.crowding.any():
+            bars.bread = self._padded(bread.reported_root)
+            bars.crowding = bars.bread @ (bread.root.T @ square_root(meat.crowding))
         for cause, directions in sorted(null.items()):
             bars.withhold(np.count_nonzero(directions, axis=1) > 0, cause)
         judged = self._judged(bars, sums, bread, meat, stderr / np.sqrt(bread.variances))

@@ -2,6 +2,11 @@
 
 A cluster pulls the fit towards itself, so its gradient is too small. The jackknife takes instead the Newton step that
 leaving the cluster out would cause. That needs the cluster's own Hessian, but only over the columns that it stores.
+
+Let a cluster give the share B of the covariance of q whitened contrasts. Inverting the sandwich inflates their joint
+test by Σ (tr B² + tr²B)/q over the clusters (as in Pustejovsky & Tipton's HTZ test). Each contrast's own df allow for 2
+Σ tr B²/q of that. The rest is large if the same few clusters bear on all the contrasts, and nothing if each cluster
+bears on one. It is at most a quadratic form, whose matrix we call the crowding.
 """
 
 from collections import defaultdict
@@ -48,6 +53,7 @@ def jackknifed(
     clusters = clusters[: np.count_nonzero(work <= max(_WORK, _WHOLE_HESSIANS * len(matrix) ** 3))]
     hessians = hessians_of(clusters) if clusters else ()
     moments, inverse = np.zeros((4, len(bread.variances))), bread.root @ bread.root.T
+    crowding = np.zeros(matrix.shape)
     firsts = np.arange(0, len(matrix), len(bread.centring.centre) + 1)  # of each output
     for stack in _stacks(clusters):
         columns, gradients = clusters[stack[0]].columns, np.array([clusters[k].gradient for k in stack])
@@ -64,6 +70,8 @@ def jackknifed(
         left_out = gradients + (axes @ along[..., None])[..., 0]
         matrix[square] += meat.most_df / (meat.most_df + 1) * left_out.T @ left_out - factor * gradients.T @ gradients
         scarcity[square] += ((axes * ((h > ORDINARY) * h / residual)[:, None]) @ axes.mT).sum(axis=0)
+        odds = gains * h
+        crowding[square] += ((axes * (odds.sum(axis=1, keepdims=True) - odds)[:, None]) @ axes.mT).sum(axis=0)
         shares = (axes.mT @ bread.response[places]) ** 2
         variances = (gains[:, None] @ shares)[:, 0]
         moments += np.sum([shares.sum(axis=1), variances, variances**2, variances**4], axis=1)
@@ -75,7 +83,7 @@ def jackknifed(
     unevenness = others @ others / max(others.sum() ** 2, TINY)
     concentration = squares + (squares**2 - fourths) + KURTOSIS * rest**2 * unevenness
     df = np.clip((total + rest) ** 2 / np.maximum(concentration, TINY), 1, meat.most_df)
-    return meat._replace(matrix=matrix, df=df, scarcity=scarcity)
+    return meat._replace(matrix=matrix, df=df, scarcity=scarcity, crowding=crowding)
 
 
 def cluster_hessians(design: Design, scorer: Scorer, labels: np.ndarray, clusters: list[Cluster]) -> Any:

@@ -46,6 +46,7 @@ class Meat(NamedTuple):
     scarcity: np.ndarray | float = 0.0
     floor: np.ndarray | float = 0.0  # the meat that the model expects of the groups with few events
     tilt: np.ndarray | float = 0.0  # what the Hessian gains if each row counts by the weight of its events
+    crowding: np.ndarray | float = 0.0  # like the scarcity, for several contrasts at once; see `jackknife.py`
 
 
 class Influence(NamedTuple):

@@ -10,8 +10,9 @@ from polyak.errors import InputError
 from polyak.inference.error_bars import Cause
 from polyak.model.fitted import Fitted
 from polyak.model.likelihood import akaike, parameters, recorded
+from polyak.model.nesting import restrictions, unshrunk_parameters
 from polyak.model.page import Page, Printed, Section
-from polyak.model.terms import is_inconclusive
+from polyak.model.terms import why_inconclusive
 from polyak.model.text import listing, p_text, total_text
 from polyak.model.wald import wald_test
 
@@ -181,26 +182,20 @@ def _by_wald(small: Fitted, large: Fitted, found: Comparison, because: str) -> C
         return replace(found, notes=(f"{because} Absorbed levels have no error bars, so to test them write C(g).",))
     if large.errors is None:
         return replace(found, notes=(f"{because} A Wald test needs error bars: {large.why_no_errors}.",))
-    added = _labels(large) - _labels(small)
-    if _is_subset(small, large) and len(added) == 1 and (own := large.shrinkage.get(min(added))):
+    added, df = _labels(large) - _labels(small), unshrunk_parameters(large) - unshrunk_parameters(small)
+    if _is_subset(small, large) and len(added) == 1 and df <= 0 and (own := large.shrinkage.get(min(added))):
         note = f"{because} This is the added term's own test."
         return replace(found, test="shrunk term", df=own["df"], p=own["p"], notes=(note,))
-    if not _is_subset(small, large) or large.shrinkage.keys() - small.shrinkage.keys():
+    is_plain = _is_subset(small, large) and not large.shrinkage.keys() - small.shrinkage.keys()
+    if not (is_plain and (hypothesis := restrictions(small, large))):
         return replace(found, notes=(f"{because} Test the coefficients that differ with the larger model's `wald`.",))
-    extra = (large.encoding.positions_in(small.encoding) < 0) & large.estimated
-    # A term that is added whole is tested as `terms` does it, without the levels that have no steady error bar.
-    spans = [term for term in large.encoding.term_spans() if extra[term.span].any()]
-    terms = [term for term in spans if (extra == large.estimated)[term.span].all()]
-    for term in terms:
-        extra[term.span] = False
-    names = [name for name, is_extra in zip(large.encoding.names(), extra, strict=True) if is_extra]
-    names += ["intercept"] * (large.has_intercept > small.has_intercept)
-    test = wald_test(large, [*terms, *({name: 1.0} for name in names)], 0.0)
+    try:
+        test = wald_test(large, [*hypothesis.terms, *hypothesis.contrasts], 0.0)
+    except InputError as error:
+        return replace(found, notes=(f"{because} Nor does Wald's test: {error}.",))
     left_out = f" It leaves out levels that have too little support: {listing(test.left_out)}." * bool(test.left_out)
-    if is_inconclusive(large, terms, test.p):
-        return replace(
-            found, notes=(f"{because} Nor does Wald's test, as separated levels may differ most.{left_out}",)
-        )
+    if reason := why_inconclusive(large, hypothesis.terms, test, df):
+        return replace(found, notes=(f"{because} Nor does Wald's test, as {reason}.{left_out}",))
     note = f"{because} This tests the added coefficients with the larger model's error bars.{left_out}"
     tested = replace(found, test="Wald", statistic=test.statistic, df=test.df, denominator_df=test.denominator_df)
     return replace(tested, p=test.p, notes=(note,))

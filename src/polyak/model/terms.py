@@ -12,11 +12,12 @@ from polyak.errors import InputError
 from polyak.features.dataset import TermSpan
 from polyak.model.fitted import Fitted
 from polyak.model.text import listing
-from polyak.model.wald import wald_test
+from polyak.model.wald import WaldTest, wald_test
 
 # The weak prior leaves a separated level this far from the others if chance would separate it under one time in ten.
 _TELLING_MARGIN = 2.0
 _CONVINCING = 0.01  # a p-value that says enough without the levels that were left out
+_MOST_LEFT_OUT = 1 / 3  # the share of the df that a test may leave out, and still speak for the whole
 
 
 def find_terms(model: Fitted, wanted: Any, purpose: str) -> list[TermSpan]:
@@ -64,23 +65,31 @@ def _p_values(model: Fitted, terms: Sequence[TermSpan]) -> np.ndarray:
         return found
     with np.errstate(all="ignore"):
         singles = bars.p_values(model.theta[0, 1:] / bars.stderr[0, 1:], bars.df[0, 1:])
+    varying = model.estimated.copy()
+    varying[model.aliased] = True
     for k, term in enumerate(terms):
         if term.label in model.shrinkage:
             found[k] = model.shrinkage[term.label]["p"]
         elif term.label in model.absorbed:  # whose levels have no covariance; `compare` tests them
             continue
-        elif len(own := np.flatnonzero(model.estimated[term.span]) + term.span.start) == len(model.theta) == 1:
+        elif len(own := np.flatnonzero(varying[term.span]) + term.span.start) == len(model.theta) == 1:
             found[k] = singles[own[0]]
         else:
             with suppress(InputError):  # the data does not support the test
-                p = wald_test(model, term, 0.0).p
-                found[k] = np.nan if is_inconclusive(model, [term], p) else p
+                test, df = wald_test(model, term, 0.0), model.column_df[term.span].sum()
+                found[k] = np.nan if why_inconclusive(model, [term], test, df) else test.p
     return found
 
 
-def is_inconclusive(model: Fitted, terms: Sequence[TermSpan], p: float) -> bool:
-    """Wald's test leaves out separated levels. The rest can then show that a term matters, but not that it does not."""
-    return p > _CONVINCING and any(_hides_evidence(model, term) for term in terms)
+def why_inconclusive(model: Fitted, terms: Sequence[TermSpan], test: WaldTest, df: float) -> str | None:
+    """A test of part of a hypothesis of `df` restrictions can show that it is false, but not that it may be true."""
+    if test.p <= _CONVINCING:
+        return None
+    if any(_hides_evidence(model, term) for term in terms):
+        return "separated levels may differ most"
+    if df - test.df > _MOST_LEFT_OUT * df:
+        return f"it covers only {test.df} of the {df:.0f} degrees of freedom"
+    return None
 
 
 def _hides_evidence(model: Fitted, term: TermSpan) -> bool:

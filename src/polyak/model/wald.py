@@ -5,16 +5,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from polyak.errors import InputError
 from polyak.features.dataset import TermSpan
 from polyak.inference.error_bars import NORMAL_DF, ErrorBars
+from polyak.inference.estimable import blind_contrasts
 from polyak.inference.leverage import KURTOSIS
 from polyak.model.fitted import Fitted
 from polyak.model.text import listing, p_text
 
 _STEADY_DF = 4  # with fewer, one level's heavy tails would drown the test of its whole category
 _ANCHORS = 10  # levels to try measuring the others from, if the reference level is too rare
+_DF_SLACK = 0.1  # by which estimated df may fall short of the number of restrictions, as exact ones may equal it
 _SINGULAR = 1e-13  # an eigenvalue of the contrasts' correlations that is rounding
 _CONTRADICTION = 1e-5  # a relative miss, in a direction with no variance, that is more than rounding
 
@@ -69,18 +72,25 @@ def wald_test(model: Fitted, hypothesis: Any, value: Any) -> WaldTest:
     if np.abs(misses @ directions[:, ~kept]).max(initial=0) > _CONTRADICTION * (1 + np.abs(misses).max()):
         raise InputError("the restrictions contradict each other")
     statistic = float(((misses @ directions[:, kept]) ** 2 / sizes[kept]).sum())
-    inflation, pooled = _law(bars, rank, df)
+    inflation, pooled = _law(bars, directions[:, kept].T @ (contrasts / stderr[:, None]), df)
     p = fdtrc(rank, pooled, statistic / inflation / rank) if pooled < np.inf else chdtrc(rank, statistic)
     return WaldTest(statistic, rank, float(p), pooled, estimate, stderr, tuple(left_out))
 
 
-def _law(bars: ErrorBars, rank: int, df: np.ndarray) -> tuple[float, float]:
+def _law(bars: ErrorBars, independent: np.ndarray, df: np.ndarray) -> tuple[float, float]:
     """Return the statistic's inflation, and the denominator's df of its F law, from the df of each contrast.
 
     A sandwich estimates every covariance among the contrasts, and inverting that noise inflates the statistic.
     """
-    if bars.kind == "cluster":  # Hotelling (1931)
-        share = 1 - (rank - 1) / bars.most_df
+    rank = len(independent)
+    if bars.kind == "cluster" and rank > 1:  # Hotelling (1931), for the clusters that bear on these contrasts
+        joint = min(max(bars.joint_df(independent), _pooled(df)), bars.most_df)
+        if joint < rank - _DF_SLACK:
+            raise InputError(
+                f"too few clusters bear on these {rank} restrictions to test them at once, as they give only "
+                f"{joint:.3g} degrees of freedom; test fewer, or their sum"
+            )
+        share = 1 - (rank - 1) / joint
         return 1 / share, share * _pooled(df)
     if bars.kind != "robust":
         return 1.0, _pooled(df)
@@ -100,6 +110,8 @@ def _df(bars: ErrorBars, contrasts: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         from_parts = (stderr / (sizes @ (np.nan_to_num(bars.stderr) / bars.df**0.25).ravel())) ** 4
     df = np.where(touched @ np.isnan(own), df, np.maximum(df, np.fmin(from_parts, bars.most_df)))
+    noisy = touched & bars.root.any(axis=1)  # which an aliased coefficient that is held at zero is not
+    df = np.where((noisy.sum(axis=1) == 1) & (df > 0), bars.df.ravel()[noisy.argmax(axis=1)], df)
     return np.where(touched.sum(axis=1) == 1, own[touched.argmax(axis=1)], np.where(df >= NORMAL_DF, np.inf, df))
 
 
@@ -148,30 +160,61 @@ class _Contrasts:
         for category in self.categories.values():
             if range(category.start, category.stop) == term.span:
                 return self._levels(category.name, left_out)
-        if not (columns := [j for j in term.span if self.model.estimated[j]]):
+        if not self.model.estimated[term.span].any():
             raise InputError(f"the coefficients of {term.label} are all held at zero")
-        return [self._row(k, {j + 1: 1.0}) for k in self.outputs for j in columns]
+        columns = [j for j in term.span if self.model.estimated[j] or j in self.model.aliased]
+        places = self._places(columns)
+        if np.isin(columns, self.model.separated).any():  # the other columns would not stand for the term
+            return list(self._spread(np.eye(len(places)), places))
+        if not len(rows := self._spread(blind_contrasts(self._null(places))[0], places)):
+            raise InputError(f"the data does not support a test of {term.label}, which other terms determine")
+        left_out.flat[places] |= ~rows[:, places].any(axis=0)
+        return list(rows)
 
     def _levels(self, name: str, left_out: np.ndarray) -> list[np.ndarray]:
-        """Compare each level with the reference, or with another level if that gives steadier contrasts."""
-        category, levels = self.categories[name], np.zeros(self.model.theta.shape, bool)
-        levels[self.outputs, category.start + 1 : category.stop + 1] = True
-        places = np.argwhere(levels & (self.bars.stderr != 0))
-        anchors = np.unique(places[:, 1])[: _ANCHORS * (category.reference in self.model.references)]
-        tries = []
-        for anchor in (None, *anchors):
-            rows = np.array([self._row(k, {j: 1.0}) - self._row(k, {anchor: 1.0} if anchor else {}) for k, j in places])
-            df = np.where(places[:, 1] == anchor, np.nan, _df(self.bars, rows)) if len(rows) else np.empty(0)
-            tries.append((rows, df > 0, anchor))
-            if (df >= _STEADY_DF).any():
-                tries = [(rows, df >= _STEADY_DF, anchor)]
+        """Compare each level with an anchor: the reference, or for a nested category one within its outer level.
+
+        An anchor that gives no steady contrast is replaced by the next level. If none does, unsteady ones serve.
+        """
+        category = self.categories[name]
+        places = self._places(range(category.start, category.stop))
+        places = places[self.bars.stderr.flat[places] != 0]
+        references = self._places(self.model.references[self.model.references == category.reference])
+        places, size = np.r_[references, places], self.model.theta.shape[1]
+        null = np.column_stack([places[:, None] // size == references // size, self._null(places)])
+        order, best, merit = np.arange(len(places)), (np.empty(0), np.empty(0, int)), (0, 0)
+        for _ in range(_ANCHORS + 1):
+            factors, anchors = blind_contrasts(null[order])
+            rows = self._spread(factors, places[order])
+            rows[:, references] = 0
+            df = _df(self.bars, rows) if len(rows) else np.empty(0)
+            steady = df >= _STEADY_DF
+            unsteady = anchors & factors.any(axis=0) & ~factors[steady].any(axis=0)
+            usable = steady | ((df > 0) & ~factors[:, anchors & ~unsteady].any(axis=1))
+            if (own := (int(steady.sum()), int(usable.sum()))) > merit:
+                best, merit = (rows[usable], order[factors[usable].any(axis=0)]), own
+            if not unsteady.any():
                 break
-        rows, usable, anchor = max(tries, key=lambda found: found[1].sum())
-        if not usable.any():
+            order = np.r_[order[~unsteady], order[unsteady]]
+        rows, used = best
+        if not len(rows):
             raise InputError(f"no level of {name!r} has an error bar")
-        left_out[tuple(places[~usable & (places[:, 1] != anchor)].T)] = True
-        left_out[:, (category.reference or 0) + 1] |= anchor is not None
-        return list(rows[usable])
+        left_out.flat[np.delete(places, used)] = True
+        return list(rows)
+
+    def _places(self, columns: ArrayLike) -> np.ndarray:
+        """Find encoded columns in the flattened theta. Those held at zero come first, as they are the best anchors."""
+        columns = np.asarray(columns, int)
+        columns = columns[np.argsort(self.model.estimated[columns], kind="stable")]
+        return (np.array(self.outputs)[:, None] * self.model.theta.shape[1] + columns + 1).ravel()
+
+    def _null(self, places: np.ndarray) -> np.ndarray:
+        return self.bars.null[places] if self.bars.null.size else np.empty((len(places), 0))
+
+    def _spread(self, factors: np.ndarray, places: np.ndarray) -> np.ndarray:
+        rows = np.zeros((len(factors), self.model.theta.size))
+        rows[:, places] = factors
+        return rows
 
     def _place(self, name: Any) -> int:
         if name not in self.places:
