@@ -77,7 +77,8 @@ def _aliasings(model: Fitted, used: np.ndarray, shared: np.ndarray) -> np.ndarra
         return np.empty((0, size))
     null = model.errors.null[-size:].T
     moved = null[:, model.aliased + 1] != 0
-    added = sum(((null != 0) & ~shared)[:, 1:][:, term.span].any(axis=1) for term in model.encoding.term_spans())
+    is_added = (null != 0) & ~shared
+    added = is_added[:, 0] + sum(is_added[:, 1:][:, term.span].any(axis=1) for term in model.encoding.term_spans())
     return np.asarray(null[moved[:, np.isin(model.aliased + 1, used)].any(axis=1) | (moved.any(axis=1) & (added > 1))])
 
 
