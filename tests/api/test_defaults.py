@@ -148,6 +148,17 @@ def test_penalties_and_bounds_go_by_name():
     assert polyak.fit(frame, y, lower={"a": 3}, upper={"b": -2}).coef[:2] == pytest.approx([3, -2], abs=1e-15)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("terms", ["x", "x + re(g)", "x | g"])
+def test_a_start_from_other_units_changes_nothing(terms):
+    rng = np.random.default_rng(0)
+    rows = {"x": rng.normal(size=600), "g": np.arange(600) // 6}
+    rows["y"], options = rng.poisson(np.exp(1 + rows["x"] / 2)), {"formula": f"y ~ {terms}", "loss": "poisson"}
+    earlier, rescaled = polyak.fit(rows, **options), rows | {"x": 1000 * rows["x"]}
+    cold, warm = (polyak.fit(rescaled, start=start, **options) for start in (None, earlier))
+    np.testing.assert_allclose(warm.predict(rescaled), cold.predict(rescaled), rtol=1e-6)
+
+
 def test_a_warm_start_saves_passes():
     X, y = example()
     model = polyak.fit(X, y, l2=1e-3)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from polyak.engine.loss import Loss
+from polyak.engine.loss import VALUE, Loss
 from polyak.errors import InputError
 from polyak.features.dataset import Encoding
 from polyak.model.fitted import Fitted
@@ -18,6 +18,7 @@ from polyak.solvers.stream.stage import DAMPING
 
 # The curvature only weighs old rows against new ones, so it comes from a sample that costs a fit next to nothing.
 _SAMPLED_SHARE, _SAMPLED_VALUES, _ROWS_A_PARAMETER = 1 / 64, 10_000, 6
+_JUDGING_ROWS, _ASTRAY = 1000, 10  # the rows that judge a start, and how many times the null model's loss it may have
 _FEW_SAMPLED = 10  # rows of a level, from which its curvature is known within about a third
 
 
@@ -35,6 +36,14 @@ def starting_point(start: Any, encoding: Encoding, classes: np.ndarray | None, p
     if problem.outputs > 1:
         theta -= theta.mean(axis=0) if problem.symmetric else theta[0] * ~problem.free[0]
     return problem.penalty.clip(theta * problem.free)
+
+
+def is_astray(problem: Problem, theta: np.ndarray) -> bool:
+    """Whether a start is far worse than none, as after a change of units. A log link could even overflow there."""
+    rows = problem.design.sample(_JUDGING_ROWS)
+    with np.errstate(all="ignore"):
+        given, plain = (rows.terms(problem.loss, own)[VALUE, 0] @ rows.weights for own in (theta, problem.start()))
+    return not given <= _ASTRAY * plain
 
 
 def _from_array(start: Any, encoding: Encoding, problem: Problem) -> np.ndarray:

@@ -161,8 +161,7 @@ class ErrorBars:
 
     @classmethod
     def from_state(cls, state: Any) -> "ErrorBars":
-        names = {entry.name for entry in fields(cls)}
-        if not isinstance(state, dict) or state.keys() | {"crowding"} != names:  # which older files lack
+        if not isinstance(state, dict) or state.keys() != {entry.name for entry in fields(cls)}:
             raise InputError("the saved error bars lack some fields, or have unknown ones")
         bars = cls(**state)
         if not bars._is_sound():

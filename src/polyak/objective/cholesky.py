@@ -14,6 +14,8 @@ class Cholesky:
         diagonal = matrix.diagonal()
         self.size, [self.live] = len(matrix), (free & (diagonal > 0)).nonzero()
         self.scale = 1 / np.sqrt(diagonal[self.live])
+        if not self.scale.all():
+            raise FloatingPointError("the Hessian is not finite")
         matrix = matrix if len(self.live) == len(matrix) else matrix[self.live[:, None], self.live]
         matrix *= self.scale
         matrix *= self.scale[:, None]

@@ -14,8 +14,8 @@ def from_version_1(content: dict[str, Any]) -> None:
     if (bars := content["model"]["errors"]) is None:
         return
     matrix, centre, df, causes = bars.pop("matrix"), bars.pop("shift"), bars.pop("freedom"), bars["causes"].ravel()
-    bars |= dict.fromkeys(("root", "null", "bread", "scarcity"), np.empty((0, 0))) | {"df": df, "most_df": NORMAL_DF}
-    bars["block_p"] = np.empty(0)
+    bars |= dict.fromkeys(("root", "null", "bread", "scarcity", "crowding"), np.empty((0, 0)))
+    bars |= {"df": df, "most_df": NORMAL_DF, "block_p": np.empty(0)}
     if matrix.size:
         root = Centring(centre).uncentred(square_root(matrix).T.reshape(-1, *df.shape)).reshape(-1, df.size).T
         # A contrast takes the df of its coefficients, by their shares of its variance, and none if one has none.
