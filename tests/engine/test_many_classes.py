@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 from scipy.special import softmax
 from support import reference
 from support.examples import rows_of
@@ -13,6 +14,7 @@ from polyak.engine.rows import frozen
 from polyak.io.arrays import matrix_rows
 from polyak.io.block import Block
 from polyak.io.source import MemorySource
+from polyak.objective.centring import Centring
 from polyak.objective.classes import kronecker_gram
 from polyak.objective.hessian import Hessian, MomentCollector
 from polyak.objective.penalty import Penalty
@@ -44,15 +46,29 @@ def test_a_pass_by_table_gives_the_loss_its_gradient_and_its_diagonal(storage, s
     np.testing.assert_allclose(point.collected, np.stack([curvatures @ U, curvatures @ U**2], axis=1), atol=1e-10)
 
 
-def test_narrow_rows_give_exact_blocks_and_outer_products_of_either_sign():
-    U, block, problem = example("dense")
+def wide_example():
+    rng = np.random.default_rng(0)
+    X = rng.normal(size=(200, 36)) * (rng.random((200, 36)) < 0.2)
+    X[:, 0] = 50 + rng.normal(size=200)  # which is centred
+    block = Block(
+        matrix_rows(csr_array(X)), frozen(rng.integers(CLASSES, size=200), float), frozen(1 + rng.random(200))
+    )
+    problem = Problem.of(MemorySource(block), Softmax(CLASSES), Penalty.of(36))
+    problem.design.centring = Centring(frozen(50.0 * (np.arange(36) == 0)))
+    return np.c_[np.ones(200), X - problem.design.centring.centre], block, problem
+
+
+@pytest.mark.parametrize("is_narrow", [True, False])
+def test_exact_hessians_and_outer_products_of_either_sign(is_narrow):
+    U, block, problem = example("dense") if is_narrow else wide_example()
     rng, rows = np.random.default_rng(1), problem.design.rows(block)
     hessian = Hessian(problem.loss, rng.normal(size=problem.free.shape))
     p = softmax(U @ hessian.theta.T, axis=1)
     coupling = block.weights[:, None, None] * p[:, :, None] * (np.eye(CLASSES) - p[:, None, :])
     expected = np.einsum("iab,ij,ik->ajbk", coupling, U, U, optimize=True)
     np.testing.assert_allclose(hessian.whole(rows), expected.reshape(hessian.theta.size, -1), atol=1e-11)
-    np.testing.assert_allclose(hessian.blocks(rows), np.einsum("ajak->ajk", expected), atol=1e-11)
+    if is_narrow:  # or else they are sampled
+        np.testing.assert_allclose(hessian.blocks(rows), np.einsum("ajak->ajk", expected), atol=1e-11)
     factors, lines = rng.normal(size=len(U)), (p[:, :, None] * U[:, None]).reshape(len(U), -1)
     np.testing.assert_allclose(kronecker_gram(rows, p.T, factors), (lines.T * factors) @ lines, atol=1e-11)
 

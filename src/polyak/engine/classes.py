@@ -63,6 +63,17 @@ def class_moments(rows: Rows, picks: np.ndarray, factors: np.ndarray, shift: np.
     return sums.reshape(width, 2, sums.shape[1]).T[:classes]
 
 
+def class_grams(rows: Rows, picks: np.ndarray, factors: np.ndarray, shift: np.ndarray) -> np.ndarray:
+    """`gram` for each line of factors[line, row], of either sign, as [line, 1 + column, 1 + column]."""
+    count, size = len(factors), rows.shape[1] + 1
+    sums = class_lines(size * size, count)
+    _add_outer_products(rows, picks, factors, shift, sums, class_lines(1, count)[0])
+    halves = sums.reshape(size, size, -1)[..., :count]
+    grams = halves + halves.swapaxes(0, 1)
+    grams[range(size), range(size)] /= 2
+    return np.asarray(grams.transpose(2, 0, 1))
+
+
 @kernel
 def _sweep(
     rows: Rows,
@@ -106,6 +117,25 @@ def _add_moments(
             x -= shift[j]
             add_to_line(sums, 2 * np.int64(j), x, own)
             add_to_line(sums, 2 * np.int64(j) + 1, x * x, own)
+
+
+@kernel
+def _add_outer_products(
+    rows: Rows, picks: np.ndarray, factors: np.ndarray, shift: np.ndarray, sums: np.ndarray, own: np.ndarray
+) -> None:
+    """Each pair of a row's entries is added once, on either side of the diagonal."""
+    for t in range(len(picks)):
+        for c in range(len(factors)):
+            own[c] = factors[c, t]
+        add_to_line(sums, 0, 1.0, own)
+        start, stop = span(rows, picks[t])
+        for a in range(start, stop):
+            j, x = entry(rows, picks[t], a)
+            x, first = x - shift[j], (np.int64(j) + 1) * (len(shift) + 1)
+            add_to_line(sums, first, x, own)
+            for b in range(a, stop):
+                other, value = entry(rows, picks[t], b)
+                add_to_line(sums, first + 1 + np.int64(other), x * (value - shift[other]), own)
 
 
 @inline

@@ -1,15 +1,19 @@
-"""Gram matrices for several outputs. Where the rows are narrow, one large product replaces a small one for each."""
+"""Gram matrices for several outputs. Where the rows are narrow or sparse, one reading of them serves many outputs."""
 
 from collections.abc import Iterator
-from itertools import combinations_with_replacement
 
 import numpy as np
 
+from polyak.engine.classes import class_grams
+from polyak.engine.rows import frozen
 from polyak.objective.rows import DesignRows
 
 _PIECE_VALUES = 65_000  # margins of a piece of the rows, whose terms then stay in the second-level cache
 _FEWEST_ROWS = 512  # in a product, or adding it to the sum would take longer than the product itself
 _NARROW = 32  # columns, up to which a row's products with itself cost less than reading it again for each output
+# From the first to the second number of Gram matrices are summed side by side, for rows that are sparse enough, and
+# narrow enough to keep the sums near the cache.
+_FEWEST_LINES, _MOST_LINES, _DENSEST, _WIDEST = 12, 32, 0.4, 256
 
 
 def is_narrow(rows: DesignRows) -> bool:
@@ -23,7 +27,7 @@ def cached_pieces(rows: DesignRows, outputs: int) -> list[DesignRows]:
 def output_grams(rows: DesignRows, factors: np.ndarray) -> np.ndarray:
     """Σ factor·uuᵀ for each line of factors[output, row], as [output, 1 + column, 1 + column]."""
     if not is_narrow(rows):
-        return np.array([rows.gram(own) for own in factors])
+        return np.concatenate([_wide_grams(rows, own) for own in _batches(factors)])
     size = rows.block.rows.shape[1] + 1
     first, second = np.triu_indices(size)
     grams = np.zeros((len(factors), size, size))
@@ -45,9 +49,20 @@ def kronecker_gram(rows: DesignRows, vectors: np.ndarray, factors: np.ndarray, s
                 combine(matrix, lines @ lines.T, out=matrix)
         return matrix
     blocks = matrix.reshape(count, size, count, size)
-    for a, b in combinations_with_replacement(range(count), 2):
-        blocks[a, :, b] = blocks[b, :, a] = rows.gram(factors * vectors[a] * vectors[b], single)
+    for a, b in zip(*map(_batches, np.triu_indices(count)), strict=True):
+        blocks[a, :, b] = blocks[b, :, a] = _wide_grams(rows, factors * vectors[a] * vectors[b], single)
     return matrix
+
+
+def _wide_grams(rows: DesignRows, factors: np.ndarray, single: bool = False) -> np.ndarray:
+    count, width = rows.block.rows.shape
+    if len(factors) >= _FEWEST_LINES and width <= _WIDEST and rows.block.rows.stored < _DENSEST * count * width:
+        return class_grams(rows.block.rows, rows.picks, frozen(factors), rows.centring.centre)
+    return np.array([rows.gram(own, single) for own in factors])
+
+
+def _batches(lines: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(lines, -(-len(lines) // _MOST_LINES))
 
 
 def _dense_pieces(rows: DesignRows, values_a_row: int, fewest: int = 0) -> Iterator[tuple[slice, np.ndarray]]:
