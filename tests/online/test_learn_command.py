@@ -201,13 +201,32 @@ def test_a_log_and_its_copy_in_one_command_are_learnt_once(copy, capfd):
 
 @pytest.mark.parametrize(
     ("rows", "write", "warnings"),
-    [(TABLE[:100], "write_csv", 1), (TABLE, "write_parquet", 1), (TABLE, "write_csv", 0), (TABLE[5:], "write_csv", 0)],
+    [(TABLE[:100], "write_csv", 1), (TABLE, "write_parquet", 1), (TABLE, "write_csv", 1), (TABLE[5:], "write_csv", 0)],
 )
 def test_a_copy_that_cannot_be_passed_over_is_warned_of(rows, write, warnings, capfd):
     getattr(rows, write)("copy")
     for _ in range(2):
         assert run([*LEARN, "log.csv", "copy"]) == 0
     assert capfd.readouterr().err.count("any rows that they share count twice") == warnings
+
+
+def test_parts_with_equal_contents_are_each_learnt_once():
+    def rows_after(*files):
+        assert run([*LEARN, *files]) == 0
+        return polyak.load("model").rows
+
+    (parts := Path("parts")).mkdir()
+    for name in "bcd":
+        TABLE[:50].write_csv(parts / f"{name}.csv")
+    assert rows_after("parts/c.csv") == rows_after("parts/d.csv") == 50
+    assert rows_after("parts") == rows_after("parts") == polyak.fit("parts", formula="y ~ x").rows == 150
+    TABLE[:50].write_csv(parts / "a.csv")
+    assert rows_after("parts") == 200
+    (parts / "a.csv").replace(parts / "e.csv")
+    (parts / "f.csv.gz").write_bytes(gzip.compress((parts / "b.csv").read_bytes()))
+    TABLE[100:120].write_csv(parts / "b.csv")
+    TABLE[:60].write_csv(parts / "c.csv")
+    assert rows_after("parts") == rows_after("parts") == polyak.fit("parts", formula="y ~ x").rows == 230
 
 
 def test_a_flag_of_one_value_cannot_be_given_two(capfd):

@@ -23,7 +23,7 @@ from polyak.features.kept import Kept, kept_columns
 from polyak.features.load import reading_for
 from polyak.io.ahead import read_in_thread
 from polyak.io.batch import Batch
-from polyak.io.files.ledger import Mark, Unread, cut_back, place_in, refuse_rewritten, unread_rows
+from polyak.io.files.ledger import Claims, Mark, Unread, cut_back, refuse_rewritten, unread_rows
 from polyak.io.files.paths import expand
 from polyak.io.reading import answering, listing
 
@@ -64,23 +64,25 @@ class LearningRun:
     def over(self, files: list[str]) -> int:
         """Learn until the rows end or a signal comes, save, and return the exit status."""
         paths, notes = expand(files)
-        places = [place_in(path, self._ledger) for path in paths]
+        claims = Claims(paths, self._ledger)
+        places, self._ledger = list(map(claims.place, paths)), dict(claims.ledger)
         keep = self.answers.keep if self.answers else []
         reading = Kept(None, keep).reading(reading_for(self.options.roles))
         reading = replace(reading, drop=set(reading.drop) - answering(keep, reading.drop), prompt=True)
         for path, (name, mark) in zip(paths, places, strict=True):
             if name in self._ledger and mark.rows < self._ledger[name].rows:
                 refuse_rewritten(path, reading, self._ledger[name])
-        replaced = [old for name, mark in places if (old := self._ledger.get(name, mark)).opening != mark.opening]
-        self._ledger |= {old.digest: old for old in replaced}  # they may yet come back under other names
+        replaced = [old for name, mark in places if (old := self._ledger.get(name, mark)).log != mark.log and old.rows]
+        self._ledger |= {f"{old.log} {old.digest}": old for old in replaced}  # they may yet come back under other names
         self._ledger |= {name: mark for name, mark in places if mark.rows}  # before another file takes an old name
+        claims.ledger |= self._ledger
         for note in notes:
             tell(note)
         with ExitStack() as stack:
             signals = stack.enter_context(_noted_signals())
             if self.answers:
                 self._writer = self._open_answers(self.answers, all(name for name, _ in places), stack)
-            unread = unread_rows(paths, reading, dict(self._ledger), self._targets, tell)
+            unread = unread_rows(paths, reading, claims, self._targets, tell)
             parts = stack.enter_context(closing(read_in_thread(unread)))
             rest = None
             try:

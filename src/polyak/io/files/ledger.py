@@ -1,9 +1,12 @@
 """How far each file has been read, so that a run that is started again does not count a row twice."""
 
 import hashlib
+import itertools
+import re
 import zlib
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,6 +23,7 @@ from polyak.io.reading import Reading, answering
 _DIGESTED = 1 << 16  # bytes at either end, which tell a log that has grown from another file under its name
 _OPENING = 1 << 9  # bytes, whose checksum rules out most other files at little cost
 _TELLING_ROWS = 10  # with fewer, a file of another name may begin in the same way by chance
+_PACKED = re.compile(r"(?i)\.(gz|zstd?|bz2|xz|zip)$")
 
 
 class Mark(Struct, frozen=True, forbid_unknown_fields=True):
@@ -30,6 +34,7 @@ class Mark(Struct, frozen=True, forbid_unknown_fields=True):
     digest: str
     rows: int = 0
     witnesses: tuple[tuple[int, int], ...] = ()  # the place and the checksum of the first rows that had a target
+    log: int = 0  # from 1, and the same under all the names that a file has had; files with equal contents differ in it
 
 
 class Unread(NamedTuple):
@@ -45,25 +50,52 @@ class Unread(NamedTuple):
         return self._replace(batch=batch.between(0, count)), rest
 
 
-def place_in(path: str, ledger: dict[str, Mark]) -> tuple[str, Mark]:
-    """Return a file's key, and a mark of it as it is now with the rows that have been read.
+class Claims:
+    """Tells which file of a run has the rows of each log that was learnt.
 
-    A file is known by its content, since a log that is rotated gets another name and may be compressed.
+    A file is known by its content, since a log that is rotated gets another name and may be compressed. But each log
+    was learnt once, so it answers for one file of a run, and any others with the same content are new rows.
     """
-    if path == STDIN or not Path(path).is_file():
-        return "", Mark(0, 0, "")
-    name = str(Path(path).resolve())
-    whole = _mark_of_bytes(name, Path(name).stat().st_size)
-    own = [ledger[name]] if name in ledger else []
-    others = (mark for mark in ledger.values() if mark.rows >= _TELLING_ROWS)
-    known = _furthest_within(name, own) or _furthest_within(name, others) or whole
-    return name, structs.replace(whole, rows=known.rows, witnesses=known.witnesses)
+
+    def __init__(self, paths: list[str], ledger: dict[str, Mark]) -> None:
+        self._numbers = itertools.count(1 + max((mark.log for mark in ledger.values()), default=0))
+        self._holders: dict[int, tuple[str, int]] = {}  # the name and inode of the file that has each log
+        self.ledger = {name: structs.replace(m, log=m.log or next(self._numbers)) for name, m in ledger.items()}
+        named = filter(ledger.__contains__, map(_key, paths))
+        for name in sorted(named, key=lambda name: -ledger[name].rows):  # those that kept their names choose first
+            if own := self._furthest_free(name, [self.ledger[name]]):
+                self._hold(own.log, name)
+
+    def place(self, path: str) -> tuple[str, Mark]:
+        """Return a file's key, and a mark of it as it is now with the rows that have been read."""
+        if not (name := _key(path)):
+            return "", Mark(0, 0, "")
+        whole, marks = _mark_of_bytes(name, Path(name).stat().st_size), self.ledger.values()
+        own = self.ledger.get(name)
+        known = self._furthest_free(name, (mark for mark in marks if own and mark.log == own.log))
+        known = known or self._furthest_free(name, (mark for mark in marks if mark.rows >= _TELLING_ROWS))
+        known = known or structs.replace(whole, log=next(self._numbers))
+        self._hold(known.log, name)
+        return name, structs.replace(whole, rows=known.rows, witnesses=known.witnesses, log=known.log)
+
+    def _hold(self, log: int, name: str) -> None:
+        self._holders[log] = name, Path(name).stat().st_ino
+
+    def _furthest_free(self, name: str, marks: Iterable[Mark]) -> Mark | None:
+        return next((mark for mark in _within(name, marks) if not self._is_held_by_another(mark.log, name)), None)
+
+    def _is_held_by_another(self, log: int, name: str) -> bool:
+        """`log.gz` is no other than `log`, and a file that is rotated during the run takes its rows with it."""
+        holder, inode = self._holders.get(log, (name, 0))
+        with suppress(OSError):
+            return _PACKED.sub("", holder) != _PACKED.sub("", name) and Path(holder).stat().st_ino == inode
+        return False
 
 
 def refuse_rewritten(path: str, reading: Reading, old: Mark) -> None:
-    """Take a file whose bytes are not those of its mark, and tell one that was edited from another under its name."""
+    """If a file's bytes are not those of its mark, tell one that was edited from another under its name."""
     wanted, rows = {place: checksum for place, checksum in old.witnesses if place < old.rows}, 0
-    if len(wanted) < _TELLING_ROWS:
+    if len(wanted) < _TELLING_ROWS or _within(path, [old]):
         return
     with closing(_tables(path, reading)) as batches:
         for batch in batches:
@@ -88,18 +120,20 @@ def cut_back(part: Unread) -> Mark:
                 size += len(block) - len(block.split(b"\n", lines)[-1])
                 break
             size, lines = size + len(block), lines - count
-    return structs.replace(_mark_of_text(part.name, size), rows=part.mark.rows, witnesses=part.mark.witnesses)
+    start = _mark_of_text(part.name, size)
+    return structs.replace(part.mark, size=start.size, opening=start.opening, digest=start.digest)
 
 
 def unread_rows(
-    paths: list[str], reading: Reading, ledger: dict[str, Mark], targets: Collection[str], tell: Callable[[str], None]
+    paths: list[str], reading: Reading, claims: Claims, targets: Collection[str], tell: Callable[[str], None]
 ) -> Iterator[Unread]:
     """Yield a part for each batch, which is empty if all its rows have been read. The target is made of `targets`.
 
-    Each file is entered in the `ledger` as it ends, since a later one may be its copy.
+    Each file is entered in the ledger of the `claims` as it ends, since a later one may be the same log.
     """
+    ledger = claims.ledger
     for path in paths:
-        (name, mark), rows = place_in(path, ledger), 0
+        (name, mark), rows = claims.place(path), 0
         if mark.rows:
             tell(f"Passing over the {mark.rows:,} rows already learnt of {name}.")
         mark = structs.replace(mark, witnesses=())
@@ -111,7 +145,7 @@ def unread_rows(
                 if not mark.rows and _is_witnessed(mark, ledger.values()):
                     tell(
                         f"warning: {name} begins with the same {_TELLING_ROWS} rows as a file that has been learnt, "
-                        "but is not a whole copy of it, so any rows that they share count twice"
+                        "but is taken for another file, so any rows that they share count twice"
                     )
             known = min(max(mark.rows - rows, 0), batch.frame.height)
             unread = batch.between(known, batch.frame.height) if known else batch
@@ -119,6 +153,10 @@ def unread_rows(
             rows += batch.frame.height
         if name:
             ledger[name] = structs.replace(mark, rows=max(rows, mark.rows))
+
+
+def _key(path: str) -> str:
+    return str(Path(path).resolve()) if path != STDIN and Path(path).is_file() else ""
 
 
 def _tables(path: str, reading: Reading) -> Generator[Batch, None, None]:
@@ -153,10 +191,11 @@ def _plain(value: Any) -> str:
         return str(value)
 
 
-def _furthest_within(name: str, marks: Iterable[Mark]) -> Mark | None:
-    """Return the mark of most rows with whose bytes the file begins, or else its unpacked text does."""
+def _within(name: str, marks: Iterable[Mark]) -> list[Mark]:
+    """List, with the most rows first, the marks with whose bytes the file begins, or else its unpacked text does."""
     with Path(name).open("rb") as file, opened(name) as content:
-        readings = [(file.read(_OPENING), _mark_of_bytes)] + [(content.start, _mark_of_text)] * content.is_packed
+        readings = [(file.read(_OPENING), cache(_mark_of_bytes))]
+        readings += [(content.start, cache(_mark_of_text))] * content.is_packed
     found = (
         mark
         for mark in marks
@@ -165,7 +204,7 @@ def _furthest_within(name: str, marks: Iterable[Mark]) -> Mark | None:
         and zlib.crc32(start[: min(mark.size, _OPENING)]) == mark.opening
         and measure(name, mark.size).digest == mark.digest
     )
-    return max(found, key=lambda mark: mark.rows, default=None)
+    return sorted(found, key=lambda mark: -mark.rows)
 
 
 def _mark_of_bytes(name: str, size: int) -> Mark:
