@@ -90,6 +90,7 @@ class Clues:
     kind: Kind | None = None  # as which the column is being read, once it has had a value
     is_final: bool = False  # whether an option, a model or an earlier reading has settled the kind
     signs: dict[Sign, str] = field(default_factory=dict)  # each with the first value that showed it, and its place
+    units: dict[str, str] = field(default_factory=dict)  # likewise
     years: set[int] = field(default_factory=set)  # those written with two digits
     rows: Counter[Kind] = field(default_factory=Counter)  # the values of each kind
     order: tuple[str, ...] = ()  # the levels as declared
@@ -110,6 +111,7 @@ class Clues:
     def merge(self, other: "Clues") -> None:
         self.kind, self.signs = self.kind or other.kind, other.signs | self.signs
         self.is_final |= other.is_final
+        self.units |= {unit: place for unit, place in other.units.items() if unit not in self.units}
         self.years |= other.years
         self.rows += other.rows
         self.declare(other.order)

@@ -17,6 +17,7 @@ from polyak.errors import InputError
 from polyak.features import dates
 from polyak.features.levels import GAP, MAYBE_UNTIDY, as_text, factorise, narrow, narrowed, tidy
 from polyak.features.numbers import marks_of, parse_number, parse_numbers
+from polyak.features.units import Unit, refuse_mixed, units_of
 from polyak.io.arrays import plain_value
 from polyak.io.batch import Batch
 
@@ -53,6 +54,7 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     na_values: tuple[str, ...] | None = None  # the words for gaps, if they are not the usual ones
     lenient: bool = False  # text that is not a number counts as a gap
     text: bool = False  # the fit's numbers came as text, such as 45%, which exported SQL must then read too
+    unit: Unit | None = None  # the sign that such text had, so that any other is refused
     clock: bool = False  # text such as 14:30:00 is a number of seconds
     typed: bool = False  # the source has nulls for its gaps, so "NA" is a level like any other
     declared: bool = False  # the levels are those of a categorical type, and are not tidied
@@ -155,6 +157,8 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
             raise InputError(f"column {self.name!r} has {text!r:.60}, where {DOUBTS[self.kind]}")
         if self.kind == "number":
             number = parse_number(text, self.decimal or (shown[0] if shown else "."))
+            if self.unit and number is not None and (units := units_of(text)) not in ([], [self.unit]):
+                refuse_mixed(self.name, self.unit, {own: f"{text!r:.60}" for own in units if own != self.unit}, False)
         elif self.kind == "date":
             year = None if self.first_year else dates.short_year(narrow(text))
             first_year = self.first_year if year is None else dates.hundred_years([year])

@@ -16,6 +16,7 @@ from polyak.features.formula.variables import derivers
 from polyak.features.levels import GAP, tidy
 from polyak.features.terms import Factor, Number, Term
 from polyak.features.text.term import Words
+from polyak.features.units import units_of
 from polyak.io.reading import folded
 
 Row = Mapping[str, Any]
@@ -41,6 +42,7 @@ class RowEncoder:
         columns = columns or list(map(range, encoding.starts, encoding.starts[1:]))
         self.schema = {name: _as_given(column) for name, column in encoding.schema.items()}
         self._unseen, self._unusual, self._inputs = unseen, unusual, encoding.schema
+        self.signed: set[str] = set()  # the columns with no unit in which it has met a currency or percent sign
         self._derived = derivers(encoding.variables.values(), self.schema)
         ranges = dict(
             zip((term.column for term in encoding.numbers), np.nan_to_num(encoding.usual_ranges).tolist(), strict=True)
@@ -85,6 +87,8 @@ class RowEncoder:
     def number(self, row: Row, column: Column) -> float:
         """Read a number. If neither the fit nor its own spelling shows how it is written, the row's others may."""
         value = find(row, column.name, self._inputs)
+        if isinstance(value, str) and not column.unit and units_of(value):
+            self.signed.add(column.name)
         if not column.is_settled and len(column.conventions(value)) > 1:
             others = (other for other in self._inputs.values() if other.kind == column.kind and other.decimal is None)
             possible = (other.conventions(find(row, other.name, self._inputs)) for other in others)

@@ -26,6 +26,7 @@ from polyak.features.columns import (
     Schema,
     Values,
     has_gap_word,
+    is_text,
     keys_of,
     typed_kind,
 )
@@ -33,6 +34,7 @@ from polyak.features.dataset import ReadAgain, Roles
 from polyak.features.dates import hundred_years
 from polyak.features.levels import GAP, as_text
 from polyak.features.roles import ATTACHED, numeric_roles
+from polyak.features.units import SIGNS, note_units, refuse_mixed
 from polyak.io.batch import Batch, listing
 
 is_named_id = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$|^ID[a-z]").search  # user_id, PassengerId, IDpol
@@ -44,14 +46,15 @@ _OF_ONE_READING = (Sign.PARSED, Sign.UNREAD, Sign.NA_AS_GAP)  # these tell how r
 class SchemaReader:
     """Reads columns as `known` says, and works out the rest."""
 
-    def __init__(self, roles: Roles, known: Schema | None = None) -> None:
-        self.roles, self.known = roles, dict(known or {})
+    def __init__(self, roles: Roles, known: Schema | None = None, learns: bool = False) -> None:
+        """It `learns` if the rows add to what `known` came from, and are not merely predicted or scored."""
+        self.roles, self.known, self.learns = roles, dict(known or {}), learns or not known
         self.numeric = {*roles.numeric, *numeric_roles(roles)}
         self.na_values = None if roles.na_values is None else tuple(roles.na_values)
         self.clues: defaultdict[str, Clues] = defaultdict(Clues)
         for name, clues in (roles.hindsight or {}).items():
             signs = {sign: place for sign, place in clues.signs.items() if sign not in _OF_ONE_READING}
-            self.clues[name] = Clues(clues.kind, True, signs, set(clues.years))
+            self.clues[name] = Clues(clues.kind, True, signs, years=set(clues.years))
 
     def observe(self, batch: Batch, names: Collection[str]) -> Batch:
         """Gather the clues in these columns. In the batch returned, those whose spelling matters are text."""
@@ -91,6 +94,8 @@ class SchemaReader:
                 clues.rows[column.kind] += series[name].count()
                 if _is_parsed(values, batch):
                     clues.note(Sign.PARSED)
+                if column.kind == "number":
+                    note_units(clues.units, values, series[name], batch, is_text(values))
                 if unread is not None:
                     clues.count_unread(as_text(values), unread.arg_true(), batch, self.roles)
         return series
@@ -133,6 +138,7 @@ class SchemaReader:
                 raise self.read_again(column.name, "set `decimal`")
         for column, clues in seen:
             clues.refuse_doubts(column)
+            refuse_mixed(column.name, column.unit, clues.units, self.learns)
         if self.roles.date_format and Sign.FORMATTED not in shown:
             raise InputError(f"no column has dates written as `date_format` says, {self.roles.date_format!r}")
         return schema | {column.name: column.for_all_sources() for column, clues in seen if clues.has(Sign.LIKE_GAP)}
@@ -151,7 +157,7 @@ class SchemaReader:
     def _observe(self, values: pl.Series, batch: Batch) -> None:
         known, dtype = self.known.get(values.name), batch.dtype(values.name)
         is_written = isinstance(dtype, TEXT_TYPES)
-        if known and known.kind != "category" and not (is_written or _is_parsed(values, batch)):
+        if known and known.kind != "category" and not (is_written or known.unit or _is_parsed(values, batch)):
             return  # typed numbers leave nothing to work out
         clues = self.clues[values.name]
         if clues.kind is None and (kind := known.kind if known else self._stated_kind(values.name)):
@@ -236,6 +242,8 @@ class SchemaReader:
         others = shown if clues.has(Sign.TEXT, Sign.PARSED) else set()  # typed values follow no convention
         if column.kind == "number" and not known and clues.has(Sign.TEXT) and (clues.has(Sign.AMOUNT) or clock):
             column = structs.replace(column, text=True)
+        if column.kind == "number" and not column.unit and any(clues.units):
+            column = structs.replace(column, unit=next(unit for unit in SIGNS if unit in clues.units))
         if column.kind == "number" and column.decimal is None:
             is_plain = clues.has(Sign.DOUBTFUL_POINT) and not clues.has(Sign.DOUBTFUL_COMMA, Sign.COMMA)
             found = _followed(MARKS, clues.signs, others) or ("." if is_plain else None)

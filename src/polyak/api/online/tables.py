@@ -66,7 +66,7 @@ class FrameColumns:
             response = self.encoder.encoding.derived_target if role == "target" else None
             batch.require(response.columns if response else [name], f"the {role}")
             values[role] = role_values(batch, name, response, text_labels and role == "target")
-        parsed = frames.parse(self.encoder, batch, played)
+        parsed = frames.parse(self.encoder, batch, played, given.get("target") is not None)
         return with_roles(Dense(frozen(np.empty((parsed.size, 0)))), given | values), parsed
 
     def grow(self, parsed: frames.Parsed) -> tuple[Sparse, np.ndarray]:

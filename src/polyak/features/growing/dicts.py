@@ -11,15 +11,16 @@ from polyak.features.columns import Cells, key_of
 from polyak.features.encoding import storage_order
 from polyak.features.growing.blueprint import Blueprint
 from polyak.features.growing.encoder import LARGEST, GrowingEncoder, RunningNumber
-from polyak.features.growing.kinds import column_for, is_blank
+from polyak.features.growing.kinds import column_for, is_blank, with_unit
 from polyak.features.growing.terms import most_words, with_terms
 from polyak.features.identifiers import is_named_index
 from polyak.features.levels import GAP
-from polyak.features.one_row import Row, RowEncoder
+from polyak.features.one_row import Row, RowEncoder, find
 from polyak.features.tallies import MOST_LEVELS
 from polyak.features.terms import Factor, GapFlag
 from polyak.features.text.term import Words
 from polyak.features.text.tokens import tokenise_one
+from polyak.features.units import PERCENT, PLAIN, refuse_mixed, units_of
 from polyak.io.reading import listing
 
 Entries = tuple[list[int], list[float]]
@@ -66,6 +67,9 @@ class DictRows:
         if is_usual and self._blueprint.doubtful:
             is_usual = all(is_blank(row.get(name)) for name in self._blueprint.doubtful)
         blueprint = self._blueprint if is_usual else self._proposal(row, played(*roles))
+        if self._percentages or self._reader.signed:
+            blueprint = self._with_units(row, cells, blueprint)
+            is_usual = is_usual and blueprint is self._blueprint
         extremes = [name for name, number in self._numbers if not number.least <= cells[name] <= number.most]
         if extremes or encoder.watched or not is_usual or encoder.width >= MOST_LEVELS:
             cells, entries = self._follow(row, cells, blueprint, extremes), None
@@ -106,6 +110,7 @@ class DictRows:
         self._latest = None, {}, {}, None
         self._schema, self._waiting = self._reader.schema, blueprint.waiting
         self._met = {*blueprint.dot, *blueprint.drop} if blueprint.is_open and blueprint.parsed.has_dot else None
+        self._percentages = [column.name for column in encoding.columns if column.unit == PERCENT]
         self._numbers = list(encoder.numbers.items())
         self._flagged = {term.column for term in encoding.terms if isinstance(term, GapFlag)}
         self._floating = [(n, own) for n, own in self._numbers if own.fill is None and n not in self._flagged]
@@ -139,6 +144,18 @@ class DictRows:
             trial = with_terms(replace(self._encoding, hidden=()), terms, blueprint.schema)
             self._check(RowEncoder(trial).read(row), [number.column for number in trial.numbers])
         return blueprint
+
+    def _with_units(self, row: Row, cells: Cells, blueprint: Blueprint) -> Blueprint:
+        """Refuse a plain number among percentages, and return the blueprint that has the units new in this row."""
+        schema = blueprint.schema
+        for name in self._percentages:
+            value = find(row, name, schema)
+            if abs(cells[name]) > 0 and not (isinstance(value, str) and units_of(value)):
+                refuse_mixed(name, "%", {PLAIN: f"{value!r:.60}"}, True)
+        shown = [with_unit(schema[name], find(row, name, schema)) for name in self._reader.signed & schema.keys()]
+        for column in shown:
+            self.encoder.refuse_late_percentages(column)
+        return blueprint.knowing(shown) if shown else blueprint
 
     def _adopt(self, row: Row, blueprint: Blueprint) -> None:
         schema, counts = blueprint.schema, {}

@@ -10,6 +10,7 @@ import numpy as np
 from msgspec import Struct, convert, to_builtins
 
 from polyak.errors import InputError
+from polyak.features.columns import Column
 from polyak.features.encoding import TableEncoding, storage_order
 from polyak.features.factors import Hashed, OneHot, Pair
 from polyak.features.growing.blueprint import Blueprint
@@ -19,6 +20,7 @@ from polyak.features.levels import GAP, JOINT
 from polyak.features.product import Product
 from polyak.features.tallies import MOST_LEVELS
 from polyak.features.terms import Factor, GapFlag, Number, Term
+from polyak.features.units import PERCENT, mixed
 
 HELD = -1  # stands for the solver's column where there is none, as the coefficient is held at zero
 LARGEST = 1e60  # of a number, since products of several are summed
@@ -130,6 +132,13 @@ class GrowingEncoder:
         if len(factor.levels) + len({level for level in levels if level not in factor.places}) > MOST_LEVELS:
             name = ":".join(factor.columns)
             raise InputError(f"column {name!r} has over {MOST_LEVELS:,} levels: see `drop` and `hash_bits`")
+
+    def refuse_late_percentages(self, column: Column) -> None:
+        """A column may come to be read as percentages only if its plain numbers so far could be fractions."""
+        number, known = self.numbers.get(column.name), self.blueprint.schema.get(column.name)
+        is_late = column.unit == PERCENT and known and not (known.unit or known.text)
+        if is_late and number and (size := max(-number.least, number.most)) > 1:
+            raise mixed(column.name, "percentages", f"was learnt from plain numbers as large as {size:g}")
 
     def count_reference(self, name: str, rows: int) -> None:
         counts = self.reference_rows | {name: self.reference_rows[name] + rows}

@@ -46,7 +46,7 @@ class Parsed(NamedTuple):
         return number_matrix([self.series[name] for name in names], self.size)
 
 
-def parse(encoder: GrowingEncoder, batch: Batch, played: list[str]) -> Parsed:
+def parse(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool) -> Parsed:
     """Read a batch, changing nothing. `played` names the columns that have a role."""
     blueprint, encoding = _proposal(encoder, batch, played), encoder.encoding
     wanted = (name for variable in blueprint.needed for name in variable.columns if name in blueprint.schema)
@@ -54,9 +54,11 @@ def parse(encoder: GrowingEncoder, batch: Batch, played: list[str]) -> Parsed:
     batch = with_columns(batch, [*names, *encoder.watched])
     batch.require(names, "which earlier rows have")
     names += [name for name in encoder.watched if name in batch.frame and name not in names]
-    reader = SchemaReader(Roles(), {name: blueprint.schema[name] for name in names})
+    reader = SchemaReader(Roles(), {name: blueprint.schema[name] for name in names}, learns)
     batch = reader.observe(batch, names)
     series, schema = reader.read(batch, names, reader.schema()), reader.settle()
+    for column in schema.values() if learns else ():
+        encoder.refuse_late_percentages(column)
     blueprint = blueprint.knowing(column for column in schema.values() if column.kind != "category")
     derive([*encoding.variables.values(), *blueprint.needed], series, schema, batch)
     for values in (values for name, values in series.items() if schema[name].kind != "category"):

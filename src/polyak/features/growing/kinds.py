@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from typing import Any
 
+from msgspec import structs
+
 from polyak.errors import InputError
 from polyak.features.columns import BLANKS, Column, Kind
 from polyak.features.dataset import Roles
@@ -12,6 +14,7 @@ from polyak.features.dates import parse_date
 from polyak.features.levels import GAP, narrow, tidy
 from polyak.features.numbers import looks_like_number
 from polyak.features.schema import is_named_code
+from polyak.features.units import units_of
 from polyak.io.arrays import plain_value
 
 _is_whole, _has_leading_zero = re.compile(r"[+-]?[0-9]+").fullmatch, re.compile(r"0[0-9]+").fullmatch
@@ -24,7 +27,7 @@ def column_for(name: str, value: Any, roles: Roles, is_untyped: bool) -> Column 
     if name in roles.categorical:
         return category
     if name in roles.numeric:
-        return Column(name, "number", roles.decimal, na_values=na_values, lenient=True, clock=True)
+        return with_unit(Column(name, "number", roles.decimal, na_values=na_values, lenient=True, clock=True), value)
     if value is None or (isinstance(value, str) and (category.level(value) == GAP or not tidy(value))):
         return None
     if is_blank(value):
@@ -36,7 +39,13 @@ def column_for(name: str, value: Any, roles: Roles, is_untyped: bool) -> Column 
         return category
     clock = isinstance(value, datetime.time | datetime.timedelta)
     own: dict[str, dict[str, Any]] = {"date": {"date_format": roles.date_format}, "number": {"decimal": roles.decimal}}
-    return Column(name, kind, na_values=na_values, clock=clock, **own.get(kind, {}))
+    return with_unit(Column(name, kind, na_values=na_values, clock=clock, **own.get(kind, {})), value)
+
+
+def with_unit(column: Column, value: Any) -> Column:
+    """Give a column of numbers the currency or percent sign of this value, if it has one."""
+    is_amount = column.kind == "number" and isinstance(value, str) and looks_like_number(narrow(value))
+    return structs.replace(column, unit=units[0]) if is_amount and (units := units_of(value)) else column
 
 
 def is_blank(value: Any) -> bool:

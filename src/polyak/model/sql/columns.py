@@ -15,6 +15,7 @@ from polyak.features.formula.expressions import Expression
 from polyak.features.formula.variables import Named, Variable
 from polyak.features.levels import GAP, moment, tidy
 from polyak.features.numbers import UNDRESSED
+from polyak.features.units import SIGNS
 from polyak.model.sql import dates
 from polyak.model.sql.lookup import search
 from polyak.model.sql.syntax import (
@@ -187,6 +188,9 @@ def _raw_numeric(column: Column) -> Numeric:
         value, is_readable = case([(is_clock, dates.seconds(written))], value), case([(is_clock, "TRUE")], is_readable)
     if column.lenient:
         is_gap = any_of([is_gap, f"NOT {is_readable}"])
+    if column.unit:  # a number in another unit is no gap, even where stray text is
+        others = (f"INSTR({written}, {text(unit)}) = 0" for unit in SIGNS if unit != column.unit)
+        is_readable = all_of([*others, is_readable])
     if numbers := sentinels(column.na_values or ()):
         is_gap = case([(is_gap, "TRUE")], f"{value} IN ({', '.join(map(number, numbers))})")
     return Numeric(value, is_gap, is_readable)
