@@ -4,10 +4,13 @@ import datetime
 import multiprocessing
 import os
 import pickle
+import sqlite3
 import warnings
+from contextlib import closing
 from dataclasses import replace
 from decimal import Decimal
 
+import duckdb
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -288,3 +291,22 @@ def test_one_side_of_a_test_settles_it_in_spite_of_a_gap(call, expected):
     assert model.rows == plain.rows == frame["w"].count()
     np.testing.assert_allclose(model.predict(frame), plain.predict(frame), atol=1e-9)
     assert_routes_agree(model, frame)
+
+
+@pytest.mark.parametrize("role", [{}, {"numeric": ["wait"]}, {"exposure": "wait"}])
+def test_sql_reads_a_duration_in_seconds_and_never_as_ticks(role, tmp_path):
+    seconds = np.arange(1, 41) * 100
+    table = pl.DataFrame({"wait": seconds.astype("m8[s]").astype("m8[ns]"), "y": seconds // 900})
+    table.write_parquet(path := tmp_path / "waits.parquet")
+    model = polyak.fit(path, target="y", loss="poisson", **role)
+
+    def in_sql(wait):
+        query = f"SELECT {model.to_sql()} FROM (SELECT {wait} AS wait FROM '{path}')"
+        return np.ravel(duckdb.connect().execute(query).fetchall())
+
+    for wait in ("wait / 1e9", "to_microseconds(wait // 1000)"):
+        assert in_sql(wait) == pytest.approx(model.predict(path))
+    with pytest.raises(duckdb.Error, match="column wait has whole numbers of an unknown unit"):
+        in_sql("wait")
+    with closing(sqlite3.connect(":memory:")) as database:
+        assert database.execute(f"SELECT {model.to_sql()} FROM (SELECT 100 AS wait)").fetchall() == [(None,)]

@@ -56,6 +56,7 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     text: bool = False  # the fit's numbers came as text, such as 45%, which exported SQL must then read too
     unit: Unit | None = None  # the sign that such text had, so that any other is refused
     clock: bool = False  # text such as 14:30:00 is a number of seconds
+    timed: bool = False  # the fit's numbers had the type of a duration or a time of day
     typed: bool = False  # the source has nulls for its gaps, so "NA" is a level like any other
     declared: bool = False  # the levels are those of a categorical type, and are not tidied
 

@@ -14,12 +14,27 @@ from msgspec import Meta
 from polyak.features.columns import Cells, Column, Schema
 from polyak.features.dataset import FEW_LEVELS, are_many
 from polyak.features.hashing import MOST_HASH_BITS, bucket, buckets, hash_text
-from polyak.features.levels import GAP, JOINT, NEGATIVE_ZERO, are_one_word, joined, moment, separated, tidy
+from polyak.features.levels import (
+    AS_DIGITS,
+    AS_TRUTHS,
+    GAP,
+    JOINT,
+    NEGATIVE_ZERO,
+    are_one_word,
+    is_scientific,
+    joined,
+    moment,
+    separated,
+    tidy,
+    written_out,
+)
 from polyak.features.terms import UNSEEN, Factor, Keys, Term
 
 # A code such as sku-17 has only one spelling, and there may be a million of them.
 _is_code = re.compile(r"[A-Za-z_:/#+-]*+[0-9][\w:/#+-]*+", re.ASCII).fullmatch
 _is_whole = re.compile(r"([0-9]+)(?:\.0+)?").fullmatch
+# Once a column of bands has a gap, pandas writes their whole ends with a point.
+_is_band = re.compile(r"[(\[]-?[0-9]+\.0, -?[0-9]+\.0[)\]]").fullmatch
 
 
 class OneHot(Factor):
@@ -63,7 +78,14 @@ class OneHot(Factor):
         if level in self.places:
             return level
         if level == NEGATIVE_ZERO:
-            return "0"
+            return self.respell("0")
+        for spelt in (AS_TRUTHS, AS_DIGITS):
+            if level in spelt and any(self.levels) and self.places.keys() <= {*spelt.values(), GAP}:
+                return spelt[level]
+        if (plain := written_out(level)) in self.places or plain in self._exponents:
+            return self._exponents.get(plain, plain)
+        if _is_band(level) and (band := level.replace(".0", "")) in self.places:
+            return band
         if time := moment(level):
             return self._moments.get(time, level)
         if len(alike := self._alike.get(level.lower(), [])) != 1:
@@ -75,6 +97,8 @@ class OneHot(Factor):
         level = level if schema[self.column].declared else self.respell(level)
         if level not in self.places and (time := moment(level)):
             self._moments.setdefault(time, level)
+        elif level not in self.places and is_scientific(level):
+            self._exponents.setdefault(written_out(level), level)
         elif level not in self.places and not _is_code(level):
             self._alike[level.lower()].append((level, level))
         return super().grow(level, schema)
@@ -90,6 +114,10 @@ class OneHot(Factor):
     @cached_property
     def _moments(self) -> dict[str, str]:
         return {time: level for level in reversed(self.levels) if (time := moment(tidy(level)))}
+
+    @cached_property
+    def _exponents(self) -> dict[str, str]:
+        return {written_out(level): level for level in filter(is_scientific, reversed(self.levels))}
 
     @cached_property
     def _alike(self) -> defaultdict[str, list[tuple[str, str]]]:

@@ -7,6 +7,7 @@ import re
 import unicodedata
 from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
+from decimal import Decimal
 from functools import cached_property, reduce
 
 import numpy as np
@@ -25,6 +26,10 @@ MAYBE_UNTIDY = r"[^ -~]|^ | $|\.0+$|(?i:^(true|false)$)"
 _is_wide, _WHOLE = re.compile(_OTHER_WIDTHS).search, re.compile(r"(-?[0-9]+)\.0+")
 _WORD = re.compile(r"\D*[^\W\d_]{3}\D*|no", re.IGNORECASE)
 _is_iso = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)?(Z|[+-]\d\d(:?\d\d)?)?)?").fullmatch
+# A program gives an exponent a sign, which a code in hexadecimal such as 12e4 lacks.
+_SCIENTIFIC = r"^-?[1-9](\.[0-9]{1,17})?[eE][+-][0-9]{1,3}$"
+is_scientific = re.compile(_SCIENTIFIC).match
+AS_TRUTHS, AS_DIGITS = {"1": "true", "0": "false"}, {"true": "1", "false": "0"}
 _NO_VALUES = pl.Series([None], dtype=pl.String)
 
 
@@ -145,14 +150,20 @@ def moment(level: str) -> str | None:
         return None
 
 
-def _one_per_moment(levels: pl.Series, counts: np.ndarray) -> pl.Series:
-    """Give the spellings of one moment whichever of them most rows have."""
-    if not any(map(_is_iso, levels.filter(levels.str.slice(13, 1) == ":").to_list())):  # only a time has two spellings
+def written_out(level: str) -> str:
+    """Write a number such as 1e-07 with no exponent, since programs differ in when and how they use one."""
+    return format(Decimal(level).normalize(), "f") if is_scientific(level) else level
+
+
+def _one_per_value(levels: pl.Series, counts: np.ndarray) -> pl.Series:
+    """Give the spellings of one moment or number whichever of them most rows have."""
+    times = levels.filter(levels.str.slice(13, 1) == ":").to_list()  # only a time has two spellings
+    if not (any(map(_is_iso, times)) or levels.str.contains(_SCIENTIFIC).any()):
         return levels
     table = pl.DataFrame({"level": levels, "rows": counts}).group_by("level").sum()
     ranked = table.sort("rows", "level", descending=[True, False])["level"]
     commonest: dict[str, str] = {}
-    chosen = {level: commonest.setdefault(moment(level) or level, level) for level in ranked.to_list()}
+    chosen = {level: commonest.setdefault(moment(level) or written_out(level), level) for level in ranked.to_list()}
     return levels if len(commonest) == len(chosen) else levels.replace(chosen)
 
 
@@ -166,8 +177,10 @@ def are_one_word(spellings: Collection[str]) -> bool:
 
 
 def one_spelling(levels: pl.Series, counts: np.ndarray) -> pl.Series:
-    """Give the spellings of one word or moment whichever of them most rows have. Zero has no sign."""
-    levels = _one_per_moment(levels.replace(NEGATIVE_ZERO, "0"), counts)
+    """Give the spellings of one word or value whichever of them most rows have. Zero has no sign."""
+    levels = _one_per_value(levels.replace(NEGATIVE_ZERO, "0"), counts)
+    if levels.is_in(list(AS_DIGITS)).any() and levels.is_in([*AS_DIGITS, *AS_TRUTHS, GAP]).all():
+        return levels.replace(AS_TRUTHS)  # one program has written true where another wrote 1
     if len(used := levels.unique()) == used.str.to_lowercase().n_unique():
         return levels
     table = pl.DataFrame({"level": levels, "rows": counts}).group_by("level").sum()

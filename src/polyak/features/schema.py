@@ -235,6 +235,8 @@ class SchemaReader:
         na_values = GAPS_BUT_NA if clues.kind == "category" and clues.na_is_place else self.na_values
         clock = clues.kind == "number" and (name in roles.numeric or clues.has(Sign.CLOCK))
         column = known or Column(name, clues.kind, na_values=na_values, lenient=name in self.numeric, clock=clock)
+        if clock and not known and clues.has(Sign.CLOCK):
+            column = structs.replace(column, timed=True)
         if column.kind == "category":  # new data is taken at its word only as far as the data of the fit was
             typed = clues.has(Sign.TYPED) and (not known or known.typed)
             declared = clues.has(Sign.DECLARED) and (known.declared if known else roles.hash_bits is None)

@@ -157,9 +157,11 @@ def is_gap(value: Any) -> bool:
 
 
 def plain_value(value: Any) -> Any:
-    """Return a NumPy scalar as Python's own, and any gap as None."""
+    """Return a NumPy scalar as Python's own, a span of pandas as it is read in a column, and any gap as None."""
     if isinstance(value, np.generic):  # times in nanoseconds would otherwise become whole numbers
         value = (value.astype(f"{value.dtype.kind}8[us]") if value.dtype.kind in "Mm" else value).item()
+    elif type(value).__name__ in ("Interval", "Period") and type(value).__module__.startswith("pandas"):
+        value = value.to_timestamp() if hasattr(value, "to_timestamp") else str(value)
     return None if is_gap(value) else value
 
 

@@ -26,8 +26,10 @@ def column_for(name: str, value: Any, roles: Roles, is_untyped: bool) -> Column 
     category, value = Column(name, "category", na_values=na_values, typed=not is_untyped), plain_value(value)
     if name in roles.categorical:
         return category
+    timed = isinstance(value, datetime.time | datetime.timedelta)
     if name in roles.numeric:
-        return with_unit(Column(name, "number", roles.decimal, na_values=na_values, lenient=True, clock=True), value)
+        column = Column(name, "number", roles.decimal, na_values=na_values, lenient=True, clock=True, timed=timed)
+        return with_unit(column, value)
     if value is None or (isinstance(value, str) and (category.level(value) == GAP or not tidy(value))):
         return None
     if is_blank(value):
@@ -37,9 +39,8 @@ def column_for(name: str, value: Any, roles: Roles, is_untyped: bool) -> Column 
     )
     if kind == "category":
         return category
-    clock = isinstance(value, datetime.time | datetime.timedelta)
     own: dict[str, dict[str, Any]] = {"date": {"date_format": roles.date_format}, "number": {"decimal": roles.decimal}}
-    return with_unit(Column(name, kind, na_values=na_values, clock=clock, **own.get(kind, {})), value)
+    return with_unit(Column(name, kind, na_values=na_values, clock=timed, timed=timed, **own.get(kind, {})), value)
 
 
 def with_unit(column: Column, value: Any) -> Column:

@@ -13,7 +13,7 @@ from polyak.features.formula.arithmetic import Arithmetic, Walk, is_same_level
 from polyak.features.formula.categories import AsCategory, Bins, DatePart
 from polyak.features.formula.expressions import Expression
 from polyak.features.formula.variables import Named, Variable
-from polyak.features.levels import GAP, moment, tidy
+from polyak.features.levels import AS_DIGITS, AS_TRUTHS, GAP, is_scientific, moment, tidy, written_out
 from polyak.features.numbers import UNDRESSED
 from polyak.features.units import SIGNS
 from polyak.model.sql import dates
@@ -36,10 +36,11 @@ from polyak.model.sql.syntax import (
 
 Speller = Callable[[str], str | None]  # gives the level for which a value of a category stands, if it is a known one
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # which is all that SQLite's LOWER does
-_AS_DIGITS = {"true": "1", "false": "0"}  # SQLite has no booleans
 _AS_BOOLEANS = {"yes": "true", "t": "true", "no": "false", "f": "false"}  # DuckDB reads a file's words so
 _FEW_NUMBERS = 32  # such as the hours of a day, whose arithmetic is too deep for SQLite to parse inside a search
 _LARGEST_WHOLE = 1e15  # from which SQLite writes an exponent
+# DuckDB reads the durations of a Parquet file, and pandas writes them to SQLite, as ticks of no stated length.
+_TICKS = "has whole numbers of an unknown unit where the fit had times: give an INTERVAL, or seconds as a DOUBLE"
 
 
 def numeric(variable: Variable, schema: Schema) -> Numeric:
@@ -117,8 +118,13 @@ def _by_key(column: Column, results: Mapping[str, str], spell: Speller) -> dict[
             as_trimmed[""] = result
         if plain == "0":
             as_trimmed |= {own: result for own in ("-0", "-0.0") if spell(own) == level}
-        if level in _AS_DIGITS and not column.typed and spell(_AS_DIGITS[level]) is None:
-            as_trimmed[_AS_DIGITS[level]] = result
+        digit = AS_DIGITS.get(level)
+        if digit and (spell(digit) == level or (not column.typed and spell(digit) is None)):  # SQLite has no booleans
+            as_whole[digit] = result
+        if level in AS_TRUTHS and spell(AS_TRUTHS[level]) == level:
+            in_any_case[AS_TRUTHS[level]] = result
+        if is_scientific(plain):
+            as_trimmed |= {own: result for own in _spellings(written_out(plain)) if spell(own) == level}
         if (typed := _once_typed(plain)) != plain and spell(typed) is None:
             as_typed[typed] = result
         if (time := moment(plain)) and spell(time) == level:
@@ -145,6 +151,16 @@ def _once_typed(level: str) -> str:
 
 def _is_typed(column: Column) -> str:
     return f"LOWER(typeof({identifier(column.name)})) NOT IN ('text', 'varchar')"
+
+
+def _is_whole(column: Column) -> str:
+    kind = f"LOWER(typeof({identifier(column.name)}))"
+    return any_of([f"{kind} LIKE '%int'", f"{kind} LIKE '%integer'"])
+
+
+def _failure(message: str) -> str:
+    """Make a test that stops DuckDB with this message. SQLite cannot raise an error, and finds it false."""
+    return f"{real(text(message))} IS NULL"
 
 
 def _spellings(level: str) -> Iterator[str]:
@@ -183,7 +199,8 @@ def _raw_numeric(column: Column) -> Numeric:
     value, is_readable = real(name), f"{name} = {real(name)}"
     if column.text or column.lenient or column.decimal == ",":
         value, is_readable = _dressed(column, written)
-    if column.clock and (column.text or not column.lenient):
+    is_timed = column.timed or (column.clock and not column.lenient)  # older files show it only by the second
+    if is_timed or (column.clock and column.text):
         is_clock = f"{written} LIKE '%:%'"
         value, is_readable = case([(is_clock, dates.seconds(written))], value), case([(is_clock, "TRUE")], is_readable)
     if column.lenient:
@@ -191,6 +208,8 @@ def _raw_numeric(column: Column) -> Numeric:
     if column.unit:  # a number in another unit is no gap, even where stray text is
         others = (f"INSTR({written}, {text(unit)}) = 0" for unit in SIGNS if unit != column.unit)
         is_readable = all_of([*others, is_readable])
+    if is_timed:
+        is_readable = case([(_is_whole(column), _failure(f"column {column.name} {_TICKS}"))], is_readable)
     if numbers := sentinels(column.na_values or ()):
         is_gap = case([(is_gap, "TRUE")], f"{value} IN ({', '.join(map(number, numbers))})")
     return Numeric(value, is_gap, is_readable)
