@@ -91,3 +91,18 @@ def test_ctrl_c_stops_a_long_fit():
     with pytest.raises(KeyboardInterrupt):
         polyak.fit(data, y, method=method, passes=10_000)
     signal.signal(signal.SIGINT, inherited)
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"formula": "y ~ x | firm"}, r"in the frame's index, so call reset_index\(\)"),
+        ({"formula": "y ~ x", "cluster": "firm"}, r"reset_index\(\)"),
+        *(({"formula": "y ~ x", "cluster": f"a{sign}b"}, r"cluster=\['a', 'b'\].*joins") for sign in (":", "^", " + ")),
+        ({"formula": "y ~ I(a %/% 5)"}, "is written //"),
+    ],
+)
+def test_the_habits_of_other_programs_are_met_with_what_to_write(options, advice):
+    table = pd.DataFrame(np.arange(40).reshape(8, 5), columns=["firm", "a", "b", "x", "y"]).set_index("firm")
+    with pytest.raises(polyak.InputError, match=advice):
+        polyak.fit(table, **options)

@@ -1,5 +1,6 @@
 """The columns that are not features: the target, weights, offset, exposure and cluster."""
 
+import re
 from collections.abc import Collection
 from dataclasses import replace
 
@@ -53,6 +54,8 @@ class RoleColumns:
         for name, role in self.columns.items():
             if role == "target" and name not in batch.frame and (hint := formula_hint(name)):
                 raise InputError(f"the target must be a column{hint}")
+            if role.endswith("cluster") and name not in batch.frame:
+                _refuse_combined(name, batch)
             batch.require([name], f"the {role.replace('_', ' ')}")
         return batch
 
@@ -64,6 +67,16 @@ class RoleColumns:
             if len(array) < self.rows or (finished and len(array) > self.rows):
                 rows = f"{self.rows}" if finished else f"at least {self.rows}"
                 raise InputError(f"{array.name[1:-1]} has {len(array)} values, but the table has {rows} rows")
+
+
+def _refuse_combined(cluster: str, batch: Batch) -> None:
+    """Other programs take a formula of clusters, such as ~a + b or a^b."""
+    parts = [part.strip() for part in re.split(r"[:^+*,#]", cluster.lstrip("~"))]
+    if parts[1:] and all(part in batch.frame for part in parts):
+        raise InputError(
+            f"a cluster is a column, so it cannot be {cluster!r}: for two-way clustering write cluster={parts[:2]}, "
+            "and for a cluster of each combination, add a column that joins their values"
+        )
 
 
 def with_columns(batch: Batch, names: Collection[str]) -> Batch:

@@ -31,6 +31,7 @@ class Batch:
     packed: Collection[str] = ()  # plain text, which only the reader has put in a categorical type
     from_folders: Collection[str] = ()  # columns that the file's path supplied, perhaps by accident
     index: str | None = None  # the column that stands where a saved index would
+    index_levels: Collection[str] = ()  # the names in a pandas frame's index, which is not read
     notes: tuple[str, ...] = ()
     kept: np.ndarray | None = None  # where the rows stood before some were left out
     layout: Layout = field(default_factory=Layout)  # those of the reader's options that took effect
@@ -125,6 +126,8 @@ class Batch:
                 hint = f"did you mean {spelt[close[0]]!r}?" if close else f"it has {listing(columns, 20) or 'none'}"
                 if len(columns) == 1 and name in columns[0]:
                     hint = f"its one column is {columns[0]!r:.60}, so see `separator`"
+                if name in self.index_levels:
+                    hint = "it is in the frame's index, so call reset_index() first"
                 raise InputError(f"{self.origin or 'the table'} has no column {name!r} ({purpose}); {hint}")
 
 

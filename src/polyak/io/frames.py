@@ -48,6 +48,11 @@ def to_frame(data: Any, reading: Reading = EVERYTHING, packed: Collection[str] =
     return pl.DataFrame(columns)
 
 
+def to_batch(data: Any, reading: Reading = EVERYTHING, ragged: bool = False) -> Batch:
+    levels = list(map(str, filter(None, data.index.names))) if hasattr(data, "iloc") else []
+    return Batch(to_frame(data, reading), index_levels=levels, ragged=ragged)
+
+
 def to_series(values: Any, name: str) -> pl.Series:
     if isinstance(values, pl.Series):
         return values.alias(name)

@@ -26,10 +26,9 @@ def read_batches(data: Any, reading: Reading = EVERYTHING) -> Any:
         require_polars_threads()
         yield from file_batches(names, reading)
     elif is_frame(data):
-        from polyak.io.batch import Batch
-        from polyak.io.frames import to_frame
+        from polyak.io.frames import to_batch
 
-        yield Batch(to_frame(data, reading))
+        yield to_batch(data, reading)
     elif is_matrix(data):  # a chunk of a Dask array, which may be from the `sparse` package
         if data.shape[0]:
             yield MatrixBatch(matrix_rows(data.to_scipy_sparse() if hasattr(data, "to_scipy_sparse") else data))

@@ -17,7 +17,7 @@ from polyak.features.growing.targets import RowResponse, role_values
 from polyak.features.roles import with_columns
 from polyak.io.batch import Batch
 from polyak.io.block import Block
-from polyak.io.frames import to_frame
+from polyak.io.frames import to_batch
 from polyak.io.reading import Reading, listing
 
 
@@ -58,9 +58,7 @@ class FrameColumns:
             raise InputError(f"the stream has named columns, so X must be a frame, not a {type(X).__name__}")
         named = {role: name for role, name in given.items() if isinstance(name, str)}
         played = self.played(*given.values())
-        batch = (
-            X if isinstance(X, Batch) else Batch(to_frame(X, self.reading(played)), ragged=isinstance(X, list | tuple))
-        )
+        batch = X if isinstance(X, Batch) else to_batch(X, self.reading(played), isinstance(X, list | tuple))
         batch, values = with_columns(batch, played), {}
         for role, name in named.items():
             response = self.encoder.encoding.derived_target if role == "target" else None

@@ -18,7 +18,7 @@ from polyak.features.formula.variables import BARE_NAME, KEYWORDS, quoted
 _TOKEN = re.compile(
     rf"""(?P<name>{BARE_NAME}|`(?:[^`\\]|\\.)*`)
     |(?P<literal>(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?|"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')
-    |(?P<symbol>\*\*|//|%%|[<>=!]=|[-+*/%^:~|&!<>=,.()\[\]])
+    |(?P<symbol>\*\*|//|%/%|%%|[<>=!]=|[-+*/%^:~|&!<>=,.()\[\]])
     |(?P<stray>\S)""",
     re.VERBOSE | re.DOTALL,
 )
@@ -69,6 +69,10 @@ def tree_of(text: str) -> ast.expr:
         if token["stray"]:
             problem = "is never closed" if token[0] in "`'\"" else f"has no meaning; {_QUOTE_IT}"
             raise InputError(f"its {token[0]} {problem}")
+        if token[0] == "%/%":
+            raise InputError(
+                "R's %/% is written //, which binds only as tightly as *, as in I(a // 5) or I(b * (a // 5))"
+            )
         if token["name"] and token[0] not in KEYWORDS:
             code.append(f"_{len(names)}")
             names[code[-1]] = re.sub(r"\\([`\\])", r"\1", token[0][1:-1]) if token[0][0] == "`" else token[0]
