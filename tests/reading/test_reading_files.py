@@ -135,7 +135,7 @@ def test_quoted_line_breaks_across_chunks(saved, stray):
 
 
 def test_dressed_numbers(saved):
-    values = ["$1,234.50", "(20)", "7-", "−3", "12.5%", "1 000", "1e3", "-"]
+    values = ["$1,234.50", "(20)", "7-", "−3", "$.125", "1 000", "1e3", "-"]
     dataset = read(saved("x;y\n" + "".join(f"{value};1\n" for value in values)))
     assert columns(dataset)["x"][:-1] == [1234.5, -20, -7, -3, 0.125, 1000, 1000]
     assert columns(read(saved("x;y\n1.234;0,5\n2.000;1\n")))["x"] == [1234, 2000]

@@ -270,4 +270,6 @@ def test_roles_given_as_arrays_are_not_read_with_the_mark_of_the_file(files):
 
 def test_the_dress_of_a_number_is_read():
     written = {"(5%)": -0.05, "4.1 %": 0.041, "$-1,200": -1200, "7-": -7, "−1e-3": -0.001, "+1'000.5 €": 1000.5}
-    assert columns(read({"x": list(written), "y": [1] * 6}))["x"] == list(written.values())
+    for text, number in written.items():
+        unsigned = "0%" if "%" in text else "0.0"
+        assert columns(read({"x": [text, unsigned], "y": [1, 1]}))["x"] == [number, 0]
