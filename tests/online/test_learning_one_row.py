@@ -12,6 +12,7 @@ import pytest
 
 import polyak
 from polyak import InputError
+from polyak.features.encoding import TableEncoding
 from polyak.model.statefile import read_state
 
 ROWS = 300
@@ -205,3 +206,22 @@ def test_a_target_that_is_named_like_one_of_its_labels_is_still_a_name(classes):
     for row in rows:
         singly.update_one(row, "spam")
     assert singly.predict_one({"x": 3}) == pytest.approx(0.2, abs=0.02)
+
+
+@pytest.mark.parametrize("in_batches", [False, True])
+def test_the_terms_are_renewed_no_more_often_for_many_new_keys_than_for_one(in_batches, monkeypatch):
+    renewals, renew = [], TableEncoding.__init__
+    monkeypatch.setattr(TableEncoding, "__init__", lambda *own, **named: (renewals.append(1), renew(*own, **named))[1])
+
+    def renewals_for(count):
+        renewals.clear()
+        learner = polyak.Online("squared")
+        for k in range(3):
+            row = {f"w{k}x{j}": 1.5 for j in range(count)}
+            if in_batches:
+                learner.update([{f"w{i}x{j}": None for i in range(k) for j in range(count)} | row], [k + 0.5])
+            else:
+                learner.update_one(row, k + 0.5)
+        return len(renewals)
+
+    assert renewals_for(8) == renewals_for(1)

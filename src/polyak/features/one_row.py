@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -65,13 +66,21 @@ class RowEncoder:
         ]
         self._products = [entry for entry in terms if not isinstance(entry[1], Number | OneHot)]
 
+    def telling(self, unseen: Callable[[int, Factor, str], None]) -> "RowEncoder":
+        """Return a twin that tells another of its unseen levels, which is quicker than making one afresh."""
+        twin = copy(self)
+        twin._unseen = unseen
+        return twin
+
     def read(self, row: Row) -> Cells:
         """Read the columns that the terms need, as a table's are read. A key that is absent is a gap."""
-        cells, get = dict[str, Any](), row.get
+        cells, get, has_only_inputs = dict[str, Any](), row.get, False
         for name, lower, upper in self._numbers:
             x: Any = get(name)
             if (type(x) is float or type(x) is int) and lower < x < upper:
                 cells[name] = x + 0.0
+            elif x is None and (has_only_inputs := has_only_inputs or self._inputs.keys() >= row.keys()):
+                cells[name] = self._checked(name, math.nan)  # as no other key can answer for it
             else:
                 cells[name] = self._checked(name, self.number(row, self.schema[name]))
         for name in self._categories:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -13,11 +14,13 @@ from polyak.io.batch import Batch
 
 BARE_NAME = r"\.?[^\W\d][\w.]*"  # as in R, it may hold dots
 KEYWORDS = {"and": "and", "or": "or", "not": "not", "True": "True", "False": "False", "TRUE": "True", "FALSE": "False"}
+_REMEMBERED_NAMES = 4096  # as a stream names all its columns again whenever a row brings a new one
 _is_bare = re.compile(BARE_NAME).fullmatch
 
 Deriver = Callable[[Cells], Any]
 
 
+@lru_cache(maxsize=_REMEMBERED_NAMES)
 def quoted(name: str) -> str:
     """Write a column's name as a formula must."""
     return name if _is_bare(name) and name not in KEYWORDS else "`" + re.sub(r"([`\\])", r"\\\1", name) + "`"

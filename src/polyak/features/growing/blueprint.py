@@ -118,7 +118,8 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
         if (schema := self.schema | {column.name: column for column in columns}) == self.schema:
             return self
         known = self.replacing(schema=schema)
-        known.missing_terms(())
+        changed = {name for name, column in schema.items() if column is not self.schema.get(name)}
+        known._terms_of(cross for cross in known.crosses if any(not changed.isdisjoint(own.columns) for own in cross))
         return known
 
     def settling(self, columns: Iterable[Column], is_blank: Callable[[str], bool]) -> "Blueprint":
@@ -135,8 +136,11 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
 
     def missing_terms(self, present: Iterable[Term]) -> list[tuple[Cross, Any]]:
         """Make each term that is not `present` and whose columns all have a kind. None has a level or a word yet."""
-        keys, schema = set(map(key_of_term, present)), self.whole_schema
-        crosses = (cross for cross in self.crosses if key_of_cross(cross) not in keys)
+        keys = set(map(key_of_term, present))
+        return self._terms_of(cross for cross in self.crosses if key_of_cross(cross) not in keys)
+
+    def _terms_of(self, crosses: Iterable[Cross]) -> list[tuple[Cross, Any]]:
+        schema = self.whole_schema
         ready = (cross for cross in crosses if all(own.name in schema for each in cross for own in each.needs))
         return [(cross, term) for cross in ready for term in self._terms(cross, schema)]
 

@@ -96,8 +96,7 @@ class DictRows:
         if self._encoding is not encoder.encoding:
             self._renew()
             cells, extremes = self._reader.read(row), list(encoder.numbers)
-        for name in extremes:
-            self._note_extreme(name, cells[name])
+        self._note_extremes(extremes, cells)
         if self._encoding is not encoder.encoding:
             self._renew()
         return cells
@@ -106,7 +105,7 @@ class DictRows:
         encoder = self.encoder
         self._encoding, self._blueprint = encoding, blueprint = encoder.encoding, encoder.blueprint
         self._reader = RowEncoder(encoding, encoder.columns, self._count_miss, self._count_miss)
-        self._grower = RowEncoder(encoding, encoder.columns, self._add_level)
+        self._grower = self._reader.telling(self._add_level)
         self._latest = None, {}, {}, None
         self._schema, self._waiting = self._reader.schema, blueprint.waiting
         self._met = {*blueprint.dot, *blueprint.drop} if blueprint.is_open and blueprint.parsed.has_dot else None
@@ -115,8 +114,8 @@ class DictRows:
         self._flagged = {term.column for term in encoding.terms if isinstance(term, GapFlag)}
         self._floating = [(n, own) for n, own in self._numbers if own.fill is None and n not in self._flagged]
         self._origins = list(enumerate(encoder.origins()[: len(encoding.numbers) - len(encoding.hidden)]))
-        terms = list(enumerate(encoding.terms))
-        late = ((k, term) for k, term in terms if isinstance(term, GapFlag) and term.column in encoder.late_flags)
+        terms, late_flags = list(enumerate(encoding.terms)), set(encoder.late_flags)
+        late = ((k, term) for k, term in terms if isinstance(term, GapFlag) and term.column in late_flags)
         self._late = [(term.column, encoder.columns[k]) for k, term in late]
         self._texts = [(k, term, most_words(term)) for k, term in terms if isinstance(term, Words)]
         self._mains = {term.columns[0]: term for _, term in terms if isinstance(term, Factor) and not term.columns[1:]}
@@ -172,14 +171,15 @@ class DictRows:
             if len(factor.levels) >= MOST_LEVELS and cells.keys() >= set(factor.columns):
                 self.encoder.refuse_more_levels(factor, [factor.level(cells, self._schema)])
 
-    def _note_extreme(self, name: str, x: float) -> None:
-        """Take a gap, or a value outside the range so far."""
-        encoder, number = self.encoder, self.encoder.numbers[name]
-        if x == x:
+    def _note_extremes(self, names: list[str], cells: Cells) -> None:
+        """Take gaps, and values outside the ranges so far."""
+        encoder, values = self.encoder, {name: x for name in names if (x := cells[name]) == x}
+        for name, x in values.items():
+            number = encoder.numbers[name]
             number.least, number.most = min(number.least, x), max(number.most, x)
-            encoder.take_first(name, x, name in self._flagged)
-        elif name not in self._flagged:
-            encoder.allot(encoder.add_flag(name))
+        encoder.take_firsts(values, self._flagged)
+        for k in encoder.add_flags([name for name in names if name not in values and name not in self._flagged]):
+            encoder.allot(k)
 
     def _add_level(self, k: int, factor: Any, level: str) -> None:
         if factor is self._encoding.terms[k].factor:  # the groups of a smooth stay as they were fitted
@@ -188,10 +188,14 @@ class DictRows:
     def _stored(self, cells: Cells, columns: list[int], values: list[float]) -> Entries:
         for k, origin in self._origins:
             values[k] -= origin
+        gaps = set()
         for name, (column,) in self._late:
             if cells[name] == cells[name]:
                 columns.append(column)
                 values.append(-1.0)
             else:
-                del values[k := columns.index(column)], columns[k]
+                gaps.add(column)
+        if gaps:
+            values = [x for column, x in zip(columns, values, strict=True) if column not in gaps]
+            columns = [column for column in columns if column not in gaps]
         return columns, values

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -75,8 +75,8 @@ class GrowingEncoder:
             self.remove(lambda term: not mistaken.isdisjoint(term.columns))
             self.watched = {name: watch for name, watch in self.watched.items() if name not in mistaken}
         for name, column in blueprint.schema.items() if blueprint is not self.blueprint else ():
-            is_open = name in blueprint.dot and name not in blueprint.stated and name not in self.blueprint.schema
-            if is_open and column.kind == "category":
+            is_new = column.kind == "category" and name not in self.blueprint.schema
+            if is_new and name in blueprint.dot and name not in blueprint.stated:
                 self.watched[name] = Watch()
         for name, watch in list(self.watched.items()):
             watch.add(counts(name))
@@ -92,20 +92,26 @@ class GrowingEncoder:
             [pair for pair in zip(self.encoding.terms, self.columns, strict=True) if not is_unwanted(pair[0])]
         )
 
-    def add_flag(self, name: str) -> int:
-        """Flag a number's gaps, whose fill then stays as it is. Return the place of the flag, which has no column."""
-        self._arrange([*zip(self.encoding.terms, self.columns, strict=True), (GapFlag(name), array("q"))])
-        if (number := self.numbers[name]).count:
-            self._fix_fill(name, number.stand_in)
-        return self.encoding.terms.index(GapFlag(name))
+    def add_flags(self, names: Collection[str]) -> list[int]:
+        """Flag these numbers' gaps, whose fills then stay as they are. Return the flags' places. None has a column.
 
-    def take_first(self, name: str, value: float, is_flagged: bool) -> None:
+        Any change renews all the terms, so this and `take_firsts` make those of a row or a batch at once.
+        """
+        if not names:
+            return []
+        flags = ((GapFlag(name), array("q")) for name in names)
+        self._arrange([*zip(self.encoding.terms, self.columns, strict=True), *flags])
+        self._fix_fills({name: self.numbers[name].stand_in for name in names if self.numbers[name].count})
+        places = {term.column: k for k, term in enumerate(self.encoding.terms) if isinstance(term, GapFlag)}
+        return [places[name] for name in names]
+
+    def take_firsts(self, values: dict[str, float], flagged: Collection[str]) -> None:
         """A number's first value is its origin, and also its fill if gaps came before it."""
-        number = self.numbers[name]
-        if number.origin is None:
-            number.origin, self.encoding = value, replace(self.encoding)
-        if number.fill is None and is_flagged:
-            self._fix_fill(name, value)
+        if unshifted := [name for name in values if self.numbers[name].origin is None]:
+            self.encoding = replace(self.encoding)
+        for name in unshifted:
+            self.numbers[name].origin = values[name]
+        self._fix_fills({name: x for name, x in values.items() if self.numbers[name].fill is None and name in flagged})
 
     def allot(self, k: int, count: int = 1) -> None:
         """Give the next columns of the solver to the term in place k."""
@@ -150,10 +156,11 @@ class GrowingEncoder:
 
     def origins(self) -> list[float]:
         """List what is subtracted from each of the terms that have one column."""
+        late = set(self.late_flags)
         return [
             self.numbers[term.column].origin or 0.0
             if isinstance(term, Number)
-            else float(isinstance(term, GapFlag) and term.column in self.late_flags)
+            else float(isinstance(term, GapFlag) and term.column in late)
             for term in self.encoding.terms[: self.encoding.singles]
         ]
 
@@ -196,9 +203,11 @@ class GrowingEncoder:
     def __reduce__(self) -> tuple[Any, ...]:
         return GrowingEncoder.from_state, (self.to_state(),)
 
-    def _fix_fill(self, name: str, fill: float) -> None:
-        self.numbers[name].fill = fill
-        self.encoding = with_numbers(self.encoding, {name: Number(name, fill)})
+    def _fix_fills(self, fills: dict[str, float]) -> None:
+        for name, fill in fills.items():
+            self.numbers[name].fill = fill
+        if fills:
+            self.encoding = with_numbers(self.encoding, {name: Number(name, fill) for name, fill in fills.items()})
 
     def _judged(self, name: str, watch: Watch, blueprint: Blueprint) -> Blueprint:
         """Return the blueprint in which a column has the part that its values call for."""
@@ -225,9 +234,8 @@ class GrowingEncoder:
         known, pairs = set(self.numbers), list(zip(self.encoding.terms, self.columns, strict=True))
         self.encoding = replace(self.encoding, written=self.encoding.written | self.blueprint.written)
         self._arrange([*pairs, *((term, array("q")) for _, term in added)])
-        for name in [name for name in self.numbers if name not in known] if self.is_begun else ():
-            self.add_flag(name)
-            self.late_flags += [name] * self.has_intercept
+        self.add_flags(late := [name for name in self.numbers if name not in known and self.is_begun])
+        self.late_flags += late * self.has_intercept
         fills = {name: Number(name, own.fill or 0.0) for name, own in self.numbers.items()}
         self.encoding = with_numbers(self.encoding, fills)
         for k, term in enumerate(self.encoding.terms[: self.encoding.singles]):

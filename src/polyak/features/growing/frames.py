@@ -46,7 +46,7 @@ class Parsed(NamedTuple):
         return number_matrix([self.series[name] for name in names], self.size)
 
 
-def parse(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool) -> Parsed:
+def parse(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool = True) -> Parsed:
     """Read a batch, changing nothing. `played` names the columns that have a role."""
     blueprint, encoding = _proposal(encoder, batch, played), encoder.encoding
     wanted = (name for variable in blueprint.needed for name in variable.columns if name in blueprint.schema)
@@ -78,8 +78,7 @@ def grow(encoder: GrowingEncoder, parsed: Parsed) -> tuple[Sparse, np.ndarray]:
     encoder.adopt(parsed.blueprint, lambda name: _counts(parsed, name))
     rows = [0] * (encoder.width - before)
     numbers = parsed.numbers(names := [number.column for number in encoder.encoding.numbers])
-    flagged = {term.column for term in encoder.encoding.terms if isinstance(term, GapFlag)}
-    first_gaps = {name: _note_numbers(encoder, name, numbers[:, j], name in flagged) for j, name in enumerate(names)}
+    first_gaps = _note_numbers(encoder, dict(zip(names, numbers.T, strict=True)))
 
     encoding, arrivals, coded, bags = encoder.encoding, list[Arrival](), [], []
     schema = encoding.whole_schema
@@ -165,18 +164,23 @@ def _counts(parsed: Parsed, name: str) -> Iterable[tuple[str, int]]:
     return table.filter(parsed.blueprint.schema[name].levels(table["key"]) != GAP).iter_rows()
 
 
-def _note_numbers(encoder: GrowingEncoder, name: str, values: np.ndarray, is_flagged: bool) -> int:
-    """Tally a column, add its flag if it has its first gap, and return the row of that gap."""
-    number, gaps = encoder.numbers[name], np.isnan(values)
-    stop = int(gaps.argmax()) if gaps.any() else len(values)
-    if number.fill is None and not is_flagged:
-        number.count, number.total = number.count + stop, number.total + float(values[:stop].sum())
-    if stop < len(values) and not is_flagged:
-        encoder.add_flag(name)
-    if len(present := values[~gaps] if stop < len(values) else values):
-        number.least, number.most = min(number.least, float(present.min())), max(number.most, float(present.max()))
-        encoder.take_first(name, float(present[0]), is_flagged or stop < len(values))
-    return stop
+def _note_numbers(encoder: GrowingEncoder, columns: dict[str, np.ndarray]) -> dict[str, int]:
+    """Tally the columns, add a flag for each that has its first gap, and return the rows of those gaps."""
+    flagged = {term.column for term in encoder.encoding.terms if isinstance(term, GapFlag)}
+    first_gaps, firsts = {}, {}
+    for name, values in columns.items():
+        number, gaps = encoder.numbers[name], np.isnan(values)
+        stop = int(gaps.argmax()) if gaps.any() else len(values)
+        if number.fill is None and name not in flagged:
+            number.count, number.total = number.count + stop, number.total + float(values[:stop].sum())
+        first_gaps[name] = stop
+        if len(present := values[~gaps] if stop < len(values) else values):
+            number.least = min(number.least, float(present.min()))
+            number.most, firsts[name] = max(number.most, float(present.max())), float(present[0])
+    gappy = [name for name, stop in first_gaps.items() if stop < len(columns[name]) and name not in flagged]
+    encoder.add_flags(gappy)
+    encoder.take_firsts(firsts, flagged.union(gappy))
+    return first_gaps
 
 
 def _new_levels(k: int, factor: Any, codes: np.ndarray, keys: pl.Series, schema: Schema) -> list[Arrival]:
