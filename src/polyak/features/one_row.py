@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Container, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from polyak.features.formula.variables import derivers
 from polyak.features.levels import GAP, tidy
 from polyak.features.terms import Factor, Number, Term
 from polyak.features.text.term import Words
+from polyak.features.units import units_of
 from polyak.io.reading import folded
 
 Row = Mapping[str, Any]
@@ -41,6 +43,7 @@ class RowEncoder:
         columns = columns or list(map(range, encoding.starts, encoding.starts[1:]))
         self.schema = {name: _as_given(column) for name, column in encoding.schema.items()}
         self._unseen, self._unusual, self._inputs = unseen, unusual, encoding.schema
+        self.signed: set[str] = set()  # the columns with no unit in which it has met a currency or percent sign
         self._derived = derivers(encoding.variables.values(), self.schema)
         ranges = dict(
             zip((term.column for term in encoding.numbers), np.nan_to_num(encoding.usual_ranges).tolist(), strict=True)
@@ -63,13 +66,21 @@ class RowEncoder:
         ]
         self._products = [entry for entry in terms if not isinstance(entry[1], Number | OneHot)]
 
+    def telling(self, unseen: Callable[[int, Factor, str], None]) -> "RowEncoder":
+        """Return a twin that tells another of its unseen levels, which is quicker than making one afresh."""
+        twin = copy(self)
+        twin._unseen = unseen
+        return twin
+
     def read(self, row: Row) -> Cells:
         """Read the columns that the terms need, as a table's are read. A key that is absent is a gap."""
-        cells, get = dict[str, Any](), row.get
+        cells, get, has_only_inputs = dict[str, Any](), row.get, False
         for name, lower, upper in self._numbers:
             x: Any = get(name)
             if (type(x) is float or type(x) is int) and lower < x < upper:
                 cells[name] = x + 0.0
+            elif x is None and (has_only_inputs := has_only_inputs or self._inputs.keys() >= row.keys()):
+                cells[name] = self._checked(name, math.nan)  # as no other key can answer for it
             else:
                 cells[name] = self._checked(name, self.number(row, self.schema[name]))
         for name in self._categories:
@@ -85,6 +96,8 @@ class RowEncoder:
     def number(self, row: Row, column: Column) -> float:
         """Read a number. If neither the fit nor its own spelling shows how it is written, the row's others may."""
         value = find(row, column.name, self._inputs)
+        if isinstance(value, str) and not column.unit and units_of(value):
+            self.signed.add(column.name)
         if not column.is_settled and len(column.conventions(value)) > 1:
             others = (other for other in self._inputs.values() if other.kind == column.kind and other.decimal is None)
             possible = (other.conventions(find(row, other.name, self._inputs)) for other in others)

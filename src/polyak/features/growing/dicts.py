@@ -11,15 +11,16 @@ from polyak.features.columns import Cells, key_of
 from polyak.features.encoding import storage_order
 from polyak.features.growing.blueprint import Blueprint
 from polyak.features.growing.encoder import LARGEST, GrowingEncoder, RunningNumber
-from polyak.features.growing.kinds import column_for, is_blank
+from polyak.features.growing.kinds import column_for, is_blank, with_unit
 from polyak.features.growing.terms import most_words, with_terms
 from polyak.features.identifiers import is_named_index
 from polyak.features.levels import GAP
-from polyak.features.one_row import Row, RowEncoder
+from polyak.features.one_row import Row, RowEncoder, find
 from polyak.features.tallies import MOST_LEVELS
 from polyak.features.terms import Factor, GapFlag
 from polyak.features.text.term import Words
 from polyak.features.text.tokens import tokenise_one
+from polyak.features.units import PERCENT, PLAIN, refuse_mixed, units_of
 from polyak.io.reading import listing
 
 Entries = tuple[list[int], list[float]]
@@ -66,6 +67,9 @@ class DictRows:
         if is_usual and self._blueprint.doubtful:
             is_usual = all(is_blank(row.get(name)) for name in self._blueprint.doubtful)
         blueprint = self._blueprint if is_usual else self._proposal(row, played(*roles))
+        if self._percentages or self._reader.signed:
+            blueprint = self._with_units(row, cells, blueprint)
+            is_usual = is_usual and blueprint is self._blueprint
         extremes = [name for name, number in self._numbers if not number.least <= cells[name] <= number.most]
         if extremes or encoder.watched or not is_usual or encoder.width >= MOST_LEVELS:
             cells, entries = self._follow(row, cells, blueprint, extremes), None
@@ -92,8 +96,7 @@ class DictRows:
         if self._encoding is not encoder.encoding:
             self._renew()
             cells, extremes = self._reader.read(row), list(encoder.numbers)
-        for name in extremes:
-            self._note_extreme(name, cells[name])
+        self._note_extremes(extremes, cells)
         if self._encoding is not encoder.encoding:
             self._renew()
         return cells
@@ -102,16 +105,17 @@ class DictRows:
         encoder = self.encoder
         self._encoding, self._blueprint = encoding, blueprint = encoder.encoding, encoder.blueprint
         self._reader = RowEncoder(encoding, encoder.columns, self._count_miss, self._count_miss)
-        self._grower = RowEncoder(encoding, encoder.columns, self._add_level)
+        self._grower = self._reader.telling(self._add_level)
         self._latest = None, {}, {}, None
         self._schema, self._waiting = self._reader.schema, blueprint.waiting
         self._met = {*blueprint.dot, *blueprint.drop} if blueprint.is_open and blueprint.parsed.has_dot else None
+        self._percentages = [column.name for column in encoding.columns if column.unit == PERCENT]
         self._numbers = list(encoder.numbers.items())
         self._flagged = {term.column for term in encoding.terms if isinstance(term, GapFlag)}
         self._floating = [(n, own) for n, own in self._numbers if own.fill is None and n not in self._flagged]
         self._origins = list(enumerate(encoder.origins()[: len(encoding.numbers) - len(encoding.hidden)]))
-        terms = list(enumerate(encoding.terms))
-        late = ((k, term) for k, term in terms if isinstance(term, GapFlag) and term.column in encoder.late_flags)
+        terms, late_flags = list(enumerate(encoding.terms)), set(encoder.late_flags)
+        late = ((k, term) for k, term in terms if isinstance(term, GapFlag) and term.column in late_flags)
         self._late = [(term.column, encoder.columns[k]) for k, term in late]
         self._texts = [(k, term, most_words(term)) for k, term in terms if isinstance(term, Words)]
         self._mains = {term.columns[0]: term for _, term in terms if isinstance(term, Factor) and not term.columns[1:]}
@@ -140,6 +144,18 @@ class DictRows:
             self._check(RowEncoder(trial).read(row), [number.column for number in trial.numbers])
         return blueprint
 
+    def _with_units(self, row: Row, cells: Cells, blueprint: Blueprint) -> Blueprint:
+        """Refuse a plain number among percentages, and return the blueprint that has the units new in this row."""
+        schema = blueprint.schema
+        for name in self._percentages:
+            value = find(row, name, schema)
+            if abs(cells[name]) > 0 and not (isinstance(value, str) and units_of(value)):
+                refuse_mixed(name, "%", {PLAIN: f"{value!r:.60}"}, True)
+        shown = [with_unit(schema[name], find(row, name, schema)) for name in self._reader.signed & schema.keys()]
+        for column in shown:
+            self.encoder.refuse_late_percentages(column)
+        return blueprint.knowing(shown) if shown else blueprint
+
     def _adopt(self, row: Row, blueprint: Blueprint) -> None:
         schema, counts = blueprint.schema, {}
         for name in self.encoder.watched if blueprint is self._blueprint else schema:
@@ -155,14 +171,15 @@ class DictRows:
             if len(factor.levels) >= MOST_LEVELS and cells.keys() >= set(factor.columns):
                 self.encoder.refuse_more_levels(factor, [factor.level(cells, self._schema)])
 
-    def _note_extreme(self, name: str, x: float) -> None:
-        """Take a gap, or a value outside the range so far."""
-        encoder, number = self.encoder, self.encoder.numbers[name]
-        if x == x:
+    def _note_extremes(self, names: list[str], cells: Cells) -> None:
+        """Take gaps, and values outside the ranges so far."""
+        encoder, values = self.encoder, {name: x for name in names if (x := cells[name]) == x}
+        for name, x in values.items():
+            number = encoder.numbers[name]
             number.least, number.most = min(number.least, x), max(number.most, x)
-            encoder.take_first(name, x, name in self._flagged)
-        elif name not in self._flagged:
-            encoder.allot(encoder.add_flag(name))
+        encoder.take_firsts(values, self._flagged)
+        for k in encoder.add_flags([name for name in names if name not in values and name not in self._flagged]):
+            encoder.allot(k)
 
     def _add_level(self, k: int, factor: Any, level: str) -> None:
         if factor is self._encoding.terms[k].factor:  # the groups of a smooth stay as they were fitted
@@ -171,10 +188,14 @@ class DictRows:
     def _stored(self, cells: Cells, columns: list[int], values: list[float]) -> Entries:
         for k, origin in self._origins:
             values[k] -= origin
+        gaps = set()
         for name, (column,) in self._late:
             if cells[name] == cells[name]:
                 columns.append(column)
                 values.append(-1.0)
             else:
-                del values[k := columns.index(column)], columns[k]
+                gaps.add(column)
+        if gaps:
+            values = [x for column, x in zip(columns, values, strict=True) if column not in gaps]
+            columns = [column for column in columns if column not in gaps]
         return columns, values
