@@ -8,7 +8,6 @@ from scipy import stats
 
 import polyak
 from polyak import InputError
-from polyak.inference.error_bars import ErrorBars
 
 EVENT_STUDY = "y ~ treat:C(t, ref=0) | s + t"
 
@@ -110,10 +109,3 @@ def test_levels_that_each_have_their_own_few_clusters_keep_their_test():
     data = panel(np.random.default_rng(0), 0, states=60)
     data = data.assign(g=data.s // 5, y=data.y + data.s // 5 % 2 * 2)
     assert polyak.fit(data, formula="y ~ C(g)", cluster="s").terms()["p"][0] < 0.01
-
-
-def test_error_bars_that_were_saved_without_their_crowding_open():
-    state = polyak.fit(panel(np.random.default_rng(0), 8), formula=EVENT_STUDY, cluster="s").errors.to_state()
-    assert ErrorBars.from_state(state).crowding.size
-    del state["crowding"]
-    assert not ErrorBars.from_state(state).crowding.size

@@ -53,7 +53,8 @@ class Folds:
         cells = _ranks(groups * block.size + targets)
         self.order = np.argsort(cells * block.size + _ranks(block.offsets) if len(block.offsets) else cells)
         is_whole = not is_binomial and counts.max() == 1 and not (weights % 1).any()
-        if is_tabulated := is_whole and _would_have_repeated(targets, groups):
+        is_tabulated = is_whole and _would_have_repeated(targets, groups)
+        if is_tabulated or (is_whole and block.size <= _FEW_KINDS):  # so few rows get the folds of their copies
             counts = weights
         repeats = _may_repeat(targets, groups, cells, self.spread)
         self.draws = np.where(repeats, np.maximum(np.rint(counts), 1), 1).astype(np.int64)[self.order]
