@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 import statsmodels.api as sm
 from scipy import sparse
+from sklearn.metrics import mean_tweedie_deviance
 
 import polyak
 
@@ -169,6 +170,53 @@ def test_overdispersed_counts_with_skewed_columns_are_learnt_better_than_by_a_co
     X, y = counts[:, 1:], counts[:, 0]
     model = polyak.Online("poisson", method=method).update(X, y).model
     assert model.score(X, y)["loss"] < np.mean(y * np.log(np.maximum(y, 1) / y.mean()))
+
+
+def growing_panel(seed):
+    """Shops by month. Stock is heavy-tailed, and in the second half it runs down while sales rise."""
+    rng = np.random.default_rng(seed)
+    shop, age = np.tile(np.arange(300), 24), np.repeat(np.linspace(0, 1, 24), 300)
+    size, boom = rng.lognormal(5, 1.3, 300)[shop], np.maximum(2 * age - 1, 0)
+    stock = 6 * size * np.exp(rng.normal(0, 0.1, len(shop)) - boom)
+    sales = rng.poisson(size * np.exp(rng.normal(0, 0.2, len(shop)) + boom))
+    return pl.DataFrame({"shop": [f"s{own}" for own in shop], "stock": stock, "y": sales})
+
+
+def rising_posts(seed):
+    """Posts with three tags each, whose likes and shares rise a thousandfold."""
+    rng = np.random.default_rng(seed)
+    reach = np.exp(np.linspace(2, 9, 6000) + rng.normal(size=6000))
+    tags = {name: [f"t{own}" for own in rng.integers(1000, size=6000)] for name in "abc"}
+    return pl.DataFrame(tags | {"shares": reach * rng.lognormal(0, 0.3, 6000), "y": rng.poisson(3 * reach)})
+
+
+@pytest.mark.parametrize(
+    ("rows", "loss"), [(growing_panel, "tweedie"), (rising_posts, "poisson"), (rising_posts, "tweedie")]
+)
+@pytest.mark.parametrize("seed", range(2))
+def test_a_wide_stream_of_large_counts_in_time_order_ends_better_than_a_constant(rows, loss, seed):
+    table = rows(seed)
+    y, power = table["y"].to_numpy(), 1 if loss == "poisson" else 1.5
+    ours = mean_tweedie_deviance(y, polyak.Online(loss).update(table, "y").predict(table), power=power)
+    assert ours < 0.9 * mean_tweedie_deviance(y, np.full(len(y), y.mean()), power=power)
+
+
+def test_a_slope_that_steepens_still_answers_to_an_outlier_long_before():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=6000)
+    y = rng.poisson(20 * np.exp(x * np.linspace(0, 1.5, 6000)))
+    x[500] = 300
+    assert polyak.Online("poisson", method="diagonal").update(x[:, None], y).predict([[300.0]])[0] < 20 * y.max()
+
+
+def test_a_wide_stream_of_large_counts_does_not_depend_on_its_chunks_or_on_being_saved(tmp_path):
+    table, learner = rising_posts(0), polyak.Online("poisson")
+    for part in table[:5500].iter_slices(1100):
+        learner.update(part, "y").save(tmp_path / "model")
+        learner = polyak.Online.load(tmp_path / "model")
+    for row in table[5500:].iter_rows(named=True):
+        learner.update_one(row, "y")
+    assert learner.margins(table) == pytest.approx(polyak.Online("poisson").update(table, "y").margins(table))
 
 
 @pytest.mark.parametrize("loss", ["quantile", "huber"])

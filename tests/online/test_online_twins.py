@@ -2,11 +2,14 @@
 
 import numpy as np
 import pytest
+from scipy.optimize import brentq
 
-from polyak.engine.losses import Softmax, Squared
+from polyak.engine.losses import Poisson, Softmax, Squared
 from polyak.engine.rows import Dense, frozen
 from polyak.solvers.stream import tiles
 from polyak.solvers.stream.filter import Fading, GrowingPrior, filter_rows, mean_margins
+
+NO_OUTLIERS = np.empty((0, 2))
 
 
 @pytest.mark.parametrize(("rate", "reach"), [(0.0, np.inf), (0.1, np.inf), (0.0, 0.2)])
@@ -55,7 +58,18 @@ def test_the_filter(growing, rate, l1, is_steep):
     beliefs, sums, totals, forecasts = np.zeros((1, 5, 2)), np.zeros(4), np.zeros(2), np.zeros((30, 1))
     beliefs[0, :, 1] = np.divide(1, precision, out=np.zeros(5), where=precision > 0)
     prior, rows = GrowingPrior(np.zeros((4 * growing, 2)), 1.5, 0.0, np.ones((1, 5), bool), is_steep), Dense(frozen(X))
-    state = beliefs, prior, Fading(rate, 0, np.zeros(4), 0.0), lasso, sums, np.empty((7, 1, 1)), totals, forecasts
+    state = (
+        beliefs,
+        prior,
+        Fading(rate, 0, np.zeros(4), 0.0),
+        lasso,
+        None,
+        NO_OUTLIERS,
+        sums,
+        np.empty((7, 1, 1)),
+        totals,
+        forecasts,
+    )
     filter_rows(rows, *map(frozen, (y, weights, offsets)), Squared().part, centre, *state)
 
     def taken_by_lasso():
@@ -83,13 +97,60 @@ def test_the_filter(growing, rate, l1, is_steep):
     assert out[:, 0] == pytest.approx(np.column_stack([np.ones(30), X - centre]) @ (mean - taken_by_lasso()))
 
 
+@pytest.mark.parametrize(("variance", "seen"), [(1e-2, 1000), (1e-7, 1000), (1e-2, 100)])
+def test_the_filter_takes_back_a_mean_beyond_every_target(variance, seen):
+    rng = np.random.default_rng(0)
+    X, y, weights = rng.normal(size=(40, 4)), 1.0 * rng.poisson(20, 40), rng.uniform(0.5, 2, 40)
+    X[[20, 30]], y[30] = [4, 3, 2, -1], 500
+    means, variances, peak = np.array([3, 0.5, 0.4, -0.1, -0.2]), np.full(5, variance), np.array([0.0, seen])
+    beliefs, none = np.stack([means, variances], axis=-1)[None], np.empty(0)
+    outliers = np.array([[30.0, -2.0], [40.0, -np.inf], [30.0, 0.0], [-9.0, 0.0]])
+    prior, fading = GrowingPrior(np.empty((0, 2)), 1.0, 0.0, np.ones((1, 5), bool)), Fading(0.0, 0, np.zeros(4), 0.0)
+    state = beliefs, prior, fading, None, peak, outliers, none, np.empty((7, 1, 1)), np.zeros(2), np.empty((0, 0))
+    filter_rows(Dense(frozen(X)), *map(frozen, (y, weights, np.empty(0))), Poisson().part, np.zeros(4), *state)
+
+    def implicit_move(z, target, reach):
+        return brentq(lambda move: move - reach * (np.exp(z - move) - target), -20, 20)
+
+    for n, (u, target, weight) in enumerate(zip(np.c_[np.ones(40), X], y, weights, strict=True), 1):
+        z, reach = u @ means, weight * variances @ u**2
+        excess = z - (ceiling := np.log(y[:n].max() * max(256 / (seen + n), 1)))
+        if excess > 0 and np.exp(z) > 1.5 * target:
+            effects = np.r_[0, np.maximum(u * means, 0)[1:]]
+            way = means * effects / (effects @ effects)
+            move = min(excess, implicit_move(z, target, 30 * weight / (way**2 @ (1 / variances))))
+            means = means * np.maximum(1 - move * way / means, 0)
+        mean = np.exp(z := u @ means)
+        if reach * (mean + abs(mean - target)) < 0.5:
+            move = reach * (mean - target) / (1 + reach * mean)
+        else:
+            mean = np.exp(z - (move := implicit_move(z, target, reach)))
+        means = means - move / reach * weight * variances * u
+        if n % 32 == 1:
+            places, rests = outliers.T
+            means[1:] = np.minimum(places * means[1:], ceiling + 1 - means[0] - rests) / places
+        variances = variances * (1 - weight * mean / (1 + reach * mean) * variances * u**2)
+    assert pytest.approx(np.stack([means, variances], axis=-1), rel=1e-5) == beliefs[0]
+    assert peak.tolist() == [500, seen + 40]
+
+
 @pytest.mark.parametrize("variance", [0.1, 100.0])
 def test_the_filter_for_several_classes(variance):
     rng = np.random.default_rng(0)
     X, y, none = rng.normal(size=(12, 2)), rng.integers(3, size=12), frozen(np.empty(0))
     means, variances = np.zeros((3, 3)), np.full((3, 3), variance)
     beliefs, prior = np.stack([means, variances], axis=-1), GrowingPrior(np.empty((0, 2)), 1.0, 0.0, variances > 0)
-    state = beliefs, prior, Fading(0.0, 0, np.zeros(2), 0.0), None, np.empty(0), np.empty((7, 3, 1)), np.zeros(2)
+    state = (
+        beliefs,
+        prior,
+        Fading(0.0, 0, np.zeros(2), 0.0),
+        None,
+        None,
+        NO_OUTLIERS,
+        np.empty(0),
+        np.empty((7, 3, 1)),
+        np.zeros(2),
+    )
     filter_rows(Dense(frozen(X)), frozen(1.0 * y), none, none, Softmax(3).part, np.empty(0), *state, np.empty((0, 0)))
 
     for u, label in zip(np.c_[np.ones(12), X], y, strict=True):

@@ -1,7 +1,7 @@
 """The stream solver with diagonal curvature, for any number of columns. A row costs its non-zeros."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -15,7 +15,9 @@ from polyak.objective.rows import DesignRows
 from polyak.solvers.stream.filter import (
     COUNT,
     EXTENT,
+    LARGEST,
     MEAN,
+    SEEN,
     TIGHT,
     VARIANCE,
     Fading,
@@ -30,6 +32,7 @@ from polyak.solvers.stream.solver import WEIGHT, Knowledge, StreamSolver
 _HEAD = 256  # first rows, whose targets set the scale of a loss that needs one
 _PRIOR = 1.5  # see `GrowingPrior.variance`; a looser prior suits text, and a tighter one clicks and images
 _DOUBT = 0.25  # of a move's square; chance alone gives a move of half a standard error in a stage
+_STEEP_DOUBT = 1.5  # the most by which a stage may multiply a variance under a log link
 _POWERS = {Poisson: 1.0, Gamma: 2.0}  # of the mean in the target's variance
 _CHANCE = 1.2  # standard deviations of a sum of random slopes; less suits a skewed target, and more a normal one
 _LEAST_SPREAD = 0.1  # added to a target's squared coefficient of variation, lest large counts swamp any prior
@@ -48,6 +51,8 @@ class DiagonalCurvature(StreamSolver):
         "sums": "c",
         "head": "*",
         "marks": "k*",
+        "peak": "2",
+        "outliers": "*2",
     }
     name = "SGD with a step for each column"
 
@@ -57,12 +62,16 @@ class DiagonalCurvature(StreamSolver):
     sums: np.ndarray  # Σ x, where it is needed
     head: np.ndarray  # targets of the first rows, less any offset in their units
     marks: np.ndarray  # the means at the last stage, of the columns that `_loosen` follows
+    peak: np.ndarray = field(default_factory=lambda: np.zeros(2))  # see `LARGEST`; older files have none
+    outliers: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))  # see `PLACE`
     centred: int = 0  # how many leading columns may be centred, as every row stores them
     unit: float = 1.0  # of the prior variances: what the target's scale makes them, over the scale of the weights
     penalised: float = 0.0  # the weight of the rows whose share of the ridge has been applied
     awaits_event: bool = False  # whether a log link has seen only zeros, which say nothing of the target's unit
 
     def __post_init__(self) -> None:
+        if self.loss.log_link and len(self.extents) and not len(self.outliers) and 0 < self.centred <= self.width:
+            self.outliers = np.tile([0.0, -np.inf], (self.centred, 1))
         self._power = self.loss.power if isinstance(self.loss, Tweedie) else _POWERS.get(type(self.loss), 0.0)
         self._tile = np.empty((TIGHT + 1, len(self.free), 1))
         self._l1 = frozen(self.penalty.l1[1:]) if self.penalty.has_l1 else None
@@ -82,6 +91,7 @@ class DiagonalCurvature(StreamSolver):
             solver.learns_delta = full.learns_delta
         if solver._power and full.held().size:
             solver.unit /= solver._overdispersion(full.held().y)
+            solver.peak[[LARGEST, SEEN]] = full.held().y.max(), full.held().size
         solver.beliefs[:, 0, VARIANCE] /= 1 + solver.beliefs[:, 0, VARIANCE] / solver.unit
         solver.extents[:] = 0  # so that each column gets this form's own prior when it is next seen
         return solver
@@ -170,6 +180,7 @@ class DiagonalCurvature(StreamSolver):
         if not (
             0 <= self.centred <= self.width
             and (self.centred <= self.marks.shape[1] <= self.width or not self.marks.size)
+            and len(self.outliers) <= self.centred
             and self.unit > 0
         ):
             raise ValueError("the solver's centring or its unit is out of range")
@@ -210,13 +221,16 @@ class DiagonalCurvature(StreamSolver):
 
         Curvature that was summed around a poor guess can be far too high, and would hold a centred column there.
         Where slopes are bounded, any column's steps may be far too short for its part of a skewed target. Its variance
-        rises towards that at which slopes of random signs would have moved it as far.
+        rises towards that at which slopes of random signs would have moved it as far. Under a log link it rises
+        slowly, or one column would take up a drift that all share, and its far rows would pay exponentially.
         """
         slope = self.loss.delta if isinstance(self.loss, Huber) else 0.5 * isinstance(self.loss, Quantile)
         if self.marks.size and not self.rate and self._l1 is None:
             own = self.beliefs[:, 1 : self.marks.shape[1] + 1]
             variances, moves = own[..., VARIANCE], np.abs(own[..., MEAN] - self.marks)
             doubts = _DOUBT * moves**2 / self._dispersion()
+            if self._power:
+                doubts = np.minimum(doubts, _STEEP_DOUBT * variances)
             if slope:
                 extents, entries = self.extents[self.centred : self.marks.shape[1]].T
                 pulls = _CHANCE * slope * self.mass / self.rows * np.sqrt(extents * np.maximum(share * entries, 1))
@@ -247,7 +261,9 @@ class DiagonalCurvature(StreamSolver):
         prior = GrowingPrior(self.extents, _PRIOR * self.unit, l2 * self.penalised, self.free, self.loss.log_link)
         centre = self.centre if self.centred else self.centre[:0]
         sums = self.sums if self.centred and len(self.extents) else self.sums[:0]
+        peak = self.peak if self.loss.log_link else None
         run(
-            (type(part), self._l1 is None), filter_rows, *block[:4], part, centre, self.beliefs, prior,
-            Fading(self.rate, seen, self.stamps, l2), self._l1, sums, self._tile, self.totals, forecasts,
+            (type(part), self._l1 is None, peak is None), filter_rows, *block[:4], part, centre, self.beliefs, prior,
+            Fading(self.rate, seen, self.stamps, l2), self._l1, peak, self.outliers, sums, self._tile,
+            self.totals, forecasts,
         )  # fmt: skip

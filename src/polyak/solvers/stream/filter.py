@@ -5,6 +5,11 @@ levels settle while rare ones still move, whatever the columns' units.
 
 Under a lasso a belief's mean is what the rows alone would make the coefficient, and the coefficient is that mean after
 a soft threshold. Each row's loss is expanded about the coefficients, as in follow-the-regularised-leader.
+
+Under a log link, a slope that suits ordinary rows is far too steep for those of a heavy tail. Their own levels are less
+certain than the slope, so they would cancel it, and a later change in either would be raised to a power. A mean beyond
+every target so far is therefore taken back from the coefficients that made it, before the row is learnt. A
+lone outlier does not come again to object, so each centred column remembers its own, and keeps it near that too.
 """
 
 from typing import Any, NamedTuple
@@ -13,7 +18,7 @@ import numpy as np
 
 from polyak.engine.jit import inline, kernel
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, outputs, proximal, terms, tile_terms
-from polyak.engine.machine import exp
+from polyak.engine.machine import exp, log
 from polyak.engine.rows import Rows, add, entry, span
 from polyak.solvers.stream.solver import LOSS, WEIGHT, remembered
 
@@ -21,10 +26,17 @@ MEAN, VARIANCE = range(2)
 # Spare layers of the tile: a margin's variance, what tighter priors took from the margin, and what they left.
 SPREAD, TAKEN, TIGHT = range(CURVATURE + 1, CURVATURE + 4)
 EXTENT, COUNT = range(2)
+LARGEST, SEEN = range(2)  # of a peak: the largest target, and the count of rows that it is the largest of
+PLACE, REST = range(2)  # of an outlier: its value in the column, and what the other terms took from its margin
 _SLACK = 4  # a square must be this many times the extent to raise it, and then counts as so many values
 _SHORT_MOVE = 0.5  # of a margin, within which one Newton step is as good as the exact implicit step
 _LONGEST_MOVE = 10.0  # of a class's margin, past half of the row's loss; rare classes of text need long moves
 _LEAST_SHARE = 1e-9  # of a variance that one row may leave, so that rounding cannot make it negative
+_PEAK_ROWS = 256  # with fewer, the largest target is taken to understate the peak in proportion
+_OUTLIER_ROOM = 1.0  # of margin that a lone row may have above the largest target, as it adds little to the loss
+_OUTLIER_ROWS = 32  # between looks at the outliers
+_OVERSHOOT = 1.5  # times its own target that a mean must be to be taken back, so that a true record is spared
+_OVERSHOOT_WEIGHT = 30.0  # rows that such a row counts as, since its like have hardly been felt by the slopes
 
 
 class GrowingPrior(NamedTuple):
@@ -62,6 +74,8 @@ def filter_rows(
     prior: GrowingPrior,
     fading: Fading,
     l1: np.ndarray | None,
+    peak: np.ndarray | None,
+    outliers: np.ndarray,
     sums: np.ndarray,
     tile: np.ndarray,
     totals: np.ndarray,
@@ -71,8 +85,11 @@ def filter_rows(
 
     Each row's weight, and its loss before it is learnt, go to `totals`. Unless they are empty, `sums` gets the row,
     and `forecasts` its margins. `l1` is each column's lasso; None compiles a loop that is free of its cost.
+    So it does for the `peak`, which only a log link has. That also keeps outliers[column, PLACE or REST] for the
+    first columns. A REST of −∞ stands for none.
     """
     extents, spreads, taken = prior.extents, tile[SPREAD], tile[TAKEN]
+    ceiling = -np.inf  # the log of the largest target, or less until a row needs it
     for i in range(len(y)):
         weight = weights[i] if len(weights) else 1.0
         start, stop = span(rows, i)
@@ -102,6 +119,15 @@ def filter_rows(
                 forecasts[i, k] = tile[MARGIN, k, 0]
         tile_terms(loss, y[i:], 1, tile)
         totals[LOSS] += weight * tile[VALUE, 0, 0] + 0 * tile[MARGIN, 0, 0]  # a margin that is not finite must show
+        if peak is not None:
+            peak[LARGEST], peak[SEEN] = max(peak[LARGEST], y[i]), peak[SEEN] + 1
+            z = tile[TIGHT, 0, 0]
+            if z > ceiling and peak[LARGEST] > 0:
+                ceiling = log(peak[LARGEST])
+                excess = z - _ceiling(peak)
+                if excess > 0 and exp(z) > _OVERSHOOT * y[i]:
+                    own, tightened = beliefs[0, 1:], True
+                    tile[TIGHT, 0, 0] = _take_back(rows, i, y[i], z, weight, excess, loss, centre, own, l1, mass)
         if tightened:  # the loss was that of the prediction, but the step starts from the beliefs as they now are
             for k in range(outputs(loss)):
                 tile[MARGIN, k, 0] = tile[TIGHT, k, 0]
@@ -132,6 +158,14 @@ def filter_rows(
                 j, x = _centred(rows, i, position, centre)
                 if x * x > _SLACK * extents[j, EXTENT]:
                     own[j, VARIANCE] /= 1 + weight * curvature * x * x * own[j, VARIANCE]
+                    if j < len(outliers) and (
+                        outliers[j, REST] == -np.inf or abs(x) > abs(outliers[j, PLACE] - centre[j])
+                    ):
+                        effect = intercept[MEAN] + x * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
+                        outliers[j, PLACE], outliers[j, REST] = x + centre[j], min(z - reach * slope - effect, 0.0)
+        if peak is not None and (fading.seen + i) % _OUTLIER_ROWS == 0 and peak[LARGEST] > 0:
+            room = _ceiling(peak) + _OUTLIER_ROOM - beliefs[0, 0, MEAN]
+            _hold_outliers(outliers, room, centre, beliefs[0, 1:], l1, mass)
 
 
 @kernel
@@ -199,6 +233,63 @@ def _tighten(
         elif prior.free[k, 1:][j]:
             own[j, VARIANCE] = 1 / (added + prior.ridge)
     return changed
+
+
+@inline
+def _ceiling(peak: np.ndarray) -> float:
+    return log(peak[LARGEST] * max(_PEAK_ROWS / peak[SEEN], 1.0))
+
+
+@inline
+def _hold_outliers(
+    outliers: np.ndarray, room: float, centre: np.ndarray, beliefs: np.ndarray, l1: np.ndarray | None, mass: float
+) -> None:
+    """Shrink any coefficient that would take its column's outlier more than `room` above the intercept."""
+    for j in range(len(outliers)):
+        x = outliers[j, PLACE] - centre[j]
+        effect = x * (beliefs[j, MEAN] - _shrinkage(beliefs, j, l1, mass))
+        excess = effect - max(room - outliers[j, REST], 0.0)
+        if excess > 0:
+            beliefs[j, MEAN] -= excess / x
+
+
+@inline
+def _take_back(
+    rows: Rows,
+    i: int,
+    y: float,
+    z: float,
+    weight: float,
+    excess: float,
+    loss: Any,
+    centre: np.ndarray,
+    beliefs: np.ndarray,
+    l1: np.ndarray | None,
+    mass: float,
+) -> float:
+    """Return a row's margin after lowering it by up to `excess`. Each coefficient shrinks as much as it raises it.
+
+    It is an implicit step in that direction, so coefficients that many rows vouch for give way less.
+    """
+    start, stop = span(rows, i)
+    squares = stiffness = 0.0
+    for position in range(start, stop):
+        j, x = _centred(rows, i, position, centre)
+        coefficient = beliefs[j, MEAN] - _shrinkage(beliefs, j, l1, mass)
+        if x * coefficient > 0 and beliefs[j, VARIANCE]:
+            squares += (x * coefficient) ** 2
+            stiffness += (x * coefficient * coefficient) ** 2 / beliefs[j, VARIANCE]
+    if stiffness:
+        reach = _OVERSHOOT_WEIGHT * weight * squares * squares / stiffness
+        move = min(excess, reach * proximal(loss, y, z, reach, z - excess)[0])
+        for position in range(start, stop):
+            j, x = _centred(rows, i, position, centre)
+            coefficient = beliefs[j, MEAN] - _shrinkage(beliefs, j, l1, mass)
+            if x * coefficient > 0 and beliefs[j, VARIANCE]:
+                cut = coefficient * min(move * x * coefficient / squares, 1.0)
+                beliefs[j, MEAN] -= cut
+                z -= x * cut
+    return z
 
 
 @inline
