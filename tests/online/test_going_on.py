@@ -282,6 +282,16 @@ def test_new_levels_of_a_wide_start_are_shrunk_whatever_the_currency():
     assert np.sqrt(np.mean(np.log(model.predict(frame) / mean) ** 2)) < 0.8
 
 
+@pytest.mark.parametrize("loss", ["poisson", "tweedie"])
+def test_new_levels_of_a_wide_start_are_learnt_from_small_rates(loss):
+    rng = np.random.default_rng(0)
+    level = rng.integers(0, 600, 12_000)
+    logs, is_new = rng.normal(0, 0.7, 600)[level], ~np.isin(level, level[:600])
+    frame = pd.DataFrame({"y": 1e-6 * rng.poisson(np.exp(logs)), "level": [f"l{own}" for own in level]})
+    start = polyak.fit(frame[:600], formula="y ~ re(level)", loss=loss)
+    assert np.std((polyak.Online(start=start).update(frame[600:], "y").margins(frame) - logs)[is_new]) < 0.4
+
+
 def test_new_levels_of_a_wide_quantile_start_are_learnt_in_any_unit():
     rng = np.random.default_rng(0)
     level, errors = rng.integers(0, 1500, 12_000), []

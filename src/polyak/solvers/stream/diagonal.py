@@ -36,6 +36,7 @@ _STEEP_DOUBT = 1.5  # the most by which a stage may multiply a variance under a 
 _POWERS = {Poisson: 1.0, Gamma: 2.0}  # of the mean in the target's variance
 _CHANCE = 1.2  # standard deviations of a sum of random slopes; less suits a skewed target, and more a normal one
 _LEAST_SPREAD = 0.1  # added to a target's squared coefficient of variation, lest large counts swamp any prior
+_LOG_RAREST = 30.0  # the log of the most rows that there may be for each event
 _MOST_DENSE = 1 << 20  # values made dense at a time
 _STAGES, _STAGES_WITH_RIDGE = 4, 32  # a stage adds one part in this many to the rows
 
@@ -139,6 +140,8 @@ class DiagonalCurvature(StreamSolver):
             self.unit *= known.deviance
         elif self._power and known.deviance > 1:
             self.unit /= known.deviance
+        elif self._power and known.deviance > 0 and curvature[0, 0] > 0:
+            self.unit /= min(_event_curvature(float(curvature[0, 0]) / known.weight, known.deviance), 1.0)
         self.stamps[:] = known.rows
 
     def knowledge(self) -> Knowledge:
@@ -267,3 +270,11 @@ class DiagonalCurvature(StreamSolver):
             Fading(self.rate, seen, self.stamps, l2), self._l1, peak, self.outliers, sums, self._tile,
             self.totals, forecasts,
         )  # fmt: skip
+
+
+def _event_curvature(mean_curvature: float, deviance: float) -> float:
+    """Estimate the curvature at a typical event, which is 1 or more for counts, from those of a model's mean row.
+
+    With λ events in a row, the deviance over the curvature is about 2 ln(1 + 1/2λ), whatever the size of an event.
+    """
+    return mean_curvature * (1 + 2 * math.expm1(min(deviance / mean_curvature / 2, _LOG_RAREST)))
