@@ -54,22 +54,13 @@ def test_the_filter(growing, rate, l1, is_steep):
     rng = np.random.default_rng(0)
     X, centre, (y, weights, offsets) = rng.normal(size=(30, 4)), rng.normal(size=4), rng.uniform(0.5, 2, (3, 30))
     X[25, 1] = 40
+    outliers, farthest = np.tile([0.0, -np.inf], (2, 4, 1))
     precision, lasso = np.r_[1.0, np.full(4, 0.0 if growing else 2.0)], frozen(np.full(4, l1)) if l1 else None
     beliefs, sums, totals, forecasts = np.zeros((1, 5, 2)), np.zeros(4), np.zeros(2), np.zeros((30, 1))
     beliefs[0, :, 1] = np.divide(1, precision, out=np.zeros(5), where=precision > 0)
     prior, rows = GrowingPrior(np.zeros((4 * growing, 2)), 1.5, 0.0, np.ones((1, 5), bool), is_steep), Dense(frozen(X))
-    state = (
-        beliefs,
-        prior,
-        Fading(rate, 0, np.zeros(4), 0.0),
-        lasso,
-        None,
-        NO_OUTLIERS,
-        sums,
-        np.empty((7, 1, 1)),
-        totals,
-        forecasts,
-    )
+    notes = lasso, None, outliers, sums, np.empty((7, 1, 1)), totals, forecasts
+    state = beliefs, prior, Fading(rate, 0, np.zeros(4), 0.0), *notes
     filter_rows(rows, *map(frozen, (y, weights, offsets)), Squared().part, centre, *state)
 
     def taken_by_lasso():
@@ -90,6 +81,10 @@ def test_the_filter(growing, rate, l1, is_steep):
         mean = mean - (residual + u * taken) * gain * u / precision
         precision = precision / (1 - gain * u**2 / precision)
         precision[1:] += is_steep * (x**2 > 4 * extents) * weight * x**2
+        for j in np.flatnonzero(is_steep & (x**2 > 4 * extents)):
+            if np.isinf(farthest[j, 1]) or abs(x[j]) > abs(farthest[j, 0] - centre[j]):
+                farthest[j] = x[j] + centre[j], min(x @ mean[1:] - x[j] * mean[1 + j] + offsets[n - 1], 0)
+    assert outliers == pytest.approx(farthest)
     assert pytest.approx(np.array([mean, 1 / precision])) == beliefs[0].T
     assert np.r_[totals, sums] == pytest.approx([weights.sum(), weights @ np.square(residuals) / 2, *X.sum(axis=0)])
     assert forecasts[:, 0] == pytest.approx(y + residuals)
@@ -140,17 +135,8 @@ def test_the_filter_for_several_classes(variance):
     X, y, none = rng.normal(size=(12, 2)), rng.integers(3, size=12), frozen(np.empty(0))
     means, variances = np.zeros((3, 3)), np.full((3, 3), variance)
     beliefs, prior = np.stack([means, variances], axis=-1), GrowingPrior(np.empty((0, 2)), 1.0, 0.0, variances > 0)
-    state = (
-        beliefs,
-        prior,
-        Fading(0.0, 0, np.zeros(2), 0.0),
-        None,
-        None,
-        NO_OUTLIERS,
-        np.empty(0),
-        np.empty((7, 3, 1)),
-        np.zeros(2),
-    )
+    notes = None, None, NO_OUTLIERS, np.empty(0), np.empty((7, 3, 1)), np.zeros(2)
+    state = beliefs, prior, Fading(0.0, 0, np.zeros(2), 0.0), *notes
     filter_rows(Dense(frozen(X)), frozen(1.0 * y), none, none, Softmax(3).part, np.empty(0), *state, np.empty((0, 0)))
 
     for u, label in zip(np.c_[np.ones(12), X], y, strict=True):
