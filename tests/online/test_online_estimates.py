@@ -192,6 +192,19 @@ def test_one_wild_row_does_not_wreck_a_count_model():
     assert abs(model.coef[0]) < 0.01
 
 
+@pytest.mark.parametrize("loss", ["poisson", "tweedie"])
+def test_small_rows_that_the_model_overstates_do_not_undo_the_large_ones(loss):
+    """Amounts span seven orders of magnitude, as in trade, and a few lie far under what their columns predict."""
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.arange(9000) % 4 == 0, rng.normal(size=9000)])
+    y = np.exp(14 * X[:, 0] + X[:, 1] / 2) * rng.gamma(5, 0.2, 9000)
+    y[5000::200] = 1
+    learner = polyak.Online(loss).update(X[:5000], y[:5000])
+    for start in range(5000, 9000, 500):
+        learner.update(X[start : start + 500], y[start : start + 500])
+        assert learner.predict(X).sum() == pytest.approx(y.sum(), rel=0.2)
+
+
 def test_constant_duplicate_and_separating_columns_give_a_finite_model():
     Z, _, _ = problem("logistic", 6000)
     X, y = np.column_stack([Z, Z[:, 0], np.full(6000, 3.3), np.zeros(6000)]), Z[:, 0] > 0

@@ -33,6 +33,8 @@ def _diagonal(core: State) -> None:
         "extents": np.column_stack([core["extents"], np.zeros(len(core["extents"]))]),
         "stamps": np.full(len(core["centre"]), float(core["rows"])),
         "marks": np.zeros((len(core["free"]), 0)),
+        "peak": np.zeros(2),
+        "outliers": np.zeros((0, 2)),
     }
 
 

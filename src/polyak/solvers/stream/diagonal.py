@@ -1,7 +1,7 @@
 """The stream solver with diagonal curvature, for any number of columns. A row costs its non-zeros."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -63,8 +63,8 @@ class DiagonalCurvature(StreamSolver):
     sums: np.ndarray  # Σ x, where it is needed
     head: np.ndarray  # targets of the first rows, less any offset in their units
     marks: np.ndarray  # the means at the last stage, of the columns that `_loosen` follows
-    peak: np.ndarray = field(default_factory=lambda: np.zeros(2))  # see `LARGEST`; older files have none
-    outliers: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))  # see `PLACE`
+    peak: np.ndarray  # see `LARGEST`
+    outliers: np.ndarray  # see `PLACE`
     centred: int = 0  # how many leading columns may be centred, as every row stores them
     unit: float = 1.0  # of the prior variances: what the target's scale makes them, over the scale of the weights
     penalised: float = 0.0  # the weight of the rows whose share of the ridge has been applied

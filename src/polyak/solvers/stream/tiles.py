@@ -117,15 +117,18 @@ def step_tiles(
             after = _dot(weights, tile[VALUE, 0])
             after += _harm(loss, held, notes, centre, farthest, start, vectors, share, tile)
             cost = share * (drag + share * inertia / 2)
-            falls = after <= 2 * bar + cost if is_wild else after + cost <= bar
+            falls = after <= 2 * bar + cost and cost <= before if is_wild else after + cost <= bar
             if falls or is_wild:
                 break
             share /= 2
         if is_wild and not falls:  # drawing all margins towards the usual one can make none of them wild
+            inertia = 0.0
             for j in range(vectors.shape[2]):
                 vectors[STEP, 0, j] = -vectors[SETTLED, 0, j] if j else 0.0
+                inertia += vectors[DIAGONAL, 0, j] * vectors[STEP, 0, j] ** 2
             products(Dense(rows), 0, count, vectors[STEP, 0], tile[CHANGE, 0])
-            share, falls = min(_taming_share(loss, notes, start, count, vectors, tile), 1.0), np.isfinite(bar)
+            share = min(_taming_share(loss, notes, start, count, vectors, tile), 1.0)
+            falls = np.isfinite(bar) and share * share * inertia / 2 <= before  # or the past would lose more than that
 
         for k in range(outputs(loss)):
             for j in range(vectors.shape[2]):
