@@ -15,6 +15,7 @@ from polyak.io.reading import Reading, answering, listing
 SAMPLE_ROWS = 300  # enough to get past any titles and see what each column holds
 TITLE_ROWS = 12  # a header is looked for by its names only among so many
 _TOTALS = ("total", "totals", "grand total", "sum")
+_LONGEST_FOOTER = 100  # rows, most of which a spreadsheet may have left blank
 _ROUNDING = 1e-3  # how far a printed total may be from the sum of the printed values
 _is_number = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*").fullmatch
 _is_gap = re.compile(r"(?i)\s*(?:\?|n/?a|nan|null|\\n)?\s*").fullmatch
@@ -69,11 +70,13 @@ def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> 
         if written_in := [name for name in header.spare if (batch.frame[name].cast(pl.String) != "").any()]:
             notes.append(f"Left out of {batch.origin} for having no name: {listing(sorted(written_in))}.")
         # Look past a batch only when it matters: on a pipe, that holds back rows that are ready.
-        if (label := _total_label(frame, reading)) and not (peeked := next(batches, None)):
+        table = frame[: frame.height - _footer_rows(frame, reading)]
+        if (label := _total_label(table, reading)) and not (peeked := next(batches, None)):
             fate = "looks like a total, but was read as data"
-            if _ends_in_sums(frame, label, is_whole=not batch.first):  # blanked, so that predictions match the rows
-                frame, fate = pl.concat([frame[:-1], frame.clear(1)], rechunk=True), "is a total, and was left out"
-            notes.append(f"Row {batch.first + frame.height} of {batch.origin} {fate}.")
+            if _ends_in_sums(table, label, is_whole=not batch.first):  # blanked, so that predictions match the rows
+                frame = pl.concat([table[:-1], frame.clear(1), frame[table.height :]], rechunk=True)
+                fate = "is a total, and was left out"
+            notes.append(f"Row {batch.first + table.height} of {batch.origin} {fate}.")
         frame = frame.with_columns(unread).drop(header.spare, strict=False) if unread else frame
         layout = replace(batch.layout, header=reading.layout.header, width=width)
         yield replace(batch, frame=frame, untyped=True, notes=(*batch.notes, *notes), layout=layout, index=header.index)
@@ -117,6 +120,15 @@ def _numbered(width: int, name: str, reading: Reading) -> list[str]:
         raise InputError(f"{name} has {width} columns and no header, but the fit's files had {reading.fitted.width}")
     check_names(names, name)
     return names
+
+
+def _footer_rows(frame: pl.DataFrame, reading: Reading) -> int:
+    """Count the closing rows that are blank or hold one cell, such as a source, back to any that may be a total."""
+    for count in range(min(frame.height, _LONGEST_FOOTER)):
+        filled = sum(cell not in (None, "") for cell in frame.row(-1 - count))
+        if filled > 1 or _total_label(frame[: frame.height - count], reading):
+            return count
+    return 0
 
 
 def _total_label(frame: pl.DataFrame, reading: Reading) -> str | None:

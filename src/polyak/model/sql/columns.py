@@ -14,7 +14,7 @@ from polyak.features.formula.categories import AsCategory, Bins, DatePart
 from polyak.features.formula.expressions import Expression
 from polyak.features.formula.variables import Named, Variable
 from polyak.features.levels import AS_DIGITS, AS_TRUTHS, GAP, is_scientific, moment, tidy, written_out
-from polyak.features.numbers import UNDRESSED
+from polyak.features.numbers import PADDED_NIL, UNDRESSED
 from polyak.features.units import SIGNS
 from polyak.model.sql import dates
 from polyak.model.sql.lookup import search
@@ -37,6 +37,7 @@ from polyak.model.sql.syntax import (
 Speller = Callable[[str], str | None]  # gives the level for which a value of a category stands, if it is a known one
 _ASCII_LOWER = str.maketrans(string.ascii_uppercase, string.ascii_lowercase)  # which is all that SQLite's LOWER does
 _AS_BOOLEANS = {"yes": "true", "t": "true", "no": "false", "f": "false"}  # DuckDB reads a file's words so
+_WITHIN_NUMBERS = " \u00a0\u202f'’,.%"
 _FEW_NUMBERS = 32  # such as the hours of a day, whose arithmetic is too deep for SQLite to parse inside a search
 _LARGEST_WHOLE = 1e15  # from which SQLite writes an exponent
 # DuckDB reads the durations of a Parquet file, and pandas writes them to SQLite, as ticks of no stated length.
@@ -199,7 +200,13 @@ def _raw_numeric(column: Column) -> Numeric:
     value, is_readable = real(name), f"{name} = {real(name)}"
     if column.text or column.lenient or column.decimal == ",":
         value, is_readable = _dressed(column, written)
-    is_timed = column.timed or (column.clock and not column.lenient)  # older files show it only by the second
+    if column.text:
+        is_nil = any_of(
+            [is_among(as_text(name), PADDED_NIL), all_of([f"TRIM({written}, '$€£¥ ') = '-'", f"{written} <> '-'"])]
+        )
+        value, is_readable = case([(is_nil, ZERO)], value), case([(is_nil, "TRUE")], is_readable)
+        is_gap = case([(is_nil, "FALSE")], is_gap)
+    is_timed = column.timed or (column.clock and not column.lenient)  # version 1 shows it only by the second
     if is_timed or (column.clock and column.text):
         is_clock = f"{written} LIKE '%:%'"
         value, is_readable = case([(is_clock, dates.seconds(written))], value), case([(is_clock, "TRUE")], is_readable)
@@ -218,10 +225,11 @@ def _raw_numeric(column: Column) -> Numeric:
 def _dressed(column: Column, written: str) -> tuple[str, str]:
     """Read text such as 45%, $1,200 or (3,5). Also return the test of whether it is a number."""
     mark = column.decimal or "."
-    inner = f"TRIM({written}, '$€£¥()+−- ')"
-    changes = sorted((new, old) for old, new in UNDRESSED[mark].items() if old in " '’,.%" and old != new)
+    inner = f"TRIM({written}, '$€£¥()+−–- \u00a0\u202f')"
+    changes = sorted((new, old) for old, new in UNDRESSED[mark].items() if old in _WITHIN_NUMBERS and old != new)
     size = reduce(lambda own, change: f"REPLACE({own}, {text(change[1])}, {text(change[0])})", changes, inner)
-    is_negative = f"SUBSTR(LTRIM({written}, '$€£¥ '), 1, 1) IN ('(', '−', '-') OR {written} LIKE '%-'"
+    is_negative = f"SUBSTR(LTRIM({written}, '$€£¥ '), 1, 1) IN ('(', '−', '-')"
+    is_negative += f" OR ({written} LIKE '%-' AND RTRIM({written}, '-') NOT LIKE '%{mark}')"  # 5,- is a round sum
     value = f"({real(size)} * {case([(is_negative, '-1')], '1')})"
     exponent, grouping = f"LOWER(LTRIM({size}, '.{string.digits}'))", "." if mark == "," else ","
     tests = [
