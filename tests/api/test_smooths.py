@@ -340,3 +340,27 @@ def test_rounding_in_the_axes_that_a_prior_has_flattened_is_no_evidence():
     evidence = Evidence(np.eye(6), information, 1 - information, scores)
     block = QuadraticBlock(slice(1, 7), np.diag(np.arange(1.0, 7)), 1.0, np.zeros((0, 6)), noise=1.0)
     assert p_value(block, evidence, np.eye(6), 600, []) > 0.2
+
+
+def test_a_column_that_mimics_a_curve_is_seldom_credited_with_it():
+    alarms, widths = 0, []
+    for seed in range(30):
+        rng = np.random.default_rng(seed)
+        (noise, weather, other), day = rng.normal(size=(3, 400)), rng.uniform(size=400)
+        season = np.sin(6 * day)
+        table = pd.DataFrame({"y": season + noise, "day": day, "heat": season + 0.2 * weather, "other": other})
+        model = polyak.fit(table, formula="y ~ heat + other + s(day)")
+        alarms += model.wald("heat").p < 0.05
+        widths.append(model.stderr[model.names.index("other")] * 400**0.5)
+    assert alarms <= 6
+    assert np.mean(widths) == pytest.approx(1, abs=0.05)
+
+
+def test_compare_takes_the_own_tests_of_what_is_added_beside_a_curve():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.uniform(size=400), "g": rng.integers(20, size=400)})
+    table["step"] = 1.0 * (table.x > 0.5)
+    table["y"] = 2 * table.step + rng.normal(size=400)
+    curve, step, levels = (polyak.fit(table, formula=f"y ~ s(x){more}") for more in ("", " + step", " + re(g)"))
+    assert polyak.compare(curve, step).p == pytest.approx(step.wald("step").p) and step.wald("step").p < 1e-3
+    assert polyak.compare(curve, levels).p == levels.shrinkage["re(g)"]["p"]

@@ -7,7 +7,7 @@ import numpy as np
 from polyak.inference.bread import Bread, square_root
 from polyak.inference.error_bars import LEAST_DF, NORMAL_DF, Cause, ErrorBars, Identified
 from polyak.inference.leverage import LOWEST_FLOOR, Leverage, Meat, floor_heights
-from polyak.inference.priors import Neighbour, between_levels, doubts, p_value, prior_sums, unshrinking
+from polyak.inference.priors import Neighbour, between_levels, confounding, doubts, p_value, prior_sums, unshrinking
 from polyak.inference.sums import TINY, Scorer, Sums, estimated
 from polyak.io.block import Block
 from polyak.io.source import add_up
@@ -94,7 +94,8 @@ class Estimate:
             root, trace = bread.reported_root @ whitened, np.vdot(whitened, whitened)
         else:
             root, trace = bread.reported_root * np.sqrt(meat.matrix + self.rounding), meat.matrix * bread.df
-        shrunk = [self._shrunk(block, root, bread, sums, meat) for block in self.blocks]
+        plain = self._plain_axes(bread)
+        shrunk = [self._shrunk(block, root, plain, bread, sums, meat) for block in self.blocks]
         root = np.column_stack([root, *(doubt for _, doubt in shrunk)]) if shrunk else root
         stderr = np.sqrt(np.vecdot(root, root))
         if not np.isfinite(stderr).all():
@@ -123,14 +124,21 @@ class Estimate:
             bars.withhold(np.count_nonzero(directions, axis=1) > 0, cause)
         judged = self._judged(bars, sums, bread, meat, stderr / np.sqrt(bread.variances))
         if any(block.is_independent for block in self.blocks):
-            self._count_levels(bars, sums, bread)
+            self._count_levels(bars, sums, bread, plain)
         return judged
 
-    def _count_levels(self, bars: ErrorBars, sums: Sums, bread: Bread) -> None:
-        """Lower the degrees of freedom of what rests on comparing the levels of a shrunk category."""
+    def _plain_axes(self, bread: Bread) -> np.ndarray:
+        """An orthonormal basis of the parameters that have no prior, in whitened coordinates. Only blocks need it."""
+        if not self.blocks:
+            return np.empty((bread.rank, 0))
         root = self._padded(bread.root)
         plain = np.count_nonzero(root, axis=1) > 0
         plain[np.concatenate([block.positions(self.free) for block in self.blocks])] = False
+        return np.linalg.qr(root[plain].T).Q
+
+    def _count_levels(self, bars: ErrorBars, sums: Sums, bread: Bread, plain: np.ndarray) -> None:
+        """Lower the degrees of freedom of what rests on comparing the levels of a shrunk category."""
+        root = self._padded(bread.root)
         parts = [
             between_levels(root, block.positions(self.free), plain, sums.weight * block.strength, block.df)
             for block in self.blocks
@@ -174,7 +182,7 @@ class Estimate:
         return prior_sums(self.blocks, sums.weight, self.free.shape[1], self.scorer.outputs)
 
     def _shrunk(
-        self, block: QuadraticBlock, root: np.ndarray, bread: Bread, sums: Sums, meat: Meat
+        self, block: QuadraticBlock, root: np.ndarray, plain: np.ndarray, bread: Bread, sums: Sums, meat: Meat
     ) -> tuple[float, np.ndarray]:
         """Return a term's p-value, and the columns that the choice of its strength adds to the covariance's root."""
         if not isinstance(meat.matrix, np.ndarray):  # a classical covariance scales the prior by its own dispersion
@@ -184,7 +192,9 @@ class Estimate:
             return np.nan, bread.reported_root[:, :0]
         evidence = Evidence.of(block, sums.weight * inverse @ inverse.T, theta)
         p = self._test(block, evidence, root, bread, sums.weight, min(meat.most_df, NORMAL_DF))
-        return p, bread.reported_root @ (sums.weight * inverse.T @ doubts(block, evidence))
+        links = np.sqrt(sums.weight) * (inverse @ plain).T @ evidence.axes
+        axes = np.column_stack([doubts(block, evidence), confounding(block, evidence, links)])
+        return p, bread.reported_root @ (sums.weight * inverse.T @ axes)
 
     def _test(
         self, block: QuadraticBlock, evidence: Evidence, root: np.ndarray, bread: Bread, weight: float, df: float

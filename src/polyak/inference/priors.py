@@ -17,6 +17,8 @@ from polyak.objective.penalty import QuadraticBlock
 _TESTED_DF = 5  # of the alternative; fixed, so that choosing the smoothness cannot flatter a term
 _ROUGH_AXES, _ROUGH_ALARMS = 0.75, 0.1  # a second alternative has these shares of the axes, and of the false alarms
 _NEGLIGIBLE = 0.05  # a share of a variance, which is not worth a column in its root
+# The degrees of freedom that a curve may lack, and the share that they may add to a slope's variance unheeded.
+_ROUGHER_DF, _MIMICKED = 5, 0.25
 _WEAKER = 1e-2  # times the chosen strength, down to which the others are averaged at least
 # The rows' share of the precision along an axis, under which it is mostly rounding: other terms mimic the axis, or the
 # prior has flattened it. Beside so little information, any score would pass for proof of a weak prior.
@@ -51,14 +53,32 @@ def doubts(block: QuadraticBlock, evidence: Evidence) -> np.ndarray:
     return evidence.axes[:, matters] * np.sqrt(added[matters])
 
 
+def confounding(block: QuadraticBlock, evidence: Evidence, links: np.ndarray) -> np.ndarray:
+    """Return further such axes for a curve that plain columns can mimic. `links` take its axes to those, whitened.
+
+    The marginal likelihood then flattens the curve, since the columns cost no prior, and they take the credit for it.
+    No choice of strength can tell, so along those directions alone they get the variance of a rougher curve.
+    """
+    is_informed = evidence.information > _UNINFORMED
+    if block.is_independent or not (block.noise and is_informed.any()):
+        return evidence.axes[:, :0]
+    evidence, outputs = evidence.informed(_UNINFORMED), len(evidence.axes) // len(block.shape)
+    rougher = min(evidence.strength_at(block.df + _ROUGHER_DF * outputs), block.strength)
+    added = np.sqrt(np.maximum(1 / (evidence.information + rougher * evidence.prior) - 1, 0))
+    _, sizes, turn = np.linalg.svd(links[:, is_informed] * added, full_matrices=False)
+    turn, inflations = turn[sizes**2 > _MIMICKED], sizes[sizes**2 > _MIMICKED] ** 2
+    variances = np.maximum((turn @ (added * evidence.scores)) ** 2, block.noise) * (1 - _MIMICKED / inflations)
+    return (evidence.axes * added) @ turn.T * np.sqrt(variances)
+
+
 def between_levels(root: np.ndarray, levels: np.ndarray, plain: np.ndarray, precision: float, df: float) -> np.ndarray:
     """Return the scarcity (see `leverage.py`) that a shrunk category causes, for the columns of the bread's `root`.
 
     A column that varies only between levels takes its variance from their deviation, which is known to `df` degrees of
-    freedom however many rows they have. `levels` and `plain` pick the category's parameters and those with no prior.
+    freedom however many rows they have. `levels` picks its parameters, and `plain` spans those with no prior.
     """
     spread = np.sqrt(precision) * root[levels]
-    axes, sizes, _ = np.linalg.svd(spread @ np.linalg.qr(root[plain].T)[0], full_matrices=False)
+    axes, sizes, _ = np.linalg.svd(spread @ plain, full_matrices=False)
     return spread.T @ axes[:, sizes**2 > _NEGLIGIBLE] / np.sqrt(max(df, 1))
 
 
@@ -119,9 +139,7 @@ def _p_against(
 
     Each neighbour lowers it by Satterthwaite's rule, so that schools are judged against their classes, as in an ANOVA.
     """
-    strengths = evidence.strengths()
-    strength = strengths[np.abs(evidence.degrees_of_freedom(strengths) - tested_df).argmin()]
-    scale = 1 / np.sqrt(evidence.information + strength * evidence.prior)
+    scale = 1 / np.sqrt(evidence.information + evidence.strength_at(tested_df) * evidence.prior)
     spread = evidence.axes.T @ covariance @ evidence.axes - np.diag(block.noise * block.strength * evidence.prior)
     weights = np.maximum(np.linalg.eigvalsh(spread * scale * scale[:, None]), 0)
     if not weights.any():

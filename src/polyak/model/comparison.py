@@ -67,6 +67,8 @@ def compare(small: Fitted, large: Fitted) -> Comparison:
     found = Comparison(counts, deviances, (_aic(small), _aic(large)), df)
     if any(math.isfinite(term["sd"]) for term in small.shrinkage.values()):
         return _beside_shrunk_levels(small, large, found)
+    if reason := _why_not_by_size(small, large):
+        return _by_wald(small, large, found, reason)
     if reason := _why_not_nested(small, large, found):
         return replace(found, notes=(f"No test holds, as {reason}. Compare their AIC, or `score` both.",))
     if any(np.any(model.l1) or recorded(model, "`compare`").bounded for model in (small, large)):
@@ -98,6 +100,17 @@ def _check_comparable(small: Fitted, large: Fitted) -> None:
         raise InputError("the models were fitted on different rows, targets or weights")
     if stopped := [model.reason for model in (small, large) if not model.converged]:
         raise InputError(f"`compare` needs models that have converged, but one stopped short: {stopped[0]}")
+
+
+def _why_not_by_size(small: Fitted, large: Fitted) -> str | None:
+    """Say why effective degrees of freedom misjudge what the large model adds, if its error bars can test that."""
+    added = _labels(large) - _labels(small)
+    if not (large.errors and added and _is_subset(small, large)) or small.shrinkage.keys() - _labels(large):
+        return None
+    if small.shrinkage and added.isdisjoint(large.shrinkage) and large.absorbed.keys() == small.absorbed.keys():
+        return "A curve's size changes with the terms beside it."
+    is_one_category = len(added) == 1 and math.isfinite(large.shrinkage.get(min(added), {}).get("sd", math.nan))
+    return "Choosing a deviation flatters the deviance." if is_one_category else None
 
 
 def _why_not_nested(small: Fitted, large: Fitted, found: Comparison) -> str | None:

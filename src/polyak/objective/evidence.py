@@ -65,6 +65,11 @@ class Evidence(NamedTuple):
         low = min(low, max(np.log(down_to), halves.max() + np.log(_LEAST)))
         return np.exp(_GRID_STEP * np.arange(np.floor(low / _GRID_STEP), np.ceil(high / _GRID_STEP)))
 
+    def strength_at(self, df: float) -> float:
+        """The one on that grid which leaves nearest to these degrees of freedom."""
+        strengths = self.strengths()
+        return float(strengths[np.abs(self.degrees_of_freedom(strengths) - df).argmin()])
+
     def log_likelihood(self, strengths: np.ndarray, noise: float) -> np.ndarray:
         """The marginal one, less a constant. `noise` is the dispersion over the total weight."""
         priors = np.multiply.outer(strengths, self.prior) + 1e-300
