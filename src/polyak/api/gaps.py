@@ -25,9 +25,9 @@ from polyak.model.text import listing
 from polyak.objective.rows import DesignRows, block_margins, has_any
 
 _MOSTLY_COMPLETE = 0.5  # a share of the observations that gives the coefficients however few they are
-# A smaller share needs so many for each coefficient. Under least squares, their noise then adds to the error over all
-# rows at most twice what that of a fit to every row does. Other losses need more (Vittinghoff and McCulloch 2007).
-_ROWS_FOR_SQUARES, _ROWS_FOR_OTHERS = 2, 5
+# A smaller share needs so many for each coefficient, as new rows may all be complete. Under least squares, the noise of
+# the coefficients then adds about a quarter to their squared error. Other losses need more.
+_ROWS_FOR_SQUARES, _ROWS_FOR_OTHERS = 5, 10
 _SAMPLE_ROWS = 250_000  # for the second fit, if the passes are limited
 
 
