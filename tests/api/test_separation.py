@@ -210,3 +210,13 @@ def test_a_search_that_stalls_too_early_to_show_separation_gets_a_ridge(monkeypa
     X = np.random.default_rng(0).normal(size=(500, 3))
     with warnings.catch_warnings(action="ignore", category=polyak.ConvergenceWarning):
         assert np.any(polyak.fit(X[:, :2], X @ [signal, signal, 1] > 0).l2) == is_ridged
+
+
+@pytest.mark.parametrize("overlap", [0, 0.01])
+def test_ordered_classes_beside_many_levels_are_neither_blurred_nor_certain(overlap):
+    """The usual prior is far too tight for the steep slopes that tell eight classes apart along one column."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.uniform(0, 8, 1500), "z": rng.normal(size=1500), "g": np.arange(1500) % 80})
+    table["y"] = (table.x + overlap * rng.normal(size=1500)).clip(0, 7.9).astype(int)
+    model = polyak.fit(table[:450], formula="y ~ x + z + re(g)", loss="softmax")
+    assert model.score(table[450:])["loss"] < 0.2 and "Separable" in model.notes[0]

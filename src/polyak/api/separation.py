@@ -22,6 +22,7 @@ from polyak.objective.rows import DesignRows
 from polyak.solvers import costs
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import MATRIX_LIMIT
+from polyak.solvers.plan import solve
 from polyak.solvers.textbook.stochastic import is_kept
 
 PRIOR_DEVIATION = 2.5  # of the prior on a level's effect on the margin
@@ -36,6 +37,7 @@ _SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN, _SAMPLE_COST = 1000, 10, 0.08  # a sample i
 # The coefficients that are determined can need a huge one beside them, and a prior that denied it would ruin the fit.
 # So it is widened if it costs over so much log-likelihood, plus this share of the null model's.
 _COST, _COST_SHARE, _WIDENING = 5.0, 0.1, 10.0
+_MOST_WIDENINGS, _ROUGH = 8, 1e-3  # of a ridge that stands for it, and the tolerance of the fits that judge them
 _NEWTON_STEPS, _CLOSE = 200, 1e-12  # some ten steps bring the log-posterior this close to its mode
 
 
@@ -115,13 +117,34 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task
     observation = design.weight * task.prior_weight(solution.objective)
     mode = partial(_posterior_mode, problem, solution.theta, directions, _Prior.of(problem, gram))
     theta, rise = mode(observation, monitor)
-    if rise > (ruinous := _COST * observation / design.weight) and monitor.remaining >= 1:
-        ruinous += _COST_SHARE * problem.evaluate(problem.start()).mean_loss
+    ruinous = _ruinous_rise(problem, observation / design.weight, rise, monitor)
     defies_prior = rise > ruinous
     while rise > ruinous:
         theta, rise = mode(observation := observation / _WIDENING, monitor)
     held = np.isin(np.arange(step.size), pivots).reshape(step.shape)
     return Separation(theta, solution.objective + rise, null, held, defies_prior)
+
+
+def prior_as_ridge(
+    task: Task, problem: Problem, separated: np.ndarray, least_loss: float, aside: Monitor
+) -> np.ndarray:
+    """Return the weak prior as a ridge on the parameters marked, for a fit that cannot work along the directions."""
+    weight = task.prior_weight(least_loss)
+    ridge = prior_scale(problem, design_gram(problem.design)) ** 2 * separated * weight
+    for _ in range(_MOST_WIDENINGS):
+        ridged = replace(problem, penalty=problem.penalty.with_l2(problem.penalty.l2 + ridge))
+        rise = solve(ridged, aside.aside(_ROUGH)).objective - least_loss
+        if rise <= _ruinous_rise(problem, weight, rise, aside):
+            break
+        ridge /= _WIDENING
+    return ridge
+
+
+def _ruinous_rise(problem: Problem, weight: float, rise: float, monitor: Monitor) -> float:
+    """The most that the prior may add to the mean loss. The null model's share takes a pass, so only if it matters."""
+    if rise > _COST * weight and monitor.remaining >= 1:
+        return _COST * weight + _COST_SHARE * problem.evaluate(problem.start()).mean_loss
+    return _COST * weight
 
 
 def prior_scale(problem: Problem, gram: np.ndarray) -> np.ndarray:

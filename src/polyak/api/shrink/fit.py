@@ -15,9 +15,9 @@ from polyak.api.identify import identified_model, null_spaces
 from polyak.api.likelihood import record_likelihood
 from polyak.api.penalties import ridged_words
 from polyak.api.priors import describe_priors, with_best_strengths
-from polyak.api.rank import Rank, design_gram, find_rank
+from polyak.api.rank import Rank, find_rank
 from polyak.api.request import is_explicit
-from polyak.api.separation import find_separation, prior_scale, separable_below
+from polyak.api.separation import find_separation, has_run_off, prior_as_ridge, separable_below
 from polyak.api.shrink.bias import judge_wide_levels
 from polyak.api.solving import set_precision, with_huber_scale
 from polyak.api.start import is_astray, starting_point
@@ -115,23 +115,16 @@ def _fit_narrow(task: Task, problem: Problem, monitor: Monitor) -> _Narrow:
     set_precision(replace(task, options=replace(task.options, tol=None)), rank.problem, aside)
     aside.goal.good_enough = separable_below(rank.problem)
     solution = solve(rank.problem, aside, start)
-    theta, identified = (
-        solution.theta,
-        null_spaces(rank, separation := find_separation(rank, solution, aside, task)),
-    )
-    if separation:
-        theta, separated = separation.theta, np.asarray(separation.null.any(axis=(0, 1)))
-    elif solution.objective <= aside.goal.good_enough:
+    separation = find_separation(rank, solution, aside, task)
+    theta, identified = solution.theta, null_spaces(rank, separation)
+    is_wild = separation.defies_prior if separation else narrow.loss.can_separate and has_run_off(narrow, solution)
+    if is_wild or solution.objective <= aside.goal.good_enough:
         theta, separated = rank.problem.start(), rank.problem.movable
         identified = Identified(null={Cause.SEPARATED: np.eye(len(separated))[separated, None]})
-    return _Narrow(rank, theta, separated, _weak_prior(task, rank.problem, separated, solution.objective), identified)
-
-
-def _weak_prior(task: Task, problem: Problem, separated: np.ndarray, mean_loss: float) -> np.ndarray:
-    """Return a ridge for each parameter. It is zero for those that are not separated."""
-    if not separated[1:].any():
-        return np.zeros(len(separated))
-    return prior_scale(problem, design_gram(problem.design)) ** 2 * separated * task.prior_weight(mean_loss)
+    elif separation:
+        theta, separated = separation.theta, np.asarray(separation.null.any(axis=(0, 1)))
+    l2 = prior_as_ridge(task, rank.problem, separated, solution.objective, aside) if separated[1:].any() else 0.0
+    return _Narrow(rank, theta, separated, l2 * separated, identified)
 
 
 def _start(task: Task, problem: Problem, narrow: _Narrow) -> np.ndarray:
