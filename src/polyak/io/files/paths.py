@@ -15,11 +15,15 @@ STDIN = "-"
 
 _HIDDEN = re.compile(r"\.|_(?!.*=)|~\$|.*(\._COPYING_|_\$folder\$)$")  # markers, locks and unfinished work
 _DOCUMENT = re.compile(r"(?i)readme|licen[cs]e|notice|changelog")
+_LEFTOVER = re.compile(r"(?i)(~|\.(bak|crc|md5|sha\d+))$")  # backups and checksums
+_PACKING = r"(\.(gz|zstd?|bz2|xz|zip))?"
 # A file is surely data if it is named as engines name their parts, or has a table's extension or none.
 _DATA = re.compile(
     r"(?i)(part[-.]\d.*|[^.]*|.*\.(part|csv|tsv|tab|jsonl|ndjson|parquet|parq|pq|arrows?|feather|ipc|(lib)?svm))"
-    r"(\.(gz|zstd?|bz2|xz|zip))?"
+    + _PACKING
 )
+# logrotate puts a count or a date after the name of a log, and the date may have a time.
+_ROTATED = re.compile(r"(?i)(?P<log>.*?\.[a-z]+)(\.(?P<age>\d{1,5})|[-._](?P<date>\d{4}[-._T\d]*\d))" + _PACKING)
 
 
 def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
@@ -35,7 +39,7 @@ def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
             if name == STDIN or (path.exists() and not path.is_dir()):
                 files.append(name if name == STDIN else str(path))
                 continue
-            found, skipped = _sorted_out(path)
+            found, skipped, repeats = _sorted_out(path)
         except OSError as error:
             raise InputError(f"cannot read {error.filename!s:.300}: {error.strerror}") from None
         if not found and (skipped or path.exists()):
@@ -44,12 +48,13 @@ def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
             problem = "no file matches" if glob.has_magic(name) else "there is no file"
             raise InputError(f"{problem} {name}{formula_hint(name)}")
         files += found
-        notes += [f"Skipped in {name} as not data, or as repeats: {listing(skipped)}."] * bool(skipped)
+        for reason, passed in ("not data", skipped), ("other names for files that are read", repeats):
+            notes += [f"Skipped in {name} as {reason}: {listing(passed)}."] * bool(passed)
     return files, notes
 
 
-def _sorted_out(pattern: Path) -> tuple[list[str], list[str]]:
-    """Return the data files of a folder or a pattern in sorted order, and the names of the others, hidden ones last."""
+def _sorted_out(pattern: Path) -> tuple[list[str], list[str], list[str]]:
+    """Return the data files of a folder or a pattern in order, and the names of what is not data and of repeats."""
     found: list[Path] = []
     seen: list[Path] = []
     checked: set[Path] = set()
@@ -66,19 +71,29 @@ def _sorted_out(pattern: Path) -> tuple[list[str], list[str]]:
         inside = list(_walk(match, {match.resolve()})) if match.is_dir() else [(match, True)]
         visible = [path for path, wanted in inside if wanted and (path.is_dir() or path.stat().st_size)]
         possible = [path for path in visible if not _DOCUMENT.fullmatch(path.stem)]
-        found += [path for path in possible if _DATA.fullmatch(path.name) or path.is_dir()] or possible
+        possible = [path for path in possible if path == match or not _LEFTOVER.search(path.name)]
+        found += list(filter(_is_data, possible)) or possible
         seen += [path for path, _ in inside]
     # A link such as `latest` repeats rows, unless a folder named like year=2024 gives them another value.
     distinct = {(path.resolve(), *(part for part in path.parts if "=" in part)): path for path in reversed(found)}
-    skipped = {path.name for path in set(seen).difference(distinct.values())}
-    return [str(path) for path in sorted(distinct.values(), key=_place)], sorted(
-        skipped, key=lambda name: (bool(_HIDDEN.match(name)), name)
-    )
+    files = [str(path) for path in sorted(distinct.values(), key=_place)]
+    return files, _names(set(seen).difference(found)), _names(set(found).difference(distinct.values()))
 
 
-def _place(path: Path) -> Path:
-    """Dask numbers its parts without padding, and means part.2 to come before part.10."""
-    return path.parent / re.sub(r"(?<=^part\.)\d+", lambda number: number[0].zfill(12), path.name)
+def _names(paths: set[Path]) -> list[str]:
+    return sorted({path.name for path in paths}, key=lambda name: (bool(_HIDDEN.match(name)), name))
+
+
+def _is_data(path: Path) -> bool:
+    rotated = _ROTATED.fullmatch(path.name)
+    return bool(_DATA.fullmatch(path.name) or (rotated and _DATA.fullmatch(rotated["log"]))) or path.is_dir()
+
+
+def _place(path: Path) -> tuple[Path, float, str]:
+    """A log comes after its older parts. Dask means part.2 to come before part.10, though it pads neither."""
+    if rotated := _ROTATED.fullmatch(path.name):
+        return path.parent / rotated["log"], -int(rotated["age"] or 0), rotated["date"] or ""
+    return path.parent / re.sub(r"(?<=^part\.)\d+", lambda number: number[0].zfill(12), path.name), 1, ""
 
 
 def _walk(folder: Path, above: set[Path]) -> Iterator[tuple[Path, bool]]:
