@@ -20,6 +20,7 @@ from polyak.errors import InputError
 from polyak.features.dataset import Roles
 from polyak.features.load import load, restore_encoding
 from polyak.io.files import content as file_content
+from polyak.io.files.paths import expand
 from polyak.io.read import read_batches
 
 FRAME = table(4000)
@@ -212,6 +213,32 @@ def test_lists_patterns_and_folders(saved, tmp_path):
         read([files[0], saved(FRAME.with_columns(more=1).write_csv(), "long")])
     with pytest.raises(InputError, match="no file matches"):
         read(str(tmp_path / "*.tsv"))
+
+
+def test_rotated_logs_are_read_oldest_first_and_each_skip_has_its_reason(saved, tmp_path):
+    logs = ["a.csv-20241231.gz", "a.csv-20250101", "a.csv", "b.jsonl.10.gz", "b.jsonl.2.gz", "b.jsonl.1", "b.jsonl"]
+    for name in [*logs, "a.csv.bak", "a.csv~", "b.jsonl.1.crc"]:
+        saved("x", name)
+    (tmp_path / "latest").symlink_to("a.csv")
+    files, notes = expand([tmp_path])
+    assert files == [str(tmp_path / name) for name in logs]
+    assert notes[0].endswith("as not data: 'a.csv.bak', 'a.csv~', 'b.jsonl.1.crc'.")
+    assert notes[1].endswith("as other names for files that are read: 'latest'.")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(("early", "late"), [("13.5", "14,290"), ("0.5", "14,290"), ("13.125", "14,29")])
+def test_a_decimal_mark_is_not_taken_from_a_file_with_another_separator(saved, early, late, order):
+    files = [saved(f"x,y\n{early},1\n12,2\n", "early"), saved(f"x;y\n{late};3\n11;4\n", "late")]
+    with pytest.raises(InputError, match="another separator"):
+        read(files[::order])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize("late", ['x,y\n"14,290",3\n11,4\n', "x;y\n14,290;3.5\n11;4\n"])
+def test_a_decimal_mark_is_taken_from_files_with_the_same_separator(saved, late, order):
+    files = [saved("x,y\n13.5,1\n12,2\n", "early"), saved(late, "late")]
+    assert encoded(read(files[::order]).encoding, files[1]).max() == 14290
 
 
 @pytest.mark.parametrize("form", ["gzip", "parquet"])

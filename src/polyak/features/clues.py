@@ -96,6 +96,8 @@ class Clues:
     order: tuple[str, ...] = ()  # the levels as declared
     readings: set[Column] = field(default_factory=set)  # every way in which some rows have been read
     unread: int = 0
+    # The signs of numbers again, for files with each separator. Files that differ in it may differ in decimal mark.
+    by_separator: dict[str, dict[Sign, str]] = field(default_factory=dict)
 
     def has(self, *signs: Sign) -> bool:
         return not self.signs.keys().isdisjoint(signs)
@@ -117,6 +119,12 @@ class Clues:
         self.declare(other.order)
         self.readings |= other.readings
         self.unread += other.unread
+        for separator, signs in other.by_separator.items():
+            self.by_separator[separator] = signs | self.by_separator.get(separator, {})
+
+    def signs_like(self, batch: Batch) -> dict[Sign, str]:
+        """Return the signs of numbers in files that have this one's separator, or all if it is no file."""
+        return self.by_separator.setdefault(batch.separator, {}) if batch.origin else self.signs
 
     def look(self, kind: Kind | None, text: pl.Series, batch: Batch, date_format: str | None) -> None:
         """Find the signs in text of this kind. The first values often settle a question, and spare the rest."""
@@ -129,9 +137,11 @@ class Clues:
             if not self.has(*ORDERS):
                 self._find(_DATE_SIGNS, text, firsts, batch)
         for part in parts if kind == "number" else ():
-            if not self.has(*MARKS) and part.str.join("\n").str.contains(_NOT_PLAIN).item():
-                dull = "|".join([_PLAIN, *(pattern for sign, pattern in _DULL.items() if self.has(sign))])
-                self._find(_NUMBER_SIGNS, text, (~part.str.contains(dull)).arg_true(), batch)
+            alike = Clues(signs=self.signs_like(batch))
+            if not alike.has(*MARKS) and part.str.join("\n").str.contains(_NOT_PLAIN).item():
+                dull = "|".join([_PLAIN, *(pattern for sign, pattern in _DULL.items() if alike.has(sign))])
+                alike._find(_NUMBER_SIGNS, text, (~part.str.contains(dull)).arg_true(), batch)
+                self.signs = alike.signs | self.signs
 
     def look_for_places(self, text: pl.Series, is_folder: bool = False) -> None:
         """Find whether "NA" is a level of text from a file. In a folder's name it is, as Hive spells gaps otherwise."""

@@ -8,6 +8,7 @@ import math
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -54,7 +55,9 @@ class SchemaReader:
         self.clues: defaultdict[str, Clues] = defaultdict(Clues)
         for name, clues in (roles.hindsight or {}).items():
             signs = {sign: place for sign, place in clues.signs.items() if sign not in _OF_ONE_READING}
-            self.clues[name] = Clues(clues.kind, True, signs, years=set(clues.years))
+            self.clues[name] = Clues(
+                clues.kind, True, signs, years=set(clues.years), by_separator=deepcopy(clues.by_separator)
+            )
 
     def observe(self, batch: Batch, names: Collection[str]) -> Batch:
         """Gather the clues in these columns. In the batch returned, those whose spelling matters are text."""
@@ -65,9 +68,10 @@ class SchemaReader:
             return batch
         for values in parsed if Sign.DOUBTFUL_COMMA in self._shown() else ():
             if values.head(SAMPLE).abs().is_between(0, 1, "none").any():  # no grouping of thousands starts with "0."
-                self.clues[values.name].signs.setdefault(Sign.POINT, "numbers with a decimal point")
-        shown = self._shown()
-        if doubtful := [values.name for values in parsed if self._needs_spelling(values, shown)]:
+                for signs in self.clues[values.name].signs, self.clues[values.name].signs_like(batch):
+                    signs.setdefault(Sign.POINT, "numbers with a decimal point")
+        shown = self._shown(), self._shown(batch.separator)
+        if doubtful := [values.name for values in parsed if self._needs_spelling(values, batch, shown)]:
             batch = replace(batch, frame=batch.frame.with_columns(batch.as_written(set(doubtful))))
         for name in doubtful:
             self._observe(batch.frame[name], batch)
@@ -138,6 +142,7 @@ class SchemaReader:
                 raise self.read_again(column.name, "set `decimal`")
         for column, clues in seen:
             clues.refuse_doubts(column)
+            self._refuse_borrowed_mark(column, clues)
             refuse_mixed(column.name, column.unit, clues.units, self.learns)
         if self.roles.date_format and Sign.FORMATTED not in shown:
             raise InputError(f"no column has dates written as `date_format` says, {self.roles.date_format!r}")
@@ -214,19 +219,34 @@ class SchemaReader:
     def _stated_kind(self, name: str) -> Kind | None:
         return "category" if name in self.roles.categorical else "number" if name in self.numeric else None
 
-    def _needs_spelling(self, values: pl.Series, shown: set[Sign]) -> bool:
+    def _needs_spelling(self, values: pl.Series, batch: Batch, shown: Iterable[set[Sign]]) -> bool:
         """Say whether parsing may have lost something: the last digits of a code, or that 150.000 has no fraction."""
         clues, known = self.clues[values.name], self.known.get(values.name)
         if clues.kind == "category":  # among known levels, 12e4 may be a code in hexadecimal
             return bool(known) or not (keys_of(values).dtype.is_integer() and (values.abs() < EXACT_INTEGERS).all())
         if mark := (known and known.decimal) or self.roles.decimal:
             return mark == ","
-        may_be_comma = Sign.COMMA in shown or (Sign.DOUBTFUL_COMMA in shown and Sign.POINT not in shown)
-        return may_be_comma and not clues.has(Sign.POINT)
+        may_be_comma = any(Sign.COMMA in s or (Sign.DOUBTFUL_COMMA in s and Sign.POINT not in s) for s in shown)
+        return may_be_comma and Sign.POINT not in clues.signs_like(batch)
 
-    def _shown(self) -> set[Sign]:
-        """Collect the signs of all the columns of numbers and dates."""
-        return {sign for clues in self.clues.values() if clues.kind != "category" for sign in clues.signs}
+    def _shown(self, separator: str | None = None) -> set[Sign]:
+        """Collect the signs of all the columns of numbers and dates, in any file or in those with this separator."""
+        columns = (clues for clues in self.clues.values() if clues.kind != "category")
+        return {sign for c in columns for sign in (c.signs if separator is None else c.by_separator.get(separator, ()))}
+
+    def _refuse_borrowed_mark(self, column: Column, clues: Clues) -> None:
+        """A value such as 14,290 may follow only files with its own file's separator."""
+        known = self.known.get(column.name)
+        if column.kind != "number" or self.roles.decimal or (known and known.decimal):
+            return
+        for separator, signs in clues.by_separator.items():
+            doubtful = signs.get(Sign.DOUBTFUL_COMMA) or signs.get(Sign.DOUBTFUL_POINT)
+            is_alone = all(other.by_separator.keys() <= {separator} for other in self.clues.values())
+            if doubtful and not is_alone and _decimal_mark(signs, self._shown(separator)) != column.decimal:
+                raise InputError(
+                    f"column {column.name!r} has {doubtful}, where the mark may be for decimals or thousands, and "
+                    "files with another separator cannot show which: write them alike, or set `decimal` if they agree"
+                )
 
     def _column(self, name: str, shown: set[Sign]) -> Column:
         """What is known of a column stands. The options, its own signs and those of the others settle the rest."""
@@ -247,9 +267,7 @@ class SchemaReader:
         if column.kind == "number" and not column.unit and any(clues.units):
             column = structs.replace(column, unit=next(unit for unit in SIGNS if unit in clues.units))
         if column.kind == "number" and column.decimal is None:
-            is_plain = clues.has(Sign.DOUBTFUL_POINT) and not clues.has(Sign.DOUBTFUL_COMMA, Sign.COMMA)
-            found = _followed(MARKS, clues.signs, others) or ("." if is_plain else None)
-            return structs.replace(column, decimal=roles.decimal or found)
+            return structs.replace(column, decimal=roles.decimal or _decimal_mark(clues.signs, others))
         if column.kind != "date":
             return column
         day_first = _followed(ORDERS, clues.signs, others)
@@ -286,6 +304,11 @@ def _has_fractions(values: pl.Series) -> bool:
 def _is_empty(values: pl.Series) -> bool:
     """Polars' least value is NaN only if all are."""
     return not values.count() or (values.dtype.is_float() and math.isnan(values.min()))  # type: ignore[arg-type]
+
+
+def _decimal_mark(own: Collection[Sign], others: Collection[Sign]) -> Any:
+    is_plain = Sign.DOUBTFUL_POINT in own and Sign.DOUBTFUL_COMMA not in own and Sign.COMMA not in own
+    return _followed(MARKS, own, others) or ("." if is_plain else None)
 
 
 def _followed(conventions: dict[Sign, Any], own: Collection[Sign], others: Collection[Sign]) -> Any:

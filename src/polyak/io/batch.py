@@ -35,6 +35,7 @@ class Batch:
     notes: tuple[str, ...] = ()
     kept: np.ndarray | None = None  # where the rows stood before some were left out
     layout: Layout = field(default_factory=Layout)  # those of the reader's options that took effect
+    separator: str = ""  # of a delimited file, whether it was stated or found
     ragged: bool = False  # from JSON lines, where a column that is absent is only a run of gaps
     respell: Callable[[list[str]], Any] | None = None  # parses the same rows again, all as text
     former_names: Mapping[str, str] = field(default_factory=dict)  # of the columns that `answering` renamed

@@ -59,7 +59,16 @@ def _parsed(
             frame, respell = frame.filter(~repeats), None
             notes = (f"Lines that repeat the header of {content.name} were skipped.",)
         if not fault or (reading.prompt and frame.height):
-            yield Batch(frame, content.name, first, done, layout=layout, respell=respell, notes=notes)
+            yield Batch(
+                frame,
+                content.name,
+                first,
+                done,
+                layout=layout,
+                separator=dialect.separator,
+                respell=respell,
+                notes=notes,
+            )
         if fault:
             raise InputError(fault)
         first += frame.height
