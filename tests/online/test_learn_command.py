@@ -201,13 +201,52 @@ def test_a_log_and_its_copy_in_one_command_are_learnt_once(copy, capfd):
 
 @pytest.mark.parametrize(
     ("rows", "write", "warnings"),
-    [(TABLE[:100], "write_csv", 1), (TABLE, "write_parquet", 1), (TABLE, "write_csv", 1), (TABLE[5:], "write_csv", 0)],
+    [(TABLE[:100], "write_csv", 1), (TABLE, "write_parquet", 1), (TABLE, "write_csv", 1), (TABLE[5:], "write_csv", 1)],
 )
 def test_a_copy_that_cannot_be_passed_over_is_warned_of(rows, write, warnings, capfd):
     getattr(rows, write)("copy")
     for _ in range(2):
         assert run([*LEARN, "log.csv", "copy"]) == 0
     assert capfd.readouterr().err.count("any rows that they share count twice") == warnings
+
+
+def rows_after_writing(rows, name="log.csv", *flags):
+    getattr(rows, "write_csv" if name.endswith("csv") else "write_ndjson")(name)
+    assert run([*LEARN, name, *flags]) == 0
+    return polyak.load("model").rows
+
+
+@pytest.mark.parametrize("kind", ["csv", "jsonl"])
+def test_logs_that_are_joined_trimmed_or_added_to_on_top_are_learnt_once(kind, capfd):
+    a, b, joined, flags = f"a.{kind}", f"b.{kind}", f"all.{kind}", ["--predictions", "said.csv", "--keep", "id"]
+    steps = [(TABLE[:80], a, 80), (TABLE[100:180], b, 160), (TABLE[:200], joined, 200), (TABLE[50:230], joined, 230)]
+    steps += [(TABLE[150:260], joined, 260), *[(pl.concat([TABLE[280:], TABLE[150:280]]), joined, 300)] * 2]
+    for rows, name, total in steps:
+        assert rows_after_writing(rows, name, *flags, "--save-rows", "35") == total
+    assert sorted(pl.read_csv("said.csv")["id"]) == list(range(300)) and "warning" not in capfd.readouterr().err
+
+
+def test_logs_of_many_batches_are_found_when_trimmed_and_joined(monkeypatch):
+    monkeypatch.setattr("polyak.io.files.content.CHUNK_BYTES", 20_000)
+    rows = pl.concat([TABLE] * 40).with_columns(x=np.random.default_rng(1).normal(size=12_000))
+    assert rows_after_writing(rows[:6000]) == 6000
+    assert rows_after_writing(rows[1000:8000]) == 8000
+    assert rows_after_writing(pl.concat([rows[8000:], rows[1000:8000]]), "all.csv") == 12_000
+
+
+def test_a_log_whose_first_rows_were_edited_is_refused(capfd):
+    assert rows_after_writing(TABLE) == 300
+    TABLE.with_columns(x=TABLE["x"].clone().scatter(3, 9.0)).write_csv("log.csv")
+    assert run([*LEARN, "log.csv"]) == 2 and "would count twice" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize(("rate", "name", "fewest"), [(0.5, "log.csv", 12), (0.01, "{}.csv", 300)])
+def test_rows_that_recur_by_chance_are_all_learnt(rate, name, fewest):
+    random, total = np.random.default_rng(2), 0
+    for count in (400, fewest, 3000, 2 * fewest, 2000, 1500):
+        rows = pl.DataFrame({"x": 1.0, "shop": "a", "y": (random.random(count) < rate).astype(int)})
+        total += count
+        assert rows_after_writing(rows, name.format(count)) == total
 
 
 def test_parts_with_equal_contents_are_each_learnt_once():

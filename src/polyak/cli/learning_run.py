@@ -120,7 +120,7 @@ class LearningRun:
     def _learn_some(self, part: Unread) -> Unread:
         """Learn the rows up to the next save, and return the rest."""
         every = self.schedule.rows
-        (batch, name, _), rest = part.split(every - self._unsaved if every else part.batch.frame.height)
+        (batch, name, *_), rest = part.split(every - self._unsaved if every else part.batch.frame.height)
         for answers in batch.until_refused(self._learn):
             if name:
                 self._ledger[name] = rest.mark

@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import polars as pl
 from msgspec import Struct, structs
 
@@ -17,6 +18,7 @@ from polyak.errors import InputError
 from polyak.io.batch import Batch
 from polyak.io.files.content import opened
 from polyak.io.files.paths import STDIN
+from polyak.io.files.traces import Sighting, Trace, Trail, row_checksums
 from polyak.io.read import read_batches
 from polyak.io.reading import Reading, answering
 
@@ -35,18 +37,23 @@ class Mark(Struct, frozen=True, forbid_unknown_fields=True):
     rows: int = 0
     witnesses: tuple[tuple[int, int], ...] = ()  # the place and the checksum of the first rows that had a target
     log: int = 0  # from 1, and the same under all the names that a file has had; files with equal contents differ in it
+    trace: Trace | None = None  # by which these rows are found in a file that begins otherwise
+
+    def advanced(self, rows: int, trail: Trail) -> "Mark":
+        return structs.replace(self, rows=rows, trace=trail.trace(rows)) if rows > self.rows else self
 
 
 class Unread(NamedTuple):
     batch: Batch
     name: str  # the file's key in the ledger; empty for a pipe, whose rows never come again
     mark: Mark  # as it stands before these rows
+    trail: Trail
 
     def split(self, count: int) -> tuple["Unread", "Unread"]:
         """Return the first so many rows, and the rest."""
         batch, count = self.batch, min(count, self.batch.frame.height)
-        later = structs.replace(self.mark, rows=self.mark.rows + count)
-        rest = Unread(batch.between(count, batch.frame.height), self.name, later)
+        later = self.mark.advanced(self.mark.rows + count, self.trail)
+        rest = Unread(batch.between(count, batch.frame.height), self.name, later, self.trail)
         return self._replace(batch=batch.between(0, count)), rest
 
 
@@ -64,7 +71,7 @@ class Claims:
         named = filter(ledger.__contains__, map(_key, paths))
         for name in sorted(named, key=lambda name: -ledger[name].rows):  # those that kept their names choose first
             if own := self._furthest_free(name, [self.ledger[name]]):
-                self._hold(own.log, name)
+                self.hold(own.log, name)
 
     def place(self, path: str) -> tuple[str, Mark]:
         """Return a file's key, and a mark of it as it is now with the rows that have been read."""
@@ -75,16 +82,16 @@ class Claims:
         known = self._furthest_free(name, (mark for mark in marks if own and mark.log == own.log))
         known = known or self._furthest_free(name, (mark for mark in marks if mark.rows >= _TELLING_ROWS))
         known = known or structs.replace(whole, log=next(self._numbers))
-        self._hold(known.log, name)
-        return name, structs.replace(whole, rows=known.rows, witnesses=known.witnesses, log=known.log)
+        self.hold(known.log, name)
+        return name, structs.replace(known, size=whole.size, opening=whole.opening, digest=whole.digest)
 
-    def _hold(self, log: int, name: str) -> None:
+    def hold(self, log: int, name: str) -> None:
         self._holders[log] = name, Path(name).stat().st_ino
 
     def _furthest_free(self, name: str, marks: Iterable[Mark]) -> Mark | None:
-        return next((mark for mark in _within(name, marks) if not self._is_held_by_another(mark.log, name)), None)
+        return next((mark for mark in _within(name, marks) if not self.is_held_by_another(mark.log, name)), None)
 
-    def _is_held_by_another(self, log: int, name: str) -> bool:
+    def is_held_by_another(self, log: int, name: str) -> bool:
         """`log.gz` is no other than `log`, and a file that is rotated during the run takes its rows with it."""
         holder, inode = self._holders.get(log, (name, 0))
         with suppress(OSError):
@@ -103,10 +110,7 @@ def refuse_rewritten(path: str, reading: Reading, old: Mark) -> None:
                 if wanted.pop(place) != _checksum(batch.frame.row(place - rows)):
                     return
             if not wanted:
-                raise InputError(
-                    f"{path} has been rewritten since {old.rows:,} of its rows were read, and those that were learnt "
-                    "would count twice: put the others in a file of their own, or remove the output to start again"
-                )
+                raise _rewritten(path, old)
             rows += batch.frame.height
 
 
@@ -127,32 +131,110 @@ def cut_back(part: Unread) -> Mark:
 def unread_rows(
     paths: list[str], reading: Reading, claims: Claims, targets: Collection[str], tell: Callable[[str], None]
 ) -> Iterator[Unread]:
-    """Yield a part for each batch, which is empty if all its rows have been read. The target is made of `targets`.
+    """Yield the stretches of each batch that have not been read, or an empty one. The target is made of `targets`.
 
     Each file is entered in the ledger of the `claims` as it ends, since a later one may be the same log.
     """
     ledger = claims.ledger
     for path in paths:
-        (name, mark), rows = claims.place(path), 0
+        (name, mark), rows, trail = claims.place(path), 0, Trail()
         if mark.rows:
             tell(f"Passing over the {mark.rows:,} rows already learnt of {name}.")
-        mark = structs.replace(mark, witnesses=())
+        overlaps, mark = _Overlaps(name, mark, reading, claims, tell), structs.replace(mark, witnesses=())
         for batch in _tables(path, reading):
             if name and len(mark.witnesses) < _TELLING_ROWS:
                 mark = structs.replace(
                     mark, witnesses=(mark.witnesses + _witnesses(batch, rows, targets))[:_TELLING_ROWS]
                 )
-                if not mark.rows and _is_witnessed(mark, ledger.values()):
-                    tell(
-                        f"warning: {name} begins with the same {_TELLING_ROWS} rows as a file that has been learnt, "
-                        "but is taken for another file, so any rows that they share count twice"
-                    )
-            known = min(max(mark.rows - rows, 0), batch.frame.height)
-            unread = batch.between(known, batch.frame.height) if known else batch
-            yield Unread(unread, name, structs.replace(mark, rows=max(rows, mark.rows)))
-            rows += batch.frame.height
+            stop = rows + batch.frame.height
+            if name:
+                trail = Trail(row_checksums(batch.frame), trail)
+                overlaps.look(trail, rows, stop, mark)
+            for start, end in overlaps.unread(rows, stop) or [(stop, stop)]:
+                unread = batch if (start, end) == (rows, stop) else batch.between(start - rows, end - rows)
+                yield Unread(unread, name, mark.advanced(start, trail), trail)
+            rows = stop
         if name:
-            ledger[name] = structs.replace(mark, rows=max(rows, mark.rows))
+            ledger[name] = mark.advanced(rows, trail)
+
+
+class _Overlaps:
+    """The rows of one file that have been learnt: its own first rows, and any that it has taken from other logs."""
+
+    def __init__(self, name: str, mark: Mark, reading: Reading, claims: Claims, tell: Callable[[str], None]) -> None:
+        self._name, self._known, self._reading, self._claims, self._tell = name, mark.rows, reading, claims, tell
+        self._learnt = [(0, mark.rows)]
+        self._is_searched = self._has_warned = False
+        others = (old for old in claims.ledger.values() if old.witnesses and old.log != mark.log)
+        self._logs = {old.log: old for old in sorted(others, key=lambda old: old.rows)}  # the furthest mark of each
+        former = claims.ledger.get(name)
+        self._former = former.log if former and not claims.is_held_by_another(former.log, name) else None
+        if self._former in self._logs:  # the end of a trimmed log may come many batches in
+            trails = itertools.accumulate(self._checksums(), lambda before, rows: Trail(rows, before), initial=Trail())
+            if any(map(self._sightings, trails)):
+                self._search(0)
+
+    def look(self, trail: Trail, start: int, stop: int, mark: Mark) -> None:
+        """Take in the next batch. Only a sign of another log's rows is worth a second reading of the file."""
+        if stop > self._known and not self._is_searched and self._sightings(trail):
+            self._search(start)
+        is_new = not any(end for first, end in self._learnt if not first)
+        if is_new and _is_witnessed(mark, self._claims.ledger.values()):
+            self._warn(f"begins with the same {_TELLING_ROWS} rows as")
+
+    def unread(self, start: int, stop: int) -> list[tuple[int, int]]:
+        stretches = []
+        for first, end in [*sorted(self._learnt), (stop, stop)]:
+            if start < min(first, stop):
+                stretches.append((start, min(first, stop)))
+            start = max(start, end)
+        return stretches
+
+    def _search(self, given: int) -> None:
+        """Find the other logs in the whole file, whose first `given` rows can no longer be held back."""
+        self._is_searched, name = True, self._name
+        found = self._sightings(Trail(np.concatenate(list(self._checksums()))))
+        for old, seen in found:
+            is_trimmed = seen.is_remainder and old.log == self._former
+            is_exact, start = seen.is_certain and (seen.is_whole or is_trimmed), 0 if is_trimmed else seen.start
+            is_free = not self._claims.is_held_by_another(old.log, name)
+            unread = self.unread(start, seen.stop)
+            if is_exact and is_free and unread and unread[0][0] >= given:
+                self._learnt.append((start, seen.stop))
+                self._claims.hold(old.log, name)
+                self._tell(f"Passing over rows {start + 1:,} to {seen.stop:,} of {name}, as already learnt.")
+        for old, seen in found:
+            if self.unread(seen.start, seen.stop):
+                if seen.is_certain and old.log == self._former:
+                    raise _rewritten(name, old)
+                self._warn(f"has the same rows {seen.start + 1:,} to {seen.stop:,} as")
+
+    def _sightings(self, trail: Trail) -> list[tuple[Mark, Sighting]]:
+        traced = [(old, old.trace) for old in self._logs.values() if old.trace]
+        runs = trail.among([run for _, trace in traced for run in (trace.first, *trace.endings[:1])]) if traced else ()
+        likely = ((old, trace) for old, trace in traced if trace.first in runs or trace.endings[0] in runs)
+        found = ((old, seen) for old, trace in likely for seen in trail.sightings(trace, old.rows))
+        return [(old, seen) for old, seen in found if seen.stop > self._known]
+
+    def _checksums(self) -> Iterator[np.ndarray]:
+        """A faulty row ends the search, and is reported once the rows before it have been learnt."""
+        with suppress(InputError), closing(_tables(self._name, self._reading)) as batches:
+            yield from (row_checksums(batch.frame) for batch in batches)
+
+    def _warn(self, likeness: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            self._tell(
+                f"warning: {self._name} {likeness} a file that has been learnt, "
+                "but is taken for another file, so any rows that they share count twice"
+            )
+
+
+def _rewritten(path: str, old: Mark) -> InputError:
+    return InputError(
+        f"{path} has been rewritten since {old.rows:,} of its rows were read, and those that were learnt "
+        "would count twice: put the others in a file of their own, or remove the output to start again"
+    )
 
 
 def _key(path: str) -> str:
