@@ -18,7 +18,7 @@ from polyak.errors import InputError
 from polyak.io.batch import Batch
 from polyak.io.files.content import opened
 from polyak.io.files.paths import STDIN
-from polyak.io.files.traces import Sighting, Trace, Trail, row_checksums
+from polyak.io.files.traces import LogTrace, Sighting, Trail, row_checksums
 from polyak.io.read import read_batches
 from polyak.io.reading import Reading, answering
 
@@ -37,7 +37,7 @@ class Mark(Struct, frozen=True, forbid_unknown_fields=True):
     rows: int = 0
     witnesses: tuple[tuple[int, int], ...] = ()  # the place and the checksum of the first rows that had a target
     log: int = 0  # from 1, and the same under all the names that a file has had; files with equal contents differ in it
-    trace: Trace | None = None  # by which these rows are found in a file that begins otherwise
+    trace: LogTrace | None = None  # by which these rows are found in a file that begins otherwise
 
     def advanced(self, rows: int, trail: Trail) -> "Mark":
         return structs.replace(self, rows=rows, trace=trail.trace(rows)) if rows > self.rows else self

@@ -21,7 +21,7 @@ _SUSPECT_BITS, _CERTAIN_BITS = 30, 60  # ten distinct rows have 33, and sixteen 
 _ODD, _HALF = np.uint64(0x9E3779B97F4A7C15), np.uint64(32)
 
 
-class Trace(Struct, frozen=True, forbid_unknown_fields=True):
+class LogTrace(Struct, frozen=True, forbid_unknown_fields=True):
     first: int  # the checksum of the first run
     total: int
     endings: tuple[int, ...]  # the sums of the last 1, 2, 4 and more runs
@@ -53,19 +53,19 @@ class Trail:
         if self._first is None and len(self.runs):
             self._first = int(self.runs[0])
 
-    def trace(self, rows: int) -> Trace | None:
+    def trace(self, rows: int) -> LogTrace | None:
         """Describe the file's first so many rows, of which the last is in this batch."""
         if self._first is None or (end := rows - self.start - RUN + 1) < 1:
             return None
         endings = self._sums[end] - self._sums[[end - count for count in _ENDINGS if count <= end]]
-        return Trace(self._first, int(self._sums[end]), tuple(endings.tolist()))
+        return LogTrace(self._first, int(self._sums[end]), tuple(endings.tolist()))
 
     def among(self, runs: list[int]) -> set[int]:
         """Return those of these runs that it has, which rules out most logs at once."""
         own = pl.Series(self.runs)
         return set(own.filter(own.is_in(pl.Series(runs, dtype=pl.UInt64).implode())).unique())
 
-    def sightings(self, trace: Trace, rows: int) -> Iterator[Sighting]:
+    def sightings(self, trace: LogTrace, rows: int) -> Iterator[Sighting]:
         """Yield the places of the first and the last rows of a log that had so many, unless they may be chance."""
         sums, runs = self._sums, rows - RUN + 1
         for start in np.flatnonzero(self.runs == trace.first)[:1].tolist():
