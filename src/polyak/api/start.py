@@ -13,7 +13,7 @@ from polyak.objective.hessian import Hessian
 from polyak.objective.problem import Problem
 from polyak.objective.rows import DesignRows
 from polyak.solvers.stream.full import MOST_PARAMETERS, round_kink
-from polyak.solvers.stream.solver import typical_size
+from polyak.solvers.stream.scale import noise_of, spread_of
 from polyak.solvers.stream.stage import DAMPING
 
 # The curvature only weighs old rows against new ones, so it comes from a sample that costs a fit next to nothing.
@@ -130,7 +130,7 @@ def _count_rare_levels(curvature: np.ndarray, design: Design, sample: DesignRows
 def curvature_of(loss: Loss, theta: np.ndarray, rows: DesignRows, weight: float, whole: bool) -> np.ndarray:
     """Return the Hessian of the summed loss, or only its diagonal, for rows like these that have this total weight."""
     if loss.kinked:
-        noise = 1.0 if loss.classifies else typical_size(rows.y - rows.margins(theta)[0])
+        noise = 1.0 if loss.classifies else noise_of(rows.y - rows.margins(theta)[0], rows.y, spread_of(rows.y)) or 1.0
         loss, block = round_kink(loss, rows.block, noise, theta.size / rows.size)
         rows = DesignRows(block, rows.centring)
     hessian = Hessian(loss, theta, rows.block.total_weight / weight, DAMPING)

@@ -7,6 +7,7 @@ import numpy as np
 State = dict[str, Any]
 
 _PILOT = 4096  # rows before any were folded
+_HEAD = 256  # rows that set the diagonal form's scale
 
 
 def from_version_1(content: State) -> None:
@@ -14,6 +15,7 @@ def from_version_1(content: State) -> None:
         return
     core, known = state["core"], state["labels"]
     core["centre"], l2 = core.pop("shift"), core.pop("l2")
+    core["spread"] = core.get("noise", 1.0)  # a scale was always assumed
     if core["kind"] == "full":
         _full(core, l2)
     elif core["kind"] == "diagonal":
@@ -35,6 +37,8 @@ def _diagonal(core: State) -> None:
         "marks": np.zeros((len(core["free"]), 0)),
         "peak": np.zeros(2),
         "outliers": np.zeros((0, 2)),
+        "latest": np.zeros((2, 0)),
+        "learns_delta": core["learns_delta"] and core["rows"] < _HEAD,
     }
 
 

@@ -6,7 +6,7 @@ from typing import Self
 
 import numpy as np
 
-from polyak.engine.losses import Gamma, Huber, Poisson, Quantile, Tweedie
+from polyak.engine.losses import Gamma, Poisson, Quantile, Tweedie
 from polyak.engine.rows import Dense, frozen
 from polyak.io.block import Block
 from polyak.objective.centring import Centring
@@ -27,7 +27,8 @@ from polyak.solvers.stream.filter import (
 )
 from polyak.solvers.stream.full import FullCurvature
 from polyak.solvers.stream.row import OneRow, Run, run_on_block, run_on_one_row
-from polyak.solvers.stream.solver import WEIGHT, Knowledge, StreamSolver
+from polyak.solvers.stream.scale import LOOSE_CURVATURE, typical_slope
+from polyak.solvers.stream.solver import WEIGHT, Knowledge, StreamSolver, plain_targets
 
 _HEAD = 256  # first rows, whose targets set the scale of a loss that needs one
 _PRIOR = 1.5  # see `GrowingPrior.variance`; a looser prior suits text, and a tighter one clicks and images
@@ -37,6 +38,8 @@ _POWERS = {Poisson: 1.0, Gamma: 2.0}  # of the mean in the target's variance
 _CHANCE = 1.2  # standard deviations of a sum of random slopes; less suits a skewed target, and more a normal one
 _LEAST_SPREAD = 0.1  # added to a target's squared coefficient of variation, lest large counts swamp any prior
 _LOG_RAREST = 30.0  # the log of the most rows that there may be for each event
+_NOISE_GROWTH = 4  # by which the residuals must grow before the curvature of earlier rows is doubted
+_SHORTEST_STAGE = 1024  # where the residuals are watched, a stage lasts no more than a half-life or this many rows
 _MOST_DENSE = 1 << 20  # values made dense at a time
 _STAGES, _STAGES_WITH_RIDGE = 4, 32  # a stage adds one part in this many to the rows
 
@@ -54,6 +57,7 @@ class DiagonalCurvature(StreamSolver):
         "marks": "k*",
         "peak": "2",
         "outliers": "*2",
+        "latest": "2*",
     }
     name = "SGD with a step for each column"
 
@@ -65,6 +69,8 @@ class DiagonalCurvature(StreamSolver):
     marks: np.ndarray  # the means at the last stage, of the columns that `_loosen` follows
     peak: np.ndarray  # see `LARGEST`
     outliers: np.ndarray  # see `PLACE`
+    latest: np.ndarray  # the targets and the residuals of a stage's last rows, where the loss's slope is bounded
+    least_noise: float = 0.0  # of any stage since the variances were last raised; 0 until one has been measured
     centred: int = 0  # how many leading columns may be centred, as every row stores them
     unit: float = 1.0  # of the prior variances: what the target's scale makes them, over the scale of the weights
     penalised: float = 0.0  # the weight of the rows whose share of the ridge has been applied
@@ -86,10 +92,10 @@ class DiagonalCurvature(StreamSolver):
         curvature = np.maximum(full.diagonal - full.mass * full.penalty.l2 - full.prior(), 0) * full.rows / full.memory
         solver.inherit(Knowledge(full.theta, full.centre, curvature, full.rows, float(full.totals[WEIGHT])))
         solver.totals, solver.inherited, solver.unit = full.totals, full.inherited, solver.unit * full.noise
+        solver.spread, solver.learns_delta = full.spread, full.learns_delta
         solver.awaits_event = full.loss.log_link and not (full.folded or full.held().y.any())
         if solver.awaits_event or (not full.folded and full.rows < _HEAD):  # the target's scale is not yet settled
             solver._extend_head(full.held())
-            solver.learns_delta = full.learns_delta
         if solver._power and full.held().size:
             solver.unit /= solver._overdispersion(full.held().y)
             solver.peak[[LARGEST, SEEN]] = full.held().y.max(), full.held().size
@@ -162,13 +168,16 @@ class DiagonalCurvature(StreamSolver):
         self._loosen(1 / (1 + stages))
         if self.rows == len(self.head) or self.awaits_event:
             self._rescale()
+        elif self.latest.shape[1] == _HEAD:
+            self._follow_noise()
         ridge = 0.0 if self.rate else float(self.penalty.l2[-1])  # `Fading` applies it otherwise
         if ridge:
             shrink = 1 / (1 + ridge * (self.mass - self.penalised) * variances)
             means *= shrink
             variances *= shrink
         self.penalised = self.mass
-        self.stage_end += 1 + self.rows // stages
+        longest = max(self.half_life, _SHORTEST_STAGE) if typical_slope(self.loss) else math.inf
+        self.stage_end += 1 + int(min(self.rows // stages, longest))
 
     def widen(self, penalty: Penalty, precision: float = 0.0) -> None:
         before = self.width
@@ -189,7 +198,7 @@ class DiagonalCurvature(StreamSolver):
             raise ValueError("the solver's centring or its unit is out of range")
 
     def _extend_head(self, block: Block) -> None:
-        residuals = block.y - block.offsets if len(block.offsets) and not self._power else block.y
+        residuals = block.y if self._power else plain_targets(block)
         self.head = np.concatenate([self.head, residuals[: _HEAD - len(self.head)]])
 
     def _overdispersion(self, y: np.ndarray) -> float:
@@ -201,7 +210,9 @@ class DiagonalCurvature(StreamSolver):
 
     def _rescale(self) -> None:
         """Put the priors in the unit that the first rows show."""
-        noise = 1.0 if self.loss.classifies else self._measure_noise(self.head - np.median(self.head))
+        noise = self._measure_noise(self.head - np.median(self.head), self.head) if typical_slope(self.loss) else 1.0
+        self._set_delta(noise)
+        noise = noise if self.loss.kinked else 1.0
         events = self._events_in_one(self.head)
         if self.awaits_event and self.head.any():  # the zeros were taken to lack events of size 1
             self.beliefs[:, 0, MEAN] += self.free[:, 0] * math.log(min(self.head.max(), 1.0))
@@ -219,6 +230,26 @@ class DiagonalCurvature(StreamSolver):
             self.beliefs[:, 1:] /= (1 + added * self.beliefs[:, 1:, VARIANCE])[..., None]
             self.unit = unit
 
+    def _follow_noise(self) -> None:
+        """Once the residuals have grown, leave each coefficient no more curvature than rows that far off would give."""
+        targets, residuals = self.latest
+        noise = self._measure_noise(residuals, targets)
+        if not 0 < _NOISE_GROWTH * self.least_noise < noise:
+            self.least_noise = min(self.least_noise or noise, noise)
+            return
+        self.least_noise = noise
+        self._set_delta(noise)
+        if self.loss.kinked:
+            self.unit = noise * self.rows / float(self.totals[WEIGHT])
+        extents, counts = self.extents.T
+        squares = np.r_[1.0, np.nan_to_num(extents, posinf=0) * counts / self.rows]
+        precisions = LOOSE_CURVATURE * typical_slope(self.loss) / noise * self.mass * squares
+        loose = np.divide(1, precisions + self.mass * self.penalty.l2, out=np.zeros(len(squares)), where=squares > 0)
+        theta, variances = self.theta, self.beliefs[..., VARIANCE]
+        np.maximum(variances, loose * (variances > 0), out=variances)
+        if self._l1 is not None:  # a variance also sets the lasso's threshold
+            self.beliefs[..., MEAN] = theta + np.sign(theta) * self.penalty.l1 * self.mass * variances
+
     def _loosen(self, share: float) -> None:
         """Doubt a coefficient as much as the last stage, which had this share of the rows, moved it.
 
@@ -227,7 +258,7 @@ class DiagonalCurvature(StreamSolver):
         rises towards that at which slopes of random signs would have moved it as far. Under a log link it rises
         slowly, or one column would take up a drift that all share, and its far rows would pay exponentially.
         """
-        slope = self.loss.delta if isinstance(self.loss, Huber) else 0.5 * isinstance(self.loss, Quantile)
+        slope = typical_slope(self.loss)
         if self.marks.size and not self.rate and self._l1 is None:
             own = self.beliefs[:, 1 : self.marks.shape[1] + 1]
             variances, moves = own[..., VARIANCE], np.abs(own[..., MEAN] - self.marks)
@@ -247,10 +278,17 @@ class DiagonalCurvature(StreamSolver):
         return noise * float(self.totals[WEIGHT]) / self.rows if noise > 0 else np.inf
 
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
+        unwatched = max(self.stage_end - _HEAD - self.rows, 0)
+        is_watched = unwatched < block.size and typical_slope(self.loss) > 0 and not self._awaits_scale
+        if self._awaits_scale and len(self.extents) and (tied := self._count_tied(block)) < block.size:
+            block, self.stage_end = block.between(0, tied + 1), self.rows + tied + 1
+            self._start_scale(float(plain_targets(block)[-1] - self.theta[0, 0]), self.stage_end)
         if self.rows < _HEAD and self.rows == len(self.head):
             self._extend_head(block)
         if self.awaits_event and not self.head.any() and block.y.any():  # it stands in for the last of the zeros
             self.head = np.append(self.head[1:], block.y[block.y > 0][0])
+        if is_watched and not len(forecasts):
+            forecasts = np.empty((block.size, 1))
         if 0 < self.centred == len(self.extents) and block.rows.stored < block.size * self.centred:  # it began dense
             for rows in DesignRows.uncentred(block).split(1 + block.size * self.width // _MOST_DENSE):
                 if rows.size:
@@ -258,6 +296,17 @@ class DiagonalCurvature(StreamSolver):
                     self._filter(dense, self.rows + int(rows.picks[0]), forecasts[rows.picks[0] :], run_on_block)
         else:
             self._filter(block, self.rows, forecasts, run)
+        if is_watched:
+            own = np.array([plain_targets(block), block.y - forecasts[: block.size, 0]])[:, unwatched:]
+            self.latest = np.hstack([self.latest, own])[:, -_HEAD:]
+
+    def _start_scale(self, residual: float, rows: int) -> None:
+        """Take the unit from the first residual that is not zero, which is that of the last of so many rows."""
+        self.spread, self.least_noise = abs(residual), abs(residual) / rows
+        self._set_delta(self.spread)
+        if self.loss.kinked:
+            self.unit *= self.spread
+            self.beliefs[..., VARIANCE] *= self.spread
 
     def _filter(self, block: Block, seen: int, forecasts: np.ndarray, run: Run) -> None:
         l2, part = float(self.penalty.l2[-1]), self.loss.part

@@ -323,5 +323,5 @@ def _relax(belief: np.ndarray, kept: float, floor: float, ridge: float) -> None:
     """Replace all but the share `kept` of a precision by the floor's, and by the ridge's, which pulls towards zero."""
     own = kept + (1 - kept) * floor * belief[VARIANCE]
     scale = 1 / max(own + (1 - kept) * ridge * belief[VARIANCE], _LEAST_SHARE)
-    belief[MEAN] *= own * scale if belief[VARIANCE] else 1.0
+    belief[MEAN] *= own * scale if ridge and belief[VARIANCE] else 1.0  # or rounding would move it off a tie
     belief[VARIANCE] *= scale

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from polyak.engine.loss import Loss
+from polyak.engine.loss import SLOPE, Loss
 from polyak.engine.losses import Hinge, Quantile
 from polyak.engine.rows import frozen
 from polyak.io.block import Block
@@ -18,7 +18,8 @@ from polyak.objective.design import Design, sweep_rows
 from polyak.objective.problem import Point, Problem
 from polyak.solvers.pilot import entry_squares
 from polyak.solvers.stream.row import Run
-from polyak.solvers.stream.solver import LOSS, WEIGHT, StreamSolver, remembered
+from polyak.solvers.stream.scale import LOOSE_CURVATURE, distance_wanted, typical_slope
+from polyak.solvers.stream.solver import LOSS, WEIGHT, StreamSolver, plain_targets, remembered
 from polyak.solvers.stream.stage import Quadratic, RaritySampler, StageProblem, StageResult
 from polyak.solvers.stream.units import column_units
 
@@ -31,6 +32,8 @@ _ROUNDING = 3  # the width over which a kink is rounded, in standard errors of a
 SEPARATION_PRIOR = 1 / 5**2  # a standard deviation of 5 in the margin keeps a separated level finite
 _HIDDEN_NOISE = 4  # with no more rows than this for each parameter, a fit's residuals understate the noise
 STAGE_SHARE = 4  # a stage adds one part in this many to the rows
+_OVERSTATED = 2  # a quadratic holds rows back if it would resist them with this many times the slope that its rows have
+_MOST_SOLVES = 24  # of one stage, each of which but the last has at least halved the noise
 _LARGEST = 1e100  # stands for infinity in products with zero
 
 
@@ -51,6 +54,9 @@ class FullCurvature(StreamSolver):
     solved: int = 0  # rows at the end of the last stage
     pilot_end: int = PILOT
     noise: float = 1.0  # the scale of the residuals, for a loss with a kink; under a log link, `_events_in_one`
+    strayed: float = (
+        0.0  # the share of the weight in the latest stages, for as long as earlier rows have held them back
+    )
     least_ridge: float = 0.0  # a prior precision, for rows of mean weight 1, that holds until the penalty outgrows it
 
     def __post_init__(self) -> None:
@@ -79,22 +85,59 @@ class FullCurvature(StreamSolver):
         return mean_weight * np.concatenate([[lasting], rows * self.units + shortfall])
 
     def end_stage(self) -> None:
-        noise = self.noise if self.solved else np.inf
-        with np.errstate(all="ignore"):  # a trial step may overflow
-            stage = self._pose(block := self.held())
-            point = stage.evaluate(self.theta.copy(), self._sampler() if self.rows >= self.pilot_end else None)
-            result = stage.solve(point, self.free.size if point.collected else 1.0)
-            # The first stage starts from a model with no columns, whose loss would say nothing of the final one's.
-            self._count_loss(stage, point if self.solved else stage.evaluate(result.past.anchor))
-            self._accept(stage, result, block if result.kept.size == block.size else block.take(result.kept.picks))
+        for _ in range(_MOST_SOLVES):
+            noise = self.noise if self.solved else np.inf
+            with np.errstate(all="ignore"):  # a trial step may overflow
+                self._solve_stage()
+            # A kink is rounded by the last solution's residuals, which may still be shrinking.
+            if not (self.loss.kinked and not self.folded and self.noise < noise / 2):
+                break
 
-        if self.loss.kinked and not self.folded and self.noise < noise / 2:
-            self.end_stage()  # a kink is rounded by the last solution's residuals, which are still shrinking
+    def _solve_stage(self) -> None:
+        block = self.held()
+        stage, point, result = self._solve_from(self.theta, block)
+        # The first stage starts from a model with no columns, whose loss would say nothing of the final one's.
+        self._count_loss(stage, point if self.solved else stage.evaluate(result.past.anchor))
+        if self.folded and typical_slope(self.loss) and self._gives_way(stage, result.past.anchor):
+            for attempt in range(_MOST_SOLVES):
+                noise, theta = self._residual_scale, result.past.anchor
+                self._follow_delta(stage.problem.design.on(block), theta)
+                stage, _, result = self._solve_from(theta, block)
+                if attempt and self._residual_scale >= noise / 2:
+                    break
+        self._accept(stage, result, block if result.kept.size == block.size else block.take(result.kept.picks))
+
+    def _solve_from(self, theta: np.ndarray, block: Block) -> tuple[StageProblem, Point, StageResult]:
+        stage = self._pose(block, theta)
+        point = stage.evaluate(theta.copy(), self._sampler() if self.rows >= self.pilot_end else None)
+        return stage, point, stage.solve(point, self.free.size if point.collected else 1.0)
+
+    def _gives_way(self, stage: StageProblem, theta: np.ndarray) -> bool:
+        """Flatten the past's quadratic, and say so, once the rows that it holds back outweigh those that it stands for.
+
+        Its pull grows without end, where the rows' own is bounded. After ties it would hold against any number of rows.
+        """
+        few, loss = stage.problem.design.sample(PILOT), stage.problem.loss
+        share = min(remembered(self.rows - self.solved, self.rate) / self.memory, 1.0)
+        bound, curvature = typical_slope(loss) * (1 - share) * self.mass, float(self.hessian[0, 0, 0, 0])
+        residuals, weights = few.y - few.margins(theta)[0], few.weights * np.ones(few.size)
+        distance = distance_wanted(few.dense(), few.terms(loss, theta)[SLOPE][0], residuals, weights)
+        is_held_back = curvature * distance > _OVERSTATED * bound
+        self.strayed = is_held_back * (share + (1 - share) * self.strayed)
+        if self.strayed < (min(loss.level, 1 - loss.level) if isinstance(loss, Quantile) else 0.5):
+            return False
+        self.hessian, self.strayed = self.hessian * (LOOSE_CURVATURE * bound / (curvature * distance)), 0.0
+        return True
 
     @property
     def _separation_prior(self) -> float:
         """Only the last stage's solution is used, and that should be the problem's own, so this fades too."""
         return SEPARATION_PRIOR * min(1.0, self.pilot_end / self.rows)
+
+    @property
+    def _residual_scale(self) -> float:
+        """It is in proportion to the noise, under the quantile and Huber losses alike."""
+        return self.noise * typical_slope(self.loss)
 
     @property
     def _holds_rare_rows(self) -> bool:
@@ -109,7 +152,7 @@ class FullCurvature(StreamSolver):
         self._blocks.append(block)
         self.totals[WEIGHT] += block.total_weight
 
-    def _pose(self, block: Block) -> StageProblem:
+    def _pose(self, block: Block, theta: np.ndarray) -> StageProblem:
         design = Design(MemorySource(block), outputs=len(self.free), centring=self.centring)
         if not (self.folded and self.units.all() and self.rounded is not None):
             units, rounded = column_units(design) if self._may_be_dependent else (entry_squares(design), [])
@@ -117,17 +160,34 @@ class FullCurvature(StreamSolver):
             if not self.folded or self.rounded is None:
                 self.rounded = rounded
                 self.units[rounded or []] = units[rounded or []]
-        if self.learns_delta or self.loss.kinked:
-            few = design.sample(PILOT)
-            fitted = self.memory > _HIDDEN_NOISE * self.free.size
-            residuals = few.y - few.margins(self.theta * fitted)[0]
-            self.noise = self._measure_noise(residuals if fitted or few.size == 1 else residuals - np.median(residuals))
+        if isinstance(self.loss, Quantile):
+            awaited, self.noise = self._awaits_scale, self._noise_at(design, theta)
+            if awaited and self.spread:  # any rows folded were tied, and took their noise to be 1
+                self.hessian = self.hessian / self.noise
+        elif self.learns_delta and not (self.folded and self.spread):
+            self._set_delta(self._noise_at(design, theta))
         elif self.loss.log_link and block.y.any():
             self.noise = self._events_in_one(block.y)
-        loss, block = round_kink(self.loss, block, self.noise, self.free.size / self.memory)
+        loss, rounded_block = round_kink(self.loss, block, self.noise, self.free.size / self.memory)
+        block = block if self._awaits_scale else rounded_block  # ties stay where they are, whatever their unit
         penalty = self.penalty.with_l2(self.penalty.l2 + self.prior() / self.mass)
         problem = Problem(design.on(block) if loss.kinked else design, loss, penalty, self.free)
         return StageProblem(problem, self.past, self.mass)
+
+    def _noise_at(self, design: Design, theta: np.ndarray) -> float:
+        few = design.sample(PILOT)
+        targets = plain_targets(few.block)
+        if self.memory > _HIDDEN_NOISE * self.free.size:
+            return self._measure_noise(few.y - few.margins(theta)[0], targets)
+        return self._measure_noise(targets - np.median(targets) * self.free[0, 0], targets)
+
+    def _follow_delta(self, design: Design, theta: np.ndarray) -> None:
+        """Measure Huber's delta again. The past's slopes are in proportion to it, now that its rows are left behind."""
+        if self.learns_delta:
+            before = typical_slope(self.loss)
+            self._set_delta(self._noise_at(design, theta))
+            growth = typical_slope(self.loss) / before
+            self.gradient, self.hessian = growth * self.gradient, growth * self.hessian
 
     def _sampler(self) -> RaritySampler:
         """The precisions are for sums over the rows held. The pilot's Hessian is exact."""
@@ -154,7 +214,6 @@ class FullCurvature(StreamSolver):
         ridge = stage.problem.penalty.diagonal * stage.weight
         self.diagonal = result.hessian.diagonal().reshape(self.free.shape) + ridge
         self.solved, self.folded, self._blocks = self.rows, self.rows - kept.size, [kept]
-        self.learns_delta &= not self.folded
         self.stage_end = max(self.pilot_end, self.rows + self.rows // STAGE_SHARE)
 
 

@@ -92,7 +92,7 @@ class RunningFullCurvature(FullCurvature):
     def optimum(self) -> np.ndarray:
         """Return the parameters that a `moment` would have if its stage ended now."""
         with np.errstate(all="ignore"):
-            stage = self._pose(self.held())
+            stage = self._pose(self.held(), self.theta)
             return stage.solve(stage.evaluate(self.theta.copy()), 1.0).past.anchor
 
     def travel_to(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
@@ -200,6 +200,10 @@ class RunningFullCurvature(FullCurvature):
 
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         start, part = self.rows - self.folded, self.loss.part
+        if self._awaits_scale:  # no step has a length yet, so the first target that differs ends the stage
+            self.vectors[MOVES] = 0
+            if (tied := self._count_tied(block)) < block.size:
+                block, self.stage_end = block.between(0, tied + 1), self.rows + tied + 1
         if self._farthest is None:
             columns = self.width * (self.loss.log_link or self.loss.can_separate or self.loss.classifies)
             distances = np.abs(self.buffer[: start or 1, :columns] - self.centre[:columns]) * (start > 0)
@@ -224,9 +228,9 @@ class RunningFullCurvature(FullCurvature):
             tiles.hold_rows(*kept[:4], 0, self.buffer, self.notes)
         self.stage_end, self._farthest = self.rows + length, None
 
-    def _pose(self, block: Block) -> StageProblem:
+    def _pose(self, block: Block, theta: np.ndarray) -> StageProblem:
         """A prior about the origin is one about zero plus a slope, which the past carries until `_accept`."""
-        stage = super()._pose(block)
+        stage = super()._pose(block, theta)
         stage.past = stage.past._replace(gradient=self.gradient - self.prior() * self.origin)
         return stage
 

@@ -16,6 +16,7 @@ from polyak.objective.centring import Centring
 from polyak.objective.penalty import Penalty
 from polyak.objective.rows import block_margins, curvature_at_mean
 from polyak.solvers.stream.row import OneRow, Run, run_on_block, run_on_one_row
+from polyak.solvers.stream.scale import noise_of, spread_of, typical_slope
 
 WEIGHT, LOSS = range(2)
 FEW_VALUES = 4096  # for fewer, one NumPy call costs less than the dispatch of a compiled loop
@@ -49,7 +50,8 @@ class StreamSolver(ABC):
     free: np.ndarray  # [output, parameter]: which may move
     centre: np.ndarray  # subtracted from each column, so that one such as a timestamp keeps its digits
     totals: np.ndarray  # the WEIGHT of the rows, and the weighted LOSS of each before it was learnt
-    learns_delta: bool = False  # whether it has a Huber loss whose delta the first rows set
+    learns_delta: bool = False  # whether it has a Huber loss whose delta the rows set
+    spread: float = 0.0  # of the latest targets that differed, where the loss needs a scale; 0 while all are tied
     inherited: float = 0.0  # the weight of rows that came as `Knowledge`, whose loss was not measured
     rows: int = 0
     stage_end: int = 1
@@ -112,6 +114,7 @@ class StreamSolver(ABC):
         self.rows, self.stage_end = known.rows, known.rows + 1
         self.totals[WEIGHT] = self.inherited = known.weight
         self.learns_delta = False
+        self.spread = known.deviance if typical_slope(self.loss) and self.loss.kinked else typical_slope(self.loss)
 
     def learn(self, block: Block, forecasts: np.ndarray = NO_FORECASTS, run: Run = run_on_block) -> None:
         """Take finite rows of the present width. `forecasts` gets the margins[row, output] that they had before."""
@@ -196,12 +199,25 @@ class StreamSolver(ABC):
             return 0.0
         return loss.link(y) - float(first.offsets.sum())
 
-    def _measure_noise(self, residuals: np.ndarray) -> float:
-        """Return the scale that a kinked loss's curvature is inverse to, and set Huber's delta if it is unstated."""
-        typical = typical_size(residuals)
+    @property
+    def _awaits_scale(self) -> bool:
+        """Whether the loss needs the target's unit, which no row has shown yet."""
+        return not self.spread and (self.learns_delta or (self.loss.kinked and not self.loss.classifies))
+
+    def _count_tied(self, block: Block) -> int:
+        """Return how many leading rows have the target of all earlier ones, which is the intercept."""
+        differs = plain_targets(block) != self.theta[0, 0]
+        return int(differs.argmax()) if differs.any() else block.size
+
+    def _measure_noise(self, residuals: np.ndarray, targets: np.ndarray) -> float:
+        """Return the residuals' typical size, or 1 for want of any, and keep the `spread` up to date."""
+        own = spread_of(targets, bool(self.free[0, 0]))
+        self.spread = own or self.spread or float(np.abs(residuals).max())
+        return noise_of(residuals, targets, self.spread) or 1.0
+
+    def _set_delta(self, noise: float) -> None:
         if self.learns_delta:
-            self.loss = replace(self.loss, delta=_HUBER_DELTA * typical)  # type: ignore[call-arg]
-        return typical if self.loss.kinked and not self.loss.classifies else 1.0
+            self.loss = replace(self.loss, delta=_HUBER_DELTA * noise)  # type: ignore[call-arg]
 
     def _events_in_one(self, y: np.ndarray) -> float:
         """Return the factor that weakens a prior under a log link: it is worth so many events, which may be below 1."""
@@ -226,10 +242,9 @@ def _row_margins(row: Sparse, centre: np.ndarray, theta: np.ndarray, out: np.nda
         out[k] = z
 
 
-def typical_size(values: np.ndarray) -> float:
-    """Return the median magnitude, or the next best thing if that is zero."""
-    sizes = np.abs(values)
-    return float(np.median(sizes) or sizes.mean() or 1.0)
+def plain_targets(block: Block) -> np.ndarray:
+    """Return the targets less any offsets."""
+    return block.y - block.offsets if len(block.offsets) else block.y
 
 
 def _shape(axes: str, free: np.ndarray, length: int) -> tuple[int, ...]:
