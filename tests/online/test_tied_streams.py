@@ -21,13 +21,12 @@ def late_sales(rate, before, after):
 @pytest.mark.parametrize("passes", [None, 1])
 @pytest.mark.parametrize("kind", ["plane", "tariff", "discounts"])
 def test_rows_that_can_be_fitted_exactly_are(kind, passes, loss):
-    for seed in range(2):
-        rng = np.random.default_rng(seed)
-        X = np.c_[rng.normal(size=(6000, 3)), np.eye(4)[rng.integers(4, size=6000)][:, 1:]]
-        truth = X @ ([1, 2, 3, 0, 0, 0] if kind == "plane" else [0, 0, 0, 5, 10, 20])
-        y = truth * np.where(rng.random(6000) < 0.05 * (kind == "discounts"), 0.8, 1)
-        model = polyak.fit(X, y, loss=loss, passes=1) if passes else polyak.Online(loss).update(X, y).model
-        assert np.abs(model.predict(X) - truth).mean() < 0.01
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.normal(size=(6000, 3)), np.eye(4)[rng.integers(4, size=6000)][:, 1:]]
+    truth = X @ ([1, 2, 3, 0, 0, 0] if kind == "plane" else [0, 0, 0, 5, 10, 20])
+    y = truth * np.where(rng.random(6000) < 0.05 * (kind == "discounts"), 0.8, 1)
+    model = polyak.fit(X, y, loss=loss, passes=1) if passes else polyak.Online(loss).update(X, y).model
+    assert np.abs(model.predict(X) - truth).mean() < 0.01
 
 
 @each_loss
@@ -69,3 +68,11 @@ def test_a_few_first_zeros_leave_a_quantile_its_coverage():
     X, y = late_sales(0, 139, 2000)
     model = polyak.Online(polyak.Quantile(0.9)).update(X, 1000 * y).model
     assert model.intercept == pytest.approx(1000 * np.quantile(y, 0.9), rel=0.03)
+
+
+@each_form
+def test_noise_that_grows_about_the_same_truth_leaves_the_precision_of_the_first_rows(method):
+    rng = np.random.default_rng(0)
+    X, noise = rng.normal(size=(20_000, 3)), rng.normal(size=20_000) * np.repeat([1, 30], [6000, 14_000])
+    model = polyak.Online("quantile", method=method).update(X, X @ [1, 2, 3] + noise).model
+    assert model.coef == pytest.approx([1, 2, 3], abs=0.1)

@@ -39,6 +39,7 @@ _CHANCE = 1.2  # standard deviations of a sum of random slopes; less suits a ske
 _LEAST_SPREAD = 0.1  # added to a target's squared coefficient of variation, lest large counts swamp any prior
 _LOG_RAREST = 30.0  # the log of the most rows that there may be for each event
 _NOISE_GROWTH = 4  # by which the residuals must grow before the curvature of earlier rows is doubted
+_SURE_PULL = 5  # standard deviations of a sum of random slopes
 _SHORTEST_STAGE = 1024  # where the residuals are watched, a stage lasts no more than a half-life or this many rows
 _MOST_DENSE = 1 << 20  # values made dense at a time
 _STAGES, _STAGES_WITH_RIDGE = 4, 32  # a stage adds one part in this many to the rows
@@ -165,18 +166,18 @@ class DiagonalCurvature(StreamSolver):
             self.beliefs[:, 0, VARIANCE] += self.free[:, 0] * (variances[:, :count] @ change**2)
             self.centre[:count] += change
         stages = _STAGES_WITH_RIDGE if self.penalty.l2[-1] and not self.rate else _STAGES
+        longest = max(self.half_life, _SHORTEST_STAGE) if typical_slope(self.loss) else math.inf
+        if self.latest.shape[1] == _HEAD < self.rows:
+            self._follow_noise(min(1 / (1 + stages), longest / self.rows))
         self._loosen(1 / (1 + stages))
         if self.rows == len(self.head) or self.awaits_event:
             self._rescale()
-        elif self.latest.shape[1] == _HEAD:
-            self._follow_noise()
         ridge = 0.0 if self.rate else float(self.penalty.l2[-1])  # `Fading` applies it otherwise
         if ridge:
             shrink = 1 / (1 + ridge * (self.mass - self.penalised) * variances)
             means *= shrink
             variances *= shrink
         self.penalised = self.mass
-        longest = max(self.half_life, _SHORTEST_STAGE) if typical_slope(self.loss) else math.inf
         self.stage_end += 1 + int(min(self.rows // stages, longest))
 
     def widen(self, penalty: Penalty, precision: float = 0.0) -> None:
@@ -230,19 +231,33 @@ class DiagonalCurvature(StreamSolver):
             self.beliefs[:, 1:] /= (1 + added * self.beliefs[:, 1:, VARIANCE])[..., None]
             self.unit = unit
 
-    def _follow_noise(self) -> None:
-        """Once the residuals have grown, leave each coefficient no more curvature than rows that far off would give."""
+    def _follow_noise(self, share: float) -> None:
+        """Leave a coefficient that the rows pull on no more curvature than their residuals give, if those have grown.
+
+        The last stage had this share of the rows. Noise that grows about one truth leaves the earlier rows as good.
+        """
         targets, residuals = self.latest
         noise = self._measure_noise(residuals, targets)
         if not 0 < _NOISE_GROWTH * self.least_noise < noise:
             self.least_noise = min(self.least_noise or noise, noise)
             return
-        self.least_noise = noise
+        extents, counts = self.extents.T
+        squares = np.r_[1.0, np.nan_to_num(extents, posinf=0) * counts / self.rows]
+        level = self.loss.level if isinstance(self.loss, Quantile) else 0.5
+        signs = level * (residuals > 0) + (level - 1) * (residuals < 0)
+        if abs(signs.sum()) > _SURE_PULL * np.linalg.norm(signs):
+            self.least_noise = noise
+        else:  # the intercept is where it should be, but single columns may not be
+            own, is_pulled = self.beliefs[0, 1 : self.marks.shape[1] + 1], np.zeros(len(squares), bool)
+            chance = typical_slope(self.loss) * self.totals[WEIGHT] * np.sqrt(squares[1:] * share / self.rows)
+            reach = _SURE_PULL * chance[: len(own)] * own[:, VARIANCE]
+            is_pulled[1 : len(own) + 1] = np.abs(own[:, MEAN] - self.marks[0]) > reach
+            squares *= is_pulled
+        if not squares.any():
+            return
         self._set_delta(noise)
         if self.loss.kinked:
             self.unit = noise * self.rows / float(self.totals[WEIGHT])
-        extents, counts = self.extents.T
-        squares = np.r_[1.0, np.nan_to_num(extents, posinf=0) * counts / self.rows]
         precisions = LOOSE_CURVATURE * typical_slope(self.loss) / noise * self.mass * squares
         loose = np.divide(1, precisions + self.mass * self.penalty.l2, out=np.zeros(len(squares)), where=squares > 0)
         theta, variances = self.theta, self.beliefs[..., VARIANCE]
