@@ -318,10 +318,12 @@ class DiagonalCurvature(StreamSolver):
     def _start_scale(self, residual: float, rows: int) -> None:
         """Take the unit from the first residual that is not zero, which is that of the last of so many rows."""
         self.spread, self.least_noise = abs(residual), abs(residual) / rows
-        self._set_delta(self.spread)
+        # A lone row must not set slopes that later steps are too short to undo, so this is a root mean square.
+        noise = self.spread / min(rows, _HEAD) ** 0.5
+        self._set_delta(noise)
         if self.loss.kinked:
-            self.unit *= self.spread
-            self.beliefs[..., VARIANCE] *= self.spread
+            self.unit *= noise
+            self.beliefs[..., VARIANCE] *= noise
 
     def _filter(self, block: Block, seen: int, forecasts: np.ndarray, run: Run) -> None:
         l2, part = float(self.penalty.l2[-1]), self.loss.part
