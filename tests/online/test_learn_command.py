@@ -217,21 +217,34 @@ def rows_after_writing(rows, name="log.csv", *flags):
 
 
 @pytest.mark.parametrize("kind", ["csv", "jsonl"])
-def test_logs_that_are_joined_trimmed_or_added_to_on_top_are_learnt_once(kind, capfd):
+def test_logs_that_are_joined_or_added_to_on_top_are_learnt_once(kind, capfd):
     a, b, joined, flags = f"a.{kind}", f"b.{kind}", f"all.{kind}", ["--predictions", "said.csv", "--keep", "id"]
-    steps = [(TABLE[:80], a, 80), (TABLE[100:180], b, 160), (TABLE[:200], joined, 200), (TABLE[50:230], joined, 230)]
-    steps += [(TABLE[150:260], joined, 260), *[(pl.concat([TABLE[280:], TABLE[150:280]]), joined, 300)] * 2]
+    steps = [(TABLE[:80], a, 80), (TABLE[100:180], b, 160), (TABLE[:200], joined, 200)]
+    steps += [(pl.concat([TABLE[280:], TABLE[:280]]), joined, 300)] * 2
     for rows, name, total in steps:
         assert rows_after_writing(rows, name, *flags, "--save-rows", "35") == total
     assert sorted(pl.read_csv("said.csv")["id"]) == list(range(300)) and "warning" not in capfd.readouterr().err
 
 
-def test_logs_of_many_batches_are_found_when_trimmed_and_joined(monkeypatch):
+def test_logs_of_many_batches_are_refused_when_trimmed_and_found_when_joined(monkeypatch, capfd):
     monkeypatch.setattr("polyak.io.files.content.CHUNK_BYTES", 20_000)
     rows = pl.concat([TABLE] * 40).with_columns(x=np.random.default_rng(1).normal(size=12_000))
     assert rows_after_writing(rows[:6000]) == 6000
-    assert rows_after_writing(rows[1000:8000]) == 8000
-    assert rows_after_writing(pl.concat([rows[8000:], rows[1000:8000]]), "all.csv") == 12_000
+    rows[1000:8000].write_csv("log.csv")
+    assert run([*LEARN, "log.csv"]) == 2 and "its rows up to 5,000" in capfd.readouterr().err
+    assert rows_after_writing(pl.concat([rows[6000:], rows[:6000]]), "all.csv") == 12_000
+
+
+def test_a_new_day_that_begins_and_ends_like_the_last_loses_no_rows():
+    minute = np.arange(1440)
+    events = np.random.default_rng(0).poisson(3, (2, 1440)) * (minute > 20) * (minute < 300) > 2
+    days = [pl.DataFrame({"x": minute, "shop": "a", "y": own.astype(int)}) for own in events]
+    assert rows_after_writing(days[0]) == 1440
+    Path("log.csv").replace("log.csv.1")
+    days[1][1:].write_csv("log.csv")
+    assert run([*LEARN, "log.csv"]) == 2
+    days[1].write_csv("log.csv")
+    assert run([*LEARN, "log.csv.1", "log.csv"]) == 0 and polyak.load("model").rows == 2880
 
 
 def test_a_log_whose_first_rows_were_edited_is_refused(capfd):

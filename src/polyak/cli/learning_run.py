@@ -70,8 +70,9 @@ class LearningRun:
         reading = Kept(None, keep).reading(reading_for(self.options.roles))
         reading = replace(reading, drop=set(reading.drop) - answering(keep, reading.drop), prompt=True)
         for path, (name, mark) in zip(paths, places, strict=True):
-            if name in self._ledger and mark.rows < self._ledger[name].rows:
-                refuse_rewritten(path, reading, self._ledger[name])
+            old = self._ledger.get(name, mark)
+            if mark.rows < old.rows and not claims.is_held_by_another(old.log, name):  # as it is after a rotation
+                refuse_rewritten(path, reading, old)
         replaced = [old for name, mark in places if (old := self._ledger.get(name, mark)).log != mark.log and old.rows]
         self._ledger |= {f"{old.log} {old.digest}": old for old in replaced}  # they may yet come back under other names
         self._ledger |= {name: mark for name, mark in places if mark.rows}  # before another file takes an old name

@@ -195,18 +195,16 @@ class _Overlaps:
         self._is_searched, name = True, self._name
         found = self._sightings(Trail(np.concatenate(list(self._checksums()))))
         for old, seen in found:
-            is_trimmed = seen.is_remainder and old.log == self._former
-            is_exact, start = seen.is_certain and (seen.is_whole or is_trimmed), 0 if is_trimmed else seen.start
             is_free = not self._claims.is_held_by_another(old.log, name)
-            unread = self.unread(start, seen.stop)
-            if is_exact and is_free and unread and unread[0][0] >= given:
-                self._learnt.append((start, seen.stop))
+            unread = self.unread(seen.start, seen.stop)
+            if seen.is_certain and seen.is_whole and is_free and unread and unread[0][0] >= given:
+                self._learnt.append((seen.start, seen.stop))
                 self._claims.hold(old.log, name)
-                self._tell(f"Passing over rows {start + 1:,} to {seen.stop:,} of {name}, as already learnt.")
+                self._tell(f"Passing over rows {seen.start + 1:,} to {seen.stop:,} of {name}, as already learnt.")
         for old, seen in found:
             if self.unread(seen.start, seen.stop):
                 if seen.is_certain and old.log == self._former:
-                    raise _rewritten(name, old)
+                    raise _rewritten(name, old, f" (the last of them are its rows up to {seen.stop:,})")
                 self._warn(f"has the same rows {seen.start + 1:,} to {seen.stop:,} as")
 
     def _sightings(self, trail: Trail) -> list[tuple[Mark, Sighting]]:
@@ -230,10 +228,10 @@ class _Overlaps:
             )
 
 
-def _rewritten(path: str, old: Mark) -> InputError:
+def _rewritten(path: str, old: Mark, where: str = "") -> InputError:
     return InputError(
-        f"{path} has been rewritten since {old.rows:,} of its rows were read, and those that were learnt "
-        "would count twice: put the others in a file of their own, or remove the output to start again"
+        f"{path} has been rewritten since {old.rows:,} of its rows were read{where}, and those that were learnt "
+        "would count twice: put the others in a file under another name, or remove the output to start again"
     )
 
 

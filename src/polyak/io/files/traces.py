@@ -34,7 +34,6 @@ class Sighting(NamedTuple):
     stop: int
     is_certain: bool = False  # chance cannot explain it, and it is the only one
     is_whole: bool = False  # it has all the log's rows
-    is_remainder: bool = False  # it ends the log, and reaches as near to the file's start as the endings can show
 
 
 class Trail:
@@ -81,8 +80,7 @@ class Trail:
         start, stop = end - matched, end + RUN - 1
         if matched and (bits := self._bits(start, stop)) >= _SUSPECT_BITS:
             is_certain = bits >= _CERTAIN_BITS and len(ends) == 1
-            is_remainder = not self.start and end < runs and (end < 2 * matched or matched == _ENDINGS[-1])
-            yield Sighting(self.start + start, self.start + stop, is_certain, matched == runs, is_remainder)
+            yield Sighting(self.start + start, self.start + stop, is_certain, matched == runs)
 
     def _bits(self, start: int, stop: int) -> float:
         counts = np.unique(self.rows[max(start, stop - _LEAD_IN) : stop], return_counts=True)[1]
