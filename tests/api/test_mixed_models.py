@@ -125,6 +125,16 @@ def test_shrunk_levels_are_not_tested_against_free_ones(larger):
     assert polyak.compare(shrunk, free).test is polyak.compare(free, shrunk).test is None
 
 
+def test_shrunk_levels_are_not_tested_against_free_ones_beside_a_curve():
+    """The curve's size can then make the shrunk model the larger."""
+    rng, site = np.random.default_rng(1), np.arange(2000) % 4
+    x = rng.normal(0.3 * site)
+    y = np.sin(2 * x) + site + rng.normal(size=2000)
+    table = pl.DataFrame({"x": x, "site": [f"s{own}" for own in site], "y": y})
+    shrunk, free = (polyak.fit(table, formula=f"y ~ s(x) + {term}") for term in ("re(site)", "site"))
+    assert polyak.compare(free, shrunk).test is None
+
+
 def test_many_unrelated_columns_are_seldom_said_to_be_biased():
     def has_note(rng):
         site, X = np.arange(2400) // 4, rng.normal(size=(2400, 20))

@@ -364,3 +364,13 @@ def test_compare_takes_the_own_tests_of_what_is_added_beside_a_curve():
     curve, step, levels = (polyak.fit(table, formula=f"y ~ s(x){more}") for more in ("", " + step", " + re(g)"))
     assert polyak.compare(curve, step).p == pytest.approx(step.wald("step").p) and step.wald("step").p < 1e-3
     assert polyak.compare(curve, levels).p == levels.shrinkage["re(g)"]["p"]
+
+
+def test_one_level_that_bends_is_not_flattened_by_the_others():
+    peaks = []
+    for seed in range(1, 5):
+        rng = np.random.default_rng(seed)
+        table = pd.DataFrame({"x": rng.uniform(size=2400), "g": np.tile(list("abcdefgh"), 300)})
+        table["y"] = 1.2 * np.sin(2 * np.pi * table.x) * (table.g == "a") + rng.normal(size=2400)
+        peaks.append(polyak.fit(table, formula="y ~ s(x, by=g)").predict_one({"x": 0.25, "g": "a"}))
+    assert np.mean(peaks) == pytest.approx(1.2, abs=0.3)

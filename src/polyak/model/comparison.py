@@ -65,7 +65,7 @@ def compare(small: Fitted, large: Fitted) -> Comparison:
     # The choice of an added term's smoothness also fits the noise, and takes about one more degree of freedom.
     df = counts[1] - counts[0] + len(large.shrinkage.keys() - small.shrinkage.keys())
     found = Comparison(counts, deviances, (_aic(small), _aic(large)), df)
-    if any(math.isfinite(term["sd"]) for term in small.shrinkage.values()):
+    if any(math.isfinite(term["sd"]) for term in small.shrinkage.values()) or _shrinks_free_levels(small, large):
         return _beside_shrunk_levels(small, large, found)
     if reason := _why_not_by_size(small, large):
         return _by_wald(small, large, found, reason)
@@ -100,6 +100,12 @@ def _check_comparable(small: Fitted, large: Fitted) -> None:
         raise InputError("the models were fitted on different rows, targets or weights")
     if stopped := [model.reason for model in (small, large) if not model.converged]:
         raise InputError(f"`compare` needs models that have converged, but one stopped short: {stopped[0]}")
+
+
+def _shrinks_free_levels(small: Fitted, large: Fitted) -> bool:
+    """Whether the large model has re(g) in place of the small one's g."""
+    shrunk = {label for label, term in large.shrinkage.items() if math.isfinite(term["sd"])}
+    return bool(shrunk - _labels(small) and _labels(small) - _labels(large))
 
 
 def _why_not_by_size(small: Fitted, large: Fitted) -> str | None:
@@ -179,7 +185,8 @@ def _beside_shrunk_levels(small: Fitted, large: Fitted, found: Comparison) -> Co
     """The small model's levels take up what it omits, so its deviance and its size say little of what is missing."""
     because = "The deviance and the AIC are conditional on the shrunk levels, which stand in for a missing term."
     added = _labels(large) - _labels(small)
-    if large.errors is None or not added or not _is_subset(small, large) or small.shrinkage.keys() - _labels(large):
+    is_replaced = small.shrinkage.keys() - _labels(large) or _shrinks_free_levels(small, large)
+    if large.errors is None or not added or not _is_subset(small, large) or is_replaced:
         return replace(found, notes=(f"No test holds. {because} Use `terms`, or `score` both on other levels.",))
     return _by_wald(small, large, found, because)
 

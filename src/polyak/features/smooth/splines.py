@@ -25,8 +25,12 @@ def basis(column: str, knots: list[float], degree: int) -> Pieces:
     return Pieces(column, knots, np.stack([falling, [1, 0, 0] - falling - rising, rising], axis=1))
 
 
-def curve_precision(knots: Sequence[float]) -> np.ndarray:
-    """The prior of a quadratic spline, which says nothing of its level."""
+def curve_precision(knots: Sequence[float], curves: int = 1) -> np.ndarray:
+    """The prior of a quadratic spline, which says nothing of its level. So many curves share its strength.
+
+    A strength that lets one of them bend leaves all their lines far freer than they need, and the marginal likelihood
+    charges for each. So they share the one line's freedom, or straight lines would win against a plain curve.
+    """
     identity = np.eye(len(knots) + 1)
     bends, steps = np.diff(identity, 2, axis=0), np.diff(identity, axis=0)
     rough = bends.T @ bends + _SLOPE * steps.T @ steps
@@ -34,7 +38,7 @@ def curve_precision(knots: Sequence[float]) -> np.ndarray:
     line = greville - knots[len(knots) // 2]
     line /= np.abs(line).max()
     along = rough @ line
-    return rough - (1 - _LINE) * np.outer(along, along) / (along @ line)
+    return rough - (1 - _LINE ** (1 / curves)) * np.outer(along, along) / (along @ line)
 
 
 def axis_precision(knots: Sequence[float]) -> np.ndarray:

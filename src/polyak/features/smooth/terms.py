@@ -122,7 +122,7 @@ class Spline(Smooth, kw_only=True):
 
     def prior(self) -> tuple[np.ndarray, np.ndarray]:
         levels = np.eye(self.width // self.sizes[-1])
-        return np.kron(levels, splines.curve_precision(self.axes[0].knots)), np.kron(levels, self.means)
+        return np.kron(levels, splines.curve_precision(self.axes[0].knots, len(levels))), np.kron(levels, self.means)
 
 
 @kernel
