@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from polyak.errors import ConvergenceWarning as ConvergenceWarning
     from polyak.errors import DivergenceError as DivergenceError
     from polyak.errors import InputError as InputError
+    from polyak.errors import SkippedDataWarning as SkippedDataWarning
     from polyak.errors import UnseenLevelWarning as UnseenLevelWarning
     from polyak.errors import UnusualValueWarning as UnusualValueWarning
     from polyak.model.comparison import compare as compare
@@ -43,7 +44,14 @@ __version__ = "0.1.0"
 _HOMES = {
     "engine.loss": ["Loss"],
     "engine.losses": ["Huber", "Quantile", "RidgedLogistic", "Tweedie"],
-    "errors": ["ConvergenceWarning", "DivergenceError", "InputError", "UnseenLevelWarning", "UnusualValueWarning"],
+    "errors": [
+        "ConvergenceWarning",
+        "DivergenceError",
+        "InputError",
+        "SkippedDataWarning",
+        "UnseenLevelWarning",
+        "UnusualValueWarning",
+    ],
     "api.fit": ["fit"],
     "api.guarantees": ["constants", "guarantee"],
     "api.online": ["Online"],

@@ -34,6 +34,10 @@ class UnusualValueWarning(UserWarning):
     """New data has gaps where the fit had none, or numbers far outside its range."""
 
 
+class SkippedDataWarning(UserWarning):
+    """Files, sheets or rows of new data were passed over, though they may hold data."""
+
+
 def check_level(level: object) -> None:
     """Refuse a confidence level that is not a probability."""
     if not (isinstance(level, Real) and 0 < float(level) < 1):

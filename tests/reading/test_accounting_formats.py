@@ -24,6 +24,7 @@ STYLES = {
     "Swiss": lambda x: "-" * (x < 0) + point(x).replace(",", "'") + ".–",
     "US accounting": lambda x: f" ${point(x)}.00 " if x > 0 else f" $({point(x)}.00)" if x else " $-   ",
     "comma style": lambda x: f" {point(x)}.00 " if x > 0 else f" ({point(x)}.00)" if x else " -   ",
+    "euro comma style": lambda x: f"{'-' if x < 0 else ' '}{comma(x)},00   " if x else " -     ",
     "French": lambda x: "-" * (x < 0) + point(x).replace(",", "\u202f") + ",00",
     "trailing minus": lambda x: f"{comma(x)},00{'-' * (x < 0)}",
 }

@@ -29,7 +29,7 @@ def prediction_table(
     """Lay out the predictions for some margins, with the bounds of their intervals if there are any."""
     import polars as pl
 
-    from polyak.model.prediction import class_codes
+    from polyak.model.prediction import blank_margins, class_codes
 
     results = {"prediction": loss.mean(margins)}
     if bounds is not None:
@@ -40,7 +40,8 @@ def prediction_table(
     if margins.ndim == 2:
         named = enumerate(labels.cast(pl.String))
         results = {f"{name}_{label}": results[name][:, k] for k, label in named for name in results}
-    return pl.DataFrame(results).with_columns(labels.gather(class_codes(margins)))
+    codes = pl.Series(class_codes(margins)).set(pl.Series(blank_margins(margins)), None)
+    return pl.DataFrame(results).with_columns(labels.gather(codes))
 
 
 @contextmanager

@@ -2,8 +2,9 @@
 
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,7 @@ from polyak.features.formula.variables import Variable, derive
 from polyak.features.levels import JOINT
 from polyak.features.one_row import check_row, find
 from polyak.features.roles import (
+    ATTACHED,
     RoleColumns,
     given_target,
     numeric_roles,
@@ -34,7 +36,7 @@ from polyak.features.schema import SchemaReader
 from polyak.features.table_rows import encoded_rows, number_matrix
 from polyak.features.terms import UNSEEN
 from polyak.io.arrays import plain_value
-from polyak.io.batch import Batch, listing
+from polyak.io.batch import Batch, blank_rows, listing
 from polyak.io.block import Block
 from polyak.io.reading import answering
 
@@ -68,7 +70,7 @@ def encode_by_name(encoding: TableEncoding, batches: Iterable[Batch], roles: Rol
         batch = role_columns.attach(with_columns(batch, [*encoding.schema, *role_columns.columns]))
         batch.require(encoding.schema, "which the model uses")
         if batch.frame.height:
-            yield from batch.until_refused(encoded)
+            yield from batch.until_refused(partial(_around_blanks, encoded, encoding.width, role_columns))
     role_columns.finish()
     surprises.warn()
 
@@ -224,6 +226,31 @@ def _read(
         derive([response], inputs, schema, batch)
         series |= {name: inputs[name] for name in [response.name] if name in inputs}
     return batch, series, schema
+
+
+def _around_blanks(
+    encode: Callable[[Batch], tuple[Block, np.ndarray | None]], width: int, role_columns: RoleColumns, batch: Batch
+) -> tuple[Block, np.ndarray | None]:
+    """A blank row keeps its place. It has no weight, and an offset of NaN, so it gets no prediction and no score."""
+    size = batch.frame.height
+    if {"weights", "offset", "exposure"}.intersection(role_columns.columns.values()):  # which no real row may lack
+        blank = blank_rows(batch.frame.drop(ATTACHED, strict=False))
+    elif batch.blank is not None:
+        blank = batch.blank if batch.kept is None else batch.blank[batch.kept]
+    else:
+        return encode(batch)
+    if not blank.any():
+        return encode(batch)
+    if blank.all():
+        block = Block(Dense(frozen(np.zeros((size, width)))), frozen(np.zeros(size)))
+        target = np.full(size, np.nan) if "target" in role_columns.names else None
+    else:
+        block, target = encode(batch.keep(~blank))
+        nearest = np.maximum(np.cumsum(~blank) - 1, 0)
+        block, target = block.take(nearest), None if target is None else target[nearest]
+    weights = np.where(blank, 0.0, block.full_weights())
+    offsets = np.where(blank, np.nan, block.offsets if len(block.offsets) else 0.0)
+    return block._replace(weights=frozen(weights), offsets=frozen(offsets), first=role_columns.rows - size), target
 
 
 def _with_roles(

@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.columns import BLANKS, DOUBTS, GAPS_BUT_NA, TRUTH, Column, Kind
+from polyak.features.columns import BLANKS, DASHES, DOUBTS, GAPS_BUT_NA, TRUTH, Column, Kind
 from polyak.features.dataset import Roles
 from polyak.features.dates import looks_like_date, parse_dates, parse_formatted, short_years
-from polyak.features.levels import narrowed, tidy
+from polyak.features.levels import as_text, narrowed, tidy
 from polyak.features.numbers import NUMBER_PATTERNS, looks_like_number
 from polyak.io.batch import Batch
 
@@ -96,6 +96,7 @@ class Clues:
     order: tuple[str, ...] = ()  # the levels as declared
     readings: set[Column] = field(default_factory=set)  # every way in which some rows have been read
     unread: int = 0
+    dashes: int = 0  # read as gaps among numbers, though their writer may have meant zero
     # The signs of numbers again, for files with each separator. Files that differ in it may differ in decimal mark.
     by_separator: dict[str, dict[Sign, str]] = field(default_factory=dict)
 
@@ -119,6 +120,7 @@ class Clues:
         self.declare(other.order)
         self.readings |= other.readings
         self.unread += other.unread
+        self.dashes += other.dashes
         for separator, signs in other.by_separator.items():
             self.by_separator[separator] = signs | self.by_separator.get(separator, {})
 
@@ -158,6 +160,11 @@ class Clues:
         self._find(_NUMBER_SIGNS | {Sign.UNREAD: pl.first().is_not_null()}, text, rows, batch)
         self.rows += count_kinds(text.gather(rows), roles)
         self.unread += len(rows)
+
+    def count_dashes(self, text: pl.Series, numbers: pl.Series, column: Column) -> None:
+        if numbers.null_count() > text.null_count():
+            unlisted = [dash for dash in DASHES if dash not in (column.na_values or ())]
+            self.dashes += int(as_text(text.filter(numbers.is_null())).str.strip_chars().is_in(unlisted).sum())
 
     def verdict(self, rows: Counter[Kind]) -> Kind:
         """Decide the kind of a column that has so many values of each."""
@@ -202,6 +209,8 @@ class Clues:
             yield "Read as categories, though most levels are numbers (see `numeric`)"
         if column.kind == "number" and self.unread:
             yield f"Values read as gaps for not being numbers, {self.unread:,} in all"
+        if column.kind == "number" and self.dashes:
+            yield f"Lone dashes read as gaps and not as zeros, {self.dashes:,} in all"
         if column.decimal == "," and self.has(Sign.COMMA, Sign.DOUBTFUL_POINT, Sign.DOUBTFUL_COMMA):
             yield "Read with a decimal comma"
         if column.decimal == "." and self.has(Sign.DOUBTFUL_POINT) and not self.has(Sign.POINT):

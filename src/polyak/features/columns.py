@@ -25,7 +25,8 @@ Kind = Literal["number", "boolean", "date", "category"]
 
 GAP_WORDS = ["", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "#n/a", "<na>", "\\n"]
 # These also mean "no value" among numbers and dates, but may be real levels of a category.
-_GAP_MARKS = ["-", "--", "–", "—", ".", "..", ":"]  # the last three are Stata's, the World Bank's and Eurostat's
+DASHES = ["-", "--", "–", "—"]
+_GAP_MARKS = [*DASHES, ".", "..", ":"]  # the last three are Stata's, the World Bank's and Eurostat's
 BLANKS = frozenset([*GAP_WORDS, *_GAP_MARKS, "none", "nil", "missing", "#div/0!", "#num!", "#value!"])
 # The gaps of a column in which NA is a place.
 GAPS_BUT_NA = tuple(sorted({"NaN", *GAP_WORDS, *map(str.upper, GAP_WORDS)} - {"NA"}))

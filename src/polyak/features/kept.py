@@ -45,15 +45,22 @@ class Kept:
 
 
 def kept_columns(batch: "Batch | MatrixBatch", names: Sequence[str]) -> "pl.DataFrame":
-    import polars as pl
-
     from polyak.features.roles import with_columns
 
     if isinstance(batch, MatrixBatch):
         raise InputError("--keep needs named columns, which a LIBSVM file lacks")
     batch = with_columns(batch, names)
     batch.require(names, "listed under --keep")
-    return batch.frame.select(
-        values.cast(pl.String) if values.name in batch.packed else values
-        for values in map(batch.columns.__getitem__, dict.fromkeys(names))
-    )
+    return batch.frame.select(_as_written(batch.columns[name], batch) for name in dict.fromkeys(names))
+
+
+def _as_written(values: "pl.Series", batch: "Batch") -> "pl.Series":
+    """A workbook stores every number as a float and every date as a time, but shows 100234 and 2024-01-31."""
+    import polars as pl
+
+    if batch.untyped and values.name not in batch.from_folders:
+        if values.dtype == pl.Float64:
+            return values.cast(pl.String).str.strip_suffix(".0")
+        if values.dtype == pl.Datetime:
+            return values.dt.to_string("%F" if (values == values.dt.truncate("1d")).all() else "%F %T%.f")
+    return values.cast(pl.String) if values.name in batch.packed else values

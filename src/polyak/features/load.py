@@ -1,5 +1,6 @@
 """The way in for every kind of data. Polars and Arrow are imported only once the data is seen to need them."""
 
+import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -12,7 +13,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from polyak.engine.rows import Dense, frozen
-from polyak.errors import InputError
+from polyak.errors import InputError, SkippedDataWarning
 from polyak.features.dataset import VECTORS, Dataset, Encoding, Findings, ReadAgain, Roles
 from polyak.features.kept import Kept
 from polyak.features.matrix import LibsvmEncoding, MatrixEncoding, encode_matrices, load_matrix
@@ -154,7 +155,7 @@ def _encode_for_matrix(encoding: Any, data: Any, roles: Roles, kept: Kept) -> En
         return
     reading = Reading(_layout(roles), named=_named(roles), prompt=True)
     with closing(read_batches(data, kept.reading(reading))) as stream:
-        first, batches = peek(kept.set_aside(stream))
+        first, batches = peek(kept.set_aside(_warned(stream)))
         if isinstance(first, MatrixBatch):
             yield from encode_matrices(encoding, batches, roles)
         else:
@@ -182,12 +183,20 @@ def _encode_for_table(encoding: Any, data: Any, roles: Roles, kept: Kept) -> Enc
     only = [*encoding.schema, *_named(roles, response), *filter(None, [weights])]
     reading = Reading(_layout(roles), text, only=only, fitted=encoding.layout, levels=levels, prompt=True)
     with closing(read_batches(data, kept.reading(reading))) as stream:
-        first, batches = peek(kept.set_aside(stream))
+        first, batches = peek(kept.set_aside(_warned(stream)))
         if isinstance(first, MatrixBatch):
             raise InputError("the model was fitted on a table, so files and batches must have named columns")
         if weights is not None and first is not None and weights in first.frame:
             roles = replace(roles, weights=weights)
         yield from encode_by_name(encoding, batches, roles)
+
+
+def _warned(batches: Iterator[Any]) -> Iterator[Any]:
+    """New data has no summary in which to note what was passed over."""
+    for batch in batches:
+        for omission in batch.omissions:
+            warnings.warn(omission, SkippedDataWarning, 2)
+        yield batch
 
 
 def checked(roles: Roles, data: Any) -> Roles:

@@ -8,7 +8,8 @@ from polyak.features.levels import narrow, narrowed
 
 _NO_CENTS = "--?|–"  # after the decimal mark, as in 25,- or 25.–
 # A spreadsheet's accounting formats write zero as a dash. With no currency, only its padding tells it from a gap.
-_NIL_AMOUNT, PADDED_NIL = r"[$€£¥]\s*-|-\s*[$€£¥]", ("-   ", " -   ")
+_NIL_AMOUNT = r"[$€£¥]\s*-|-\s*[$€£¥]"
+PADDED_NIL = tuple(dash + " " * spaces for dash in ("-", " -") for spaces in range(3, 8))
 
 
 def _number_pattern(mark: str, grouping: str) -> str:

@@ -100,6 +100,8 @@ class SchemaReader:
                     clues.note(Sign.PARSED)
                 if column.kind == "number":
                     note_units(clues.units, values, series[name], batch, is_text(values))
+                    if is_text(values):
+                        clues.count_dashes(values, series[name], column)
                 if unread is not None:
                     clues.count_unread(as_text(values), unread.arg_true(), batch, self.roles)
         return series

@@ -30,6 +30,7 @@ class MatrixBatch:
     done: float | None = None
     layout: Layout = field(default_factory=Layout)
     notes: tuple[str, ...] = ()
+    omissions: tuple[str, ...] = ()  # as in a table's batch
 
 
 def matrix_batches(items: Iterable[Any]) -> Iterator[MatrixBatch]:

@@ -33,6 +33,8 @@ class Batch:
     index: str | None = None  # the column that stands where a saved index would
     index_levels: Collection[str] = ()  # the names in a pandas frame's index, which is not read
     notes: tuple[str, ...] = ()
+    omissions: tuple[str, ...] = ()  # those of the notes that tell of what may be data, and was passed over
+    blank: np.ndarray | None = None  # marks the rows of a sheet that hold nothing, before any were left out
     kept: np.ndarray | None = None  # where the rows stood before some were left out
     layout: Layout = field(default_factory=Layout)  # those of the reader's options that took effect
     separator: str = ""  # of a delimited file, whether it was stated or found
@@ -130,6 +132,22 @@ class Batch:
                 if name in self.index_levels:
                     hint = "it is in the frame's index, so call reset_index() first"
                 raise InputError(f"{self.origin or 'the table'} has no column {name!r} ({purpose}); {hint}")
+
+
+def is_empty(values: pl.Series) -> np.ndarray:
+    if values.dtype == pl.String:
+        return (values == "").fill_null(True).to_numpy()
+    return (values.is_nan().fill_null(True) if values.dtype.is_float() else values.is_null()).to_numpy()
+
+
+def blank_rows(frame: pl.DataFrame) -> np.ndarray:
+    """Mark the rows that hold nothing. The first column usually shows that there are none."""
+    blank = np.ones(frame.height, bool)
+    for k in range(frame.width):
+        blank &= is_empty(frame.to_series(k))
+        if not blank.any():
+            break
+    return blank
 
 
 def check_names(names: list[str], origin: str) -> None:

@@ -130,4 +130,5 @@ def _shares(model: Fitted, owners: np.ndarray, count: int, block: Block) -> np.n
             shares[own, output, 0] = parameters[0]
             shares[own, output, 1:-1] = sums.toarray() if scipy.sparse.issparse(sums) else sums
     shares[..., -1] = block.offsets[:, None] if len(block.offsets) else 0
+    shares[np.isnan(shares[..., -1])] = np.nan  # a blank row
     return shares

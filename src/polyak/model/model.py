@@ -14,7 +14,7 @@ from polyak.model.fitted import Fitted
 from polyak.model.likelihood import akaike, log_likelihood, recorded
 from polyak.model.metrics import score
 from polyak.model.plots import plot_coefficients, plot_histories
-from polyak.model.prediction import batches, class_codes, to_means
+from polyak.model.prediction import batches, blank_margins, class_codes, to_means
 from polyak.model.store import restore, save
 from polyak.model.summary import Summary
 from polyak.model.terms import fitted_terms, term_table
@@ -45,10 +45,12 @@ class Model(Fitted):
         return predictor.mean(predictor.margin(row, offset, exposure))
 
     def classify(self, data: Any, offset: Any = None, **layout: Any) -> np.ndarray:
-        """Return the most likely label of each row."""
+        """Return the most likely label of each row, or None for a blank row."""
         if self.classes is None:
             raise InputError(f"a model with the {self.loss.name} loss has no classes; use predict")
-        return self.classes[class_codes(self.margins(data, offset, **layout))]
+        margins = self.margins(data, offset, **layout)
+        labels, blank = self.classes[class_codes(margins)], blank_margins(margins)
+        return np.where(blank, np.array(None), labels) if blank.any() else labels
 
     def margins(self, data: Any, offset: Any = None, exposure: Any = None, **layout: Any) -> np.ndarray:
         """Return x·w + b + offset."""

@@ -92,5 +92,10 @@ def to_means(loss: Loss, z: np.ndarray) -> np.ndarray:
     return z
 
 
+def blank_margins(margins: np.ndarray) -> np.ndarray:
+    """Mark the rows that have no prediction, and so no label."""
+    return np.isnan(margins if margins.ndim == 1 else margins[:, 0])
+
+
 def class_codes(margins: np.ndarray) -> np.ndarray:
     return margins.argmax(axis=1) if margins.ndim == 2 else (margins > 0).astype(np.intp)

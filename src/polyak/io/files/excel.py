@@ -55,7 +55,8 @@ def excel_batches(content: Content, reading: Reading) -> Iterator[Batch]:
         raise InputError(f"{content.name} is encrypted, damaged or not a workbook: {reason}") from None
     others = [name for name in book.sheet_names if name != chosen]
     notes = [f"Only the sheet {chosen!r} of {content.name} was read, and not {listing(others)}."] * bool(others)
-    batch = replace(batch, frame=frame.with_columns(columns), notes=tuple(notes))
+    omissions = notes if len(tops) > 1 else []  # a sheet that is hidden or empty is no loss
+    batch = replace(batch, frame=frame.with_columns(columns), notes=tuple(notes), omissions=tuple(omissions))
     yield from table_within(iter([batch]), header, reading)
 
 

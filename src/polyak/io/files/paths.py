@@ -13,7 +13,8 @@ from polyak.io.reading import listing
 
 STDIN = "-"
 
-_HIDDEN = re.compile(r"\.|_(?!.*=)|~\$|.*(\._COPYING_|_\$folder\$)$")  # markers, locks and unfinished work
+# Markers, locks, unfinished work, and what Windows keeps about a folder.
+_HIDDEN = re.compile(r"\.|_(?!.*=)|~\$|.*(\._COPYING_|_\$folder\$)$|(?i:desktop\.ini|thumbs\.db)$")
 _DOCUMENT = re.compile(r"(?i)readme|licen[cs]e|notice|changelog")
 _LEFTOVER = re.compile(r"(?i)(~|\.(bak|crc|md5|sha\d+))$")  # backups and checksums
 _PACKING = r"(\.(gz|zstd?|bz2|xz|zip))?"
@@ -28,7 +29,12 @@ _ROTATED = re.compile(r"(?i)(?P<log>.*?\.[a-z]+)(\.(?P<age>\d{1,5})|[-._](?P<dat
 
 def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
     """List the files and Delta tables behind paths, patterns and folders, with notes on those passed over."""
-    files, notes = [], []
+    return find_files(names)[:2]
+
+
+def find_files(names: Iterable[Any]) -> tuple[list[str], list[str], list[str]]:
+    """Do what `expand` does, and also return those of the notes whose files may hold data."""
+    files, notes, omissions = [], [], []
     for name in map(os.fspath, names):
         if not name:
             raise InputError("the name of a file is empty")
@@ -39,7 +45,7 @@ def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
             if name == STDIN or (path.exists() and not path.is_dir()):
                 files.append(name if name == STDIN else str(path))
                 continue
-            found, skipped, repeats = _sorted_out(path)
+            found, unlike, skipped, repeats = _sorted_out(path)
         except OSError as error:
             raise InputError(f"cannot read {error.filename!s:.300}: {error.strerror}") from None
         if not found and (skipped or path.exists()):
@@ -48,15 +54,19 @@ def expand(names: Iterable[Any]) -> tuple[list[str], list[str]]:
             problem = "no file matches" if glob.has_magic(name) else "there is no file"
             raise InputError(f"{problem} {name}{formula_hint(name)}")
         files += found
+        if unlike:
+            omissions.append(f"Skipped in {name} as another kind of file than those read: {listing(unlike)}.")
+            notes.append(omissions[-1])
         for reason, passed in ("not data", skipped), ("other names for files that are read", repeats):
             notes += [f"Skipped in {name} as {reason}: {listing(passed)}."] * bool(passed)
-    return files, notes
+    return files, notes, omissions
 
 
-def _sorted_out(pattern: Path) -> tuple[list[str], list[str], list[str]]:
-    """Return the data files of a folder or a pattern in order, and the names of what is not data and of repeats."""
+def _sorted_out(pattern: Path) -> tuple[list[str], list[str], list[str], list[str]]:
+    """Return the data files of a folder or pattern in order, and name what may be data, what is not, and repeats."""
     found: list[Path] = []
     seen: list[Path] = []
+    candidates: set[Path] = set()
     checked: set[Path] = set()
     spelt_out = [part for part in pattern.parts if _HIDDEN.match(part)]
     matches = [pattern] if pattern.exists() else sorted(map(Path, glob.glob(str(pattern), recursive=True)))  # noqa: PTH207
@@ -72,12 +82,14 @@ def _sorted_out(pattern: Path) -> tuple[list[str], list[str], list[str]]:
         visible = [path for path, wanted in inside if wanted and (path.is_dir() or path.stat().st_size)]
         possible = [path for path in visible if not _DOCUMENT.fullmatch(path.stem)]
         possible = [path for path in possible if path == match or not _LEFTOVER.search(path.name)]
+        candidates.update(possible)
         found += list(filter(_is_data, possible)) or possible
         seen += [path for path, _ in inside]
     # A link such as `latest` repeats rows, unless a folder named like year=2024 gives them another value.
     distinct = {(path.resolve(), *(part for part in path.parts if "=" in part)): path for path in reversed(found)}
     files = [str(path) for path in sorted(distinct.values(), key=_place)]
-    return files, _names(set(seen).difference(found)), _names(set(found).difference(distinct.values()))
+    passed = candidates.difference(found), set(seen) - candidates, set(found).difference(distinct.values())
+    return files, _names(passed[0]), _names(passed[1]), _names(passed[2])
 
 
 def _names(paths: set[Path]) -> list[str]:

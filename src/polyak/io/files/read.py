@@ -19,7 +19,7 @@ from polyak.io.files.delimited import delimited_batches
 from polyak.io.files.excel import WORKBOOKS, excel_batches
 from polyak.io.files.json_lines import json_batches
 from polyak.io.files.libsvm import libsvm_batches
-from polyak.io.files.paths import STDIN, expand
+from polyak.io.files.paths import STDIN, find_files
 from polyak.io.reading import Reading, answering
 
 # After any comments and lines that have only a label, a label followed by a pair.
@@ -29,10 +29,12 @@ _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 def file_batches(names: Iterable[object], reading: Reading) -> Iterator[Batch | MatrixBatch]:
-    return read_ahead(_all_batches(*expand(names), reading))
+    return read_ahead(_all_batches(*find_files(names), reading))
 
 
-def _all_batches(paths: list[str], notes: list[str], reading: Reading) -> Iterator[Batch | MatrixBatch]:
+def _all_batches(
+    paths: list[str], notes: list[str], omissions: list[str], reading: Reading
+) -> Iterator[Batch | MatrixBatch]:
     sizes = list(map(size_of, paths))
     before, total = 0, sum(sizes) if all(sizes) else 0
     kinds = set()
@@ -43,8 +45,8 @@ def _all_batches(paths: list[str], notes: list[str], reading: Reading) -> Iterat
                 raise InputError(f"{batch.origin} cannot join the files before it: LIBSVM and tables do not mix")
             whole = _with_folder_columns(batch, path, reading) if isinstance(batch, Batch) else batch
             done = (before + size * (batch.done or 0)) / total if total else None
-            yield replace(whole, done=done, notes=(*notes, *batch.notes))
-            notes = []
+            yield replace(whole, done=done, notes=(*notes, *batch.notes), omissions=(*omissions, *batch.omissions))
+            notes, omissions = [], []
         before += size
 
 

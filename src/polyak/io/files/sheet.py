@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
 
+import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.io.batch import Batch, check_names
+from polyak.io.batch import Batch, blank_rows, check_names
+from polyak.io.files.totals import LAST_ROWS, RunningSums
 from polyak.io.reading import Reading, answering, listing
 
 SAMPLE_ROWS = 300  # enough to get past any titles and see what each column holds
@@ -64,23 +66,43 @@ def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> 
     """Yield the batches of one sheet without its margin, and with a closing total made blank."""
     unread = [pl.lit(None).alias(name) for name in reading.unread(header.names)]
     width = None if header.is_written else len(header.names)
-    notes, peeked = list(header.notes), None
+    notes, peeked, sums = list(header.notes), None, RunningSums()
     while batch := peeked or next(batches, None):
         frame, peeked = batch.frame.drop(header.spare), None
         if written_in := [name for name in header.spare if (batch.frame[name].cast(pl.String) != "").any()]:
             notes.append(f"Left out of {batch.origin} for having no name: {listing(sorted(written_in))}.")
-        # Look past a batch only when it matters: on a pipe, that holds back rows that are ready.
+        sheet, blank, omissions = frame, blank_rows(frame), []
         table = frame[: frame.height - _footer_rows(frame, reading)]
-        if (label := _total_label(table, reading)) and not (peeked := next(batches, None)):
-            fate = "looks like a total, but was read as data"
-            if _ends_in_sums(table, label, is_whole=not batch.first):  # blanked, so that predictions match the rows
-                frame = pl.concat([table[:-1], frame.clear(1), frame[table.height :]], rechunk=True)
-                fate = "is a total, and was left out"
-            notes.append(f"Row {batch.first + table.height} of {batch.origin} {fate}.")
+        filled = np.flatnonzero(~blank)
+        summary = sums.summary_rows(frame, filled[max(0, int(np.searchsorted(filled, table.height)) - LAST_ROWS) :])
+        label = None if summary else _total_label(table, reading)
+        # Look past a batch only when it matters: on a pipe, that holds back rows that are ready.
+        if (summary or label) and not (peeked := next(batches, None)):
+            if label and _ends_in_sums(table, label, is_whole=not batch.first):
+                summary = list(range(table.height - 1, frame.height))
+            if summary:  # blanked, so that predictions match the rows
+                below = np.count_nonzero(~blank[summary[1:]])
+                fate = "was left out" + f" with {below} of the rows below it" * bool(below)
+                omissions.append(f"Row {batch.first + summary[0] + 1} of {batch.origin} is a total, and {fate}.")
+                blank[summary] = True
+                frame = frame.select(pl.when(pl.Series(~blank)).then(pl.all()).name.keep())
+            else:
+                notes.append(
+                    f"Row {batch.first + table.height} of {batch.origin} looks like a total, but was read as data."
+                )
         frame = frame.with_columns(unread).drop(header.spare, strict=False) if unread else frame
-        layout = replace(batch.layout, header=reading.layout.header, width=width)
-        yield replace(batch, frame=frame, untyped=True, notes=(*batch.notes, *notes), layout=layout, index=header.index)
+        yield replace(
+            batch,
+            frame=frame,
+            untyped=True,
+            notes=(*batch.notes, *notes, *omissions),
+            omissions=(*batch.omissions, *omissions),
+            blank=blank if sheet.width > 1 else None,  # a single column has no other way to write a gap
+            layout=replace(batch.layout, header=reading.layout.header, width=width),
+            index=header.index,
+        )
         notes = []
+        sums.add(sheet)
 
 
 def _is_named(rows: list[Row], reading: Reading) -> bool:

@@ -1,0 +1,94 @@
+"""A closing total that shows itself by its numbers, whatever its label, and the summary rows that follow it."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import polars as pl
+
+from polyak.io.batch import is_empty
+
+LAST_ROWS = 6  # of a table, among which a total is looked for
+_WIDEST = 256  # columns; among more, a sum is likelier to be chance, and looking takes time
+_FEWEST_TERMS = 10  # values above zero, of which a sum is hardly ever equalled by chance
+_SMALL_COUNT = 100  # but a whole sum below this may be, so it needs a second sign
+_SUM_ROUNDING, _MEAN_ROUNDING = 1e-5, 5e-3  # relative
+_DRESSING = r"[\s'’$€£¥{}]"
+
+
+@dataclass
+class RunningSums:
+    """What the batches so far add up to, in the columns that the reader has parsed and that are never negative."""
+
+    sums: dict[str, float] = field(default_factory=dict)
+    terms: dict[str, int] = field(default_factory=dict)  # counted only until there are enough
+    rows: int = 0
+
+    def add(self, frame: pl.DataFrame) -> None:
+        if frame.width > _WIDEST or not frame.height:
+            return
+        earlier, self.sums = self.sums, {}
+        for values in frame:
+            name = values.name
+            if values.dtype == pl.Float64 and (name in earlier or not self.rows):
+                numbers = values.drop_nulls().to_numpy()
+                if numbers.min(initial=0) >= 0:
+                    self.sums[name] = earlier.get(name, 0.0) + float(values.sum())
+                    if self.terms.setdefault(name, 0) < _FEWEST_TERMS:
+                        self.terms[name] += int(np.count_nonzero(numbers))
+        self.rows += frame.height
+
+    def summary_rows(self, frame: pl.DataFrame, last: np.ndarray) -> list[int]:
+        """Find a total among the `last` rows of the next batch, and then those after it that are no observations."""
+        if frame.width > _WIDEST or not len(last) or not (suspects := self._suspects(frame, last)):
+            return []
+        names, amounts = _amounts(frame[suspects])
+        values = np.nan_to_num(amounts, posinf=0, neginf=0)
+        sums = np.cumsum(values, axis=0) - values + [self.sums.get(name, 0.0) for name in names]
+        is_sum = np.isclose(values, sums, rtol=_SUM_ROUNDING, atol=0) & (values > 0)
+        for row in last[is_sum[last].any(axis=1)].tolist():
+            terms = np.count_nonzero(values[:row], axis=0) + [self.terms.get(name, 0) for name in names]
+            summed = is_sum[row] & (terms >= _FEWEST_TERMS) & (values[:row] >= 0).all(axis=0)
+            if row:  # in a column that doubles, every value is about the sum of those above
+                summed &= ~np.isclose(2 * values[row - 1], values[row], rtol=_MEAN_ROUNDING, atol=0)
+            if not summed.any():
+                continue
+            totals, has_gap = values[row, summed], _has_new_gap(frame, row)
+            is_small = ((totals < _SMALL_COUNT) & (totals == np.rint(totals))).all()
+            if is_small and len(set(np.array(names)[summed])) == 1 and not has_gap[0]:
+                continue
+            means = totals / (self.rows + np.count_nonzero(~np.isnan(amounts[:row, summed]), axis=0))
+            below = values[row:, summed]
+            restates = np.isclose(below, means, _MEAN_ROUNDING, 0) | np.isclose(below, totals, _SUM_ROUNDING, 0)
+            return list(row + np.flatnonzero(has_gap | restates.all(axis=1)))
+        return []
+
+    def _suspects(self, frame: pl.DataFrame, last: np.ndarray) -> list[str]:
+        """Name the columns in which one of these rows is no less than the few above it together. Most have none."""
+        if self.rows and not self.sums:
+            return []
+        start = max(0, int(last[0]) - _FEWEST_TERMS)
+        tail = frame[start : int(last[-1]) + 1]
+        names, amounts = _amounts(tail[list(self.sums)] if self.rows else tail)
+        values = np.nan_to_num(amounts, posinf=0, neginf=0)
+        least = np.cumsum(values, axis=0) - values + [self.sums.get(name, 0.0) for name in names]
+        is_large = ((values > 0) & (values >= least * (1 - _SUM_ROUNDING)))[last - start].any(axis=0)
+        return list(dict.fromkeys(name for name, large in zip(names, is_large, strict=True) if large))
+
+
+def _amounts(frame: pl.DataFrame) -> tuple[list[str], np.ndarray]:
+    """Return the columns as numbers, with their names. One of text comes twice, once for each decimal mark."""
+    typed, written = [v for v in frame if v.dtype.is_numeric()], [v for v in frame if v.dtype == pl.String]
+    parts = [np.empty((frame.height, 0)), *(values.to_numpy() for values in typed)]
+    if written:
+        text = pl.concat(written, rechunk=True)
+        for mark, grouping in ".,", ",.":
+            bare = text.str.replace_all(_DRESSING.format(grouping), "").str.replace(mark, ".", literal=True)
+            parts.append(bare.cast(pl.Float64, strict=False).to_numpy().reshape(len(written), -1).T)
+    return [values.name for values in typed + written + written], np.column_stack(parts)
+
+
+def _has_new_gap(frame: pl.DataFrame, start: int) -> np.ndarray:
+    """Mark, from this row on, those with an empty cell in a column that is full above it. Blank rows do not count."""
+    empty = np.column_stack([is_empty(values) for values in frame])
+    above = empty[:start][~empty[:start].all(axis=1)]
+    return np.asarray(empty[start:, ~above.any(axis=0)].any(axis=1))
