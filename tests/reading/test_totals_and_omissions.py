@@ -135,3 +135,10 @@ def test_kept_cells_are_written_as_a_workbook_shows_them(tmp_path):
 def test_dashes_read_as_gaps_are_counted(tmp_path):
     path = saved(tmp_path, TABLE.write_csv() + "A,1,-\nB,2, - \nC,3,NA\nD,4, -     \n")
     assert "Lone dashes read as gaps and not as zeros, 2 in all: 'y'." in polyak.fit(path, formula="y ~ x").notes
+
+
+def test_months_written_with_a_point_follow_the_date_format(tmp_path):
+    months = pl.Series([datetime.date(2020 + k // 12, k % 12 + 1, 1) for k in range(40)])
+    path = saved(tmp_path, TABLE.with_columns(x=months.dt.to_string("%m.%Y")).write_csv())
+    model, days = polyak.fit(path, formula="y ~ x", date_format="%m.%Y"), months.to_physical().to_numpy()
+    np.testing.assert_allclose(model.predict(path), np.polyval(np.polyfit(days, Y, 1), days))

@@ -40,6 +40,7 @@ from polyak.io.batch import Batch, listing
 
 is_named_id = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$|^ID[a-z]").search  # user_id, PassengerId, IDpol
 _is_digits = re.compile(r"(%\w){2,}").fullmatch  # a date format with nothing between its fields
+_is_decimal = re.compile(r"%\w\.%\w").fullmatch  # one whose dates a reader takes for numbers, such as 01.2024
 _is_named_postcode = re.compile(r"(?i:(^|[\W_])(zip|zip.?code|post(al)?.?code)$)").search
 _OF_ONE_READING = (Sign.PARSED, Sign.UNREAD, Sign.NA_AS_GAP)  # these tell how rows were read, and not what they hold
 
@@ -61,6 +62,9 @@ class SchemaReader:
 
     def observe(self, batch: Batch, names: Collection[str]) -> Batch:
         """Gather the clues in these columns. In the batch returned, those whose spelling matters are text."""
+        if _is_decimal(self.roles.date_format or ""):
+            spelt = batch.as_written({name for name in names if _is_parsed(batch.columns[name], batch)})
+            batch = replace(batch, frame=batch.frame.with_columns(spelt))
         columns = [batch.columns[name] for name in names]
         for values in columns:
             self._observe(values, batch)
@@ -226,6 +230,8 @@ class SchemaReader:
         clues, known = self.clues[values.name], self.known.get(values.name)
         if clues.kind == "category":  # among known levels, 12e4 may be a code in hexadecimal
             return bool(known) or not (keys_of(values).dtype.is_integer() and (values.abs() < EXACT_INTEGERS).all())
+        if clues.kind == "date":  # the month 01.2020 is not 1.202
+            return not keys_of(values).dtype.is_integer()
         if mark := (known and known.decimal) or self.roles.decimal:
             return mark == ","
         may_be_comma = any(Sign.COMMA in s or (Sign.DOUBTFUL_COMMA in s and Sign.POINT not in s) for s in shown)

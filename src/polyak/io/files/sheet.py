@@ -11,7 +11,7 @@ import polars as pl
 
 from polyak.errors import InputError
 from polyak.io.batch import Batch, blank_rows, check_names
-from polyak.io.files.totals import LAST_ROWS, RunningSums
+from polyak.io.files.totals import LAST_ROWS, ColumnSums
 from polyak.io.reading import Reading, answering, listing
 
 SAMPLE_ROWS = 300  # enough to get past any titles and see what each column holds
@@ -66,8 +66,8 @@ def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> 
     """Yield the batches of one sheet without its margin, and with a closing total made blank."""
     unread = [pl.lit(None).alias(name) for name in reading.unread(header.names)]
     width = None if header.is_written else len(header.names)
-    notes, peeked, sums = list(header.notes), None, RunningSums()
-    while batch := peeked or next(batches, None):
+    notes, peeked, sums = list(header.notes), next(batches, None), ColumnSums()
+    while batch := peeked:
         frame, peeked = batch.frame.drop(header.spare), None
         if written_in := [name for name in header.spare if (batch.frame[name].cast(pl.String) != "").any()]:
             notes.append(f"Left out of {batch.origin} for having no name: {listing(sorted(written_in))}.")
@@ -102,7 +102,8 @@ def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> 
             index=header.index,
         )
         notes = []
-        sums.add(sheet)
+        if peeked := peeked or next(batches, None):  # most files are one batch, and need no sums
+            sums.add(sheet)
 
 
 def _is_named(rows: list[Row], reading: Reading) -> bool:

@@ -1,6 +1,9 @@
 """A closing total that shows itself by its numbers, whatever its label, and the summary rows that follow it."""
 
+import re
 from dataclasses import dataclass, field
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,11 +15,14 @@ _WIDEST = 256  # columns; among more, a sum is likelier to be chance, and lookin
 _FEWEST_TERMS = 10  # values above zero, of which a sum is hardly ever equalled by chance
 _SMALL_COUNT = 100  # but a whole sum below this may be, so it needs a second sign
 _SUM_ROUNDING, _MEAN_ROUNDING = 1e-5, 5e-3  # relative
-_DRESSING = r"[\s'’$€£¥{}]"
+_DRESSING = " \t\u00a0\u202f'’$€£¥"
+_MARKS = ((".", ","), (",", "."))  # each decimal mark, with the one that then groups thousands
+_UNDRESSED = [str.maketrans(mark, ".", _DRESSING + grouping) for mark, grouping in _MARKS]
+_may_be_amount = re.compile(f"[{_DRESSING}]*[0-9.,][0-9.,{_DRESSING}]*").fullmatch
 
 
 @dataclass
-class RunningSums:
+class ColumnSums:
     """What the batches so far add up to, in the columns that the reader has parsed and that are never negative."""
 
     sums: dict[str, float] = field(default_factory=dict)
@@ -29,12 +35,10 @@ class RunningSums:
         earlier, self.sums = self.sums, {}
         for values in frame:
             name = values.name
-            if values.dtype == pl.Float64 and (name in earlier or not self.rows):
-                numbers = values.drop_nulls().to_numpy()
-                if numbers.min(initial=0) >= 0:
-                    self.sums[name] = earlier.get(name, 0.0) + float(values.sum())
-                    if self.terms.setdefault(name, 0) < _FEWEST_TERMS:
-                        self.terms[name] += int(np.count_nonzero(numbers))
+            if values.dtype == pl.Float64 and (name in earlier or not self.rows) and not _has_negatives(values):
+                self.sums[name] = earlier.get(name, 0.0) + float(values.sum())
+                if self.terms.setdefault(name, 0) < _FEWEST_TERMS:
+                    self.terms[name] += int((values > 0).sum())
         self.rows += frame.height
 
     def summary_rows(self, frame: pl.DataFrame, last: np.ndarray) -> list[int]:
@@ -64,15 +68,33 @@ class RunningSums:
 
     def _suspects(self, frame: pl.DataFrame, last: np.ndarray) -> list[str]:
         """Name the columns in which one of these rows is no less than the few above it together. Most have none."""
-        if self.rows and not self.sums:
-            return []
-        start = max(0, int(last[0]) - _FEWEST_TERMS)
-        tail = frame[start : int(last[-1]) + 1]
-        names, amounts = _amounts(tail[list(self.sums)] if self.rows else tail)
-        values = np.nan_to_num(amounts, posinf=0, neginf=0)
-        least = np.cumsum(values, axis=0) - values + [self.sums.get(name, 0.0) for name in names]
-        is_large = ((values > 0) & (values >= least * (1 - _SUM_ROUNDING)))[last - start].any(axis=0)
-        return list(dict.fromkeys(name for name, large in zip(names, is_large, strict=True) if large))
+        start, suspects = max(0, int(last[0]) - _FEWEST_TERMS), []
+        tail, places = frame[start : int(last[-1]) + 1], (last - start).tolist()
+        for name, cells in zip(tail.columns, zip(*tail.rows(), strict=True), strict=True):
+            if self.rows and name not in self.sums:
+                continue
+            readings: Any = [[cell if isinstance(cell, int | float) else 0 for cell in cells]]
+            if any(isinstance(cell := cells[k], str) and _may_be_amount(cell) for k in places):
+                readings = [[_rough_amount(cell, changes) for cell in cells] for changes in _UNDRESSED]
+            for values in readings:
+                above = list(accumulate(values, initial=self.sums.get(name, 0.0)))
+                if any(values[k] > 0 and values[k] >= above[k] * (1 - _SUM_ROUNDING) for k in places):
+                    suspects.append(name)
+                    break
+        return suspects
+
+
+def _has_negatives(values: pl.Series) -> bool:
+    least: Any = values.min()
+    return least is not None and least < 0
+
+
+def _rough_amount(cell: str | None, changes: dict[int, Any]) -> float:
+    """Read a cell in Python, which for a few is much quicker than Polars."""
+    try:
+        return float((cell or "").translate(changes))
+    except ValueError:
+        return 0.0
 
 
 def _amounts(frame: pl.DataFrame) -> tuple[list[str], np.ndarray]:
@@ -81,8 +103,8 @@ def _amounts(frame: pl.DataFrame) -> tuple[list[str], np.ndarray]:
     parts = [np.empty((frame.height, 0)), *(values.to_numpy() for values in typed)]
     if written:
         text = pl.concat(written, rechunk=True)
-        for mark, grouping in ".,", ",.":
-            bare = text.str.replace_all(_DRESSING.format(grouping), "").str.replace(mark, ".", literal=True)
+        for mark, grouping in _MARKS:
+            bare = text.str.replace_all(f"[{_DRESSING}{grouping}]", "").str.replace(mark, ".", literal=True)
             parts.append(bare.cast(pl.Float64, strict=False).to_numpy().reshape(len(written), -1).T)
     return [values.name for values in typed + written + written], np.column_stack(parts)
 
