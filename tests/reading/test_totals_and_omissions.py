@@ -52,7 +52,7 @@ def test_a_total_is_known_by_its_numbers(footer, tmp_path):
 
 
 def test_a_total_with_a_decimal_comma(tmp_path):
-    text = (TABLE.write_csv() + f"Summe,,{Y.sum():.2f}\n").replace(",", ";").replace(".", ",")
+    text = (TABLE.write_csv() + f"Summe,5,{Y.sum():.2f}\n").replace(",", ";").replace(".", ",")
     assert polyak.fit(saved(tmp_path, text), formula="y ~ x").rows == 40
 
 
