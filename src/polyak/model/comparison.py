@@ -105,7 +105,9 @@ def _check_comparable(small: Fitted, large: Fitted) -> None:
 def _shrinks_free_levels(small: Fitted, large: Fitted) -> bool:
     """Whether the large model has re(g) in place of the small one's g."""
     shrunk = {label for label, term in large.shrinkage.items() if math.isfinite(term["sd"])}
-    return bool(shrunk - _labels(small) and _labels(small) - _labels(large))
+    added = {term.inputs for term in large.encoding.term_spans() if term.label in shrunk - _labels(small)}
+    dropped = _labels(small) - _labels(large)
+    return any(term.inputs in added for term in small.encoding.term_spans() if term.label in dropped)
 
 
 def _why_not_by_size(small: Fitted, large: Fitted) -> str | None:
