@@ -13,6 +13,7 @@ from polyak.io.batch import is_empty
 LAST_ROWS = 6  # of a table, among which a total is looked for
 _WIDEST = 256  # columns; among more, a sum is likelier to be chance, and looking takes time
 _FEWEST_TERMS = 10  # values above zero, of which a sum is hardly ever equalled by chance
+_SAMPLED_ROWS = 300  # of a batch, which a total must outweigh before all are summed
 _SMALL_COUNT = 100  # but a whole sum below this may be, so it needs a second sign
 _SUM_ROUNDING, _MEAN_ROUNDING = 1e-5, 5e-3  # relative
 _DRESSING = " \t\u00a0\u202f'’$€£¥"
@@ -68,9 +69,17 @@ class ColumnSums:
 
     def _suspects(self, frame: pl.DataFrame, last: np.ndarray) -> list[str]:
         """Name the columns in which one of these rows is no less than the few above it together. Most have none."""
-        start, suspects = max(0, int(last[0]) - _FEWEST_TERMS), []
+        start = max(0, int(last[0]) - _FEWEST_TERMS)
         tail, places = frame[start : int(last[-1]) + 1], (last - start).tolist()
-        for name, cells in zip(tail.columns, zip(*tail.rows(), strict=True), strict=True):
+        suspects = self._outweighing(tail, places)
+        if suspects and start > _SAMPLED_ROWS:  # a long tail often outweighs so few, and summing all of a text is slow
+            sample = frame[suspects][:start].gather_every(start // _SAMPLED_ROWS)
+            suspects = self._outweighing(pl.concat([sample, tail[suspects]]), [k + sample.height for k in places])
+        return suspects
+
+    def _outweighing(self, rows: pl.DataFrame, places: list[int]) -> list[str]:
+        suspects = []
+        for name, cells in zip(rows.columns, zip(*rows.rows(), strict=True), strict=True):
             if self.rows and name not in self.sums:
                 continue
             readings: Any = [[cell if isinstance(cell, int | float) else 0 for cell in cells]]
@@ -78,7 +87,8 @@ class ColumnSums:
                 readings = [[_rough_amount(cell, changes) for cell in cells] for changes in _UNDRESSED]
             for values in readings:
                 above = list(accumulate(values, initial=self.sums.get(name, 0.0)))
-                if any(values[k] > 0 and values[k] >= above[k] * (1 - _SUM_ROUNDING) for k in places):
+                large = (k for k in places if values[k] > 0 and values[k] >= above[k] * (1 - _SUM_ROUNDING))
+                if any(min(values[: k + 1]) >= 0 for k in large):
                     suspects.append(name)
                     break
         return suspects
