@@ -64,6 +64,15 @@ def test_a_burst_of_wild_rows_does_not_outweigh_the_earlier_ones(loss):
     assert polyak.Online(loss).update(X, y).model.intercept == pytest.approx(np.median(y), abs=0.2)
 
 
+@pytest.mark.parametrize("level", [0.1, 0.9])
+def test_rows_on_the_side_that_a_quantile_pulls_from_lightly_do_not_outweigh_the_earlier_ones(level):
+    rng = np.random.default_rng(0)
+    X, y = rng.normal(size=(30_000, 2)), rng.normal(size=30_000)
+    y[20_000:] += 100 * np.sign(0.5 - level)
+    model = polyak.Online(polyak.Quantile(level)).update(X, y).model
+    assert model.intercept == pytest.approx(np.quantile(y, level), abs=0.2)
+
+
 def test_a_few_first_zeros_leave_a_quantile_its_coverage():
     X, y = late_sales(0, 139, 2000)
     model = polyak.Online(polyak.Quantile(0.9)).update(X, 1000 * y).model

@@ -18,7 +18,7 @@ from polyak.objective.design import Design, sweep_rows
 from polyak.objective.problem import Point, Problem
 from polyak.solvers.pilot import entry_squares
 from polyak.solvers.stream.row import Run
-from polyak.solvers.stream.scale import LOOSE_CURVATURE, distance_wanted, typical_slope
+from polyak.solvers.stream.scale import LOOSE_CURVATURE, move_wanted, share_to_prevail, typical_slope
 from polyak.solvers.stream.solver import LOSS, WEIGHT, StreamSolver, plain_targets, remembered
 from polyak.solvers.stream.stage import Quadratic, RaritySampler, StageProblem, StageResult
 from polyak.solvers.stream.units import column_units
@@ -54,9 +54,7 @@ class FullCurvature(StreamSolver):
     solved: int = 0  # rows at the end of the last stage
     pilot_end: int = PILOT
     noise: float = 1.0  # the scale of the residuals, for a loss with a kink; under a log link, `_events_in_one`
-    strayed: float = (
-        0.0  # the share of the weight in the latest stages, for as long as earlier rows have held them back
-    )
+    strayed: float = 0.0  # the latest stages' share of the weight, for as long as earlier rows have held them back
     least_ridge: float = 0.0  # a prior precision, for rows of mean weight 1, that holds until the penalty outgrows it
 
     def __post_init__(self) -> None:
@@ -121,12 +119,12 @@ class FullCurvature(StreamSolver):
         share = min(remembered(self.rows - self.solved, self.rate) / self.memory, 1.0)
         bound, curvature = typical_slope(loss) * (1 - share) * self.mass, float(self.hessian[0, 0, 0, 0])
         residuals, weights = few.y - few.margins(theta)[0], few.weights * np.ones(few.size)
-        distance = distance_wanted(few.dense(), few.terms(loss, theta)[SLOPE][0], residuals, weights)
-        is_held_back = curvature * distance > _OVERSTATED * bound
+        move = move_wanted(few.dense(), few.terms(loss, theta)[SLOPE][0], residuals, weights)
+        is_held_back = curvature * abs(move) > _OVERSTATED * bound
         self.strayed = is_held_back * (share + (1 - share) * self.strayed)
-        if self.strayed < (min(loss.level, 1 - loss.level) if isinstance(loss, Quantile) else 0.5):
+        if self.strayed < share_to_prevail(loss, move):
             return False
-        self.hessian, self.strayed = self.hessian * (LOOSE_CURVATURE * bound / (curvature * distance)), 0.0
+        self.hessian, self.strayed = self.hessian * (LOOSE_CURVATURE * bound / (curvature * abs(move))), 0.0
         return True
 
     @property

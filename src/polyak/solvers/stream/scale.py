@@ -9,10 +9,7 @@ LOOSE_CURVATURE = 0.1  # of a row that others have left behind, in slopes over t
 _LEAST_NOISE = 1e-6  # of the targets' spread, for a fit that is all but exact
 _TIED_SHARE = 0.01  # of the rows, above which those with one target are a tie
 _MEDIAN_IN_MEANS = 0.5  # a median size is seldom under this share of the mean, unless ties make it so
-_LEAST_PULL, _CHANCE_PULL = (
-    0.02,
-    4,
-)  # columns must explain this share of the slopes, plus so many times what chance does
+_LEAST_PULL, _CHANCE_PULL = 0.02, 4  # columns must explain this share of the slopes, plus so many times chance's
 
 
 def typical_slope(loss: Loss) -> float:
@@ -39,7 +36,12 @@ def noise_of(residuals: np.ndarray, targets: np.ndarray, spread: float) -> float
     return max(median, float(tied), _LEAST_NOISE * spread)
 
 
-def distance_wanted(columns: np.ndarray, slopes: np.ndarray, residuals: np.ndarray, weights: np.ndarray) -> float:
+def share_to_prevail(loss: Loss, residual: float) -> float:
+    """Return the share of the weight at which rows with such a residual outpull all others, which resist the move."""
+    return 0.5 if not isinstance(loss, Quantile) else 1 - loss.level if residual > 0 else loss.level
+
+
+def move_wanted(columns: np.ndarray, slopes: np.ndarray, residuals: np.ndarray, weights: np.ndarray) -> float:
     """Return the typical residual of the rows that pull a model one way, or 0 if they pull no more than by chance."""
     roots = np.sqrt(weights)
     columns, slopes = columns * roots[:, None], slopes * roots
@@ -50,6 +52,6 @@ def distance_wanted(columns: np.ndarray, slopes: np.ndarray, residuals: np.ndarr
     chance = columns.shape[1] * (weights @ weights) / weights.sum() ** 2
     if shared @ shared <= (_LEAST_PULL + _CHANCE_PULL * chance) * (slopes @ slopes):
         return 0.0
-    order = np.argsort(sizes := np.abs(residuals))
+    order = np.argsort(np.abs(residuals))
     pulls = np.cumsum(np.maximum(shared * slopes, 0)[order])
-    return float(sizes[order[np.searchsorted(pulls, pulls[-1] / 2)]])
+    return float(residuals[order[np.searchsorted(pulls, pulls[-1] / 2)]])
