@@ -216,3 +216,13 @@ def test_a_survey_whose_rows_differ_by_chance_is_no_table_of_counts():
     whole, scaled = (polyak.fit(table, formula="score ~ re(school)", weights=w) for w in (weights, weights / 1234.5))
     assert whole.shrinkage["re(school)"]["p"] > 0.05
     np.testing.assert_allclose(whole.predict(table), scaled.predict(table), atol=0.1)
+
+
+def test_the_shrunk_cells_of_two_categories_are_not_offered_their_own_formula_as_a_cure():
+    rng = np.random.default_rng(0)
+    site, effects = rng.integers(20, size=2000), rng.normal(size=20)
+    x = effects[site] + rng.normal(size=2000) / 2
+    y = x + 3 * effects[site] + 3 * rng.normal(size=2000)
+    table = pl.DataFrame({"site": site.astype(str), "shift": rng.choice(list("abc"), 2000), "x": x, "y": y})
+    (note,) = polyak.fit(table, formula="y ~ x + s(shift, site)").notes
+    assert "related to x" in note and "s(shift, site)" not in note

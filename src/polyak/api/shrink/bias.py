@@ -61,5 +61,7 @@ def _report(model: Fitted, bars: ErrorBars, task: Task, moved: Moved, first: int
         )
         absorbing = replace(encoding, terms=tuple(terms))  # type: ignore[type-var]
         cure = f"This formula absorbs them: {absorbing.formula(model.roles.get('target'), True)}"
+        if not any(category.absorbed for category in absorbing.categories):  # they are the cells of s(g, h)
+            cure = "To absorb the cells of two categories, write | g:h"
     verb, names = "are" if moved.clearly[1:].any() else "may be", listed(task, np.r_[False, named[1:]])
     model.notes.append(f"The shrunk effects {verb} related to {names}, which biases their coefficients. {cure}")
