@@ -25,7 +25,7 @@ from polyak.api.search import choose_penalty
 from polyak.api.separation import find_separation, has_run_off, separable_below
 from polyak.api.solving import minimise, new_monitor, with_huber_scale
 from polyak.api.spelling import given_data
-from polyak.api.start import is_astray, measure_curvature, starting_point
+from polyak.api.start import measure_curvature, starting_point
 from polyak.api.task import Task, with_penalty
 from polyak.api.words import choose_word_ridge
 from polyak.engine.threads import use_threads
@@ -185,9 +185,7 @@ def _ranked(task: Task, penalty: Penalty, monitor: Monitor) -> Rank:
 
 def _minimise(task: Task, rank: Rank, monitor: Monitor) -> tuple[Rank, Solution]:
     monitor.goal.good_enough = separable_below(rank.problem)
-    if (start := task.options.start) is not None:
-        start = rank.from_user(starting_point(start, task.dataset.encoding, task.classes, rank.problem))
-        start = None if task.options.stochastic is None and is_astray(rank.problem, start) else start
+    start = starting_point(task, rank.problem, rank.from_user)
     if not rank.problem.penalty.blocks:
         return rank, minimise(task, rank.problem, monitor, start)
     problem, near = with_best_strengths(task, rank.problem, monitor, start)

@@ -1,9 +1,11 @@
 """Going on from an earlier model: its coefficients start a fit, which records the curvature that a stream needs."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from polyak.api.task import Task
 from polyak.engine.loss import VALUE, Loss
 from polyak.errors import InputError
 from polyak.features.dataset import Encoding
@@ -22,7 +24,15 @@ _JUDGING_ROWS, _ASTRAY = 1000, 10  # the rows that judge a start, and how many t
 _FEW_SAMPLED = 10  # rows of a level, from which its curvature is known within about a third
 
 
-def starting_point(start: Any, encoding: Encoding, classes: np.ndarray | None, problem: Problem) -> np.ndarray:
+def starting_point(task: Task, problem: Problem, convert: Callable[[np.ndarray], np.ndarray]) -> np.ndarray | None:
+    """Return any `start` that is worth taking. `convert` takes the parameters of uncentred columns to the solver's."""
+    if task.options.start is None:
+        return None
+    theta = convert(_for_columns(task.options.start, task.dataset.encoding, task.classes, problem))
+    return None if task.options.stochastic is None and _is_astray(problem, theta) else theta
+
+
+def _for_columns(start: Any, encoding: Encoding, classes: np.ndarray | None, problem: Problem) -> np.ndarray:
     """Return the parameters of a model or an array for a fit's uncentred columns."""
     if isinstance(start, Fitted):
         theta = _from_model(start, encoding, classes, problem)
@@ -38,7 +48,7 @@ def starting_point(start: Any, encoding: Encoding, classes: np.ndarray | None, p
     return problem.penalty.clip(theta * problem.free)
 
 
-def is_astray(problem: Problem, theta: np.ndarray) -> bool:
+def _is_astray(problem: Problem, theta: np.ndarray) -> bool:
     """Whether a start is far worse than none, as after a change of units. A log link could even overflow there."""
     rows = problem.design.sample(_JUDGING_ROWS)
     with np.errstate(all="ignore"):

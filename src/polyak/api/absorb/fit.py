@@ -16,7 +16,7 @@ from polyak.api.error_bars import why_no_errors
 from polyak.api.likelihood import record_likelihood
 from polyak.api.priors import describe_priors, with_best_strengths
 from polyak.api.request import TABLE_VALUES, can_absorb, is_explicit, obstacle
-from polyak.api.start import is_astray, starting_point
+from polyak.api.start import starting_point
 from polyak.api.task import Task, with_penalty
 from polyak.api.wide_error_bars import eliminated_error_bars, level_counts
 from polyak.engine.losses import Logistic
@@ -90,11 +90,9 @@ def _check(task: Task) -> None:
 
 def _minimise(task: Task, monitor: Monitor) -> Eliminated:
     """The strengths of any priors are chosen first."""
-    problem, start, plan = with_penalty(task.problem, task.problem.penalty), task.options.start, []
+    problem, plan = with_penalty(task.problem, task.problem.penalty), []
     problem.free[0, [j + 1 for j in task.unused if j < problem.design.wide[0].start]] = False
-    if start is not None:
-        start = problem.design.centring.centred(starting_point(start, task.dataset.encoding, task.classes, problem))
-        start = None if is_astray(problem, start) else start
+    start = starting_point(task, problem, problem.design.centring.centred)
     if problem.penalty.blocks or problem.penalty.shrunk:
         problem, near = with_best_strengths(task, problem, monitor, start)
         start, plan = near.theta, [f"{near.method}, because some terms have one."]

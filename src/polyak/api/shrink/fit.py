@@ -20,7 +20,7 @@ from polyak.api.request import is_explicit
 from polyak.api.separation import find_separation, has_run_off, prior_as_ridge, separable_below
 from polyak.api.shrink.bias import judge_wide_levels
 from polyak.api.solving import set_precision, with_huber_scale
-from polyak.api.start import is_astray, starting_point
+from polyak.api.start import starting_point
 from polyak.api.task import Task, with_penalty
 from polyak.api.wide_error_bars import eliminated_error_bars, level_counts
 from polyak.api.words import choose_word_ridge
@@ -128,10 +128,8 @@ def _fit_narrow(task: Task, problem: Problem, monitor: Monitor) -> _Narrow:
 
 
 def _start(task: Task, problem: Problem, narrow: _Narrow) -> np.ndarray:
-    if (start := task.options.start) is not None:
-        start = problem.design.centring.centred(starting_point(start, task.dataset.encoding, task.classes, problem))
-        if not is_astray(problem, start):
-            return start
+    if (start := starting_point(task, problem, problem.design.centring.centred)) is not None:
+        return start
     return _padded(narrow.theta - narrow.theta.mean(axis=0) * problem.symmetric, problem)
 
 

@@ -13,7 +13,7 @@ import polars as pl
 from msgspec import structs
 
 from polyak.errors import InputError
-from polyak.features.columns import EXACT_INTEGERS, Column, Schema, Values, key_of, keys_of, refuse_infinite
+from polyak.features.columns import EXACT_INTEGERS, Cells, Column, Schema, Values, key_of, keys_of, refuse_infinite
 from polyak.features.dates import MICROSECONDS_A_DAY, MONTHS
 from polyak.features.formula.expressions import Expression
 from polyak.features.formula.variables import Derived, Deriver, TermFunction, Variable, WrongKind
@@ -110,9 +110,11 @@ class Bins(Derived):
 
     def deriver(self, schema: Schema) -> tuple[Column, Deriver]:
         name = self._number(schema)
-        return _listed(
-            self
-        ), lambda cells: None if isnan(x := cells[name]) else self.levels[bisect_right(self.edges, x)]
+
+        def level(cells: Cells) -> str | None:
+            return None if isnan(x := cells[name]) else self.levels[bisect_right(self.edges, x)]
+
+        return _listed(self), level
 
     def _number(self, schema: Schema) -> str:
         if schema[name := self.arguments[0].name].kind == "category":
