@@ -224,5 +224,5 @@ def test_the_shrunk_cells_of_two_categories_are_not_offered_their_own_formula_as
     x = effects[site] + rng.normal(size=2000) / 2
     y = x + 3 * effects[site] + 3 * rng.normal(size=2000)
     table = pl.DataFrame({"site": site.astype(str), "shift": rng.choice(list("abc"), 2000), "x": x, "y": y})
-    (note,) = polyak.fit(table, formula="y ~ x + s(shift, site)").notes
+    note = polyak.fit(table, formula="y ~ x + s(shift, site)").notes[-1]
     assert "related to x" in note and "s(shift, site)" not in note

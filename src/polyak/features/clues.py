@@ -12,9 +12,10 @@ from polyak.errors import InputError
 from polyak.features.columns import BLANKS, DASHES, DOUBTS, GAPS_BUT_NA, TRUTH, Column, Kind
 from polyak.features.dataset import Roles
 from polyak.features.dates import looks_like_date, parse_dates, parse_formatted, short_years
-from polyak.features.levels import as_text, narrowed, tidy
-from polyak.features.numbers import NUMBER_PATTERNS, looks_like_number
+from polyak.features.levels import as_text, tidy
 from polyak.io.batch import Batch
+from polyak.io.numbers import NUMBER_PATTERNS, looks_like_number
+from polyak.io.widths import narrowed
 
 
 class Sign(IntEnum):

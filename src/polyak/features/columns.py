@@ -15,11 +15,12 @@ from msgspec import Struct, structs
 
 from polyak.errors import InputError
 from polyak.features import dates
-from polyak.features.levels import GAP, MAYBE_UNTIDY, as_text, factorise, narrow, narrowed, tidy
-from polyak.features.numbers import marks_of, parse_number, parse_numbers
+from polyak.features.levels import GAP, MAYBE_UNTIDY, as_text, factorise, tidy
 from polyak.features.units import Unit, refuse_mixed, units_of
 from polyak.io.arrays import plain_value
 from polyak.io.batch import Batch
+from polyak.io.numbers import marks_of, parse_number, parse_numbers
+from polyak.io.widths import narrow, narrowed
 
 Kind = Literal["number", "boolean", "date", "category"]
 

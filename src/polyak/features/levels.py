@@ -15,15 +15,15 @@ import polars as pl
 
 from polyak.errors import InputError
 from polyak.features.integer_codes import MANY_ROWS, IntegerCodes
+from polyak.io.widths import narrow
 
 GAP = ""  # the level of a missing value
 NEGATIVE_ZERO = "-0"  # which rounding a small negative number leaves
 JOINT = "\x1f"  # stands between the levels of categories that are crossed
 _NULL = "\0"  # stands for null where only text will do, since typed data may hold empty text as well
-_OTHER_WIDTHS = "[\u00a0\u2000-\u200a\u202f\u3000\uff01-\uff5e]"  # special spaces and full-width characters
 # A level is tidy unless it matches this, which spares nearly all of them the work.
 MAYBE_UNTIDY = r"[^ -~]|^ | $|\.0+$|(?i:^(true|false)$)"
-_is_wide, _WHOLE = re.compile(_OTHER_WIDTHS).search, re.compile(r"(-?[0-9]+)\.0+")
+_WHOLE = re.compile(r"(-?[0-9]+)\.0+")
 _WORD = re.compile(r"\D*[^\W\d_]{3}\D*|no", re.IGNORECASE)
 _is_iso = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:\d\d(:\d\d(\.\d{1,6}0*)?)?(Z|[+-]\d\d(:?\d\d)?)?)?").fullmatch
 # A program gives an exponent a sign, which a code in hexadecimal such as 12e4 lacks.
@@ -117,18 +117,6 @@ def joined(parts: Iterable[pl.Series]) -> pl.Series:
 
 def separated(cells: pl.Series, count: int) -> list[pl.Series]:
     return [part.set(part == _NULL, None) for part in cells.str.splitn(JOINT, count).struct.unnest()]
-
-
-def narrowed(text: pl.Series) -> pl.Series:
-    """Make full-width characters and special spaces plain, and strip outer spaces."""
-    if (wide := text.str.contains(_OTHER_WIDTHS)).any():  # not for all, as it would also turn m² into m2
-        text = text.str.normalize("NFKC").zip_with(wide, text)
-    return text.str.strip_chars()
-
-
-def narrow(value: str) -> str:
-    """Do for one value what `narrowed` does for many."""
-    return (value if value.isascii() or not _is_wide(value) else unicodedata.normalize("NFKC", value)).strip()
 
 
 def tidy(value: str) -> str:

@@ -11,11 +11,12 @@ from polyak.errors import InputError
 from polyak.features.columns import BLANKS, Column, Kind
 from polyak.features.dataset import Roles
 from polyak.features.dates import parse_date
-from polyak.features.levels import GAP, narrow, tidy
-from polyak.features.numbers import looks_like_number
+from polyak.features.levels import GAP, tidy
 from polyak.features.schema import is_named_code
 from polyak.features.units import units_of
 from polyak.io.arrays import plain_value
+from polyak.io.numbers import looks_like_number
+from polyak.io.widths import narrow
 
 _is_whole, _has_leading_zero = re.compile(r"[+-]?[0-9]+").fullmatch, re.compile(r"0[0-9]+").fullmatch
 

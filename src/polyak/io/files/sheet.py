@@ -1,6 +1,5 @@
 """What people put around a table, in a workbook or a text file: titles, a header or none, blank columns, a total."""
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -11,14 +10,11 @@ import polars as pl
 
 from polyak.errors import InputError
 from polyak.io.batch import Batch, blank_rows, check_names
-from polyak.io.files.totals import LAST_ROWS, ColumnSums
-from polyak.io.reading import Reading, answering, listing
+from polyak.io.files.totals import LAST_ROWS, ColumnSums, ends_in_sums, footer_rows, total_label
+from polyak.io.reading import Reading, listing
 
 SAMPLE_ROWS = 300  # enough to get past any titles and see what each column holds
 TITLE_ROWS = 12  # a header is looked for by its names only among so many
-_TOTALS = ("total", "totals", "grand total", "sum")
-_LONGEST_FOOTER = 100  # rows, most of which a spreadsheet may have left blank
-_ROUNDING = 1e-3  # how far a printed total may be from the sum of the printed values
 _is_number = re.compile(r"\s*[-+]?[.,]?\d[\d.,]*(?:[eE][-+]?\d+)?\s*").fullmatch
 _is_gap = re.compile(r"(?i)\s*(?:\?|n/?a|nan|null|\\n)?\s*").fullmatch
 
@@ -72,13 +68,13 @@ def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> 
         if written_in := [name for name in header.spare if (batch.frame[name].cast(pl.String) != "").any()]:
             notes.append(f"Left out of {batch.origin} for having no name: {listing(sorted(written_in))}.")
         sheet, blank, omissions = frame, blank_rows(frame), []
-        table = frame[: frame.height - _footer_rows(frame, reading)]
+        table = frame[: frame.height - footer_rows(frame, reading)]
         filled = np.flatnonzero(~blank)
         summary = sums.summary_rows(frame, filled[max(0, int(np.searchsorted(filled, table.height)) - LAST_ROWS) :])
-        label = None if summary else _total_label(table, reading)
+        label = None if summary else total_label(table, reading)
         # Look past a batch only when it matters: on a pipe, that holds back rows that are ready.
         if (summary or label) and not (peeked := next(batches, None)):
-            if label and _ends_in_sums(table, label, is_whole=not batch.first):
+            if label and ends_in_sums(table, label, is_whole=not batch.first):
                 summary = list(range(table.height - 1, frame.height))
             if summary:  # blanked, so that predictions match the rows
                 below = np.count_nonzero(~blank[summary[1:]])
@@ -143,32 +139,3 @@ def _numbered(width: int, name: str, reading: Reading) -> list[str]:
         raise InputError(f"{name} has {width} columns and no header, but the fit's files had {reading.fitted.width}")
     check_names(names, name)
     return names
-
-
-def _footer_rows(frame: pl.DataFrame, reading: Reading) -> int:
-    """Count the closing rows that are blank or hold one cell, such as a source, back to any that may be a total."""
-    for count in range(min(frame.height, _LONGEST_FOOTER)):
-        filled = sum(cell not in (None, "") for cell in frame.row(-1 - count))
-        if filled > 1 or _total_label(frame[: frame.height - count], reading):
-            return count
-    return 0
-
-
-def _total_label(frame: pl.DataFrame, reading: Reading) -> str | None:
-    """Find the column in which the last row's first word labels it as a total, unless that is a level of the model."""
-    cells = zip(frame.columns, frame.row(-1), strict=True) if frame.height else ()
-    words = ((name, cell) for name, cell in cells if isinstance(cell, str) and any(map(str.isalpha, cell)))
-    column, word = next(words, ("", ""))
-    levels = (answering([word], reading.levels[name]) for name in answering([column], reading.levels))
-    return column if word.strip(" :").lower() in _TOTALS and not any(levels) else None
-
-
-def _ends_in_sums(frame: pl.DataFrame, label: str, is_whole: bool) -> bool:
-    """Say whether the last row has a label of its own, and either a column's sum or a column's only empty cell."""
-    if (frame[label][:-1] == frame[-1, label]).any() or (is_whole and frame.height < 3):
-        return False
-    numbers = frame.cast(pl.Float64, strict=False)
-    for last, above in zip(numbers.row(-1), numbers[:-1].sum().row(0), strict=True):
-        if last and (math.isclose(last, above, rel_tol=_ROUNDING) or (not is_whole and last > above > 0)):
-            return True
-    return any(values[-1] in (None, "") and not values[:-1].has_nulls() for values in frame)

@@ -1,6 +1,5 @@
-"""A closing total that shows itself by its numbers, whatever its label, and the summary rows that follow it."""
+"""A closing total, which shows itself by its numbers or by its label, and the summary rows that follow it."""
 
-import re
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -9,6 +8,8 @@ import numpy as np
 import polars as pl
 
 from polyak.io.batch import is_empty
+from polyak.io.numbers import NUMBER_PATTERNS, looks_like_number, parse_number, parse_numbers
+from polyak.io.reading import Reading, answering
 
 LAST_ROWS = 6  # of a table, among which a total is looked for
 _WIDEST = 256  # columns; among more, a sum is likelier to be chance, and looking takes time
@@ -16,10 +17,9 @@ _FEWEST_TERMS = 10  # values above zero, of which a sum is hardly ever equalled 
 _SAMPLED_ROWS = 300  # of a batch, which a total must outweigh before all are summed
 _SMALL_COUNT = 100  # but a whole sum below this may be, so it needs a second sign
 _SUM_ROUNDING, _MEAN_ROUNDING = 1e-5, 5e-3  # relative
-_DRESSING = " \t\u00a0\u202f'’$€£¥"
-_MARKS = ((".", ","), (",", "."))  # each decimal mark, with the one that then groups thousands
-_UNDRESSED = [str.maketrans(mark, ".", _DRESSING + grouping) for mark, grouping in _MARKS]
-_may_be_amount = re.compile(f"[{_DRESSING}]*[0-9.,][0-9.,{_DRESSING}]*").fullmatch
+_LABELLED_ROUNDING = 1e-3  # how far a total that says it is one may be from the sum of the printed values
+_LABELS = ("total", "totals", "grand total", "sum")
+_LONGEST_FOOTER = 100  # rows, most of which a spreadsheet may have left blank
 
 
 @dataclass
@@ -83,8 +83,8 @@ class ColumnSums:
             if self.rows and name not in self.sums:
                 continue
             readings: Any = [[cell if isinstance(cell, int | float) else 0 for cell in cells]]
-            if any(isinstance(cell := cells[k], str) and _may_be_amount(cell) for k in places):
-                readings = [[_rough_amount(cell, changes) for cell in cells] for changes in _UNDRESSED]
+            if any(isinstance(cell := cells[k], str) and looks_like_number(cell.strip()) for k in places):
+                readings = [[(cell and parse_number(cell, mark)) or 0 for cell in cells] for mark in NUMBER_PATTERNS]
             for values in readings:
                 above = list(accumulate(values, initial=self.sums.get(name, 0.0)))
                 large = (k for k in places if values[k] > 0 and values[k] >= above[k] * (1 - _SUM_ROUNDING))
@@ -94,17 +94,39 @@ class ColumnSums:
         return suspects
 
 
+def footer_rows(frame: pl.DataFrame, reading: Reading) -> int:
+    """Count the closing rows that are blank or hold one cell, such as a source, back to any that may be a total."""
+    for count in range(min(frame.height, _LONGEST_FOOTER)):
+        filled = sum(cell not in (None, "") for cell in frame.row(-1 - count))
+        if filled > 1 or total_label(frame[: frame.height - count], reading):
+            return count
+    return 0
+
+
+def total_label(frame: pl.DataFrame, reading: Reading) -> str | None:
+    """Find the column in which the last row's first word labels it as a total, unless that is a level of the model."""
+    cells = zip(frame.columns, frame.row(-1), strict=True) if frame.height else ()
+    words = ((name, cell) for name, cell in cells if isinstance(cell, str) and any(map(str.isalpha, cell)))
+    column, word = next(words, ("", ""))
+    levels = (answering([word], reading.levels[name]) for name in answering([column], reading.levels))
+    return column if word.strip(" :").lower() in _LABELS and not any(levels) else None
+
+
+def ends_in_sums(frame: pl.DataFrame, label: str, is_whole: bool) -> bool:
+    """Say whether the last row has a label of its own, and either a column's sum or a column's only empty cell."""
+    if (frame[label][:-1] == frame[-1, label]).any() or (is_whole and frame.height < 3):
+        return False
+    amounts = np.nan_to_num(_amounts(frame)[1], posinf=0, neginf=0)
+    last, above = amounts[-1], amounts[:-1].sum(axis=0)
+    is_sum = np.isclose(last, above, rtol=_LABELLED_ROUNDING, atol=0) | ((last > above) & (above > 0) & (not is_whole))
+    if is_sum[last != 0].any():
+        return True
+    return any(values[-1] in (None, "") and not values[:-1].has_nulls() for values in frame)
+
+
 def _has_negatives(values: pl.Series) -> bool:
     least: Any = values.min()
     return least is not None and least < 0
-
-
-def _rough_amount(cell: str | None, changes: dict[int, Any]) -> float:
-    """Read a cell in Python, which for a few is much quicker than Polars."""
-    try:
-        return float((cell or "").translate(changes))
-    except ValueError:
-        return 0.0
 
 
 def _amounts(frame: pl.DataFrame) -> tuple[list[str], np.ndarray]:
@@ -113,9 +135,7 @@ def _amounts(frame: pl.DataFrame) -> tuple[list[str], np.ndarray]:
     parts = [np.empty((frame.height, 0)), *(values.to_numpy() for values in typed)]
     if written:
         text = pl.concat(written, rechunk=True)
-        for mark, grouping in _MARKS:
-            bare = text.str.replace_all(f"[{_DRESSING}{grouping}]", "").str.replace(mark, ".", literal=True)
-            parts.append(bare.cast(pl.Float64, strict=False).to_numpy().reshape(len(written), -1).T)
+        parts += [parse_numbers(text, mark).to_numpy().reshape(len(written), -1).T for mark in NUMBER_PATTERNS]
     return [values.name for values in typed + written + written], np.column_stack(parts)
 
 

@@ -47,7 +47,7 @@ def _table(old: State) -> State:
 def _written(factors: dict[tuple[str, ...], State]) -> dict[str, str]:
     """Version 1 did not record which columns were listed as categories. Those with numbers for levels need C()."""
     from polyak.features.formula.variables import quoted
-    from polyak.features.numbers import looks_like_number
+    from polyak.io.numbers import looks_like_number
 
     singles = {key[0]: factor["levels"] for key, factor in factors.items() if len(key) == 1}
     return {name: f"C({quoted(name)})" for name, levels in singles.items() if any(map(looks_like_number, levels))}

@@ -14,8 +14,8 @@ from polyak.features.formula.categories import AsCategory, Bins, DatePart
 from polyak.features.formula.expressions import Expression
 from polyak.features.formula.variables import Named, Variable
 from polyak.features.levels import AS_DIGITS, AS_TRUTHS, GAP, is_scientific, moment, tidy, written_out
-from polyak.features.numbers import PADDED_NIL, UNDRESSED
 from polyak.features.units import SIGNS
+from polyak.io.numbers import PADDED_NIL, UNDRESSED
 from polyak.model.sql import dates
 from polyak.model.sql.lookup import search
 from polyak.model.sql.syntax import (

@@ -4,7 +4,7 @@ import re
 
 import polars as pl
 
-from polyak.features.levels import narrow, narrowed
+from polyak.io.widths import narrow, narrowed
 
 _NO_CENTS = "--?|–"  # after the decimal mark, as in 25,- or 25.–
 # A spreadsheet's accounting formats write zero as a dash. With no currency, only its padding tells it from a gap.
