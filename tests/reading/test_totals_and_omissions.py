@@ -51,6 +51,47 @@ def test_a_total_is_known_by_its_numbers(footer, tmp_path):
         np.testing.assert_allclose(model.predict(path), [*LINE, *[np.nan] * footer.count("\n")])
 
 
+def pivot(label, is_above, grand=True):
+    """TABLE in four regions, each with a subtotal."""
+    parts = [[f"Grand Total,,{SUMS}\n"] * grand]
+    for k, part in enumerate(TABLE.iter_slices(10)):
+        total = f"{label.format(k)},,{part['x'].sum()},{part['y'].sum():.2f}\n"
+        rows = [f"R{k},{line}\n" for line in part.write_csv(include_header=False).split()]
+        parts.insert(len(parts) if is_above else -1, [total, *rows] if is_above else [*rows, total])
+    return "region,id,x,y\n" + "".join(line for part in parts for line in part)
+
+
+@pytest.mark.parametrize("grand", [False, True])
+@pytest.mark.parametrize("is_above", [False, True])
+@pytest.mark.parametrize("label", ["R{} Total", "Total R{}", "Subtotal", "TOTAL:"])
+def test_subtotals_are_left_out(label, is_above, grand, tmp_path):
+    model = polyak.fit(path := saved(tmp_path, pivot(label, is_above, grand)), formula="y ~ x")
+    with pytest.warns(polyak.SkippedDataWarning, match="are totals"):
+        predictions = model.predict(path)
+    assert len(predictions) == 44 + grand
+    np.testing.assert_allclose(predictions[~np.isnan(predictions)], LINE)
+
+
+def test_a_total_at_the_top_is_left_out(tmp_path):
+    path = saved(tmp_path, f"id,x,y\nTotal,{SUMS}\n" + TABLE.write_csv(include_header=False))
+    np.testing.assert_allclose(polyak.fit(path, formula="y ~ x").predict(TABLE), LINE)
+
+
+def test_subtotals_in_a_file_of_several_batches_are_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(content, "CHUNK_BYTES", 50_000)
+    header, rows = pivot("Subtotal", False, grand=False).split("\n", 1)
+    with pytest.raises(polyak.InputError, match="has totals that cannot"):
+        polyak.fit(saved(tmp_path, f"{header}\n{rows * 300}"), formula="y ~ x")
+
+
+@pytest.mark.parametrize("sums", [False, True])
+def test_a_total_that_is_a_level_is_data(sums, tmp_path):
+    men, women = Y[:20], Y[20:]
+    y = np.c_[men + women if sums else X[:20], men, women].ravel()
+    table = pl.DataFrame({"sex": ["Total" if sums else "Total knee", "Male", "Female"] * 20, "y": y})
+    assert polyak.fit(saved(tmp_path, table.write_csv()), target="y").rows == 60
+
+
 def test_a_total_with_a_decimal_comma(tmp_path):
     text = (TABLE.write_csv() + f"Summe,5,{Y.sum():.2f}\n").replace(",", ";").replace(".", ",")
     assert polyak.fit(saved(tmp_path, text), formula="y ~ x").rows == 40

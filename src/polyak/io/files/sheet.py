@@ -10,6 +10,7 @@ import polars as pl
 
 from polyak.errors import InputError
 from polyak.io.batch import Batch, blank_rows, check_names
+from polyak.io.files.subtotals import subtotal_rows
 from polyak.io.files.totals import LAST_ROWS, ColumnSums, ends_in_sums, footer_rows, total_label
 from polyak.io.reading import Reading, listing
 
@@ -59,7 +60,7 @@ def find_header(rows: list[Row], width: int, name: str, reading: Reading) -> Hea
 
 
 def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> Iterator[Batch]:
-    """Yield the batches of one sheet without its margin, and with a closing total made blank."""
+    """Yield the batches of one sheet without its margin, and with its totals made blank."""
     unread = [pl.lit(None).alias(name) for name in reading.unread(header.names)]
     width = None if header.is_written else len(header.names)
     notes, peeked, sums = list(header.notes), next(batches, None), ColumnSums()
@@ -70,22 +71,31 @@ def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> 
         sheet, blank, omissions = frame, blank_rows(frame), []
         table = frame[: frame.height - footer_rows(frame, reading)]
         filled = np.flatnonzero(~blank)
-        summary = sums.summary_rows(frame, filled[max(0, int(np.searchsorted(filled, table.height)) - LAST_ROWS) :])
-        label = None if summary else total_label(table, reading)
-        # Look past a batch only when it matters: on a pipe, that holds back rows that are ready.
-        if (summary or label) and not (peeked := next(batches, None)):
-            if label and ends_in_sums(table, label, is_whole=not batch.first):
+        body = int(np.searchsorted(filled, table.height))
+        summary, all_add_up = subtotal_rows(frame, filled[:body], reading)
+        if summary:
+            rows = listing([batch.first + row + 1 for row in summary])
+            if not all_add_up or batch.first or next(batches, None):
+                raise InputError(f"{batch.origin} has totals that cannot all be checked: remove rows such as {rows}")
+            omissions.append(f"Rows of {batch.origin} that are totals, and were left out: {rows}.")
+        else:
+            summary = sums.summary_rows(frame, filled[max(0, body - LAST_ROWS) :])
+            label = None if summary else total_label(table, reading)
+            # Look past a batch only when it matters: on a pipe, that holds back rows that are ready.
+            if (summary or label) and (peeked := next(batches, None)):
+                summary = []
+            elif label and ends_in_sums(table, label, is_whole=not batch.first):
                 summary = list(range(table.height - 1, frame.height))
-            if summary:  # blanked, so that predictions match the rows
+            elif label:
+                row = batch.first + table.height
+                notes.append(f"Row {row} of {batch.origin} looks like a total, but was read as data.")
+            if summary:
                 below = np.count_nonzero(~blank[summary[1:]])
                 fate = "was left out" + f" with {below} of the rows below it" * bool(below)
                 omissions.append(f"Row {batch.first + summary[0] + 1} of {batch.origin} is a total, and {fate}.")
-                blank[summary] = True
-                frame = frame.select(pl.when(pl.Series(~blank)).then(pl.all()).name.keep())
-            else:
-                notes.append(
-                    f"Row {batch.first + table.height} of {batch.origin} looks like a total, but was read as data."
-                )
+        if summary:  # blanked, so that predictions match the rows
+            blank[summary] = True
+            frame = frame.select(pl.when(pl.Series(~blank)).then(pl.all()).name.keep())
         frame = frame.with_columns(unread).drop(header.spare, strict=False) if unread else frame
         yield replace(
             batch,

@@ -15,9 +15,9 @@ LAST_ROWS = 6  # of a table, among which a total is looked for
 _WIDEST = 256  # columns; among more, a sum is likelier to be chance, and looking takes time
 _FEWEST_TERMS = 10  # values above zero, of which a sum is hardly ever equalled by chance
 _SAMPLED_ROWS = 300  # of a batch, which a total must outweigh before all are summed
-_SMALL_COUNT = 100  # but a whole sum below this may be, so it needs a second sign
+SMALL_COUNT = 100  # but a whole sum below this may be, so it needs a second sign
 _SUM_ROUNDING, _MEAN_ROUNDING = 1e-5, 5e-3  # relative
-_LABELLED_ROUNDING = 1e-3  # how far a total that says it is one may be from the sum of the printed values
+LABELLED_ROUNDING = 1e-3  # how far a total that says it is one may be from the sum of the printed values
 _LABELS = ("total", "totals", "grand total", "sum")
 _LONGEST_FOOTER = 100  # rows, most of which a spreadsheet may have left blank
 
@@ -46,7 +46,7 @@ class ColumnSums:
         """Find a total among the `last` rows of the next batch, and then those after it that are no observations."""
         if frame.width > _WIDEST or not len(last) or not (suspects := self._suspects(frame, last)):
             return []
-        names, amounts = _amounts(frame[suspects])
+        names, amounts = amounts_of(frame[suspects])
         values = np.nan_to_num(amounts, posinf=0, neginf=0)
         sums = np.cumsum(values, axis=0) - values + [self.sums.get(name, 0.0) for name in names]
         is_sum = np.isclose(values, sums, rtol=_SUM_ROUNDING, atol=0) & (values > 0)
@@ -58,7 +58,7 @@ class ColumnSums:
             if not summed.any():
                 continue
             totals, has_gap = values[row, summed], _has_new_gap(frame, row)
-            is_small = ((totals < _SMALL_COUNT) & (totals == np.rint(totals))).all()
+            is_small = ((totals < SMALL_COUNT) & (totals == np.rint(totals))).all()
             if is_small and len(set(np.array(names)[summed])) == 1 and not has_gap[0]:
                 continue
             means = totals / (self.rows + np.count_nonzero(~np.isnan(amounts[:row, summed]), axis=0))
@@ -108,17 +108,21 @@ def total_label(frame: pl.DataFrame, reading: Reading) -> str | None:
     cells = zip(frame.columns, frame.row(-1), strict=True) if frame.height else ()
     words = ((name, cell) for name, cell in cells if isinstance(cell, str) and any(map(str.isalpha, cell)))
     column, word = next(words, ("", ""))
-    levels = (answering([word], reading.levels[name]) for name in answering([column], reading.levels))
-    return column if word.strip(" :").lower() in _LABELS and not any(levels) else None
+    return column if word.strip(" :").lower() in _LABELS and not has_level([word], column, reading) else None
+
+
+def has_level(words: list[str], column: str, reading: Reading) -> bool:
+    """Say whether the model that reads this column knows any of these words as a level."""
+    return any(answering(words, reading.levels[name]) for name in answering([column], reading.levels))
 
 
 def ends_in_sums(frame: pl.DataFrame, label: str, is_whole: bool) -> bool:
     """Say whether the last row has a label of its own, and either a column's sum or a column's only empty cell."""
     if (frame[label][:-1] == frame[-1, label]).any() or (is_whole and frame.height < 3):
         return False
-    amounts = np.nan_to_num(_amounts(frame)[1], posinf=0, neginf=0)
+    amounts = np.nan_to_num(amounts_of(frame)[1], posinf=0, neginf=0)
     last, above = amounts[-1], amounts[:-1].sum(axis=0)
-    is_sum = np.isclose(last, above, rtol=_LABELLED_ROUNDING, atol=0) | ((last > above) & (above > 0) & (not is_whole))
+    is_sum = np.isclose(last, above, rtol=LABELLED_ROUNDING, atol=0) | ((last > above) & (above > 0) & (not is_whole))
     if is_sum[last != 0].any():
         return True
     return any(values[-1] in (None, "") and not values[:-1].has_nulls() for values in frame)
@@ -129,7 +133,7 @@ def _has_negatives(values: pl.Series) -> bool:
     return least is not None and least < 0
 
 
-def _amounts(frame: pl.DataFrame) -> tuple[list[str], np.ndarray]:
+def amounts_of(frame: pl.DataFrame) -> tuple[list[str], np.ndarray]:
     """Return the columns as numbers, with their names. One of text comes twice, once for each decimal mark."""
     typed, written = [v for v in frame if v.dtype.is_numeric()], [v for v in frame if v.dtype == pl.String]
     parts = [np.empty((frame.height, 0)), *(values.to_numpy() for values in typed)]
