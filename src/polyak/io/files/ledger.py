@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -107,7 +107,7 @@ def refuse_rewritten(path: str, reading: Reading, old: Mark) -> None:
     with closing(_tables(path, reading)) as batches:
         for batch in batches:
             for place in [place for place in wanted if place < rows + batch.frame.height]:
-                if wanted.pop(place) != _checksum(batch.frame.row(place - rows)):
+                if wanted.pop(place) != row_checksums(batch.frame[place - rows])[0]:
                     return
             if not wanted:
                 raise _rewritten(path, old)
@@ -143,9 +143,8 @@ def unread_rows(
         overlaps, mark = _Overlaps(name, mark, reading, claims, tell), structs.replace(mark, witnesses=())
         for batch in _tables(path, reading):
             if name and len(mark.witnesses) < _TELLING_ROWS:
-                mark = structs.replace(
-                    mark, witnesses=(mark.witnesses + _witnesses(batch, rows, targets))[:_TELLING_ROWS]
-                )
+                witnesses = mark.witnesses + _witnesses(batch, rows, targets)
+                mark = structs.replace(mark, witnesses=witnesses[:_TELLING_ROWS])
             stop = rows + batch.frame.height
             if name:
                 trail = Trail(row_checksums(batch.frame), trail)
@@ -251,24 +250,13 @@ def _witnesses(batch: Batch, first: int, targets: Collection[str]) -> tuple[tupl
     if not (names := answering(targets, frame.columns)):
         return ()
     labelled = frame.select(pl.all_horizontal(frame[name].is_not_null() for name in names)).to_series().arg_true()
-    return tuple((first + k, _checksum(frame.row(k))) for k in labelled.head(_TELLING_ROWS))
+    places = labelled.head(_TELLING_ROWS)
+    return tuple(zip((first + places).to_list(), row_checksums(frame[places]).tolist(), strict=True))
 
 
 def _is_witnessed(mark: Mark, others: Iterable[Mark]) -> bool:
     """Say whether its first rows are another file's, as in an earlier backup or a copy in another format."""
     return len(mark.witnesses) == _TELLING_ROWS and any(old.rows and old.witnesses == mark.witnesses for old in others)
-
-
-def _checksum(row: tuple[Any, ...]) -> int:
-    """It is the same however the numbers are written, in whatever order the columns come, and with more empty ones."""
-    return zlib.crc32("\0".join(sorted(_plain(value) for value in row if value is not None)).encode())
-
-
-def _plain(value: Any) -> str:
-    try:
-        return f"{float(value):.10g}"
-    except (TypeError, ValueError):
-        return str(value)
 
 
 def _within(name: str, marks: Iterable[Mark]) -> list[Mark]:
