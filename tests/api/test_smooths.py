@@ -374,3 +374,26 @@ def test_one_level_that_bends_is_not_flattened_by_the_others():
         table["y"] = 1.2 * np.sin(2 * np.pi * table.x) * (table.g == "a") + rng.normal(size=2400)
         peaks.append(polyak.fit(table, formula="y ~ s(x, by=g)").predict_one({"x": 0.25, "g": "a"}))
     assert np.mean(peaks) == pytest.approx(1.2, abs=0.3)
+
+
+@pytest.mark.parametrize("loss", ["squared", "poisson", "gamma", "huber"])
+def test_a_plain_wave_on_few_rows_is_not_taken_for_noise(loss):
+    rng, x = np.random.default_rng(0), np.linspace(0, 19, 32)
+    truth = np.exp(4 + np.sin(x)) if loss in ("poisson", "gamma") else 3 + np.sin(x)
+    y = rng.poisson(truth) if loss == "poisson" else truth * rng.gamma(400, 1 / 400, 32)
+    model = polyak.fit({"x": x, "y": y}, formula="y ~ s(x)", loss=loss)
+    np.testing.assert_allclose(model.predict({"x": x}), truth, rtol=0.35)
+    assert np.corrcoef(model.predict({"x": x}), truth)[0, 1] > 0.95
+
+
+@pytest.mark.parametrize("by_class", [False, True])
+def test_thinned_negatives_that_are_weighted_up_keep_their_effects(by_class):
+    rng, size = np.random.default_rng(0), 200_000
+    x, g, effects = rng.uniform(0, 12, size), rng.integers(200, size=size), 0.8 * rng.normal(size=200)
+    rows = pd.DataFrame({"x": x, "g": g.astype(str), "y": rng.logistic(size=size) < np.sin(x) + effects[g] - 5.5})
+    kept = rows[rows.y | (rng.random(size) < 0.02)]
+    weights = {"class_weight": {False: 50, True: 1}} if by_class else {"weights": np.where(kept.y, 1, 50.0)}
+    model = polyak.fit(kept, formula="y ~ s(x) + re(g)", **weights)
+    assert model.shrinkage["re(g)"]["sd"] == pytest.approx(0.8, abs=0.2)
+    grid = pd.DataFrame({"x": np.linspace(0.5, 11.5, 50), "g": "0"})
+    assert (model.margins(grid).ravel() - np.sin(grid.x)).std() < 0.2

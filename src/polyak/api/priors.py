@@ -25,6 +25,7 @@ from polyak.solvers.marginal import choose_strengths
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.newton import MATRIX_LIMIT
 from polyak.solvers.outliers import has_linear_tails, winsorised
+from polyak.solvers.peaks import on_highest_peak
 from polyak.solvers.smoothing import rounded
 
 _SCALE_ROWS, _DISPERSION_ROWS = 2000, 50_000
@@ -180,7 +181,11 @@ def _by_matrix(
     task: Task, monitor: Monitor, problem: Problem, start: np.ndarray, kinds: _Kinds
 ) -> tuple[Solution, Penalty]:
     sample = problem.design.on(problem.design.sample(_DISPERSION_ROWS).block)
-    return choose_strengths(problem, monitor, start, partial(_dispersion, task, sample, kinds))
+    dispersion = partial(_dispersion, task, sample, kinds)
+    found = choose_strengths(problem, monitor, start, dispersion)
+    if _is_modelled(task, problem) or kinds != _SANDWICH:
+        return found
+    return on_highest_peak(problem, found, monitor, dispersion, task.observations)
 
 
 def _beside_levels(
@@ -287,6 +292,7 @@ def _slope_sums(scorer: Scorer, is_modelled: bool, rows: DesignRows) -> np.ndarr
         return np.array([sums.pearson, sums.information, sums.observations])
     _, squares, curvatures, importance, copies, *_ = scorer.scores(rows)
     weights = copies * importance
-    return np.array(
-        [(weights * importance) @ (curvatures if is_modelled else squares), weights @ curvatures, copies.sum()]
-    )
+    # Where the model gives the variance, only the rows' mean importance is left to estimate. It may go with their
+    # labels, as when negatives are thinned and weighted up, so each row counts by its squared slope.
+    divisors = squares if is_modelled else curvatures
+    return np.array([(weights * importance) @ squares, weights @ divisors, copies.sum()])

@@ -35,6 +35,9 @@ class Cholesky:
             return 0.0 if self.jitter else 1.0
         return float(lapack.dpocon(self.root, 1.0, "L")[0])
 
+    def log_determinant(self) -> float:
+        return 2 * float(np.log(self.root.diagonal() / self.scale).sum())
+
     def draw(self, rng: np.random.Generator) -> np.ndarray:
         """A random vector whose covariance is the matrix's inverse."""
         out = np.zeros(self.size)

@@ -21,7 +21,7 @@ class QuadraticBlock:
     constraints: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))
     df: float = np.nan  # once the strength has been chosen: the effective degrees of freedom that it leaves,
     noise: float = np.nan  # and the dispersion over the total weight, which turns the strength into a precision
-    df_at: Callable[[float], Any] | None = None  # the degrees of freedom that another strength would leave
+    df_at: Callable[[Any], Any] | None = None  # the degrees of freedom that another strength would leave
 
     @cached_property
     def matrix(self) -> np.ndarray:

@@ -69,9 +69,7 @@ class _PerformanceIteration(Solver):
         model, point, hessian, first = self.model, self._evaluate(self.start), None, 0.0
         if not np.isfinite(point.value):
             self.problem.design.check_finite()
-        self.monitor.goal.set_floor_for(
-            self.problem, point.value
-        )  # the next solver starts too near the optimum to tell
+        self.monitor.goal.set_floor_for(self.problem, point.value)  # the next solver starts too near the optimum
         dispersion, has_several = 0.0, len(self.problem.penalty.blocks) > 1
         is_crowded = has_several and self.problem.free.sum() > _CROWDED * self.problem.design.size
         for _ in range(_MOST_STEPS):
