@@ -324,3 +324,16 @@ def test_a_streamed_kernel_does_not_depend_on_the_unit_of_the_target(loss):
         for unit in (1e-4, 1e4)
     )
     assert np.abs(small - large).mean() < 0.05
+
+
+@pytest.mark.parametrize("loss, is_streamed", [("logistic", True), ("poisson", True), ("poisson", False)])
+def test_rare_events_show_a_kernel_their_curve(loss, is_streamed):
+    rng = np.random.default_rng(0)
+    X = np.c_[rng.uniform(0, 12, 40_000), rng.normal(size=40_000)]
+    truth = np.sin(X[:, 0]) + X[:, 1] / 2 - 4.5
+    y = rng.poisson(np.exp(truth)) if loss == "poisson" else rng.logistic(size=len(X)) < truth
+    if is_streamed:
+        model = polyak.Online(loss, kernel="rbf").update(X, y).model
+    else:
+        model = polyak.fit(X, y, loss=loss, kernel=RBF(centres=100))
+    assert (model.margins(X[:2000]).ravel() - truth[:2000]).std() < 0.4  # a plane leaves 0.65

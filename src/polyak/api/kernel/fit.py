@@ -47,7 +47,7 @@ def fit_kernel(task: Task, progress: Progress) -> Model:
     problem = with_huber_scale(task.problem, monitor)
     problem = replace(problem, design=problem.design.uncentred())
     progress.show("choosing the kernel's settings")
-    tuned = tune(kernel, problem, encoding, replace(sizes, width=encoding.width))
+    tuned = tune(kernel, problem, encoding, replace(sizes, width=encoding.width), problem.loss)
     kernel, coordinates, sizes = tuned.kernel, tuned.coordinates, sized(tuned.coordinates.width)
     _require_memory(kernel, sizes)
     l2 = _penalty(options, tuned, problem)

@@ -106,7 +106,7 @@ def settle_kernel(kernel: Radial, X: Any, roles: Roles, loss: Loss, whole: bool)
         source = source.map(lambda block: block._replace(y=np.searchsorted(labels, block.y).astype(float)))
         stand_in = Softmax(len(labels)) if len(labels) > 2 else stand_in
     problem, kernel = Problem.of(source, stand_in, Penalty.of(source.width)), replace(kernel, features=count)
-    tuned = tune(kernel, problem, dataset.encoding, Sizes(source.size, source.width, 1, count))
+    tuned = tune(kernel, problem, dataset.encoding, Sizes(source.size, source.width, 1, count), loss)
     basis = random_features(kernel, count, tuned.coordinates.width, rng)
 
     # Too few rows to show every direction are eked out with points scattered around them.

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from polyak.api.folds import Folds
+from polyak.api.kernel.cases import cases_and_controls
 from polyak.api.kernel.lengths import BLOCK, criterion_for, learn_lengths, typical_curvature
 from polyak.api.kernel.sizes import Sizes, require_memory
 from polyak.api.sample import Spread
 from polyak.api.search import Family, search
+from polyak.engine.loss import Loss
 from polyak.engine.rows import Dense, frozen
 from polyak.features.dataset import Encoding
 from polyak.features.kernels.basis import nystrom
@@ -40,8 +42,8 @@ class Tuned:
     notes: list[str] = field(default_factory=list)
 
 
-def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> Tuned:
-    """`sizes` is the one that would be followed with no projection."""
+def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes, loss: Loss) -> Tuned:
+    """`sizes` is the one that would be followed with no projection. The problem's loss may stand in for `loss`."""
     rng, width = np.random.default_rng(problem.seed), problem.design.width
     bandwidth = getattr(kernel, "bandwidth", 1.0)
     learns = isinstance(kernel, Radial) and bandwidth == "auto"
@@ -74,16 +76,18 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes) -> 
         assert isinstance(kernel, Radial)
         # A few centres cannot resolve what many rows could.
         resolvable = min(pool_size, max(3 * (sizes.functions or pool_size), _LEAST_POOL))
-        pool = _without_copies(problem, drawn := problem.design.sample(resolvable).block)
+        drawn = problem.design.sample(resolvable).block
+        judged, drawn = cases_and_controls(problem, loss, drawn) or (problem, drawn)
+        pool = _without_copies(judged, drawn)
         tuned.copies = drawn.size / pool.size
         groups = groups if tuned.coordinates.axes is None else None
-        found = learn_lengths(kernel, problem, pool, tuned.coordinates.points(pool), groups, rng)
+        found = learn_lengths(kernel, judged, pool, tuned.coordinates.points(pool), groups, rng)
         bandwidth, tuned.noise, tuned.deviation = found.bandwidth, found.noise, found.deviation
-        tuned.sets_ridge = found.sets_ridge
+        tuned.sets_ridge = found.sets_ridge and judged is problem
         if groups is not None:
             tuned.coordinates = tuned.coordinates.stretched(found.columns)
         what = "bandwidth was" if groups is None else "bandwidth and each column's length were"
-        tuned.notes.append(f"The kernel's {what} chosen by {criterion_for(problem).name}.")
+        tuned.notes.append(f"The kernel's {what} chosen by {criterion_for(judged).name}.")
     elif bandwidth == "auto":
         points = tuned.coordinates.points(problem.design.sample(pool_size).block)
         bandwidth = float(np.sqrt(np.mean(points**2, axis=0).sum())) or 1.0
