@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+import scipy.sparse as sp
 from scipy.special import expit
 
 import polyak
@@ -77,6 +78,35 @@ def test_counts_trials_and_single_rows_get_one_ridge(rng, effects):
     assert polyak.fit(shops(codes), y, weights=counts).l2 == pytest.approx(single.l2, rel=0.02)
     grouped = polyak.fit(EVERY_LEVEL, hits / trials, weights=trials, loss="logistic", categorical="shop")
     assert grouped.l2 == pytest.approx(single.l2, rel=0.06)
+
+
+def ridge_errors(codes, y, truth, **options):
+    """The squared error in the levels' chances under the chosen ridge, and the least under any of a range."""
+    levels = sp.eye(len(truth), format="csr")
+    models = (polyak.fit(levels[codes], y, l2=l2, **options) for l2 in ("auto", 1e-4, 2e-4, 4e-4, 8e-4, 16e-4))
+    chosen, *others = (np.mean((model.predict(levels) - truth) ** 2) for model in models)
+    return chosen, min(others)
+
+
+@pytest.mark.parametrize("kind", ["decay", "log-normal"])
+def test_a_heavy_row_is_not_spread_over_the_folds(rng, effects, kind):
+    codes, truth = rng.integers(LEVELS, size=25_000), expit(0.6 * effects - 2)
+    weights = 0.5 ** np.linspace(0, 10, len(codes)) if kind == "decay" else rng.lognormal(0, 1.5, len(codes))
+    chosen, least = ridge_errors(codes, rng.random(len(codes)) < truth[codes], truth, weights=weights)
+    assert chosen < 1.2 * least
+
+
+@pytest.mark.parametrize("form", ["weights", "class weights", "class weights on a table"])
+def test_weights_that_restore_dropped_negatives_give_no_target_away(rng, effects, form):
+    codes, truth = rng.integers(LEVELS, size=25_000), expit(0.6 * effects - 2)
+    y = rng.random(len(codes)) < truth[codes]
+    kept = y | (rng.random(len(y)) < 0.1)
+    codes, y = codes[kept], y[kept]
+    options = {"weights": np.where(y, 1, 10)} if form == "weights" else {"class_weight": {False: 10}}
+    if form == "class weights on a table":
+        (codes, y), options["weights"] = np.unique([codes, y], axis=1, return_counts=True)
+    chosen, least = ridge_errors(codes, y > 0, truth, **options)
+    assert chosen < 1.3 * least
 
 
 def test_copies_of_a_measurement_do_not_leak_between_folds(rng):

@@ -3,9 +3,9 @@
 The distinct rows are put in an order that their contents decide, and are then dealt into folds at random.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from polyak.io.block import Block
 from polyak.objective.design import Design
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
+from polyak.objective.rows import DesignRows
 from polyak.solvers.outliers import winsorised
 
 _MOST_ROWS, _MOST_VALUES, _LEAST_ROWS = 200_000, 12_000_000, 5000  # of the sample on which a penalty is chosen
@@ -24,6 +25,7 @@ _ROWS_AN_EVENT = 20  # held-out rows count for no more than this many to each ev
 _PASSES_TO_SAMPLE = 12  # with fewer left, those that a sample by contents takes are better spent on the fit
 _ROUNDS = 3  # of `projections`, after which levels that are still alike hardly ever differ
 _TIED = 1e-9  # keys, whose spread is about 1, that are closer than this differ by rounding alone
+_ROUNDED = 1e-12  # how far from whole the division by a class weight may leave a count
 _MIXED = 0.1  # the share of unusual targets that must recur with other targets, for a design to count as discrete
 # Chance hardly ever leaves out so many copies. A small table lacks 0.25 a row if each group has every target.
 _SURE_COPIES, _COPIES_A_ROW = 10, 0.1
@@ -36,31 +38,39 @@ class Folds:
     are_of_sample = True  # whether the splits hold only its rows, which may then be restated in any columns
 
     def __init__(
-        self, problem: Problem, copies: Copies, passes: float, count: int = 5, most_values: int = _MOST_VALUES
+        self,
+        problem: Problem,
+        copies: Copies,
+        passes: float,
+        count: int = 5,
+        most_values: int = _MOST_VALUES,
+        class_weights: np.ndarray | None = None,
     ) -> None:
         design, self.count = problem.design, count
         limit = min(_MOST_ROWS, max(most_values * design.size // max(design.stored, 1), _LEAST_ROWS))
         read = problem.on_sample(limit) if passes < _PASSES_TO_SAMPLE else problem
-        self.spread = Spread.of(read.design)
-        block, counts, boosts = distinct_rows(read, self.spread, copies, limit)
+        spread = Spread.of(read.design)
+        block, counts, boosts = distinct_rows(read, spread, copies, limit)
         if is_binomial := isinstance(problem.loss, Binomial):
             block, counts = _as_outcomes(block)
         weights = block.weights
+        tallies = weights if class_weights is None else weights / class_weights[block.y.astype(int)]
         block = block._replace(weights=frozen(weights * boosts))
         self._drawn = problem.on(block)
         targets = _target_ranks(block)
-        groups = _rank_by_columns(design.on(block._replace(y=frozen(targets, np.float64))), self.spread)
+        groups = _rank_by_columns(design.on(block._replace(y=frozen(targets, np.float64))), spread)
         cells = _ranks(groups * block.size + targets)
         self.order = np.argsort(cells * block.size + _ranks(block.offsets) if len(block.offsets) else cells)
-        is_whole = not is_binomial and counts.max() == 1 and not (weights % 1).any()
+        is_whole = not is_binomial and counts.max() == 1 and np.allclose(tallies, tallies.round(), _ROUNDED, 0)
         is_tabulated = is_whole and _would_have_repeated(targets, groups)
         if is_tabulated or (is_whole and block.size <= _FEW_KINDS):  # so few rows get the folds of their copies
-            counts = weights
-        repeats = _may_repeat(targets, groups, cells, self.spread)
+            counts = tallies
+        repeats = _may_repeat(targets, groups, cells, spread)
         self.draws = np.where(repeats, np.maximum(np.rint(counts), 1), 1).astype(np.int64)[self.order]
         self.splits_weights = bool(is_tabulated and repeats.mean() > 0.5)
         represented = self.draws @ np.broadcast_to(boosts, block.size)[self.order]
         self.observations = float(represented * problem.design.weight / block.total_weight)  # in all the rows
+        self.spread = _without_target(read, spread, block.y, weights, counts)
         self._own_splits: dict[float, list[tuple[Problem, Problem]]] = {}
 
     @cached_property
@@ -109,7 +119,7 @@ class HeldOut(Folds):
 
 def folds_of(task: Task, passes: float, most_values: int = _MOST_VALUES) -> Folds:
     if task.validation is None:
-        return Folds(task.problem, task.copies, passes, most_values=most_values)
+        return Folds(task.problem, task.copies, passes, most_values=most_values, class_weights=task.class_weights)
     return HeldOut(task.problem, task.copies, passes, task.validation, most_values)
 
 
@@ -119,6 +129,28 @@ def is_table_of_counts(task: Task) -> bool:
         return False
     are_whole = not (task.problem.design.sample(_LEAST_ROWS).block.weights % 1).any()
     return are_whole and Folds(task.problem, task.copies, np.inf).splits_weights
+
+
+def _without_target(problem: Problem, spread: Spread, y: np.ndarray, weights: np.ndarray, counts: np.ndarray) -> Spread:
+    """Return the columns' spread as if each outcome had the same mean weight, for the units of a penalty.
+
+    Where the classes weigh differently, a rare column's variance tells the targets of its rows, held out or not. A
+    penalty in proportion to it would be weakest just where the held-out rows agree with the others.
+    """
+    if not (problem.loss.classifies or problem.loss.can_separate) or isinstance(problem.loss, Binomial):
+        return spread
+    outcomes = partial(_outcomes, problem.loss.classifies)
+    totals, rows = np.bincount(outcomes(y), weights), np.bincount(outcomes(y), counts)
+    means = np.divide(totals / totals.sum(), rows / rows.sum(), out=np.ones(len(rows)), where=rows > 0)
+    return spread if np.allclose(means, 1) else Spread.of(problem.design, partial(_evened, outcomes, means))
+
+
+def _outcomes(are_classes: bool, y: np.ndarray) -> np.ndarray:
+    return (y if are_classes else y > 0).astype(int)
+
+
+def _evened(outcomes: Callable[[np.ndarray], np.ndarray], means: np.ndarray, rows: DesignRows) -> np.ndarray:
+    return rows.weights / means.take(outcomes(rows.y), mode="clip")  # a sample may have missed the last class
 
 
 def _as_outcomes(block: Block) -> tuple[Block, np.ndarray]:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,7 @@ _SPARE = 1.1  # rows sorted for each that may be kept, which allows for a few eq
 _MOST_ALIKE = 3  # distinct rows to a hash, beyond which it samples whole kinds of rows
 _GLANCE = 20  # a sample this many times smaller can show that, and save a pass
 _HEAVY = 50  # times the usual copies of a row, beyond which its luck would shape the sample
+_COPY_DECIMALS = 9  # beyond which a count of copies shows the order of its sum
 _FEW_EVENTS = 500  # in a sample, under which up to twice as many are sought among all the rows
 _MISSED = 0.2  # of what a sample should weigh, beyond which it has lost such a row
 
@@ -36,8 +38,9 @@ class Spread:
     variances: np.ndarray
 
     @classmethod
-    def of(cls, design: Design) -> "Spread":
-        sums, squares = design.reduce(_moments)[0, :, 1:] / design.weight
+    def of(cls, design: Design, weights: Callable[[DesignRows], np.ndarray] = attrgetter("weights")) -> "Spread":
+        moments = design.reduce(partial(_moments, weights))[0]
+        sums, squares = moments[:, 1:] / moments[0, 0]
         if not np.isfinite(squares).all():
             design.check_finite()
         variances = squares - sums**2 * design.has_intercept
@@ -75,7 +78,11 @@ def projections(design: Design, spread: Spread, rounds: int) -> np.ndarray:
 
 
 class Tally(NamedTuple):
-    """The distinct rows whose hash is under a ceiling. Each has the summed weight of its copies."""
+    """The distinct rows whose hash is under a ceiling. Each has the summed weight of its copies.
+
+    Copies of unequal weight count as the fewer equal ones whose sum would be as noisy, which is Kish's (Σw)²/Σw². A
+    fold that took an equal share for each of them would share the luck of the heaviest with the other folds.
+    """
 
     block: Block
     copies: np.ndarray
@@ -163,8 +170,8 @@ def _is_even(found: Tally, weight: float) -> bool:
     return bool(missed < _MISSED and found.copies.max() < _HEAVY * np.median(found.copies))
 
 
-def _moments(rows: DesignRows) -> np.ndarray:
-    return rows.moments(rows.weights[None])
+def _moments(weights: Callable[[DesignRows], np.ndarray], rows: DesignRows) -> np.ndarray:
+    return rows.moments(weights(rows)[None])
 
 
 def _standardised(y: np.ndarray, targets: Targets) -> np.ndarray:
@@ -203,8 +210,10 @@ def _merged(limit: int, parts: list[Tally]) -> Tally:
     if np.count_nonzero(kept := distinct < ceiling) == block.size:
         return Tally(block, copies, hashes, keys, ceiling)
     runs, firsts = np.cumsum(is_first) - 1, firsts[kept]
-    weights, copies = (np.bincount(runs, vector[order])[kept] for vector in (block.weights, copies))
-    return Tally(block.take(firsts)._replace(weights=frozen(weights)), copies, distinct[kept], keys[firsts], ceiling)
+    weights = np.bincount(runs, block.weights[order])
+    concentration = np.bincount(runs, (block.weights[order] / weights[runs]) ** 2 / copies[order])
+    block, copies = block.take(firsts)._replace(weights=frozen(weights[kept])), 1 / concentration[kept]
+    return Tally(block, copies.round(_COPY_DECIMALS), distinct[kept], keys[firsts], ceiling)
 
 
 def _rungs(ceiling: float, hashes: np.ndarray, limit: float) -> list[float]:
