@@ -168,6 +168,15 @@ def test_a_warm_start_matches_several_classes_by_label(names):
     np.testing.assert_allclose(warm.predict_proba(X), before, atol=1e-4)
 
 
+@pytest.mark.parametrize("streamed", [False, True])
+def test_the_scores_of_three_classes_are_centred_as_scikit_learns_are(streamed):
+    ours = Classifier().partial_fit(X, THREE, np.unique(THREE)) if streamed else Classifier().fit(X, THREE)
+    theirs, scores = lm.LogisticRegression(C=1e9, tol=1e-9).fit(X, THREE), ours.decision_function(X)
+    np.testing.assert_allclose(scores, theirs.decision_function(X), atol=0.3 if streamed else 0.01)
+    plain = X @ ours.coef_.T + ours.intercept_
+    np.testing.assert_allclose(scores, plain - plain.mean(axis=1, keepdims=True), atol=1e-9)
+
+
 def test_partial_fit_approaches_fit_and_survives_pickling():
     labels, options = np.array(["no", "yes"])[TWO], {"class_weight": {"no": 3.0}}
     stream = Classifier(**options)

@@ -61,9 +61,13 @@ class Classifier(ClassifierMixin, Estimator):
         return self
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """Return a score for each class, or for two classes one that is positive for `classes_[1]`."""
-        margins = self._margins(X)
-        return margins[:, 1] - margins[:, 0] if margins.shape[1:] == (2,) else margins
+        """Return a score for each class, or for two classes one that is positive for `classes_[1]`.
+
+        A row's scores sum to zero. Calibration reads each class's alone, and the model may hold the first at zero.
+        """
+        if (margins := self._margins(X)).ndim == 1:
+            return margins
+        return margins[:, 1] - margins[:, 0] if margins.shape[1] == 2 else margins - margins.mean(axis=1, keepdims=True)
 
     def predict(self, X: Any) -> np.ndarray:
         codes = class_codes(self._margins(X))
