@@ -255,6 +255,36 @@ def test_refusals(options, message):
         polyak.fit(*rows()[:2], **options)
 
 
+def test_a_saturated_table_has_classical_errors_where_no_dispersion_is_estimated():
+    """They are the roots of sums of reciprocal counts, as in Woolf's formula for a log odds ratio."""
+    cells = pd.DataFrame({"y": [18, 17, 15, 20], "a": list("uuvv"), "b": list("xyxy")})
+    woolf = np.sqrt((1 / cells.y).sum())
+    counts = polyak.fit(cells, formula="y ~ a * b", loss="poisson", inference="classical")
+    shares = polyak.fit([[0.0], [1.0]], [18 / 35, 15 / 35], loss="logistic", weights=[35, 35], inference="classical")
+    assert [counts.stderr[-1], shares.stderr[0]] == pytest.approx([woolf, woolf], rel=1e-4)
+    for options in {"loss": "gamma", "inference": "classical"}, {"loss": "poisson"}:
+        assert "too few" in polyak.fit(cells, formula="y ~ a * b", **options).why_no_errors
+
+
+def scaled_quantile(level, count, seed=0, observed=np.positive, **options):
+    rng = np.random.default_rng(seed)
+    X = rng.normal(size=(count, 2))
+    y = observed(X.sum(axis=1) + rng.normal(size=count))
+    return polyak.fit(X, y, loss=polyak.Quantile(level), inference="random_scaling", **options)
+
+
+def test_a_quantile_has_no_intervals_that_would_not_cover():
+    for level, count in (0.99, 3000), (0.01, 3000), (0.95, 500):
+        assert "beyond the quantile" in scaled_quantile(level, count).why_no_errors
+    assert "beyond the quantile" in scaled_quantile(0.95, 3000, weights=0.99 ** np.arange(3000)).why_no_errors
+    assert "tied at 0" in scaled_quantile(0.1, 3000, observed=lambda y: np.maximum(y, 0)).why_no_errors
+
+
+def test_the_intervals_that_a_far_quantile_keeps_cover():
+    low, high = np.concatenate([scaled_quantile(0.95, 3000, seed).intervals() for seed in range(50)]).T
+    assert np.mean(given := low < high) > 0.9 and np.mean(((low < 1) & (high > 1))[given]) > 0.88
+
+
 def test_random_scaling_has_the_published_critical_values():
     """Abadir & Paruolo's, as tabulated by Lee, Liao, Seo & Shin."""
     for level, published in ((0.8, 3.875), (0.9, 5.323), (0.95, 6.747), (0.98, 8.613)):

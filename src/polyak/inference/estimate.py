@@ -70,7 +70,8 @@ class Estimate:
         count, columns = sums.observations, bread.df / self.scorer.outputs
         scarce = f"{count:,.0f} observations are too few for {bread.df:,.0f} parameters"
         overfitted = self.scorer.loss.classifies and _CLASSIFIER_COLUMNS < columns > count / _CLASSIFIER_ROWS
-        if count - columns < _LEAST_LEFT or not columns or overfitted:
+        is_noise_known = self.kind == "classical" and self.scorer.loss.unit_dispersion
+        if (count - columns < _LEAST_LEFT and not is_noise_known) or not columns or overfitted:
             return scarce
         if self.kind != "classical" and count < 2 * columns:
             return f'{scarce} without assuming a model of the noise, as inference="classical" does'

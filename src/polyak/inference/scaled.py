@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from polyak.engine.losses import Quantile
 from polyak.inference.error_bars import Cause, ErrorBars, Identified
 from polyak.inference.estimate import PRIOR_SHARE, RIDGE_BIAS
 from polyak.inference.passes import rare_columns
+from polyak.inference.quantiles import rows_a_parameter, why_uncovered
 from polyak.inference.sums import TINY
 from polyak.objective.hessian import Hessian
 from polyak.objective.problem import Problem
@@ -15,7 +17,7 @@ _SAMPLE_ROWS, _SAMPLE_VALUES = 1000, 4_000_000  # the least rows to count those 
 _KINK_WIDTH = 4  # mean losses; a kink curves by the density of the rows about this near to it
 
 
-def scaled_error_bars(problem: Problem, solution: Solution, identified: Identified) -> ErrorBars:
+def scaled_error_bars(problem: Problem, solution: Solution, identified: Identified) -> ErrorBars | str:
     design, theta, free = problem.design, solution.theta, problem.free
     assert solution.stderr is not None
     bars = ErrorBars(
@@ -40,6 +42,8 @@ def scaled_error_bars(problem: Problem, solution: Solution, identified: Identifi
             if free[:, category.start + 1 : category.stop + 1].all():
                 shrunk[:, 0] = shrunk[:, category.start + 1 : category.stop + 1] = True
         bars.withhold(shrunk & free, Cause.SHRUNK)
-    bars.withhold(rare_columns(design, sample.block, _FEWEST_VISITS * sample.size / design.size) & free, Cause.RARE)
+    quantile = problem.loss if isinstance(problem.loss, Quantile) else None
+    visits = max(_FEWEST_VISITS, rows_a_parameter(quantile) if quantile else 0)
+    bars.withhold(rare_columns(design, sample.block, visits * sample.size / design.size) & free, Cause.RARE)
     bars.withhold(np.isnan(bars.stderr) | ((bars.stderr == 0) & free), Cause.DRIFTING)
-    return bars
+    return (quantile and why_uncovered(problem, solution.theta, sample, bars)) or bars
