@@ -183,3 +183,24 @@ def test_months_written_with_a_point_follow_the_date_format(tmp_path):
     path = saved(tmp_path, TABLE.with_columns(x=months.dt.to_string("%m.%Y")).write_csv())
     model, days = polyak.fit(path, formula="y ~ x", date_format="%m.%Y"), months.to_physical().to_numpy()
     np.testing.assert_allclose(model.predict(path), np.polyval(np.polyfit(days, Y, 1), days))
+
+
+SHOWN = np.arange(20, 60)  # each was a little more before it was rounded
+
+
+@pytest.mark.parametrize(
+    ("scale", "footer", "rows"),
+    [
+        (1, f",,{SHOWN.sum() + 4}", 40),
+        (1, f"Total claims,5,{SHOWN.sum() + 4}", 40),
+        (100, f"Gesamt,5,{100 * SHOWN.sum() + 4}", 40),
+        (1, f"Total,5,{SHOWN.sum() + 4}\nTotals may not add up,,", 40),
+        (1, f",,{SHOWN.sum() + 15}", 40),
+        (1, f"P40,5,{SHOWN.sum() + 4}", 41),
+        (1, f",,{SHOWN.sum() + 19}", 41),
+        (1, "Total Wine,,33", 41),
+    ],
+)
+def test_a_total_of_digits_that_are_not_shown(scale, footer, rows, tmp_path):
+    path = saved(tmp_path, TABLE.with_columns(y=scale * SHOWN).write_csv() + footer + "\n")
+    assert polyak.fit(path, formula="y ~ 1").rows == rows

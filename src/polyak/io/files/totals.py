@@ -1,5 +1,6 @@
 """A closing total, which shows itself by its numbers or by its label, and the summary rows that follow it."""
 
+import re
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
@@ -15,10 +16,14 @@ LAST_ROWS = 6  # of a table, among which a total is looked for
 _WIDEST = 256  # columns; among more, a sum is likelier to be chance, and looking takes time
 _FEWEST_TERMS = 10  # values above zero, of which a sum is hardly ever equalled by chance
 _SAMPLED_ROWS = 300  # of a batch, which a total must outweigh before all are summed
-SMALL_COUNT = 100  # but a whole sum below this may be, so it needs a second sign
+_SMALL_COUNT = 100  # but a whole sum below this may be, so it needs a second sign
 _SUM_ROUNDING, _MEAN_ROUNDING = 1e-5, 5e-3  # relative
-LABELLED_ROUNDING = 1e-3  # how far a total that says it is one may be from the sum of the printed values
-_LABELS = ("total", "totals", "grand total", "sum")
+_LABELLED_ROUNDING = 1e-3  # how far a total that says it is one may be from the sum of the printed values
+# A spreadsheet sums digits that it does not show. Their errors do not cancel, as many rows may have one fixed amount.
+_MOST_HIDDEN, _MOST_HIDDEN_ALONE = 1e-2, 1e-4  # of a sum, with a second sign and with none, lest a real row match
+_MOST_DECIMALS = 6
+LABEL = r"(?i)^\s*(grand |sub-?)?totals?\b|\b(sub-?)?totals?\W*$|^\s*sum\W*$"
+find_label = re.compile(LABEL).search
 _LONGEST_FOOTER = 100  # rows, most of which a spreadsheet may have left blank
 
 
@@ -49,17 +54,22 @@ class ColumnSums:
         names, amounts = amounts_of(frame[suspects])
         values = np.nan_to_num(amounts, posinf=0, neginf=0)
         sums = np.cumsum(values, axis=0) - values + [self.sums.get(name, 0.0) for name in names]
-        is_sum = np.isclose(values, sums, rtol=_SUM_ROUNDING, atol=0) & (values > 0)
+        errors, hidden = np.abs(values - sums), _hidden_by_rounding(values, self.rows + frame.height)
+        is_sum, is_sure = (
+            (errors <= np.clip(hidden, _SUM_ROUNDING * sums, most * sums)) & (values > 0)
+            for most in (_MOST_HIDDEN, _MOST_HIDDEN_ALONE)
+        )
         for row in last[is_sum[last].any(axis=1)].tolist():
             terms = np.count_nonzero(values[:row], axis=0) + [self.terms.get(name, 0) for name in names]
             summed = is_sum[row] & (terms >= _FEWEST_TERMS) & (values[:row] >= 0).all(axis=0)
             if row:  # in a column that doubles, every value is about the sum of those above
                 summed &= ~np.isclose(2 * values[row - 1], values[row], rtol=_MEAN_ROUNDING, atol=0)
+            has_gap = _has_new_gap(frame, row)
+            summed &= is_sure[row] | (has_gap[0] & is_telling(values[row]))
             if not summed.any():
                 continue
-            totals, has_gap = values[row, summed], _has_new_gap(frame, row)
-            is_small = ((totals < SMALL_COUNT) & (totals == np.rint(totals))).all()
-            if is_small and len(set(np.array(names)[summed])) == 1 and not has_gap[0]:
+            totals = values[row, summed]
+            if not is_telling(totals).any() and len(set(np.array(names)[summed])) == 1 and not has_gap[0]:
                 continue
             means = totals / (self.rows + np.count_nonzero(~np.isnan(amounts[:row, summed]), axis=0))
             below = values[row:, summed]
@@ -87,7 +97,7 @@ class ColumnSums:
                 readings = [[(cell and parse_number(cell, mark)) or 0 for cell in cells] for mark in NUMBER_PATTERNS]
             for values in readings:
                 above = list(accumulate(values, initial=self.sums.get(name, 0.0)))
-                large = (k for k in places if values[k] > 0 and values[k] >= above[k] * (1 - _SUM_ROUNDING))
+                large = (k for k in places if values[k] > 0 and values[k] >= above[k] * (1 - _MOST_HIDDEN))
                 if any(min(values[: k + 1]) >= 0 for k in large):
                     suspects.append(name)
                     break
@@ -98,7 +108,9 @@ def footer_rows(frame: pl.DataFrame, reading: Reading) -> int:
     """Count the closing rows that are blank or hold one cell, such as a source, back to any that may be a total."""
     for count in range(min(frame.height, _LONGEST_FOOTER)):
         filled = sum(cell not in (None, "") for cell in frame.row(-1 - count))
-        if filled > 1 or total_label(frame[: frame.height - count], reading):
+        if filled > 1 or (
+            (label := total_label(frame[: frame.height - count], reading)) and _is_bare(frame[-1 - count, label])
+        ):
             return count
     return 0
 
@@ -108,7 +120,7 @@ def total_label(frame: pl.DataFrame, reading: Reading) -> str | None:
     cells = zip(frame.columns, frame.row(-1), strict=True) if frame.height else ()
     words = ((name, cell) for name, cell in cells if isinstance(cell, str) and any(map(str.isalpha, cell)))
     column, word = next(words, ("", ""))
-    return column if word.strip(" :").lower() in _LABELS and not has_level([word], column, reading) else None
+    return column if find_label(word) and not has_level([word], column, reading) else None
 
 
 def has_level(words: list[str], column: str, reading: Reading) -> bool:
@@ -117,15 +129,45 @@ def has_level(words: list[str], column: str, reading: Reading) -> bool:
 
 
 def ends_in_sums(frame: pl.DataFrame, label: str, is_whole: bool) -> bool:
-    """Say whether the last row has a label of its own, and either a column's sum or a column's only empty cell."""
+    """Say whether the last row has a label of its own, and either a column's sum or a column's only empty cell.
+
+    A label with other words, such as Total Wine, may be a name. So it needs a sum, and one that is no accident.
+    """
     if (frame[label][:-1] == frame[-1, label]).any() or (is_whole and frame.height < 3):
         return False
     amounts = np.nan_to_num(amounts_of(frame)[1], posinf=0, neginf=0)
     last, above = amounts[-1], amounts[:-1].sum(axis=0)
-    is_sum = np.isclose(last, above, rtol=LABELLED_ROUNDING, atol=0) | ((last > above) & (above > 0) & (not is_whole))
-    if is_sum[last != 0].any():
+    is_sum = np.abs(last - above) <= labelled_slack(amounts, above)
+    if not _is_bare(frame[-1, label]):
+        return is_whole and bool((is_sum & is_telling(last) & (np.count_nonzero(amounts[:-1], axis=0) > 1)).any())
+    if (is_sum | ((last > above) & (above > 0) & (not is_whole)))[last != 0].any():
         return True
     return any(values[-1] in (None, "") and not values[:-1].has_nulls() for values in frame)
+
+
+def is_telling(totals: np.ndarray) -> np.ndarray:
+    """Mark the sums that a real row would hardly equal by chance."""
+    return np.asarray((np.abs(totals) >= _SMALL_COUNT) | (totals != np.rint(totals)))
+
+
+def labelled_slack(amounts: np.ndarray, sums: np.ndarray) -> np.ndarray:
+    """Say how far from these sums of the amounts a row may be that is labelled as a total."""
+    sizes = np.abs(sums)
+    return np.asarray(
+        np.clip(_hidden_by_rounding(amounts, len(amounts)), _LABELLED_ROUNDING * sizes, _MOST_HIDDEN * sizes)
+    )
+
+
+def _hidden_by_rounding(amounts: np.ndarray, count: int) -> np.ndarray:
+    """Say for each column how far the digits that it does not show can move a sum of so many values."""
+    last_place = np.zeros(amounts.shape[1:])
+    for decimals in range(_MOST_DECIMALS, -1, -1):
+        last_place = np.where((amounts.round(decimals) == amounts).all(axis=0), 10.0**-decimals, last_place)
+    return np.asarray(last_place / 2 * count)
+
+
+def _is_bare(label: str) -> bool:
+    return not re.sub(LABEL, "", label).strip(" :")
 
 
 def _has_negatives(values: pl.Series) -> bool:
