@@ -1,6 +1,7 @@
 """Workbooks, as batches. The format cannot be read in parts, so a sheet is held in memory."""
 
 import logging
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
@@ -15,6 +16,7 @@ from polyak.io.files.sheet import SAMPLE_ROWS, TITLE_ROWS, find_header, table_wi
 from polyak.io.reading import Reading, answering, listing
 
 WORKBOOKS = (ZIP, b"\xd0\xcf\x11\xe0")  # the second is Excel's format before 2007
+_UNNAMED = "__UNNAMED__"  # and its place in the table, is what the reader calls a column
 _DAY = 86_400_000  # milliseconds
 _LONGEST_TIME = 366 * _DAY  # a cell holds days since 1900, so any less is a time or a duration, and not a date
 _STAMP = r"^\d{4}-\d\d-\d\d \d\d:\d\d:\d\d"  # how the reader spells either in a column of mixed cells
@@ -43,12 +45,18 @@ def excel_batches(content: Content, reading: Reading) -> Iterator[Batch]:
             return frame.rename(dict(zip(frame.columns, header.names, strict=True)))
 
         read_as = cache(load)
-        try:
-            frame = load(None)
-        except fastexcel.UnsupportedColumnTypeCombinationError:  # such as durations among times of day
-            frame = load({k: "string" for k, spans in enumerate(read_as("duration")) if spans.count()})
-        batch = Batch(frame, content.name, done=1.0)
         unread, spelt = reading.unread(header.names) | {*header.spare}, answering(reading.text, header.names)
+        # Any cell can be read as text, so none can fail in a column that is not used.
+        as_text = {f"{_UNNAMED}{k}": "string" for k, name in enumerate(header.names) if name in unread}
+        try:
+            try:
+                frame = load(as_text or None)
+            except fastexcel.UnsupportedColumnTypeCombinationError:  # such as durations among times of day
+                timed = (k for k, spans in enumerate(read_as("duration")) if spans.count())
+                frame = load(as_text | {f"{_UNNAMED}{k}": "string" for k in timed})
+        except fastexcel.CalamineCellError as error:
+            raise _failed_formula(str(error), header.names, content.name) from None
+        batch = Batch(frame, content.name, done=1.0)
         columns = [_mended(v, read_as, batch, v.name in spelt) for v in frame if v.name not in unread]
     except (fastexcel.FastExcelError, pl.exceptions.PanicException) as error:
         reason = str(error).splitlines()[0]
@@ -58,6 +66,14 @@ def excel_batches(content: Content, reading: Reading) -> Iterator[Batch]:
     omissions = notes if len(tops) > 1 else []  # a sheet that is hidden or empty is no loss
     batch = replace(batch, frame=frame.with_columns(columns), notes=tuple(notes), omissions=tuple(omissions))
     yield from table_within(iter([batch]), header, reading)
+
+
+def _failed_formula(report: str, names: list[str], origin: str) -> InputError:
+    """The reader takes most failed formulas for gaps. Its report of any other gives the column, but not the row."""
+    place = re.search(rf"{_UNNAMED}(\d+)", report)
+    column = f"column {names[int(place[1])]!r}" if place else "a column"
+    shown = report.splitlines()[0].rpartition(": ")[2]
+    return InputError(f"{column} of {origin} has a formula that failed with {shown}: mend that cell, or see `drop`")
 
 
 def _mended(values: pl.Series, read_as: Callable[[str], pl.DataFrame], batch: Batch, is_spelt: bool) -> pl.Series:
