@@ -176,7 +176,7 @@ def test_columns_that_are_not_named_are_not_read():
 
 
 def test_a_matrix_of_new_rows_has_its_columns_in_the_order_of_the_table():
-    model = polyak.fit(FRAME, formula="y ~ z + bins(x, [2])")
+    model = polyak.fit(FRAME, formula="y ~ x + bins(z, [0])")
     np.testing.assert_array_equal(model.predict(FRAME[["x", "z"]].to_numpy()), model.predict(FRAME))
 
 

@@ -120,7 +120,10 @@ class Estimator(Parameters, Coefficients, BaseEstimator):
 
     def _margins(self, X: Any) -> np.ndarray:
         check_is_fitted(self)
-        return self.model_.margins(self._checked(X))
+        X = self._checked(X)
+        if self._inputs and not hasattr(X, "columns"):  # a matrix has the columns of the fit's frame, in their order
+            X = dict(zip(self._inputs, (X.toarray() if hasattr(X, "toarray") else X).T, strict=True))
+        return self.model_.margins(X)
 
 
 def loss_class(loss: Any) -> type[Loss] | None:

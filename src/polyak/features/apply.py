@@ -33,6 +33,7 @@ from polyak.features.roles import (
     with_columns,
 )
 from polyak.features.schema import SchemaReader
+from polyak.features.smooth.terms import Smooth
 from polyak.features.table_rows import encoded_rows, number_matrix
 from polyak.features.terms import UNSEEN
 from polyak.io.arrays import plain_value
@@ -108,6 +109,14 @@ def name_columns(encoding: TableEncoding, matrix: np.ndarray) -> pl.DataFrame:
         raise InputError(f"the model has categories, so it needs a table with the columns {listing(names, 20)}")
     if matrix.ndim != 2 or matrix.shape[1] != len(names):
         raise InputError(f"X has shape {matrix.shape}, but the model uses {len(names)} columns: {listing(names, 20)}")
+    # A smooth is listed last wherever the formula has it, so its place suggests nothing.
+    plain = (term for term in encoding.terms if not isinstance(term, Smooth))
+    listed = list(dict.fromkeys(name for term in plain for name in encoding.inputs(term.columns)))
+    if listed != sorted(listed, key={name: k for k, name in enumerate(names)}.__getitem__):
+        raise InputError(
+            f"the fit's table had the columns {listing(names, 20)}, but the model lists them as {listing(listed, 20)}, "
+            "so a matrix could be in either order: pass a frame or a dict of columns"
+        )
     return pl.DataFrame(dict(zip(names, matrix.T, strict=True)))
 
 
@@ -166,6 +175,9 @@ class _Surprises:
             if (label := watched.pop(factor.columns, None)) and own.min() == UNSEEN:
                 keys = factor.keys({name: given(name) for name in factor.columns}).alias(label)
                 self._add("unseen", own == UNSEEN, keys.str.replace_all(JOINT, ":") if factor.columns[1:] else keys)
+        for name, (lower, upper) in encoding.binned_ranges.items():
+            values = series[name].to_numpy()
+            self._add("far", (values <= lower) | (values >= upper), given(name))
         is_unusual = np.zeros(len(self.bounds), bool)
         _mark_unusual(numbers, self.bounds, is_unusual)
         for j in np.flatnonzero(is_unusual):

@@ -9,12 +9,12 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.columns import BLANKS, DASHES, DOUBTS, GAPS_BUT_NA, TRUTH, Column, Kind
+from polyak.features.columns import BAND, BLANKS, DASHES, DOUBTS, GAPS_BUT_NA, TRUTH, Column, Kind
 from polyak.features.dataset import Roles
-from polyak.features.dates import looks_like_date, parse_dates, parse_formatted, short_years
+from polyak.features.dates import leading_years, looks_like_date, parse_dates, parse_formatted, short_years
 from polyak.features.levels import as_text, tidy
 from polyak.io.batch import Batch
-from polyak.io.numbers import NUMBER_PATTERNS, looks_like_number
+from polyak.io.numbers import NUMBER_PATTERNS, PADDED_NIL, looks_like_number
 from polyak.io.widths import narrowed
 
 
@@ -26,6 +26,8 @@ class Sign(IntEnum):
     UNDECLARED = auto()  # some levels had none
     CODE = auto()  # its whole numbers are codes, as 007 is
     AMOUNT = auto()  # no code is written like 1.5 or $5
+    BAND = auto()  # 50- or (1)
+    SUM = auto()  # a number beside which those are negative amounts
     POINT = auto()  # 2.5
     COMMA = auto()  # 2,5
     DOUBTFUL_POINT = auto()  # 1.234
@@ -33,10 +35,14 @@ class Sign(IntEnum):
     DAY_FIRST = auto()  # 13/01/2024
     MONTH_FIRST = auto()  # 01/13/2024
     DOUBTFUL_DATE = auto()  # 01/02/2024
+    YEAR_LAST = auto()  # 25/03/2024, whose year cannot be its first part
+    LOOSE = auto()  # 1/3/2024 or 01.03.2024, which no other sign tells exported SQL to read
     FORMATTED = auto()  # a date follows `date_format`
     CLOCK = auto()  # some had the type of a time of day or a duration
     NA = auto()  # some were "NA" in a text file
     NA_AS_GAP = auto()  # and were read before anything showed them to be a place
+    WORD = auto()  # some levels are not numbers, so a lone point may be a level too
+    DOT_AS_GAP = auto()  # rows were left out for a lone point
     LIKE_GAP = auto()  # it has no list of levels, and some typed values were words that a text file has for gaps
     PLACE = auto()  # some were in the company that shows "NA" to be North America or Namibia
     UNREAD = auto()  # a value is not of the kind as which it was read
@@ -68,6 +74,9 @@ _DATE_SIGNS = {
     Sign.MONTH_FIRST: _SECOND.is_between(13, 31) & (_FIRST <= 12),
     Sign.DOUBTFUL_DATE: (_FIRST <= 12) & (_SECOND <= 12) & (_FIRST != _SECOND),
 }
+_DAYS_OF_A_MONTH = 20  # different values, from which a part of some dates is more like their day than their year
+_OPEN_BAND = r"^\s*-[0-9]+\s*$"  # the band below 20- may be written -19
+_LOOSE = r"^([0-9][-/.]|[0-9]{2}[-/][0-9][-/]|[0-9]{2}\.)[0-9]"
 _YEAR_FIRST = r"^([0-9]{4}|\D*$)"  # such a date, like a word, can show no sign
 _NOT_PLAIN = r"(?m)[^0-9A-Za-z\n-]|.-|^0[0-9]"  # among lines that are otherwise whole numbers and words
 # Once a sign has been seen, numbers like these can show nothing new. One pattern then spares most rows the others.
@@ -93,6 +102,7 @@ class Clues:
     signs: dict[Sign, str] = field(default_factory=dict)  # each with the first value that showed it, and its place
     units: dict[str, str] = field(default_factory=dict)  # likewise
     years: set[int] = field(default_factory=set)  # those written with two digits
+    leads: set[int] = field(default_factory=set)  # what they would be if they came first, unless `YEAR_LAST`
     rows: Counter[Kind] = field(default_factory=Counter)  # the values of each kind
     order: tuple[str, ...] = ()  # the levels as declared
     readings: set[Column] = field(default_factory=set)  # every way in which some rows have been read
@@ -117,6 +127,7 @@ class Clues:
         self.is_final |= other.is_final
         self.units |= {unit: place for unit, place in other.units.items() if unit not in self.units}
         self.years |= other.years
+        self.leads |= other.leads
         self.rows += other.rows
         self.declare(other.order)
         self.readings |= other.readings
@@ -135,16 +146,28 @@ class Clues:
         if kind == "date" and (date_format or not all(part.str.contains(_YEAR_FIRST).all() for part in parts)):
             distinct = narrowed(text.gather(firsts := text.arg_unique()).drop_nulls())
             self.years |= short_years(distinct, date_format)
+            self.note(*[Sign.LOOSE] * distinct.str.contains(_LOOSE).any())
+            if not self.has(Sign.YEAR_LAST):
+                self.leads |= (leads := leading_years(distinct)) or set()
+                self.note(*[Sign.YEAR_LAST] * (leads is None))
             if date_format and parse_formatted(distinct, date_format).count():
                 self.note(Sign.FORMATTED)
             if not self.has(*ORDERS):
                 self._find(_DATE_SIGNS, text, firsts, batch)
         for part in parts if kind == "number" else ():
+            if not self.has(Sign.SUM):
+                self._look_for_bands(part)
             alike = Clues(signs=self.signs_like(batch))
             if not alike.has(*MARKS) and part.str.join("\n").str.contains(_NOT_PLAIN).item():
                 dull = "|".join([_PLAIN, *(pattern for sign, pattern in _DULL.items() if alike.has(sign))])
                 alike._find(_NUMBER_SIGNS, text, (~part.str.contains(dull)).arg_true(), batch)
                 self.signs = alike.signs | self.signs
+
+    def _look_for_bands(self, text: pl.Series) -> None:
+        is_band = text.str.contains(BAND)
+        others = text.filter(~is_band & ~text.str.contains(_OPEN_BAND)).unique()
+        has_sums = any(own in PADDED_NIL or looks_like_number(tidy(own)) for own in others)
+        self.note(*[Sign.BAND] * is_band.any(), *[Sign.SUM] * has_sums)
 
     def look_for_places(self, text: pl.Series, is_folder: bool = False) -> None:
         """Find whether "NA" is a level of text from a file. In a folder's name it is, as Hive spells gaps otherwise."""
@@ -171,11 +194,14 @@ class Clues:
         """Decide the kind of a column that has so many values of each."""
         count = rows[kind := max(rows, key=rows.__getitem__)]
         is_code = kind == "number" and self.has(Sign.CODE, Sign.TYPED) and not self.has(Sign.AMOUNT)
+        is_code |= kind == "number" and self.has(Sign.BAND) and not self.has(Sign.SUM)
         return "category" if is_code or self.has(Sign.DECLARED) or count < _SHARES[kind] * rows.total() else kind
 
     def misreading(self, column: Column) -> str | None:
         """If some values were read otherwise than `column` says, tell how the user could have prevented it."""
         if column.na_values == GAPS_BUT_NA and self.has(Sign.NA_AS_GAP):
+            return "set `na_values`"
+        if self.has(Sign.DOT_AS_GAP) and column.kind == "category" and not column.coded:
             return "set `na_values`"
         for reading in self.readings - {column}:
             firsts = list(filter(None, [reading.first_year, column.first_year]))
@@ -204,6 +230,18 @@ class Clues:
         if column.kind != "category" and Sign.UNREAD in signs and not column.lenient:
             raise InputError(f"{start} {signs[Sign.UNREAD]}, {_SLIPS[column.kind]}")
 
+    def year_may_lead(self, column: Column) -> bool:
+        """Say whether dates such as 19-03-25 can be read from either end, and do not plainly start with days."""
+        is_open = column.kind == "date" and not (column.date_format or self.has(Sign.YEAR_LAST))
+        return is_open and 0 < len(self.leads) < max(_DAYS_OF_A_MONTH, len(self.years))
+
+    def refuse_leading_years(self, column: Column) -> None:
+        if self.year_may_lead(column) and len(self.years) >= _DAYS_OF_A_MONTH:
+            raise InputError(
+                f"column {column.name!r} has dates with three parts of two digits, and the last varies like a day, so "
+                "the year may come first or last: set `date_format`, as in '%y-%m-%d' or '%d-%m-%y'"
+            )
+
     def statements(self, column: Column) -> Iterator[str]:
         """State whatever the user might not expect of how the column was read."""
         if column.kind == "category" and 2 * self.rows["number"] > self.rows.total():
@@ -224,6 +262,8 @@ class Clues:
             yield "Durations and times of day are counted in seconds"
         if column.day_first is not None and self.has(Sign.DOUBTFUL_DATE):
             yield f"Read with the {'day' if column.day_first else 'month'} first"
+        if self.year_may_lead(column):
+            yield "Read with the year last, though it may come first (see `date_format`)"
         if column.first_year:
             yield f"Years of two digits are read as {column.first_year} to {column.first_year + 99}"
 

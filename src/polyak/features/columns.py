@@ -27,13 +27,16 @@ Kind = Literal["number", "boolean", "date", "category"]
 GAP_WORDS = ["", "?", "na", "n/a", "n.a.", "nan", "nat", "null", "#n/a", "<na>", "\\n"]
 # These also mean "no value" among numbers and dates, but may be real levels of a category.
 DASHES = ["-", "--", "–", "—"]
-_GAP_MARKS = [*DASHES, ".", "..", ":"]  # the last three are Stata's, the World Bank's and Eurostat's
+DOT = "."  # the gap of Stata and SAS, which they write only among numbers
+_GAP_MARKS = [*DASHES, DOT, "..", ":"]  # the last two are the World Bank's and Eurostat's
 BLANKS = frozenset([*GAP_WORDS, *_GAP_MARKS, "none", "nil", "missing", "#div/0!", "#num!", "#value!"])
 # The gaps of a column in which NA is a place.
 GAPS_BUT_NA = tuple(sorted({"NaN", *GAP_WORDS, *map(str.upper, GAP_WORDS)} - {"NA"}))
 _FEW_KEYS = 100  # which are all spelt in less time than Polars takes to compile the pattern below
 _GAP_WORD = f"(?i:{'|'.join(map(re.escape, filter(None, GAP_WORDS)))})"
-_MAYBE_ODD = f"{MAYBE_UNTIDY}|^{_GAP_WORD}?$"
+_MAYBE_ODD = f"{MAYBE_UNTIDY}|^({_GAP_WORD}|[.])?$"
+EMPTY = "(empty)"  # the level of blank text, in a source that has nulls for its gaps
+BAND = r"^\s*([0-9]+-|\([0-9]+\))\s*$"  # 50- and (1) are negative among amounts, and otherwise a band and a code
 EXACT_INTEGERS = 2.0**53  # from here on, a float has lost digits of the code that it was made from
 TEXT_TYPES = (pl.String, pl.Categorical, pl.Enum)
 TRUTH = {"true": 1.0, "false": 0.0, "1": 1.0, "0": 0.0}
@@ -55,12 +58,13 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
     date_format: str | None = None
     na_values: tuple[str, ...] | None = None  # the words for gaps, if they are not the usual ones
     lenient: bool = False  # text that is not a number counts as a gap
-    text: bool = False  # the fit's numbers came as text, such as 45%, which exported SQL must then read too
+    text: bool = False  # the fit had text such as 45% or 25.3.24, which exported SQL must then read too
     unit: Unit | None = None  # the sign that such text had, so that any other is refused
     clock: bool = False  # text such as 14:30:00 is a number of seconds
     timed: bool = False  # the fit's numbers had the type of a duration or a time of day
     typed: bool = False  # the source has nulls for its gaps, so "NA" is a level like any other
     declared: bool = False  # the levels are those of a categorical type, and are not tidied
+    coded: bool = False  # the levels are numbers, so a lone point is a gap
 
     def numbers(self, values: pl.Series, batch: Batch) -> tuple[pl.Series, pl.Series | None]:
         """Return float64 with null or NaN for gaps, and a mask of the text that could not be read, if any."""
@@ -109,10 +113,10 @@ class Column(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True
         """Spell a value of a category as a level."""
         level = key if self.declared else tidy(key)
         if level in (self.na_values or ()) or (
-            self.na_values is None and not self.typed and level.lower() in GAP_WORDS
+            self.na_values is None and not self.typed and (level.lower() in GAP_WORDS or (self.coded and level == DOT))
         ):
             return GAP
-        return "(empty)" if self.typed and not level else level
+        return EMPTY if self.typed and not level else level
 
     def levels(self, keys: pl.Series) -> pl.Series:
         """Spell many distinct values, of which only the few that could change are looked at one by one."""
@@ -205,6 +209,15 @@ def has_gap_word(values: pl.Series) -> bool:
     if len(text) <= _FEW_KEYS:  # such as a formula's words, in a forked worker that has lost Polars' threads
         return any(re.match(pattern, word or "") for word in text.to_list())
     return bool(text.str.contains(pattern).any())
+
+
+def has_words(keys: pl.Series) -> bool:
+    """Say whether any of these values of a category is neither a number nor a gap among codes."""
+    if not is_text(keys):
+        return False
+    text = as_text(keys).str.strip_chars()
+    words = text.filter(text.cast(pl.Float64, strict=False).is_null()).drop_nulls()
+    return not words.str.to_lowercase().is_in([*GAP_WORDS, DOT]).all()
 
 
 def is_text(values: pl.Series) -> bool:

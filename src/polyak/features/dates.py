@@ -23,6 +23,7 @@ _PATTERN = rf"(?i)^(?P<date>{_YEAR_FIRST}|{_YEAR_LAST}|{_NAMED})(?:[t, ]+{_TIME}
 _SHORT_YEAR = (
     r"^\w{1,2}[-/. ]+\w+[-/., ]+([0-9]{2})(?:[tT, ]|$)|^[^\W\d]+[-/. ]+[0-9]{1,2}[-/., ]+([0-9]{2})(?:[tT, ]|$)"
 )
+_YEAR_AT_EITHER_END = r"^([0-9]{2})[-/.](?:0[1-9]|1[0-2])[-/.](?:0[1-9]|[12][0-9]|3[01])\b"
 _CLOCK = r"^ *(?:(-?[0-9]+) days?,? \+?)?([0-9]+):([0-5][0-9])(?::([0-5][0-9](?:\.[0-9]+)?))? *$"
 _USUAL_FIRST_YEAR = 1970  # of the hundred years in which most software puts a year of two digits
 MILLISECONDS_A_DAY = 86_400_000  # days in a float64 keep no finer time exactly
@@ -143,6 +144,12 @@ def short_years(text: pl.Series, date_format: str | None) -> set[int]:
     if date_format and "%y" in date_format:
         years = [parse_formatted(text, date_format).dt.year() % 100]
     return {int(year) for some in years for year in some.drop_nulls().unique()}
+
+
+def leading_years(text: pl.Series) -> set[int] | None:
+    """Find the years of dates such as 19-03-25 if they came first, or return None if some date rules that out."""
+    years = text.filter(text.str.contains(_PATTERN)).str.extract(_YEAR_AT_EITHER_END)
+    return None if years.has_nulls() else set(map(int, years.unique()))
 
 
 def hundred_years(short: Collection[int]) -> int:

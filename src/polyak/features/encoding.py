@@ -1,6 +1,7 @@
 """The columns of a model fitted on a table: a schema and a list of terms."""
 
 import math
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +18,7 @@ from polyak.features import coding
 from polyak.features.columns import Column, Schema
 from polyak.features.dataset import Category, Crossing, Encoding, Gap, TermPrior, TermSpan
 from polyak.features.factors import Hashed, OneHot, Pair
+from polyak.features.formula.categories import Bins
 from polyak.features.formula.variables import Derived, Variable, derived_schema, quoted
 from polyak.features.levels import GAP, JOINT
 from polyak.features.product import Product
@@ -84,7 +86,7 @@ class TableEncoding(Encoding):
     @cached_property
     def singles(self) -> int:
         """So many of the terms have one column each."""
-        return sum(not any(storage_order(term)[:-1]) for term in self.terms)
+        return bisect_left(self.terms, True, key=lambda term: any(storage_order(term)[:-1]))
 
     @cached_property
     def priors(self) -> Sequence[TermPrior]:  # type: ignore[override]
@@ -151,9 +153,14 @@ class TableEncoding(Encoding):
     @cached_property
     def usual_ranges(self) -> np.ndarray:
         """Each number has a lower and an upper bound, at which its values are far outside those of the fit."""
-        extents = [term.extent or (-math.inf, math.inf) for term in self.numbers]
-        ranges = np.array([(a - _FAR * (b - a), b + _FAR * (b - a)) for a, b in extents]).reshape(-1, 2)
-        return frozen(np.nextafter(ranges, [-np.inf, np.inf]))
+        return _usual([term.extent or (-math.inf, math.inf) for term in self.numbers])
+
+    @cached_property
+    def binned_ranges(self) -> dict[str, list[float]]:
+        """These are the same bounds for the numbers that only `bins` reads."""
+        binned = {own.arguments[0].name for own in self.variables.values() if isinstance(own, Bins)}
+        names = sorted(binned.intersection(self.extents).difference(term.column for term in self.numbers if binned))
+        return dict(zip(names, _usual([self.extents[name] for name in names]).tolist(), strict=True))
 
     def names(self) -> list[str]:
         names = [name for term in self.terms for name in term.names()]
@@ -244,6 +251,11 @@ class TableEncoding(Encoding):
         """List the terms of a kind, each with its columns."""
         spans: zip[tuple[Term, range]] = zip(self.terms, map(range, self.starts, self.starts[1:]), strict=True)
         return [(term, span) for term, span in spans if isinstance(term, kind)]
+
+
+def _usual(extents: list[tuple[float, float]]) -> np.ndarray:
+    ranges = np.array([(a - _FAR * (b - a), b + _FAR * (b - a)) for a, b in extents]).reshape(-1, 2)
+    return frozen(np.nextafter(ranges, [-np.inf, np.inf]))
 
 
 def _cells_with_gaps(factor: Factor, span: range) -> list[int]:

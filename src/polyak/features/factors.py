@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 from msgspec import Meta
 
-from polyak.features.columns import Cells, Column, Schema
+from polyak.features.columns import EMPTY, Cells, Column, Schema
 from polyak.features.dataset import FEW_LEVELS, are_many
 from polyak.features.hashing import MOST_HASH_BITS, bucket, buckets, hash_text
 from polyak.features.levels import (
@@ -106,6 +106,8 @@ class OneHot(Factor):
     def _level_of(self, key: str, column: Column) -> str:
         """A whole number gains and loses zeros with its type, so it is padded as the known levels are."""
         level = column.level(key)
+        if key.isspace() and level == GAP and column.na_values is None and EMPTY in self.places:
+            return EMPTY  # a text file has kept the spaces that were a level in the fit's frame
         if self.digits and level not in self.places and (whole := _is_whole(level)):
             padded = whole[1].lstrip("0").zfill(self.digits)
             level = next(filter(self.places.__contains__, (padded, f"{padded}.0")), level)

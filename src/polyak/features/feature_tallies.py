@@ -15,7 +15,7 @@ from polyak.features.columns import Column, Schema, Values
 from polyak.features.dataset import Roles
 from polyak.features.factors import Hashed, OneHot, crossed
 from polyak.features.formula.algebra import Cross, Formula
-from polyak.features.formula.categories import Groups
+from polyak.features.formula.categories import Bins, Groups
 from polyak.features.formula.variables import CallTally, TermFunction, Variable
 from polyak.features.identifiers import may_count_rows
 from polyak.features.schema import SchemaReader
@@ -46,7 +46,7 @@ class FeatureTallies:
         self.levels: dict[Key, LevelTally] = {}
         calls = {variable.label: variable.tally() for variable in formula.stated if isinstance(variable, TermFunction)}
         self.calls: dict[str, CallTally] = {label: tally for label, tally in calls.items() if tally is not None}
-        self.extents: dict[str, tuple[float, float]] = {}  # of the columns that tallied numbers are derived from
+        self.extents: dict[str, tuple[float, float]] = {}  # of the columns that tallied numbers and bands come from
         self.indexes: set[str] = set()  # saved with no name
         self.incidental: set[str] = set()  # named by a folder, and no feature unless it varies
         self.prose = ProseWatch(name for name, clues in (roles.hindsight or {}).items() if clues.has(Sign.PROSE))
@@ -91,8 +91,9 @@ class FeatureTallies:
             self._number_tally(values.name).add(values, weights, batch)
             first, *others = self.tallied[values.name].columns
             if first != values.name and not others and schema[first].kind == "number":
-                raw = series[first].filter(series[first].is_finite())
-                self._widen(first, (raw.min(), raw.max()) if len(raw) else ())
+                self._widen(first, _ends(series[first]))
+        for binned in (own.arguments[0].name for name in names if isinstance(own := self.tallied[name], Bins)):
+            self._widen(binned, _ends(series[binned]))
         keys = dict.fromkeys([*((name,) for name in names if name not in self.numbers), *self._cells(schema)])
         table = defaultdict(lambda: pl.repeat(None, batch.frame.height, dtype=pl.String, eager=True), series)
         schema = {name: Column(name, "category") for key in keys for name in key if name not in schema} | dict(schema)
@@ -165,3 +166,8 @@ class FeatureTallies:
             term = plain if self.hash_bits is None else Hashed(plain, self.hash_bits)
             self.levels[key] = LevelTally(term, may_identify=len(key) == 1 and key[0] not in self.wanted)
         return self.levels[key]
+
+
+def _ends(numbers: pl.Series) -> Sequence[Any]:
+    finite = numbers.filter(numbers.is_finite())
+    return (finite.min(), finite.max()) if len(finite) else ()

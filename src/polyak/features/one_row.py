@@ -15,7 +15,7 @@ from polyak.features.encoding import TableEncoding
 from polyak.features.factors import OneHot
 from polyak.features.formula.variables import derivers
 from polyak.features.levels import GAP, tidy
-from polyak.features.terms import Factor, Number, Term
+from polyak.features.terms import Factor, GapFlag, Number, Term
 from polyak.features.text.term import Words
 from polyak.features.units import units_of
 from polyak.io.reading import folded
@@ -48,6 +48,7 @@ class RowEncoder:
         ranges = dict(
             zip((term.column for term in encoding.numbers), np.nan_to_num(encoding.usual_ranges).tolist(), strict=True)
         )
+        ranges |= encoding.binned_ranges
         self._ranges = {name: ranges.get(name, (-_LARGEST, _LARGEST)) for name in self.schema}
         self._categories = [column.name for column in encoding.columns if column.kind == "category"]
         # A number strictly within these bounds needs no more reading. No date or word for a gap is ever so simple.
@@ -64,7 +65,22 @@ class RowEncoder:
         self._lookups = [
             (k, t, t.column, t.places, dict[Any, int](), own) for k, t, own in terms if isinstance(t, OneHot)
         ]
-        self._products = [entry for entry in terms if not isinstance(entry[1], Number | OneHot)]
+        self._flags = [(term.column, own) for _, term, own in terms if isinstance(term, GapFlag)]
+        self._products = [entry for entry in terms if not isinstance(entry[1], Number | OneHot | GapFlag)]
+
+    def extend(self, other: "RowEncoder") -> None:
+        """Take on the terms of another, which are only numbers and their flags, and so come before every factor."""
+        self.schema |= other.schema
+        self._inputs = {**self._inputs, **other._inputs}
+        self._ranges |= other._ranges
+        self.plain_ranges |= other.plain_ranges
+        self._numbers += other._numbers
+        self._slopes += other._slopes
+        self._slope_columns += other._slope_columns
+        self._flags += other._flags
+        count = len(other._slopes) + len(other._flags)
+        self._lookups = [(entry[0] + count, *entry[1:]) for entry in self._lookups]
+        self._products = [(k + count, term, own) for k, term, own in self._products]
 
     def telling(self, unseen: Callable[[int, Factor, str], None]) -> "RowEncoder":
         """Return a twin that tells another of its unseen levels, which is quicker than making one afresh."""
@@ -119,6 +135,10 @@ class RowEncoder:
                     spelt[key] = place  # which no later level can change
             if (column := own[place]) >= 0:
                 columns.append(column)
+                values.append(1.0)
+        for name, own in self._flags:
+            if cells[name] != cells[name] and own[0] >= 0:
+                columns.append(own[0])
                 values.append(1.0)
         for k, term, own in self._products:
             for place, value in self._product(k, term, cells):

@@ -27,6 +27,7 @@ from polyak.features.columns import (
     Schema,
     Values,
     has_gap_word,
+    has_words,
     is_text,
     keys_of,
     typed_kind,
@@ -42,7 +43,8 @@ is_named_id = re.compile(r"(?i:(^|[\W_])id($|[\W_]))|[a-z]I[dD]$|^ID[a-z]").sear
 _is_digits = re.compile(r"(%\w){2,}").fullmatch  # a date format with nothing between its fields
 _is_decimal = re.compile(r"%\w\.%\w").fullmatch  # one whose dates a reader takes for numbers, such as 01.2024
 _is_named_postcode = re.compile(r"(?i:(^|[\W_])(zip|zip.?code|post(al)?.?code)$)").search
-_OF_ONE_READING = (Sign.PARSED, Sign.UNREAD, Sign.NA_AS_GAP)  # these tell how rows were read, and not what they hold
+# These tell how rows were read, and not what they hold.
+_OF_ONE_READING = (Sign.PARSED, Sign.UNREAD, Sign.NA_AS_GAP, Sign.DOT_AS_GAP)
 
 
 class SchemaReader:
@@ -115,6 +117,8 @@ class SchemaReader:
         clues = self.clues[name]
         if clues.has(Sign.NA):
             clues.look_for_places(keys().filter(counts > 0))
+        if clues.has(Sign.TEXT) and not clues.has(Sign.WORD, Sign.TYPED) and has_words(keys().filter(counts > 0)):
+            clues.note(Sign.WORD)
         if not (clues.has(Sign.DECLARED) or name in self.roles.categorical):
             clues.rows += count_kinds(keys(), self.roles, counts)
             if 2 * clues.rows["number"] > clues.rows.total():
@@ -148,6 +152,8 @@ class SchemaReader:
                 raise self.read_again(column.name, "set `decimal`")
         for column, clues in seen:
             clues.refuse_doubts(column)
+            if self.learns or not self.known.get(column.name, column).first_year:
+                clues.refuse_leading_years(column)
             self._refuse_borrowed_mark(column, clues)
             refuse_mixed(column.name, column.unit, clues.units, self.learns)
         if self.roles.date_format and Sign.FORMATTED not in shown:
@@ -188,6 +194,7 @@ class SchemaReader:
             clues.note(Sign.AMOUNT)
         if clues.kind or _is_empty(values):
             return
+        clues.note(Sign.SUM)
         rows = Counter({typed_kind(values): 1})
         if self.roles.date_format and _is_digits(self.roles.date_format) and keys_of(values).dtype.is_integer():
             rows = count_kinds(as_text(keys_of(values).drop_nulls()), self.roles) or rows  # such as 20240131
@@ -197,6 +204,8 @@ class SchemaReader:
 
     def _observe_text(self, values: pl.Series, clues: Clues, batch: Batch) -> None:
         known = self.known.get(values.name)
+        if batch.untyped and not (known or clues.has(Sign.TEXT)):  # `count_levels` has the last word
+            clues.note(*[Sign.WORD] * has_words(values.gather_every(max(1, len(values) // SAMPLE))))
         clues.note(Sign.TEXT, *[Sign.TYPED] * (not batch.untyped))
         if _is_declared(values, batch):
             dtype = batch.dtype(values.name)
@@ -268,7 +277,9 @@ class SchemaReader:
         if column.kind == "category":  # new data is taken at its word only as far as the data of the fit was
             typed = clues.has(Sign.TYPED) and (not known or known.typed)
             declared = clues.has(Sign.DECLARED) and (known.declared if known else roles.hash_bits is None)
-            return structs.replace(column, typed=typed, declared=declared and not clues.has(Sign.UNDECLARED))
+            declared = declared and not clues.has(Sign.UNDECLARED)
+            coded = known.coded if known else not clues.has(Sign.TYPED, Sign.WORD)
+            return structs.replace(column, typed=typed, declared=declared, coded=coded)
         others = shown if clues.has(Sign.TEXT, Sign.PARSED) else set()  # typed values follow no convention
         if column.kind == "number" and not known and clues.has(Sign.TEXT) and (clues.has(Sign.AMOUNT) or clock):
             column = structs.replace(column, text=True)
@@ -286,6 +297,7 @@ class SchemaReader:
             day_first=day_first if column.day_first is None else column.day_first,
             first_year=column.first_year or (hundred_years(clues.years) if clues.years else None),
             date_format=column.date_format or roles.date_format,
+            text=column.text or (not known and (clues.has(Sign.LOOSE) or bool(clues.years and not roles.date_format))),
         )
 
 

@@ -16,8 +16,8 @@ import polars as pl
 
 from polyak.engine.rows import Rows, frozen
 from polyak.errors import InputError
-from polyak.features.clues import Sign
-from polyak.features.columns import Column, Schema, Values, keys_of, refuse_infinite
+from polyak.features.clues import SAMPLE, Sign
+from polyak.features.columns import DOT, Column, Schema, Values, has_words, is_text, keys_of, refuse_infinite
 from polyak.features.dataset import Findings, ReadAgain, Roles, cluster_labels
 from polyak.features.encoding import TableEncoding
 from polyak.features.factors import Hashed, OneHot
@@ -26,7 +26,7 @@ from polyak.features.formula.algebra import Formula
 from polyak.features.formula.expressions import expressions
 from polyak.features.formula.variables import Derived, WrongKind, derive, derived_schema, quoted
 from polyak.features.integer_codes import translated
-from polyak.features.levels import GAP, Vocabulary, factorise, one_spelling
+from polyak.features.levels import GAP, Vocabulary, as_text, factorise, one_spelling
 from polyak.features.proposal import found_levels, propose
 from polyak.features.roles import counted, numeric_roles, read_offsets, read_weights, weightless
 from polyak.features.schema import SchemaReader
@@ -49,7 +49,8 @@ class _ClusterTally:
 
     def add(self, batch: Batch, na_values: tuple[str, ...] | None) -> None:
         groups = keys_of(batch.frame[self.name])
-        column = Column(self.name, "category", na_values=na_values, typed=not batch.untyped)
+        coded = batch.untyped and not has_words(groups.gather_every(max(1, len(groups) // SAMPLE)))
+        column = Column(self.name, "category", na_values=na_values, typed=not batch.untyped, coded=coded)
         batch.refuse(_gaps(groups, column), groups, "but every row needs a cluster (see `na_values`)")
         self.codes.append(self.vocabulary.code(groups))
 
@@ -259,6 +260,8 @@ class Survey:
         if gaps.any():
             self.dropped += int(gaps.sum())
             self.reader.clues[name].note(Sign.SPELT)
+            if name in series and is_text(left_out := series[name].filter(gaps)) and schema[name].coded:
+                self.reader.clues[name].note(*[Sign.DOT_AS_GAP] * (DOT in as_text(left_out).str.strip_chars()))
             batch, series = _kept(batch, series, ~gaps)
         if gaps.all() or (wanted := counted(self.roles, series, batch)).all():
             return batch, series

@@ -44,7 +44,7 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
     dot: tuple[str, ...] = ()  # the columns that the dot stands for, whether or not they have had a value
     prose: tuple[str, ...] = ()  # those of them that are read as text()
     resting: tuple[str, ...] = ()  # those that are left out for as long as they look like identifiers
-    doubtful: tuple[str, ...] = ()  # categories whose only levels are words such as N/A, which may yet prove to be gaps
+    doubtful: tuple[str, ...] = ()  # categories whose only levels are like N/A or (20), which may yet prove numbers
     is_open: bool = True  # whether the dot may yet take in more
 
     @cached_property
@@ -105,12 +105,7 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
         response = self.parsed.response
         drop = tuple(dict.fromkeys([*self.drop, *played, *(response.columns if response else ())]))
         dot = tuple(dict.fromkeys([*self.dot, *(name for name in names if name not in drop)]))
-        if is_ragged and len(dot) > _MOST_COLUMNS:
-            raise InputError(
-                f"the rows have had over {_MOST_COLUMNS:,} different keys, each of which is a column: name those to "
-                "use in a `formula`, and give words as text and ids as values"
-            )
-        changes = {"drop": drop, "dot": dot, "is_open": is_ragged}
+        changes = {"drop": drop, "dot": _within_limit(dot) if is_ragged else dot, "is_open": is_ragged}
         return self.replacing(**changes) if (drop, dot, is_ragged) != (self.drop, self.dot, True) else self
 
     def knowing(self, columns: Iterable[Column]) -> "Blueprint":
@@ -122,10 +117,16 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
         known._terms_of(cross for cross in known.crosses if any(not changed.isdisjoint(own.columns) for own in cross))
         return known
 
-    def settling(self, columns: Iterable[Column], is_blank: Callable[[str], bool]) -> "Blueprint":
-        """Take the kinds that unsettled columns show, for good unless all that one holds `is_blank`."""
+    def with_plain_numbers(self, columns: Schema) -> "Blueprint":
+        """Let a bare dot stand for these too. That changes none of what a row asks, so the answers are handed on."""
+        wider = self.replacing(dot=_within_limit((*self.dot, *columns)), schema={**self.schema, **columns})
+        vars(wider).update({name: getattr(self, name) for name in ("roles", "parsed", "waiting", "stated")})
+        return wider
+
+    def settling(self, columns: Iterable[Column], is_doubtful: Callable[[str], bool]) -> "Blueprint":
+        """Take the kinds that unsettled columns show, for good unless all that one holds `is_doubtful`."""
         shown = {column.name: column for column in columns}
-        blank = [name for name, column in shown.items() if column.kind == "category" and is_blank(name)]
+        blank = [name for name, column in shown.items() if column.kind == "category" and is_doubtful(name)]
         if not (shown := {name: own for name, own in shown.items() if name not in blank or name not in self.doubtful}):
             return self
         calls = (own for cross in self.crosses for own in cross if own.columns != (own.name,))
@@ -188,6 +189,15 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
         """Each term gets a factor of its own, as each grows by itself."""
         plain = crossed([OneHot(category.column) for category in categories])
         return Hashed(plain, self.hash_bits) if self.hash_bits else plain
+
+
+def _within_limit(keys: tuple[str, ...]) -> tuple[str, ...]:
+    if len(keys) > _MOST_COLUMNS:
+        raise InputError(
+            f"the rows have had over {_MOST_COLUMNS:,} different keys, each of which is a column: name those to "
+            "use in a `formula`, and give words as text and ids as values"
+        )
+    return keys
 
 
 def key_of_cross(cross: Cross) -> Key:

@@ -11,7 +11,7 @@ from polyak.features.columns import Cells, key_of
 from polyak.features.encoding import storage_order
 from polyak.features.growing.blueprint import Blueprint
 from polyak.features.growing.encoder import LARGEST, GrowingEncoder, RunningNumber
-from polyak.features.growing.kinds import column_for, is_blank, with_unit
+from polyak.features.growing.kinds import column_for, is_blank, is_doubtful, with_unit
 from polyak.features.growing.terms import most_words, with_terms
 from polyak.features.identifiers import is_named_index
 from polyak.features.levels import GAP
@@ -21,6 +21,7 @@ from polyak.features.terms import Factor, GapFlag
 from polyak.features.text.term import Words
 from polyak.features.text.tokens import tokenise_one
 from polyak.features.units import PERCENT, PLAIN, refuse_mixed, units_of
+from polyak.io.arrays import plain_value
 from polyak.io.reading import listing
 
 Entries = tuple[list[int], list[float]]
@@ -35,6 +36,10 @@ class DictRows:
         # The row that was last predicted is usually the next to be learnt: itself, a copy, its cells and its entries.
         self._latest: tuple[Row | None, Row, Cells, Entries | None]
         self._floating: list[tuple[str, RunningNumber]]
+        self._met: set[str] | None
+        self._numbers: list[tuple[str, RunningNumber]]
+        self._origins: list[tuple[int, float]]
+        self._late: list[tuple[str, Any]]
         self._texts: list[tuple[int, Words, int]]
         self._renew()
 
@@ -58,6 +63,8 @@ class DictRows:
         encoder = self.encoder
         if self._encoding is not encoder.encoding or self._blueprint is not encoder.blueprint:
             self._renew()
+        if self._met is not None and not self._met.issuperset(row):
+            self._take_plain_numbers(row, played(*roles))
         latest, copy, cells, entries = self._latest
         if row is not latest or row != copy:
             cells, entries = self._reader.read(row), None
@@ -65,7 +72,7 @@ class DictRows:
         if is_usual and self._waiting:
             is_usual = all(row.get(name) is None for name in self._waiting)
         if is_usual and self._blueprint.doubtful:
-            is_usual = all(is_blank(row.get(name)) for name in self._blueprint.doubtful)
+            is_usual = all(is_doubtful(row.get(name)) for name in self._blueprint.doubtful)
         blueprint = self._blueprint if is_usual else self._proposal(row, played(*roles))
         if self._percentages or self._reader.signed:
             blueprint = self._with_units(row, cells, blueprint)
@@ -87,6 +94,40 @@ class DictRows:
             if place == 0 or (place is None and main.level(cells, self._schema) == main.levels[0]):
                 encoder.count_reference(name, 1)
         return entries
+
+    def _take_plain_numbers(self, row: Row, played: list[str]) -> None:
+        """Take new keys the short way if all hold numbers. Rows of word counts go on bringing those."""
+        encoder, blueprint, met = self.encoder, self._blueprint, self._met or set()
+        is_bare = encoder.is_begun and not (blueprint.formula or blueprint.interactions or self._encoding.hidden)
+        if not (is_bare and met.issuperset(played) and all(row.get(name) is None for name in blueprint.unsettled)):
+            return
+        new = {name: value for name, value in row.items() if name not in met}
+        if not all(isinstance(name, str) and _is_plain_number(x) for name, x in new.items()):
+            return
+        found = (column_for(name, x, blueprint.roles, False) for name, x in new.items() if not is_named_index(name))
+        columns = {own.name: own for own in found if own and own.kind in ("number", "boolean") and not own.na_values}
+        if len(columns) < len(new) or any(name in played for name in new):
+            return
+        # Nothing may change if the row is refused, so the rest of it is read first.
+        reader = self._reader
+        cells = reader.read(rest := {name: value for name, value in row.items() if name in met})
+        self._check(cells, [name for name in rest if name in encoder.numbers])
+        if not (self._percentages or reader.signed):
+            firsts = {name: float(x) for name, x in new.items()}
+            self._extend(encoder.add_plain_numbers(blueprint.with_plain_numbers(columns), firsts))
+            self._latest = row, dict(row), cells | firsts, None
+
+    def _extend(self, added: GrowingEncoder) -> None:
+        """Do what `_renew` would, once the encoder has gained these numbers and flags."""
+        self._encoding, self._blueprint = self.encoder.encoding, self.encoder.blueprint
+        self._reader.extend(RowEncoder(added.encoding, added.columns))
+        self._grower = self._reader.telling(self._add_level)
+        self._met = {*(self._met or ()), *added.numbers}
+        self._numbers += added.numbers.items()
+        self._flagged.update(added.numbers)
+        self._origins += enumerate(added.origins()[: len(added.numbers)], len(self._origins))
+        self._late += zip(added.late_flags, added.columns[len(added.numbers) :], strict=False)
+        self._texts = [(k + len(added.columns), term, most) for k, term, most in self._texts]
 
     def _follow(self, row: Row, cells: Cells, blueprint: Blueprint, extremes: list[str]) -> Cells:
         """Make whatever change to the terms a row calls for, and return its cells for the terms as they then are."""
@@ -137,7 +178,8 @@ class DictRows:
         is_untyped = all(isinstance(value, str) or is_blank(value) for name, value in row.items() if name not in played)
         shown = (name for name in blueprint.unsettled if row.get(name) is not None or not self.encoder.is_begun)
         columns = (column_for(name, row.get(name), blueprint.roles, is_untyped) for name in shown)
-        if (blueprint := blueprint.settling(filter(None, columns), lambda name: is_blank(row.get(name)))) is not before:
+        blueprint = blueprint.settling(filter(None, columns), lambda name: is_doubtful(row.get(name)))
+        if blueprint is not before:
             settled = (term for term in self._encoding.terms if {*term.columns}.isdisjoint(before.doubtful))
             terms = sorted((term for _, term in blueprint.missing_terms(settled)), key=storage_order)
             trial = with_terms(replace(self._encoding, hidden=()), terms, blueprint.schema)
@@ -199,3 +241,7 @@ class DictRows:
             values = [x for column, x in zip(columns, values, strict=True) if column not in gaps]
             columns = [column for column in columns if column not in gaps]
         return columns, values
+
+
+def _is_plain_number(value: Any) -> bool:
+    return isinstance(value := plain_value(value), int | float) and abs(value) <= LARGEST

@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -85,6 +85,31 @@ class GrowingEncoder:
             self.blueprint = blueprint
             self.add_terms()
         self.is_begun = True
+
+    def add_plain_numbers(self, blueprint: Blueprint, firsts: dict[str, float]) -> "GrowingEncoder":
+        """Do what `adopt` and `take_firsts` do for late numbers that no other term reads, and renew no other term.
+
+        Returns an encoder of only these numbers, which shares their columns and tallies.
+        """
+        encoding, count, singles = self.encoding, len(self.numbers), self.encoding.singles
+        numbers, flags = [Number(name, x) for name, x in firsts.items()], list(map(GapFlag, firsts))
+        own = [array("q", [self.width + k]) for k in range(2 * len(firsts))]
+
+        def spliced(old: Sequence[Any], new: Sequence[Any]) -> list[Any]:
+            return [*old[:count], *new[: len(firsts)], *old[count:singles], *new[len(firsts) :], *old[singles:]]
+
+        added = TableEncoding(tuple(blueprint.schema[name] for name in firsts), (*numbers, *flags))
+        terms = tuple(spliced(encoding.terms, added.terms))
+        self.encoding = replace(encoding, columns=encoding.columns + added.columns, terms=terms)
+        self.blueprint, self.columns, self.width = blueprint, spliced(self.columns, own), self.width + len(own)
+        is_shifted = self.has_intercept and self.shifts_numbers
+        tallies = {
+            n: RunningNumber(least=x, most=x, origin=x if is_shifted else 0.0, fill=x) for n, x in firsts.items()
+        }
+        self.numbers |= tallies
+        self.late_flags += (late := list(firsts) * self.has_intercept)
+        self.__post_init__()
+        return replace(self, encoding=added, columns=own, numbers=tallies, late_flags=late)
 
     def remove(self, is_unwanted: Callable[[Term], bool]) -> None:
         """Take out some terms. The solver keeps their columns, which no row stores from now on."""

@@ -15,7 +15,7 @@ from polyak.features.encoding import TableEncoding
 from polyak.features.formula.variables import derive
 from polyak.features.growing.blueprint import Blueprint
 from polyak.features.growing.encoder import HELD, LARGEST, GrowingEncoder
-from polyak.features.growing.kinds import is_blank
+from polyak.features.growing.kinds import is_doubtful
 from polyak.features.growing.terms import most_words, with_numbers
 from polyak.features.identifiers import is_identifier, is_named_index, may_count_rows
 from polyak.features.levels import GAP, as_text, factorise
@@ -142,11 +142,11 @@ def _proposal(encoder: GrowingEncoder, batch: Batch, played: list[str]) -> Bluep
         if values.dtype != pl.Null and values.name not in blueprint.schema:
             schema[values.name] = Column(values.name, "number" if values.dtype.is_numeric() else "category", typed=True)
     shown = (schema[name] for name in names if name in schema)
-    return blueprint.settling(shown, lambda name: _is_blank(batch.frame[name]))
+    return blueprint.settling(shown, lambda name: _is_doubtful(batch.frame[name]))
 
 
-def _is_blank(values: pl.Series) -> bool:
-    return values.dtype == pl.String and all(map(is_blank, values.unique()))
+def _is_doubtful(values: pl.Series) -> bool:
+    return values.dtype == pl.String and all(map(is_doubtful, values.unique()))
 
 
 def _counts_rows(values: pl.Series, batch: Batch) -> bool:

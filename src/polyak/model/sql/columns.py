@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Callable, Iterator, Mapping
 from functools import reduce
 
-from polyak.features.columns import BLANKS, GAP_WORDS, TRUTH, Column, Schema, sentinels
+from polyak.features.columns import BLANKS, DOT, GAP_WORDS, TRUTH, Column, Schema, sentinels
 from polyak.features.dates import parse_date
 from polyak.features.formula.arithmetic import Arithmetic, Walk, is_same_level
 from polyak.features.formula.categories import AsCategory, Bins, DatePart
@@ -178,7 +178,7 @@ def _is_gap(column: Column) -> str:
     if column.kind != "category":
         tests.append(is_among(f"LOWER({trimmed})", BLANKS | {"-nan"}))
     elif column.na_values is None and not column.typed:
-        tests.append(is_among(f"LOWER({trimmed})", GAP_WORDS))
+        tests.append(is_among(f"LOWER({trimmed})", GAP_WORDS + [DOT] * column.coded))
     if words := {*(column.na_values or ()), *[""] * (column.na_values is not None and not column.typed)}:
         tests.append(is_among(trimmed, words))
     return any_of(tests)

@@ -8,16 +8,19 @@ from datetime import datetime
 
 from polyak.features.columns import Column
 from polyak.features.dates import MILLISECONDS_A_DAY
-from polyak.model.sql.syntax import all_of, any_of, as_text, case, number, real, text
+from polyak.model.sql.syntax import all_of, any_of, as_text, case, is_among, number, real, text
 
 _MARCH_OF_YEAR_0 = 719_468  # days before 1970. A year that starts in March has its leap day last.
 _CENTURIES = number((_MARCH_OF_YEAR_0 + 0.875) / 36524.25)
-_WIDTHS = {"%Y": "YYYY", "%m": "MM", "%d": "DD"}
+_DIGITS = "'0123456789'"
+_WIDTHS = {"%Y": "YYYY", "%y": "YY", "%m": "MM", "%d": "DD"}
 
 
 def days_since_1970(written: str, column: Column) -> tuple[str, str]:
-    """Read a date or a timestamp, or its text with every leading zero. Also return the test of whether that works."""
-    readings = [_reading(written, layout) for layout in _layouts(column)]
+    """Read a date or a timestamp, or its text in digits. Also return the test of whether that works."""
+    readings = [_reading(written, layout, column.first_year) for layout in _layouts(column)]
+    if column.text:  # only then, since this reading nests more deeply
+        readings.insert(-1, _loose_reading(written, column))
     return readings[0][1] if len(readings) == 1 else case(readings), any_of(test for test, _ in readings)
 
 
@@ -54,28 +57,69 @@ def seconds(written: str) -> str:
 
 def _layouts(column: Column) -> list[str]:
     """The fit's own layouts come before the standard one, in which a database writes its dates."""
-    stated = re.match(r"(?:%[Ymd][-/.]?){2}%[Ymd]", column.date_format or "")
+    stated = re.match(r"(?:%[Yymd][-/.]?){2}%[Yymd]", column.date_format or "")
     layouts = [re.sub("%.", lambda found: _WIDTHS[found[0]], stated[0])] if stated else []
-    if column.day_first is not None:
+    if column.day_first is not None and not column.text:
         layouts += ["DD.MM.YYYY", "DD_MM_YYYY" if column.day_first else "MM_DD_YYYY"]
-    return [*(layout for layout in layouts if {*"YMD"} <= {*layout}), "YYYY_MM_DD"]
+    usable = (layout for layout in layouts if {*"YMD"} <= {*layout} and (column.first_year or "YYYY" in layout))
+    return [*usable, "YYYY_MM_DD"]
 
 
-def _reading(written: str, layout: str) -> tuple[str, str]:
+def _reading(written: str, layout: str, first_year: int | None = None) -> tuple[str, str]:
     """Return the test of whether text has this layout, and its days if it has."""
     fields = [f"SUBSTR({written}, {layout.index(letter) + 1}, {layout.count(letter)})" for letter in "YMD"]
     year, month, day = map(real, fields)
-    months = f"({year} * 12 + {month} - 3)"
-    leaps = f"FLOOR({months} / 48) - FLOOR({months} / 1200) + FLOOR({months} / 4800)"
-    days = f"FLOOR({months} / 12) * 365 + {leaps} + FLOOR(MOD({month} + 9, 12) * 30.6e0 + 0.5e0) + {day}"
+    days = _days(year if "YYYY" in layout else _widened(year, first_year), month, day)
     at, shape = len(layout) + 2, re.sub("[YMD]", "_", layout)
     tests = [
         any_of([f"{written} LIKE {text(shape)}", f"{written} LIKE {text(shape + '___:__%')}"]),
-        f"LTRIM({' || '.join(fields)}, '0123456789') = ''",
+        f"LTRIM({' || '.join(fields)}, {_DIGITS}) = ''",
         f"{fields[1]} BETWEEN '01' AND '12'",
-        *(f"LOWER({written}) NOT LIKE '%{half}%'" for half in ("am", "pm")),
+        *_has_no_half(written),
     ]
-    return all_of(tests), f"({_time_of_day(written, at)} + ({days} - {_MARCH_OF_YEAR_0 + 1}))"
+    return all_of(tests), f"({_time_of_day(written, at)} + {days})"
+
+
+def _loose_reading(written: str, column: Column) -> tuple[str, str]:
+    """Do the same for dates such as 1/3/24, whose parts are found by the marks between them."""
+    from_second = f"LTRIM({written}, {_DIGITS})"
+    from_third = f"LTRIM(SUBSTR({from_second}, 2), {_DIGITS})"
+    time = f"LTRIM({written}, '0123456789-/.')"
+    first, second = (f"RTRIM({own}, '-/.')" for own in (f"SUBSTR({written}, 1, 2)", f"SUBSTR({from_second}, 2, 2)"))
+    year = f"SUBSTR({from_third}, 2, LENGTH({from_third}) - LENGTH({time}) - 1)"
+    day, month = (second, first) if column.day_first is False else (first, second)
+    marks = {True: "-/.", False: "-/", None: "."}[column.day_first]  # nobody puts the month first with points
+    mark = f"SUBSTR({from_second}, 1, 1)"
+    tests = [
+        is_among(mark, marks),
+        f"{written} = {' || '.join([first, mark, second, mark, year, time])}",
+        f"LTRIM({first} || {second} || {year}, {_DIGITS}) = ''",
+        f"LENGTH({year}) IN ({'2, 4' if column.first_year else '4'})",
+        is_among(f"LTRIM({month}, '0')", map(str, range(1, 13))),
+        f"{day} <> ''",
+        any_of([f"{time} = ''", f"{time} LIKE '___:__%'"]),
+        *_has_no_half(written),
+    ]
+    whole_year = real(year)
+    if column.first_year:
+        whole_year = case([(f"LENGTH({year}) = 2", _widened(whole_year, column.first_year))], whole_year)
+    return all_of(tests), f"({_time_of_day(time, 2)} + {_days(whole_year, real(month), real(day))})"
+
+
+def _days(year: str, month: str, day: str) -> str:
+    months = f"({year} * 12 + {month} - 3)"
+    leaps = f"FLOOR({months} / 48) - FLOOR({months} / 1200) + FLOOR({months} / 4800)"
+    days = f"FLOOR({months} / 12) * 365 + {leaps} + FLOOR(MOD({month} + 9, 12) * 30.6e0 + 0.5e0) + {day}"
+    return f"({days} - {_MARCH_OF_YEAR_0 + 1})"
+
+
+def _widened(short_year: str, first_year: int | None) -> str:
+    assert first_year
+    return f"(MOD({short_year} + {-first_year % 100}, 100) + {first_year})"
+
+
+def _has_no_half(written: str) -> list[str]:
+    return [f"LOWER({written}) NOT LIKE '%{half}%'" for half in ("am", "pm")]
 
 
 def _time_of_day(written: str, at: int) -> str:
