@@ -11,7 +11,7 @@ import numpy as np
 from polyak.api.assemble import assemble
 from polyak.api.combinations import Face
 from polyak.api.fit import open_task
-from polyak.api.folds import Folds
+from polyak.api.folds import Folds, folds_of
 from polyak.api.options import Options, one_of, takes_options
 from polyak.api.penalties import Columns, stated_penalty
 from polyak.api.sample import Spread
@@ -110,7 +110,8 @@ def path(
         quick = compressed(Family.of(penalty, mask, np.ones(design.width)).at(task.problem, 1.0)) or task.problem
         units = np.ones(design.width)
         if standardize or (standardize is None and counted):
-            spread = Spread.of(quick.design)
+            is_weighted = settings.weights is not None or task.class_weights is not None
+            spread = folds_of(task, np.inf).spread if is_weighted and not standardize else Spread.of(quick.design)
             if standardize or has_mixed_units(task) or has_outsized_column(design, spread, mask):
                 units = spread.units(design)
         family = Family.of(penalty, mask, units)
@@ -138,7 +139,8 @@ def path(
 
 def _cross_validated(task: Task, family: Family, grid: np.ndarray, folds: int, tol: float) -> np.ndarray:
     """Return the mean held-out loss at each strength, and its standard error over the folds."""
-    validation = CrossValidation(task.problem, Folds(task.problem, task.copies, np.inf, folds), family, tol)
+    dealt = Folds(task.problem, task.copies, np.inf, folds, class_weights=task.class_weights)
+    validation = CrossValidation(task.problem, dealt, family, tol)
     if len(validation.held_out) < 2:
         raise InputError("there are too few distinct rows to cross-validate; pass folds=None")
     losses = validation.curves(grid)
