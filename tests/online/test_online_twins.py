@@ -109,8 +109,9 @@ def test_the_filter_takes_back_a_mean_beyond_every_target(variance, seen):
 
     for n, (u, target, weight) in enumerate(zip(np.c_[np.ones(40), X], y, weights, strict=True), 1):
         z, reach = u @ means, weight * variances @ u**2
-        excess = z - (ceiling := np.log(y[:n].max() * max(256 / (seen + n), 1)))
-        if excess > 0 and np.exp(z) > 1.5 * target:
+        seen = 1 + seen * (0.9 if target > y[: n - 1].max(initial=0) else 1)
+        excess = z - (ceiling := np.log(y[:n].max() * max(256 / seen, 1)))
+        if excess > 0:
             effects = np.r_[0, np.maximum(u * means, 0)[1:]]
             way = means * effects / (effects @ effects)
             move = min(excess, implicit_move(z, target, 30 * weight / (way**2 @ (1 / variances))))
@@ -126,7 +127,7 @@ def test_the_filter_takes_back_a_mean_beyond_every_target(variance, seen):
             means[1:] = np.minimum(places * means[1:], ceiling + 1 - means[0] - rests) / places
         variances = variances * (1 - weight * mean / (1 + reach * mean) * variances * u**2)
     assert pytest.approx(np.stack([means, variances], axis=-1), rel=1e-5) == beliefs[0]
-    assert peak.tolist() == [500, seen + 40]
+    assert peak.tolist() == [500, seen]
 
 
 @pytest.mark.parametrize("variance", [0.1, 100.0])

@@ -29,7 +29,10 @@ def from_version_1(content: State) -> None:
 
 def _diagonal(core: State) -> None:
     """Nothing was forgotten, and a column's extent was its largest square, with no count of its values."""
+    mean_weight = float(core["totals"][0]) / core["rows"]
     core |= {
+        "row_weight": mean_weight,
+        "row_worth": 1 / (core.pop("unit") * mean_weight),
         "centred": core.pop("centring"),
         "head": core["head"][: core["rows"]],
         "extents": np.column_stack([core["extents"], np.zeros(len(core["extents"]))]),

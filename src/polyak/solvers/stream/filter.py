@@ -26,17 +26,17 @@ MEAN, VARIANCE = range(2)
 # Spare layers of the tile: a margin's variance, what tighter priors took from the margin, and what they left.
 SPREAD, TAKEN, TIGHT = range(CURVATURE + 1, CURVATURE + 4)
 EXTENT, COUNT = range(2)
-LARGEST, SEEN = range(2)  # of a peak: the largest target, and the count of rows that it is the largest of
+LARGEST, SEEN = range(2)  # of a peak: the largest target, and the count of rows that vouch for it
 PLACE, REST = range(2)  # of an outlier: its value in the column, and what the other terms took from its margin
 _SLACK = 4  # a square must be this many times the extent to raise it, and then counts as so many values
 _SHORT_MOVE = 0.5  # of a margin, within which one Newton step is as good as the exact implicit step
 _LONGEST_MOVE = 10.0  # of a class's margin, past half of the row's loss; rare classes of text need long moves
 _LEAST_SHARE = 1e-9  # of a variance that one row may leave, so that rounding cannot make it negative
 _PEAK_ROWS = 256  # with fewer, the largest target is taken to understate the peak in proportion
+_KEPT_AT_RECORD = 0.9  # of that count, since a target that keeps breaking its record has not shown its peak
 _OUTLIER_ROOM = 1.0  # of margin that a lone row may have above the largest target, as it adds little to the loss
 _OUTLIER_ROWS = 32  # between looks at the outliers
-_OVERSHOOT = 1.5  # times its own target that a mean must be to be taken back, so that a true record is spared
-_OVERSHOOT_WEIGHT = 30.0  # rows that such a row counts as, since its like have hardly been felt by the slopes
+_OVERSHOOT_WEIGHT = 30.0  # rows that a row above the peak counts as, since its like have hardly been felt by the slopes
 
 
 class GrowingPrior(NamedTuple):
@@ -51,6 +51,7 @@ class GrowingPrior(NamedTuple):
     ridge: float  # the precision that a new column has from the penalty
     free: np.ndarray
     is_steep: bool = False  # whether the loss is exponential, so that a far row must hold each of its far columns
+    kink_width: float = 0.0  # a row nearer than this to its kink counts as this far, or ties would freeze every column
 
 
 class Fading(NamedTuple):
@@ -120,12 +121,14 @@ def filter_rows(
         tile_terms(loss, y[i:], 1, tile)
         totals[LOSS] += weight * tile[VALUE, 0, 0] + 0 * tile[MARGIN, 0, 0]  # a margin that is not finite must show
         if peak is not None:
-            peak[LARGEST], peak[SEEN] = max(peak[LARGEST], y[i]), peak[SEEN] + 1
+            if y[i] > peak[LARGEST]:
+                peak[LARGEST], peak[SEEN] = y[i], peak[SEEN] * _KEPT_AT_RECORD
+            peak[SEEN] += 1
             z = tile[TIGHT, 0, 0]
             if z > ceiling and peak[LARGEST] > 0:
                 ceiling = log(peak[LARGEST])
                 excess = z - _ceiling(peak)
-                if excess > 0 and exp(z) > _OVERSHOOT * y[i]:
+                if excess > 0:
                     own, tightened = beliefs[0, 1:], True
                     tile[TIGHT, 0, 0] = _take_back(rows, i, y[i], z, weight, excess, loss, centre, own, l1, mass)
         if tightened:  # the loss was that of the prediction, but the step starts from the beliefs as they now are
@@ -142,7 +145,8 @@ def filter_rows(
             else:
                 slope = proximal(loss, y[i], z, reach, z)[0]
                 height, first, second = terms(loss, y[i], z - reach * slope)
-                curvature = second if second > 0 else first * first / (2 * height + 1e-300) * (height > 0)
+                floored = max(height, abs(first) * prior.kink_width)
+                curvature = second if second > 0 else first * first / (2 * floored + 1e-300) * (height > 0)
             pull, gain = weight * slope, weight * curvature / (1 + reach * curvature)
             own, intercept = beliefs[k, 1:], beliefs[k, 0]
             intercept[MEAN] -= pull * intercept[VARIANCE]
@@ -158,9 +162,7 @@ def filter_rows(
                 j, x = _centred(rows, i, position, centre)
                 if x * x > _SLACK * extents[j, EXTENT]:
                     own[j, VARIANCE] /= 1 + weight * curvature * x * x * own[j, VARIANCE]
-                    if j < len(outliers) and (
-                        outliers[j, REST] == -np.inf or abs(x) > abs(outliers[j, PLACE] - centre[j])
-                    ):
+                    if j < len(outliers) and _is_farthest(outliers, j, x, centre):
                         effect = intercept[MEAN] + x * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
                         outliers[j, PLACE], outliers[j, REST] = x + centre[j], min(z - reach * slope - effect, 0.0)
         if peak is not None and (fading.seen + i) % _OUTLIER_ROWS == 0 and peak[LARGEST] > 0:
@@ -241,6 +243,11 @@ def _ceiling(peak: np.ndarray) -> float:
 
 
 @inline
+def _is_farthest(outliers: np.ndarray, j: int, x: float, centre: np.ndarray) -> bool:
+    return bool(outliers[j, REST] == -np.inf or abs(x) > abs(outliers[j, PLACE] - centre[j]))
+
+
+@inline
 def _hold_outliers(
     outliers: np.ndarray, room: float, centre: np.ndarray, beliefs: np.ndarray, l1: np.ndarray | None, mass: float
 ) -> None:
@@ -311,9 +318,8 @@ def _fade(
     for position in range(start, stop):
         j, x = _centred(rows, i, position, centre)
         kept, fading.stamps[j] = exp(fading.rate * (fading.stamps[j] - now)), now
-        extent = (
-            prior.extents[j, EXTENT] if prior.extents[j, EXTENT] < np.inf else x * x
-        )  # an inherited column has none
+        is_inherited = prior.extents[j, EXTENT] == np.inf
+        extent = x * x if is_inherited else prior.extents[j, EXTENT]
         for k in range(count):
             _relax(beliefs[k, 1:][j], kept, strength * extent, ridge)
 
