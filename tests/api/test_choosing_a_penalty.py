@@ -107,6 +107,9 @@ def test_weights_that_restore_dropped_negatives_give_no_target_away(rng, effects
         (codes, y), options["weights"] = np.unique([codes, y], axis=1, return_counts=True)
     chosen, least = ridge_errors(codes, y > 0, truth, **options)
     assert chosen < 1.3 * least
+    levels = sp.eye(LEVELS, format="csr")
+    path = polyak.path(levels[codes], y > 0, penalty="l2", **options)
+    assert np.mean((path.best.predict(levels) - truth) ** 2) < 1.3 * least
 
 
 def test_copies_of_a_measurement_do_not_leak_between_folds(rng):

@@ -226,3 +226,20 @@ def test_the_shrunk_cells_of_two_categories_are_not_offered_their_own_formula_as
     table = pl.DataFrame({"site": site.astype(str), "shift": rng.choice(list("abc"), 2000), "x": x, "y": y})
     note = polyak.fit(table, formula="y ~ x + s(shift, site)").notes[-1]
     assert "related to x" in note and "s(shift, site)" not in note
+
+
+@pytest.mark.parametrize("levels", [200, 1500])  # the last are eliminated
+@pytest.mark.parametrize("loss", ["gamma", "tweedie"])
+def test_shrunk_levels_with_few_claims_give_the_right_premium_in_all(loss, levels):
+    totals, errors = [], []
+    for seed in range(3 if levels > 200 else 12):
+        rng, rows = np.random.default_rng(seed), 2 if loss == "gamma" else 50
+        truth, zone = rng.lognormal(0, 0.7, levels), np.repeat(np.arange(levels), rows)
+        claims = np.ones(len(zone)) if loss == "gamma" else rng.poisson(truth[zone] / rows)
+        y = rng.gamma(claims) * (truth[zone] if loss == "gamma" else rows)
+        model = polyak.fit({"zone": zone.astype(str), "y": y}, formula="y ~ re(zone)", loss=loss)
+        premiums = model.predict({"zone": np.arange(levels).astype(str)})
+        totals.append(premiums.sum() / y.reshape(levels, rows).mean(axis=1).sum())
+        errors.append(np.log(premiums / truth).var() / np.log(truth).var())
+    assert np.mean(totals) == pytest.approx(1, abs=0.01)
+    assert np.mean(errors) < 0.85

@@ -23,6 +23,7 @@ from polyak.api.rank import Rank, find_rank
 from polyak.api.request import needs_covariance
 from polyak.api.search import choose_penalty
 from polyak.api.separation import find_separation, has_run_off, separable_below
+from polyak.api.shrink.balance import balance
 from polyak.api.solving import minimise, new_monitor, with_huber_scale
 from polyak.api.spelling import given_data
 from polyak.api.start import measure_curvature, starting_point
@@ -88,7 +89,14 @@ def open_task(data: Any, options: Options) -> Iterator[tuple[Task, Progress]]:
 
 
 def fit_task(task: Task, progress: Progress) -> Model:
-    """Fit the task's rows as they are: set the penalty, find the rank, minimise, and judge the solution."""
+    """Fit the task's rows as they are, with no regard to gaps."""
+    model = _optimum(task, progress)
+    balance(model, task.problem.design)
+    return model
+
+
+def _optimum(task: Task, progress: Progress) -> Model:
+    """Set the penalty, find the rank, minimise, and judge the solution."""
     options, monitor = task.options, new_monitor(task, progress)
     task.problem = replace(task.problem, penalty=stated_penalty(options, Columns(task.dataset.encoding)))
     by_default = options.may_add_ridge

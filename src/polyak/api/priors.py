@@ -15,7 +15,7 @@ from polyak.engine.loss import CURVATURE, Loss
 from polyak.engine.losses import Binomial, Huber
 from polyak.errors import InputError
 from polyak.features.dataset import FEW_LEVELS, TermPrior, are_many
-from polyak.inference.sums import Scorer
+from polyak.inference.sums import TINY, Scorer
 from polyak.model.fitted import Fitted
 from polyak.objective.design import Design
 from polyak.objective.penalty import Penalty, QuadraticBlock, Shrinkage
@@ -277,21 +277,29 @@ def _dispersion(task: Task, design: Design, kinds: _Kinds, problem: Problem, the
     # nears that of generalised cross-validation, which does not vanish.
     each = np.nan_to_num([own.df for own in problem.penalty.blocks if not own.is_independent])
     curves, estimates = float(each.sum() - each.max(initial=0)), []  # one curve alone does not
+    terms: list[QuadraticBlock | Shrinkage] = [*problem.penalty.blocks, *problem.penalty.shrunk]
+    leverage = min(float(np.nansum([own.df for own in terms])) / task.observations, 1.0)
     for is_classical in kinds:
         own = replace(task, options=replace(task.options, inference="classical")) if is_classical else task
-        squares, curvatures, count = design.reduce(partial(_slope_sums, scorer_for(own, problem, theta), is_modelled))
+        sums = partial(_slope_sums, scorer_for(own, problem, theta), is_modelled, leverage)
+        squares, curvatures, count = design.reduce(sums)
         ratio = float(squares / curvatures) if curvatures > 0 else 0.0  # rows in a robust loss's tails tell nothing
         count = float(count) * problem.design.size / design.size
         estimates.append(ratio if is_modelled else ratio * (count / max(count - df, 1)) ** min(1 + curves / count, 2))
     return max(estimates)
 
 
-def _slope_sums(scorer: Scorer, is_modelled: bool, rows: DesignRows) -> np.ndarray:
+def _slope_sums(scorer: Scorer, is_modelled: bool, leverage: float, rows: DesignRows) -> np.ndarray:
+    """`leverage` is that of the mean row on the terms that have a prior."""
     if scorer.fisher:  # the estimate of the classical error bars, in which the weights are precisions
         sums = scorer.sums(rows, meat=False, gradient=False, hessian=False)
         return np.array([sums.pearson, sums.information, sums.observations])
     _, squares, curvatures, importance, copies, *_ = scorer.scores(rows)
     weights = copies * importance
+    if scorer.loss.log_link and not scorer.loss.unit_dispersion:
+        # Here a large target has a large curvature, so the rows that hold most of the noise also hide most of it.
+        expected = replace(scorer, fisher=True).scores(rows).curvatures
+        squares = squares * (1 + leverage * (curvatures / np.maximum(expected, TINY) - 1))
     # Where the model gives the variance, only the rows' mean importance is left to estimate. It may go with their
     # labels, as when negatives are thinned and weighted up, so each row counts by its squared slope.
     divisors = squares if is_modelled else curvatures

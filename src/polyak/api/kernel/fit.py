@@ -7,7 +7,7 @@ import numpy as np
 from polyak.api.assemble import assemble
 from polyak.api.kernel.sizes import Sizes, choose_sizes, require_memory
 from polyak.api.kernel.tuning import COMPONENTS, Tuned, choose_l2, margin_limits, tune
-from polyak.api.options import Options, is_auto
+from polyak.api.options import is_auto
 from polyak.api.progress import Progress
 from polyak.api.solving import new_monitor, with_huber_scale
 from polyak.api.task import Task
@@ -50,7 +50,7 @@ def fit_kernel(task: Task, progress: Progress) -> Model:
     tuned = tune(kernel, problem, encoding, replace(sizes, width=encoding.width), problem.loss)
     kernel, coordinates, sizes = tuned.kernel, tuned.coordinates, sized(tuned.coordinates.width)
     _require_memory(kernel, sizes)
-    l2 = _penalty(options, tuned, problem)
+    l2 = _penalty(task, tuned, problem)
 
     small = sizes.batch == sizes.rows or (sizes.functions is not None and sizes.values <= _SMALL)
     monitor.goal.penalty_share, monitor.goal.polish = 0.0 if small or options.tol else _PENALTY_SHARE, False
@@ -116,12 +116,13 @@ def _require_memory(kernel: Kernel, sizes: Sizes) -> None:
     require_memory(kernel, sizes.bytes, f"{sizes.functions or sizes.rows:,} {kind} in {sizes.width:,} dimensions")
 
 
-def _penalty(options: Options, tuned: Tuned, problem: Problem) -> float:
+def _penalty(task: Task, tuned: Tuned, problem: Problem) -> float:
+    options = task.options
     if options.l2 is None and isinstance(tuned.kernel, Linear) and not is_auto(options.method):
         return 0.0  # as in linear SGD
     if options.l2 is not None and not is_auto(options.l2):
         return float(options.l2)
-    l2, how = choose_l2(tuned, problem)
+    l2, how = choose_l2(tuned, problem, task.class_weights)
     tuned.notes.append(f"The ridge was chosen by {how}.")
     return l2
 

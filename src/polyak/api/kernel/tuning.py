@@ -96,7 +96,7 @@ def tune(kernel: Kernel, problem: Problem, encoding: Encoding, sizes: Sizes, los
     return tuned
 
 
-def choose_l2(tuned: Tuned, problem: Problem) -> tuple[float, str]:
+def choose_l2(tuned: Tuned, problem: Problem, class_weights: np.ndarray | None) -> tuple[float, str]:
     """The penalty, and how it was chosen. What carries over from a sample is l2·Σv, the prior's precision."""
     if tuned.noise is not None and tuned.sets_ridge and not problem.loss.kinked:
         curvature = typical_curvature(problem, tuned.deviation)
@@ -113,7 +113,8 @@ def choose_l2(tuned: Tuned, problem: Problem) -> tuple[float, str]:
     source = MemorySource(sample._replace(rows=Dense(frozen(features))))
     small = Problem.of(source, problem.loss, Penalty.of(source.width), problem.design.has_intercept, seed=problem.seed)
     uniform = Family.of("l2", 1.0, np.ones(source.width))  # the kernel's norm has its own scaling
-    l2 = search(small, Folds(small, lambda block: np.ones(block.size), np.inf), uniform)[0]
+    folds = Folds(small, lambda block: np.ones(block.size), np.inf, class_weights=class_weights)
+    l2 = search(small, folds, uniform)[0]
     return l2 * sample.size / problem.design.size, "cross-validation"
 
 
