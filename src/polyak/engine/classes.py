@@ -109,8 +109,7 @@ def _add_moments(
     rows: Rows, picks: np.ndarray, factors: np.ndarray, shift: np.ndarray, sums: np.ndarray, own: np.ndarray
 ) -> None:
     for t in range(len(picks)):
-        for c in range(len(factors)):
-            own[c] = factors[c, t]
+        _copy_factors(factors, t, own)
         start, stop = span(rows, picks[t])
         for k in range(start, stop):
             j, x = entry(rows, picks[t], k)
@@ -125,8 +124,7 @@ def _add_outer_products(
 ) -> None:
     """Each pair of a row's entries is added once, on either side of the diagonal."""
     for t in range(len(picks)):
-        for c in range(len(factors)):
-            own[c] = factors[c, t]
+        _copy_factors(factors, t, own)
         add_to_line(sums, 0, 1.0, own)
         start, stop = span(rows, picks[t])
         for a in range(start, stop):
@@ -136,6 +134,12 @@ def _add_outer_products(
             for b in range(a, stop):
                 other, value = entry(rows, picks[t], b)
                 add_to_line(sums, first + 1 + np.int64(other), x * (value - shift[other]), own)
+
+
+@inline
+def _copy_factors(factors: np.ndarray, t: int, line: np.ndarray) -> None:
+    for c in range(len(factors)):
+        line[c] = factors[c, t]
 
 
 @inline

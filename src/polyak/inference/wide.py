@@ -119,9 +119,8 @@ def _robust_meat(
     """This is HC2, in which the levels of all but the largest category lend every row the same leverage."""
     design, levels, corrected = system.problem.design, system.levels, estimate.kind != "hc0"
     diagonal = system.diagonal[levels.largest] * design.weight
-    unexplained = (
-        counts.observations + counts.singletons - diagonal @ levels.inverse
-    )  # the df that the largest category leaves
+    # These are the df that the largest category leaves.
+    unexplained = counts.observations + counts.singletons - diagonal @ levels.inverse
     others = float(np.clip(1 - sums.observations / unexplained, 0, 1))
     design.reads.add(1.0)
     noise, (matrix, scarcity, moments) = design.source.reduce(partial(rows.row_sums, levels.inverse, others, corrected))

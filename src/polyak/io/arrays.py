@@ -38,9 +38,7 @@ def matrix_batches(items: Iterable[Any]) -> Iterator[MatrixBatch]:
         matrix, target = item if isinstance(item, tuple) else (item, None)
         if np.shape(matrix)[:1] != (0,):
             rows = matrix_rows(matrix)
-            yield MatrixBatch(
-                rows.take(np.arange(rows.shape[0])), target
-            )  # a copy, as an iterator may reuse its arrays
+            yield MatrixBatch(rows.take(np.arange(rows.shape[0])), target)  # a copy, as an iterator may reuse arrays
 
 
 def matrix_rows(data: Any) -> Rows:

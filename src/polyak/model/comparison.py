@@ -22,6 +22,8 @@ _LEAST_DF = 0.05  # effective degrees of freedom, under which two smooth models 
 _SLIGHT, _CHANCE_DEVIATIONS = 0.25, 4  # overdispersion that takes a 5% test to 8%, and the least that is not chance
 _SPARSE_DEVIANCE = 2 * math.log(2)  # the most that small counts raise the mean deviance to, as for tosses of a coin
 _LEAST_DISPERSION = 1e-300  # keeps the ratio of a perfect fit defined
+_CONDITIONAL = "The deviance and the AIC are conditional on the shrunk levels, which stand in for a missing term."
+_NO_TEST_OF_LEVELS = f"No test holds. {_CONDITIONAL} Use `terms`, or `score` both on other levels."
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +67,9 @@ def compare(small: Fitted, large: Fitted) -> Comparison:
     # The choice of an added term's smoothness also fits the noise, and takes about one more degree of freedom.
     df = counts[1] - counts[0] + len(large.shrinkage.keys() - small.shrinkage.keys())
     found = Comparison(counts, deviances, (_aic(small), _aic(large)), df)
-    if any(math.isfinite(term["sd"]) for term in small.shrinkage.values()) or _shrinks_free_levels(small, large):
+    if _shrinks_free_levels(small, large):
+        return replace(found, notes=(_NO_TEST_OF_LEVELS,))
+    if any(math.isfinite(term["sd"]) for term in small.shrinkage.values()):
         return _beside_shrunk_levels(small, large, found)
     if reason := _why_not_by_size(small, large):
         return _by_wald(small, large, found, reason)
@@ -185,12 +189,10 @@ def _by_ratio(large: Fitted, found: Comparison) -> Comparison:
 
 def _beside_shrunk_levels(small: Fitted, large: Fitted, found: Comparison) -> Comparison:
     """The small model's levels take up what it omits, so its deviance and its size say little of what is missing."""
-    because = "The deviance and the AIC are conditional on the shrunk levels, which stand in for a missing term."
-    added = _labels(large) - _labels(small)
-    is_replaced = small.shrinkage.keys() - _labels(large) or _shrinks_free_levels(small, large)
+    added, is_replaced = _labels(large) - _labels(small), small.shrinkage.keys() - _labels(large)
     if large.errors is None or not added or not _is_subset(small, large) or is_replaced:
-        return replace(found, notes=(f"No test holds. {because} Use `terms`, or `score` both on other levels.",))
-    return _by_wald(small, large, found, because)
+        return replace(found, notes=(_NO_TEST_OF_LEVELS,))
+    return _by_wald(small, large, found, _CONDITIONAL)
 
 
 def _labels(model: Fitted) -> set[str]:
