@@ -397,3 +397,19 @@ def test_thinned_negatives_that_are_weighted_up_keep_their_effects(by_class):
     assert model.shrinkage["re(g)"]["sd"] == pytest.approx(0.8, abs=0.2)
     grid = pd.DataFrame({"x": np.linspace(0.5, 11.5, 50), "g": "0"})
     assert (model.margins(grid).ravel() - np.sin(grid.x)).std() < 0.2
+
+
+@pytest.mark.parametrize("pair", ["s(x, z)", "s(z, by=g)", "s(z, g)"])
+def test_a_pair_leaves_the_main_effects_to_their_own_terms(pair):
+    rng, alarms = np.random.default_rng(0), 0
+    for _ in range(10):
+        x, z = rng.uniform(size=(2, 400))
+        y = np.sin(6 * x) + 8 * (z - 0.5) ** 2 + rng.normal(size=400)
+        rows = {"x": x, "z": z, "g": rng.choice(list("abc"), 400), "y": y}
+        model = polyak.fit(rows, formula=f"y ~ g + s(x) + s(z) + {pair}")
+        contrast = model.effects("s(z)", at={"z": [0.05]}, relative_to={"z": 0.5})["effect"][0]
+        assert contrast == pytest.approx(8 * 0.45**2, abs=0.7)
+        alarms += model.shrinkage[pair]["p"] < 0.05
+    assert alarms <= 2
+    rows["y"] = y + 6 * (z - 0.5) * ((x - 0.5) * 2 if pair == "s(x, z)" else rows["g"] == "a")
+    assert polyak.fit(rows, formula=f"y ~ g + s(x) + s(z) + {pair}").shrinkage[pair]["p"] < 1e-4

@@ -90,7 +90,7 @@ class TableEncoding(Encoding):
 
     @cached_property
     def priors(self) -> Sequence[TermPrior]:  # type: ignore[override]
-        curves = [TermPrior(term.call, span, *term.prior()) for term, span in self._spans(Smooth)]
+        curves = [TermPrior(term.call, span, *term.prior(self.terms)) for term, span in self._spans(Smooth)]
         return curves + [TermPrior(term.label(self.written), span) for term, span in self._spans(Factor) if term.shrunk]
 
     @cached_property
@@ -153,7 +153,11 @@ class TableEncoding(Encoding):
     @cached_property
     def usual_ranges(self) -> np.ndarray:
         """Each number has a lower and an upper bound, at which its values are far outside those of the fit."""
-        return _usual([term.extent or (-math.inf, math.inf) for term in self.numbers])
+        ranges = _usual([term.extent or (-math.inf, math.inf) for term in self.numbers]).copy()
+        # Access writes true as −1, and a survey may code it as 2.
+        booleans = {column.name for column in self.columns if column.kind == "boolean"}
+        ranges[[term.column in booleans for term in self.numbers]] = np.nextafter([0, 1], [-1, 2])
+        return frozen(ranges)
 
     @cached_property
     def binned_ranges(self) -> dict[str, list[float]]:

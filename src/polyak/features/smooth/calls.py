@@ -60,22 +60,22 @@ class SmoothCall(TermFunction):
         groups = tuple(mains[variable.name] for variable in self.arguments if mains[variable.name].factor)
         numbers = {variable: tally.of[variable.name] for variable in self.arguments if not mains[variable.name].factor}
         if self.z:
-            axes = (self._axis(x, own, self.k or _surface_knots(own)) for x, own in numbers.items())
+            axes = (self._axis(x, own, self.k or _surface_knots(own), 1) for x, own in numbers.items())
             return [Smooth(self.label, groups, tuple(axes))]
         if self.x not in numbers:
             raise InputError(f"{self.label} needs a number, and {self.x.label} is a category: see re({self.x.label})")
         if self.by in numbers:
             raise InputError(f"in {self.label}, `by` must be a category: write by=C({self.by.label})")
-        axis = self._axis(self.x, histogram := numbers[self.x], self.k or _CURVE_KNOTS)
-        first, values = splines.basis(axis.column, axis.knots, 2).values({axis.column: histogram.values})
-        sums = np.bincount((first + np.arange(3)[:, None]).ravel(), (values * histogram.weights).ravel())
+        axis = self._axis(self.x, numbers[self.x], self.k or _CURVE_KNOTS, 2)
         # The curves have a mean of zero, so their heights are the category's own effects.
-        return [*groups, Spline(self.label, groups, (axis,), means=(sums / sums.sum()).tolist())]
+        return [*groups, Spline(self.label, groups, (axis,))]
 
-    def _axis(self, variable: Variable, histogram: Histogram, count: int) -> Axis:
+    def _axis(self, variable: Variable, histogram: Histogram, count: int, degree: int) -> Axis:
         if len(knots := histogram.quantiles(count)) < 2:
             raise InputError(f"{self.label} needs a number that varies, and {variable.label} does not")
-        return Axis(variable.name, knots.tolist())
+        first, values = splines.basis(variable.name, knots.tolist(), degree).values({variable.name: histogram.values})
+        sums = np.bincount((first + np.arange(degree + 1)[:, None]).ravel(), (values * histogram.weights).ravel())
+        return Axis(variable.name, knots.tolist(), (sums / sums.sum()).tolist())
 
 
 class ShrunkCall(Groups):

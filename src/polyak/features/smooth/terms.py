@@ -20,10 +20,13 @@ from polyak.features.terms import Factor, Labels, Term
 class Axis(Struct, forbid_unknown_fields=True):
     column: str
     knots: list[float]
+    means: list[float]  # of each of its splines, over the rows
 
     def __post_init__(self) -> None:
         if len(self.knots) < 2 or not (np.isfinite(self.knots).all() and (np.diff(self.knots) > 0).all()):
             raise ValueError(f"the knots of {self.column!r} do not rise")
+        if not (np.isfinite(self.means).all() and sum(self.means) > 0):
+            raise ValueError(f"the splines of {self.column!r} have no means")
 
 
 class Smooth(Term):
@@ -40,6 +43,8 @@ class Smooth(Term):
     def __post_init__(self) -> None:
         if len(self.groups) + len(self.axes) not in (1, 2):
             raise ValueError(f"{self.call} must have one or two columns")
+        if any(len(axis.means) != len(axis.knots) + self.degree - 1 for axis in self.axes):
+            raise ValueError(f"the parts of {self.call} disagree")
 
     @property
     def degree(self) -> int:
@@ -92,10 +97,22 @@ class Smooth(Term):
         parts = [*(group.levels for group in self.groups), *map(range, self.sizes[len(self.groups) :])]
         return [k for k, cell in enumerate(product(*parts)) if GAP in cell]
 
-    def prior(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the precision of its coefficients, up to a factor, and the combinations that are held at zero."""
+    def prior(self, terms: Sequence[Term]) -> tuple[np.ndarray, np.ndarray]:
+        """Return the precision of its coefficients, up to a factor, and the combinations that are held at zero.
+
+        It leaves to the model's other `terms` whatever varies along one side alone, if one of them can take that. Or
+        one prior would take both main effects for the price of one, and pass them off as an interaction.
+        """
         along = [*(np.eye(group.width) for group in self.groups), *(splines.axis_precision(a.knots) for a in self.axes)]
-        return reduce(np.kron, along), np.empty((0, self.width))
+        if len(along) == 1 or not self.axes:  # the cells of two categories are a component of the variance
+            return reduce(np.kron, along), np.empty((0, self.width))
+        mains = {own.columns for own in terms if isinstance(own, Factor)}
+        mains |= {(own.axes[0].column,) for own in terms if isinstance(own, Spline)}
+        sides = [*(group.columns for group in self.groups), *((axis.column,) for axis in self.axes)]
+        means = [*(_even(group.width) for group in self.groups), *(np.array(axis.means) for axis in self.axes)]
+        means = [own if other in mains else None for own, other in zip(means, sides[::-1], strict=True)]
+        along = [_centred(own, mean) for own, mean in zip(along, means, strict=True)]
+        return np.kron(*along), _held_means(self.sizes, *means)
 
     def write(self, numbers: Numbers, positions: Sequence[np.ndarray], columns: np.ndarray, values: np.ndarray) -> None:
         # A level that the fit never saw, like a gap in a number, has no effect.
@@ -107,22 +124,45 @@ class Smooth(Term):
         _multiply(first_a, a, first_b, b, self.width // self.sizes[0], columns, values)
 
 
-class Spline(Smooth, kw_only=True):
+class Spline(Smooth):
     """A quadratic spline in one number, or one for each level of a category. Each has a mean of zero over the rows."""
 
-    means: list[float]  # of each spline
-
     def __post_init__(self) -> None:
-        if len(self.axes) != 1 or len(self.groups) > 1 or len(self.means) != self.sizes[-1]:
+        super().__post_init__()
+        if len(self.axes) != 1:
             raise ValueError(f"the parts of {self.call} disagree")
 
     @property
     def degree(self) -> int:
         return 2
 
-    def prior(self) -> tuple[np.ndarray, np.ndarray]:
-        levels = np.eye(self.width // self.sizes[-1])
-        return np.kron(levels, splines.curve_precision(self.axes[0].knots, len(levels))), np.kron(levels, self.means)
+    def prior(self, terms: Sequence[Term]) -> tuple[np.ndarray, np.ndarray]:
+        """Beside a curve for all rows, the levels' curves are their departures from it."""
+        count, (axis,) = self.width // self.sizes[-1], self.axes
+        departs = any(isinstance(own, Spline) and own.columns == (axis.column,) for own in terms)
+        shares = _even(count) if departs else None
+        precision = np.kron(_centred(np.eye(count), shares), splines.curve_precision(axis.knots, count))
+        return precision, _held_means([count, self.sizes[-1]], shares, np.array(axis.means))
+
+
+def _even(levels: int) -> np.ndarray | None:
+    """Weigh the levels alike. One alone could not average zero and still vary."""
+    return np.full(levels, 1 / levels) if levels > 1 else None
+
+
+def _centred(precision: np.ndarray, shares: np.ndarray | None) -> np.ndarray:
+    """Make a prior say nothing of a common level, if their mean by these shares is held."""
+    centring = np.eye(len(precision)) - (0 if shares is None else shares)
+    return np.asarray(centring.T @ precision @ centring)
+
+
+def _held_means(sizes: list[int], down: np.ndarray | None, across: np.ndarray | None) -> np.ndarray:
+    """List the weighted means of a table of coefficients, down each column and across each row, with none implied."""
+    rows = np.empty((0, math.prod(sizes))) if across is None else np.kron(np.eye(sizes[0]), across)
+    if down is None:
+        return rows
+    columns = np.kron(down, np.eye(sizes[1]))
+    return np.vstack([rows, columns if across is None else np.delete(columns, across.argmax(), axis=0)])
 
 
 @kernel
