@@ -279,3 +279,20 @@ def test_small_rates_are_learnt_when_levels_outgrow_a_stream_before_its_first_ev
     frames = (pl.DataFrame({"y": unit * y, "x": x, "level": level}) for unit in (1.0, 1e-6))
     counted, tiny = (polyak.Online(loss, formula="y ~ x + level").update(own).predict(own.drop("y")) for own in frames)
     assert np.abs(np.log(tiny / 1e-6 / counted)).mean() < 0.1
+
+
+@pytest.mark.parametrize("is_listed", [False, True])
+def test_a_number_that_is_first_logged_late_gets_its_slope_at_once(is_listed, tmp_path):
+    rng = np.random.default_rng(0)
+    x, z = rng.normal(size=(2, 22_000))
+    z[20_600] = 3.0  # the first value fills the gaps, so one far from the mean ties the number to its flag
+    rows = pl.DataFrame({"x": x, "z": z, "y": x + 2 * z + rng.normal(size=len(x))})
+    early, late = rows[:20_600], rows[20_600:]
+    early = early.with_columns(z=np.nan) if is_listed else early.drop("z")
+    whole, parts = (polyak.Online("squared").update(early if is_listed else early.to_dicts(), "y") for _ in range(2))
+    for part in (late[:2], late[2:30], late[30:]):
+        parts.update(part.to_dicts()).save(tmp_path / "learner")
+        parts = polyak.Online.load(tmp_path / "learner")
+    model = whole.update(late.to_dicts()).model
+    assert model.coef[model.names.index("z")] == pytest.approx(2, abs=0.15)
+    assert parts.model.coef == pytest.approx(model.coef, abs=1e-8)

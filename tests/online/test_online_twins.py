@@ -25,7 +25,7 @@ def test_tile_steps(rate, reach):
     places = 0, rows, length, 2
     partial = tiles.step_tiles(
         Squared().part, held, written, centre, places, rate, reach, prior, *arguments, totals, forecasts,
-        np.empty((2, 0)), False, 0,
+        np.empty((2, 0)), False, 0, np.empty(0, np.intp),
     )  # fmt: skip
 
     (y, weights, offsets), centred = notes, np.column_stack([np.ones(rows), X - centre])

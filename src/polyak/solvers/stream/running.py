@@ -29,7 +29,6 @@ _HELD_VALUES, _LONGEST_STAGE = 1 << 20, 1 << 15  # these bound the memory
 _PILOT_EVENTS, _LONGEST_PILOT = 5, 1 << 16  # events for each parameter that a pilot waits for, up to this many rows
 _SHORTEST_STAGE = 1024  # a stage lasts a half-life or this many rows, since its end costs as much as so many steps, …
 _MOST_HALF_LIVES = 8  # … but neither it nor a wait for events lasts longer than this
-_FIRST_STAGE = 64  # rows after an inherited model, which show the units of all but its rare columns
 _CHEAP_ROWS = 512  # so few can be solved afresh for any row that needs it
 _REACH = 3.0  # in log odds, or a row that is far out would drag a classifier to where the past's quadratic fails
 _LEAST_WEIGHT = 1e-200  # of a row that is held for its rarity, however old
@@ -123,7 +122,7 @@ class RunningFullCurvature(FullCurvature):
         self.units = inherited_units(self.hessian[-1, :, -1])
         self.pilot_end = known.rows + 1 if known.rows > PILOT else PILOT
         self._precondition(self.past.hessian, np.ones(self.width + 1, bool))
-        self._make_room(self.held(), int(min(_FIRST_STAGE, 1 + self.half_life, known.rows)))
+        self._make_room(self.held(), int(min(tiles.SHOWING_ROWS, 1 + self.half_life, known.rows)))
 
     def knowledge(self) -> Knowledge:
         return self.moment().summary()
@@ -208,6 +207,7 @@ class RunningFullCurvature(FullCurvature):
             columns = self.width * (self.loss.log_link or self.loss.can_separate or self.loss.classifies)
             distances = np.abs(self.buffer[: start or 1, :columns] - self.centre[:columns]) * (start > 0)
             self._farthest = np.array([distances.argmax(axis=0), distances.max(axis=0)])
+            self._unshown = np.flatnonzero(self.units == 0)
         run(None, tiles.hold_rows, *block[:4], start, self.buffer, self.notes)
         length = min(1 + int(min(self.solved, self.half_life) // _ROWS_A_TILE_ROW), tiles.LONGEST_TILE)
         places = start - (self.rows - self.solved) % length, start + len(block.y), length, start
@@ -217,9 +217,10 @@ class RunningFullCurvature(FullCurvature):
         self.partial[0], self.partial[1], halt = run(
             type(part), tiles.step_tiles, part, self.buffer, self.notes, self.centre, places, self.rate, reach,
             self.floor, self.vectors, self.coupling, self._rows, self._tile, self.totals, forecasts, self._farthest,
-            self.loss.log_link, halts_from,
+            self.loss.log_link, halts_from, self._unshown,
         )  # fmt: skip
-        self.stage_end = halt or self.stage_end
+        if halt and (end := halt + self.folded) < self.stage_end:
+            self.stage_end, self.buffer, self.notes = end, self.buffer[:halt], np.array(self.notes[:, :halt])
 
     def _make_room(self, kept: Block, length: int) -> None:
         """New arrays leave those of any shallow copy as they were."""

@@ -12,6 +12,7 @@ from polyak.engine.rows import Dense, Rows, add, dot, products, write_centred
 from polyak.engine.sweep import damped_curvature
 
 LONGEST_TILE = 64  # rows, which share the cost of one product with the preconditioner
+SHOWING_ROWS = 64  # show the units of all but rare columns, after a start or when some first vary
 _HALVINGS = 40  # of a step, before a tile is left to the end of its stage
 _WILD = 7.0  # a log link's margin is wild if it is this far past both its target and the usual margin
 _SLIGHT_MOVE = 0.1  # of a far row's margin, over which its quadratic holds
@@ -55,6 +56,7 @@ def step_tiles(
     farthest: np.ndarray,
     log_link: bool,
     halts_from: int,
+    unshown: np.ndarray,
 ) -> tuple[float, float, int]:
     """Step through the tiles of held rows that start at range(*places[:3]). `rows` and `tile` are scratch space.
 
@@ -65,9 +67,13 @@ def step_tiles(
     its tile by more than `reach`.
 
     Unless it has no columns, farthest[PLACE or DISTANCE, column] follows the held row that is farthest out in each.
-    A wild row from the place `halts_from` on is the last to be counted, and the place after it is returned, or else 0.
+    A wild row from the place `halts_from` on is the last to be counted, and the place after it is returned.
+    So is a place soon after a row that has two of the `unshown` columns, whose correlation only a stage can learn, as
+    that of a late number with its flag. Otherwise the place is 0.
     """
     first, stop, length, fresh = places
+    end = _end_of_showing(held, centre, unshown, fresh, stop) if len(unshown) > 1 else 0
+    stop = min(stop, end) if end else stop
     for start in range(first, stop, length):
         count, weight = min(length, stop - start), 0.0
         y, weights = notes[TARGET, start:], notes[ROW_WEIGHT, start : start + count]
@@ -136,10 +142,21 @@ def step_tiles(
                 if count == length and falls:
                     vectors[SETTLED, k, j], vectors[DIAGONAL, k, j] = vectors[THETA, k, j], vectors[RAISED, k, j]
         if count < length:
-            return weight, before, 0
+            return weight, before, end
         totals[0] += weight
         totals[1] += before
-    return 0.0, 0.0, 0
+    return 0.0, 0.0, end
+
+
+@inline
+def _end_of_showing(held: np.ndarray, centre: np.ndarray, unshown: np.ndarray, start: int, stop: int) -> int:
+    for i in range(start, stop):
+        count = 0
+        for j in unshown:
+            count += held[i, j] != centre[j]
+        if count > 1:
+            return i + SHOWING_ROWS
+    return 0
 
 
 @inline
