@@ -177,3 +177,11 @@ def test_na_in_a_text_file_is_a_value_only_if_it_was_one_in_the_frame_of_the_fit
     model = polyak.fit(frame, **options)
     frame.write_csv(tmp_path / "new.csv", null_value="NA")
     np.testing.assert_allclose(model.predict(tmp_path / "new.csv"), model.predict(frame))
+
+
+def test_a_boolean_that_is_written_as_minus_one_is_warned_of():
+    rng = np.random.default_rng(0)
+    model = polyak.fit({"young": rng.random(50) < 0.5, "y": rng.normal(size=50)}, target="y")
+    for predict, rows in ((model.predict, {"young": [-1, 0]}), (model.predict_one, {"young": 2})):
+        with pytest.warns(polyak.UnusualValueWarning, match="young"):
+            predict(rows)

@@ -66,10 +66,30 @@ def pivot(label, is_above, grand=True):
 @pytest.mark.parametrize("label", ["R{} Total", "Total R{}", "Subtotal", "TOTAL:"])
 def test_subtotals_are_left_out(label, is_above, grand, tmp_path):
     model = polyak.fit(path := saved(tmp_path, pivot(label, is_above, grand)), formula="y ~ x")
-    with pytest.warns(polyak.SkippedDataWarning, match="are totals"):
+    with pytest.warns(polyak.SkippedDataWarning, match="is a total, and was left out with"):
         predictions = model.predict(path)
     assert len(predictions) == 44 + grand
     np.testing.assert_allclose(predictions[~np.isnan(predictions)], LINE)
+
+
+@pytest.mark.parametrize("footer", ["Run date:,2024-12-31,,\n", "Count,40,40,40\nPrepared by,Accounts,,\n"])
+def test_a_footer_hides_no_subtotal(footer, tmp_path):
+    model = polyak.fit(saved(tmp_path, pivot("R{} Total", False) + footer), formula="y ~ x")
+    np.testing.assert_allclose(model.predict(TABLE), LINE)
+
+
+@pytest.mark.parametrize("rows", [8, 40])
+def test_a_labelled_total_above_an_average_needs_neither_many_rows_nor_positive_ones(rows, tmp_path):
+    table = TABLE.head(rows).with_columns(pl.col("y") - 500)
+    x, y = table["x"].sum(), table["y"].sum()
+    path = saved(tmp_path, table.write_csv() + f"Total,{x},{y:.2f}\nSchnitt,{x / rows},{y / rows:.2f}\nP40,3,4\n")
+    assert polyak.fit(path, formula="y ~ x").rows == rows + 1
+
+
+@pytest.mark.parametrize("label", ["R{} Ergebnis", "", "*"])
+def test_subtotals_under_other_labels_are_refused(label, tmp_path):
+    with pytest.raises(polyak.InputError, match="has subtotals"):
+        polyak.fit(saved(tmp_path, pivot(label, False).replace("Grand Total", "All")), formula="y ~ x")
 
 
 def test_a_total_at_the_top_is_left_out(tmp_path):
@@ -80,7 +100,7 @@ def test_a_total_at_the_top_is_left_out(tmp_path):
 def test_subtotals_in_a_file_of_several_batches_are_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(content, "CHUNK_BYTES", 50_000)
     header, rows = pivot("Subtotal", False, grand=False).split("\n", 1)
-    with pytest.raises(polyak.InputError, match="has totals that cannot"):
+    with pytest.raises(polyak.InputError, match="has subtotals that cannot"):
         polyak.fit(saved(tmp_path, f"{header}\n{rows * 300}"), formula="y ~ x")
 
 

@@ -72,6 +72,6 @@ def folded(name: object) -> str:
     return str(name).strip().casefold()
 
 
-def listing(names: Iterable[str | int], most: int = 5) -> str:
+def listing(names: Iterable[str], most: int = 5) -> str:
     quoted = [f"{name!r:.60}" for name in names]
     return ", ".join(quoted[:most]) + (f" and {len(quoted) - most:,} more" if len(quoted) > most else "")

@@ -10,8 +10,8 @@ import polars as pl
 
 from polyak.errors import InputError
 from polyak.io.batch import Batch, blank_rows, check_names
-from polyak.io.files.subtotals import subtotal_rows
-from polyak.io.files.totals import LAST_ROWS, ColumnSums, ends_in_sums, footer_rows, total_label
+from polyak.io.files.subtotals import labelled_totals
+from polyak.io.files.totals import LAST_ROWS, ColumnSums, Totals, ends_in_sums, footer_rows, total_label
 from polyak.io.reading import Reading, listing
 
 SAMPLE_ROWS = 300  # enough to get past any titles and see what each column holds
@@ -72,29 +72,23 @@ def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> 
         table = frame[: frame.height - footer_rows(frame, reading)]
         filled = np.flatnonzero(~blank)
         body = int(np.searchsorted(filled, table.height))
-        summary, all_add_up = subtotal_rows(frame, filled[:body], reading)
-        if summary:
-            rows = listing([batch.first + row + 1 for row in summary])
-            if not all_add_up or batch.first or next(batches, None):
-                raise InputError(f"{batch.origin} has totals that cannot all be checked: remove rows such as {rows}")
-            omissions.append(f"Rows of {batch.origin} that are totals, and were left out: {rows}.")
-        else:
-            summary = sums.summary_rows(frame, filled[max(0, body - LAST_ROWS) :])
-            label = None if summary else total_label(table, reading)
-            # Look past a batch only when it matters: on a pipe, that holds back rows that are ready.
-            if (summary or label) and (peeked := next(batches, None)):
-                summary = []
-            elif label and ends_in_sums(table, label, is_whole=not batch.first):
-                summary = list(range(table.height - 1, frame.height))
-            elif label:
-                row = batch.first + table.height
-                notes.append(f"Row {row} of {batch.origin} looks like a total, but was read as data.")
-            if summary:
-                below = np.count_nonzero(~blank[summary[1:]])
-                fate = "was left out" + f" with {below} of the rows below it" * bool(below)
-                omissions.append(f"Row {batch.first + summary[0] + 1} of {batch.origin} is a total, and {fate}.")
-        if summary:  # blanked, so that predictions match the rows
-            blank[summary] = True
+        labelled = labelled_totals(frame, filled[:body], reading)
+        totals = labelled if labelled.rows else sums.summary_rows(frame, filled[max(0, body - LAST_ROWS) :])
+        label = None if totals.rows else total_label(table, reading)
+        # Look past a batch only when it matters: on a pipe, that holds back rows that are ready.
+        peeked = next(batches, None) if totals.rows or label else None
+        if labelled.rows and (batch.first or peeked):
+            totals = labelled._replace(is_whole=False)
+        elif peeked:
+            totals = Totals()
+        elif label and ends_in_sums(table, label, is_whole=not batch.first):
+            totals = Totals(range(table.height - 1, frame.height))
+        elif label:
+            row = batch.first + table.height
+            notes.append(f"Row {row} of {batch.origin} looks like a total, but was read as data.")
+        if totals.rows:  # blanked, so that predictions match the rows
+            omissions.append(_left_out(totals, batch, blank))
+            blank[totals.rows] = True
             frame = frame.select(pl.when(pl.Series(~blank)).then(pl.all()).name.keep())
         frame = frame.with_columns(unread).drop(header.spare, strict=False) if unread else frame
         yield replace(
@@ -110,6 +104,15 @@ def table_within(batches: Iterator[Batch], header: Header, reading: Reading) -> 
         notes = []
         if peeked := peeked or next(batches, None):  # most files are one batch, and need no sums
             sums.add(sheet)
+
+
+def _left_out(totals: Totals, batch: Batch, blank: np.ndarray) -> str:
+    """Return the note that these rows were left out, or refuse the table if that would leave other totals in it."""
+    first, below = batch.first + totals.rows[0] + 1, np.count_nonzero(~blank[totals.rows[1:]])
+    if not totals.is_whole:
+        raise InputError(f"{batch.origin} has subtotals that cannot all be checked, as row {first} shows: remove them")
+    fate = "was left out" + f" with {below} of the rows below it" * bool(below)
+    return f"Row {first} of {batch.origin} is a total, and {fate}."
 
 
 def _is_named(rows: list[Row], reading: Reading) -> bool:

@@ -1,37 +1,57 @@
-"""Totals at the top of a table and among its rows, as a pivot table has them. They need both a label and a sum."""
+"""Totals at the top of a table, among its rows or above a footer. They need both a label and a sum."""
 
 import numpy as np
 import polars as pl
 
 from polyak.io.batch import is_empty
-from polyak.io.files.totals import LABEL, amounts_of, find_label, has_level, is_telling, labelled_slack
+from polyak.io.files.totals import (
+    LABEL,
+    LAST_ROWS,
+    Totals,
+    amounts_of,
+    find_label,
+    has_level,
+    is_telling,
+    labelled_slack,
+    with_restatements,
+)
 from polyak.io.reading import Reading
 
+_GRAND_ROUNDING = 0.01  # within which a total that has been checked is that of all the rows above it
 
-def subtotal_rows(frame: pl.DataFrame, filled: np.ndarray, reading: Reading) -> tuple[list[int], bool]:
-    """Find labelled rows among those `filled` that mostly sum stretches of the others, and say whether all do."""
-    ends = (cell for k in (*filled[:1], *filled[-1:]) for cell in frame.row(k))
+
+def labelled_totals(frame: pl.DataFrame, filled: np.ndarray, reading: Reading) -> Totals:
+    """Find labelled rows among those `filled` that mostly sum stretches of the others, unless only the last is one."""
+    ends = (cell for k in (*filled[:1], *filled[-LAST_ROWS:]) for cell in frame.row(k))
     if not any(isinstance(cell, str) and find_label(cell) for cell in ends):  # which spares most tables the search
-        return [], False
+        return Totals()
     table, is_total, is_repeated = frame[filled], np.zeros(len(filled), bool), False
     for values in table.select(pl.col(pl.String)):
         is_label = values.str.contains(LABEL).fill_null(False)
         if has_level((words := values.filter(is_label)).unique().to_list(), values.name, reading):
-            return [], False
+            return Totals()
         is_total |= is_label.to_numpy()
         is_repeated |= words.filter(~words.str.contains("(?i)sub-?total")).is_duplicated().any()
     empty = np.column_stack([is_empty(values) for values in table])
     # Official statistics list Total beside Male and Female, in rows as whole as any other. There it is a level.
     is_level = is_repeated and not empty[is_total][:, ~empty[~is_total].any(axis=0)].any()
     if is_level or not is_total[:-1].any():
-        return [], False
-    share = max((_share_of_sums(own, is_total) for own in amounts_of(table)[1].T), default=0.0)
-    return filled[is_total].tolist() if share > 0.5 else [], share == 1
+        return Totals()
+    amounts = np.nan_to_num(amounts_of(table)[1], posinf=0, neginf=0)
+    shares, places = np.array([_share_of_sums(own, is_total) for own in amounts.T]), np.flatnonzero(is_total).tolist()
+    if shares.max() <= 0.5:
+        return Totals()
+    amounts, last = amounts[:, shares == shares.max()], places[-1]
+    data = amounts[:last][~is_total[:last]]
+    footnotes = range(0)
+    if last >= table.height - LAST_ROWS and np.allclose(data.sum(axis=0), amounts[last], rtol=_GRAND_ROUNDING):
+        places[-1:] = with_restatements(table, last, amounts, len(data))
+        footnotes = range(filled[-1] + 1, frame.height)
+    return Totals([*filled[places].tolist(), *footnotes], bool(shares.max() == 1))
 
 
 def _share_of_sums(amounts: np.ndarray, is_total: np.ndarray) -> float:
     """Return the share of totals that sum the rows from them to another total or an end of the table, either way."""
-    amounts = np.nan_to_num(amounts, posinf=0, neginf=0)
     totals, running = amounts[is_total], np.cumsum(amounts * ~is_total)
     here, slack = running[is_total], labelled_slack(amounts, totals)
     bounds, wanted = np.sort(np.r_[0, here, running[-1]]), np.array([here - totals, here + totals])

@@ -1,9 +1,10 @@
 """A closing total, which shows itself by its numbers or by its label, and the summary rows that follow it."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
@@ -21,10 +22,18 @@ _SUM_ROUNDING, _MEAN_ROUNDING = 1e-5, 5e-3  # relative
 _LABELLED_ROUNDING = 1e-3  # how far a total that says it is one may be from the sum of the printed values
 # A spreadsheet sums digits that it does not show. Their errors do not cancel, as many rows may have one fixed amount.
 _MOST_HIDDEN, _MOST_HIDDEN_ALONE = 1e-2, 1e-4  # of a sum, with a second sign and with none, lest a real row match
+_MOST_COUNTED = 2  # times that the rows above a grand total hold each amount, once subtotals stand among them
+_LEAST_SHARE = (1 - _MOST_HIDDEN) / _MOST_COUNTED
 _MOST_DECIMALS = 6
 LABEL = r"(?i)^\s*(grand |sub-?)?totals?\b|\b(sub-?)?totals?\W*$|^\s*sum\W*$"
 find_label = re.compile(LABEL).search
+_is_statistic = re.compile(r"(?i)\s*(average|mean|median|count|min(imum)?|max(imum)?)\W*").fullmatch
 _LONGEST_FOOTER = 100  # rows, most of which a spreadsheet may have left blank
+
+
+class Totals(NamedTuple):
+    rows: Sequence[int] = ()
+    is_whole: bool = True  # whether these are all that the table has, and each has been checked
 
 
 @dataclass
@@ -47,38 +56,34 @@ class ColumnSums:
                     self.terms[name] += int((values > 0).sum())
         self.rows += frame.height
 
-    def summary_rows(self, frame: pl.DataFrame, last: np.ndarray) -> list[int]:
+    def summary_rows(self, frame: pl.DataFrame, last: np.ndarray) -> Totals:
         """Find a total among the `last` rows of the next batch, and then those after it that are no observations."""
         if frame.width > _WIDEST or not len(last) or not (suspects := self._suspects(frame, last)):
-            return []
+            return Totals()
         names, amounts = amounts_of(frame[suspects])
         values = np.nan_to_num(amounts, posinf=0, neginf=0)
-        sums = np.cumsum(values, axis=0) - values + [self.sums.get(name, 0.0) for name in names]
-        errors, hidden = np.abs(values - sums), _hidden_by_rounding(values, self.rows + frame.height)
-        is_sum, is_sure = (
-            (errors <= np.clip(hidden, _SUM_ROUNDING * sums, most * sums)) & (values > 0)
-            for most in (_MOST_HIDDEN, _MOST_HIDDEN_ALONE)
-        )
-        for row in last[is_sum[last].any(axis=1)].tolist():
-            terms = np.count_nonzero(values[:row], axis=0) + [self.terms.get(name, 0) for name in names]
-            summed = is_sum[row] & (terms >= _FEWEST_TERMS) & (values[:row] >= 0).all(axis=0)
-            if row:  # in a column that doubles, every value is about the sum of those above
-                summed &= ~np.isclose(2 * values[row - 1], values[row], rtol=_MEAN_ROUNDING, atol=0)
-            has_gap = _has_new_gap(frame, row)
-            summed &= is_sure[row] | (has_gap[0] & is_telling(values[row]))
-            if not summed.any():
-                continue
-            totals = values[row, summed]
-            if not is_telling(totals).any() and len(set(np.array(names)[summed])) == 1 and not has_gap[0]:
-                continue
-            means = totals / (self.rows + np.count_nonzero(~np.isnan(amounts[:row, summed]), axis=0))
-            below = values[row:, summed]
-            restates = np.isclose(below, means, _MEAN_ROUNDING, 0) | np.isclose(below, totals, _SUM_ROUNDING, 0)
-            return list(row + np.flatnonzero(has_gap | restates.all(axis=1)))
-        return []
+        above = np.cumsum(values, axis=0) - values + [self.sums.get(name, 0.0) for name in names]
+        hidden = _hidden_by_rounding(values, self.rows + frame.height)
+        for times in range(1, _MOST_COUNTED + 1):
+            sums = above / times
+            is_sum, is_sure = (
+                (np.abs(values - sums) <= np.clip(hidden, _SUM_ROUNDING * sums, most * sums)) & (values > 0)
+                for most in (_MOST_HIDDEN, _MOST_HIDDEN_ALONE)
+            )
+            for row in last[is_sum[last].any(axis=1)].tolist():
+                terms = np.count_nonzero(values[:row], axis=0) + [self.terms.get(name, 0) for name in names]
+                summed = is_sum[row] & (terms >= _FEWEST_TERMS) & (values[:row] >= 0).all(axis=0)
+                if row:  # in a column that doubles, every value is about the sum of those above
+                    summed &= ~np.isclose((1 + 1 / times) * values[row - 1], values[row], rtol=_MEAN_ROUNDING, atol=0)
+                has_gap = _has_new_gap(frame, row)[0]
+                summed &= is_sure[row] | (has_gap & is_telling(values[row]))
+                if is_telling(values[row, summed]).any() or len(set(np.array(names)[summed])) + has_gap > 1:
+                    counts = self.rows + np.count_nonzero(~np.isnan(amounts[:row, summed]), axis=0)
+                    return Totals(with_restatements(frame, row, values[:, summed], counts), is_whole=times == 1)
+        return Totals()
 
     def _suspects(self, frame: pl.DataFrame, last: np.ndarray) -> list[str]:
-        """Name the columns in which one of these rows is no less than the few above it together. Most have none."""
+        """Name the columns in which one of these rows may be a total of the few above it. Most have none."""
         start = max(0, int(last[0]) - _FEWEST_TERMS)
         tail, places = frame[start : int(last[-1]) + 1], (last - start).tolist()
         suspects = self._outweighing(tail, places)
@@ -97,11 +102,19 @@ class ColumnSums:
                 readings = [[(cell and parse_number(cell, mark)) or 0 for cell in cells] for mark in NUMBER_PATTERNS]
             for values in readings:
                 above = list(accumulate(values, initial=self.sums.get(name, 0.0)))
-                large = (k for k in places if values[k] > 0 and values[k] >= above[k] * (1 - _MOST_HIDDEN))
+                large = (k for k in places if values[k] > 0 and values[k] >= above[k] * _LEAST_SHARE)
                 if any(min(values[: k + 1]) >= 0 for k in large):
                     suspects.append(name)
                     break
         return suspects
+
+
+def with_restatements(frame: pl.DataFrame, row: int, amounts: np.ndarray, counts: np.ndarray | int) -> list[int]:
+    """List a closing total, which sums so many of each column of amounts, and the later rows that are no data."""
+    totals, below = amounts[row], amounts[row:]
+    restates = np.isclose(below, totals / counts, _MEAN_ROUNDING, 0) | np.isclose(below, totals, _SUM_ROUNDING, 0)
+    is_named = [isinstance(cell, str) and bool(_is_statistic(cell)) for cell in frame[row:, 0]]
+    return [row + int(k) for k in np.flatnonzero(_has_new_gap(frame, row) | restates.all(axis=1) | is_named)]
 
 
 def footer_rows(frame: pl.DataFrame, reading: Reading) -> int:
