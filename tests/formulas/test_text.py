@@ -265,3 +265,13 @@ def test_a_separated_flag_beside_words_gets_the_usual_prior(coding):
     frame = pl.DataFrame({"y": rng.poisson(1, 2000) * ~flag, "f": np.where(flag, coding[1], coding[0]), "t": words})
     plain, worded = (polyak.fit(frame, formula=f, loss="poisson").coef[0] for f in ("y ~ f", "y ~ f + text(t)"))
     assert worded == pytest.approx(plain, rel=0.02)
+
+
+def test_a_document_that_was_logged_twice_does_not_weaken_the_ridge():
+    rng = np.random.default_rng(0)
+    once = pl.DataFrame(
+        {"body": [" ".join(rng.choice(WORDS[:2000], 30)) for _ in range(400)], "y": rng.normal(size=400)}
+    )
+    twice = pl.concat([once, once]).with_columns(time=rng.random(800))
+    model = polyak.fit(twice, formula="y ~ time + text(body)")
+    assert model.predict(twice).std() < 0.3  # the targets are noise, which a leak would have it learn by heart

@@ -26,6 +26,8 @@ _PASSES_TO_SAMPLE = 12  # with fewer left, those that a sample by contents takes
 _ROUNDS = 3  # of `projections`, after which levels that are still alike hardly ever differ
 _TIED = 1e-9  # keys, whose spread is about 1, that are closer than this differ by rounding alone
 _ROUNDED = 1e-12  # how far from whole the division by a class weight may leave a count
+_LONG_TEXT = 3.0  # the sum of about ten words of a row of length 1; shorter texts recur by chance
+_MOST_COPIES = 5  # of a long text; one with more is a template, which new rows will have too
 _MIXED = 0.1  # the share of unusual targets that must recur with other targets, for a design to count as discrete
 # Chance hardly ever leaves out so many copies. A small table lacks 0.25 a row if each group has every target.
 _SURE_COPIES, _COPIES_A_ROW = 10, 0.1
@@ -67,6 +69,7 @@ class Folds:
             counts = tallies
         repeats = _may_repeat(targets, groups, cells, spread)
         self.draws = np.where(repeats, np.maximum(np.rint(counts), 1), 1).astype(np.int64)[self.order]
+        self.leaders = _first_with_document(design, block, self.order, self.draws == 1)
         self.splits_weights = bool(is_tabulated and repeats.mean() > 0.5)
         represented = self.draws @ np.broadcast_to(boosts, block.size)[self.order]
         self.observations = float(represented * problem.design.weight / block.total_weight)  # in all the rows
@@ -95,7 +98,7 @@ class Folds:
             return sample.on(block.take(self.order[kept])._replace(weights=frozen((each * draws)[kept])))
 
         for remaining in range(self.count, 0, -1):
-            held = rng.binomial(left, 1 / remaining)
+            held = rng.binomial(left, 1 / remaining)[self.leaders]
             left, enough = left - held, enough - min(np.count_nonzero(held), _ROWS_AN_EVENT * held[events].sum())
             if 0 < held.sum() < self.draws.sum():
                 yield part(self.draws - held), part(held)
@@ -151,6 +154,21 @@ def _outcomes(are_classes: bool, y: np.ndarray) -> np.ndarray:
 
 def _evened(outcomes: Callable[[np.ndarray], np.ndarray], means: np.ndarray, rows: DesignRows) -> np.ndarray:
     return rows.weights / means.take(outcomes(rows.y), mode="clip")  # a sample may have missed the last class
+
+
+def _first_with_document(design: Design, block: Block, order: np.ndarray, is_single: np.ndarray) -> np.ndarray:
+    """Give each row in order the first that has the same long text, whose fold it shares though its other columns differ."""
+    leaders, theta = np.arange(block.size), np.zeros((2, design.width + 1))
+    if not design.vocabularies:
+        return leaders
+    for words in design.vocabularies:
+        theta[0, words.start + 1 : words.stop + 1] = 1
+    theta[1] = theta[0] * np.random.default_rng(0).normal(size=theta.shape[1])
+    lengths, keys = DesignRows.uncentred(block).products(theta)[:, order]
+    long = np.flatnonzero(is_single & (lengths > _LONG_TEXT))
+    _, firsts, documents, sizes = np.unique(keys[long], return_index=True, return_inverse=True, return_counts=True)
+    leaders[long] = np.where(sizes[documents] <= _MOST_COPIES, long[firsts][documents], long)
+    return leaders
 
 
 def _as_outcomes(block: Block) -> tuple[Block, np.ndarray]:
