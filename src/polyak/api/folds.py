@@ -157,7 +157,7 @@ def _evened(outcomes: Callable[[np.ndarray], np.ndarray], means: np.ndarray, row
 
 
 def _first_with_document(design: Design, block: Block, order: np.ndarray, is_single: np.ndarray) -> np.ndarray:
-    """Give each row in order the first that has the same long text, whose fold it shares though its other columns differ."""
+    """Give each row in order the first that has the same long text, whose fold it shares whatever else differs."""
     leaders, theta = np.arange(block.size), np.zeros((2, design.width + 1))
     if not design.vocabularies:
         return leaders
