@@ -167,9 +167,9 @@ class LevelTally:
         is_hashed = isinstance(term, Hashed)
         return term.positions(self.levels(term, schema).to_list()) if is_hashed else term.locate(self.keys(), schema)
 
-    def holds_prose(self) -> bool:
+    def sentences(self) -> Sentences:
         kept = Sentences() if isinstance(self.term, Hashed) else Sentences.among(self.keys(), self.counts)
-        return (kept + self.unkept_sentences).are_prose(self.distinct())
+        return kept + self.unkept_sentences
 
     def abandon(self) -> None:
         if not isinstance(self.term, Hashed):

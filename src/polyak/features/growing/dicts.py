@@ -18,6 +18,7 @@ from polyak.features.levels import GAP
 from polyak.features.one_row import Row, RowEncoder, find
 from polyak.features.tallies import MOST_LEVELS
 from polyak.features.terms import Factor, GapFlag
+from polyak.features.text.prose import SHORTEST_SENTENCE
 from polyak.features.text.term import Words
 from polyak.features.text.tokens import tokenise_one
 from polyak.features.units import PERCENT, PLAIN, refuse_mixed, units_of
@@ -35,6 +36,7 @@ class DictRows:
         self._misses = 0  # how many gaps, and levels with no column, have been met
         # The row that was last predicted is usually the next to be learnt: itself, a copy, its cells and its entries.
         self._latest: tuple[Row | None, Row, Cells, Entries | None]
+        self._cells: Cells  # of the row whose levels are being added
         self._floating: list[tuple[str, RunningNumber]]
         self._met: set[str] | None
         self._numbers: list[tuple[str, RunningNumber]]
@@ -87,6 +89,7 @@ class DictRows:
             for k, words, most in self._texts:
                 document = tokenise_one(cells[words.column], self._schema[words.column], words.ngrams)
                 encoder.allot(k, len(words.grow(document, most)))
+            self._cells = cells
             entries = self._stored(cells, *self._grower.entries(cells))
         for name in encoder.reference_rows:
             level: Any = cells[name] or None
@@ -224,8 +227,13 @@ class DictRows:
             encoder.allot(k)
 
     def _add_level(self, k: int, factor: Any, level: str) -> None:
+        name = factor.columns[0]
         if factor is self._encoding.terms[k].factor:  # the groups of a smooth stay as they were fitted
             self.encoder.add_level(k, level)
+            if name in self.encoder.dormant:
+                value: Any = self._cells[name]
+                if value and len(value) >= SHORTEST_SENTENCE:
+                    self.encoder.notice(name, value)
 
     def _stored(self, cells: Cells, columns: list[int], values: list[float]) -> Entries:
         for k, origin in self._origins:

@@ -60,6 +60,8 @@ class GrowingEncoder:
     numbers: dict[str, RunningNumber] = field(default_factory=dict)
     late_flags: list[str] = field(default_factory=list)
     watched: dict[str, Watch] = field(default_factory=dict)  # the columns of text that may yet prove not to be labels
+    # Labels that may yet prove to be prose. Only a new, long value can show that, so other rows pass these by.
+    dormant: dict[str, Watch] = field(default_factory=dict)
     reference_rows: dict[str, int] = field(default_factory=dict)  # of the categories whose first level is still rare
     is_begun: bool = False
     shifts_numbers: bool = True  # by their first values, which needs an intercept to take up the difference
@@ -74,6 +76,7 @@ class GrowingEncoder:
         if mistaken:  # their words were gaps, which is what the rows before a new term count as having had
             self.remove(lambda term: not mistaken.isdisjoint(term.columns))
             self.watched = {name: watch for name, watch in self.watched.items() if name not in mistaken}
+            self.dormant = {name: watch for name, watch in self.dormant.items() if name not in mistaken}
         for name, column in blueprint.schema.items() if blueprint is not self.blueprint else ():
             is_new = column.kind == "category" and name not in self.blueprint.schema
             if is_new and name in blueprint.dot and name not in blueprint.stated:
@@ -85,6 +88,17 @@ class GrowingEncoder:
             self.blueprint = blueprint
             self.add_terms()
         self.is_begun = True
+
+    def notice(self, name: str, value: str) -> None:
+        """Tell a dormant watch of a new level. If that wakes it, the column is judged again from the next row."""
+        (watch := self.dormant.pop(name)).add([(value, 1)])
+        self.keep_watching(self.blueprint.schema[name], watch)
+
+    def keep_watching(self, column: Column, watch: Watch) -> None:
+        """Follow a column of labels as closely as its chance of being prose calls for."""
+        watch.were_labels = True
+        if watch.may_be_prose and not column.declared:
+            (self.watched if watch.is_lively else self.dormant)[column.name] = watch
 
     def add_plain_numbers(self, blueprint: Blueprint, firsts: dict[str, float]) -> "GrowingEncoder":
         """Do what `adopt` and `take_firsts` do for late numbers that no other term reads, and renew no other term.
@@ -200,7 +214,8 @@ class GrowingEncoder:
 
     def to_state(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("columns", "_margins", "_copy")}
-        plain = {name: to_builtins(state[name], order="deterministic") for name in ("numbers", "watched")}
+        tallies = ("numbers", "watched", "dormant")
+        plain = {name: to_builtins(state[name], order="deterministic", str_keys=True) for name in tallies}
         return state | plain | {
             "blueprint": to_builtins(self.blueprint), "encoding": self.encoding.to_state(), "order": self.order().copy()
         }  # fmt: skip
@@ -217,9 +232,9 @@ class GrowingEncoder:
             raise ValueError("the table's columns are not those of its solver")
         kinds = {
             "blueprint": Blueprint, "numbers": dict[str, RunningNumber], "watched": dict[str, Watch],
-            "reference_rows": dict[str, int], "late_flags": list[str],
+            "dormant": dict[str, Watch], "reference_rows": dict[str, int], "late_flags": list[str],
         }  # fmt: skip
-        state |= {name: convert(state[name], kind) for name, kind in kinds.items()}
+        state |= {name: convert(state[name], kind, str_keys=True) for name, kind in kinds.items()}
         if state["numbers"].keys() != {number.column for number in encoding.numbers}:
             raise ValueError("the table's numbers disagree")
         state.update(encoding=encoding, columns=split_by_term(order, encoding))
@@ -251,6 +266,8 @@ class GrowingEncoder:
         del self.watched[name]
         if verdict == "prose":
             return blueprint.replacing(resting=others, prose=(*blueprint.prose, name))
+        if verdict == "labels":
+            self.keep_watching(blueprint.schema[name], watch)
         return blueprint.replacing(resting=others) if is_resting and verdict == "labels" else blueprint
 
     def add_terms(self) -> None:

@@ -24,6 +24,7 @@ from polyak.features.schema import SchemaReader
 from polyak.features.table_rows import compressed, entries, number_matrix
 from polyak.features.tallies import MOST_LEVELS
 from polyak.features.terms import UNSEEN, GapFlag, Number
+from polyak.features.text.prose import SHORTEST_SENTENCE
 from polyak.features.text.term import Words, side_by_side
 from polyak.features.text.tokens import Bags, tokenise
 from polyak.io.batch import Batch
@@ -75,6 +76,8 @@ def parse(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool
 def grow(encoder: GrowingEncoder, parsed: Parsed) -> tuple[Sparse, np.ndarray]:
     """Give columns to what is new in these rows. Return the rows, and the first that has each new column."""
     before = encoder.width
+    for name in [name for name in encoder.dormant if _may_have_sentences(parsed.series[name])]:
+        encoder.watched[name] = encoder.dormant.pop(name)
     encoder.adopt(parsed.blueprint, lambda name: _counts(parsed, name))
     rows = [0] * (encoder.width - before)
     numbers = parsed.numbers(names := [number.column for number in encoder.encoding.numbers])
@@ -155,6 +158,10 @@ def _counts_rows(values: pl.Series, batch: Batch) -> bool:
     is_whole = not values.dtype.is_float() or (batch.untyped and (values % 1 == 0).all())
     is_named = is_named_index(values.name) or values.name == batch.index
     return bool(is_whole and (is_named or is_identifier(values.n_unique(), values.count())))
+
+
+def _may_have_sentences(values: pl.Series) -> bool:
+    return not values.dtype.is_numeric() and bool((as_text(values).str.len_chars() >= SHORTEST_SENTENCE).any())
 
 
 def _counts(parsed: Parsed, name: str) -> Iterable[tuple[str, int]]:

@@ -1,5 +1,6 @@
 """Telling prose from labels and identifiers, by sums that do not depend on the order of the rows."""
 
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -19,47 +20,67 @@ from polyak.features.text.vocabulary import WordTally
 # A sentence has four words in lower case, eight in any, or twelve characters of a script without spaces. Names and
 # addresses have fewer. Here a word starts with two letters, which few codes do four times over.
 _SENTENCE = r"(?s)((^|\s)\p{Ll}{2}.*){4}|((^|\s)\p{L}[\p{L}\p{M}].*){8}|" + f"([{UNSPACED}].*){{12}}"
-_SHORTEST_SENTENCE = 12  # bytes
-# Values that are all but distinct are prose from the first bound. Beyond the second they are too many to read as
-# labels, however often each is repeated.
-FEWEST_DOCUMENTS, _MOST_LABELS = 20, 1000
-_DISTINCT_SHARE = 0.5
+SHORTEST_SENTENCE = 12  # bytes
+FEWEST_DOCUMENTS = 20
+# Prose has one distinct sentence in two rows. That share falls to nothing as the distinct sentences come to fill so
+# many bytes, as some 1,500 product names or 100 news stories do, since labels that recur are short or few.
+_DISTINCT_SHARE, _MOST_LABEL_BYTES = 0.5, 64_000
+_KEPT_DOCUMENTS = 1000  # as levels, in case later rows show the column to be something else
 
 
 def is_sentence(value: str) -> bool:
     """Do for one value what `Sentences.among` does for many."""
     words = [word for word in value.split() if word[:2].isalpha() and word[1:]]
     is_long = sum(word[:2].islower() and word[0].islower() for word in words) >= 4 or len(words) >= 8
-    return is_long or len(re.findall(f"[{UNSPACED}]", value)) >= _SHORTEST_SENTENCE
+    return is_long or len(re.findall(f"[{UNSPACED}]", value)) >= SHORTEST_SENTENCE
 
 
 @dataclass(frozen=True)
 class Sentences:
-    """Counts the rows of a column that hold a sentence or more, and their share of its bytes."""
+    """Measures the distinct values of a column, and those of them that hold a sentence or more.
 
-    rows: int = 0
-    size: int = 0
+    In a sum, a value that two parts share counts twice. The column's true count of `distinct` values corrects that.
+    """
+
+    values: int = 0
     whole_size: int = 0
+    count: int = 0  # of the values that are sentences
+    size: int = 0
+    rows: int = 0
+    stock_rows: int = 0  # the repeats of the commonest, which may be a heartbeat or a form's default
 
     @staticmethod
     def among(values: pl.Series, counts: np.ndarray | None = None) -> "Sentences":
-        """Each value stands for one row, or for its count of them."""
+        """Each value stands for one row, or is distinct and has its count of them."""
         if values.dtype.is_numeric():
             return Sentences()
         text = as_text(values).fill_null("")
-        counts = np.ones(len(text), np.int64) if counts is None else counts
-        sizes = text.str.len_bytes().to_numpy().astype(np.int64)
-        found = np.flatnonzero(sizes >= _SHORTEST_SENTENCE)
+        if counts is None:
+            text, tally = text.alias("key").value_counts()
+            counts = tally.to_numpy()
+        sizes = text.str.len_bytes().to_numpy().astype(np.int64) * (counts > 0)
+        found = np.flatnonzero(sizes >= SHORTEST_SENTENCE)
         for pattern in ("[^!-~]", _SENTENCE):  # the first rules out most codes, and spares compiling the second
             found = found[text.gather(found).str.contains(pattern).to_numpy()] if len(found) else found
-        return Sentences(int(counts[found].sum()), int(counts[found] @ sizes[found]), int(counts @ sizes))
+        rows, repeats = counts[found].sum(), counts[found].max(initial=1) - 1
+        sums = np.count_nonzero(sizes), sizes.sum(), len(found), sizes[found].sum(), rows, repeats
+        return Sentences(*map(int, sums))
 
     def __add__(self, other: "Sentences") -> "Sentences":
-        return Sentences(self.rows + other.rows, self.size + other.size, self.whole_size + other.whole_size)
+        return Sentences(*(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True)))
+
+    @property
+    def prevail(self) -> bool:
+        """Going by the bytes of its distinct values, a column has comments even if most rows say only "none"."""
+        return 2 * self.size > self.whole_size
+
+    def bulk(self, distinct: int) -> float:
+        """Return the size of the distinct sentences, as a share of the most that labels may have."""
+        return self.size * distinct / max(self.values, 1) / _MOST_LABEL_BYTES
 
     def are_prose(self, distinct: int) -> bool:
-        """Going by bytes, a column of comments is prose even if most rows say only "none"."""
-        return 2 * self.size > self.whole_size and (distinct > _MOST_LABELS or distinct >= _DISTINCT_SHARE * self.rows)
+        share = _DISTINCT_SHARE * (1 - math.sqrt(self.bulk(distinct)))
+        return self.prevail and self.count * distinct / self.values >= share * (self.rows - self.stock_rows)
 
 
 class Levels(Protocol):
@@ -69,7 +90,7 @@ class Levels(Protocol):
 
     def distinct(self) -> int: ...
 
-    def holds_prose(self) -> bool: ...
+    def sentences(self) -> Sentences: ...
 
     def abandon(self) -> None: ...
 
@@ -88,12 +109,13 @@ class ProseWatch:
         for name, levels in columns.items():
             distinct = levels.distinct()
             is_varied = distinct >= min(FEWEST_DOCUMENTS, _DISTINCT_SHARE * levels.present)
-            if name not in self.tallies and is_varied and distinct >= self._next_look.get(name, 1):
+            if is_varied and distinct >= self._next_look.get(name, 1):
                 self._next_look[name] = 2 * distinct
-                if levels.holds_prose():
+                sentences = levels.sentences()
+                if name not in self.tallies and sentences.are_prose(distinct):
                     self.tallies[name] = Text.of(name).tally()
-            if name in self.tallies and distinct > _MOST_LABELS:
-                levels.abandon()  # or the documents themselves would fill the memory
+                if sentences.prevail and sentences.bulk(distinct) >= 1 and distinct > _KEPT_DOCUMENTS:
+                    levels.abandon()  # or the documents themselves would fill the memory
         return {Text.of(name).label: tally.add(series, schema, weights) for name, tally in self.tallies.items()}
 
     def merge(self, other: "ProseWatch") -> None:
@@ -102,7 +124,8 @@ class ProseWatch:
 
     def settle(self, columns: Mapping[str, Levels], reader: SchemaReader) -> list[str]:
         """List the columns that are prose and have words that recur. Raises ReadAgain if one was noticed late."""
-        prose = [name for name, own in columns.items() if own.distinct() >= FEWEST_DOCUMENTS and own.holds_prose()]
+        varied = {name: count for name, own in columns.items() if (count := own.distinct()) >= FEWEST_DOCUMENTS}
+        prose = [name for name, count in varied.items() if columns[name].sentences().are_prose(count)]
         if missed := [name for name in prose if self._tally(name).values < columns[name].present]:
             for name in missed:
                 reader.clues[name].note(Sign.PROSE)

@@ -80,6 +80,6 @@ def _growing(old: State, encoding: State) -> State:
     return {
         "blueprint": {"schema": {column["name"]: column for column in encoding["columns"]}, "is_open": False},
         "encoding": encoding, "order": np.array(order, np.int64), "width": len(order), "centred": count,
-        "numbers": numbers, "late_flags": [], "watched": {}, "holds_references": False, "is_begun": True,
-        "reference_rows": dict(zip(old["levels"], old["reference_rows"].tolist(), strict=True)),
+        "numbers": numbers, "late_flags": [], "watched": {}, "dormant": {}, "holds_references": False,
+        "is_begun": True, "reference_rows": dict(zip(old["levels"], old["reference_rows"].tolist(), strict=True)),
     }  # fmt: skip
