@@ -262,3 +262,19 @@ def test_an_absorbed_category_is_as_important_as_a_plain_one():
     y = NUMBERS + 3 * (FRAME.town == "c")
     absorbed, plain = (Regressor(formula=formula).fit(FRAME, y) for formula in ("age | town", "age + town"))
     np.testing.assert_allclose(absorbed.feature_importances_, plain.feature_importances_, rtol=1e-4)
+
+
+@pytest.mark.parametrize("labels", [("no", "yes"), ("10", "9"), ("NA", "ok"), (False, True), (2, 10)])
+@pytest.mark.parametrize("how", ["fit", "kernel", "partial_fit", "fit and partial_fit"])
+def test_the_model_scores_the_labels_that_the_classifier_was_given(labels, how, tmp_path):
+    frame, y = pd.DataFrame(X, columns=list("abc")), np.array(labels)[(X[:, 0] > X[::-1, 1]) * 1]
+    estimator = Classifier(kernel="rbf", l2=0.01) if how == "kernel" else Classifier()
+    if how != "partial_fit":
+        estimator.fit(frame, y)
+    if "partial_fit" in how:
+        estimator.partial_fit(frame, y, classes=labels)
+    estimator.model_.save(tmp_path / "model")
+    frame.assign(y=y).to_csv(tmp_path / "rows.csv", index=False)
+    expected = pytest.approx(estimator.score(frame, y))
+    assert estimator.model_.score(frame, y)["accuracy"] == expected
+    assert polyak.load(tmp_path / "model").score(tmp_path / "rows.csv", "y")["accuracy"] == expected

@@ -69,3 +69,11 @@ def test_labels_that_read_like_sentences_stay_a_category(count, words, rows):
     if count < 100:
         learner = feed(polyak.Online("logistic"), table, "dicts")
         assert not learner.model.encoding.texts and not learner._stream.table.encoder.watched
+
+
+@pytest.mark.parametrize("way", ["dicts", "frames"])
+def test_the_question_stays_open_after_a_start(way):
+    start = feed(polyak.Online("logistic"), beats(300), way).model
+    assert feed(polyak.Online(start=start), messages(400), way).model.formula == "y ~ text(body)"
+    stated = polyak.fit(beats(300), target="y", categorical=["body"])
+    assert not feed(polyak.Online(start=stated), messages(400), way).model.encoding.texts

@@ -1,8 +1,8 @@
 """`polyak.estimators.Classifier`."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, Self, cast
 
 import numpy as np
 from sklearn.base import ClassifierMixin
@@ -11,6 +11,7 @@ from sklearn.utils.metaestimators import available_if
 from polyak.engine.losses import Logistic, Softmax
 from polyak.errors import InputError
 from polyak.estimators.base import Estimator, as_groups, as_target, as_vector, can_stream, loss_class
+from polyak.features.kernels.expansion import Expansion
 from polyak.io.arrays import row_vector
 from polyak.model.model import Model
 from polyak.model.prediction import class_codes, to_means
@@ -132,5 +133,16 @@ def _codes(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
 
 
 def _labelled(model: Model, classes: np.ndarray) -> Model:
+    """Give a model that was fitted on the classes' numbers their labels, and have it read a target as such."""
     model.classes = np.array(classes.tolist())
+    model.encoding = _reading_labels(model.encoding, model.classes)
     return model
+
+
+def _reading_labels(encoding: Any, classes: np.ndarray) -> Any:
+    if isinstance(encoding, Expansion):
+        inner = _reading_labels(encoding.inner, classes)
+        return encoding if inner is encoding.inner else replace(cast(Any, encoding), inner=inner)
+    if not encoding.has_units:  # a matrix records no kind of target
+        return encoding
+    return encoding.with_text_target(classes.tolist()) if classes.dtype.kind == "U" else replace(encoding, target=None)

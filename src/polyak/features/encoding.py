@@ -54,6 +54,9 @@ class TableEncoding(Encoding):
     written: dict[str, str] = field(default_factory=dict)  # how a formula writes a column, if not by its name
     response: str | None = None  # the call that derives the target, if one does
     extents: dict[str, tuple[float, float]] = field(default_factory=dict)  # of the numbers that `derived` come from
+    # What a stream that goes on from the model needs in order to tell a new column from an unwanted one.
+    has_dot: bool | None = None  # whether the formula took whatever columns there were; None if that is not recorded
+    left_out: tuple[str, ...] = ()  # the columns that were dropped, played a role or only identified the rows
     has_units = True
 
     @cached_property
@@ -206,9 +209,11 @@ class TableEncoding(Encoding):
         shares = np.where(smooth.repeat(widths)[rows.columns], rows.values, keyed.repeat(widths)[rows.columns])
         return np.rint(np.diff(np.r_[0, np.cumsum(shares, dtype=float)][rows.starts])) < np.sum(smooth | keyed)
 
-    def with_text_target(self) -> "TableEncoding":
-        """Read labels as text, even from a file in which all happen to be digits."""
-        return replace(self, target=Column("", "category", typed=True))
+    def with_text_target(self, labels: list[str]) -> "TableEncoding":
+        """Read these labels as text, even from a file in which all happen to be digits, or one is "NA"."""
+        target = Column("", "category", typed=True)
+        is_like_gap = any(Column("", "category").level(label) == GAP for label in labels)
+        return replace(self, target=target.for_all_sources() if is_like_gap else target)
 
     def to_state(self) -> dict[str, Any]:
         return {"kind": "table", **msgspec.to_builtins(self)}

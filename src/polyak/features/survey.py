@@ -28,14 +28,14 @@ from polyak.features.formula.variables import Derived, WrongKind, derive, derive
 from polyak.features.integer_codes import translated
 from polyak.features.levels import GAP, Vocabulary, as_text, factorise, one_spelling
 from polyak.features.proposal import found_levels, propose
-from polyak.features.roles import counted, numeric_roles, read_offsets, read_weights, weightless
+from polyak.features.roles import ATTACHED, counted, numeric_roles, read_offsets, read_weights, weightless
 from polyak.features.schema import SchemaReader
 from polyak.features.table_rows import encoded_rows, number_matrix
 from polyak.features.tallies import MOST_LEVELS, LevelTally
 from polyak.features.text.call import Text
 from polyak.features.text.tokens import Bags
 from polyak.features.text.vocabulary import WordTally, count_again
-from polyak.io.batch import Batch, listing
+from polyak.io.batch import PAIRED_TARGET, Batch, listing
 from polyak.io.block import Block
 from polyak.io.reading import Layout
 from polyak.io.spool import Finisher
@@ -183,6 +183,7 @@ class Survey:
         self.features.settle_prose(schema, self.reader, notes)
         encoding = propose(self.features, schema, self.reader, notes)
         encoding = self._with_role_columns(encoding, schema, target)
+        encoding = replace(encoding, has_dot=self.formula.has_dot, left_out=self._left_out(encoding, schema))
         clusters = cluster_labels([way.labels() for way in self.clusters])
         return Findings(encoding, labels, clusters, self.dropped, notes + self.reader.notes(settled), rows)
 
@@ -246,6 +247,12 @@ class Survey:
             written=written,
             response=name if self.response else None,
         )
+
+    def _left_out(self, encoding: TableEncoding, schema: Schema) -> tuple[str, ...]:
+        """A column that only lacked values is not listed, as later rows may bring some."""
+        names = {*self.roles.drop, *self.formula.removed, *self._with_roles, *self.roles.clusters}
+        names.update(name for name in self.features.dot if name in schema)
+        return tuple(sorted(names.difference(encoding.schema, ATTACHED, [PAIRED_TARGET])))
 
     def _unlisted(self, series: Values) -> Values:
         """Return the columns of which the model lists no levels: those that are hashed, or tested by `I(g == "a")`."""

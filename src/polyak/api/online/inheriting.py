@@ -38,7 +38,7 @@ def inherit(model: Fitted, choice: SolverChoice, settings: Options) -> tuple[Str
     centred = encoding.width * (model.centre is not None or model.curvature is None)
     if encoding.has_units:
         from polyak.api.online.tables import FrameColumns
-        from polyak.features.growing.outset import blueprint_of, inherited_encoder
+        from polyak.features.growing.outset import blueprint_of, inherited_encoder, reopen_labels
 
         references = np.setdiff1d(model.references, model.gap_columns) if choice.holds_references else None
         blueprint = blueprint_of(settings.roles, settings.formula)
@@ -46,6 +46,7 @@ def inherit(model: Fitted, choice: SolverChoice, settings: Options) -> tuple[Str
         encoder, kept = inherited_encoder(
             encoding := cast("TableEncoding", encoding), blueprint, choice.intercept, references, choice.shifts_numbers
         )
+        reopen_labels(encoder, encoding, model.rows)
         columns, centred, known = FrameColumns(encoder), encoder.centred, with_only(known, kept, model)
         if encoder.blueprint.missing_terms(encoding.terms) or encoder.blueprint.waiting:  # the old rows lack them
             known = known._replace(meat=None)

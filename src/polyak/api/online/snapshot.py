@@ -66,7 +66,7 @@ def take_snapshot(stream: Stream) -> Model:
         origins = table.encoder.origins()
         centre[: len(origins)] += origins
         if labels and labels.classes.dtype.kind == "U":
-            encoding = cast("TableEncoding", encoding).with_text_target()
+            encoding = cast("TableEncoding", encoding).with_text_target(labels.classes.tolist())
     weight = float(solver.weight_and_loss[WEIGHT]) or float(solver.rows)
     model = Snapshot(
         loss=solver.loss, encoding=encoding, theta=theta, classes=labels.classes if labels else None,

@@ -58,13 +58,14 @@ class FrameColumns:
             raise InputError(f"the stream has named columns, so X must be a frame, not a {type(X).__name__}")
         named = {role: name for role, name in given.items() if isinstance(name, str)}
         played = self.played(*given.values())
-        batch = X if isinstance(X, Batch) else to_batch(X, self.reading(played), isinstance(X, list | tuple))
+        learns, is_ragged = given.get("target") is not None, isinstance(X, list | tuple)
+        batch = X if isinstance(X, Batch) else to_batch(X, self.reading(played, learns, is_ragged), is_ragged)
         batch, values = with_columns(batch, played), {}
         for role, name in named.items():
             response = self.encoder.encoding.derived_target if role == "target" else None
             batch.require(response.columns if response else [name], f"the {role}")
             values[role] = role_values(batch, name, response, text_labels and role == "target")
-        parsed = frames.parse(self.encoder, batch, played, given.get("target") is not None)
+        parsed = frames.parse(self.encoder, batch, played, learns)
         return with_roles(Dense(frozen(np.empty((parsed.size, 0)))), given | values), parsed
 
     def grow(self, parsed: frames.Parsed) -> tuple[Sparse, np.ndarray]:
@@ -73,10 +74,10 @@ class FrameColumns:
     def encode(self, parsed: frames.Parsed) -> Sparse:
         return frames.encode(self.encoder, parsed)
 
-    def reading(self, played: list[str]) -> Reading:
+    def reading(self, played: list[str], learns: bool, is_ragged: bool) -> Reading:
         """Say which columns of new rows are wanted."""
         blueprint = self.encoder.blueprint
-        if blueprint.is_open and blueprint.parsed.has_dot:
+        if learns and blueprint.looks_for_columns(is_ragged):
             return Reading(drop=set(blueprint.drop).difference(played))
         return Reading(only=[*blueprint.schema, *blueprint.waiting, *played])
 
@@ -99,5 +100,7 @@ class FrameColumns:
             "Left out while their values look like row identifiers": blueprint.resting,
             "Read as prose, unless listed under `categorical` or `drop`": blueprint.prose,
             "Left out until they have a value": blueprint.waiting,
+            "Ignored, as the earlier model does not record whether it left them out; to add them, start from this one "
+            "with a `formula` that names them or has a dot": blueprint.ignored,
         }
         return [f"{statement}: {listing(names)}." for statement, names in statements.items() if names]

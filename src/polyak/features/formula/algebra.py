@@ -46,7 +46,7 @@ class Formula:
     @cached_property
     def stated(self) -> list[Variable]:
         """These are the variables that the formula keeps, whatever the dot stands for."""
-        return [variable for variable in self._variables if variable is not _ANY_COLUMN]
+        return [variable for variable in self._variables if variable.name != _ANY_COLUMN.name]
 
     @cached_property
     def columns(self) -> list[str]:
@@ -68,7 +68,7 @@ class Formula:
 
     @property
     def has_dot(self) -> bool:
-        return _ANY_COLUMN in self._variables
+        return any(variable.name == _ANY_COLUMN.name for variable in self._variables)  # a pickle holds a copy of it
 
     def terms(self, names: Iterable[str]) -> list[Cross]:
         """Multiply out, with these columns for the dot. As in R, terms of lower order come first."""

@@ -1,6 +1,6 @@
 """What a stream is to learn: its formula, and how it reads each column that has shown a value so far."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import cached_property, reduce
 from itertools import product
 from typing import Any, Literal
@@ -20,6 +20,7 @@ from polyak.features.product import Product
 from polyak.features.terms import Number, Term
 from polyak.features.text.call import Text
 from polyak.features.text.term import Words
+from polyak.io.reading import answering
 
 _MOST_COLUMNS = 2000  # that rows may bring one by one, each of which then costs something in every row
 
@@ -45,7 +46,11 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
     prose: tuple[str, ...] = ()  # those of them that are read as text()
     resting: tuple[str, ...] = ()  # those that are left out for as long as they look like identifiers
     doubtful: tuple[str, ...] = ()  # categories whose only levels are like N/A or (20), which may yet prove numbers
-    is_open: bool = True  # whether the dot may yet take in more
+    inherited: tuple[str, ...] = ()  # columns whose terms a start has settled, and to which the dot adds none
+    # New columns, if a start does not record whether its fit left them out. None if the dot takes them in.
+    ignored: tuple[str, ...] | None = None
+    is_open: bool = True  # whether new columns are looked for
+    has_frame: bool = False  # once a frame has been learnt, only ragged rows bring more columns
 
     @cached_property
     def roles(self) -> Roles:
@@ -95,18 +100,33 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
     def whole_schema(self) -> dict[str, Column]:
         return derived_schema(self.needed, self.schema)
 
+    @property
+    def met(self) -> set[str]:
+        """These columns are not new."""
+        return {*self.dot, *self.drop, *self.inherited, *(self.ignored or ())}
+
+    def looks_for_columns(self, is_ragged: bool) -> bool:
+        return self.is_open and self.parsed.has_dot and (is_ragged or not self.has_frame)
+
     def replacing(self, **changes: Any) -> "Blueprint":
         return structs.replace(self, **changes)
 
-    def meeting(self, names: Iterable[str], played: Iterable[str], is_ragged: bool) -> "Blueprint":
-        """Let the dot stand for these columns, but for any that have `played` a role. Only ragged rows bring more."""
-        if not (self.is_open and self.parsed.has_dot):
+    def meeting(self, names: Collection[str], played: Iterable[str], is_ragged: bool) -> "Blueprint":
+        """Let the dot stand for those of these columns that are new, but for any that have `played` a role."""
+        if not self.looks_for_columns(is_ragged):
             return self
-        response = self.parsed.response
+        response, met = self.parsed.response, self.met
         drop = tuple(dict.fromkeys([*self.drop, *played, *(response.columns if response else ())]))
-        dot = tuple(dict.fromkeys([*self.dot, *(name for name in names if name not in drop)]))
-        changes = {"drop": drop, "dot": _within_limit(dot) if is_ragged else dot, "is_open": is_ragged}
-        return self.replacing(**changes) if (drop, dot, is_ragged) != (self.drop, self.dot, True) else self
+        new = [name for name in names if name not in met and name not in drop]
+        has_frame = self.has_frame or not is_ragged
+        if not new and (drop, has_frame) == (self.drop, self.has_frame):
+            return self
+        respelt = answering(self.inherited, names).intersection(new)  # as Price is of a start's price
+        known = self.replacing(drop=drop, has_frame=has_frame, inherited=(*self.inherited, *sorted(respelt)))
+        new = [name for name in new if name not in respelt]
+        if self.ignored is not None:
+            return known.replacing(ignored=(*self.ignored, *new), is_open=len(self.ignored) < _MOST_COLUMNS)
+        return known.replacing(dot=_within_limit((*self.dot, *new)) if is_ragged and new else (*self.dot, *new))
 
     def knowing(self, columns: Iterable[Column]) -> "Blueprint":
         """Add or settle the way in which these columns are read. This raises if a term cannot take their kinds."""

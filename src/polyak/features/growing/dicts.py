@@ -23,7 +23,7 @@ from polyak.features.text.term import Words
 from polyak.features.text.tokens import tokenise_one
 from polyak.features.units import PERCENT, PLAIN, refuse_mixed, units_of
 from polyak.io.arrays import plain_value
-from polyak.io.reading import listing
+from polyak.io.reading import folded, listing
 
 Entries = tuple[list[int], list[float]]
 
@@ -39,6 +39,7 @@ class DictRows:
         self._cells: Cells  # of the row whose levels are being added
         self._floating: list[tuple[str, RunningNumber]]
         self._met: set[str] | None
+        self._inherited: set[str]
         self._numbers: list[tuple[str, RunningNumber]]
         self._origins: list[tuple[int, float]]
         self._late: list[tuple[str, Any]]
@@ -65,12 +66,13 @@ class DictRows:
         encoder = self.encoder
         if self._encoding is not encoder.encoding or self._blueprint is not encoder.blueprint:
             self._renew()
-        if self._met is not None and not self._met.issuperset(row):
+        if not (has_no_news := self._met is None or self._met.issuperset(row)):
             self._take_plain_numbers(row, played(*roles))
+            has_no_news = self._met is None or self._met.issuperset(row)
         latest, copy, cells, entries = self._latest
         if row is not latest or row != copy:
             cells, entries = self._reader.read(row), None
-        is_usual = encoder.is_begun and (self._met is None or self._met.issuperset(row))
+        is_usual = encoder.is_begun and has_no_news
         if is_usual and self._waiting:
             is_usual = all(row.get(name) is None for name in self._waiting)
         if is_usual and self._blueprint.doubtful:
@@ -102,10 +104,13 @@ class DictRows:
         """Take new keys the short way if all hold numbers. Rows of word counts go on bringing those."""
         encoder, blueprint, met = self.encoder, self._blueprint, self._met or set()
         is_bare = encoder.is_begun and not (blueprint.formula or blueprint.interactions or self._encoding.hidden)
+        is_bare = is_bare and blueprint.ignored is None
         if not (is_bare and met.issuperset(played) and all(row.get(name) is None for name in blueprint.unsettled)):
             return
         new = {name: value for name, value in row.items() if name not in met}
         if not all(isinstance(name, str) and _is_plain_number(x) for name, x in new.items()):
+            return
+        if not self._inherited.isdisjoint(map(folded, new)):
             return
         found = (column_for(name, x, blueprint.roles, False) for name, x in new.items() if not is_named_index(name))
         columns = {own.name: own for own in found if own and own.kind in ("number", "boolean") and not own.na_values}
@@ -152,7 +157,8 @@ class DictRows:
         self._grower = self._reader.telling(self._add_level)
         self._latest = None, {}, {}, None
         self._schema, self._waiting = self._reader.schema, blueprint.waiting
-        self._met = {*blueprint.dot, *blueprint.drop} if blueprint.is_open and blueprint.parsed.has_dot else None
+        self._met = blueprint.met if blueprint.looks_for_columns(True) else None
+        self._inherited = set(map(folded, blueprint.inherited))
         self._percentages = [column.name for column in encoding.columns if column.unit == PERCENT]
         self._numbers = list(encoder.numbers.items())
         self._flagged = {term.column for term in encoding.terms if isinstance(term, GapFlag)}

@@ -210,7 +210,8 @@ class GrowingEncoder:
             name: Number(name, own.stand_in, (own.least, own.most) if math.isfinite(own.most - own.least) else None)
             for name, own in self.numbers.items()
         }
-        return with_numbers(self._copy, numbers)
+        left_out = {*self.blueprint.drop, *self.blueprint.parsed.removed}.difference(self.encoding.schema)
+        return replace(with_numbers(self._copy, numbers), left_out=tuple(sorted(left_out)))
 
     def to_state(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("columns", "_margins", "_copy")}

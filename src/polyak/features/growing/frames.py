@@ -17,6 +17,7 @@ from polyak.features.growing.blueprint import Blueprint
 from polyak.features.growing.encoder import HELD, LARGEST, GrowingEncoder
 from polyak.features.growing.kinds import is_doubtful
 from polyak.features.growing.terms import most_words, with_numbers
+from polyak.features.growing.watch import Watch
 from polyak.features.identifiers import is_identifier, is_named_index, may_count_rows
 from polyak.features.levels import GAP, as_text, factorise
 from polyak.features.roles import with_columns
@@ -49,7 +50,7 @@ class Parsed(NamedTuple):
 
 def parse(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool = True) -> Parsed:
     """Read a batch, changing nothing. `played` names the columns that have a role."""
-    blueprint, encoding = _proposal(encoder, batch, played), encoder.encoding
+    blueprint, encoding = _proposal(encoder, batch, played, learns), encoder.encoding
     wanted = (name for variable in blueprint.needed for name in variable.columns if name in blueprint.schema)
     names = list(dict.fromkeys([*encoding.schema, *wanted]))
     batch = with_columns(batch, [*names, *encoder.watched])
@@ -76,7 +77,7 @@ def parse(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool
 def grow(encoder: GrowingEncoder, parsed: Parsed) -> tuple[Sparse, np.ndarray]:
     """Give columns to what is new in these rows. Return the rows, and the first that has each new column."""
     before = encoder.width
-    for name in [name for name in encoder.dormant if _may_have_sentences(parsed.series[name])]:
+    for name in [name for name, watch in encoder.dormant.items() if _has_news(parsed.series[name], watch)]:
         encoder.watched[name] = encoder.dormant.pop(name)
     encoder.adopt(parsed.blueprint, lambda name: _counts(parsed, name))
     rows = [0] * (encoder.width - before)
@@ -121,16 +122,17 @@ def encode(encoder: GrowingEncoder, parsed: Parsed) -> Sparse:
     return _stored(encoder, encoding, numbers, positions, bags)
 
 
-def _proposal(encoder: GrowingEncoder, batch: Batch, played: list[str]) -> Blueprint:
+def _proposal(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool) -> Blueprint:
     """Return the blueprint that has the columns which this batch brings, or is the first to give a value."""
     blueprint, frame = encoder.blueprint, batch.frame
     for option in () if batch.ragged or encoder.is_begun else ("drop", "categorical", "numeric"):
         batch.answering(names := getattr(blueprint, option)).require(names, f"listed under `{option}`")
-    if blueprint.is_open and blueprint.parsed.has_dot:
-        fresh = [name for name in frame.columns if name not in {*blueprint.dot, *blueprint.stated, *blueprint.drop}]
+    if learns and blueprint.looks_for_columns(batch.ragged):
+        known = blueprint.met | blueprint.stated
+        fresh = [name for name in frame.columns if name not in known]
         counters = [name for name in fresh if name not in played and _counts_rows(frame[name], batch)]
         blueprint = blueprint.meeting(frame.columns, [*played, *counters], batch.ragged)
-        if counters and not blueprint.dot:
+        if counters and not (blueprint.dot or encoder.is_begun):
             raise InputError("no column is left to fit but row numbers: list them under `numeric` to keep them")
     batch = batch.answering(blueprint.unsettled)
     if not batch.ragged:
@@ -160,8 +162,10 @@ def _counts_rows(values: pl.Series, batch: Batch) -> bool:
     return bool(is_whole and (is_named or is_identifier(values.n_unique(), values.count())))
 
 
-def _may_have_sentences(values: pl.Series) -> bool:
-    return not values.dtype.is_numeric() and bool((as_text(values).str.len_chars() >= SHORTEST_SENTENCE).any())
+def _has_news(values: pl.Series, watch: Watch) -> bool:
+    """Say whether a value is new, and long enough to be a sentence."""
+    texts = () if values.dtype.is_numeric() else values.unique().to_list()
+    return any(isinstance(text, str) and len(text) >= SHORTEST_SENTENCE and watch.lacks(text) for text in texts)
 
 
 def _counts(parsed: Parsed, name: str) -> Iterable[tuple[str, int]]:

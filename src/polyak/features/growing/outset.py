@@ -9,12 +9,16 @@ from msgspec import structs
 from polyak.errors import InputError
 from polyak.features.dataset import Roles
 from polyak.features.encoding import TableEncoding
-from polyak.features.factors import Hashed
+from polyak.features.factors import Hashed, OneHot
 from polyak.features.formula.variables import Derived
 from polyak.features.growing.blueprint import Blueprint, key_of_cross, key_of_term
 from polyak.features.growing.encoder import HELD, GrowingEncoder, RunningNumber, split_by_term
+from polyak.features.growing.watch import Watch
 from polyak.features.learn import check_options
+from polyak.features.levels import GAP
 from polyak.features.terms import GapFlag, Term
+
+_MOST_REOPENED = 5000  # levels, which would have been prose by then if they were sentences
 
 
 def blueprint_of(roles: Roles, formula: str | None) -> Blueprint:
@@ -34,6 +38,7 @@ def empty_encoder(
     response = blueprint.parsed.response
     written = {response.name: response.label} if response else {}
     encoding = TableEncoding((), (), written=written, response=response.name if isinstance(response, Derived) else None)
+    encoding = replace(encoding, has_dot=blueprint.parsed.has_dot)
     return GrowingEncoder(blueprint, encoding, has_intercept, holds_references, shifts_numbers=shifts_numbers)
 
 
@@ -53,11 +58,13 @@ def inherited_encoder(
     own, has_dot = TableEncoding.from_state(earlier.to_state()), bool(blueprint.formula) and blueprint.parsed.has_dot
     # Stray text under `numeric` is a gap from now on, which leaves the numbers as they were.
     lenient = (structs.replace(c, lenient=True) if c.name in blueprint.numeric else c for c in own.columns)
-    own = replace(own, columns=tuple(lenient))
+    own = replace(own, columns=tuple(lenient), has_dot=has_dot if blueprint.formula else own.has_dot)
     dot = tuple(name for name in own.schema if has_dot and name not in blueprint.drop)
     bits = next((factor.bits for factor in own.factors if isinstance(factor, Hashed)), blueprint.hash_bits)
     blueprint = blueprint.replacing(
-        schema=dict(own.schema), dot=dot, is_open=has_dot, hash_bits=bits,
+        schema=dict(own.schema), dot=dot, is_open=own.has_dot is not False, hash_bits=bits,
+        inherited=() if has_dot else tuple(own.schema), ignored=() if own.has_dot is None else None,
+        drop=tuple(dict.fromkeys([*blueprint.drop, *(name for name in own.left_out if name not in blueprint.stated)])),
         prose=tuple(term.column for term in own.texts if term.column in dot and term.column not in blueprint.stated),
     )  # fmt: skip
     blueprint.refuse_calls(own.terms)
@@ -88,6 +95,19 @@ def inherited_encoder(
     encoder.centred, encoder.is_begun = len(encoder.numbers) - len(encoder.encoding.hidden), True
     encoder.add_terms()
     return encoder, kept
+
+
+def reopen_labels(encoder: GrowingEncoder, earlier: TableEncoding, rows: int) -> None:
+    """Watch the categories that a start's dot chose, which may yet prove prose. Their levels share its rows evenly."""
+    blueprint = encoder.blueprint
+    for term in encoder.encoding.terms if earlier.has_dot and blueprint.is_open else ():
+        if not isinstance(term, OneHot) or term.absorbed or not 0 < len(term.levels) <= _MOST_REOPENED:
+            continue
+        is_stated = term.column in blueprint.stated or earlier.written.get(term.column, "").startswith("C(")
+        if term.column in earlier.schema and not is_stated:
+            (watch := Watch()).add((level, max(rows // len(term.levels), 1)) for level in term.levels if level != GAP)
+            if watch.verdict(is_in_use=True) != "prose":  # or the user has chosen it
+                encoder.keep_watching(blueprint.schema[term.column], watch)
 
 
 def _refuse_other_reading(earlier: TableEncoding, blueprint: Blueprint) -> None:

@@ -44,6 +44,9 @@ class Watch(Struct, forbid_unknown_fields=True):
         """Say whether new sentences are coming, so that it matters how often they repeat."""
         return self.sentences.prevail and self.quiet < _QUIET_ROWS
 
+    def lacks(self, value: str) -> bool:
+        return zlib.crc32(value.encode(errors="replace")) not in self.hashes
+
     def add(self, counts: Iterable[tuple[str, int]]) -> None:
         """Take values that are not gaps, each with its number of rows."""
         for value, count in counts:

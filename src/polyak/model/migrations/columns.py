@@ -77,8 +77,9 @@ def _growing(old: State, encoding: State) -> State:
     for name, first in zip(names, old["fills"].tolist(), strict=True):
         seen = {"count": 1, "total": first, "origin": first, "least": -np.inf, "most": np.inf}
         numbers[name] = {} if np.isnan(first) else seen | {"fill": first if name in flagged else None}
+    schema = {column["name"]: column for column in encoding["columns"]}
     return {
-        "blueprint": {"schema": {column["name"]: column for column in encoding["columns"]}, "is_open": False},
+        "blueprint": {"schema": schema, "inherited": list(schema), "ignored": []},
         "encoding": encoding, "order": np.array(order, np.int64), "width": len(order), "centred": count,
         "numbers": numbers, "late_flags": [], "watched": {}, "dormant": {}, "holds_references": False,
         "is_begun": True, "reference_rows": dict(zip(old["levels"], old["reference_rows"].tolist(), strict=True)),
