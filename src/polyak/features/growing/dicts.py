@@ -18,11 +18,12 @@ from polyak.features.levels import GAP
 from polyak.features.one_row import Row, RowEncoder, find
 from polyak.features.tallies import MOST_LEVELS
 from polyak.features.terms import Factor, GapFlag
+from polyak.features.text.prose import SHORTEST_SENTENCE
 from polyak.features.text.term import Words
 from polyak.features.text.tokens import tokenise_one
 from polyak.features.units import PERCENT, PLAIN, refuse_mixed, units_of
 from polyak.io.arrays import plain_value
-from polyak.io.reading import listing
+from polyak.io.reading import folded, listing
 
 Entries = tuple[list[int], list[float]]
 
@@ -35,8 +36,10 @@ class DictRows:
         self._misses = 0  # how many gaps, and levels with no column, have been met
         # The row that was last predicted is usually the next to be learnt: itself, a copy, its cells and its entries.
         self._latest: tuple[Row | None, Row, Cells, Entries | None]
+        self._cells: Cells  # of the row whose levels are being added
         self._floating: list[tuple[str, RunningNumber]]
         self._met: set[str] | None
+        self._inherited: set[str]
         self._numbers: list[tuple[str, RunningNumber]]
         self._origins: list[tuple[int, float]]
         self._late: list[tuple[str, Any]]
@@ -63,12 +66,13 @@ class DictRows:
         encoder = self.encoder
         if self._encoding is not encoder.encoding or self._blueprint is not encoder.blueprint:
             self._renew()
-        if self._met is not None and not self._met.issuperset(row):
+        if not (has_no_news := self._met is None or self._met.issuperset(row)):
             self._take_plain_numbers(row, played(*roles))
+            has_no_news = self._met is None or self._met.issuperset(row)
         latest, copy, cells, entries = self._latest
         if row is not latest or row != copy:
             cells, entries = self._reader.read(row), None
-        is_usual = encoder.is_begun and (self._met is None or self._met.issuperset(row))
+        is_usual = encoder.is_begun and has_no_news
         if is_usual and self._waiting:
             is_usual = all(row.get(name) is None for name in self._waiting)
         if is_usual and self._blueprint.doubtful:
@@ -87,6 +91,7 @@ class DictRows:
             for k, words, most in self._texts:
                 document = tokenise_one(cells[words.column], self._schema[words.column], words.ngrams)
                 encoder.allot(k, len(words.grow(document, most)))
+            self._cells = cells
             entries = self._stored(cells, *self._grower.entries(cells))
         for name in encoder.reference_rows:
             level: Any = cells[name] or None
@@ -99,10 +104,13 @@ class DictRows:
         """Take new keys the short way if all hold numbers. Rows of word counts go on bringing those."""
         encoder, blueprint, met = self.encoder, self._blueprint, self._met or set()
         is_bare = encoder.is_begun and not (blueprint.formula or blueprint.interactions or self._encoding.hidden)
+        is_bare = is_bare and blueprint.ignored is None
         if not (is_bare and met.issuperset(played) and all(row.get(name) is None for name in blueprint.unsettled)):
             return
         new = {name: value for name, value in row.items() if name not in met}
         if not all(isinstance(name, str) and _is_plain_number(x) for name, x in new.items()):
+            return
+        if not self._inherited.isdisjoint(map(folded, new)):
             return
         found = (column_for(name, x, blueprint.roles, False) for name, x in new.items() if not is_named_index(name))
         columns = {own.name: own for own in found if own and own.kind in ("number", "boolean") and not own.na_values}
@@ -149,7 +157,8 @@ class DictRows:
         self._grower = self._reader.telling(self._add_level)
         self._latest = None, {}, {}, None
         self._schema, self._waiting = self._reader.schema, blueprint.waiting
-        self._met = {*blueprint.dot, *blueprint.drop} if blueprint.is_open and blueprint.parsed.has_dot else None
+        self._met = blueprint.met if blueprint.looks_for_columns(True) else None
+        self._inherited = set(map(folded, blueprint.inherited))
         self._percentages = [column.name for column in encoding.columns if column.unit == PERCENT]
         self._numbers = list(encoder.numbers.items())
         self._flagged = {term.column for term in encoding.terms if isinstance(term, GapFlag)}
@@ -224,8 +233,13 @@ class DictRows:
             encoder.allot(k)
 
     def _add_level(self, k: int, factor: Any, level: str) -> None:
+        name = factor.columns[0]
         if factor is self._encoding.terms[k].factor:  # the groups of a smooth stay as they were fitted
             self.encoder.add_level(k, level)
+            if name in self.encoder.dormant:
+                value: Any = self._cells[name]
+                if value and len(value) >= SHORTEST_SENTENCE:
+                    self.encoder.notice(name, value)
 
     def _stored(self, cells: Cells, columns: list[int], values: list[float]) -> Entries:
         for k, origin in self._origins:
