@@ -9,6 +9,7 @@ import pytest
 import xlsxwriter
 
 import polyak
+from polyak.cli import run
 from polyak.features.kept import kept_columns
 from polyak.io.batch import Batch
 from polyak.io.files import content
@@ -224,3 +225,10 @@ SHOWN = np.arange(20, 60)  # each was a little more before it was rounded
 def test_a_total_of_digits_that_are_not_shown(scale, footer, rows, tmp_path):
     path = saved(tmp_path, TABLE.with_columns(y=scale * SHOWN).write_csv() + footer + "\n")
     assert polyak.fit(path, formula="y ~ 1").rows == rows
+
+
+def test_a_stream_passes_over_a_total_that_has_an_exposure(tmp_path):
+    path, output = saved(tmp_path, TABLE.write_csv() + f"Total,{SUMS}\n"), tmp_path / "model.polyak"
+    flags = ["--formula", "y ~ 1", "--loss", "poisson", "--exposure", "x", "--save-rows", "7", "--output", str(output)]
+    assert run(["learn", str(path), *flags]) == 0
+    assert np.exp(polyak.load(output).intercept) == pytest.approx(Y.sum() / X.sum(), rel=0.02)

@@ -248,7 +248,7 @@ def _around_blanks(
     if {"weights", "offset", "exposure"}.intersection(role_columns.columns.values()):  # which no real row may lack
         blank = blank_rows(batch.frame.drop(ATTACHED, strict=False))
     elif batch.blank is not None:
-        blank = batch.blank if batch.kept is None else batch.blank[batch.kept]
+        blank = batch.blank
     else:
         return encode(batch)
     if not blank.any():

@@ -34,7 +34,7 @@ class Batch:
     index_levels: Collection[str] = ()  # the names in a pandas frame's index, which is not read
     notes: tuple[str, ...] = ()
     omissions: tuple[str, ...] = ()  # those of the notes that tell of what may be data, and was passed over
-    blank: np.ndarray | None = None  # marks the rows of a sheet that hold nothing, before any were left out
+    blank: np.ndarray | None = None  # marks the rows of a sheet that hold nothing
     kept: np.ndarray | None = None  # where the rows stood before some were left out
     layout: Layout = field(default_factory=Layout)  # those of the reader's options that took effect
     separator: str = ""  # of a delimited file, whether it was stated or found
@@ -66,11 +66,13 @@ class Batch:
 
     def keep(self, wanted: np.ndarray) -> "Batch":
         positions = np.flatnonzero(wanted) if self.kept is None else self.kept[wanted]
-        return replace(self, frame=self.frame.filter(pl.Series(wanted)), kept=positions)
+        blank = None if self.blank is None else self.blank[wanted]
+        return replace(self, frame=self.frame.filter(pl.Series(wanted)), kept=positions, blank=blank)
 
     def between(self, start: int, stop: int) -> "Batch":
         positions = np.arange(self.frame.height) if self.kept is None else self.kept
-        return replace(self, frame=self.frame[start:stop], kept=positions[start:stop])
+        blank = None if self.blank is None else self.blank[start:stop]
+        return replace(self, frame=self.frame[start:stop], kept=positions[start:stop], blank=blank)
 
     def until_refused(self, use: Callable[["Batch"], T]) -> Iterator[T]:
         """Yield `use(self)`. A pipe's rows cannot come again, so if one is refused, those before it are used first."""

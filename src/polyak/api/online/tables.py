@@ -65,6 +65,8 @@ class FrameColumns:
             response = self.encoder.encoding.derived_target if role == "target" else None
             batch.require(response.columns if response else [name], f"the {role}")
             values[role] = role_values(batch, name, response, text_labels and role == "target")
+            if role != "target" and batch.blank is not None:  # such a row has no target, so it is not learnt
+                values[role] = np.where(batch.blank, 1.0, values[role])
         parsed = frames.parse(self.encoder, batch, played, learns)
         return with_roles(Dense(frozen(np.empty((parsed.size, 0)))), given | values), parsed
 
