@@ -9,7 +9,7 @@ from polyak.api.error_bars import scorer_for
 from polyak.api.folds import is_table_of_counts
 from polyak.api.request import why_not_eliminated
 from polyak.api.task import Task
-from polyak.api.wide_error_bars import is_clustered
+from polyak.api.wide_error_bars import has_homes
 from polyak.api.words import without_words
 from polyak.engine.loss import CURVATURE, Loss
 from polyak.engine.losses import Binomial, Huber
@@ -90,7 +90,7 @@ def _within_clusters(task: Task, shrunk: list[TermPrior]) -> list[TermPrior]:
     if task.dataset.clusters is None or task.problem.outputs > 1 or task.problem.design.vocabularies:
         return []
     _mark_wide(task.problem.design, shrunk)
-    return next((shrunk[k:] for k in range(len(shrunk)) if is_clustered(task, k)), [])
+    return next((shrunk[k:] for k in range(len(shrunk)) if has_homes(task, k)), [])
 
 
 def _mark_wide(design: Design, wide: list[TermPrior]) -> set[int]:

@@ -8,7 +8,7 @@ import numpy as np
 from polyak.api.error_bars import scorer_for
 from polyak.api.request import kind_of
 from polyak.api.task import Task
-from polyak.inference.census import is_nested, straddling_levels
+from polyak.inference.census import home_clusters, is_nested, straddling_levels
 from polyak.inference.error_bars import Cause, ErrorBars, Identified
 from polyak.inference.estimate import UNCONVERGED, Estimate
 from polyak.inference.shrunk import ShrunkTerm
@@ -23,7 +23,7 @@ _CUSTOMARY_CHARGE = 1 / 8
 
 def level_counts(task: Task, levels: list[float], df: float, singletons: float = 0.0) -> LevelCounts:
     """`levels` has the df of each wide category if it stood alone beside an intercept, and `df` that of them all."""
-    charged = {k: own for k, own in enumerate(levels) if not is_clustered(task, k)}
+    charged = {k: own for k, own in enumerate(levels) if not _is_clustered(task, k)}
     unnested, customary = sum(charged.values()), _CUSTOMARY_CHARGE * (task.observations - singletons)
     if unnested > customary and _ways(task) and kind_of(task.options) == "robust":
         count = partial(straddling_levels, task.problem.design)
@@ -50,7 +50,7 @@ def eliminated_error_bars(
     estimate = replace(estimate, rounding=rounding, blocks=penalty.blocks)
     system.eliminate()
     shrunk = ShrunkTerm.all_of(system, theta)
-    spread = problem.design.weight**2 * sum(term.spread(is_clustered(task, k)) for k, term in enumerate(shrunk))
+    spread = problem.design.weight**2 * sum(term.spread() for k, term in enumerate(shrunk) if not has_homes(task, k))
     if scorer.fisher and problem.loss.log_link and not problem.loss.unit_dispersion:  # Poisson's is the observed one
         system = WideSystem(problem, theta, system, fisher=True)
     with np.errstate(over="ignore", invalid="ignore"):
@@ -68,12 +68,17 @@ def eliminated_error_bars(
     return bars
 
 
-def is_clustered(task: Task, category: int) -> bool:
+def _is_clustered(task: Task, category: int) -> bool:
     """Whether each level of a wide category lies within one cluster. The rows are scanned only the first time."""
     design = task.problem.design
     if (start := design.wide[category].start) not in design.nested:
         design.nested[start] = any(is_nested(design, category, labels) for labels in _ways(task))
     return design.nested[start]
+
+
+def has_homes(task: Task, category: int) -> bool:
+    """Whether the levels of a wide category lie within the clusters, but for a few rows."""
+    return any(home_clusters(task.problem.design, category, labels) is not None for labels in _ways(task))
 
 
 def _ways(task: Task) -> list[np.ndarray]:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from operator import iadd
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from polyak.objective.design import Design
 from polyak.objective.wide import WideLayout
 
 _UNSEEN, _SEVERAL = -1, -2
+_AT_HOME = 0.75  # of the rows, with which a category shares the shocks of the clusters though some rows move
 
 
 def level_sums(
@@ -61,6 +63,23 @@ def straddling_levels(design: Design, category: int, labels: np.ndarray, one_wil
     new = partial(_Owners.of, layout.spans[category].stop - layout.spans[category].start, one_will_do)
     owners = design.source.accumulate(new, partial(_add_owners, layout, category, labels), _Owners.merge)
     return int(np.count_nonzero(owners.labels == _SEVERAL))
+
+
+def home_clusters(design: Design, category: int, labels: np.ndarray) -> np.ndarray | None:
+    """Return the cluster that has most of each level's rows, unless too many of all the rows are in another."""
+    layout = WideLayout.of(design)
+    shape = layout.spans[category].stop - layout.spans[category].start, int(labels.max()) + 1
+    counts = design.source.reduce(partial(_count_pairs, layout, category, labels, shape)).tocoo()
+    order, homes = np.argsort(counts.data, kind="stable"), np.zeros(shape[0], np.intp)
+    homes[counts.row[order]] = counts.col[order]  # the last to be written stays
+    return homes if counts.data[homes[counts.row] == counts.col].sum() > _AT_HOME * design.size else None
+
+
+def _count_pairs(layout: WideLayout, category: int, labels: np.ndarray, shape: tuple[int, int], block: Block) -> Any:
+    from scipy.sparse import csr_array
+
+    pairs = layout.rows(block).levels(category), labels[block.first :][: block.size]
+    return csr_array((np.ones(block.size), pairs), shape)
 
 
 def nested_columns(design: Design, labels: np.ndarray) -> np.ndarray:

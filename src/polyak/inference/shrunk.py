@@ -49,14 +49,9 @@ class ShrunkTerm(NamedTuple):
         """The share of its own rows' mean that each level keeps."""
         return self.curvatures / (self.curvatures + self.ridge)
 
-    def spread(self, is_clustered: bool) -> np.ndarray:
-        """What the prior adds to the meat.
-
-        A row's residual is corrected for its leverage. But the sum over a cluster that holds the whole level is not,
-        and this makes up for it.
-        """
-        factors = self.prior.noise * self.ridge * (2 - self.trusts if is_clustered else np.ones(len(self.levels)))
-        return (self.projection.T * factors) @ self.projection
+    def spread(self) -> np.ndarray:
+        """What the prior adds to the meat, if the levels are independent."""
+        return self.prior.noise * self.ridge * self.projection.T @ self.projection
 
     def describe(self) -> tuple[np.ndarray, float]:
         """Return each level's standard error, and the p-value of a test that there are no effects at all."""

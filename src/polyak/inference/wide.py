@@ -1,7 +1,9 @@
 """Error bars for the narrow columns of a fit that has wide categories, in memory that is linear in their levels.
 
 The bread inverts the Hessian that eliminating the levels leaves, and the meat comes from the partialled rows. A ridge
-on the levels is a prior, whose spread joins the meat. The levels themselves get no error bars here.
+on the levels is a prior, whose spread joins the meat, unless the levels lie within clusters and so are not independent.
+Their priors are then rows of those clusters, which makes the sandwich that of generalised estimating equations.
+The levels themselves get no error bars here.
 """
 
 from dataclasses import replace
@@ -13,7 +15,7 @@ import numpy as np
 from scipy.linalg import null_space
 
 from polyak.inference.bread import root_along, square_root
-from polyak.inference.census import nested_columns
+from polyak.inference.census import home_clusters, nested_columns
 from polyak.inference.clusters import KIND_NAMES, ONE_CLUSTER, high_leverage, turns, two_way
 from polyak.inference.error_bars import ErrorBars
 from polyak.inference.estimate import Estimate
@@ -140,10 +142,14 @@ def _cluster_meat(
     design, bread, size = system.problem.design, rows.bread, system.layout.narrow
     matrix, leverages = np.zeros((size, size)), np.empty(int(labels.max()) + 1)
     gradients: dict[int, np.ndarray] = {}
+    homes, priors, pulls = _priors_as_rows(system, rows.table, labels)
     for turn in turns(len(leverages), system.layout.columns):
         design.reads.add(1.0)
         new = partial(new_table, turn.stop - turn.start, system.layout.columns)
         table = design.source.accumulate(new, partial(rows.add_by_cluster, labels, turn.start), iadd)
+        here = (homes >= turn.start) & (homes < turn.stop)
+        added = np.column_stack([priors[here] * pulls[here, None], np.square(priors[here] @ bread.root).sum(axis=1)])
+        np.add.at(table[:, : size + 1], homes[here] - turn.start, added)
         matrix += table[:, :size].T @ table[:, :size]
         leverages[turn] = own = table[:, size] * (table[:, size] > _NO_SAY / len(leverages))
         least = high_leverage(bread.df, int(np.mean(own > 0) * len(leverages))) if kind == "robust" else np.inf
@@ -165,6 +171,8 @@ def _cluster_meat(
         def hessians(clusters: list[Cluster]) -> np.ndarray:
             design.reads.add(1.0)
             found: np.ndarray = design.source.reduce(partial(rows.hessians, labels, clusters))
+            for hessian, cluster in zip(found, clusters if len(homes) else (), strict=False):
+                hessian += (own := priors[homes == cluster.label]).T @ own
             by_cluster.update(zip((cluster.label for cluster in clusters), found, strict=True))
             return found
 
@@ -177,6 +185,18 @@ def _cluster_meat(
         alone = _lone_directions(system, bread.root, labels, by_cluster)
         meat = meat._replace(scarcity=meat.scarcity + alone @ alone.T / LEAST_RESIDUAL)
     return meat._replace(matrix=for_levels * meat.matrix * np.outer(fitted, fitted))
+
+
+def _priors_as_rows(system: WideSystem, table: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Return a cluster, partialled columns and a residual for each shrunk level that has a cluster of its own."""
+    design, penalty, size = system.problem.design, system.problem.penalty, system.layout.narrow
+    homes = np.full(len(table), -1)
+    for k in range(len(penalty.shrunk)):
+        if (own := home_clusters(design, k, labels)) is not None:
+            homes[system.layout.spans[k]] = own
+    levels = np.flatnonzero(homes >= 0)
+    roots = np.sqrt(design.weight * penalty.l2[size + levels])
+    return homes[levels], -roots[:, None] * table[levels, :size], roots * table[levels, size]
 
 
 def _lone_directions(
