@@ -413,3 +413,13 @@ def test_a_pair_leaves_the_main_effects_to_their_own_terms(pair):
     assert alarms <= 2
     rows["y"] = y + 6 * (z - 0.5) * ((x - 0.5) * 2 if pair == "s(x, z)" else rows["g"] == "a")
     assert polyak.fit(rows, formula=f"y ~ g + s(x) + s(z) + {pair}").shrinkage[pair]["p"] < 1e-4
+
+
+def test_a_lone_surface_leaves_its_height_to_the_intercept():
+    rng = np.random.default_rng(0)
+    x, z = rng.uniform(size=(2, 1000))
+    y = 10 + 4 * x * z + rng.normal(size=1000)
+    model = polyak.fit({"x": x, "z": z, "y": y}, formula="y ~ s(x, z)")
+    assert model.intercept == pytest.approx(y.mean(), abs=0.05)
+    effects = model.effects("s(x, z)")
+    assert np.median(effects["upper"] - effects["lower"]) < 0.7

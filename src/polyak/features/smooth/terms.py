@@ -110,9 +110,11 @@ class Smooth(Term):
         mains |= {(own.axes[0].column,) for own in terms if isinstance(own, Spline)}
         sides = [*(group.columns for group in self.groups), *((axis.column,) for axis in self.axes)]
         means = [*(_even(group.width) for group in self.groups), *(np.array(axis.means) for axis in self.axes)]
-        means = [own if other in mains else None for own, other in zip(means, sides[::-1], strict=True)]
-        along = [_centred(own, mean) for own, mean in zip(along, means, strict=True)]
-        return np.kron(*along), _held_means(self.sizes, *means)
+        held = [own if other in mains else None for own, other in zip(means, sides[::-1], strict=True)]
+        if all(own is None for own in held):  # it still leaves its height to the intercept
+            shares = np.kron(*(np.ones(1) if own is None else own for own in means))
+            return _centred(np.kron(*along), shares), shares[None]
+        return np.kron(*map(_centred, along, held)), _held_means(self.sizes, *held)
 
     def write(self, numbers: Numbers, positions: Sequence[np.ndarray], columns: np.ndarray, values: np.ndarray) -> None:
         # A level that the fit never saw, like a gap in a number, has no effect.
