@@ -243,3 +243,34 @@ def test_shrunk_levels_with_few_claims_give_the_right_premium_in_all(loss, level
         errors.append(np.log(premiums / truth).var() / np.log(truth).var())
     assert np.mean(totals) == pytest.approx(1, abs=0.01)
     assert np.mean(errors) < 0.85
+
+
+def test_a_segment_of_small_levels_is_not_undercharged_beside_one_of_large_levels():
+    rng, kind = np.random.default_rng(0), np.repeat(["car", "bike"], [6000, 4000])
+    make = np.r_[rng.integers(20, size=6000), 20 + rng.integers(3000, size=4000)]
+    cost = rng.gamma(1, rng.lognormal(0, 0.5, 3020)[make])
+    claims = {"kind": kind, "make": make.astype(str), "cost": cost}
+    premiums = polyak.fit(claims, formula="cost ~ kind + re(make)", loss="gamma").predict(claims)
+    for own in (kind == "car", kind == "bike"):
+        assert premiums[own].sum() == pytest.approx(cost[own].sum(), rel=0.025)
+
+
+def test_a_ridge_that_was_not_asked_for_keeps_the_premiums_level():
+    rng = np.random.default_rng(0)
+    X = 1.0 * (rng.random((500, 260)) < 0.02)
+    y = rng.gamma(2 * rng.poisson(0.3 * np.exp(X @ rng.normal(0, 0.7, 260))))
+    model = polyak.fit(table := pl.from_numpy(X), y, loss="tweedie")
+    assert model.predict(table).sum() == pytest.approx(y.sum())
+    assert "to balance the targets" in model.notes[-1]
+    assert polyak.fit(table, y, loss="tweedie", l2=model.l2).predict(table).sum() < 0.95 * y.sum()
+
+
+@pytest.mark.parametrize("movers", [0, 0.03])
+def test_shrunk_classes_share_the_shocks_of_the_schools_that_cluster_them(movers):
+    rng, group = np.random.default_rng(0), np.repeat(np.arange(200), 6)
+    school = np.where(rng.random(1200) < movers, rng.integers(50, size=1200), group // 4)
+    y = rng.normal(size=50)[school] + rng.normal(size=200)[group] / 2 + rng.normal(size=1200)
+    table = pl.DataFrame({"group": group, "school": school, "treated": group // 4 % 2, "y": y})
+    mixed, plain = (polyak.fit(table, formula=f"y ~ treated{more}", cluster="school") for more in (" + re(group)", ""))
+    # The design is balanced, so both estimates are the same difference of means.
+    assert mixed.stderr[0] == pytest.approx(plain.stderr[0], rel=0.1 if movers else 1e-3)

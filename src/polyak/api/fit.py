@@ -91,7 +91,7 @@ def open_task(data: Any, options: Options) -> Iterator[tuple[Task, Progress]]:
 def fit_task(task: Task, progress: Progress) -> Model:
     """Fit the task's rows as they are, with no regard to gaps."""
     model = _optimum(task, progress)
-    balance(model, task.problem.design)
+    balance(model, task)
     return model
 
 
