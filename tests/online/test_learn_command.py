@@ -196,7 +196,7 @@ def test_a_log_and_its_copy_in_one_command_are_learnt_once(copy, capfd):
     for _ in range(2):
         assert run([*LEARN, "log.csv", copy]) == 0
         assert polyak.load("model").rows == 300
-        assert f"Passing over the 300 rows already learnt of {Path(copy).resolve()}." in capfd.readouterr().err
+        assert f"Passing over the 300 rows already read of {Path(copy).resolve()}." in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -56,7 +56,7 @@ def learn(
     """Predict and then learn each row as it arrives.
 
     A row with no target is only predicted. Started again with the same --output, it goes on from the last save, and
-    passes over the rows of files that it has already learnt.
+    passes over the rows of files that it has already read.
     """
     prepare_to_read(flags.get("threads"))
     if not output and (save_seconds is not None or save_rows):

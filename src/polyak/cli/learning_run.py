@@ -60,6 +60,7 @@ class LearningRun:
         self._writer: CsvWriter | None = None
         self._read = self._unsaved = self._reported = 0  # counts of this run's rows
         self._save_by, self._report_by, self._sums = math.inf, 0.0, self.learner.loss_sums
+        self._earlier_notes = self._notes
 
     def over(self, files: list[str]) -> int:
         """Learn until the rows end or a signal comes, save, and return the exit status."""
@@ -83,7 +84,7 @@ class LearningRun:
             signals = stack.enter_context(_noted_signals())
             if self.answers:
                 self._writer = self._open_answers(self.answers, all(name for name, _ in places), stack)
-            unread = unread_rows(paths, reading, claims, self._targets, tell)
+            unread = unread_rows(paths, reading, claims, self._targets, tell, self.answers is not None)
             parts = stack.enter_context(closing(read_in_thread(unread)))
             rest = None
             try:
@@ -103,9 +104,16 @@ class LearningRun:
                 raise
             self._save()
         self._report()
+        for note in self._notes:
+            if note not in self._earlier_notes:
+                tell(note)
         if not (signals or self.learner.rows):
             raise InputError("no row had a target, so nothing was learnt" if self._read else "the data has no rows")
         return 128 + signals[0] if signals else 0
+
+    @property
+    def _notes(self) -> list[str]:
+        return self.learner.model.notes if self.learner.rows else []
 
     @property
     def _targets(self) -> list[str]:
@@ -116,7 +124,7 @@ class LearningRun:
             return [self.options.target] if self.options.target else []
         model = self.learner.model
         call = getattr(model.encoding, "derived_target", None)
-        return list(call.columns) if call else [model.roles.get("target") or ""]
+        return list(call.columns) if call else list(filter(None, [model.roles.get("target")]))
 
     def _learn_some(self, part: Unread) -> Unread:
         """Learn the rows up to the next save, and return the rest."""

@@ -186,7 +186,7 @@ def _encode_for_table(encoding: Any, data: Any, roles: Roles, kept: Kept) -> Enc
         first, batches = peek(kept.set_aside(_warned(stream)))
         if isinstance(first, MatrixBatch):
             raise InputError("the model was fitted on a table, so files and batches must have named columns")
-        if weights is not None and first is not None and weights in first.frame:
+        if weights is not None and first is not None and weights in first.answering(only).frame:
             roles = replace(roles, weights=weights)
         yield from encode_by_name(encoding, batches, roles)
 

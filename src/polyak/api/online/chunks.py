@@ -34,10 +34,10 @@ class Accepted(NamedTuple):
 
 
 def roles_of(stream: Stream, y: Any, weights: Any, offset: Any, exposure: Any) -> Given:
-    """A role that is not given is played by the column that played it last, if one did."""
+    """A role that is not given is played by the column that played it last. Each update states its weights."""
     given = {"target": y, "weights": weights, "offset": offset, "exposure": exposure}
     for role, name in stream.roles.items():
-        if given[role] is None:
+        if given[role] is None and role != "weights":
             given[role] = name
     if given["target"] is None:
         raise InputError("there is no target: pass y")
@@ -65,7 +65,9 @@ def table_for(settings: Options, choice: SolverChoice) -> "FrameColumns":
 
 
 def learn(stream: Stream, settings: Options, X: Any, given: Given) -> None:
-    if not checks.is_empty(X, given["target"]) and (chunk := _accept(stream, settings, X, given)).counted.size:
+    if checks.is_empty(X, given["target"]):
+        return
+    if (chunk := _accept(stream, settings, X, given, predicts=False)).counted.size:
         stream.learn(chunk.counted, chunk.arrivals, chunk.centred)
 
 
@@ -74,7 +76,7 @@ def learn_each(stream: Stream, settings: Options, X: Any, given: Given) -> np.nd
     count = outputs(stream.choice.loss.part)
     if checks.is_empty(X, given["target"]):
         return np.empty((0, count) if count > 1 else 0)
-    chunk = _accept(stream, settings, X, given)
+    chunk = _accept(stream, settings, X, given, predicts=True)
     if stream.solver is None and not chunk.counted.size:
         return _finished(stream, np.zeros((chunk.whole.size, count)), chunk.whole)
     rows = chunk.counted.rows if chunk.picks is None else _encoded(stream, chunk.whole, chunk.parsed)
@@ -97,7 +99,7 @@ def margins(stream: Stream, X: Any, offset: Any, exposure: Any) -> np.ndarray:
     return _finished(stream, z, block)
 
 
-def _accept(stream: Stream, settings: Options, X: Any, given: Given) -> Accepted:
+def _accept(stream: Stream, settings: Options, X: Any, given: Given, predicts: bool) -> Accepted:
     """Check a chunk, and then let it settle or add to the columns and the labels."""
     loss, labels, dropped = stream.choice.loss, stream.labels, 0
     require_same_order({"X": X, **given})
@@ -109,6 +111,8 @@ def _accept(stream: Stream, settings: Options, X: Any, given: Given) -> Accepted
     if isinstance(given["target"], str):  # as in a fit, a table's row with no target is left out
         counts = ~gaps_in(whole.y)
         dropped = whole.size - int(np.count_nonzero(counts))
+        if table and dropped == whole.size and not predicts:
+            table.require_target(X, given["target"])
     if len(whole.weights) or len(whole.offsets):
         y = whole.y if counts is None or not dropped else np.where(counts, whole.y, 0)
         counts = counted_rows(whole, y) & (True if counts is None else counts)

@@ -55,8 +55,7 @@ class Online:
         self._settings, self._stream = replace(settings, start=None), Stream(choice, labels)
         self.bookmarks: dict[str, Any] = {}  # plain data that is saved with the learner, such as a place in a log
         if start is not None:
-            roles = {role: name for role, name in start.roles.items() if role != "weights"}  # each update states them
-            self._stream = Stream(choice, labels, *inherit(start, choice, settings), roles)
+            self._stream = Stream(choice, labels, *inherit(start, choice, settings), dict(start.roles))
             self._stream.weighting = start.weighting
         elif settings.kernel is not None:
             from polyak.api.kernel.online import stream_kernel

@@ -11,6 +11,7 @@ from polyak.api.online.stream import Stream
 from polyak.api.online.tables import FrameColumns
 from polyak.engine.loss import Loss
 from polyak.errors import InputError
+from polyak.features.growing.spellings import by_folding, respelt_row
 from polyak.features.one_row import Row, check_row, find, row_offset
 from polyak.io.arrays import plain_value
 from polyak.model.prediction import as_fitted, check_offsets
@@ -36,22 +37,31 @@ class SingleRows:
         row, target = row if type(row) is dict else check_row(row), None
         if y is None or table.response or (type(y) is str and y in row and self._is_name(y, row[y])):
             target, y = self._named_target(row, y)
-        if labels is None:
-            code = checks.one_number(y, "y")
-            if self._has_range:
-                checks.check_range(code, code, self._loss)
-        elif y.__hash__ is None or (code := labels.codes.get(y)) is None:  # type: ignore[assignment]
-            (wrapped := np.empty(1, object))[0] = y
-            [code], labels = labels.code(wrapped)
+        try:
+            if labels is None:
+                code = checks.one_number(y, "y")
+                if self._has_range:
+                    checks.check_range(code, code, self._loss)
+            elif y.__hash__ is None or (code := labels.codes.get(y)) is None:  # type: ignore[assignment]
+                (wrapped := np.empty(1, object))[0] = y
+                [code], labels = labels.code(wrapped)
+        except InputError:  # text that cannot be a value may yet be the name of a key in another letter case
+            if target or type(y) is not str or (named := respelt_row(row, (), by_folding([y]))) is row:
+                raise
+            self.learn(named, y, weight, offset, exposure)
+            return
         if stream.weighting:
             stream.require_weights(weight)
-        share, shift = 1.0 if weight is None else self._weight(row, weight), 0.0
+        share, shift, may_change_roles = 1.0, 0.0, not roles
+        if weight is not None:
+            share = self._weight(row, weight)
+            may_change_roles = may_change_roles or (isinstance(weight, str) and weight != roles.get("weights"))
         offset, exposure = (
             roles.get("offset") if offset is None else offset,
             roles.get("exposure") if exposure is None else exposure,
         )
         if offset is not None or exposure is not None:
-            shift = self._offset(row, code if share else 0.0, offset, exposure)
+            shift, may_change_roles = self._offset(row, code if share else 0.0, offset, exposure), True
         if labels and labels.backwards:
             checks.check_orientation(labels, offset is not None or "offset" in roles)
         if not share or shift == -math.inf:
@@ -59,8 +69,8 @@ class SingleRows:
 
         entries = table.dicts.grow(row, table.played, (target or roles.get("target"), weight, offset, exposure))
         stream.columns, stream.labels, encoder = table, labels, table.encoder
-        if not roles or offset is not None or exposure is not None or (target and target != roles.get("target")):
-            stream.note_roles({"target": target or code, "offset": offset, "exposure": exposure})
+        if may_change_roles or (target and target != roles.get("target")):
+            stream.note_roles({"target": target or code, "weights": weight, "offset": offset, "exposure": exposure})
         stream.learn_one(entries, encoder.width, encoder.centred, code, share, shift)
 
     def _is_name(self, key: str, value: Any) -> bool:

@@ -102,7 +102,9 @@ class Stream:
         return found
 
     def note_roles(self, given: dict[str, Any]) -> None:
-        """Record the columns that have played a role. A target keeps its name when its values come by themselves."""
+        """Record the columns that have played a role. Target and weights keep their names when values come alone."""
+        if isinstance(given["weights"], str):
+            self.roles["weights"] = given["weights"]
         for role in ("target", "offset", "exposure"):
             if isinstance(value := given[role], str) or (value is not None and role not in self.roles):
                 self.roles[role] = value if isinstance(value, str) else None

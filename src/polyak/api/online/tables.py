@@ -1,5 +1,6 @@
 """The columns of a stream of frames or dicts. Only such a stream imports this file, and with it Polars."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,12 +14,13 @@ from polyak.features.encoding import TableEncoding
 from polyak.features.growing import frames
 from polyak.features.growing.dicts import DictRows
 from polyak.features.growing.encoder import HELD, GrowingEncoder
+from polyak.features.growing.spellings import has_rival_spellings, respelt_batch
 from polyak.features.growing.targets import RowResponse, role_values
 from polyak.features.roles import with_columns
 from polyak.io.batch import Batch
 from polyak.io.block import Block
 from polyak.io.frames import to_batch
-from polyak.io.reading import Reading, listing
+from polyak.io.reading import Reading, folded, listing
 
 
 @dataclass(eq=False)
@@ -59,8 +61,8 @@ class FrameColumns:
         named = {role: name for role, name in given.items() if isinstance(name, str)}
         played = self.played(*given.values())
         learns, is_ragged = given.get("target") is not None, isinstance(X, list | tuple)
-        batch = X if isinstance(X, Batch) else to_batch(X, self.reading(played, learns, is_ragged), is_ragged)
-        batch, values = with_columns(batch, played), {}
+        batch = X if isinstance(X, Batch) else to_batch(X, self.reading(X, played, learns, is_ragged), is_ragged)
+        batch, values = with_columns(respelt_batch(batch, self.encoder.blueprint.names(played)), played), {}
         for role, name in named.items():
             response = self.encoder.encoding.derived_target if role == "target" else None
             batch.require(response.columns if response else [name], f"the {role}")
@@ -70,17 +72,26 @@ class FrameColumns:
         parsed = frames.parse(self.encoder, batch, played, learns)
         return with_roles(Dense(frozen(np.empty((parsed.size, 0)))), given | values), parsed
 
+    def require_target(self, X: Any, target: str) -> None:
+        """Refuse a list of dicts in which none has the target's key. A file's batch may be only a run of gaps."""
+        if isinstance(X, list | tuple):
+            names, keys = self.played(target), dict.fromkeys(key for row in X for key in row)
+            to_batch([keys]).answering(names).require(names, "the target")
+
     def grow(self, parsed: frames.Parsed) -> tuple[Sparse, np.ndarray]:
         return frames.grow(self.encoder, parsed)
 
     def encode(self, parsed: frames.Parsed) -> Sparse:
         return frames.encode(self.encoder, parsed)
 
-    def reading(self, played: list[str], learns: bool, is_ragged: bool) -> Reading:
+    def reading(self, X: Any, played: list[str], learns: bool, is_ragged: bool) -> Reading:
         """Say which columns of new rows are wanted."""
         blueprint = self.encoder.blueprint
+        if is_ragged and has_rival_spellings(set().union(*(row for row in X if isinstance(row, Mapping)))):
+            return Reading()  # only their values show whether they are one column
         if learns and blueprint.looks_for_columns(is_ragged):
-            return Reading(drop=set(blueprint.drop).difference(played))
+            wanted = set(map(folded, [*played, *blueprint.schema]))
+            return Reading(drop=[name for name in blueprint.drop if folded(name) not in wanted])
         return Reading(only=[*blueprint.schema, *blueprint.waiting, *played])
 
     def restate(self, theta: np.ndarray) -> tuple[TableEncoding, np.ndarray]:
@@ -102,6 +113,9 @@ class FrameColumns:
             "Left out while their values look like row identifiers": blueprint.resting,
             "Read as prose, unless listed under `categorical` or `drop`": blueprint.prose,
             "Left out until they have a value": blueprint.waiting,
+            "Ignored, as the first table lacked them; to add them, make this model the `start` of a new stream": [
+                name for name in blueprint.latecomers if name not in blueprint.dot
+            ],
             "Ignored, as the earlier model does not record whether it left them out; to add them, start from this one "
             "with a `formula` that names them or has a dot": blueprint.ignored,
         }

@@ -20,7 +20,7 @@ from polyak.features.product import Product
 from polyak.features.terms import Number, Term
 from polyak.features.text.call import Text
 from polyak.features.text.term import Words
-from polyak.io.reading import answering
+from polyak.io.reading import folded
 
 _MOST_COLUMNS = 2000  # that rows may bring one by one, each of which then costs something in every row
 
@@ -49,6 +49,7 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
     inherited: tuple[str, ...] = ()  # columns whose terms a start has settled, and to which the dot adds none
     # New columns, if a start does not record whether its fit left them out. None if the dot takes them in.
     ignored: tuple[str, ...] | None = None
+    latecomers: tuple[str, ...] = ()  # columns of later frames that the first one lacked, and that are not read
     is_open: bool = True  # whether new columns are looked for
     has_frame: bool = False  # once a frame has been learnt, only ragged rows bring more columns
 
@@ -105,6 +106,12 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
         """These columns are not new."""
         return {*self.dot, *self.drop, *self.inherited, *(self.ignored or ())}
 
+    def names(self, played: Collection[str] = ()) -> set[str]:
+        """A key may be another spelling of one of these. A name that has `played` a role displaces a dropped one."""
+        roles = set(map(folded, played))
+        dropped = (name for name in (*self.drop, *self.parsed.removed) if folded(name) not in roles)
+        return {*self.dot, *self.inherited, *(self.ignored or ()), *self.stated, *dropped, *played}
+
     def looks_for_columns(self, is_ragged: bool) -> bool:
         return self.is_open and self.parsed.has_dot and (is_ragged or not self.has_frame)
 
@@ -121,12 +128,17 @@ class Blueprint(Struct, kw_only=True, dict=True, omit_defaults=True, forbid_unkn
         has_frame = self.has_frame or not is_ragged
         if not new and (drop, has_frame) == (self.drop, self.has_frame):
             return self
-        respelt = answering(self.inherited, names).intersection(new)  # as Price is of a start's price
-        known = self.replacing(drop=drop, has_frame=has_frame, inherited=(*self.inherited, *sorted(respelt)))
-        new = [name for name in new if name not in respelt]
+        known = self.replacing(drop=drop, has_frame=has_frame)
         if self.ignored is not None:
             return known.replacing(ignored=(*self.ignored, *new), is_open=len(self.ignored) < _MOST_COLUMNS)
         return known.replacing(dot=_within_limit((*self.dot, *new)) if is_ragged and new else (*self.dot, *new))
+
+    def passing_over(self, names: Iterable[str], played: Collection[str]) -> "Blueprint":
+        """Record those columns of a later frame for which the dot would have stood, had they been in the first."""
+        known = {*self.met, *self.stated, *self.parsed.removed, *self.latecomers, *played}
+        if len(self.latecomers) < _MOST_COLUMNS and (new := [name for name in names if name not in known]):
+            return self.replacing(latecomers=(*self.latecomers, *new))
+        return self
 
     def knowing(self, columns: Iterable[Column]) -> "Blueprint":
         """Add or settle the way in which these columns are read. This raises if a term cannot take their kinds."""

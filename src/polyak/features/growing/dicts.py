@@ -12,6 +12,7 @@ from polyak.features.encoding import storage_order
 from polyak.features.growing.blueprint import Blueprint
 from polyak.features.growing.encoder import LARGEST, GrowingEncoder, RunningNumber
 from polyak.features.growing.kinds import column_for, is_blank, is_doubtful, with_unit
+from polyak.features.growing.spellings import by_folding, respelt_row
 from polyak.features.growing.terms import most_words, with_terms
 from polyak.features.identifiers import is_named_index
 from polyak.features.levels import GAP
@@ -23,7 +24,7 @@ from polyak.features.text.term import Words
 from polyak.features.text.tokens import tokenise_one
 from polyak.features.units import PERCENT, PLAIN, refuse_mixed, units_of
 from polyak.io.arrays import plain_value
-from polyak.io.reading import folded, listing
+from polyak.io.reading import listing
 
 Entries = tuple[list[int], list[float]]
 
@@ -39,7 +40,7 @@ class DictRows:
         self._cells: Cells  # of the row whose levels are being added
         self._floating: list[tuple[str, RunningNumber]]
         self._met: set[str] | None
-        self._inherited: set[str]
+        self._names: dict[str, str]
         self._numbers: list[tuple[str, RunningNumber]]
         self._origins: list[tuple[int, float]]
         self._late: list[tuple[str, Any]]
@@ -67,8 +68,7 @@ class DictRows:
         if self._encoding is not encoder.encoding or self._blueprint is not encoder.blueprint:
             self._renew()
         if not (has_no_news := self._met is None or self._met.issuperset(row)):
-            self._take_plain_numbers(row, played(*roles))
-            has_no_news = self._met is None or self._met.issuperset(row)
+            row, has_no_news = self._meet(row, played(*roles))
         latest, copy, cells, entries = self._latest
         if row is not latest or row != copy:
             cells, entries = self._reader.read(row), None
@@ -100,6 +100,17 @@ class DictRows:
                 encoder.count_reference(name, 1)
         return entries
 
+    def _meet(self, row: Row, played: list[str]) -> tuple[Row, bool]:
+        """Return a row that has unknown keys with its columns' own names, and whether none of them is then news."""
+        met = self._met or set()
+        if unmet := [name for name in played if name not in met]:
+            row = respelt_row(row, met, by_folding(unmet))
+        row = respelt_row(row, met.union(unmet) if unmet else met, self._names)
+        if not self._blueprint.looks_for_columns(True) or met.issuperset(row):
+            return row, True
+        self._take_plain_numbers(row, played)
+        return row, self._met is None or self._met.issuperset(row)
+
     def _take_plain_numbers(self, row: Row, played: list[str]) -> None:
         """Take new keys the short way if all hold numbers. Rows of word counts go on bringing those."""
         encoder, blueprint, met = self.encoder, self._blueprint, self._met or set()
@@ -109,8 +120,6 @@ class DictRows:
             return
         new = {name: value for name, value in row.items() if name not in met}
         if not all(isinstance(name, str) and _is_plain_number(x) for name, x in new.items()):
-            return
-        if not self._inherited.isdisjoint(map(folded, new)):
             return
         found = (column_for(name, x, blueprint.roles, False) for name, x in new.items() if not is_named_index(name))
         columns = {own.name: own for own in found if own and own.kind in ("number", "boolean") and not own.na_values}
@@ -131,6 +140,7 @@ class DictRows:
         self._reader.extend(RowEncoder(added.encoding, added.columns))
         self._grower = self._reader.telling(self._add_level)
         self._met = {*(self._met or ()), *added.numbers}
+        self._names = by_folding(added.numbers) | self._names
         self._numbers += added.numbers.items()
         self._flagged.update(added.numbers)
         self._origins += enumerate(added.origins()[: len(added.numbers)], len(self._origins))
@@ -158,7 +168,9 @@ class DictRows:
         self._latest = None, {}, {}, None
         self._schema, self._waiting = self._reader.schema, blueprint.waiting
         self._met = blueprint.met if blueprint.looks_for_columns(True) else None
-        self._inherited = set(map(folded, blueprint.inherited))
+        if self._met is None and blueprint.unsettled:  # whose first value may come under another spelling
+            self._met = blueprint.names()
+        self._names = {} if self._met is None else by_folding(blueprint.names())
         self._percentages = [column.name for column in encoding.columns if column.unit == PERCENT]
         self._numbers = list(encoder.numbers.items())
         self._flagged = {term.column for term in encoding.terms if isinstance(term, GapFlag)}

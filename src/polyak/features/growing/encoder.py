@@ -78,8 +78,11 @@ class GrowingEncoder:
             self.watched = {name: watch for name, watch in self.watched.items() if name not in mistaken}
             self.dormant = {name: watch for name, watch in self.dormant.items() if name not in mistaken}
         for name, column in blueprint.schema.items() if blueprint is not self.blueprint else ():
-            is_new = column.kind == "category" and name not in self.blueprint.schema
+            # Words for gaps say nothing of whether the text that follows them is labels.
+            follows_gaps = blueprint.is_open and name in self.blueprint.doubtful and name not in blueprint.doubtful
+            is_new = column.kind == "category" and (follows_gaps or name not in self.blueprint.schema)
             if is_new and name in blueprint.dot and name not in blueprint.stated:
+                self.dormant.pop(name, None)
                 self.watched[name] = Watch()
         for name, watch in list(self.watched.items()):
             watch.add(counts(name))

@@ -134,6 +134,8 @@ def _proposal(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: 
         blueprint = blueprint.meeting(frame.columns, [*played, *counters], batch.ragged)
         if counters and not (blueprint.dot or encoder.is_begun):
             raise InputError("no column is left to fit but row numbers: list them under `numeric` to keep them")
+    elif learns and blueprint.looks_for_columns(is_ragged=True):
+        blueprint = blueprint.passing_over(frame.columns, played)
     batch = batch.answering(blueprint.unsettled)
     if not batch.ragged:
         batch.require(blueprint.stated.intersection(blueprint.waiting), "which the formula uses")

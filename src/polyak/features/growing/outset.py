@@ -7,12 +7,14 @@ import numpy as np
 from msgspec import structs
 
 from polyak.errors import InputError
+from polyak.features.columns import EMPTY
 from polyak.features.dataset import Roles
 from polyak.features.encoding import TableEncoding
 from polyak.features.factors import Hashed, OneHot
 from polyak.features.formula.variables import Derived
 from polyak.features.growing.blueprint import Blueprint, key_of_cross, key_of_term
 from polyak.features.growing.encoder import HELD, GrowingEncoder, RunningNumber, split_by_term
+from polyak.features.growing.kinds import is_blank
 from polyak.features.growing.watch import Watch
 from polyak.features.learn import check_options
 from polyak.features.levels import GAP
@@ -67,6 +69,8 @@ def inherited_encoder(
         drop=tuple(dict.fromkeys([*blueprint.drop, *(name for name in own.left_out if name not in blueprint.stated)])),
         prose=tuple(term.column for term in own.texts if term.column in dot and term.column not in blueprint.stated),
     )  # fmt: skip
+    blank = _blank_columns(own, blueprint)
+    blueprint = blueprint.replacing(doubtful=blank, dot=dot if blueprint.formula else blank)
     blueprint.refuse_calls(own.terms)
     order = np.arange(own.width)
     order[[] if references is None else references] = HELD
@@ -108,6 +112,22 @@ def reopen_labels(encoder: GrowingEncoder, earlier: TableEncoding, rows: int) ->
             (watch := Watch()).add((level, max(rows // len(term.levels), 1)) for level in term.levels if level != GAP)
             if watch.verdict(is_in_use=True) != "prose":  # or the user has chosen it
                 encoder.keep_watching(blueprint.schema[term.column], watch)
+
+
+def _blank_columns(earlier: TableEncoding, blueprint: Blueprint) -> tuple[str, ...]:
+    """List the categories that have held only words for gaps, and whose terms could be made again for numbers."""
+    calls = (own for cross in blueprint.crosses for own in cross if own.columns != (own.name,))
+    fixed = {*blueprint.categorical, *blueprint.drop, *(name for call in calls for name in call.columns)}
+    fixed.update(name for call in earlier.variables.values() for name in call.columns)
+    wanted, blank = set(map(key_of_cross, blueprint.crosses)), []
+    for term in earlier.terms:
+        if isinstance(term, OneHot) and not (term.shrunk or term.absorbed or term.column in earlier.written):
+            is_wanted = not blueprint.formula or key_of_term(term) in wanted
+            if is_wanted and all(level == EMPTY or is_blank(level) for level in term.levels):
+                blank.append(term.column)
+        elif not blueprint.formula:
+            fixed.update(term.columns)
+    return tuple(name for name in blank if name in earlier.schema and name not in fixed)
 
 
 def _refuse_other_reading(earlier: TableEncoding, blueprint: Blueprint) -> None:

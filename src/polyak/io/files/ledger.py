@@ -20,7 +20,7 @@ from polyak.io.files.content import opened
 from polyak.io.files.paths import STDIN
 from polyak.io.files.traces import LogTrace, Sighting, Trail, row_checksums
 from polyak.io.read import read_batches
-from polyak.io.reading import Reading, answering
+from polyak.io.reading import Reading, answering, folded
 
 _DIGESTED = 1 << 16  # bytes at either end, which tell a log that has grown from another file under its name
 _OPENING = 1 << 9  # bytes, whose checksum rules out most other files at little cost
@@ -129,23 +129,37 @@ def cut_back(part: Unread) -> Mark:
 
 
 def unread_rows(
-    paths: list[str], reading: Reading, claims: Claims, targets: Collection[str], tell: Callable[[str], None]
+    paths: list[str],
+    reading: Reading,
+    claims: Claims,
+    targets: Collection[str],
+    tell: Callable[[str], None],
+    predicts: bool,
 ) -> Iterator[Unread]:
     """Yield the stretches of each batch that have not been read, or an empty one. The target is made of `targets`.
 
-    Each file is entered in the ledger of the `claims` as it ends, since a later one may be the same log.
+    Each file is entered in the ledger of the `claims` as it ends, since a later one may be the same log. Unless the
+    run `predicts`, JSON lines in which no row has the target's key are refused, as a table without the column is.
     """
     ledger = claims.ledger
     for path in paths:
         (name, mark), rows, trail = claims.place(path), 0, Trail()
+        if _was_only_predicted(path, reading, mark, targets):
+            mark = structs.replace(mark, rows=0, trace=None)
         if mark.rows:
-            tell(f"Passing over the {mark.rows:,} rows already learnt of {name}.")
+            tell(f"Passing over the {mark.rows:,} rows already read of {name}.")
+        is_sound, batch = predicts, None
         overlaps, mark = _Overlaps(name, mark, reading, claims, tell), structs.replace(mark, witnesses=())
         for batch in _tables(path, reading):
             if name and len(mark.witnesses) < _TELLING_ROWS:
                 witnesses = mark.witnesses + _witnesses(batch, rows, targets)
                 mark = structs.replace(mark, witnesses=witnesses[:_TELLING_ROWS])
             stop = rows + batch.frame.height
+            is_sound = is_sound or _has_columns(batch, targets)
+            if name and not is_sound and stop > mark.rows:  # look ahead, so that no row of a refused file is marked
+                with closing(_tables(path, reading)) as batches:
+                    if not (is_sound := any(_has_columns(other, targets) for other in batches)):
+                        batch.answering(targets).require(targets, "the target")
             if name:
                 trail = Trail(row_checksums(batch.frame), trail)
                 overlaps.look(trail, rows, stop, mark)
@@ -155,6 +169,27 @@ def unread_rows(
             rows = stop
         if name:
             ledger[name] = mark.advanced(rows, trail)
+        elif batch and rows and not is_sound:
+            batch.answering(targets).require(targets, "the target")
+
+
+def _has_columns(batch: Batch, names: Collection[str]) -> bool:
+    """Only ragged rows are in doubt. A table that lacks a column is refused where it is used."""
+    return not batch.ragged or all(answering([name], batch.frame.columns) for name in names)
+
+
+def _was_only_predicted(path: str, reading: Reading, mark: Mark, targets: Collection[str]) -> bool:
+    """Say whether none of the rows read had a target, though some have the one that is now named."""
+    if not mark.rows or any(place < mark.rows for place, _ in mark.witnesses):
+        return False
+    rows = 0
+    with suppress(InputError), closing(_tables(path, reading)) as batches:
+        for batch in batches:
+            if labelled := _witnesses(batch, rows, targets):
+                return labelled[0][0] < mark.rows
+            if (rows := rows + batch.frame.height) >= mark.rows:
+                break
+    return False
 
 
 class _Overlaps:
@@ -199,7 +234,7 @@ class _Overlaps:
             if seen.is_certain and seen.is_whole and is_free and unread and unread[0][0] >= given:
                 self._learnt.append((seen.start, seen.stop))
                 self._claims.hold(old.log, name)
-                self._tell(f"Passing over rows {seen.start + 1:,} to {seen.stop:,} of {name}, as already learnt.")
+                self._tell(f"Passing over rows {seen.start + 1:,} to {seen.stop:,} of {name}, as already read.")
         for old, seen in found:
             if self.unread(seen.start, seen.stop):
                 if seen.is_certain and old.log == self._former:
@@ -247,9 +282,11 @@ def _tables(path: str, reading: Reading) -> Generator[Batch, None, None]:
 
 def _witnesses(batch: Batch, first: int, targets: Collection[str]) -> tuple[tuple[int, int], ...]:
     frame = batch.frame
-    if not (names := answering(targets, frame.columns)):
+    keys = set(map(folded, targets))  # whose letter case may change midway
+    if not (names := [name for name in frame.columns if folded(name) in keys]):
         return ()
-    labelled = frame.select(pl.all_horizontal(frame[name].is_not_null() for name in names)).to_series().arg_true()
+    alike = ([frame[name].is_not_null() for name in names if folded(name) == key] for key in set(map(folded, names)))
+    labelled = frame.select(pl.all_horizontal(map(pl.any_horizontal, alike))).to_series().arg_true()
     places = labelled.head(_TELLING_ROWS)
     return tuple(zip((first + places).to_list(), row_checksums(frame[places]).tolist(), strict=True))
 
