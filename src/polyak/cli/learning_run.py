@@ -101,12 +101,11 @@ class LearningRun:
                     with suppress(InputError):  # the file itself may have gone, or be damaged
                         self._ledger[rest.name] = cut_back(rest)
                 self._save(even_if_unchanged=bool(rest and rest.name))
+                self._tell_notes()  # which the next run will take for old ones
                 raise
             self._save()
         self._report()
-        for note in self._notes:
-            if note not in self._earlier_notes:
-                tell(note)
+        self._tell_notes()
         if not (signals or self.learner.rows):
             raise InputError("no row had a target, so nothing was learnt" if self._read else "the data has no rows")
         return 128 + signals[0] if signals else 0
@@ -174,6 +173,11 @@ class LearningRun:
                 losses += f", and {(loss - loss_before) / (weight - weight_before):.6g} on the latest"
             tell(f"{self.learner.rows:,} rows{losses}")
         self._sums, self._reported, self._report_by = (weight, loss), self._read, time.monotonic() + _REPORT_SECONDS
+
+    def _tell_notes(self) -> None:
+        for note in self._notes:
+            if note not in self._earlier_notes:
+                tell(note)
 
     def _open_answers(self, answers: Answers, rows_come_again: bool, stack: ExitStack) -> CsvWriter:
         """A run that resumes adds to its file, once it has cut off the answers to rows that will come again."""
