@@ -125,3 +125,14 @@ def test_a_column_that_comes_too_late_is_named_once(capfd):
     assert run([*LEARN, "0.csv", "1.csv"]) == run([*LEARN, "2.csv"]) == 0
     assert capfd.readouterr().err.count("'z'") == 1 and "'z'" in polyak.load("model").notes[0]
     assert "z" in polyak.Online(start="model").update(NEW).model.names
+
+
+@pytest.mark.parametrize("role", ["exposure", "offset"])
+def test_an_exposure_that_came_as_values_is_not_then_taken_to_be_one(role):
+    rng = np.random.default_rng(0)
+    rows = pl.DataFrame({"x": rng.normal(size=200), "n": rng.poisson(3, 200)})
+    learner = polyak.Online(start=polyak.fit(rows, target="n", loss="poisson", **{role: np.full(200, 2.0)}))
+    for learn in (learner.update, learner.predict_and_update, lambda rows: learner.update_one(rows.row(0, named=True))):
+        with pytest.raises(polyak.InputError, match=f"pass `{role}`"):
+            learn(rows)
+    assert learner.update(rows, **{role: 2.0}).rows == 400

@@ -93,6 +93,19 @@ def test_subtotals_under_other_labels_are_refused(label, tmp_path):
         polyak.fit(saved(tmp_path, pivot(label, False).replace("Grand Total", "All")), formula="y ~ x")
 
 
+@pytest.mark.parametrize(
+    "footer",
+    [
+        f"Min,{X.min()},{Y.min()}\nMax,{X.max()},{Y.max()}\nTotal,{SUMS}\n",
+        f"Total,{SUMS}\n" + "Checked by,,\nRun,7,\n" * 4,
+        f"Odd Total,{X[1::2].sum()},{Y[1::2].sum():.2f}\nEven Total,{X[::2].sum()},{Y[::2].sum():.2f}\n",
+    ],
+)
+def test_a_closing_block_of_summaries_is_left_out(footer, tmp_path):
+    model = polyak.fit(saved(tmp_path, TABLE.write_csv() + footer), formula="y ~ x")
+    np.testing.assert_allclose(model.predict(TABLE), LINE)
+
+
 def test_a_total_at_the_top_is_left_out(tmp_path):
     path = saved(tmp_path, f"id,x,y\nTotal,{SUMS}\n" + TABLE.write_csv(include_header=False))
     np.testing.assert_allclose(polyak.fit(path, formula="y ~ x").predict(TABLE), LINE)

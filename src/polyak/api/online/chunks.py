@@ -16,7 +16,7 @@ from polyak.engine.rows import Dense, Rows, frozen
 from polyak.errors import InputError
 from polyak.io.arrays import check_finite, counted_rows, gaps_in, matrix_rows, require_same_order
 from polyak.io.block import Block
-from polyak.model.prediction import as_fitted, check_offsets
+from polyak.model.prediction import as_fitted
 
 if TYPE_CHECKING:
     from polyak.api.online.tables import FrameColumns
@@ -35,18 +35,14 @@ class Accepted(NamedTuple):
 
 def roles_of(stream: Stream, y: Any, weights: Any, offset: Any, exposure: Any) -> Given:
     """A role that is not given is played by the column that played it last. Each update states its weights."""
-    given = {"target": y, "weights": weights, "offset": offset, "exposure": exposure}
-    for role, name in stream.roles.items():
-        if given[role] is None and role != "weights":
-            given[role] = name
+    given = {"target": stream.roles.get("target") if y is None else y, "weights": weights}
     if given["target"] is None:
         raise InputError("there is no target: pass y")
     if stream.weighting:
         stream.require_weights(weights)
     if y is not None and (table := stream.table) and table.response:
         refuse_target(table, y)
-    check_offsets(stream.choice.loss, given["offset"], given["exposure"])
-    return given
+    return given | as_fitted(stream.choice.loss, stream.roles, offset, exposure)
 
 
 def refuse_target(table: "FrameColumns", y: Any) -> None:

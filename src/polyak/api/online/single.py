@@ -56,11 +56,8 @@ class SingleRows:
         if weight is not None:
             share = self._weight(row, weight)
             may_change_roles = may_change_roles or (isinstance(weight, str) and weight != roles.get("weights"))
-        offset, exposure = (
-            roles.get("offset") if offset is None else offset,
-            roles.get("exposure") if exposure is None else exposure,
-        )
-        if offset is not None or exposure is not None:
+        if offset is not None or exposure is not None or "offset" in roles or "exposure" in roles:
+            offset, exposure = as_fitted(self._loss, roles, offset, exposure).values()
             shift, may_change_roles = self._offset(row, code if share else 0.0, offset, exposure), True
         if labels and labels.backwards:
             checks.check_orientation(labels, offset is not None or "offset" in roles)

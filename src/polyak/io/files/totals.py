@@ -27,7 +27,7 @@ _LEAST_SHARE = (1 - _MOST_HIDDEN) / _MOST_COUNTED
 _MOST_DECIMALS = 6
 LABEL = r"(?i)^\s*(grand |sub-?)?totals?\b|\b(sub-?)?totals?\W*$|^\s*sum\W*$"
 find_label = re.compile(LABEL).search
-_is_statistic = re.compile(r"(?i)\s*(average|mean|median|count|min(imum)?|max(imum)?)\W*").fullmatch
+is_statistic = re.compile(r"(?i)\s*(average|mean|median|count|min(imum)?|max(imum)?)\W*").fullmatch
 _LONGEST_FOOTER = 100  # rows, most of which a spreadsheet may have left blank
 
 
@@ -113,7 +113,7 @@ def with_restatements(frame: pl.DataFrame, row: int, amounts: np.ndarray, counts
     """List a closing total, which sums so many of each column of amounts, and the later rows that are no data."""
     totals, below = amounts[row], amounts[row:]
     restates = np.isclose(below, totals / counts, _MEAN_ROUNDING, 0) | np.isclose(below, totals, _SUM_ROUNDING, 0)
-    is_named = [isinstance(cell, str) and bool(_is_statistic(cell)) for cell in frame[row:, 0]]
+    is_named = [isinstance(cell, str) and bool(is_statistic(cell)) for cell in frame[row:, 0]]
     return [row + int(k) for k in np.flatnonzero(_has_new_gap(frame, row) | restates.all(axis=1) | is_named)]
 
 
