@@ -358,3 +358,13 @@ def test_each_clusters_own_trend_has_no_interval_in_calendar_years():
     data = pd.DataFrame({"state": state, "year": 1980 + year, "x": rng.normal(size=240), "y": rng.normal(size=240)})
     model = polyak.fit(data, formula="y ~ x + C(state):year + C(state):I(year**2) | state + year", cluster="state")
     assert np.flatnonzero(np.isfinite(model.stderr)).tolist() == [0]
+
+
+def test_a_curve_through_a_few_clusters_is_no_more_significant_beside_absorbed_effects():
+    rng, year, state = np.random.default_rng(0), np.tile(np.arange(16), 40), np.repeat(np.arange(40), 16)
+    alarms = 0
+    for _ in range(12):
+        series, shocks = rng.normal(size=(2, 16))
+        rows = {"year": year, "state": state, "u": series[year], "y": 2 * shocks[year] + rng.normal(size=640)}
+        alarms += polyak.fit(rows, formula="y ~ s(u) | state", cluster="year").shrinkage["s(u)"]["p"] < 0.05
+    assert alarms <= 1

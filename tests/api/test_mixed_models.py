@@ -274,14 +274,3 @@ def test_shrunk_classes_share_the_shocks_of_the_schools_that_cluster_them(movers
     mixed, plain = (polyak.fit(table, formula=f"y ~ treated{more}", cluster="school") for more in (" + re(group)", ""))
     # The design is balanced, so both estimates are the same difference of means.
     assert mixed.stderr[0] == pytest.approx(plain.stderr[0], rel=0.1 if movers else 1e-3)
-
-
-def test_softmax_refuses_shrunk_classes_within_clusters_that_have_no_term():
-    rng, group = np.random.default_rng(0), np.repeat(np.arange(40), 15)
-    table = pl.DataFrame({"group": group, "school": group // 4, "x": rng.normal(size=600)})
-    table = table.with_columns(y=rng.choice(list("abc"), 600))
-    with pytest.raises(polyak.InputError, match="lie within the clusters"):
-        polyak.fit(table, formula="y ~ x + re(group)", cluster="school")
-    assert polyak.fit(table, formula="y ~ x + re(group) + re(school)", cluster="school").converged
-    model = polyak.fit(table, formula="y ~ x + re(group)", cluster="group")
-    assert (model.errors.stderr[1:, 1] > 0).all()

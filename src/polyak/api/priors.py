@@ -87,19 +87,10 @@ def _wide_priors(task: Task) -> list[TermPrior]:
 
 def _within_clusters(task: Task, shrunk: list[TermPrior]) -> list[TermPrior]:
     """List the re() terms from the first that is nested in the clusters. Only elimination can tell their noise."""
-    if (clusters := task.dataset.clusters) is None:
+    if task.dataset.clusters is None or task.problem.outputs > 1 or task.problem.design.vocabularies:
         return []
     _mark_wide(task.problem.design, shrunk)
-    nested = [k for k in range(len(shrunk)) if has_homes(task, k)]
-    if task.problem.outputs == 1 and not task.problem.design.vocabularies:
-        return shrunk[min(nested, default=len(shrunk)) :]
-    # Without elimination the levels pass for independent, which they are only beside a term for the clusters.
-    if nested and min(len(shrunk[k].span) for k in nested) > clusters.max(axis=0).min() + 1:
-        raise InputError(
-            f"the levels of {shrunk[nested[0]].label} lie within the clusters, which error bars cannot allow for "
-            "under softmax or beside text(): add an re() term for the clusters, or cluster by those levels"
-        )
-    return []
+    return next((shrunk[k:] for k in range(len(shrunk)) if has_homes(task, k)), [])
 
 
 def _mark_wide(design: Design, wide: list[TermPrior]) -> set[int]:

@@ -166,6 +166,7 @@ def _cluster_meat(
         "cluster", f"cluster-robust ({KIND_NAMES[kind]}, {count:,} clusters)", factor * matrix, count - 1, count - 1
     )
     by_cluster: dict[int, np.ndarray] = {}
+    is_crossed = counts.unnested_df > 1 and any(category.absorbed for category in design.wide)
     if gradients:
 
         def hessians(clusters: list[Cluster]) -> np.ndarray:
@@ -174,7 +175,8 @@ def _cluster_meat(
             for hessian, cluster in zip(found, clusters if len(homes) else (), strict=False):
                 hessian += (own := priors[homes == cluster.label]).T @ own
             by_cluster.update(zip((cluster.label for cluster in clusters), found, strict=True))
-            return found
+            # Absorbed effects that cross the clusters would move too, and have taken about one cluster's share.
+            return found * (count / (count - 1) if is_crossed else 1.0)
 
         influential = [Cluster(label, np.arange(size - 1), gradient) for label, gradient in gradients.items()]
         meat = jackknifed(
