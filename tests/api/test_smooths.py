@@ -423,3 +423,15 @@ def test_a_lone_surface_leaves_its_height_to_the_intercept():
     assert model.intercept == pytest.approx(y.mean(), abs=0.05)
     effects = model.effects("s(x, z)")
     assert np.median(effects["upper"] - effects["lower"]) < 0.7
+
+
+@pytest.mark.parametrize("missing", ["auto", "drop"])
+def test_a_curve_is_laid_out_for_the_rows_that_give_the_coefficients(missing):
+    rng, day = np.random.default_rng(0), np.arange(3650.0)
+    season, g = np.sin(2 * np.pi * day / 365), rng.choice(["a", "b"], 3650)
+    x = np.where(day < 1825, np.nan, season + rng.normal(size=3650))
+    y = 2 * season + (g == "b") * day / 1000 + rng.normal(size=3650)
+    rows = pd.DataFrame({"day": day, "x": x, "g": g, "y": y})
+    gappy, clean = (polyak.fit(own, formula="y ~ x + s(day, by=g)", missing=missing) for own in (rows, rows.dropna()))
+    np.testing.assert_allclose(gappy.coef[:2], clean.coef[:2], atol=0.02)
+    np.testing.assert_allclose(gappy.stderr[:2], clean.stderr[:2], rtol=0.1)

@@ -82,11 +82,17 @@ class Derived(Variable):
         raise NotImplementedError
 
 
+COMPLETE = "\0complete"
+
+
 class CallTally(Protocol):
     """What a call remembers of the rows. It must not depend on their order, nor grow with their number."""
 
     def add(self, series: Values, schema: Schema, weights: np.ndarray) -> Any:
-        """Count a batch, and return what the draft must keep, if anything. `series` lacks what has had no value."""
+        """Count a batch, and return what the draft must keep, if anything. `series` lacks what has had no value.
+
+        If some rows have a gap in a number, it marks the others under `COMPLETE`.
+        """
 
     def merge(self, other: Self) -> None: ...
 
