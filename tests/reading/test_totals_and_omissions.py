@@ -106,6 +106,12 @@ def test_a_closing_block_of_summaries_is_left_out(footer, tmp_path):
     np.testing.assert_allclose(model.predict(TABLE), LINE)
 
 
+def test_a_person_called_max_is_no_summary(tmp_path):
+    table = pl.DataFrame({"name": [*TABLE["id"], "Max", "Ida"], "y": [*Y, 1.5, 2.5]})
+    path = saved(tmp_path, table.write_csv() + f"Total,{table['y'].sum():.2f}\n")
+    assert polyak.fit(path, formula="y ~ 1").rows == 42
+
+
 def test_a_total_at_the_top_is_left_out(tmp_path):
     path = saved(tmp_path, f"id,x,y\nTotal,{SUMS}\n" + TABLE.write_csv(include_header=False))
     np.testing.assert_allclose(polyak.fit(path, formula="y ~ x").predict(TABLE), LINE)

@@ -16,9 +16,7 @@ from polyak.solvers.marginal import Dispersion, choose_strengths
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.plan import newton
 
-_FEW_ROWS = (
-    10  # for each coefficient of a curve; with more, the first prior is weak enough for the search to see any wave
-)
+_FEW_ROWS = 10  # for each coefficient of a curve; with more, the first prior is weak enough to show any wave
 _MOST_PARAMETERS = 100  # beyond which a search for each curve would be felt
 _FLAT_DF, _ROUGH_SHARE = 4.0, 0.6  # of a curve that is tried again, and its first df then, as a share of its most
 _WEAKER = np.geomspace(1e-14, 1, 60)  # the multiples of its strength among which that is looked for

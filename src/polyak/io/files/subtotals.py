@@ -1,5 +1,7 @@
 """Totals at the top of a table, among its rows or above a footer. They need both a label and a sum."""
 
+from itertools import takewhile
+
 import numpy as np
 import polars as pl
 
@@ -23,10 +25,12 @@ _GRAND_ROUNDING = 0.01  # within which a total that has been checked is that of 
 
 def labelled_totals(frame: pl.DataFrame, filled: np.ndarray, reading: Reading) -> Totals:
     """Find labelled rows among those `filled` that mostly sum stretches of the others, unless only the last is one."""
-    ends = (cell for k in (*filled[:1], *filled[-_LAST_ROWS:]) for cell in frame.row(k))
-    if not any(isinstance(cell, str) and find_label(cell) for cell in ends):  # which spares most tables the search
+    ends = {k: frame.row(k) for k in (*filled[:1].tolist(), *filled[-_LAST_ROWS:].tolist())}
+    labelled = [k for k, row in ends.items() if any(isinstance(cell, str) and find_label(cell) for cell in row)]
+    if not labelled:  # which spares most tables the search
         return Totals()
-    statistics = [k for k in filled[-_LAST_ROWS:].tolist() if is_statistic(str(frame[k, 0]))]
+    above = [k for k in reversed(ends) if k < labelled[-1]]  # Max may be a name, unless it is next to the total
+    statistics = list(takewhile(lambda k: is_statistic(str(ends[k][0])), above))
     filled = filled[~np.isin(filled, statistics)]
     table, is_total, is_repeated = frame[filled], np.zeros(len(filled), bool), False
     for values in table.select(pl.col(pl.String)):
