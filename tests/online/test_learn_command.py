@@ -348,3 +348,43 @@ def test_a_code_keeps_its_spelling_in_a_file_whose_codes_all_look_like_numbers()
     assert pl.read_csv("said.csv")["prediction"][-2:].to_list() == pytest.approx([5.5, 9.5], abs=0.5)
     for files in (["a.csv", "b.csv"], ["b.csv", "a.csv"]):
         assert polyak.fit(files, target="y").names == ["site=12e4", "site=af3c"]
+
+
+AMOUNTS = pl.DataFrame({"x": ["1.250", "-", "850", "2.400"] * 25, "y": ["900", "1.100", "-", "14.300", "-"] * 20})
+LEARN_AMOUNTS = ["learn", "amounts.csv", "--target", "y", "--loss", "squared", "--output", "model"]
+
+
+def test_doubtful_numbers_and_rows_with_no_target_are_told_as_in_a_fit(capsys):
+    AMOUNTS.write_csv("amounts.csv", separator=";")
+    run([*LEARN_AMOUNTS, "--save-rows", "30"])
+    told = capsys.readouterr().err.splitlines()
+    assert "Read with a decimal point, though it may group thousands (see `decimal`): 'x', 'y'." in told
+    assert "Lone dashes read as gaps and not as zeros, 25 in all: 'x'." in told
+    assert "Lone dashes read as gaps and not as zeros, 40 in all: 'y'." in told
+    assert told[-1] == "Rows left out for having no target: 40 of 100."
+    run([*LEARN_AMOUNTS[:-1], "other", "--predictions", "answers.csv"])
+    assert "no target" not in capsys.readouterr().err
+
+
+def test_the_notes_on_frames_add_up_across_a_save():
+    polyak.Online("squared").update(AMOUNTS[:50], "y").save("model")
+    learner = polyak.Online.load("model")
+    learner.predict(AMOUNTS)
+    notes = learner.update(AMOUNTS[50:]).model.notes
+    assert len(notes) == 3
+    assert "Lone dashes read as gaps and not as zeros, 40 in all: 'y'." in notes
+
+
+def test_a_stated_decimal_mark_holds_for_the_target():
+    AMOUNTS.write_csv("amounts.csv", separator=";")
+    run([*LEARN_AMOUNTS, "--decimal", ","])
+    assert polyak.load("model").predict("amounts.csv").mean() == pytest.approx((900 + 1100 + 14300) / 3, rel=0.1)
+
+
+def test_a_closing_total_that_is_left_out_is_told_once(capsys):
+    rows = [f"{'ab'[k % 2]},{k * k}" for k in range(40)]
+    Path("amounts.csv").write_text("\n".join(["shop,y", *rows, f"Total,{sum(k * k for k in range(40))}\n"]))
+    run([*LEARN_AMOUNTS, "--save-rows", "10"])
+    told, note = capsys.readouterr().err, polyak.fit("amounts.csv", target="y").notes[0]
+    assert "total" in note
+    assert told.count(note) == 1

@@ -6,7 +6,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -60,7 +60,8 @@ class LearningRun:
         self._writer: CsvWriter | None = None
         self._read = self._unsaved = self._reported = 0  # counts of this run's rows
         self._save_by, self._report_by, self._sums = math.inf, 0.0, self.learner.loss_sums
-        self._earlier_notes = self._notes
+        self._told = set(self._notes)
+        self._dropped_before = self._dropped
 
     def over(self, files: list[str]) -> int:
         """Learn until the rows end or a signal comes, save, and return the exit status."""
@@ -78,8 +79,7 @@ class LearningRun:
         self._ledger |= {f"{old.log} {old.digest}": old for old in replaced}  # they may yet come back under other names
         self._ledger |= {name: mark for name, mark in places if mark.rows}  # before another file takes an old name
         claims.ledger |= self._ledger
-        for note in notes:
-            tell(note)
+        self._tell_once(notes)
         with ExitStack() as stack:
             signals = stack.enter_context(_noted_signals())
             if self.answers:
@@ -90,6 +90,7 @@ class LearningRun:
             try:
                 for part in parts:
                     rest = part or rest
+                    self._tell_once(part.batch.notes if part else ())
                     while rest and rest.batch.frame.height and not signals:
                         rest = self._learn_some(rest)
                         self._attend()
@@ -101,11 +102,13 @@ class LearningRun:
                     with suppress(InputError):  # the file itself may have gone, or be damaged
                         self._ledger[rest.name] = cut_back(rest)
                 self._save(even_if_unchanged=bool(rest and rest.name))
-                self._tell_notes()  # which the next run will take for old ones
+                self._tell_once(self._notes)  # which the next run will take for old ones
                 raise
             self._save()
         self._report()
-        self._tell_notes()
+        self._tell_once(self._notes)
+        if not self.answers and (dropped := self._dropped - self._dropped_before):
+            tell(f"Rows left out for having no target: {dropped:,} of {self._read:,}.")
         if not (signals or self.learner.rows):
             raise InputError("no row had a target, so nothing was learnt" if self._read else "the data has no rows")
         return 128 + signals[0] if signals else 0
@@ -113,6 +116,10 @@ class LearningRun:
     @property
     def _notes(self) -> list[str]:
         return self.learner.model.notes if self.learner.rows else []
+
+    @property
+    def _dropped(self) -> int:
+        return self.learner.model.dropped if self.learner.rows else 0
 
     @property
     def _targets(self) -> list[str]:
@@ -174,9 +181,10 @@ class LearningRun:
             tell(f"{self.learner.rows:,} rows{losses}")
         self._sums, self._reported, self._report_by = (weight, loss), self._read, time.monotonic() + _REPORT_SECONDS
 
-    def _tell_notes(self) -> None:
-        for note in self._notes:
-            if note not in self._earlier_notes:
+    def _tell_once(self, notes: Iterable[str]) -> None:
+        for note in notes:
+            if note not in self._told:
+                self._told.add(note)
                 tell(note)
 
     def _open_answers(self, answers: Answers, rows_come_again: bool, stack: ExitStack) -> CsvWriter:

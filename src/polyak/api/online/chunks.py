@@ -101,7 +101,7 @@ def _accept(stream: Stream, settings: Options, X: Any, given: Given, predicts: b
     require_same_order({"X": X, **given})
     columns, choice = (stream.columns, stream.choice) if stream.columns else _settle(settings, stream.choice, X, given)
     table: Any = columns if hasattr(columns, "encoder") else None
-    whole, parsed = table.read(X, given, bool(labels and labels.are_text)) if table else columns.read(X, given)
+    whole, parsed = table.read(X, given, labels) if table else columns.read(X, given)
     checks.check_values(whole, loss)
     block, picks, counts = whole, None, None
     if isinstance(given["target"], str):  # as in a fit, a table's row with no target is left out
@@ -116,6 +116,8 @@ def _accept(stream: Stream, settings: Options, X: Any, given: Given, predicts: b
         block = whole.take(picks := np.flatnonzero(counts))
     if not block.size:
         stream.dropped += dropped
+        if table:
+            table.remember(parsed)
         return Accepted(whole, parsed, picks, block._replace(y=np.empty(0)), NO_ARRIVALS, 0)
     codes, labels = labels.code(block.y, _places(X, picks)) if labels else (checks.numeric_target(block.y, loss), None)
     checks.check_orientation(labels, given["offset"] is not None or "offset" in stream.roles)
@@ -124,6 +126,7 @@ def _accept(stream: Stream, settings: Options, X: Any, given: Given, predicts: b
     if table:
         rows, arrivals = table.grow(parsed if picks is None else parsed.take(picks))
         centred = table.encoder.centred
+        table.remember(parsed)
     stream.columns, stream.choice, stream.labels, stream.dropped = columns, choice, labels, stream.dropped + dropped
     stream.note_roles(given)
     return Accepted(whole, parsed, picks, Block(rows, frozen(codes), block.weights, block.offsets), arrivals, centred)

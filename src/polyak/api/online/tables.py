@@ -8,12 +8,14 @@ from typing import Any
 import numpy as np
 
 from polyak.api.online.columns import Given, is_table, with_roles
+from polyak.api.online.labels import Labels
 from polyak.engine.rows import Dense, Sparse, frozen
 from polyak.errors import InputError
 from polyak.features.encoding import TableEncoding
 from polyak.features.growing import frames
 from polyak.features.growing.dicts import DictRows
 from polyak.features.growing.encoder import HELD, GrowingEncoder
+from polyak.features.growing.remarks import Remarks, add_remarks, notes_on
 from polyak.features.growing.spellings import has_rival_spellings, respelt_batch
 from polyak.features.growing.targets import RowResponse, role_values
 from polyak.features.roles import with_columns
@@ -54,7 +56,7 @@ class FrameColumns:
             raise InputError(f"column {target!r} is the target, so it cannot also be a feature")
         return [target, *names]
 
-    def read(self, X: Any, given: Given, text_labels: bool = False) -> tuple[Block, frames.Parsed]:
+    def read(self, X: Any, given: Given, labels: Labels | None = None) -> tuple[Block, frames.Parsed]:
         """The block has no columns, as levels get theirs only if the rows are learnt."""
         if not is_table(X):
             raise InputError(f"the stream has named columns, so X must be a frame, not a {type(X).__name__}")
@@ -63,13 +65,18 @@ class FrameColumns:
         learns, is_ragged = given.get("target") is not None, isinstance(X, list | tuple)
         batch = X if isinstance(X, Batch) else to_batch(X, self.reading(X, played, learns, is_ragged), is_ragged)
         batch, values = with_columns(respelt_batch(batch, self.encoder.blueprint.names(played)), played), {}
+        options, remarks = self.encoder.blueprint.roles, Remarks()
         for role, name in named.items():
             response = self.encoder.encoding.derived_target if role == "target" else None
             batch.require(response.columns if response else [name], f"the {role}")
-            values[role] = role_values(batch, name, response, text_labels and role == "target")
+            own = labels if role == "target" else None
+            values[role], found = role_values(batch, name, options, response, bool(own), bool(own and own.are_text))
+            remarks += found
             if role != "target" and batch.blank is not None:  # such a row has no target, so it is not learnt
                 values[role] = np.where(batch.blank, 1.0, values[role])
         parsed = frames.parse(self.encoder, batch, played, learns)
+        as_features = dict(parsed.remarks)  # a column that also has a role is counted once
+        parsed = parsed._replace(remarks=parsed.remarks + tuple(pair for pair in remarks if pair[0] not in as_features))
         return with_roles(Dense(frozen(np.empty((parsed.size, 0)))), given | values), parsed
 
     def require_target(self, X: Any, target: str) -> None:
@@ -77,6 +84,10 @@ class FrameColumns:
         if isinstance(X, list | tuple):
             names, keys = self.played(target), dict.fromkeys(key for row in X for key in row)
             to_batch([keys]).answering(names).require(names, "the target")
+
+    def remember(self, parsed: frames.Parsed) -> None:
+        """Keep what the notes need of rows that have passed every check."""
+        add_remarks(self.encoder.remarks, parsed.remarks)
 
     def grow(self, parsed: frames.Parsed) -> tuple[Sparse, np.ndarray]:
         return frames.grow(self.encoder, parsed)
@@ -119,4 +130,5 @@ class FrameColumns:
             "Ignored, as the earlier model does not record whether it left them out; to add them, start from this one "
             "with a `formula` that names them or has a dot": blueprint.ignored,
         }
-        return [f"{statement}: {listing(names)}." for statement, names in statements.items() if names]
+        notes = [f"{statement}: {listing(names)}." for statement, names in statements.items() if names]
+        return notes + notes_on(self.encoder.remarks)

@@ -14,6 +14,7 @@ from polyak.features.columns import Column
 from polyak.features.encoding import TableEncoding, storage_order
 from polyak.features.factors import Hashed, OneHot, Pair
 from polyak.features.growing.blueprint import Blueprint
+from polyak.features.growing.remarks import Remark
 from polyak.features.growing.terms import spanned_margins, with_numbers, with_terms
 from polyak.features.growing.watch import Watch
 from polyak.features.levels import GAP, JOINT
@@ -63,6 +64,7 @@ class GrowingEncoder:
     # Labels that may yet prove to be prose. Only a new, long value can show that, so other rows pass these by.
     dormant: dict[str, Watch] = field(default_factory=dict)
     reference_rows: dict[str, int] = field(default_factory=dict)  # of the categories whose first level is still rare
+    remarks: dict[str, Remark] = field(default_factory=dict)  # on how tables wrote numbers, the target's included
     is_begun: bool = False
     shifts_numbers: bool = True  # by their first values, which needs an intercept to take up the difference
 
@@ -218,7 +220,7 @@ class GrowingEncoder:
 
     def to_state(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("columns", "_margins", "_copy")}
-        tallies = ("numbers", "watched", "dormant")
+        tallies = ("numbers", "watched", "dormant", "remarks")
         plain = {name: to_builtins(state[name], order="deterministic", str_keys=True) for name in tallies}
         return state | plain | {
             "blueprint": to_builtins(self.blueprint), "encoding": self.encoding.to_state(), "order": self.order().copy()
@@ -237,6 +239,7 @@ class GrowingEncoder:
         kinds = {
             "blueprint": Blueprint, "numbers": dict[str, RunningNumber], "watched": dict[str, Watch],
             "dormant": dict[str, Watch], "reference_rows": dict[str, int], "late_flags": list[str],
+            "remarks": dict[str, Remark],
         }  # fmt: skip
         state |= {name: convert(state[name], kind, str_keys=True) for name, kind in kinds.items()}
         if state["numbers"].keys() != {number.column for number in encoding.numbers}:

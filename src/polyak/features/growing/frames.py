@@ -16,6 +16,7 @@ from polyak.features.formula.variables import derive
 from polyak.features.growing.blueprint import Blueprint
 from polyak.features.growing.encoder import HELD, LARGEST, GrowingEncoder
 from polyak.features.growing.kinds import is_doubtful
+from polyak.features.growing.remarks import Remarks, remarks_of
 from polyak.features.growing.terms import most_words, with_numbers
 from polyak.features.growing.watch import Watch
 from polyak.features.identifiers import is_identifier, is_named_index, may_count_rows
@@ -39,6 +40,7 @@ class Parsed(NamedTuple):
     blueprint: Blueprint  # with whatever its values have settled
     series: Values
     size: int
+    remarks: Remarks = ()
 
     def take(self, picks: np.ndarray) -> "Parsed":
         return Parsed(self.blueprint, {name: values[picks] for name, values in self.series.items()}, len(picks))
@@ -50,7 +52,7 @@ class Parsed(NamedTuple):
 
 def parse(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool = True) -> Parsed:
     """Read a batch, changing nothing. `played` names the columns that have a role."""
-    blueprint, encoding = _proposal(encoder, batch, played, learns), encoder.encoding
+    (blueprint, remarks), encoding = _proposal(encoder, batch, played, learns), encoder.encoding
     wanted = (name for variable in blueprint.needed for name in variable.columns if name in blueprint.schema)
     names = list(dict.fromkeys([*encoding.schema, *wanted]))
     batch = with_columns(batch, [*names, *encoder.watched])
@@ -71,7 +73,7 @@ def parse(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool
         new = (term for _, term in blueprint.missing_terms(encoding.terms) if {*term.columns} <= blueprint.stated)
         for factor in filter(None, (term.factor for term in (*encoding.terms, *new))):
             encoder.refuse_more_levels(factor, factor.spell(factorise(factor.keys(series))[1], schema))
-    return Parsed(blueprint, series, batch.frame.height)
+    return Parsed(blueprint, series, batch.frame.height, remarks + remarks_of(reader, schema))
 
 
 def grow(encoder: GrowingEncoder, parsed: Parsed) -> tuple[Sparse, np.ndarray]:
@@ -122,8 +124,11 @@ def encode(encoder: GrowingEncoder, parsed: Parsed) -> Sparse:
     return _stored(encoder, encoding, numbers, positions, bags)
 
 
-def _proposal(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool) -> Blueprint:
-    """Return the blueprint that has the columns which this batch brings, or is the first to give a value."""
+def _proposal(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool) -> tuple[Blueprint, Remarks]:
+    """Return the blueprint that has the columns which this batch brings, or is the first to give a value.
+
+    The remarks are on those columns, whose decimal marks are not looked for again once they are settled.
+    """
     blueprint, frame = encoder.blueprint, batch.frame
     for option in () if batch.ragged or encoder.is_begun else ("drop", "categorical", "numeric"):
         batch.answering(names := getattr(blueprint, option)).require(names, f"listed under `{option}`")
@@ -140,7 +145,7 @@ def _proposal(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: 
     if not batch.ragged:
         batch.require(blueprint.stated.intersection(blueprint.waiting), "which the formula uses")
     if not (names := [name for name in blueprint.unsettled if name in batch.frame]):
-        return blueprint
+        return blueprint, ()
     reader = SchemaReader(blueprint.roles)
     reader.observe(batch, names)
     schema = reader.schema()
@@ -149,7 +154,7 @@ def _proposal(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: 
         if values.dtype != pl.Null and values.name not in blueprint.schema:
             schema[values.name] = Column(values.name, "number" if values.dtype.is_numeric() else "category", typed=True)
     shown = (schema[name] for name in names if name in schema)
-    return blueprint.settling(shown, lambda name: _is_doubtful(batch.frame[name]))
+    return blueprint.settling(shown, lambda name: _is_doubtful(batch.frame[name])), remarks_of(reader, schema)
 
 
 def _is_doubtful(values: pl.Series) -> bool:

@@ -4,30 +4,37 @@ import math
 from typing import Any
 
 import numpy as np
+import polars as pl
 
 from polyak.features.columns import Column, key_of
 from polyak.features.dataset import Roles
 from polyak.features.formula.variables import Deriver, Variable, derive, derivers
 from polyak.features.growing.kinds import column_for
+from polyak.features.growing.remarks import Remarks, remarks_of
 from polyak.features.one_row import Row, find
 from polyak.features.roles import given_target
 from polyak.features.schema import SchemaReader
 from polyak.io.batch import Batch
 
 
-def role_values(batch: Batch, name: str, response: Variable | None = None, is_text: bool = False) -> np.ndarray:
-    """Read a column, or derive the `response`. A typed one is taken as it is, and a file's is read as in a fit."""
-    if response is None and not batch.untyped:
-        return batch.frame[name].to_numpy()
+def role_values(
+    batch: Batch, name: str, options: Roles, response: Variable | None, are_labels: bool, is_text: bool
+) -> tuple[np.ndarray, Remarks]:
+    """Read a column, or derive the `response`. A file's column, or numbers written as text, are read as in a fit."""
+    if response is None and not batch.untyped and (are_labels or batch.dtype(name) != pl.String):
+        return batch.frame[name].to_numpy(), ()
     names = response.columns if response else [name]
-    reader = SchemaReader(Roles(target=name), {name: Column(name, "category")} if is_text and not response else {})
+    roles = Roles(target=name, decimal=options.decimal, na_values=options.na_values)
+    reader = SchemaReader(roles, {name: Column(name, "category")} if is_text and not response else {})
     batch = reader.observe(batch, names)
     series, schema = reader.read(batch, names, reader.schema()), reader.settle()
     derive([response] if response else [], series, schema, batch)
     if name not in series:
-        return np.full(batch.frame.height, np.nan)
+        return np.full(batch.frame.height, np.nan), ()
     values = given_target(series[name], batch, schema)
-    return np.where(np.isnan(values), None, values > 0) if schema[name].kind == "boolean" else values  # type: ignore[call-overload]
+    if schema[name].kind == "boolean":
+        values = np.where(np.isnan(values), None, values > 0)  # type: ignore[call-overload]
+    return values, remarks_of(reader, schema)
 
 
 class RowResponse:
