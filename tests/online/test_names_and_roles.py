@@ -136,3 +136,17 @@ def test_an_exposure_that_came_as_values_is_not_then_taken_to_be_one(role):
         with pytest.raises(polyak.InputError, match=f"pass `{role}`"):
             learn(rows)
     assert learner.update(rows, **{role: 2.0}).rows == 400
+
+
+def test_a_code_for_a_gap_is_no_target():
+    rows = pl.DataFrame({"y": [1.0, -999.0, 3.0, 2.0]})
+    learner = polyak.Online("squared", na_values=[-999]).update(rows, "y")
+    assert (learner.rows, learner.model.dropped) == (3, 1)
+    with pytest.raises(polyak.InputError, match="na_values"):
+        learner.update_one({"y": -999})
+
+
+def test_a_targets_decimal_comma_holds_for_later_chunks():
+    learner = polyak.Online("squared").update(pl.DataFrame({"y": ["1.500,50", "2.499,50"] * 20}), "y")
+    learner.update(pl.DataFrame({"y": ["2.000"] * 40}))
+    assert learner.model.intercept == pytest.approx(2000, rel=0.05)

@@ -11,6 +11,7 @@ from polyak.api.online.stream import Stream
 from polyak.api.online.tables import FrameColumns
 from polyak.engine.loss import Loss
 from polyak.errors import InputError
+from polyak.features.columns import sentinels
 from polyak.features.growing.spellings import by_folding, respelt_row
 from polyak.features.one_row import Row, check_row, find, row_offset
 from polyak.io.arrays import plain_value
@@ -23,6 +24,7 @@ class SingleRows:
         """The table is the stream's, or becomes so with the first row that is learnt."""
         self.stream, self.table, self._loss = stream, table, stream.choice.loss
         self._mean, self._has_range = mean_of_one(self._loss), type(self._loss).check is not Loss.check
+        self._gaps = sentinels(tuple(table.encoder.blueprint.roles.na_values or ()))
 
     def predict(self, row: Any, offset: Any, exposure: Any) -> Any:
         stream, shift = self.stream, 0.0
@@ -37,6 +39,8 @@ class SingleRows:
         row, target = row if type(row) is dict else check_row(row), None
         if y is None or table.response or (type(y) is str and y in row and self._is_name(y, row[y])):
             target, y = self._named_target(row, y)
+        if self._gaps and y in self._gaps:
+            raise InputError(f"the row has no value for the target, as `na_values` lists {y!r}")
         try:
             if labels is None:
                 code = checks.one_number(y, "y")

@@ -1,7 +1,7 @@
 """The columns of a stream of frames or dicts. Only such a stream imports this file, and with it Polars."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -70,7 +70,16 @@ class FrameColumns:
             response = self.encoder.encoding.derived_target if role == "target" else None
             batch.require(response.columns if response else [name], f"the {role}")
             own = labels if role == "target" else None
-            values[role], found = role_values(batch, name, options, response, bool(own), bool(own and own.are_text))
+            earlier = (self.encoder.remarks.get(column) for column in (response.columns if response else [name]))
+            has_comma = not options.decimal and any(remark and remark.has_comma for remark in earlier)
+            values[role], found = role_values(
+                batch,
+                name,
+                replace(options, decimal=",") if has_comma else options,
+                response,
+                bool(own),
+                bool(own and own.are_text),
+            )
             remarks += found
             if role != "target" and batch.blank is not None:  # such a row has no target, so it is not learnt
                 values[role] = np.where(batch.blank, 1.0, values[role])

@@ -21,7 +21,8 @@ def role_values(
     batch: Batch, name: str, options: Roles, response: Variable | None, are_labels: bool, is_text: bool
 ) -> tuple[np.ndarray, Remarks]:
     """Read a column, or derive the `response`. A file's column, or numbers written as text, are read as in a fit."""
-    if response is None and not batch.untyped and (are_labels or batch.dtype(name) != pl.String):
+    has_codes = bool(options.na_values) and batch.dtype(name).is_numeric() if response is None else False
+    if response is None and not (batch.untyped or has_codes) and (are_labels or batch.dtype(name) != pl.String):
         return batch.frame[name].to_numpy(), ()
     names = response.columns if response else [name]
     roles = Roles(target=name, decimal=options.decimal, na_values=options.na_values)
