@@ -435,3 +435,14 @@ def test_a_curve_is_laid_out_for_the_rows_that_give_the_coefficients(missing):
     gappy, clean = (polyak.fit(own, formula="y ~ x + s(day, by=g)", missing=missing) for own in (rows, rows.dropna()))
     np.testing.assert_allclose(gappy.coef[:2], clean.coef[:2], atol=0.02)
     np.testing.assert_allclose(gappy.stderr[:2], clean.stderr[:2], rtol=0.1)
+
+
+def test_a_gap_on_one_side_of_a_surface_keeps_the_other():
+    rng = np.random.default_rng(0)
+    x, z = rng.uniform(size=(2, 1500))
+    rows = pd.DataFrame(
+        {"x": x, "z": np.where(rng.random(1500) < 0.2, np.nan, z), "y": 5 * x + z + rng.normal(size=1500)}
+    )
+    model, gappy = polyak.fit(rows, formula="y ~ s(x, z)"), rows[rows.z.isna()]
+    assert np.abs(model.predict(gappy) - 5 * gappy.x - 0.5).mean() < 0.2
+    assert model.predict_one({"x": 0.9}) == pytest.approx(model.predict({"x": [0.9], "z": [np.nan]})[0])

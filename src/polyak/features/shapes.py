@@ -53,12 +53,13 @@ class Pieces:
     """Functions of a number, of which only a few are not zero between two knots, where each is a polynomial.
 
     On piece k, function k + j is the sum over p of polynomials[k, j, p] × tᵖ, as t runs from 0 to 1 along the piece.
-    Beyond the outer knots the functions stay as they are there, and at a gap they are all zero.
+    Beyond the outer knots the functions stay as they are there, and at a gap they are as at `fill`, or else zero.
     """
 
     column: str
     knots: list[float]
     polynomials: np.ndarray
+    fill: float = np.nan
 
     @property
     def width(self) -> int:
@@ -66,7 +67,8 @@ class Pieces:
 
     def values(self, numbers: Numbers) -> tuple[np.ndarray, np.ndarray]:
         """Return each row's piece, and the values of the functions that are not zero on it, as [function, row]."""
-        x = frozen(numbers[self.column], np.float64)
+        x = numbers[self.column]
+        x = frozen(x if np.isnan(self.fill) else np.where(np.isnan(x), self.fill, x), np.float64)
         pieces, values = np.empty(len(x), np.int32), np.empty((self.polynomials.shape[1], len(x)))
         _evaluate(frozen(self.knots, np.float64), frozen(self.polynomials), x, pieces, values)
         return pieces, values
@@ -74,7 +76,7 @@ class Pieces:
     def entries(self, cells: Cells) -> list[tuple[int, float]]:
         """List the functions that are not zero in one row, each with its value."""
         x, knots, found = cells[self.column], self.knots, []
-        if x == x:
+        if (x := x if x == x else self.fill) == x:
             k = bisect_right(knots, x, 1, len(knots) - 1) - 1
             t = (x - knots[k]) / (knots[k + 1] - knots[k])
             t = 0.0 if t < 0 else 1.0 if t > 1 else t

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property, reduce
 from itertools import product
 
@@ -60,7 +61,10 @@ class Smooth(Term):
 
     @cached_property
     def curves(self) -> Sequence[Pieces]:
-        return [splines.basis(axis.column, axis.knots, self.degree) for axis in self.axes]
+        """A surface fills a gap with the number's mean, or it would lose what its other side says."""
+        fills = (float(np.dot(axis.knots, axis.means)) if self.degree == 1 else np.nan for axis in self.axes)
+        bases = (splines.basis(axis.column, axis.knots, self.degree) for axis in self.axes)
+        return [replace(basis, fill=fill) for basis, fill in zip(bases, fills, strict=True)]
 
     @property
     def sizes(self) -> list[int]:
@@ -117,7 +121,7 @@ class Smooth(Term):
         return np.kron(*map(_centred, along, held)), _held_means(self.sizes, *held)
 
     def write(self, numbers: Numbers, positions: Sequence[np.ndarray], columns: np.ndarray, values: np.ndarray) -> None:
-        # A level that the fit never saw, like a gap in a number, has no effect.
+        # A level that the fit never saw has no effect.
         parts = [(np.maximum(own, 0), 1.0 * (own >= 0)[None]) for own in positions]
         parts += [curve.values(numbers) for curve in self.curves]
         if len(parts) == 1:

@@ -22,7 +22,7 @@ from polyak.model.fitted import Fitted
 from polyak.model.prediction import as_fitted
 from polyak.model.serving import link_of
 from polyak.model.sql.columns import choice, numeric
-from polyak.model.sql.syntax import ONE, ZERO, case, guarded, identifier, number, total
+from polyak.model.sql.syntax import ONE, ZERO, all_of, any_of, case, guarded, identifier, number, total
 
 _MOST_COEFFICIENTS = 200_000  # some tens of megabytes of SQL, which already take a database a minute to plan
 _NEXT_TERM = "\n  + "
@@ -84,7 +84,9 @@ class _TermWriter:
     def _term(self, term: Term, coefficients: np.ndarray) -> str:
         table = coefficients.reshape([factor.width for factor in term.factors] + [curve.width for curve in term.curves])
         value = self._looked_up(term.factors, term.curves, table)
-        value = guarded([self.numeric(curve.column) for curve in term.curves], value, ZERO)
+        value = guarded([self.numeric(own.column) for own in term.curves if np.isnan(own.fill)], value, ZERO)
+        if filled := [self.numeric(own.column) for own in term.curves if not np.isnan(own.fill)]:
+            value = case([(all_of(any_of([x.is_gap, x.is_readable]) for x in filled), value)])
         return " * ".join([value, *map(self._slope, term.slopes)])
 
     def _slope(self, slope: Slope | GapMark) -> str:
@@ -131,6 +133,9 @@ class _TermWriter:
         x, knots, splines = self.numeric(curves[0].column).value, curves[0].knots, curves[0].polynomials
         sums = [np.tensordot(own, table[k : k + len(own)], (0, 0)) for k, own in enumerate(splines)]
         branches = [(f"{x} < {number(knots[0])}", self._along(curves[1:], sums[0][0]))]
+        if at_gap := curves[0].entries({curves[0].column: np.nan}):
+            filled = np.asarray(sum(share * table[j] for j, share in at_gap))
+            branches.insert(0, (self.numeric(curves[0].column).is_gap, self._along(curves[1:], filled)))
         for low, high, powers in zip(knots, knots[1:], sums, strict=False):
             *lower, value = (self._along(curves[1:], own) for own in powers)
             for coefficient in reversed(lower):
