@@ -146,7 +146,11 @@ def test_a_code_for_a_gap_is_no_target():
         learner.update_one({"y": -999})
 
 
-def test_a_targets_decimal_comma_holds_for_later_chunks():
-    learner = polyak.Online("squared").update(pl.DataFrame({"y": ["1.500,50", "2.499,50"] * 20}), "y")
+@pytest.mark.parametrize("is_start", [False, True])
+def test_a_targets_decimal_comma_holds_for_later_chunks(is_start):
+    first = pl.DataFrame({"y": ["1.500,50", "2.499,50"] * 20})
+    learner = polyak.Online("squared", start=polyak.fit(first, formula="y ~ 1", loss="squared") if is_start else None)
+    if not is_start:
+        learner.update(first, "y")
     learner.update(pl.DataFrame({"y": ["2.000"] * 40}))
     assert learner.model.intercept == pytest.approx(2000, rel=0.05)

@@ -31,6 +31,7 @@ class Remark(Struct, frozen=True, forbid_unknown_fields=True):
         return Remark(self.decimal or later.decimal, self.signs | later.signs, *counts)
 
 
+DECIMAL_COMMA = Remark(",", frozenset([Sign.COMMA.name]))
 Remarks = tuple[tuple[str, Remark], ...]  # each with the name of its column, which may come more than once
 
 
