@@ -79,9 +79,10 @@ def _refuse_combined(cluster: str, batch: Batch) -> None:
         )
 
 
-def with_columns(batch: Batch, names: Collection[str]) -> Batch:
-    """Match columns to these names. In JSON lines, a key that no row of a batch has is only a run of gaps."""
-    batch = batch.answering(names)
+def with_columns(batch: Batch, names: Collection[str], others: Collection[str] = ()) -> Batch:
+    """Match columns to these names and any `others`. In JSON lines, a name that no row has is only a run of gaps."""
+    known = {*names, *others}
+    batch = (batch.in_one_spelling(known) if batch.ragged else batch).answering(known)
     if batch.ragged and (absent := [name for name in dict.fromkeys(names) if name not in batch.frame]):
         return replace(batch, frame=batch.frame.with_columns(pl.lit(None).alias(name) for name in absent))
     return batch

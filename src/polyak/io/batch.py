@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.io.reading import Layout, folded, listing
+from polyak.io.reading import Layout, folded, listing, rival_spellings
 
 BATCH_CELLS = 2_000_000  # enough to hide the cost of a call, yet a few tens of megabytes
 BATCH_BYTES = 8 * BATCH_CELLS  # so that a batch of long documents is no larger than one of numbers
@@ -121,6 +121,20 @@ class Batch:
         former = {**self.former_names, **{new: old for old, new in renamed.items()}}
         return replace(self, frame=self.frame.rename(renamed), packed=packed, former_names=former)
 
+    def in_one_spelling(self, known: Collection[str]) -> "Batch":
+        """Join columns whose names differ only in letter case, as rows with keys may change a key's spelling midway.
+
+        They stay apart if both are `known`, or if a row has both.
+        """
+        if not rival_spellings(self.frame.columns):
+            return self
+        frame, firsts = self.frame, dict[str, str]()
+        for name in sorted(frame.columns, key=lambda name: name not in known):
+            first = firsts.setdefault(folded(name), name)
+            if name != first and name not in known and (frame[first].is_null() | frame[name].is_null()).all():
+                frame = frame.with_columns(_joined(frame[first], frame[name])).drop(name)
+        return replace(self, frame=frame)
+
     def require(self, names: Iterable[str], purpose: str) -> None:
         columns = self.frame.columns
         present = set(columns)
@@ -134,6 +148,13 @@ class Batch:
                 if name in self.index_levels:
                     hint = "it is in the frame's index, so call reset_index() first"
                 raise InputError(f"{self.origin or 'the table'} has no column {name!r} ({purpose}); {hint}")
+
+
+def _joined(first: pl.Series, second: pl.Series) -> pl.Series:
+    try:
+        return pl.select(pl.coalesce(first, second)).to_series()
+    except pl.exceptions.PolarsError:
+        raise InputError(f"keys {first.name!r} and {second.name!r} hold different kinds of value") from None
 
 
 def is_empty(values: pl.Series) -> np.ndarray:

@@ -11,7 +11,7 @@ from polyak.errors import InputError
 from polyak.io.arrays import plain_value, require_same_order
 from polyak.io.batch import BATCH_BYTES, PAIRED_TARGET, Batch, batch_rows, check_names
 from polyak.io.fork import require_polars_threads
-from polyak.io.reading import EVERYTHING, Reading
+from polyak.io.reading import EVERYTHING, Reading, rival_spellings
 
 
 def to_frame(data: Any, reading: Reading = EVERYTHING, packed: Collection[str] = ()) -> pl.DataFrame:
@@ -23,11 +23,13 @@ def to_frame(data: Any, reading: Reading = EVERYTHING, packed: Collection[str] =
     if isinstance(data, pl.DataFrame):
         check_names(data.columns, "the table")
         return data
+    rivals: set[str] = set()  # are all read, since only their values show whether they are one column
     if isinstance(data, np.ndarray):
         pairs = [(name, data[name]) for name in data.dtype.names or ()]
     elif isinstance(data, list | tuple) and all(isinstance(row, Mapping) for row in data):
         keys = dict.fromkeys(key for row in data for key in row)
         pairs = [(str(key), [row.get(key) for row in data]) for key in keys]  # an absent key is a gap
+        rivals = rival_spellings([name for name, _ in pairs])
     elif hasattr(data, "column_names"):
         pairs = list(_arrow_columns(data, reading, packed))
     elif isinstance(data, Mapping) or hasattr(data, "iloc"):
@@ -35,7 +37,7 @@ def to_frame(data: Any, reading: Reading = EVERYTHING, packed: Collection[str] =
     else:
         raise InputError(f"every batch must be a frame, as the first was, but one is a {type(data).__name__}")
     check_names(names := [name for name, _ in pairs], "the table")
-    unread = reading.unread(names)
+    unread = reading.unread(names) - rivals
     columns = [
         pl.repeat(None, len(values), eager=True).alias(name) if name in unread else to_series(values, name)
         for name, values in pairs

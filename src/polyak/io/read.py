@@ -28,7 +28,8 @@ def read_batches(data: Any, reading: Reading = EVERYTHING) -> Any:
     elif is_frame(data):
         from polyak.io.frames import to_batch
 
-        yield to_batch(data, reading)
+        batch = to_batch(data, reading)
+        yield batch.in_one_spelling(reading.names) if is_records(data) else batch
     elif is_matrix(data):  # a chunk of a Dask array, which may be from the `sparse` package
         if data.shape[0]:
             yield MatrixBatch(matrix_rows(data.to_scipy_sparse() if hasattr(data, "to_scipy_sparse") else data))

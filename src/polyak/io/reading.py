@@ -1,5 +1,6 @@
 """What a caller asks of a reader: how text files are laid out, and which columns are wanted."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
@@ -49,9 +50,13 @@ class Reading:
     levels: Mapping[str, Collection[str]] = field(default_factory=dict)  # of the model's categories
     prompt: bool = False  # whether rows are answered as they come, so a batch ends at a silence or a faulty row
 
+    @property
+    def names(self) -> set[str]:
+        """The caller has named these columns in some way."""
+        return {*self.text, *self.drop, *(self.only or ()), *self.named}
+
     def expected(self, columns: Collection[str]) -> set[str]:
-        """Return those of these columns that the caller has named in any way."""
-        return answering([*self.text, *self.drop, *(self.only or ()), *self.named], columns)
+        return answering(self.names, columns)
 
     def unread(self, columns: Collection[str]) -> set[str]:
         """Return those of these columns that are not wanted. They arrive empty, so messages can still list them."""
@@ -66,6 +71,12 @@ def answering(names: Iterable[str], columns: Collection[str]) -> set[str]:
     exact = set(names)
     absent = set(map(folded, exact.difference(columns)))
     return {column for column in columns if column in exact or (absent and folded(column) in absent)}
+
+
+def rival_spellings(names: Collection[str]) -> set[str]:
+    """Return the names that match another but for case and outer spaces."""
+    counts = Counter(map(folded, names))
+    return {name for name in names if counts[folded(name)] > 1} if len(counts) < len(names) else set()
 
 
 def folded(name: object) -> str:

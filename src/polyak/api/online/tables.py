@@ -1,6 +1,5 @@
 """The columns of a stream of frames or dicts. Only such a stream imports this file, and with it Polars."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -16,7 +15,6 @@ from polyak.features.growing import frames
 from polyak.features.growing.dicts import DictRows
 from polyak.features.growing.encoder import HELD, GrowingEncoder
 from polyak.features.growing.remarks import Remarks, add_remarks, notes_on
-from polyak.features.growing.spellings import has_rival_spellings, respelt_batch
 from polyak.features.growing.targets import RowResponse, role_values
 from polyak.features.roles import with_columns
 from polyak.io.batch import Batch
@@ -63,8 +61,8 @@ class FrameColumns:
         named = {role: name for role, name in given.items() if isinstance(name, str)}
         played = self.played(*given.values())
         learns, is_ragged = given.get("target") is not None, isinstance(X, list | tuple)
-        batch = X if isinstance(X, Batch) else to_batch(X, self.reading(X, played, learns, is_ragged), is_ragged)
-        batch, values = with_columns(respelt_batch(batch, self.encoder.blueprint.names(played)), played), {}
+        batch = X if isinstance(X, Batch) else to_batch(X, self.reading(played, learns, is_ragged), is_ragged)
+        batch, values = with_columns(batch, played, self.encoder.blueprint.names(played)), {}
         options, remarks = self.encoder.blueprint.roles, Remarks()
         for role, name in named.items():
             response = self.encoder.encoding.derived_target if role == "target" else None
@@ -104,11 +102,9 @@ class FrameColumns:
     def encode(self, parsed: frames.Parsed) -> Sparse:
         return frames.encode(self.encoder, parsed)
 
-    def reading(self, X: Any, played: list[str], learns: bool, is_ragged: bool) -> Reading:
+    def reading(self, played: list[str], learns: bool, is_ragged: bool) -> Reading:
         """Say which columns of new rows are wanted."""
         blueprint = self.encoder.blueprint
-        if is_ragged and has_rival_spellings(set().union(*(row for row in X if isinstance(row, Mapping)))):
-            return Reading()  # only their values show whether they are one column
         if learns and blueprint.looks_for_columns(is_ragged):
             wanted = set(map(folded, [*played, *blueprint.schema]))
             return Reading(drop=[name for name in blueprint.drop if folded(name) not in wanted])

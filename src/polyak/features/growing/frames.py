@@ -55,7 +55,7 @@ def parse(encoder: GrowingEncoder, batch: Batch, played: list[str], learns: bool
     (blueprint, remarks), encoding = _proposal(encoder, batch, played, learns), encoder.encoding
     wanted = (name for variable in blueprint.needed for name in variable.columns if name in blueprint.schema)
     names = list(dict.fromkeys([*encoding.schema, *wanted]))
-    batch = with_columns(batch, [*names, *encoder.watched])
+    batch = with_columns(batch, [*names, *encoder.watched], blueprint.names(played))
     batch.require(names, "which earlier rows have")
     names += [name for name in encoder.watched if name in batch.frame and name not in names]
     reader = SchemaReader(Roles(), {name: blueprint.schema[name] for name in names}, learns)

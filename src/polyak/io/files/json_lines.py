@@ -46,5 +46,4 @@ def _parse_carefully(chunk: bytes, name: str, first: int, reading: Reading) -> t
             fault = f"row {number} of {name} is not one whole JSON object, as JSON lines need: {text!r:.80}"
             break
         rows.append(row)
-    keys = dict.fromkeys(key for row in rows for key in row)
-    return to_frame({key: [row.get(key) for row in rows] for key in keys}, reading) if rows else pl.DataFrame(), fault
+    return to_frame(rows, reading), fault
