@@ -1,5 +1,6 @@
 """A stream keeps track of its columns and their roles through other spellings, starts, saves and files."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -154,3 +155,39 @@ def test_a_targets_decimal_comma_holds_for_later_chunks(is_start):
         learner.update(first, "y")
     learner.update(pl.DataFrame({"y": ["2.000"] * 40}))
     assert learner.model.intercept == pytest.approx(2000, rel=0.05)
+
+
+def test_a_model_keeps_how_its_stream_read_the_target():
+    first = pl.DataFrame({"x": [1.0, 2.0], "y": ["1000,5", "2000,5"]})
+    later = pl.DataFrame({"x": [3.0, 4.0], "y": ["3.000", "4.001"]})
+    model = polyak.Online("squared").update(first, "y").model
+    assert model.score(later) == model.score(later.with_columns(y=np.array([3000.0, 4001.0])))
+    by_frame = polyak.Online(start=model).update(later)
+    by_row = polyak.Online(start=model)
+    for row in later.to_dicts():
+        by_row.update_one(row)
+    plain = polyak.Online(start=model).update(later.with_columns(y=np.array([3000.0, 4001.0])))
+    for learner in by_frame, by_row:
+        assert learner.predict(later) == pytest.approx(plain.predict(later))
+
+
+@pytest.mark.parametrize("role", ["weight", "exposure", "offset"])
+def test_one_row_does_not_take_a_code_for_a_gap_as_a_weight_or_an_offset(role):
+    learner = polyak.Online("poisson", na_values=["9"]).update_one({"x": 1.0, "y": 1, "w": 2}, "y", **{role: "w"})
+    with pytest.raises(polyak.InputError, match="'w' has"):
+        learner.update_one({"x": 2.0, "y": 1, "w": 9}, "y", **{role: "w"})
+    assert learner.rows == 1
+
+
+@pytest.mark.parametrize("formula", ["y ~ .", "y ~ price + g"])
+@pytest.mark.parametrize("in_file", [False, True])
+def test_a_fit_joins_keys_that_change_their_letter_case(tmp_path, formula, in_file):
+    rng = np.random.default_rng(0)
+    rows = [{"price": rng.normal(), "g": "abc"[k % 3], "y": rng.normal()} for k in range(60)]
+    mixed = [{key.upper() if k % 4 == 1 else key: value for key, value in row.items()} for k, row in enumerate(rows)]
+    if in_file:
+        (path := tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, mixed)))
+        mixed = path
+    model = polyak.fit(mixed, formula=formula)
+    assert model.rows == 60
+    assert model.predict(mixed) == pytest.approx(polyak.fit(rows, formula=formula).predict(rows))

@@ -1,6 +1,6 @@
 """The columns of a stream of frames or dicts. Only such a stream imports this file, and with it Polars."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +10,7 @@ from polyak.api.online.columns import Given, is_table, with_roles
 from polyak.api.online.labels import Labels
 from polyak.engine.rows import Dense, Sparse, frozen
 from polyak.errors import InputError
+from polyak.features.columns import Column
 from polyak.features.encoding import TableEncoding
 from polyak.features.growing import frames
 from polyak.features.growing.dicts import DictRows
@@ -41,7 +42,7 @@ class FrameColumns:
     @cached_property
     def response(self) -> RowResponse | None:
         """This derives the target of one row, if the formula's left side is a call."""
-        return None if (call := self.encoder.encoding.derived_target) is None else RowResponse(call)
+        return None if (call := self.encoder.encoding.derived_target) is None else RowResponse(call, self.encoder)
 
     def played(self, target: Any, *others: Any) -> list[str]:
         """List the columns behind the target and the other roles, of which those that are text are names."""
@@ -63,27 +64,19 @@ class FrameColumns:
         learns, is_ragged = given.get("target") is not None, isinstance(X, list | tuple)
         batch = X if isinstance(X, Batch) else to_batch(X, self.reading(played, learns, is_ragged), is_ragged)
         batch, values = with_columns(batch, played, self.encoder.blueprint.names(played)), {}
-        options, remarks = self.encoder.blueprint.roles, Remarks()
+        numbers, remarks = tuple[Column, ...](), Remarks()
         for role, name in named.items():
             response = self.encoder.encoding.derived_target if role == "target" else None
             batch.require(response.columns if response else [name], f"the {role}")
             own = labels if role == "target" else None
-            earlier = (self.encoder.remarks.get(column) for column in (response.columns if response else [name]))
-            has_comma = not options.decimal and any(remark and remark.has_comma for remark in earlier)
-            values[role], found = role_values(
-                batch,
-                name,
-                replace(options, decimal=",") if has_comma else options,
-                response,
-                bool(own),
-                bool(own and own.are_text),
-            )
-            remarks += found
+            found = role_values(batch, name, self.encoder, response, bool(own), bool(own and own.are_text))
+            values[role], numbers, remarks = found.values, numbers + found.numbers, remarks + found.remarks
             if role != "target" and batch.blank is not None:  # such a row has no target, so it is not learnt
                 values[role] = np.where(batch.blank, 1.0, values[role])
         parsed = frames.parse(self.encoder, batch, played, learns)
         as_features = dict(parsed.remarks)  # a column that also has a role is counted once
-        parsed = parsed._replace(remarks=parsed.remarks + tuple(pair for pair in remarks if pair[0] not in as_features))
+        remarks = parsed.remarks + tuple(pair for pair in remarks if pair[0] not in as_features)
+        parsed = parsed._replace(remarks=remarks, role_numbers=numbers)
         return with_roles(Dense(frozen(np.empty((parsed.size, 0)))), given | values), parsed
 
     def require_target(self, X: Any, target: str) -> None:
@@ -93,7 +86,8 @@ class FrameColumns:
             to_batch([keys]).answering(names).require(names, "the target")
 
     def remember(self, parsed: frames.Parsed) -> None:
-        """Keep what the notes need of rows that have passed every check."""
+        """Keep how the numbers were written in rows that have passed every check."""
+        self.encoder.role_numbers |= {column.name: column for column in parsed.role_numbers}
         add_remarks(self.encoder.remarks, parsed.remarks)
 
     def grow(self, parsed: frames.Parsed) -> tuple[Sparse, np.ndarray]:

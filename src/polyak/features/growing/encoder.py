@@ -65,6 +65,7 @@ class GrowingEncoder:
     dormant: dict[str, Watch] = field(default_factory=dict)
     reference_rows: dict[str, int] = field(default_factory=dict)  # of the categories whose first level is still rare
     remarks: dict[str, Remark] = field(default_factory=dict)  # on how tables wrote numbers, the target's included
+    role_numbers: dict[str, Column] = field(default_factory=dict)  # how the target, weights and offsets are read
     is_begun: bool = False
     shifts_numbers: bool = True  # by their first values, which needs an intercept to take up the difference
 
@@ -216,11 +217,12 @@ class GrowingEncoder:
             for name, own in self.numbers.items()
         }
         left_out = {*self.blueprint.drop, *self.blueprint.parsed.removed}.difference(self.encoding.schema)
-        return replace(with_numbers(self._copy, numbers), left_out=tuple(sorted(left_out)))
+        roles = {column.name: column for column in self.encoding.roles} | self.role_numbers
+        return replace(with_numbers(self._copy, numbers), left_out=tuple(sorted(left_out)), roles=(*roles.values(),))
 
     def to_state(self) -> dict[str, Any]:
         state = {name: value for name, value in vars(self).items() if name not in ("columns", "_margins", "_copy")}
-        tallies = ("numbers", "watched", "dormant", "remarks")
+        tallies = ("numbers", "watched", "dormant", "remarks", "role_numbers")
         plain = {name: to_builtins(state[name], order="deterministic", str_keys=True) for name in tallies}
         return state | plain | {
             "blueprint": to_builtins(self.blueprint), "encoding": self.encoding.to_state(), "order": self.order().copy()
@@ -239,7 +241,7 @@ class GrowingEncoder:
         kinds = {
             "blueprint": Blueprint, "numbers": dict[str, RunningNumber], "watched": dict[str, Watch],
             "dormant": dict[str, Watch], "reference_rows": dict[str, int], "late_flags": list[str],
-            "remarks": dict[str, Remark],
+            "remarks": dict[str, Remark], "role_numbers": dict[str, Column],
         }  # fmt: skip
         state |= {name: convert(state[name], kind, str_keys=True) for name, kind in kinds.items()}
         if state["numbers"].keys() != {number.column for number in encoding.numbers}:

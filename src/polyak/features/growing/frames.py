@@ -41,6 +41,7 @@ class Parsed(NamedTuple):
     series: Values
     size: int
     remarks: Remarks = ()
+    role_numbers: tuple[Column, ...] = ()
 
     def take(self, picks: np.ndarray) -> "Parsed":
         return Parsed(self.blueprint, {name: values[picks] for name, values in self.series.items()}, len(picks))

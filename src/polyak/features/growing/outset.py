@@ -15,7 +15,6 @@ from polyak.features.formula.variables import Derived
 from polyak.features.growing.blueprint import Blueprint, key_of_cross, key_of_term
 from polyak.features.growing.encoder import HELD, GrowingEncoder, RunningNumber, split_by_term
 from polyak.features.growing.kinds import is_blank
-from polyak.features.growing.remarks import DECIMAL_COMMA
 from polyak.features.growing.watch import Watch
 from polyak.features.learn import check_options
 from polyak.features.levels import GAP
@@ -77,8 +76,7 @@ def inherited_encoder(
     order[[] if references is None else references] = HELD
     encoder = GrowingEncoder(blueprint, own, has_intercept, references is not None, split_by_term(order, own))
     encoder.shifts_numbers = shifts_numbers
-    commas = (column.name for column in (own.target, *own.roles) if column and column.decimal == ",")
-    encoder.remarks = dict.fromkeys(commas, DECIMAL_COMMA)
+    encoder.role_numbers = {c.name: c for c in (own.target, *own.roles) if c and c.kind == "number"}
     for number in own.numbers:
         least, most = number.extent or (-math.inf, math.inf)
         encoder.numbers[number.column] = RunningNumber(least=least, most=most, origin=0.0, fill=number.fill)

@@ -21,17 +21,11 @@ class Remark(Struct, frozen=True, forbid_unknown_fields=True):
     unread: int = 0
     dashes: int = 0
 
-    @property
-    def has_comma(self) -> bool:
-        """Whether earlier rows have shown a decimal comma, under which a later 2.773 is in the thousands."""
-        return Sign.COMMA.name in self.signs
-
     def __add__(self, later: "Remark") -> "Remark":
         counts = self.unread + later.unread, self.dashes + later.dashes
         return Remark(self.decimal or later.decimal, self.signs | later.signs, *counts)
 
 
-DECIMAL_COMMA = Remark(",", frozenset([Sign.COMMA.name]))
 Remarks = tuple[tuple[str, Remark], ...]  # each with the name of its column, which may come more than once
 
 

@@ -83,5 +83,6 @@ def _growing(old: State, encoding: State) -> State:
         "encoding": encoding, "order": np.array(order, np.int64), "width": len(order), "centred": count,
         "numbers": numbers, "late_flags": [], "watched": {}, "dormant": {}, "holds_references": False,
         "remarks": {},
+        "role_numbers": {},
         "is_begun": True, "reference_rows": dict(zip(old["levels"], old["reference_rows"].tolist(), strict=True)),
     }  # fmt: skip
