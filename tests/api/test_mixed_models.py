@@ -274,3 +274,12 @@ def test_shrunk_classes_share_the_shocks_of_the_schools_that_cluster_them(movers
     mixed, plain = (polyak.fit(table, formula=f"y ~ treated{more}", cluster="school") for more in (" + re(group)", ""))
     # The design is balanced, so both estimates are the same difference of means.
     assert mixed.stderr[0] == pytest.approx(plain.stderr[0], rel=0.1 if movers else 1e-3)
+
+
+def test_a_faint_re_term_does_not_make_nested_absorbed_effects_count_as_crossed():
+    rng = np.random.default_rng(0)
+    firm, day = rng.integers(200, size=4000), rng.integers(400, size=4000)
+    table = {"firm": firm, "day": day, "state": firm % 5, "x": rng.normal(size=4000) * (1 + 3 * (firm % 5 == 0))}
+    table["y"] = rng.normal(size=4000) + 0.08 * rng.normal(size=400)[day]
+    errors = [polyak.fit(table, formula=f"y ~ x{more} | firm", cluster="state").stderr[0] for more in ("", "+re(day)")]
+    assert errors[1] == pytest.approx(errors[0], rel=0.2)

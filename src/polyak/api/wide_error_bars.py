@@ -28,8 +28,9 @@ def level_counts(task: Task, levels: list[float], df: float, singletons: float =
     if unnested > customary and _ways(task) and kind_of(task.options) == "robust":
         count = partial(straddling_levels, task.problem.design)
         unnested = max(customary, sum(min(own, *(count(k, way) for way in _ways(task))) for k, own in charged.items()))
-    has_own_intercept = any(category.absorbed for category in task.problem.design.wide)
-    return LevelCounts(task.observations - singletons, df, min(unnested + has_own_intercept, df), singletons)
+    absorbed = {k for k, category in enumerate(task.problem.design.wide) if category.absorbed}
+    unnested, is_crossed = min(unnested + bool(absorbed), df), any(charged.get(k) for k in absorbed)
+    return LevelCounts(task.observations - singletons, df, unnested, singletons, is_crossed)
 
 
 def eliminated_error_bars(
@@ -69,16 +70,24 @@ def eliminated_error_bars(
 
 
 def _is_clustered(task: Task, category: int) -> bool:
-    """Whether each level of a wide category lies within one cluster. The rows are scanned only the first time."""
-    design = task.problem.design
-    if (start := design.wide[category].start) not in design.nested:
-        design.nested[start] = any(is_nested(design, category, labels) for labels in _ways(task))
-    return design.nested[start]
+    """Whether each level of a wide category lies within one cluster."""
+    return _lies_within(task, category, wholly=True)
 
 
 def has_homes(task: Task, category: int) -> bool:
     """Whether the levels of a wide category lie within the clusters, but for a few rows."""
-    return any(home_clusters(task.problem.design, category, labels) is not None for labels in _ways(task))
+    return _lies_within(task, category, wholly=False)
+
+
+def _lies_within(task: Task, category: int, wholly: bool) -> bool:
+    """The rows are scanned only the first time."""
+    design = task.problem.design
+    if (key := (design.wide[category].start, wholly)) not in design.nested:
+        design.nested[key] = any(
+            is_nested(design, category, labels) if wholly else home_clusters(design, category, labels) is not None
+            for labels in _ways(task)
+        )
+    return design.nested[key]
 
 
 def _ways(task: Task) -> list[np.ndarray]:

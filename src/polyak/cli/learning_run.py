@@ -60,8 +60,8 @@ class LearningRun:
         self._writer: CsvWriter | None = None
         self._read = self._unsaved = self._reported = 0  # counts of this run's rows
         self._save_by, self._report_by, self._sums = math.inf, 0.0, self.learner.loss_sums
-        self._told = set(self._notes)
-        self._dropped_before = self._dropped
+        notes, self._dropped_before = self._notes_and_dropped()
+        self._told = set(notes)
 
     def over(self, files: list[str]) -> int:
         """Learn until the rows end or a signal comes, save, and return the exit status."""
@@ -102,24 +102,20 @@ class LearningRun:
                     with suppress(InputError):  # the file itself may have gone, or be damaged
                         self._ledger[rest.name] = cut_back(rest)
                 self._save(even_if_unchanged=bool(rest and rest.name))
-                self._tell_once(self._notes)  # which the next run will take for old ones
+                self._tell_once(self._notes_and_dropped()[0])  # which the next run will take for old ones
                 raise
             self._save()
         self._report()
-        self._tell_once(self._notes)
-        if not self.answers and (dropped := self._dropped - self._dropped_before):
+        notes, dropped = self._notes_and_dropped()
+        self._tell_once(notes)
+        if not self.answers and (dropped := dropped - self._dropped_before):
             tell(f"Rows left out for having no target: {dropped:,} of {self._read:,}.")
         if not (signals or self.learner.rows):
             raise InputError("no row had a target, so nothing was learnt" if self._read else "the data has no rows")
         return 128 + signals[0] if signals else 0
 
-    @property
-    def _notes(self) -> list[str]:
-        return self.learner.model.notes if self.learner.rows else []
-
-    @property
-    def _dropped(self) -> int:
-        return self.learner.model.dropped if self.learner.rows else 0
+    def _notes_and_dropped(self) -> tuple[list[str], int]:
+        return ((model := self.learner.model).notes, model.dropped) if self.learner.rows else ([], 0)
 
     @property
     def _targets(self) -> list[str]:

@@ -16,7 +16,7 @@ from polyak.features.dataset import Roles
 from polyak.features.factors import Hashed, OneHot, crossed
 from polyak.features.formula.algebra import Cross, Formula
 from polyak.features.formula.categories import Bins, Groups
-from polyak.features.formula.variables import COMPLETE, CallTally, TermFunction, Variable
+from polyak.features.formula.variables import CallTally, TermFunction, Variable
 from polyak.features.identifiers import may_count_rows
 from polyak.features.schema import SchemaReader
 from polyak.features.tallies import LevelTally, NumberTally
@@ -100,19 +100,19 @@ class FeatureTallies:
         tallies = [(tally := self._level_tally(key), tally.term.keys(table)) for key in keys]
         each = in_parallel if batch.frame.height >= _PARALLEL_ROWS else map
         codes = dict(zip(keys, each(lambda pair: pair[0].add(pair[1], schema), tallies), strict=True))
-        marked = series | self._complete_rows(numbers, len(names), batch.frame.height) if self.calls else series
-        drafted = {label: call.add(marked, schema, weights) for label, call in self.calls.items()}
+        complete = self._complete_rows(numbers, len(names), batch.frame.height) if self.calls else None
+        drafted = {label: call.add(series, schema, weights, complete) for label, call in self.calls.items()}
         drafted |= self.prose.add(self._open_to_doubt(schema), series, schema, weights)
         bags = {label: own for label, own in drafted.items() if own is not None}
         return numbers, {key: own for key, own in codes.items() if own is not None}, bags
 
-    def _complete_rows(self, numbers: list[pl.Series], read: int, size: int) -> Values:
+    def _complete_rows(self, numbers: list[pl.Series], read: int, size: int) -> np.ndarray | None:
         """Mark the rows with no gap in a number, unless all are so. A column that has yet to be `read` is all gaps."""
         complete = np.full(size, read == len(self.tallied))
         for values in numbers:
             if self.numbers[values.name].present < self.rows:
                 complete &= ~np.isnan(values.to_numpy())
-        return {} if complete.all() else {COMPLETE: pl.Series(complete)}
+        return None if complete.all() else complete
 
     def merge(self, other: "FeatureTallies") -> None:
         self.indexes |= other.indexes

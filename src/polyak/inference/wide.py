@@ -42,6 +42,7 @@ class LevelCounts(NamedTuple):
     df: float  # of the levels
     unnested_df: float  # of those categories that do not lie within the clusters
     singletons: float = 0.0
+    is_crossed: bool = False  # whether an absorbed category has levels that straddle the clusters
 
 
 def wide_error_bars(
@@ -166,7 +167,6 @@ def _cluster_meat(
         "cluster", f"cluster-robust ({KIND_NAMES[kind]}, {count:,} clusters)", factor * matrix, count - 1, count - 1
     )
     by_cluster: dict[int, np.ndarray] = {}
-    is_crossed = counts.unnested_df > 1 and any(category.absorbed for category in design.wide)
     if gradients:
 
         def hessians(clusters: list[Cluster]) -> np.ndarray:
@@ -176,7 +176,7 @@ def _cluster_meat(
                 hessian += (own := priors[homes == cluster.label]).T @ own
             by_cluster.update(zip((cluster.label for cluster in clusters), found, strict=True))
             # Absorbed effects that cross the clusters would move too, and have taken about one cluster's share.
-            return found * (count / (count - 1) if is_crossed else 1.0)
+            return found * (count / (count - 1) if counts.is_crossed else 1.0)
 
         influential = [Cluster(label, np.arange(size - 1), gradient) for label, gradient in gradients.items()]
         meat = jackknifed(

@@ -71,7 +71,7 @@ class Design:
 
     crossings: Sequence[Crossing] = ()  # like `categories`, what is known of how the columns depend on each other
     vocabularies: Sequence[range] = ()  # runs of columns that share one unit
-    nested: dict[int, bool]  # by a category's first column: whether its levels lie within clusters, once scanned
+    nested: dict[tuple[int, bool], bool]  # whether the category at this column lies within clusters, wholly or mostly
     _targets: Targets | None
     _counts: np.ndarray | None
     _grams: dict[tuple[Centring, bool], np.ndarray]

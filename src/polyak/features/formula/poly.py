@@ -52,7 +52,7 @@ class Quadrature:
         self.points: np.ndarray = np.empty(0)
         self.masses: np.ndarray = np.empty(0)
 
-    def add(self, series: Values, schema: Schema, weights: np.ndarray) -> None:
+    def add(self, series: Values, schema: Schema, weights: np.ndarray, complete: np.ndarray | None) -> None:
         if self.name in series and schema[self.name].kind != "category":
             values = series[self.name].to_numpy()
             values = values[~np.isnan(values)]

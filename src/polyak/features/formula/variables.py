@@ -82,16 +82,13 @@ class Derived(Variable):
         raise NotImplementedError
 
 
-COMPLETE = "\0complete"
-
-
 class CallTally(Protocol):
     """What a call remembers of the rows. It must not depend on their order, nor grow with their number."""
 
-    def add(self, series: Values, schema: Schema, weights: np.ndarray) -> Any:
+    def add(self, series: Values, schema: Schema, weights: np.ndarray, complete: np.ndarray | None) -> Any:
         """Count a batch, and return what the draft must keep, if anything. `series` lacks what has had no value.
 
-        If some rows have a gap in a number, it marks the others under `COMPLETE`.
+        If some rows have a gap in a number, `complete` marks the others.
         """
 
     def merge(self, other: Self) -> None: ...

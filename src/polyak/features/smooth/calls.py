@@ -10,7 +10,7 @@ from msgspec import Meta
 from polyak.errors import InputError
 from polyak.features.columns import Schema, Values
 from polyak.features.formula.categories import Groups
-from polyak.features.formula.variables import COMPLETE, TermFunction, Variable
+from polyak.features.formula.variables import TermFunction, Variable
 from polyak.features.smooth import splines
 from polyak.features.smooth.quantiles import Histogram
 from polyak.features.smooth.terms import Axis, Smooth, Spline
@@ -26,10 +26,8 @@ class _Histograms:
     def __init__(self, names: Iterable[str]) -> None:
         self.names, self.of = list(names), defaultdict[tuple[str, bool], Histogram](Histogram)
 
-    def add(self, series: Values, schema: Schema, weights: np.ndarray) -> None:
-        parts: dict[bool, Any] = {True: slice(None)}
-        if COMPLETE in series:
-            parts = {True: (complete := series[COMPLETE].to_numpy()), False: ~complete}
+    def add(self, series: Values, schema: Schema, weights: np.ndarray, complete: np.ndarray | None) -> None:
+        parts: dict[bool, Any] = {True: slice(None)} if complete is None else {True: complete, False: ~complete}
         for name in self.names:
             for kind, rows in parts.items() if name in series and schema[name].kind != "category" else ():
                 self.of[name, kind].add(series[name].to_numpy()[rows], weights[rows] if len(weights) else weights)

@@ -26,7 +26,9 @@ class WordTally:
         self.entries = 0  # the sum of the frequencies of all words
         self.has_overflowed = False
 
-    def add(self, series: Values, schema: Schema, weights: np.ndarray) -> Bags | None:
+    def add(
+        self, series: Values, schema: Schema, weights: np.ndarray, complete: np.ndarray | None = None
+    ) -> Bags | None:
         """Count a batch and return its bags, unless the column has had no text yet. Each row counts once."""
         if self.column not in series or schema[self.column].kind != "category":
             return None
