@@ -113,8 +113,9 @@ def test_a_file_with_a_renamed_target_is_learnt_by_the_corrected_command(flags, 
         assert run([*LEARN, "log.jsonl", "--target", "label"]) == 0 and polyak.load("model").rows == 600
 
 
-def test_a_start_with_bounds_is_refused():
-    polyak.fit(OLD, target="y", upper={"z": 1}).save("start")
+@pytest.mark.parametrize("loss", ["squared", "quantile"])
+def test_a_start_with_bounds_is_refused(loss):
+    polyak.fit(OLD, target="y", loss=loss, upper={"z": 1}).save("start")
     with pytest.raises(polyak.InputError, match="bounds"):
         polyak.Online(start="start")
 

@@ -30,6 +30,7 @@ def assemble(
         l2=_compact(problem.penalty.l2),
         l1=_compact(problem.penalty.l1),
         has_intercept=problem.design.has_intercept,
+        bounded=bool(problem.penalty.has_bounds),
         references=none,
         aliased=none,
         separated=none,

@@ -46,7 +46,6 @@ def record_likelihood(model: Fitted, task: Task, problem: Problem, solution: Sol
         pearson=_pearson(model, task),
         fingerprint=[targets.weight, targets.squares, *targets.totals.tolist()],
         offsets=targets.exposure if problem.loss.log_link else targets.offsets,
-        bounded=bool(problem.penalty.has_bounds),
         clustered=options.cluster is not None,
         reweighted=task.class_weights is not None or not is_modelled,
     )

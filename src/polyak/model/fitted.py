@@ -28,7 +28,6 @@ class Likelihood:
     pearson: float  # for the gamma and Tweedie losses; otherwise NaN
     fingerprint: list[float]  # the sums of the weights, the squared targets and the targets, which tell rows apart
     offsets: float  # their weighted sum, or that of the exposures, which tells one offset from another
-    bounded: bool  # whether the coefficients had bounds
     clustered: bool
     reweighted: bool  # whether weights do not count observations, or a law's targets do not count events
 
@@ -44,6 +43,7 @@ class Fitted:
     l2: float | np.ndarray  # as used; passing these two back to `fit` gives the same model
     l1: float | np.ndarray
     has_intercept: bool
+    bounded: bool = False  # whether the coefficients had bounds
     references: np.ndarray  # encoded columns that are reference levels, and so not listed in `names` or `coef`
     aliased: np.ndarray  # encoded columns held at zero because others determine them
     separated: np.ndarray  # encoded columns whose optimum is infinite, and which a weak prior keeps finite

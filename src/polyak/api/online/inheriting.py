@@ -32,7 +32,7 @@ def inherit(model: Fitted, choice: SolverChoice, settings: Options) -> tuple[Str
         raise InputError(f"`start` has the loss {model.loss}, so the stream must too")
     if model.has_intercept != choice.intercept:
         raise InputError(f"`start` has intercept={model.has_intercept}, so the stream must too")
-    if model.likelihood and model.likelihood.bounded:
+    if model.bounded:
         raise InputError(
             "`start` was fitted with bounds on its coefficients, which a stream cannot keep: fit it again without "
             "`lower` and `upper`, or use `fit` on the old and new rows together"
