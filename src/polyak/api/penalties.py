@@ -41,6 +41,9 @@ class Columns:
         if isinstance(key, int | np.integer) and not isinstance(key, bool) and 0 <= key < self.encoding.width:
             return key
         if key not in self._places:
+            terms = self.encoding.term_spans() if self.encoding.has_units else ()
+            if labels := [term.label for term in terms if key in term.inputs]:
+                raise InputError(f"`{option}` names {key!r}, which has no coefficient of its own: name {labels[0]!r}")
             raise InputError(f"`{option}` names {key!r}, which is not a column{suggestion(key, list(self._places))}")
         return self._places[key]
 

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 
-from polyak.api.rank import Rank, design_gram, in_doubt, residual_vectors, unrestrained, without_dust
+from polyak.api.rank import Rank, design_gram, find_rank, in_doubt, residual_vectors, unrestrained, without_dust
 from polyak.api.task import Task
 from polyak.engine.jit import kernel
 from polyak.engine.loss import CURVATURE, SLOPE, VALUE, Loss
@@ -86,7 +86,11 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task
     problem, step = rank.problem, solution.step
     if not monitor.unlimited and is_kept(problem):  # so few rows are held in memory, where they cost no pass
         problem, monitor = problem.on(problem.design.sample(problem.design.size).block), Monitor(monitor.goal)
-    design, loss = problem.design, problem.loss
+    design, loss, stated = problem.design, problem.loss, problem.penalty
+    if stated.has_bounds:  # one that does not bind holds nothing back
+        problem = replace(
+            problem, penalty=stated.bounding_only((stated.at_kink(solution.theta) & problem.free).any(axis=0))
+        )
     dispersion = _dispersion(problem, solution)
     candidates = problem.free & unrestrained(problem)
     candidates[0] &= problem.outputs == 1  # only the differences from the first class matter
@@ -103,9 +107,12 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task
     # A lasso's steps are damped, and it takes many, so its separated rows may be too far gone for the step to show.
     is_gone = partial(_has_certain_rows, loss, solution.theta, certain)
     if design.reduce(partial(_largest_move, step), max) < _FAR_MOVE and not (
-        (problem.penalty.has_l1 or is_exact) and design.reduce(is_gone, max)
+        (not stated.smooth or is_exact) and design.reduce(is_gone, max)
     ):
         return None
+    if stated.has_bounds:  # whose columns have not been examined for dependence
+        problem = find_rank(problem, monitor.remaining, may_replace=False).problem
+        candidates &= problem.free
     overlap = design.reduce(partial(_overlap_gram, loss, solution.theta, step, certain))
     pivots = in_doubt(overlap, np.flatnonzero(candidates), _NULL)
     if not len(pivots):
@@ -121,6 +128,10 @@ def find_separation(rank: Rank, solution: Solution, monitor: Monitor, task: Task
     defies_prior = rise > ruinous
     while rise > ruinous:
         theta, rise = mode(observation := observation / _WIDENING, monitor)
+    if (excess := theta - stated.clip(theta)).any():  # go towards the mode as far as the bounds allow
+        move = theta - solution.theta
+        theta = stated.clip(theta - move * np.max(excess[excess != 0] / move[excess != 0]))
+        rise = problem.evaluate(theta).value - solution.objective
     held = np.isin(np.arange(step.size), pivots).reshape(step.shape)
     return Separation(theta, solution.objective + rise, null, held, defies_prior)
 

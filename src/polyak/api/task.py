@@ -279,4 +279,22 @@ def with_penalty(problem: Problem, penalty: Penalty) -> Problem:
             free[:, crossing.redundant + 1] = False
     if problem.outputs > 1 and (penalty.exempt.all() or (penalty.is_prior and not penalty.shrunk)):
         free[0] = False
-    return replace(problem, penalty=penalty, free=free)
+    return replace(problem, penalty=_sparing_references(problem, penalty, free), free=free)
+
+
+def _sparing_references(problem: Problem, penalty: Penalty, free: np.ndarray) -> Penalty:
+    """A bound is on the distance from a reference, which therefore stays at zero whatever bound its term has."""
+    if not (penalty.has_bounds and (excludes_zero := (penalty.lower > 0) | (penalty.upper < 0)).any()):
+        return penalty
+    if problem.outputs > 1 and not free[0].any():
+        raise InputError("`lower` and `upper` must allow 0 in a softmax, as the first class is the reference")
+    bounds, is_free = np.column_stack([penalty.lower, penalty.upper]), np.asarray(free.any(axis=0))
+    for category in problem.design.categories:
+        own = slice(category.start + 1, category.stop + 1)
+        for bound in bounds[own][(excludes_zero & ~is_free)[own]]:
+            if is_free[own].any() and not (bounds[own][is_free[own]] == bound).all(axis=1).any():
+                raise InputError(
+                    f"the reference level of {category.name} is 0, which its bound forbids: bound the other levels, "
+                    "or choose another reference with C()"
+                )
+    return penalty.bounding_only(is_free)

@@ -117,6 +117,10 @@ class Penalty:
     def with_l2(self, l2: np.ndarray) -> "Penalty":
         return replace(self, l2=l2)
 
+    def bounding_only(self, kept: Any) -> "Penalty":
+        """Drop the bounds of all but the parameters marked."""
+        return replace(self, lower=np.where(kept, self.lower, -np.inf), upper=np.where(kept, self.upper, np.inf))
+
     @property
     def ridges(self) -> np.ndarray:
         """The ridge of each term in `shrunk`."""
