@@ -368,3 +368,15 @@ def test_a_curve_through_a_few_clusters_is_no_more_significant_beside_absorbed_e
         rows = {"year": year, "state": state, "u": series[year], "y": 2 * shocks[year] + rng.normal(size=640)}
         alarms += polyak.fit(rows, formula="y ~ s(u) | state", cluster="year").shrinkage["s(u)"]["p"] < 0.05
     assert alarms <= 1
+
+
+def test_gamma_intervals_allow_for_the_bias_of_small_groups():
+    rng, policy = np.random.default_rng(0), np.arange(12_000) // 3
+    x = rng.normal(size=len(policy))
+    means = np.exp(rng.normal(0, 0.7, 4000)[policy] + 0.5 * x)
+    table = {"policy": policy, "x": x, "y": rng.gamma(2 * means) + 1e-9}  # whose variance is as the mean
+    model = polyak.fit(table, formula="y ~ x | policy", loss="gamma", cluster="policy")
+    assert 0.3 < model.intervals()[0, 0] < 0.5 < 0.56 < model.coef[0] and 'loss="poisson"' in model.notes[-1]
+    assert model.wald("x").stderr == pytest.approx(model.stderr)
+    named = polyak.fit(table, formula="y ~ x | policy", loss="gamma", cluster="policy", inference="cr1")
+    assert named.stderr < model.stderr / 3

@@ -66,7 +66,7 @@ def _null_loss(problem: Problem) -> float:
         value, slope, curvature = design.scan(partial(_in_pieces, partial(_null_terms, loss, intercept)))
         if fitted and loss.name in ("poisson", "gamma", "tweedie"):
             # Along the intercept the rows act as a single one with this weight, whose loss is all that can be gained.
-            weight = curvature + (_power(loss) - 1) * slope
+            weight = curvature + (variance_power(loss) - 1) * slope
             return float(
                 value - weight * loss_terms(loss, np.array([1 - slope / weight]), np.zeros((1, 1)))[VALUE, 0, 0]
             )
@@ -133,11 +133,11 @@ def _pearson(model: Fitted, task: Task) -> float:
     if loss.name not in ("gamma", "tweedie") or task.options.passes is not None or np.any(model.l2 + model.l1):
         return math.nan
     model.passes += 1
-    squares = partial(_pearson_squares, model.theta, _power(loss))
+    squares = partial(_pearson_squares, model.theta, variance_power(loss))
     return float(task.problem.design.source.reduce(partial(_in_pieces, squares)))
 
 
-def _power(loss: Loss) -> float:
+def variance_power(loss: Loss) -> float:
     """The variance of a Poisson, gamma or Tweedie target is the mean to this power."""
     return float(getattr(loss, "power", 1.0 if loss.unit_dispersion else 2.0))
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from polyak.api.absorb.bias import allow_for_wrong_power, inflated, logistic_inflation
 from polyak.api.absorb.rank import AbsorbedLevels
 from polyak.api.absorb.separated import (
     find_separated_cells,
@@ -11,7 +12,7 @@ from polyak.api.absorb.separated import (
     without_cells,
     without_levels,
 )
-from polyak.api.eliminating import Eliminated, minimise_by_elimination, standard_errors
+from polyak.api.eliminating import Eliminated, minimise_by_elimination
 from polyak.api.error_bars import why_no_errors
 from polyak.api.likelihood import record_likelihood
 from polyak.api.priors import describe_priors, with_best_strengths
@@ -19,20 +20,14 @@ from polyak.api.request import TABLE_VALUES, can_absorb, is_explicit, obstacle
 from polyak.api.start import starting_point
 from polyak.api.task import Task, with_penalty
 from polyak.api.wide_error_bars import eliminated_error_bars, level_counts
-from polyak.engine.losses import Logistic
 from polyak.errors import InputError
 from polyak.features.terms import Number
 from polyak.inference.census import level_sums
 from polyak.inference.error_bars import Cause, ErrorBars
-from polyak.inference.estimate import RIDGE_BIAS
 from polyak.model.model import Model
 from polyak.objective.wide import WideLayout
 from polyak.solvers.monitor import Monitor
 from polyak.solvers.newton import MATRIX_LIMIT
-
-# The share by which small groups inflate a logistic fit's coefficients is about their levels over the observations.
-_GROSS_BIAS, _MANY_LEVELS = 1 / 8, 10  # which is refused at once, if there are more levels than this
-_SLIGHT_BIAS = 0.02  # which costs a coefficient its interval at most
 
 
 def fit_absorbing(whole: Task, monitor: Monitor) -> Model:
@@ -41,13 +36,13 @@ def fit_absorbing(whole: Task, monitor: Monitor) -> Model:
     separated, sizes = find_separated_levels(whole)
     task = with_cells = without_levels(whole, separated) if separated.any() else whole
     levels = AbsorbedLevels.of(task, sizes)
-    inflation, size = _logistic_inflation(task, levels), levels.layout.narrow
+    inflation, size = logistic_inflation(task, levels), levels.layout.narrow
     found = _minimise(task, monitor)
     if cells := find_separated_cells(task, found.solution):
         task = without_cells(task, cells)
         levels = AbsorbedLevels.of(task, level_sums(task.problem.design, task.copies))
         found = _minimise(task, monitor)
-    biased = _biased(task, found, inflation)
+    biased = inflated(task, found, inflation)
     bars = why_no_errors(task, found.problem) or _error_bars(task, found, levels, biased)
 
     theta = task.problem.design.centring.uncentred(levels.normalised(found.theta))
@@ -63,6 +58,7 @@ def fit_absorbing(whole: Task, monitor: Monitor) -> Model:
     model.notes += _notes(task, levels, is_shifted=cells is not None)
     model.set_errors(bars)
     record_likelihood(model, task, found.system.problem, found.solution)
+    allow_for_wrong_power(model, task, found, levels)
     describe_priors(model, found.problem)
     return model
 
@@ -111,34 +107,6 @@ def _error_bars(task: Task, found: Eliminated, levels: AbsorbedLevels, biased: n
     if biased.any() and not isinstance(bars, str):
         bars.withhold(np.pad(biased, (0, levels.layout.levels)), Cause.SMALL_GROUPS)
     return bars
-
-
-def _logistic_inflation(task: Task, levels: AbsorbedLevels) -> float:
-    """Each effect is fitted to its own rows' noise. Of the usual losses, only the logistic passes that on as a bias."""
-    if not isinstance(task.problem.loss, Logistic):
-        return 0.0
-    inflation = (count := sum(levels.df.values())) / task.observations
-    if inflation > _GROSS_BIAS and count > _MANY_LEVELS:
-        raise _small_groups(task, inflation)
-    return inflation
-
-
-def _biased(task: Task, found: Eliminated, inflation: float) -> np.ndarray:
-    """Mark the coefficients that the inflation moves too far for an interval, or refuse it if it is not slight."""
-    free = found.free & ~found.separated
-    moves = inflation * np.abs(found.solution.theta[0, : len(free)])
-    biased = free & (moves > RIDGE_BIAS * standard_errors(task, found.system, free))
-    if biased.any() and inflation > _SLIGHT_BIAS:
-        raise _small_groups(task, inflation)
-    return biased
-
-
-def _small_groups(task: Task, inflation: float) -> InputError:
-    name = max(task.problem.design.wide, key=lambda category: category.absorbed * (category.stop - category.start)).name
-    return InputError(
-        f"absorbing groups of about {1 / inflation:.0f} rows would inflate a logistic fit's coefficients by about "
-        f'{inflation:.0%}: shrink them with re({name}), or absorb them under loss="squared" or "poisson"'
-    )
 
 
 def _notes(task: Task, levels: AbsorbedLevels, is_shifted: bool) -> list[str]:

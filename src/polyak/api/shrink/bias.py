@@ -61,6 +61,8 @@ def _report(model: Fitted, bars: ErrorBars, task: Task, moved: Moved, first: int
         )
         absorbing = replace(encoding, terms=tuple(terms))  # type: ignore[type-var]
         cure = f"This formula absorbs them: {absorbing.formula(model.roles.get('target'), True)}"
+        if model.loss.log_link and not model.loss.unit_dispersion:
+            cure += ', under loss="poisson" if the groups are small'
         if not any(category.absorbed for category in absorbing.categories):  # they are the cells of s(g, h)
             cure = "To absorb the cells of two categories, write | g:h"
     verb, names = "are" if moved.clearly[1:].any() else "may be", listed(task, np.r_[False, named[1:]])
