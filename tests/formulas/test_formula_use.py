@@ -383,3 +383,11 @@ def test_dates_and_durations_mix_only_in_one_unit():
     assert model.coef[0] == pytest.approx(2)
     assert model.predict_one(policies.row(0, named=True)) == pytest.approx(policies["y"][0])
     assert "Durations and times of day are counted in seconds: 'term'." in model.notes
+
+
+@pytest.mark.parametrize("formula", ["y ~ g*h", "y ~ g:h", "y ~ g/h"])
+def test_a_prediction_for_an_empty_cell_warns_however_the_cross_is_written(formula):
+    table = {"g": list("aaaabb"), "h": list("uuvvuu"), "y": [1.5, 2, 3, 4, 5, 7]}
+    for route, rows in (("predict", {"g": ["b"], "h": ["v"]}), ("predict_one", {"g": "b", "h": "v"})):
+        with pytest.warns(polyak.UnseenLevelWarning, match="g:h"):
+            getattr(polyak.fit(table, formula=formula), route)(rows)

@@ -44,7 +44,7 @@ from polyak.io.reading import answering
 Encoded = Iterator[tuple[Block, np.ndarray | None]]
 
 SURPRISES = {
-    "unseen": ("levels not seen in the fit have no effect", UnseenLevelWarning),
+    "unseen": ("levels not seen in the fit have no effect, so they count as any reference level", UnseenLevelWarning),
     "gaps": ("gaps in columns that had none in the fit are filled with the mean", UnusualValueWarning),
     "far": ("some values lie far outside the range of the fit", UnusualValueWarning),
 }
@@ -139,12 +139,16 @@ def record_columns(encoding: TableEncoding, rows: Sequence[Any]) -> dict[Any, An
 
 
 def watched_factors(encoding: TableEncoding) -> dict[tuple[str, ...], str]:
-    """Name, by their columns, the factors whose new levels are news. Those of a cross of known categories are not."""
+    """Name, by their columns, the factors whose new levels are news.
+
+    A new cell of known categories is news unless the cross has a prior, as its prediction then rests on the references.
+    """
     watched, covered = {}, set[str]()
-    for factor in encoding.factors:
-        if not covered.issuperset(factor.columns):
-            watched[factor.columns] = ":".join(factor.columns)
-        covered.update(factor.columns)
+    for term in encoding.terms:
+        for factor in term.factors:
+            if not (covered.issuperset(factor.columns) and (factor.shrunk or isinstance(term, Smooth))):
+                watched[factor.columns] = ":".join(factor.columns)
+            covered.update(factor.columns)
     return watched
 
 
