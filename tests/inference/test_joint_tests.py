@@ -109,3 +109,10 @@ def test_levels_that_each_have_their_own_few_clusters_keep_their_test():
     data = panel(np.random.default_rng(0), 0, states=60)
     data = data.assign(g=data.s // 5, y=data.y + data.s // 5 % 2 * 2)
     assert polyak.fit(data, formula="y ~ C(g)", cluster="s").terms()["p"][0] < 0.01
+
+
+def test_compare_keeps_its_size_when_a_small_group_is_noisier():
+    rng, g = np.random.default_rng(0), np.repeat(list("abc"), [100, 100, 20])
+    tables = ({"g": g, "y": rng.normal(size=220) * np.where(g == "c", 3, 1)} for _ in range(100))
+    tests = [polyak.compare(polyak.fit(table, formula="y ~ 1"), polyak.fit(table, formula="y ~ g")) for table in tables]
+    assert np.mean([test.p < 0.05 for test in tests]) < 0.13  # the F test rejects 30%

@@ -20,6 +20,8 @@ _SAME_SUMS = 1e-9  # the relative difference that another order of the rows coul
 _SAME_DEVIANCE = 1e-5  # the relative difference that the solver's tolerance could cause
 _LEAST_DF = 0.05  # effective degrees of freedom, under which two smooth models are of one size
 _SLIGHT, _CHANCE_DEVIATIONS = 0.25, 4  # overdispersion that takes a 5% test to 8%, and the least that is not chance
+_UNEQUAL_DEVIATIONS = 2  # the least excess of a robust variance that is not chance
+_DECISIVE, _SUGGESTIVE = 1e-3, 0.1  # p-values, beyond which the choice of test changes no conclusion
 _SPARSE_DEVIANCE = 2 * math.log(2)  # the most that small counts raise the mean deviance to, as for tosses of a coin
 _LEAST_DISPERSION = 1e-300  # keeps the ratio of a perfect fit defined
 _CONDITIONAL = "The deviance and the AIC are conditional on the shrunk levels, which stand in for a missing term."
@@ -84,7 +86,8 @@ def compare(small: Fitted, large: Fitted) -> Comparison:
         notes.append("The test is approximate, as it counts the effective degrees of freedom of shrunk terms.")
     if not _is_subset(small, large):
         notes.append("The test holds if the small model is a special case of the large, which their terms do not show.")
-    return replace(_by_ratio(large, found), notes=tuple(notes))
+    tested = replace(_by_ratio(large, found), notes=tuple(notes))
+    return _if_variances_differ(small, large, found, tested) or tested
 
 
 def _check_comparable(small: Fitted, large: Fitted) -> None:
@@ -185,6 +188,15 @@ def _by_ratio(large: Fitted, found: Comparison) -> Comparison:
         raise InputError(f"an F test needs the dispersion of the larger model, but {cause}")
     ratio = gain / found.df / max(spread / left, _LEAST_DISPERSION)
     return replace(found, test="F", statistic=ratio, denominator_df=left, p=float(fdtrc(found.df, left, ratio)))
+
+
+def _if_variances_differ(small: Fitted, large: Fitted, found: Comparison, tested: Comparison) -> Comparison | None:
+    """Return the robust test where an F test finds evidence and clearly overstates it, unless both are decisive."""
+    if tested.test != "F" or tested.p > _SUGGESTIVE or large.errors is None or large.errors.kind == "classical":
+        return None
+    robust = _by_wald(small, large, found, "An F test does not hold, since the rows' variances differ.")
+    limit = 1 + max(_UNEQUAL_DEVIATIONS * math.sqrt(2 / robust.denominator_df), _SLIGHT)
+    return robust if robust.p > _DECISIVE and tested.statistic * tested.df > limit * robust.statistic else None
 
 
 def _beside_shrunk_levels(small: Fitted, large: Fitted, found: Comparison) -> Comparison:
