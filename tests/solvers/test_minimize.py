@@ -68,3 +68,11 @@ def test_failures_are_named():
         polyak.minimize(noisy, [0, 0], "saga")
     with pytest.raises(polyak.InputError, match="shape"):
         polyak.minimize(lambda x, rng: np.zeros(3), [0, 0])
+
+
+@pytest.mark.parametrize("kind", [polyak.SGD, polyak.AdaGrad])
+def test_a_projected_method_reaches_the_minimum_on_the_ball(kind):
+    hessian, pull = np.array([[2, 0.5], [0.5, 1]]), np.array([1.0, -2])
+    x = polyak.minimize(lambda x, _: hessian @ x - pull, [0, 0], kind(0.2, 0, average=False, radius=1), 2000).last
+    gradient = hessian @ x - pull
+    assert x == pytest.approx(-gradient / np.linalg.norm(gradient))

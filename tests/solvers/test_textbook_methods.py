@@ -61,13 +61,20 @@ def twin(method, loss, X, y, orders, l2=0.0, l1=0.0, weights=None, box=np.inf):
             new = theta - step * {"sag": remembered.T @ U / n + l2 * theta, "saga": corrected}[method.name]
         new = np.sign(new) * np.maximum(np.abs(new) - step * l1, 0)
         new[:, 1:] = np.clip(new[:, 1:], -box, box)
-        before, theta = theta, new * min(1, (method.radius or np.inf) / (np.linalg.norm(new) + 1e-300))
+        before, theta = theta, projected(new, step, method.radius or np.inf)
     if not method.average:
         return theta
     kept = (
         [*iterates, theta][max(method.average_from, 1) :] if method.include_newest else iterates[method.average_from :]
     )
     return np.average(kept, axis=0, weights=np.arange(1, len(kept) + 1.0) ** method.average_power)
+
+
+def projected(theta, steps, radius):
+    if np.linalg.norm(theta) <= radius:
+        return theta
+    ridge = brentq(lambda ridge: np.linalg.norm(theta / (1 + ridge * steps)) - radius, 0, 1e9, xtol=1e-14, maxiter=500)
+    return theta / (1 + ridge * steps)
 
 
 def landing(loss, y, z, reach):

@@ -11,11 +11,12 @@ import numpy as np
 from polyak.engine.coordinates import shrink
 from polyak.engine.jit import generic, inline
 from polyak.engine.rows import Rows, add, add_twice, dot, entry, span, squared_length
-from polyak.engine.rules import move, recipe, uses_u
+from polyak.engine.rules import move, recipe, step_scale, uses_u
 
 W, U, SUM, PENDING_G, PENDING_H = range(5)
 WW, WU, UW, UU, SUM_W, SUM_U, NORM_WW, NORM_WU, NORM_UU, SHARES = range(10)
 _DRIFT = 1e5  # inverting the basis loses as many digits as its determinant is far from 1, and five can be spared
+_PROJECTION_STEPS, _ON_THE_BALL = 50, 1e-13  # equal steps need one of them
 
 
 class Step(NamedTuple):
@@ -188,11 +189,34 @@ def move_all(iterate: Eager, rule: Any, step: Step) -> None:
         for j in range(np.uint64(v.shape[2])):
             norm += _move_one(iterate, rule, step, k, j, iterate.l2[j], 1.0) ** 2
     if norm > iterate.radius**2:
-        excess = 1 - iterate.radius / np.sqrt(norm)
+        ridge = _projecting_ridge(iterate, rule, step)
         for k in range(v.shape[1]):
             for j in range(v.shape[2]):
-                v[SUM, k, j] += iterate.scalars[SUM_W] * excess * v[W, k, j]
-                v[W, k, j] -= excess * v[W, k, j]
+                excess = v[W, k, j] * (1 - 1 / (1 + ridge * step_scale(rule, v[U, k, j], step.extra)))
+                v[SUM, k, j] += iterate.scalars[SUM_W] * excess
+                v[W, k, j] -= excess
+
+
+@inline
+def _projecting_ridge(iterate: Eager, rule: Any, step: Step) -> float:
+    """Find the ridge whose proximal step lands on the ball, by Newton's method on the reciprocal of the norm.
+
+    That projects in the metric of the steps. With unequal steps, the nearest point would not lead to the optimum.
+    """
+    v, ridge = iterate.vectors, 0.0
+    for _ in range(_PROJECTION_STEPS):
+        norm = fall = 0.0
+        for k in range(v.shape[1]):
+            for j in range(v.shape[2]):
+                scale = step_scale(rule, v[U, k, j], step.extra)
+                kept = 1 / (1 + ridge * scale)
+                norm += (v[W, k, j] * kept) ** 2
+                fall += (v[W, k, j] * kept) ** 2 * scale * kept
+        excess = np.sqrt(norm) / iterate.radius - 1
+        if excess < _ON_THE_BALL:
+            break
+        ridge += excess * norm / fall
+    return ridge
 
 
 @inline

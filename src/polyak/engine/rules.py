@@ -84,6 +84,9 @@ class RootSumSquares(NamedTuple):
         own_step = step / (extra + np.sqrt(u)) if u > 0 else 0.0
         return w - own_step * g, u, own_step
 
+    def step_scale(self, u: float, extra: float) -> float:
+        return float(1 / max(extra + np.sqrt(u), 1e-100))
+
 
 @generic
 def recipe(rule: Any, step: float, ridge: float, extra: float) -> Recipe:
@@ -97,6 +100,12 @@ def move(
     """Return the new w and u, and the step that a proximal map should use. `spread` multiplies u's pull on w."""
     ww, wu, uw, uu, wg, wh, uh = recipe(rule, step, ridge, extra)
     return ww * w + wu * spread * u + wg * g + wh * h, uw * w + uu * u + uh * h, step
+
+
+@generic
+def step_scale(rule: Any, u: float, extra: float) -> float:
+    """Return a coordinate's own step over the common one."""
+    return 1.0
 
 
 @generic

@@ -130,7 +130,9 @@ def _run(problem: Problem, run: Run, restore: Callable[[np.ndarray], np.ndarray]
     if problem.penalty.has_l1 and (method.average or not method.safe_step):
         theta, change = _sparsify(watched if monitor.unlimited else problem.on_sample(_KEPT_ROWS), theta)
     value, reason = value + change, (Stop.CONVERGED if converged else Stop.BUDGET).value
-    if not (converged or method.precondition) and value >= watched.evaluate(problem.start(), gradient=False).value:
+    if not converged and method.radius is not None:
+        reason += ", and the gap is from an optimum that may lie beyond `radius`"
+    elif not (converged or method.precondition) and value >= watched.evaluate(problem.start(), gradient=False).value:
         reason += ", and the fit is no better than a constant; on raw columns, give the method precondition=True"
     details = {"steps": float(run.steps)} | ({} if callable(run.step) else {"step": run.step})
     relative = _relative(monitor, gap + change, value)
