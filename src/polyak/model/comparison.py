@@ -20,7 +20,7 @@ _SAME_SUMS = 1e-9  # the relative difference that another order of the rows coul
 _SAME_DEVIANCE = 1e-5  # the relative difference that the solver's tolerance could cause
 _LEAST_DF = 0.05  # effective degrees of freedom, under which two smooth models are of one size
 _SLIGHT, _CHANCE_DEVIATIONS = 0.25, 4  # overdispersion that takes a 5% test to 8%, and the least that is not chance
-_UNEQUAL_DEVIATIONS = 2  # the least excess of a robust variance that is not chance
+_DOUBTING_DEVIATIONS = 2  # which are enough to doubt a test if that would change its conclusion
 _DECISIVE, _SUGGESTIVE = 1e-3, 0.1  # p-values, beyond which the choice of test changes no conclusion
 _SPARSE_DEVIANCE = 2 * math.log(2)  # the most that small counts raise the mean deviance to, as for tosses of a coin
 _LEAST_DISPERSION = 1e-300  # keeps the ratio of a perfect fit defined
@@ -79,7 +79,7 @@ def compare(small: Fitted, large: Fitted) -> Comparison:
         return replace(found, notes=(f"No test holds, as {reason}. Compare their AIC, or `score` both.",))
     if any(np.any(model.l1) or model.bounded for model in (small, large)):
         return replace(found, notes=("No test holds with an l1 penalty or with bounds. Use `score` on other rows.",))
-    if reason := _why_no_ratio(small) or _why_no_ratio(large) or _other_dispersion(large, counts[1]):
+    if reason := _why_no_ratio(small) or _why_no_ratio(large) or _other_dispersion(large, found):
         return _by_wald(small, large, found, f"A likelihood ratio and the AIC do not hold, since {reason}.")
     notes = []
     if small.shrinkage or large.shrinkage:
@@ -158,30 +158,43 @@ def _why_no_ratio(model: Fitted) -> str | None:
     return 'the weights are not taken for inverse variances without inference="classical"'
 
 
-def _other_dispersion(model: Fitted, parameters: float) -> str | None:
+def _other_dispersion(model: Fitted, found: Comparison) -> str | None:
     """Say so if counts or proportions vary clearly more or less than their law allows, as the sandwich shows."""
     bars, sums = model.errors, recorded(model, "`compare`")
     if model.loss.name not in ("poisson", "binomial") or (bars and bars.kind == "classical"):
         return None
-    left = max(sums.observations - parameters, 1)
-    limit = 1 + max(_CHANCE_DEVIATIONS * math.sqrt(2 / left), _SLIGHT)
+    left = max(sums.observations - found.parameters[1], 1)
+    limit = _beyond_chance(_CHANCE_DEVIATIONS, left)
     if bars and bars.noise:
         # The sandwich has no direction for an eliminated level, and a whole one for each that is shrunk.
         moving = bars.root.any(axis=1) & (bars.causes.ravel() != Cause.ABSORBED)
         directions = max(min(bars.root.shape[1], int(moving.sum())), 1)
         factor = 2 * bars.noise * model.details.get("total_weight", model.rows) / directions
         is_clear = factor > limit or (factor < 1 / limit and not len(model.separated))
+        if factor > _beyond_chance(_DOUBTING_DEVIATIONS, left):
+            is_clear |= _chance(found) < _SUGGESTIVE and _chance(found, factor) > _DECISIVE
     else:  # small counts have a small deviance, so only an excess tells
         is_clear = (factor := sums.deviance / left) > limit * _SPARSE_DEVIANCE
     return f"the rows vary {factor:.3g} times as much as the law allows" if is_clear else None
 
 
+def _beyond_chance(deviations: float, df: float) -> float:
+    """Return the least ratio of a variance with these degrees of freedom to the model's that counts."""
+    return 1 + max(deviations * math.sqrt(2 / df), _SLIGHT)
+
+
+def _chance(found: Comparison, dispersion: float = 1.0) -> float:
+    from scipy.special import chdtrc
+
+    return float(chdtrc(found.df, max(found.deviance[0] - found.deviance[1], 0.0) / dispersion))
+
+
 def _by_ratio(large: Fitted, found: Comparison) -> Comparison:
-    from scipy.special import chdtrc, fdtrc
+    from scipy.special import fdtrc
 
     sums, gain = recorded(large, "`compare`"), max(found.deviance[0] - found.deviance[1], 0.0)
     if large.loss.unit_dispersion:
-        return replace(found, test="likelihood ratio", statistic=gain, p=float(chdtrc(found.df, gain)))
+        return replace(found, test="likelihood ratio", statistic=gain, p=_chance(found))
     spread, left = sums.pearson if large.loss.log_link else sums.deviance, sums.observations - found.parameters[1]
     if left <= 0 or math.isnan(spread):
         cause = "it has as many parameters as rows" if left <= 0 else "its `passes` were limited"
@@ -195,7 +208,7 @@ def _if_variances_differ(small: Fitted, large: Fitted, found: Comparison, tested
     if tested.test != "F" or tested.p > _SUGGESTIVE or large.errors is None or large.errors.kind == "classical":
         return None
     robust = _by_wald(small, large, found, "An F test does not hold, since the rows' variances differ.")
-    limit = 1 + max(_UNEQUAL_DEVIATIONS * math.sqrt(2 / robust.denominator_df), _SLIGHT)
+    limit = _beyond_chance(_DOUBTING_DEVIATIONS, robust.denominator_df)
     return robust if robust.p > _DECISIVE and tested.statistic * tested.df > limit * robust.statistic else None
 
 
