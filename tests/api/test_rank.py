@@ -130,3 +130,27 @@ def test_a_dependency_is_aliased_in_small_least_squares_with_few_passes(passes):
     np.testing.assert_allclose(
         polyak.fit(X, X[:, 0] + np.sin(np.arange(5000)), passes=passes).coef, [1, 0, 0], atol=0.05
     )
+
+
+def _stores(words=0):
+    rng = np.random.default_rng(0)
+    store = rng.integers(6, size=3000)
+    table = pd.DataFrame({"store": np.array(list("abcdef"))[store], "area": store**2.0, "items": rng.normal(size=3000)})
+    if words:
+        table["comment"] = [" ".join(f"word{k}" for k in row) for row in rng.integers(words, size=(3000, 12))]
+    return table.assign(spend=table.area + table["items"] + rng.normal(size=3000))
+
+
+@pytest.mark.parametrize(
+    ("words", "options"), [(0, {"inference": None}), (5000, {}), (5000, {"inference": "random_scaling"})]
+)
+def test_the_whole_dependency_is_marked_with_no_error_bars_and_beside_many_words(words, options):
+    model = polyak.fit(_stores(words), target="spend", **options)
+    notes = model.summary().to_pandas().set_index("name").note
+    assert notes["area"] == notes["store=b"] == "aliased" != notes["items"]
+    assert len(model.aliased) == 1
+
+
+def test_a_plot_says_which_effects_are_arbitrary():
+    titles = [panel.get_title() for panel in polyak.fit(_stores(), target="spend").plot_effects().axes]
+    assert {title.split()[0]: "aliased" in title for title in titles} == {"area": True, "items": False, "store": True}

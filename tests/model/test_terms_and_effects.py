@@ -150,7 +150,7 @@ def test_a_long_summary_folds_its_large_terms(table):
 
 def test_each_term_gets_a_panel(rich):
     figure = rich.plot_effects()
-    panels = {axes.get_title(): axes for axes in figure.axes if axes.get_title()}
+    panels = {axes.get_title().split("\n")[0]: axes for axes in figure.axes if axes.get_title()}
     assert list(panels) == rich.terms()["term"].to_list()
     assert panels["log(size)"].get_xscale() == "log" and len(panels["x:g"].get_legend().texts) == 3
     figure.savefig(io.BytesIO(), dpi=20)

@@ -54,3 +54,10 @@ def test_a_total_above_a_footer_is_left_out(footer, tmp_path):
     model = polyak.fit(path, formula="y ~ x", loss="squared")
     assert model.rows == 30 and model.coef[0] == pytest.approx(np.polyfit(x, y, 1)[0])
     assert any(note.startswith("Row 31 of") and "is a total" in note for note in model.notes)
+
+
+def test_a_total_that_closes_a_frame_is_noted():
+    x = np.arange(1.0, 21)
+    frame = pl.DataFrame({"shop": [*"ab" * 10, "Total"], "x": np.r_[x, x.sum()], "y": np.r_[x % 3 / 7, 3]})
+    for rows, is_noted in ((frame, True), (frame[:-1], False)):
+        assert any("looks like a total" in note for note in polyak.fit(rows, target="y").notes) == is_noted

@@ -58,6 +58,7 @@ class Eliminated:
         model = assemble(task, problem, self.solution, monitor, theta)
         model.references = np.flatnonzero(~problem.free[0, 1:size] & problem.penalty.is_prior)
         model.aliased, model.separated = np.flatnonzero(self.aliased[1:]), np.flatnonzero(self.separated[1:])
+        model.dependent = np.flatnonzero(self.null[:, 1:].any(axis=0))
         if self.aliased.any():
             model.notes.append(f"Aliased, so held at zero (other terms determine them): {listed(task, self.aliased)}.")
         if self.separated.any():

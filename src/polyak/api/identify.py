@@ -36,7 +36,7 @@ def identified_model(
     model.references, model.aliased, model.separated = (
         marks[1:].nonzero()[0] for marks in (unlisted, rank.aliased, separated)
     )
-    model.notes = notes
+    model.dependent, model.notes = np.flatnonzero(rank.null[:, 1:].any(axis=0)), notes
     return model
 
 

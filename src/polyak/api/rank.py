@@ -21,6 +21,7 @@ from polyak.objective.rows import DesignRows
 from polyak.solvers import costs
 from polyak.solvers.direct import is_tiny
 from polyak.solvers.newton import MATRIX_LIMIT, sums_whole_gram
+from polyak.solvers.shrunk.curvature import narrow_part
 from polyak.solvers.textbook.stochastic import is_kept
 
 _JITTER = 1e-10  # above the rounding in a Gram matrix with a unit diagonal, so that it can always be factorised
@@ -63,6 +64,10 @@ def find_rank(problem: Problem, passes: float, may_replace: bool) -> Rank:
     design, size = problem.design, problem.design.width + 1
     candidates = np.flatnonzero(unrestrained(problem) & problem.movable)
     rank = Rank(problem, np.zeros(size, bool), np.zeros((0, size)))
+    if size > MATRIX_LIMIT and design.vocabularies and candidates.any():  # the null vectors stop short of the words
+        rank = find_rank(narrow_part(problem, design.vocabularies[0].start), passes, may_replace=False)
+        aliased = np.pad(rank.aliased, (0, size - len(rank.aliased)))
+        return Rank(replace(problem, free=problem.free & ~aliased), aliased, rank.null)
     if not candidates.any() or size > MATRIX_LIMIT:
         return rank
     count, limit = max(_SAMPLE_ROWS, _SAMPLE_ROWS_A_COLUMN * size), _DOUBT

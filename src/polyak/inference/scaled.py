@@ -28,7 +28,8 @@ def scaled_error_bars(problem: Problem, solution: Solution, identified: Identifi
         causes=np.zeros(theta.shape, np.uint8),
     )
     for cause, directions in sorted(identified.null.items()):
-        bars.withhold(np.count_nonzero(directions, axis=0) > 0, cause)
+        words = theta.shape[1] - directions.shape[-1]  # which have no part in any
+        bars.withhold(np.pad(np.count_nonzero(directions, axis=0) > 0, [(0, 0), (0, words)]), cause)
     sample = design.sample(max(_SAMPLE_ROWS, _SAMPLE_VALUES * design.size // max(design.stored, 1)))
     if not problem.penalty.is_none:
         hessian = Hessian(problem.loss.smoothed(_KINK_WIDTH * solution.objective), theta, sample.block.total_weight)

@@ -26,9 +26,10 @@ def read_batches(data: Any, reading: Reading = EVERYTHING) -> Any:
         require_polars_threads()
         yield from file_batches(names, reading)
     elif is_frame(data):
+        from polyak.io.files.totals import noting_total
         from polyak.io.frames import to_batch
 
-        batch = to_batch(data, reading)
+        batch = noting_total(to_batch(data, reading), reading)
         yield batch.in_one_spelling(reading.names) if is_records(data) else batch
     elif is_matrix(data):  # a chunk of a Dask array, which may be from the `sparse` package
         if data.shape[0]:

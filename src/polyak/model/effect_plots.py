@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from polyak.errors import InputError
-from polyak.features.dataset import Roles
+from polyak.features.dataset import Roles, TermSpan
 from polyak.model.calibration import calibration, has_rates
 from polyak.model.effects import Effect, effect_of, exponentiated
 from polyak.model.fitted import Fitted
@@ -46,12 +46,20 @@ def plot_effects(model: Fitted, terms: Any, level: float, exp: bool) -> Any:
     titles = _texts((" + ".join(term.label for term in own) for own in panels), _TITLE)
     for panel, k in zip(np.ravel(axes), shown, strict=False):
         _EffectDrawing(panel, model, exponentiated(model, effects[k]) if exp else effects[k], name).draw()
-        panel.set_title(titles[k], fontsize="medium")
+        panel.set_title(titles[k] + _caveat(model, panels[k]), fontsize="medium")
     for panel in np.ravel(axes)[len(shown) :]:
         panel.remove()
     if len(shown) < len(panels):
         figure.suptitle(f"The {len(shown)} of {len(panels):,} terms whose effects range furthest")
     return figure
+
+
+def _caveat(model: Fitted, terms: Iterable[TermSpan]) -> str:
+    """A figure travels without the summary, so it must say for itself what the rows did not determine."""
+    columns = np.concatenate([np.asarray(term.span) for term in terms])
+    if np.isin(np.r_[model.aliased, model.dependent], columns).any():
+        return "\n(aliased: arbitrary in whole or part)"
+    return "\n(separated: partly from a prior)" * bool(np.isin(model.separated, columns).any())
 
 
 def _spread(effect: Effect) -> float:

@@ -46,6 +46,8 @@ class Fitted:
     bounded: bool = False  # whether the coefficients had bounds
     references: np.ndarray  # encoded columns that are reference levels, and so not listed in `names` or `coef`
     aliased: np.ndarray  # encoded columns held at zero because others determine them
+    # Those columns and the others in their dependencies, whose coefficients would change if another were held instead.
+    dependent: np.ndarray = field(default_factory=lambda: np.zeros(0, np.intp))
     separated: np.ndarray  # encoded columns whose optimum is infinite, and which a weak prior keeps finite
     roles: dict[str, str | None]  # target, offset, exposure and named weights: the column, or None for an array
     weighting: str = ""  # the kinds of weights that the rows had, in words

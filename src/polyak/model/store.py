@@ -123,7 +123,7 @@ def _check_shapes(model: Fitted) -> None:
         count < 2 and model.loss.name == "softmax"
     ):
         raise ValueError("its classes do not agree with its loss")
-    for name in ("references", "aliased", "separated", "gap_columns"):
+    for name in ("references", "aliased", "dependent", "separated", "gap_columns"):
         columns = getattr(model, name)
         if columns.ndim != 1 or columns.dtype.kind not in "iu" or ((columns < 0) | (columns >= width)).any():
             raise ValueError(f"`{name}` lists columns that the model does not have")

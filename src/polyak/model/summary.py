@@ -161,7 +161,7 @@ class Summary(Printed):
         estimate, (stderr, df, z, p, reach) = model.theta.ravel()[places], np.full((5, len(places)), np.nan)
         causes = np.zeros(len(places), np.uint8)
         causes[np.isin(columns - 1, model.separated)] = Cause.SEPARATED
-        causes[np.isin(columns - 1, model.aliased)] = Cause.ALIASED
+        causes[np.isin(columns - 1, np.r_[model.aliased, model.dependent])] = Cause.ALIASED
         fixed = np.isin(columns - 1, model.references) | ((outputs == 0) & self._has_base_class)
         if bars:
             causes, stderr = bars.causes.ravel()[places], np.where(fixed, np.nan, bars.stderr.ravel()[places])
@@ -223,6 +223,8 @@ class Summary(Printed):
         if any(term.label not in {*model.shrinkage, *model.absorbed} for term in self.folded):
             notes.append(f"A large term takes one line. {for_all}" if not notes else "A large term takes one line.")
         if bars is None:
+            if names := [self._names[j + 1] for j in np.setdiff1d(model.dependent, model.aliased)]:
+                notes.append(f'Arbitrary, for {listing(names)} ("aliased"): {_EXPLANATIONS[Cause.ALIASED]}.')
             return notes + model.notes
         for cause in (Cause(code) for code in np.unique(bars.causes) if code in _EXPLANATIONS):
             names = [self._names[j] for j in np.flatnonzero((bars.causes == cause).any(axis=0))]

@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from polyak.io.batch import is_empty
+from polyak.io.batch import Batch, is_empty
 from polyak.io.numbers import NUMBER_PATTERNS, looks_like_number, parse_number, parse_numbers
 from polyak.io.reading import Reading, answering
 
@@ -156,6 +156,14 @@ def ends_in_sums(frame: pl.DataFrame, label: str, is_whole: bool) -> bool:
     if (is_sum | ((last > above) & (above > 0) & (not is_whole)))[last != 0].any():
         return True
     return any(values[-1] in (None, "") and not values[:-1].has_nulls() for values in frame)
+
+
+def noting_total(batch: Batch, reading: Reading) -> Batch:
+    """A frame is taken as it is given, but it may have been read from a sheet with its total."""
+    frame = batch.frame
+    if frame.width <= _WIDEST and (label := total_label(frame, reading)) and ends_in_sums(frame, label, True):
+        return replace(batch, notes=(*batch.notes, "The last row looks like a total, but was read as data."))
+    return batch
 
 
 def is_telling(totals: np.ndarray) -> np.ndarray:
