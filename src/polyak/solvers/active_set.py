@@ -76,6 +76,7 @@ class ActiveSet(Solver):
     """Each step takes one pass. The Hessian is rebuilt once the steps that its age has cost would have paid for it."""
 
     name = "Newton's method on the coefficients in use"
+    minds_quiet_rows = True
 
     def __init__(self, problem: Problem, monitor: Monitor, theta: np.ndarray) -> None:
         super().__init__(problem, monitor)

@@ -34,6 +34,8 @@ class Descent(Solver):
     A loss with a kink is approached through smoothed ones, each narrower than the last.
     """
 
+    minds_quiet_rows = True
+
     def __init__(self, model: CurvatureModel, monitor: Monitor, theta: np.ndarray, expected: float = np.inf) -> None:
         """Start at theta, or at the model with no columns if theta is worse than `expected`."""
         super().__init__(model.problem, monitor)

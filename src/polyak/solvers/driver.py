@@ -10,6 +10,8 @@ import numpy as np
 from polyak.engine.loss import Loss
 from polyak.objective.problem import Problem
 from polyak.solvers.monitor import Monitor, Solution
+from polyak.solvers.outliers import has_linear_tails
+from polyak.solvers.quiet import QUIET_PASSES, quietest_loss
 
 
 class Stop(StrEnum):
@@ -39,6 +41,7 @@ class Iterate(NamedTuple):
 class Solver(ABC):
     step_passes = 1.0  # the least that a step reads
     gives_up = Stop.STUCK  # what it means when the iterates end
+    minds_quiet_rows = False  # which takes a theta in the design's columns, and an allowance that follows the goal's
 
     def __init__(self, problem: Problem, monitor: Monitor) -> None:
         self.problem, self.monitor = problem, monitor
@@ -58,6 +61,8 @@ def drive(solver: Solver, patience: float = np.inf) -> Solution:
     goal, limit, stop = monitor.goal, design.reads.count + patience, solver.gives_up
     lowest = None
     for at in solver.iterates():
+        if min(at.gap, at.proved) <= at.allowance and not at.refining:
+            at = _for_quiet_rows(solver, at)
         lowest = at if lowest is None or at.objective < lowest.objective else lowest
         certified = at.proved <= at.allowance
         gap = at.proved if certified else at.gap
@@ -82,3 +87,14 @@ def drive(solver: Solver, patience: float = np.inf) -> Solution:
     converged = stop is Stop.CONVERGED or (stop is Stop.STUCK and gap <= goal.allowance(at.objective))
     verdict = goal.relative(gap, at.objective), bool(certified), bool(converged), stop.value, solver.name
     return Solution(at.theta, at.objective, *verdict, at.step, at.loss, at.row_slopes)
+
+
+def _for_quiet_rows(solver: Solver, at: Iterate) -> Iterate:
+    """Lower the goal's ceiling, and with it this iterate's allowance, if some rows are on a far smaller scale."""
+    problem, goal = solver.problem, solver.monitor.goal
+    if goal.rough or not solver.minds_quiet_rows or not has_linear_tails(problem.loss):
+        return at
+    if solver.monitor.remaining < QUIET_PASSES or at.objective <= goal.floor:
+        return at
+    goal.allow_for(quietest_loss(problem, at.theta), at.objective, problem.design.size)
+    return at._replace(allowance=min(at.allowance, goal.allowance(at.objective)))

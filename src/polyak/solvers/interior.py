@@ -76,6 +76,7 @@ class _ProblemKinks(Kinks):
 
 class _InteriorPoint(Solver):
     name = "an interior-point method"
+    minds_quiet_rows = True
 
     def iterates(self) -> Iterator[Iterate]:
         problem, goal, size = self.problem, self.monitor.goal, self.problem.design.size

@@ -74,4 +74,4 @@ class Monitor:
 
     def aside(self, tol: float) -> "Monitor":
         """A monitor for a rough answer to a sub-problem, with no budget and a record of its own."""
-        return Monitor(Goal(tol, floor=self.goal.floor, rough=True))
+        return Monitor(Goal(tol, floor=self.goal.floor, ceiling=self.goal.ceiling, rough=True))

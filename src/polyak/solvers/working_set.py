@@ -11,7 +11,6 @@ from polyak.objective.certificate import can_certify, proved_gap
 from polyak.objective.design import Design
 from polyak.objective.problem import Point, Problem
 from polyak.solvers.active_set import WarmActiveSet, prefers_active_set
-from polyak.solvers.goal import Goal
 from polyak.solvers.monitor import Monitor, Solution
 from polyak.solvers.pricing import Pricing
 from polyak.solvers.smoothing import rounded
@@ -59,7 +58,8 @@ class WorkingSets:
         pull = self._pull(problem)
         for attempt in range(_MOST_ROUNDS):
             complete = self._choose(problem, pull, keep=attempt > _CYCLING)
-            inner = Monitor(Goal(goal.tol, floor=goal.floor, rough=goal.rough)) if complete else monitor.aside(_ROUGH)
+            inner = monitor.aside(goal.tol if complete else _ROUGH)
+            inner.goal.rough = goal.rough or not complete
             solution = self._solve_subset(problem, inner)
             if solution.loss and solution.loss is not problem.loss:
                 problem = replace(problem, loss=solution.loss)
