@@ -12,6 +12,7 @@ from polyak.api.folds import Folds, folds_of
 from polyak.api.penalties import Columns, why_ridge
 from polyak.api.sample import Spread
 from polyak.api.task import Task, with_penalty
+from polyak.engine.losses import Huber
 from polyak.engine.rows import Dense, frozen
 from polyak.engine.threads import in_parallel, use_threads
 from polyak.errors import InputError
@@ -23,6 +24,7 @@ from polyak.solvers import costs
 from polyak.solvers.active_set import has_few_dense_rows
 from polyak.solvers.compress import compressed
 from polyak.solvers.monitor import Monitor
+from polyak.solvers.outliers import has_linear_tails
 from polyak.solvers.plan import solve
 from polyak.solvers.row_space import in_row_space, shrinks_in_row_space
 from polyak.solvers.sequence import solve_sequence
@@ -39,12 +41,16 @@ _GLANCED_VALUES = 1_000_000  # from which that scale is taken
 _FAR_BEHIND = 4  # further steps, as good as its last, within which a family must be able to catch its rival
 _NEARLY_NULL, _BEYOND_HUMP = -4, -10  # a lasso whose best power is above the first is tried down to the second, …
 _HIGHEST_HUMP = 1.35  # … unless its loss rises to this many times the least
+_LOOK_BACK = 4.0  # the loss is still falling if it was clearly worse under a penalty this many times as strong
+_LAST_WEAKENING = 1e-10  # of a grid's weakest strength, at which even the loss of an exact fit is all rounding
+_OBJECTIVE_IN_LOSSES = 10  # held-out losses, the most that a fold's objective counts as in its tolerance
+_CURVED_DELTAS = 1000  # targets that spread further lie along Huber's tails, where a ridge would barely let a fit start
 _WEAKEST_START = -3  # the least power at which a family joins its rival, as a weaker ridge is slow from a cold start
 
 
 class _Grid(NamedTuple):
     step: float
-    weakest: int  # the least and greatest powers of the step to try
+    weakest: int  # the least and greatest powers of the step to try, unless the loss is still falling at the first
     strongest: int
     margin: float  # a difference in held-out log-likelihood that counts; a lasso's wobbles as columns enter
     tol: float  # of a fold's fit
@@ -104,11 +110,12 @@ class CrossValidation:
         self.sizes = [held.design.size for _, held in splits]
         self.held_out = [compressed(held) or held for _, held in splits]
         self._fits, self._strengths, self._side_by_side = [], [0.0] * len(splits), False
+        self._monitors = [Monitor().aside(tol) for _ in splits]
         for fold, (rows, _) in enumerate(splits):
             # A ridge stands for a prior, which counts for more among fewer rows. A lasso's threshold follows the noise.
             scale = (problem.design.weight / rows.design.weight) ** (1 if family.kind == "l2" else 0.5)
             training = compressed(family.at(rows, 1.0)) or rows
-            self._fits.append(solve_sequence(self._posed(fold, family, training, scale), Monitor().aside(tol)))
+            self._fits.append(solve_sequence(self._posed(fold, family, training, scale), self._monitors[fold]))
             # A thread for each fold also covers the solvers' serial parts, but cheap steps would only wait for the GIL.
             is_cheap = costs.is_cheap(training) or (family.kind == "l1" and has_few_dense_rows(training))
             self._side_by_side = fold > 0 and not is_cheap
@@ -119,12 +126,18 @@ class CrossValidation:
         return np.array(list(in_parallel(curve, folds) if self._side_by_side else map(curve, folds)))
 
     def _curve(self, strengths: Iterable[float], fold: int) -> list[float]:
-        losses = []
         with use_threads(1) if self._side_by_side else nullcontext():
-            for strength in strengths:
-                self._strengths[fold] = strength
-                losses.append(_mean_loss(self.held_out[fold], next(self._fits[fold]).theta))
-        return losses
+            return [self._loss_at(strength, fold) for strength in strengths]
+
+    def _loss_at(self, strength: float, fold: int) -> float:
+        """The penalty on one large coefficient can dwarf the losses to be compared, so they bound the tolerance."""
+        self._strengths[fold], goal = strength, self._monitors[fold].goal
+        while True:
+            solution = next(self._fits[fold])
+            loss, counted = _mean_loss(self.held_out[fold], solution.theta), min(solution.objective, goal.ceiling)
+            goal.ceiling = _OBJECTIVE_IN_LOSSES * loss
+            if not (solution.converged and counted > _OBJECTIVE_IN_LOSSES * goal.ceiling > 0):
+                return loss
 
     def _posed(self, fold: int, family: Family, training: Problem, scale: float) -> Iterator[Problem]:
         while True:
@@ -242,9 +255,21 @@ class _FamilySearch:
                 return
             beyond = {min(losses) - 1: min(losses), max(losses) + 1: max(losses)}
             ends = (k for k, end in beyond.items() if losses[end] <= self.least + margin)
-            untried = [k for k in ends if weakest <= k <= grid.strongest]
+            lowest = min(losses) - 1 if self._falls(margin) else min(weakest, self.best)
+            untried = [k for k in ends if lowest <= k <= grid.strongest]
             if not untried and self.family.kind == "l1" and self._may_be_on_a_hump():
                 untried = [min(losses) - 1]
+
+    def _falls(self, margin: float) -> bool:
+        """Whether to go on past the grid, all of which one strong column can use up.
+
+        The loss of classes that are separable would fall for ever, and their margins have no scale to be large in.
+        """
+        grid, last = self._grid, min(self._losses)
+        if self._loss.classifies or last > grid.weakest or grid.step ** (last - grid.weakest) < _LAST_WEAKENING:
+            return False
+        before = last + round(np.log(_LOOK_BACK) / np.log(grid.step))
+        return self._losses.get(before, np.inf) > self._losses[last] + margin
 
     def _may_be_on_a_hump(self) -> bool:
         """Many small effects, such as those of rare levels, can do harm while only a few are in, and help together."""
@@ -274,7 +299,8 @@ def _one_rows_worth(folds: Folds, family: Family) -> float:
     curvature = loss.max_curvature or 1.0
     if loss.log_link:
         curvature = curvature_at_mean(loss, np.average(rows.y, weights=rows.weights))
-    elif loss.kinked and not loss.classifies:
+    elif has_linear_tails(loss):
         quartiles = np.quantile(rows.y, [0.25, 0.75], weights=rows.weights, method="inverted_cdf")
-        curvature = 1 / (np.ptp(quartiles) or np.ptp(rows.y) or 1.0)
+        spread = np.ptp(quartiles) or np.ptp(rows.y) or 1.0
+        curvature = min(curvature, _CURVED_DELTAS * loss.delta / spread) if isinstance(loss, Huber) else 1 / spread
     return float(length * curvature / folds.observations)

@@ -12,6 +12,8 @@ from polyak.api.sample import count_distinct
 from polyak.api.search import Family
 from polyak.api.task import Task, with_penalty
 from polyak.engine.losses import Huber, Quantile
+from polyak.engine.rows import frozen
+from polyak.io.block import ABSENT
 from polyak.objective.penalty import Penalty
 from polyak.objective.problem import Problem
 from polyak.solvers.goal import DEFAULT_TOL, Goal
@@ -25,11 +27,14 @@ _HUBER_DEVIATIONS = 1.345  # the delta that keeps 95% of the efficiency of least
 _MEDIAN_DEVIATION = 0.6745  # the median size of a standard normal value
 _FAR_DEVIATIONS = 3.0  # from the median, beyond which a target may be an outlier
 _SCALE_ROWS, _SCALE_TOL = 20_000, 1e-3  # for the median regression behind that delta
+_CLEAR = 30  # times the gap that this fit leaves, from which the spread of its residuals is believed
 _ROWS_A_COLUMN, _MOST_COLUMNS = 2, 2000  # beyond which it would leave too few residuals, or be slow
-_LEAST_SCALE = 1e-6  # of the targets' own, for a fit that is all but exact
+_ROUNDING = 1e-13  # of the targets' size, under which residuals are those of an exact fit
+_EXACT_SCALE = 1e-6  # of the targets' spread, which stands in for the noise that an exact fit lacks
+_LEAST_WITH_PRIORS = 1e-8  # of that spread; the loss of a fainter noise is lost in the rounding of a prior's squares
 _ENOUGH_HELD_OUT = 500  # rows, whose median residual is known within about 5%
 _WEAKENING = {"l1": 2.0, "l2": 8.0}  # from one refit to the next
-_FIRST_STEPS, _MOST_REFITS = 2, 20  # in the first steps, a penalty is too strong for the residuals to shrink
+_FIRST_STEPS, _MOST_REFITS = 2, 60  # in the first steps, a penalty is too strong for the residuals to shrink
 _STALLS, _SHRINKING = 2, 0.95  # the search ends after so many refits in a row leave over this share of the spread
 
 
@@ -71,15 +76,17 @@ def with_huber_scale(problem: Problem, monitor: Monitor, to_choose: str | None =
     rough = replace(problem.on_sample(_SCALE_ROWS), loss=Quantile(0.5))
     rows, width = rough.design.visit(), problem.design.width
     unit = _spread(rows.y - _median(rows.y, rows.weights), rows.weights) or 1.0
+    rounding = _ROUNDING * max(_spread(rows.y, rows.weights), unit)
     # A given strength would shrink a median regression by another amount than it does the fit.
     is_given = problem.penalty.has_l1 or (problem.penalty.l2.any() and not problem.penalty.is_prior)
     if not is_given and width < _MOST_COLUMNS and (distinct := count_distinct(rows)) > _ROWS_A_COLUMN * width:
-        residuals = rows.y - rows.margins(solve(rough, monitor.aside(_SCALE_TOL)).theta)[0]
         # A median regression passes through as many rows as it has parameters, and those show no noise.
-        scale = _spread(residuals, rows.weights, (width + problem.design.has_intercept) / distinct)
+        scale = _fitted_spread(rough, monitor, rounding, (width + problem.design.has_intercept) / distinct)
     else:
-        scale = _held_out_spread(problem, monitor, unit, to_choose or (None if is_given else "l2"))
-    scale = max(scale, _LEAST_SCALE * unit)
+        scale = _held_out_spread(problem, monitor, unit, rounding, to_choose or (None if is_given else "l2"))
+    scale = scale if scale > rounding else max(_EXACT_SCALE * unit, rounding)
+    if problem.penalty.blocks or problem.penalty.shrunk:
+        scale = max(scale, _LEAST_WITH_PRIORS * unit)
     share = float(f"{scale / unit:.2g}")  # rounded, as the fit was rough, in a way that no unit of the target affects
     return replace(problem, loss=_huber(share * unit))
 
@@ -91,7 +98,23 @@ def pulled_in(values: np.ndarray, weights: np.ndarray, least: float) -> np.ndarr
     return np.clip(centred, -reach, reach)
 
 
-def _held_out_spread(problem: Problem, monitor: Monitor, scale: float, kind: str | None) -> float:
+def _fitted_spread(rough: Problem, monitor: Monitor, rounding: float, skipped: float) -> float:
+    """Return the spread of a median regression's residuals.
+
+    Beside far outliers, a faint noise is lost in the fit's own error. The residuals, pulled in, are then fitted again.
+    """
+    for _ in range(_MOST_REFITS):
+        rows, solution = rough.design.visit(), solve(rough, monitor.aside(_SCALE_TOL))
+        residuals = rows.y - rows.margins(solution.theta)[0]
+        scale, doubt = _spread(residuals, rows.weights, skipped), solution.gap * solution.objective
+        if not rounding < scale < _CLEAR * doubt:
+            break
+        reach = _FAR_DEVIATIONS * scale / _MEDIAN_DEVIATION
+        rough = rough.on(rows.block._replace(y=frozen(np.clip(residuals, -reach, reach)), offsets=ABSENT))
+    return scale
+
+
+def _held_out_spread(problem: Problem, monitor: Monitor, scale: float, rounding: float, kind: str | None) -> float:
     """Refit with the delta of the latest held-out residuals until they stop shrinking, and return their spread.
 
     Meanwhile the penalty falls from its strongest, since a fit that passes through the outliers cannot show them. With
@@ -120,7 +143,7 @@ def _held_out_spread(problem: Problem, monitor: Monitor, scale: float, kind: str
         latest = _spread(np.concatenate(residuals), weights) or scale
         stalls = stalls + 1 if latest > _SHRINKING * scale and step >= _FIRST_STEPS else 0
         scale = min(scale, latest)
-        if stalls == _STALLS:
+        if stalls == _STALLS or scale <= rounding:
             break
     return scale
 

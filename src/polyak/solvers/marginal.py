@@ -34,7 +34,7 @@ _REACH, WIDEST_PRIOR = 2.0, 5.0
 _DEEPEST_FALL, _SEEN_FALL = 1e-7, 1e-3
 _CHEAP_ROUNDS = 3  # of choosing strengths on one Hessian, at most, while they cost less than a pass
 _LARGER_SAMPLE = 2  # than a descent's own, since here the Hessian decides more than the speed
-LEAST_NOISE = 1e-12  # of the first dispersion, for targets that are fitted exactly
+LEAST_NOISE = 1e-22  # of the first dispersion, for targets that are fitted exactly
 _TAIL_DAMPING = 0.5  # without curvature, a row in a robust loss's tail would pass for infinite evidence
 # With this many parameters a row in several terms, the first priors let the fit pass through every row. The
 # dispersion may then change only by this factor in a round, so that the priors have time to tighten.
