@@ -16,12 +16,11 @@ from polyak.io.block import Block
 from polyak.io.source import MemorySource
 from polyak.objective.design import Design, sweep_rows
 from polyak.objective.problem import Point, Problem
-from polyak.solvers.pilot import entry_squares
 from polyak.solvers.stream.row import Run
 from polyak.solvers.stream.scale import LOOSE_CURVATURE, move_wanted, share_to_prevail, typical_slope
 from polyak.solvers.stream.solver import LOSS, WEIGHT, StreamSolver, plain_targets, remembered
 from polyak.solvers.stream.stage import Quadratic, RaritySampler, StageProblem, StageResult
-from polyak.solvers.stream.units import column_units
+from polyak.solvers.stream.units import column_units, plain_units
 
 MOST_PARAMETERS = 256  # of an endless stream: beyond it, the matrices cost more than single rows can repay
 PILOT = 4096  # rows that are solved afresh at each stage, until a quadratic can be trusted to stand for them
@@ -153,7 +152,7 @@ class FullCurvature(StreamSolver):
     def _pose(self, block: Block, theta: np.ndarray) -> StageProblem:
         design = Design(MemorySource(block), outputs=len(self.free), centring=self.centring)
         if not (self.folded and self.units.all() and self.rounded is not None):
-            units, rounded = column_units(design) if self._may_be_dependent else (entry_squares(design), [])
+            units, rounded = column_units(design) if self._may_be_dependent else (plain_units(design), [])
             self.units = np.where(self.folded * self.units, self.units, units)
             if not self.folded or self.rounded is None:
                 self.rounded = rounded

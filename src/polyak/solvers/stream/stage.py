@@ -88,10 +88,12 @@ class StageProblem:
         """
         problem, loss, design = self.problem, self.problem.loss, self.problem.design
         kept, sample = point.collected or (design.visit(), None)
+        # Damping would let one row that is far out on a hinge's flat side stall its column.
+        damping = 0.0 if loss.kinked and loss.classifies else DAMPING
         for steps in range(_MOST_STEPS):
             if loss.log_link and (steps or point.value == np.inf):
                 point = self._retreat(point)
-            hessian_of = Hessian(loss, point.theta, damping=DAMPING).whole
+            hessian_of = Hessian(loss, point.theta, damping=damping).whole
             folded = self.past.hessian + hessian_of(sample) if sample else self.past.hessian
             hessian = folded + hessian_of(kept) if kept.size else folded
             if not np.isfinite(point.value + hessian.sum()):  # better to lose these rows than all the others

@@ -1,6 +1,7 @@
 """The unit in which the stream solver's prior takes each column's effect to be moderate.
 
-It is the column's mean square where that is off its centre, which is 1 for a flag however rare. But a column that the
+It is the column's mean square where that is off its centre, which is 1 for a flag however rare. A tail may raise that
+only so far, as a prior that made the effect of a far value moderate would leave the other rows none. A column that the
 others nearly determine, such as an end time beside its start, acts through its residual on them, and needs a large
 coefficient to do so. Its unit then comes from that residual. If the residual is only the rounding of float32, nothing
 acts through it, and the column is held near zero, as a fit would hold it.
@@ -14,6 +15,8 @@ from polyak.objective.digits import rounding_steps, stored_values
 from polyak.solvers.pilot import entry_squares
 
 _ROOM = 10  # how many times the square of its residual a column's unit may be, so that ordinary columns keep theirs
+_ORDINARY_ROWS, _TAIL_SHARE = 300, 0.25  # a column's ordinary values end where this share of its entries is farther out
+_TAIL_ROOM = 3  # how many times the last of them a unit may be
 _NORMAL_KURTOSIS = 3
 _EXACT = 1e-14  # the share of a column's mean square that rounding leaves in a Gram matrix of an exact dependency
 _ROWS_A_COLUMN = 4  # with fewer, columns determine one another by chance
@@ -23,9 +26,18 @@ _SLIGHT = 1e-3  # the most of a column's spread that is put down to rounding
 _LEAST_ROUNDING = 0.01  # of what the digits allow: a dependency with less is exact, perhaps only in these rows
 
 
+def plain_units(design: Design) -> np.ndarray:
+    """Return each column's squared unit, whatever the other columns are."""
+    sizes = np.sort(np.abs(design.sample(_ORDINARY_ROWS).dense()[:, 1:]), axis=0)
+    beyond = np.ceil(np.count_nonzero(sizes, axis=0) * _TAIL_SHARE).astype(int)
+    ordinary = sizes[-np.maximum(beyond, 1), np.arange(design.width)]
+    with np.errstate(over="ignore"):
+        return np.minimum(entry_squares(design), np.where(ordinary > 0, (_TAIL_ROOM * ordinary) ** 2, np.inf))
+
+
 def column_units(design: Design) -> tuple[np.ndarray, list[int] | None]:
     """Return each column's squared unit, and the columns that are mere rounding, or None if the rows cannot tell."""
-    units = entry_squares(design)
+    units = plain_units(design)
     if design.width > _MOST_COLUMNS or design.size < _ROWS_A_COLUMN * (design.width + 1):
         return units, None if design.width <= _MOST_COLUMNS else []
     gram = (table := design.sample(_SAMPLE_ROWS).dense()).T @ table
