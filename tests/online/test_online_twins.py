@@ -53,7 +53,7 @@ def test_tile_steps(rate, reach):
 def test_the_filter(growing, rate, l1, is_steep):
     rng = np.random.default_rng(0)
     X, centre, (y, weights, offsets) = rng.normal(size=(30, 4)), rng.normal(size=4), rng.uniform(0.5, 2, (3, 30))
-    X[25, 1] = 40
+    X[25, 1], X[28, 1], y[25], y[28] = 40, 400, 20, 200
     outliers, farthest = np.tile([0.0, -np.inf], (2, 4, 1))
     precision, lasso = np.r_[1.0, np.full(4, 0.0 if growing else 2.0)], frozen(np.full(4, l1)) if l1 else None
     beliefs, sums, totals, forecasts = np.zeros((1, 5, 2)), np.zeros(4), np.zeros(2), np.zeros((30, 1))
@@ -67,26 +67,33 @@ def test_the_filter(growing, rate, l1, is_steep):
         thresholds = np.r_[0, l1 * mass / np.maximum(precision[1:], 1e-300)]
         return np.clip(mean, -thresholds, thresholds)
 
-    mean, extents, residuals = np.zeros(5), np.zeros(4), []
+    mean, extents, middle, residuals, verdicts = np.zeros(5), np.zeros(4), np.zeros(4), [], set()
     for n, (x, target, weight) in enumerate(zip(X - centre, y - offsets, weights, strict=True), 1):
         mass = weights[:n].mean() * (-np.expm1(-rate * n) / rate if rate else n)
         precision = precision + np.expm1(-rate) * (precision - np.r_[1, 2 * extents] / 1.5)
         u = np.r_[1, x]
         residuals.append(u @ (mean - taken_by_lasso()) - target)
-        rises = growing * (x**2 > 4 * extents) * (x**2 - extents) * min(4 / n, 1)
+        far = growing & (x**2 > 4 * extents)
+        if far.any() and n > 1 and not is_steep:
+            without = residuals[-1] - (x * far) @ (mean - taken_by_lasso())[1:]
+            verdicts.add(counts := residuals[-1] ** 2 > 0.9 * without**2)
+            far &= counts
+        rises = far * (x**2 - extents) * min(4 / n, 1)
         added, extents = np.r_[0, 2 / 1.5 * rises], extents + rises
         mean, precision = mean * precision / (precision + added), precision + added
         taken = taken_by_lasso()
         residual, gain = u @ (mean - taken) - target, 1 / (1 / weight + u**2 @ (1 / precision))
         mean = mean - (residual + u * taken) * gain * u / precision
+        middle += (1 / n if is_steep or n == 1 else gain / precision[0]) * (x + centre - middle)
         precision = precision / (1 - gain * u**2 / precision)
         precision[1:] += is_steep * (x**2 > 4 * extents) * weight * x**2
         for j in np.flatnonzero(is_steep & (x**2 > 4 * extents)):
             if np.isinf(farthest[j, 1]) or abs(x[j]) > abs(farthest[j, 0] - centre[j]):
                 farthest[j] = x[j] + centre[j], min(x @ mean[1:] - x[j] * mean[1 + j] + offsets[n - 1], 0)
+    assert len(verdicts) == 2 * (growing and not is_steep)
     assert outliers == pytest.approx(farthest)
     assert pytest.approx(np.array([mean, 1 / precision])) == beliefs[0].T
-    assert np.r_[totals, sums] == pytest.approx([weights.sum(), weights @ np.square(residuals) / 2, *X.sum(axis=0)])
+    assert np.r_[totals, sums] == pytest.approx([weights.sum(), weights @ np.square(residuals) / 2, *30 * middle])
     assert forecasts[:, 0] == pytest.approx(y + residuals)
     mean_margins(rows, centre, beliefs, lasso, float(mass), out := np.empty((30, 1)))
     assert out[:, 0] == pytest.approx(np.column_stack([np.ones(30), X - centre]) @ (mean - taken_by_lasso()))
@@ -134,13 +141,19 @@ def test_the_filter_takes_back_a_mean_beyond_every_target(variance, seen):
 def test_the_filter_for_several_classes(variance):
     rng = np.random.default_rng(0)
     X, y, none = rng.normal(size=(12, 2)), rng.integers(3, size=12), frozen(np.empty(0))
-    means, variances = np.zeros((3, 3)), np.full((3, 3), variance)
-    beliefs, prior = np.stack([means, variances], axis=-1), GrowingPrior(np.empty((0, 2)), 1.0, 0.0, variances > 0)
+    means, variances, extents = np.zeros((3, 3)), np.full((3, 3), variance), np.full(2, 0.01)
+    beliefs = np.stack([means, variances], axis=-1)
+    prior = GrowingPrior(np.c_[extents, [50, 50]], 1.0, 0.0, variances > 0)
     notes = None, None, NO_OUTLIERS, np.empty(0), np.empty((7, 3, 1)), np.zeros(2)
     state = beliefs, prior, Fading(0.0, 0, np.zeros(2), 0.0), *notes
     filter_rows(Dense(frozen(X)), frozen(1.0 * y), none, none, Softmax(3).part, np.empty(0), *state, np.empty((0, 0)))
 
-    for u, label in zip(np.c_[np.ones(12), X], y, strict=True):
+    for n, (u, label) in enumerate(zip(np.c_[np.ones(12), X], y, strict=True), 51):
+        chances, far = Softmax(3).mean(means @ u), u[1:] ** 2 > 4 * extents
+        loss, rise = -np.log(chances[label]), (np.eye(3)[label] - chances) @ means[:, 1:] @ (far * u[1:])
+        rises = far * (loss > 0.9 * (loss + rise)) * (u[1:] ** 2 - extents) * 4 / n
+        shrink, extents = 1 / (1 + np.r_[0, 2**0.5 * rises] * variances), extents + rises
+        means, variances = shrink * means, shrink * variances
         chances, spreads = Softmax(3).mean(means @ u), variances @ u**2
         damping = 1 + spreads * chances * (1 - chances)
         pulls = (chances - np.eye(3)[label]) / damping

@@ -10,7 +10,7 @@ from polyak.engine.rows import frozen
 from polyak.io.block import Block
 from polyak.objective.centring import Centring
 from polyak.objective.penalty import Penalty
-from polyak.solvers.stream.filter import EXTENT, MEAN, TIGHT, VARIANCE, Fading, GrowingPrior, filter_rows, mean_margins
+from polyak.solvers.stream.filter import EXTENT, MEAN, START, VARIANCE, Fading, GrowingPrior, filter_rows, mean_margins
 from polyak.solvers.stream.row import OneRow, Run, run_on_one_row
 from polyak.solvers.stream.solver import Knowledge, StreamSolver
 
@@ -35,7 +35,7 @@ class DiagonalBeliefs(StreamSolver):
     beliefs: np.ndarray  # [output, parameter, MEAN or VARIANCE], before any l1 term or bound
     extents: np.ndarray  # see `GrowingPrior`
     stamps: np.ndarray  # see `Fading`
-    sums: np.ndarray  # Σ x, where it is needed
+    sums: np.ndarray  # the count of rows times each column's mean, where that is needed; see `filter`
     marks: np.ndarray  # the means at the last stage, of the columns that `doubt_moves` follows
     peak: np.ndarray  # see `LARGEST`
     outliers: np.ndarray  # see `PLACE`
@@ -47,7 +47,7 @@ class DiagonalBeliefs(StreamSolver):
     def __post_init__(self) -> None:
         if self.loss.log_link and len(self.extents) and not len(self.outliers) and 0 < self.centred <= self.width:
             self.outliers = np.tile([0.0, -np.inf], (self.centred, 1))
-        self._tile = np.empty((TIGHT + 1, len(self.free), 1))
+        self._tile = np.empty((START + 1, len(self.free), 1))
         self._l1 = frozen(self.penalty.l1[1:]) if self.penalty.has_l1 else None
 
     @property
@@ -63,7 +63,8 @@ class DiagonalBeliefs(StreamSolver):
             return means
         lasso = Penalty.of(self.width, l1=self.penalty.l1[1:]).proximal(means, self.mass * self.beliefs[..., VARIANCE])
         change = self.penalty.clip(lasso) - lasso
-        return lasso + Centring((self.sums / self.rows - self.centre) * self.free[:, :1]).uncentred(change)
+        shift = self.sums / max(self.rows, 1) - self.centre
+        return lasso + Centring(shift * self.free[:, :1]).uncentred(change)
 
     def margins(self, block: Block) -> np.ndarray:
         out = np.empty((block.size, len(self.free)))

@@ -19,19 +19,21 @@ import numpy as np
 from polyak.engine.jit import inline, kernel
 from polyak.engine.loss import CURVATURE, MARGIN, SLOPE, VALUE, outputs, proximal, terms, tile_terms
 from polyak.engine.machine import exp, log
-from polyak.engine.rows import Rows, add, entry, span
+from polyak.engine.rows import Rows, entry, span
 from polyak.solvers.stream.solver import LOSS, WEIGHT, remembered
 
 MEAN, VARIANCE = range(2)
-# Spare layers of the tile: a margin's variance, what tighter priors took from the margin, and what they left.
-SPREAD, TAKEN, TIGHT = range(CURVATURE + 1, CURVATURE + 4)
+# Spare layers of the tile: a margin's variance, what the row's far values add to the margin, and where its step starts.
+SPREAD, FAR, START = range(CURVATURE + 1, CURVATURE + 4)
 EXTENT, COUNT = range(2)
 LARGEST, SEEN = range(2)  # of a peak: the largest target, and the count of rows that vouch for it
 PLACE, REST = range(2)  # of an outlier: its value in the column, and what the other terms took from its margin
 _SLACK = 4  # a square must be this many times the extent to raise it, and then counts as so many values
+_BORNE_OUT = 0.9  # the most of its loss without the effects of its far values that a row may have with them
 _SHORT_MOVE = 0.5  # of a margin, within which one Newton step is as good as the exact implicit step
 _LONGEST_MOVE = 10.0  # of a class's margin, past half of the row's loss; rare classes of text need long moves
 _LEAST_SHARE = 1e-9  # of a variance that one row may leave, so that rounding cannot make it negative
+_LEAST_LEFT = 1e-14  # of a term that is taken out of a sum, since rounding may have lost the other terms
 _PEAK_ROWS = 256  # with fewer, the largest target is taken to understate the peak in proportion
 _KEPT_AT_RECORD = 0.9  # of that count, since a target that keeps breaking its record has not shown its peak
 _OUTLIER_ROOM = 1.0  # of margin that a lone row may have above the largest target, as it adds little to the loss
@@ -44,6 +46,9 @@ class GrowingPrior(NamedTuple):
 
     A column's EXTENT is like a running mean of (x − centre)² over the COUNT of its non-zeros, but it never falls.
     The largest value would not do, as one outlier would then outweigh thousands of rows.
+
+    A far value counts only if its row does not bear out the coefficient, or a column's tail would undo the evidence of
+    all its other rows. A steep loss cannot wait for a row that objects, so there every far value counts.
     """
 
     extents: np.ndarray  # [column, EXTENT or COUNT]; empty if no prior is to change
@@ -84,12 +89,12 @@ def filter_rows(
 ) -> None:
     """Update beliefs[output, parameter, MEAN or VARIANCE], which are for the rows (1, x − centre).
 
-    Each row's weight, and its loss before it is learnt, go to `totals`. Unless they are empty, `sums` gets the row,
+    Each row's weight, and its loss before it is learnt, go to `totals`. Unless they are empty, `sums` gets the row
     and `forecasts` its margins. `l1` is each column's lasso; None compiles a loop that is free of its cost.
     So it does for the `peak`, which only a log link has. That also keeps outliers[column, PLACE or REST] for the
     first columns. A REST of −∞ stands for none.
     """
-    extents, spreads, taken = prior.extents, tile[SPREAD], tile[TAKEN]
+    extents, spreads = prior.extents, tile[SPREAD]
     ceiling = -np.inf  # the log of the largest target, or less until a row needs it
     for i in range(len(y)):
         weight = weights[i] if len(weights) else 1.0
@@ -99,44 +104,38 @@ def filter_rows(
         if fading.rate:
             mass *= remembered(fading.seen + i + 1, fading.rate) / (fading.seen + i + 1)
             _fade(rows, i, outputs(loss), centre, beliefs, prior, fading, totals[WEIGHT])
-        if len(sums):
-            add(rows, i, 1.0, sums)
-        tightened = False
+        offset = offsets[i] if len(offsets) else 0.0
+        first_far = _find_margins(rows, i, offset, outputs(loss), centre, beliefs, prior, l1, mass, tile)
         for k in range(outputs(loss)):
-            taken[k, 0] = 0.0
-        for k in range(outputs(loss)):
-            own = beliefs[k, 1:]
-            z, spread = beliefs[k, 0, MEAN] + (offsets[i] if len(offsets) else 0.0), beliefs[k, 0, VARIANCE]
-            for position in range(start, stop):
-                j, x = _centred(rows, i, position, centre)
-                if k == 0 and len(extents):
-                    extents[j, COUNT] += x != 0
-                    if x * x > _SLACK * extents[j, EXTENT]:
-                        tightened |= _tighten(j, x, stop - start, beliefs, prior, l1, mass, taken)
-                z += x * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
-                spread += x * x * own[j, VARIANCE]
-            tile[MARGIN, k, 0], tile[TIGHT, k, 0], spreads[k, 0] = z + taken[k, 0], z, spread
+            tile[MARGIN, k, 0] = tile[START, k, 0]
             if len(forecasts):
                 forecasts[i, k] = tile[MARGIN, k, 0]
         tile_terms(loss, y[i:], 1, tile)
         totals[LOSS] += weight * tile[VALUE, 0, 0] + 0 * tile[MARGIN, 0, 0]  # a margin that is not finite must show
+        is_stale = first_far < stop and (prior.is_steep or not _bears_out(loss, y[i], tile))
+        if is_stale:
+            for position in range(first_far, stop):
+                j, x = _centred(rows, i, position, centre)
+                if x * x > _SLACK * extents[j, EXTENT]:
+                    _tighten(j, x, stop - start, outputs(loss), beliefs, prior, l1, mass, tile)
         if peak is not None:
             if y[i] > peak[LARGEST]:
                 peak[LARGEST], peak[SEEN] = y[i], peak[SEEN] * _KEPT_AT_RECORD
             peak[SEEN] += 1
-            z = tile[TIGHT, 0, 0]
+            z = tile[START, 0, 0]
             if z > ceiling and peak[LARGEST] > 0:
                 ceiling = log(peak[LARGEST])
                 excess = z - _ceiling(peak)
                 if excess > 0:
-                    own, tightened = beliefs[0, 1:], True
-                    tile[TIGHT, 0, 0] = _take_back(rows, i, y[i], z, weight, excess, loss, centre, own, l1, mass)
-        if tightened:  # the loss was that of the prediction, but the step starts from the beliefs as they now are
+                    own, is_stale = beliefs[0, 1:], True
+                    tile[START, 0, 0] = _take_back(rows, i, y[i], z, weight, excess, loss, centre, own, l1, mass)
+        if is_stale:  # the loss was that of the prediction, but the step starts from the beliefs as they now are
             for k in range(outputs(loss)):
-                tile[MARGIN, k, 0] = tile[TIGHT, k, 0]
+                tile[MARGIN, k, 0] = tile[START, k, 0]
             tile_terms(loss, y[i:], 1, tile)
 
         share = _share(outputs(loss), weight, tile) if outputs(loss) > 1 else 1.0
+        news = 0.0  # the row's share of all that is known of the intercept
         for k in range(outputs(loss)):
             z, reach = tile[MARGIN, k, 0], weight * spreads[k, 0]
             slope, curvature = tile[SLOPE, k, 0], tile[CURVATURE, k, 0]
@@ -144,11 +143,13 @@ def filter_rows(
                 slope *= share / (1 + reach * curvature)
             else:
                 slope = proximal(loss, y[i], z, reach, z)[0]
-                height, first, second = terms(loss, y[i], z - reach * slope)
-                floored = max(height, abs(first) * prior.kink_width)
-                curvature = second if second > 0 else first * first / (2 * floored + 1e-300) * (height > 0)
+                height, _, second = terms(loss, y[i], z - reach * slope)
+                # The step's slope is used, since rounding decides on which side of a kink the step lands.
+                floored = max(height, abs(slope) * prior.kink_width)
+                curvature = second if second > 0 else slope * slope / (2 * floored + 1e-300) * (floored > 0)
             pull, gain = weight * slope, weight * curvature / (1 + reach * curvature)
             own, intercept = beliefs[k, 1:], beliefs[k, 0]
+            news += gain * intercept[VARIANCE] / outputs(loss)
             intercept[MEAN] -= pull * intercept[VARIANCE]
             intercept[VARIANCE] *= max(1 - gain * intercept[VARIANCE], _LEAST_SHARE)
             for position in range(start, stop):
@@ -158,13 +159,15 @@ def filter_rows(
                     own[j, MEAN] -= gain * lever * x * _shrinkage(own, j, l1, mass)
                 own[j, MEAN] -= pull * lever
                 own[j, VARIANCE] *= max(1 - gain * lever * x, _LEAST_SHARE)
-            for position in range(start, stop if tightened and prior.is_steep else start):
+            for position in range(first_far, stop if prior.is_steep else first_far):
                 j, x = _centred(rows, i, position, centre)
                 if x * x > _SLACK * extents[j, EXTENT]:
                     own[j, VARIANCE] /= 1 + weight * curvature * x * x * own[j, VARIANCE]
                     if j < len(outliers) and _is_farthest(outliers, j, x, centre):
                         effect = intercept[MEAN] + x * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
                         outliers[j, PLACE], outliers[j, REST] = x + centre[j], min(z - reach * slope - effect, 0.0)
+        if len(sums):
+            _add_to_sums(rows, i, fading.seen + i, news, prior.is_steep, sums)
         if peak is not None and (fading.seen + i) % _OUTLIER_ROWS == 0 and peak[LARGEST] > 0:
             room = _ceiling(peak) + _OUTLIER_ROOM - beliefs[0, 0, MEAN]
             _hold_outliers(outliers, room, centre, beliefs[0, 1:], l1, mass)
@@ -218,23 +221,102 @@ def _shrinkage(beliefs: np.ndarray, j: int, l1: np.ndarray | None, mass: float) 
 
 
 @inline
+def _find_margins(
+    rows: Rows,
+    i: int,
+    offset: float,
+    count: int,
+    centre: np.ndarray,
+    beliefs: np.ndarray,
+    prior: GrowingPrior,
+    l1: np.ndarray | None,
+    mass: float,
+    tile: np.ndarray,
+) -> int:
+    """Fill in the tile's START, SPREAD and FAR, and return the position of the row's first far value, or of its end.
+
+    It also counts the row's values, and gives new columns their priors.
+    """
+    (start, stop), extents = span(rows, i), prior.extents
+    first_far = stop
+    for k in range(count):
+        tile[FAR, k, 0] = 0.0
+    for k in range(count):
+        own = beliefs[k, 1:]
+        z, spread = beliefs[k, 0, MEAN] + offset, beliefs[k, 0, VARIANCE]
+        for position in range(start, stop):
+            j, x = _centred(rows, i, position, centre)
+            if k == 0 and len(extents):
+                extents[j, COUNT] += x != 0
+                if x * x > _SLACK * extents[j, EXTENT]:
+                    if not beliefs[count - 1, 1:][j, VARIANCE]:  # softmax may hold its first class
+                        _tighten(j, x, stop - start, count, beliefs, prior, l1, mass, tile)
+                    else:
+                        first_far = min(first_far, position)
+                        for output in range(count):
+                            far = beliefs[output, 1:]
+                            tile[FAR, output, 0] += x * (far[j, MEAN] - _shrinkage(far, j, l1, mass))
+            z += x * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
+            spread += x * x * own[j, VARIANCE]
+        tile[START, k, 0], tile[SPREAD, k, 0] = z, spread
+    return first_far
+
+
+@inline
+def _bears_out(loss: Any, y: float, tile: np.ndarray) -> bool:
+    """Whether the row's loss would be clearly higher without the effects of its far values."""
+    height = without = tile[VALUE, 0, 0]
+    if outputs(loss) == 1:
+        without = terms(loss, y, tile[MARGIN, 0, 0] - tile[FAR, 0, 0])[0]
+    else:  # the tangent is far cheaper, and a class's margin cannot overshoot
+        for k in range(outputs(loss)):
+            without -= tile[SLOPE, k, 0] * (tile[FAR, k, 0] - tile[FAR, int(y), 0])
+    return bool(height <= _BORNE_OUT * without)
+
+
+@inline
 def _tighten(
-    j: int, x: float, entries: int, beliefs: np.ndarray, prior: GrowingPrior, l1: Any, mass: float, taken: np.ndarray
-) -> bool:
-    """Raise a column's extent towards the square of this value, and its prior to match. Say if a margin changed."""
+    j: int,
+    x: float,
+    entries: int,
+    count: int,
+    beliefs: np.ndarray,
+    prior: GrowingPrior,
+    l1: Any,
+    mass: float,
+    tile: np.ndarray,
+) -> None:
+    """Raise a column's extent towards the square of this value, and its prior, START and SPREAD to match."""
     rise = (x * x - prior.extents[j, EXTENT]) * min(_SLACK / prior.extents[j, COUNT], 1.0)
     prior.extents[j, EXTENT] += rise
-    added, changed = rise * np.sqrt(entries) / prior.variance, False
-    for k in range(len(beliefs)):
+    added = rise * np.sqrt(entries) / prior.variance
+    for k in range(count):
         own = beliefs[k, 1:]
         if own[j, VARIANCE]:
-            shrink, changed = 1 / (1 + added * own[j, VARIANCE]), True
-            taken[k, 0] += x * (1 - shrink) * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
+            shrink = 1 / (1 + added * own[j, VARIANCE])
+            tile[START, k, 0] -= x * (1 - shrink) * (own[j, MEAN] - _shrinkage(own, j, l1, mass))
+            tile[SPREAD, k, 0] -= x * x * (1 - max(shrink, _LEAST_LEFT)) * own[j, VARIANCE]
             own[j, MEAN] *= shrink
             own[j, VARIANCE] *= shrink
         elif prior.free[k, 1:][j]:
             own[j, VARIANCE] = 1 / (added + prior.ridge)
-    return changed
+
+
+@inline
+def _add_to_sums(rows: Rows, i: int, before: int, news: float, is_steep: bool, sums: np.ndarray) -> None:
+    """Keep `sums` at the count of rows times the point where the columns should be centred.
+
+    Only about the mean that weights each row by its `news` are slopes uncorrelated with the intercept, and a far row on
+    the flat side of a loss leaves that mean alone. Under a steep loss it would chase the largest rows, so there
+    all count alike.
+    """
+    kept, added = 1.0, 1.0
+    if before and not is_steep:
+        kept, added = (1 - news) * (before + 1) / before, news * (before + 1)
+    start, stop = span(rows, i)
+    for position in range(start, stop):
+        j, x = entry(rows, i, position)
+        sums[j] = kept * sums[j] + added * x
 
 
 @inline
