@@ -47,3 +47,9 @@ def test_the_prior_of_a_separated_level_stops_at_its_bound():
 def test_a_bound_on_a_column_that_only_a_call_reads_names_the_call():
     with pytest.raises(polyak.InputError, match=r"name 'log\(x\)'"):
         polyak.fit({"x": [1.0, 2, 3, 4], "y": [1.5, 3, 2, 5]}, formula="y ~ log(x)", upper={"x": 0})
+
+
+@pytest.mark.parametrize("penalty", [{"l2": 1e-6}, {"l2": "auto"}, {"l1": "auto"}], ids=str)
+def test_a_penalty_does_not_free_the_reference_of_a_bounded_category(penalty):
+    rates = _fit([4, 2, 5, 6], lower={"district": 0}, **penalty).predict(DISTRICTS)
+    assert rates[1] == pytest.approx(rates[0]) and rates[3] > 1.5 * rates[0]

@@ -266,16 +266,22 @@ def _weigh_classes(weights: np.ndarray, block: Block) -> Block:
 def with_penalty(problem: Problem, penalty: Penalty) -> Problem:
     """Return the problem under this penalty, holding at zero whatever it leaves undetermined by construction.
 
-    That is the reference level of each unpenalised category, and the first class of an unpenalised softmax.
+    That is the reference level of each unpenalised category, and the first class of an unpenalised softmax. A category
+    with a bound keeps its reference too, which would otherwise take up whatever the bound forbids.
     """
     free = np.ones(problem.free.shape, bool)
     free[:, 0] = spanned = problem.design.has_intercept
+
+    def has_reference(parameters: Any) -> bool:
+        is_bounded = penalty.has_bounds and np.isfinite([penalty.lower[parameters], penalty.upper[parameters]]).any()
+        return bool(is_bounded or penalty.exempt[parameters].all())
+
     for category in problem.design.categories:
-        if category.reference is not None and penalty.exempt[category.start + 1 : category.stop + 1].all():
+        if category.reference is not None and has_reference(slice(category.start + 1, category.stop + 1)):
             free[:, category.reference + 1] = not spanned  # with no intercept, the first category stands in for it
             spanned = True
     for crossing in problem.design.crossings:
-        if penalty.exempt[crossing.columns + 1].all():
+        if has_reference(crossing.columns + 1):
             free[:, crossing.redundant + 1] = False
     if problem.outputs > 1 and (penalty.exempt.all() or (penalty.is_prior and not penalty.shrunk)):
         free[0] = False
