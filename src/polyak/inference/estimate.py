@@ -8,7 +8,8 @@ from polyak.inference.bread import Bread, square_root
 from polyak.inference.error_bars import LEAST_DF, NORMAL_DF, Cause, ErrorBars, Identified
 from polyak.inference.leverage import LOWEST_FLOOR, Leverage, Meat, floor_heights
 from polyak.inference.priors import Neighbour, between_levels, confounding, doubts, p_value, prior_sums, unshrinking
-from polyak.inference.sums import TINY, Scorer, Sums, estimated
+from polyak.inference.skew import flag_groups, is_skewed, shortfall
+from polyak.inference.sums import TINY, Scorer, Skew, Sums, estimated
 from polyak.io.block import Block
 from polyak.io.source import add_up
 from polyak.objective.centring import Centring
@@ -53,6 +54,7 @@ class Estimate:
         with np.errstate(all="ignore"):
             sums = self.scorer.sums(rows, meat=self.kind != "classical")
             sums = sums if settled is None else add_up(sums, settled)
+            sums = sums if settled is None or settled.skew.squares else sums._replace(skew=Skew())  # a stream's lack it
             if isinstance(bread := self.bread(sums), str):
                 return bread
             if self.kind == "classical":
@@ -89,6 +91,9 @@ class Estimate:
             return _OVERFLOW
         if isinstance(meat.matrix, np.ndarray):
             spread = self._priors(sums)[1] if self.blocks else 0.0
+            if self.kind == "robust" and is_skewed(sums.skew):
+                groups, is_precise = flag_groups(sums.hessian, self.centring), sums.scatter.weights_are_precisions
+                spread = spread + shortfall(sums.skew, groups, sums.hessian, meat.matrix, is_precise)
             whitened = bread.root.T @ square_root(meat.matrix + self.rounding * sums.hessian + spread)
             if self.kind == "robust" and self.scorer.loss.can_separate:
                 whitened = _floored(whitened, sums, bread, meat)

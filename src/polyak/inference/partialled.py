@@ -17,7 +17,7 @@ from polyak.engine.rows import Dense, frozen
 from polyak.inference.bread import Bread
 from polyak.inference.jackknife import Cluster
 from polyak.inference.leverage import LEAST_RESIDUAL, ORDINARY, is_tilted
-from polyak.inference.sums import Scatter, Scorer, Scores
+from polyak.inference.sums import Scatter, Scorer, Scores, Skew
 from polyak.io.block import Block
 from polyak.io.source import add_up
 from polyak.objective.quads import QUAD, in_quads, load_quad, store_quad
@@ -57,6 +57,15 @@ class Partialled:
         for rows, columns, scores in self._pieces(block):
             noise = add_up(noise, self._noise(rows.block, columns, scores))
         return noise
+
+    def skew(self, block: Block) -> tuple[Skew, Scatter]:
+        """Its sizes are of the columns as they were, before the levels were partialled out."""
+        sums = Skew(), Scatter()
+        for rows, _, scores in self._pieces(block):
+            columns = rows.dense(self.scorer.theta)[0][:, : self.layout.narrow]
+            own = self.scorer.skew(scores, columns.__rmatmul__), self.scorer.scatter(rows.block, scores)
+            sums = add_up(sums, own)
+        return sums
 
     def row_sums(self, inverses: np.ndarray, others: float, corrected: bool, block: Block) -> tuple[Noise, RowSums]:
         """A row's leverage comes from its level of the largest category, the other levels, and the narrow columns.

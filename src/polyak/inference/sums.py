@@ -4,6 +4,7 @@ They add across blocks, whether those come from memory, files, workers or a stre
 coordinates, and leave out softmax's first class, which is fixed.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import reduce
 from typing import NamedTuple
@@ -58,6 +59,21 @@ class Scatter(NamedTuple):
         return bool(np.log(self.weighted_squares / self.squares) < self.log_weights / self.curvature)
 
 
+class Skew(NamedTuple):
+    """The powers of the rows' slopes, for a numeric target. See `skew.py`."""
+
+    squares: float = 0.0
+    cubes: float = 0.0
+    sizes: np.ndarray | float = 0.0  # the columns summed by observations, by curvature, and by that times the weight
+
+    @property
+    def rows_an_event(self) -> float:
+        """The squared skewness."""
+        if not (isinstance(self.sizes, np.ndarray) and self.squares > 0 and np.isfinite(self.squares + self.cubes)):
+            return 0.0
+        return float(self.sizes[0, 0] * (self.cubes / self.squares / self.squares**0.5) ** 2)
+
+
 class Sums(NamedTuple):
     hessian: np.ndarray
     meat: np.ndarray | None
@@ -69,6 +85,7 @@ class Sums(NamedTuple):
     pearson: float = 0.0  # the classical dispersion, before any allowance for the parameters, is this …
     information: float = 0.0  # … divided by this
     scatter: Scatter = Scatter()
+    skew: Skew = Skew()
 
     @classmethod
     def of(
@@ -168,6 +185,20 @@ class Scorer:
         _, squares, curvatures, weights, *_ = scores
         return Scatter(squares.sum(), weights @ squares, curvatures.sum(), curvatures @ np.log(weights))
 
+    @property
+    def may_be_skewed(self) -> bool:
+        """The events of classes and proportions are counted as they are."""
+        return not (self.loss.classifies or self.loss.name == "binomial")
+
+    def skew(self, scores: Scores, sum_columns: Callable[[np.ndarray], np.ndarray]) -> Skew:
+        if not self.may_be_skewed:
+            return Skew()
+        pulls, copies = scores.importance * scores.slopes, scores.copies
+        squares, stiffness = copies * pulls * pulls, copies * scores.importance * scores.curvatures
+        sizes = sum_columns(np.array([copies, stiffness, stiffness * scores.importance]))
+        with np.errstate(over="ignore", invalid="ignore"):
+            return Skew(float(squares.sum()), float(squares @ pulls), sizes)
+
     def _sums(self, rows: DesignRows, with_meat: bool, with_gradient: bool, with_hessian: bool) -> Sums:
         slopes, squares, curvatures, importance, copies, directions, shares = scores = self.scores(rows)
         weights, count = copies * importance, float(copies.sum())
@@ -183,6 +214,7 @@ class Scorer:
             float((weights * importance) @ own),
             *self.pearson(scores),
             self.scatter(rows.block, scores),
+            self.skew(scores, rows.transposed),
         )
 
 

@@ -23,6 +23,7 @@ from polyak.inference.jackknife import NESTED, Cluster, jackknifed
 from polyak.inference.leverage import KURTOSIS, LEAST_RESIDUAL, Meat, trust_in_weights
 from polyak.inference.partialled import Noise, Partialled
 from polyak.inference.priors import Neighbour
+from polyak.inference.skew import flag_groups, is_skewed, shortfall
 from polyak.inference.sums import TINY, Sums
 from polyak.objective.quads import new_table
 from polyak.objective.rows import DesignRows
@@ -31,6 +32,7 @@ from polyak.solvers.wide.system import WideSystem
 _NO_SAY = (
     1e-9  # of an even share of the leverage, under which a cluster holds only rows that their own levels fit exactly
 )
+_RARE_FLAG = 4000  # rows, beyond which a group has events enough unless under one row in a hundred is one
 _LONE_DF = 3  # a column that lies within one cluster has about one df, so with more there is none to look for
 _DOMINANT = 1 / 2  # a cluster with less of a direction's curvature leaves the others enough of its noise to show
 
@@ -80,7 +82,7 @@ def wide_error_bars(
     if isinstance(meat, str):
         return meat
     if isinstance(meat.matrix, np.ndarray):
-        meat = meat._replace(matrix=meat.matrix + spread)
+        meat = meat._replace(matrix=meat.matrix + spread + _for_skew(system, rows, estimate, meat.matrix))
     if estimate.blocks and isinstance(spread, np.ndarray):
         estimate = replace(estimate, eliminated=Neighbour(square_root(spread), _df_of_variance(system)))
     return estimate.error_bars(sums, bread, meat)
@@ -107,6 +109,20 @@ def _with_noise(sums: Sums, noise: Noise, estimate: Estimate) -> Sums:
     hessian = sums.hessian.copy()
     hessian[0, 0] = hessian[0, 0] if estimate.free[0, 0] else noise.curvature
     return sums._replace(hessian=hessian, squares=hessian[:1, :1] * noise.squares / max(noise.curvature, TINY))
+
+
+def _for_skew(system: WideSystem, rows: Partialled, estimate: Estimate, meat: np.ndarray) -> np.ndarray | float:
+    """Return the floor of `skew.py`, which takes a pass, and so is sought only if some flag is rare."""
+    design = system.problem.design
+    if not (estimate.kind == "robust" and estimate.scorer.may_be_skewed):
+        return 0.0
+    groups = flag_groups(system.hessian, estimate.centring)
+    if not (design.size * system.hessian[0] @ groups < _RARE_FLAG * system.hessian[0, 0]).any():
+        return 0.0
+    design.reads.add(1.0)
+    skew, scatter = design.source.reduce(rows.skew)
+    hessian = system.schur * design.weight
+    return shortfall(skew, groups, hessian, meat, scatter.weights_are_precisions) if is_skewed(skew) else 0.0
 
 
 def _tilt(noise: Noise) -> np.ndarray | float:
