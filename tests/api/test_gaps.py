@@ -134,3 +134,15 @@ def test_a_bound_that_does_not_bind_leaves_the_coefficients_of_the_complete_rows
     table, y = pd.DataFrame({"age": age, "weight": np.where(known, weight, np.nan)}), weight + noise
     expected = np.linalg.lstsq(np.c_[np.ones(2000), age, weight][known], y[known])[0]
     np.testing.assert_allclose(polyak.fit(table, y, lower={"weight": 0}).coef, expected[1:], atol=1e-5)
+
+
+def test_a_gap_in_a_banded_number_does_not_bias_its_neighbours():
+    rng = np.random.default_rng(0)
+    age = rng.uniform(18, 80, 4000)
+    table = {"age": np.where(rng.random(4000) < 0.2, np.nan, age), "licensed": age + 5 * rng.normal(size=4000)}
+    table["y"] = 1.0 * (age < 40) + 0.3 * rng.normal(size=4000)
+    formulas = "y ~ licensed + bins(age, [40])", "y ~ licensed + I(age >= 40)"
+    banded, plain = (polyak.fit(table, formula=formula) for formula in formulas)
+    assert banded.intervals()[0] == pytest.approx(plain.intervals()[0]) and np.prod(banded.intervals()[0]) < 0
+    assert np.isfinite(banded.predict(table)).all()
+    assert np.isfinite(polyak.fit(table, formula=formulas[0], missing="fill").stderr).sum() == 3

@@ -66,7 +66,7 @@ def pose_usable_rows(dataset: Dataset, options: Options) -> Task:
 def on_complete_rows(task: Task) -> Task | None:
     """The task on the rows with no gap in a number or an absorbed column, if they are to give the coefficients."""
     options, encoding = task.options, task.dataset.encoding
-    marks = _Marks([gap.flag for gap in encoding.gaps], list(encoding.absorbed_gaps))
+    marks = _Marks([gap.flag for gap in encoding.gaps], [*encoding.absorbed_gaps, *encoding.binned_gaps])
     if options.missing != "auto" or not _is_unpenalised(task):
         return None
     complete = task.problem.design.source.reduce(partial(_count_complete, marks, task.copies))

@@ -44,9 +44,13 @@ class Task:
 
     @property
     def is_filled(self) -> bool:
-        """Whether some of the rows have a gap in a number, which the encoder has filled, or in an absorbed column."""
+        """Whether some of the rows have a gap in a number, which the encoder has filled, or in an absorbed column.
+
+        A gap in a number that is cut into bands counts too, unless the user has asked for it to be a band of its own.
+        """
         encoding = self.dataset.encoding
-        return bool(encoding.gaps or encoding.absorbed_gaps) and not self.unused
+        hides_band = self.options.missing == "auto" and encoding.binned_gaps
+        return bool(encoding.gaps or encoding.absorbed_gaps or hides_band) and not self.unused
 
     @property
     def how_chosen(self) -> str:

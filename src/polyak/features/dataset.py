@@ -124,6 +124,7 @@ class Encoding(ABC):
     gaps: Sequence[Gap] = ()
     gap_levels: Sequence[int] = ()  # the column of each category's missing values
     absorbed_gaps: Sequence[int] = ()  # the absorbed levels that pool the rows whose own level is missing
+    binned_gaps: Sequence[int] = ()  # the bands of bins() that pool the rows whose number is missing
     has_units: bool = False  # whether each column has a unit of its own, as in a table and unlike in an image
 
     @abstractmethod

@@ -3,10 +3,10 @@
 import math
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, groupby
+from itertools import accumulate, compress, groupby
 from typing import Any
 
 import msgspec
@@ -149,6 +149,12 @@ class TableEncoding(Encoding):
         return [j for term, span in self._spans(Factor) if term.absorbed for j in _cells_with_gaps(term, span)]
 
     @cached_property
+    def binned_gaps(self) -> Sequence[int]:  # type: ignore[override]
+        bands = {name for name, own in self.variables.items() if isinstance(own, Bins)}
+        crossed = ((term.factor, span) for term, span in (self._spans(Term) if bands else ()) if term.slots == 1)
+        return [j for factor, span in crossed if factor for j in _cells_with_gaps(factor, span, bands)]
+
+    @cached_property
     def crossings(self) -> Sequence[Crossing]:  # type: ignore[override]
         has_crosses = any(len(term.columns) > 1 for term in self.terms)
         return list(coding.crossings(self._spans(Term))) if has_crosses else []
@@ -267,10 +273,12 @@ def _usual(extents: list[tuple[float, float]]) -> np.ndarray:
     return frozen(np.nextafter(ranges, [-np.inf, np.inf]))
 
 
-def _cells_with_gaps(factor: Factor, span: range) -> list[int]:
+def _cells_with_gaps(factor: Factor, span: range, only: Container[str] | None = None) -> list[int]:
+    """List the cells that have a gap in any of the factor's columns, or `only` in some."""
     if not any(GAP in part.levels for part in factor.parts):
         return []
-    return [j for j, cell in zip(span, factor.levels, strict=True) if GAP in cell.split(JOINT)]
+    counts = [only is None or name in only for name in factor.columns]
+    return [j for j, cell in zip(span, factor.levels, strict=True) if GAP in compress(cell.split(JOINT), counts)]
 
 
 def _parsed(label: str) -> Variable:
