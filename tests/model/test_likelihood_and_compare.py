@@ -209,3 +209,11 @@ def test_an_added_curve_is_not_taken_for_overdispersion(table, offset, test):
     frame = table.assign(y=np.random.default_rng(0).poisson(3 * np.exp(table.o)))
     models = (polyak.fit(frame, formula=f"y ~ {terms}", loss="poisson", offset=offset) for terms in ("x", "x + s(z)"))
     assert polyak.compare(*models).test == test
+
+
+def test_a_curve_that_is_a_line_is_not_nearly_significant():
+    rng, p = np.random.default_rng(0), []
+    for _ in range(20):
+        table = {"x": (x := rng.integers(7, size=1000) / 2), "y": 0.12 * x + rng.normal(size=1000)}
+        p.append(polyak.compare(*(polyak.fit(table, formula=formula) for formula in ("y ~ x", "y ~ s(x)"))).p)
+    assert np.nanmedian(p) > 0.3

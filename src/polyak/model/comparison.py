@@ -77,6 +77,7 @@ def compare(small: Fitted, large: Fitted) -> Comparison:
         return _by_wald(small, large, found, reason)
     if reason := _why_not_nested(small, large, found):
         return replace(found, notes=(f"No test holds, as {reason}. Compare their AIC, or `score` both.",))
+    found = replace(found, df=max(found.df, 1))  # curves can leave a sliver, on which any gain looks significant
     if any(np.any(model.l1) or model.bounded for model in (small, large)):
         return replace(found, notes=("No test holds with an l1 penalty or with bounds. Use `score` on other rows.",))
     if reason := _why_no_ratio(small) or _why_no_ratio(large) or _other_dispersion(large, found):
