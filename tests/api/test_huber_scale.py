@@ -3,6 +3,7 @@
 from functools import partial
 
 import numpy as np
+import polars as pl
 import pytest
 import scipy.sparse
 import statsmodels.api as sm
@@ -57,3 +58,23 @@ def test_outliers_are_resisted_in_wide_and_penalised_fits(make, options):
     model = polyak.fit(X, y, loss="huber", **options)
     assert 1 < model.loss.delta < 4
     assert np.median(np.abs(model.predict(X) - truth)) < 1
+
+
+@pytest.mark.parametrize("seed", [2, 9, 10])
+def test_rows_in_the_tails_do_not_inflate_the_error_bars_beside_a_curve(seed):
+    rng = np.random.default_rng(seed)
+    x, z = rng.uniform(size=32), rng.normal(size=32)
+    y = 2 * np.sin(4 * x) + 0.5 * z + rng.normal(size=32)
+    model = polyak.fit(pl.DataFrame({"x": x, "z": z, "y": y}), formula="y ~ z + s(x)", loss="huber")
+    cubic = sm.RLM(y, np.column_stack([z, np.vander(x, 4)])).fit()
+    assert 0.5 < model.stderr[0] / cubic.bse[0] < 2
+
+
+def test_a_curve_beside_many_levels_does_not_chase_outliers():
+    rng, pairs = np.random.default_rng(21), np.arange(160) // 2
+    _, z = rng.uniform(size=160), rng.normal(size=160)
+    noise = rng.normal(size=160) + (rng.random(160) < 0.08) * rng.choice([-15, 15], 160)
+    x = rng.lognormal(size=160)
+    y = 2 * np.log1p(x) + 0.5 * z + noise + rng.normal(size=160)[pairs]
+    table = pl.DataFrame({"x": x, "z": z, "g": pairs, "y": y})
+    assert polyak.fit(table, formula="y ~ z + s(x) + re(g)", loss="huber").shrinkage["s(x)"]["df"] < 5

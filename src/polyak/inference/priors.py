@@ -40,12 +40,18 @@ def doubts(block: QuadraticBlock, evidence: Evidence) -> np.ndarray:
 
     A faint curve is often shrunk to a line or to zero, and a band that took this for known would shrink with it. So the
     squared error is averaged over the strengths that the rows allow, with a flat prior on the term's deviation.
+
+    A row in a robust loss's tail has a slope and no curvature, so in `evidence` it would prove that the curve is rough
+    enough to reach it. The choice of the strength gave such rows a curvature, and its likelihood is used instead.
     """
     if not block.noise:
         return evidence.axes[:, :0]
     evidence = evidence.informed(_UNINFORMED)
     strengths = evidence.strengths(_WEAKER * block.strength if block.is_independent else np.inf)
-    likelihoods = evidence.log_likelihood(strengths, block.noise)
+    if block.likelihood_at:
+        likelihoods = block.likelihood_at(strengths / block.noise)
+    else:
+        likelihoods = evidence.log_likelihood(strengths, block.noise)
     weights = np.exp(likelihoods - likelihoods.max()) / np.sqrt(strengths)
     variances = 1 / (evidence.information + np.outer(strengths, evidence.prior))  # over those at the chosen strength
     added = weights @ ((evidence.scores * (variances - 1)) ** 2 + block.noise * (variances - 1)) / weights.sum()

@@ -22,6 +22,8 @@ class QuadraticBlock:
     df: float = np.nan  # once the strength has been chosen: the effective degrees of freedom that it leaves,
     noise: float = np.nan  # and the dispersion over the total weight, which turns the strength into a precision
     df_at: Callable[[Any], Any] | None = None  # the degrees of freedom that another strength would leave
+    # Under a robust loss, the log marginal likelihood by which it was chosen, at any strength over noise.
+    likelihood_at: Callable[[np.ndarray], np.ndarray] | None = None
 
     @cached_property
     def matrix(self) -> np.ndarray:

@@ -35,7 +35,7 @@ _DEEPEST_FALL, _SEEN_FALL = 1e-7, 1e-3
 _CHEAP_ROUNDS = 3  # of choosing strengths on one Hessian, at most, while they cost less than a pass
 _LARGER_SAMPLE = 2  # than a descent's own, since here the Hessian decides more than the speed
 LEAST_NOISE = 1e-22  # of the first dispersion, for targets that are fitted exactly
-_TAIL_DAMPING = 0.5  # without curvature, a row in a robust loss's tail would pass for infinite evidence
+TAIL_DAMPING = 0.5  # without curvature, a row in a robust loss's tail would pass for infinite evidence
 # With this many parameters a row in several terms, the first priors let the fit pass through every row. The
 # dispersion may then change only by this factor in a round, so that the priors have time to tighten.
 _CROWDED, _NOISE_STEP = 0.5, 4.0
@@ -73,7 +73,7 @@ class _PerformanceIteration(Solver):
         dispersion, has_several = 0.0, len(self.problem.penalty.blocks) > 1
         is_crowded = has_several and self.problem.free.sum() > _CROWDED * self.problem.design.size
         for _ in range(_MOST_STEPS):
-            model.damping = max(model.damping, _TAIL_DAMPING * has_linear_tails(self.problem.loss))
+            model.damping = max(model.damping, TAIL_DAMPING * has_linear_tails(self.problem.loss))
             if hessian is None or not (self.problem.loss.quadratic and model.exact):
                 hessian = model.measure_hessian(point)[0]
             settled = SETTLED if model.exact else _SETTLED_ON_SAMPLE
@@ -149,9 +149,17 @@ def best_blocks(
             inverse -= pulls @ links.T
             theta -= pulls @ evidence.scores
         df, most = float(evidence.degrees_of_freedom(strength)), max(most, gain)
-        blocks.append(replace(block, strength=strength, df=df, noise=noise, df_at=evidence.degrees_of_freedom))
+        block = replace(block, strength=strength, df=df, noise=noise, df_at=evidence.degrees_of_freedom)
+        if has_linear_tails(problem.loss):
+            block = replace(block, likelihood_at=partial(_likelihood_at, evidence, noise))
+        blocks.append(block)
         total -= size - df
     return replace(problem.penalty, blocks=tuple(blocks)), total, most
+
+
+def _likelihood_at(evidence: Evidence, noise: float, precisions: np.ndarray) -> np.ndarray:
+    """A prior's precision, unlike its strength, stays the same when the loss is rescaled."""
+    return evidence.log_likelihood(precisions * noise, noise)
 
 
 def _best(

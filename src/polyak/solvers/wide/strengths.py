@@ -6,9 +6,11 @@ import numpy as np
 
 from polyak.objective.problem import Problem
 from polyak.solvers.driver import drive
-from polyak.solvers.marginal import LEAST_NOISE, SETTLED, Dispersion, best_blocks
+from polyak.solvers.marginal import LEAST_NOISE, SETTLED, TAIL_DAMPING, Dispersion, best_blocks
 from polyak.solvers.monitor import Monitor
+from polyak.solvers.outliers import has_linear_tails
 from polyak.solvers.wide.newton import Elimination, first_system
+from polyak.solvers.wide.system import WideSystem
 
 _MOST_FITS, _MOST_ROUNDS = 8, 12  # the rounds of choosing on one fit's Hessian take no pass
 _ROUGH = 1e-6  # the tolerance of those fits
@@ -23,6 +25,8 @@ def choose_blocks(
     for _ in range(_MOST_FITS):
         theta = drive(solver := Elimination(system, monitor.aside(_ROUGH))).theta
         system, gains = solver.system, list[float]()
+        if has_linear_tails(problem.loss):
+            system = WideSystem(system.problem, theta, system, damping=TAIL_DAMPING)
         noise = max(dispersion(system.problem, theta, df + narrow_df), least) / problem.design.weight
         while len(gains) < _MOST_ROUNDS and (not gains or gains[-1] > SETTLED):
             optimum, factor = system.theta + system.newton_step().step, system.factor(system.free)

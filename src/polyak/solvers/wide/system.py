@@ -70,6 +70,7 @@ class _Parabolas:
     effects: np.ndarray | None
     near_targets: bool
     fisher: bool
+    damping: float
     kept: np.ndarray | None  # the curvatures, if the rows are in memory and so have room for them
 
     def add(self, moments: _Moments, block: Block) -> None:
@@ -102,7 +103,7 @@ class _Parabolas:
         if self.effects is not None:
             rows.gather(self.effects, margins[0])
         with np.errstate(all="ignore"):  # a trial point may overflow, and is then rejected
-            terms = loss_terms(self.loss, block.y, margins)[:, 0]
+            terms = loss_terms(self.loss, block.y, margins, self.damping)[:, 0]
             if self.near_targets:
                 near = np.log((block.y + np.exp(margins)) / 2)
                 terms[SLOPE:] = loss_terms(self.loss, block.y, near)[SLOPE:, 0]
@@ -128,18 +129,20 @@ class WideSystem:
         earlier: "WideSystem | None" = None,
         near_targets: bool = False,
         fisher: bool = False,
+        damping: float = 0.0,
     ) -> None:
         """Take one pass. An earlier system gives a start to the solves.
 
         With `near_targets`, the parabola of a log link is taken halfway from the row's mean to its target. That suits
         a first step, which would otherwise overshoot every level whose targets are large. With `fisher`, it has the
-        curvature that the model expects, and not the observed one.
+        curvature that the model expects, and not the observed one. `damping` gives one to a robust loss's tails.
         """
         design, self.theta, self.near_targets = problem.design, theta, near_targets
         self.layout = layout = WideLayout.of(design)
         effects, is_kept = theta[0, layout.narrow :], design.in_memory and problem.loss.name != "squared"
         kept, moved = np.empty(design.size) if is_kept else None, effects if effects.any() else None
-        expansion = _Parabolas(layout, problem.loss, theta[:, : layout.narrow], moved, near_targets, fisher, kept)
+        narrow = theta[:, : layout.narrow]
+        expansion = _Parabolas(layout, problem.loss, narrow, moved, near_targets, fisher, damping, kept)
         design.reads.add(1.0)
         self._moments = design.source.accumulate(partial(_Moments.zeros, layout), expansion.add, _Moments.merge)
         self._links = Links(design, layout, expansion.weigh)
