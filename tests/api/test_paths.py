@@ -1,5 +1,6 @@
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
 import scipy.sparse as sp
 from sklearn.linear_model import Lasso, Ridge
@@ -121,3 +122,14 @@ def test_exempt_columns_that_separate_the_classes_leave_no_path(loss):
     with pytest.raises(polyak.InputError, match="exempt columns separate"):
         polyak.path(X, y, loss=loss, exempt=["x0"], strengths=5)
     assert polyak.path(X, y, loss=loss, exempt=["x1"], strengths=5).best.converged
+
+
+@pytest.mark.parametrize("width", [30, 80])
+def test_every_route_to_a_lasso_finds_measurements_in_small_units(width):
+    rng, units = np.random.default_rng(1), np.r_[0.02, 0.1, np.ones(width - 2)]
+    X = rng.normal(size=(50, width))
+    X, y = X * units, X[:, :4].sum(axis=1) + 0.5 * rng.normal(size=50)
+    fitted = polyak.fit(X, y, l1="auto").coef * units
+    assert fitted[:4] == pytest.approx(np.ones(4), abs=0.35)
+    assert polyak.fit(pl.DataFrame(X), y, l1="auto").coef * units == pytest.approx(fitted, abs=1e-3)
+    assert polyak.path(X, y).best.coef * units == pytest.approx(fitted, abs=0.05)

@@ -15,7 +15,7 @@ from polyak.api.folds import Folds, folds_of
 from polyak.api.options import Options, one_of, takes_options
 from polyak.api.penalties import Columns, stated_penalty
 from polyak.api.sample import Spread
-from polyak.api.search import CrossValidation, Family, has_mixed_units, has_outsized_column
+from polyak.api.search import CrossValidation, Family, has_mixed_units, has_unlike_columns
 from polyak.api.solving import new_monitor, with_huber_scale
 from polyak.api.spelling import given_data
 from polyak.api.task import Task
@@ -94,7 +94,7 @@ def path(
     ratio: the weakest of those over the strongest. For l1 it is 1e-4, or 1e-2 with more columns than rows.
     folds: for cross-validation, or None for none. With `validation`, the loss is that of its rows instead.
     standardize: multiply each numeric column's l1 by its standard deviation, or its l2 by its variance. By default
-        this is done for tables, narrow matrices and wide ones with a column on 100 times the usual scale, unless the
+        this is done for tables, narrow matrices and wide ones whose columns plainly share no unit, unless the
         strengths are given.
     """
     data = given_data(data, options)
@@ -112,7 +112,7 @@ def path(
         if standardize or (standardize is None and counted):
             is_weighted = settings.weights is not None or task.class_weights is not None
             spread = folds_of(task, np.inf).spread if is_weighted and not standardize else Spread.of(quick.design)
-            if standardize or has_mixed_units(task) or has_outsized_column(design, spread, mask):
+            if standardize or has_mixed_units(task) or has_unlike_columns(design, spread, mask):
                 units = spread.units(design)
         family = Family.of(penalty, mask, units)
         grid = -np.sort(-np.atleast_1d(np.asarray(strengths, float)))

@@ -37,7 +37,9 @@ _NULL_TOL, _HAIR = 1e-9, 1e-6  # of the fit with no penalised column; and how fa
 _SEPARATED = 1e-12  # a loss that only margins on their way to infinity reach
 _SPARSE = 16  # columns for each in use, from which a gather is quicker than a read of them all
 _OUTSIZED = 100  # times the usual column's scale, which is all that a wide lasso's path spans
-_GLANCED_VALUES = 1_000_000  # from which that scale is taken
+_UNLIKE = 2  # the factor, either way, by which a measurement's spread may differ from the usual one's in the same unit
+_MEASURED = 0.75  # the share of rows that differ from any one in a measurement, as they do not in a word or a genotype
+_GLANCED_VALUES = 1_000_000  # from which that scale and that share are taken
 _FAR_BEHIND = 4  # further steps, as good as its last, within which a family must be able to catch its rival
 _NEARLY_NULL, _BEYOND_HUMP = -4, -10  # a lasso whose best power is above the first is tried down to the second, …
 _HIGHEST_HUMP = 1.35  # … unless its loss rises to this many times the least
@@ -168,7 +170,7 @@ def choose_penalty(task: Task, kind: str, monitor: Monitor) -> Penalty:
     elif kind == "l2":
         scalings = [as_given, standard]
     else:
-        scalings = [standard if has_outsized_column(problem.design, folds.spread, mask) else as_given]
+        scalings = [standard if has_unlike_columns(problem.design, folds.spread, mask) else as_given]
     strength, family = search(problem, folds, *(Family.of(kind, mask, units) for units in scalings))
     return family.at(problem, strength).penalty
 
@@ -178,20 +180,25 @@ def has_mixed_units(task: Task) -> bool:
     return task.dataset.encoding.has_units or why_ridge(task) is None
 
 
-def has_outsized_column(design: Design, spread: Spread, mask: float | np.ndarray) -> bool:
-    """Whether a penalised column spreads so far that, as given, it would use up the range of strengths by itself.
+def has_unlike_columns(design: Design, spread: Spread, mask: float | np.ndarray) -> bool:
+    """Whether the spreads of a wide matrix's penalised columns show that they share no unit after all.
 
-    The yardstick is how far the usual column's values differ when they do, as a rare word's variance is no unit.
+    Measurements in one unit spread alike. Words and pixels do not, as a rare one's variance is no unit. Among those,
+    it takes a column that would use up the range of strengths by itself, beside how far the usual one's values differ
+    when they do.
     """
     spreads = np.sqrt(spread.variances * mask)
-    if not spreads.any() or spreads.max() <= _OUTSIZED * np.median(spreads[spreads > 0]):
+    spreads = spreads[spreads > 0]
+    if not len(spreads) or np.abs(np.log(spreads / np.median(spreads))).max() <= np.log(_UNLIKE):
         return False
     count = max(_GLANCED_VALUES // design.width, 2)
     rows = design.sample(count).take(slice(count)).dense()[:, 1:]
-    steps = np.abs(rows - rows[:1])
+    steps = np.abs(rows[1:] - rows[:1])
     differing = np.count_nonzero(steps, axis=0)
+    if np.median(differing) > _MEASURED * len(steps):
+        return True
     usual = steps.sum(axis=0)[differing > 0] / differing[differing > 0]
-    return bool(len(usual) and spreads.max() > _OUTSIZED * np.median(usual))
+    return bool(len(usual) and spreads.max() > _OUTSIZED * max(np.median(usual), np.median(spreads)))
 
 
 class Choice(NamedTuple):
