@@ -62,7 +62,7 @@ def add_error_bars(
         model.set_errors(scaled_error_bars(problem, solution, identified))
     else:
         with np.errstate(over="ignore", invalid="ignore"):
-            model.set_errors(_sandwich(task, problem, solution, monitor, identified))
+            model.set_errors(sandwich(task, problem, solution, monitor, identified))
         model.passes = float(monitor.passes)
 
 
@@ -78,7 +78,7 @@ def note_on_counts(model: Fitted, task: Task) -> list[str]:
     return [_MAY_COUNT] * bool(may_count)
 
 
-def _sandwich(
+def sandwich(
     task: Task, problem: Problem, solution: Solution, monitor: Monitor, identified: Identified
 ) -> ErrorBars | str:
     design, kind, clusters = problem.design, kind_of(task.options), task.dataset.clusters

@@ -124,11 +124,12 @@ def _optimum(task: Task, progress: Progress) -> Model:
     model = identified_model(task, rank, solution, separation, monitor)
     # Error bars belong to the maximum of the likelihood, at which the separated rows have no say.
     problem = replace(rank.problem, free=rank.problem.free & ~separation.pivots) if separation else rank.problem
-    add_error_bars(model, task, problem, solution, monitor, null_spaces(rank, separation))
+    identified = null_spaces(rank, separation)
+    add_error_bars(model, task, problem, solution, monitor, identified)
     if problem.penalty.blocks:
         from polyak.api.shrink.bias import judge_few_levels
 
-        judge_few_levels(model, task, problem)
+        judge_few_levels(model, task, problem, solution, monitor, identified)
     record_likelihood(model, task, problem, solution)
     describe_priors(model, problem)
     return model

@@ -141,6 +141,12 @@ def with_best_strengths(
     return replace(problem, penalty=penalty), solution
 
 
+def with_curvature(problem: Problem, theta: np.ndarray) -> Problem:
+    """Round the quantile loss as it was when its priors were chosen. Other losses stay as they are."""
+    is_sharp = problem.loss.kinked and has_linear_tails(problem.loss)
+    return _with_wide_corner(problem, problem.loss, theta, _LAST_CORNER) if is_sharp else problem
+
+
 def _with_wide_corner(problem: Problem, loss: Loss, theta: np.ndarray, residuals: float) -> Problem:
     """Round a robust loss over so many typical residuals each way.
 

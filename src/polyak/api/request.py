@@ -1,6 +1,9 @@
 """What stands in the way of error bars before any row is read, and the run that random scaling needs."""
 
-from polyak.api.options import Options
+from typing import Any
+
+from polyak.api.combinations import Face
+from polyak.api.options import OPTIONS, Options, changed, refusal
 from polyak.api.task import Task
 from polyak.engine.loss import Loss
 from polyak.engine.losses import Logistic
@@ -33,6 +36,13 @@ def kind_of(options: Options) -> str:
     return "robust" if options.inference in ("auto", None) else str(options.inference)
 
 
+def is_accepted(options: Options, **changes: Any) -> bool:
+    """Whether a fit would take these options with the changes. A formula takes the place of `interactions`."""
+    replaced = ["interactions"] * ("formula" in changes)
+    given = changed({name: getattr(options, name) for name in OPTIONS if name not in replaced})
+    return not refusal(given | changes, Face.FIT)
+
+
 def obstacle(task: Task, problem: Problem) -> str | None:
     """Say why this problem can have no error bars of the kind that was asked for, if it cannot."""
     options, penalty, loss = task.options, problem.penalty, problem.loss
@@ -48,13 +58,21 @@ def obstacle(task: Task, problem: Problem) -> str | None:
         return 'a ridge biases the coefficients; fit with l2=0, or pass inference="robust" for those it barely moves'
     if options.inference == "random_scaling":
         return None
-    if loss.kinked:
-        return f'the {loss.name} loss has no curvature to invert; inference="random_scaling" needs none'
+    if loss.kinked and not loss.width:  # type: ignore[attr-defined]
+        smooth = f'loss="{"logistic" if loss.classifies else "huber"}" has'
+        cure = 'inference="random_scaling" needs none' if _can_scale(options, problem) else f"{smooth} one"
+        return f"the {loss.name} loss has no curvature to invert; {cure}"
     if options.inference == "classical" and loss.classifies and not loss.unit_dispersion:
         return f'the {loss.name} loss is not a likelihood; use inference="robust"'
     if penalty.shrunk and (reason := why_not_eliminated(problem, is_explicit(options))):
         return reason
-    return _too_wide(problem, is_explicit(options))
+    return _too_wide(options, problem)
+
+
+def _can_scale(options: Options, problem: Problem) -> bool:
+    """The default's own re() is in the penalty, and in no option."""
+    has_priors = problem.penalty.blocks or problem.design.wide
+    return not has_priors and is_accepted(options, inference="random_scaling")
 
 
 def can_absorb(loss: Loss) -> bool:
@@ -74,16 +92,17 @@ def why_not_eliminated(problem: Problem, explicit: bool) -> str | None:
     return None
 
 
-def _too_wide(problem: Problem, explicit: bool) -> str | None:
+def _too_wide(options: Options, problem: Problem) -> str | None:
     source, outputs, wide = problem.design.source, max(1, problem.outputs - 1), problem.design.wide
     size = outputs * (1 + (wide[0].start if wide else source.width))
     if (needed := _MATRICES * 8 * size**2) > MEMORY_BUDGET:
         return (
             f"the covariance of {size:,} parameters needs {needed / 2**30:,.1f} GiB to work out, over the limit of "
-            f'{MEMORY_BUDGET >> 30} GiB; inference="random_scaling" needs no matrix'
-        )
+            f"{MEMORY_BUDGET >> 30} GiB"
+        ) + '; inference="random_scaling" needs no matrix' * _can_scale(options, problem)
     products = (outputs * source.stored) ** 2 / source.size
-    if not explicit and (size > _DEFAULT_PARAMETERS or (size > _CHEAP_PARAMETERS and products > _DEFAULT_PRODUCTS)):
+    is_slow = size > _DEFAULT_PARAMETERS or (size > _CHEAP_PARAMETERS and products > _DEFAULT_PRODUCTS)
+    if is_slow and not is_explicit(options):
         return f'{size:,} parameters make them slow; pass inference="robust" to have them anyway'
     return None
 

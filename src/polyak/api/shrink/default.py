@@ -5,10 +5,8 @@ from dataclasses import replace
 
 from msgspec import structs
 
-from polyak.api.combinations import Face
-from polyak.api.options import OPTIONS, changed, refusal
 from polyak.api.penalties import FEW_COLUMNS, why_ridge
-from polyak.api.request import can_absorb, needs_covariance
+from polyak.api.request import can_absorb, is_accepted, needs_covariance
 from polyak.api.task import Task
 from polyak.features.dataset import FEW_LEVELS, are_many
 from polyak.features.encoding import TableEncoding
@@ -41,8 +39,7 @@ def with_many_levels(task: Task) -> Task:
 
 def _is_allowed(task: Task, encoding: TableEncoding, absorbing: bool) -> bool:
     """Whether a formula with such a term would be accepted. A slope for each of many levels has no such term."""
-    given = changed({name: getattr(task.options, name) for name in OPTIONS if name != "interactions"})
-    if refusal(given | {"formula": "1 | g" if absorbing else "re(g)"}, Face.FIT):
+    if not is_accepted(task.options, formula="1 | g" if absorbing else "re(g)"):
         return False
     if absorbing and (encoding.texts or not can_absorb(task.problem.loss)):
         return False

@@ -18,14 +18,14 @@ from polyak.api.priors import describe_priors, with_best_strengths
 from polyak.api.rank import Rank, find_rank
 from polyak.api.request import is_explicit
 from polyak.api.separation import find_separation, has_run_off, prior_as_ridge, separable_below
-from polyak.api.shrink.bias import judge_wide_levels
+from polyak.api.shrink.bias import judge_wide_levels, nearest_testable
 from polyak.api.solving import set_precision, with_huber_scale
 from polyak.api.start import starting_point
 from polyak.api.task import Task, with_penalty
 from polyak.api.wide_error_bars import eliminated_error_bars, level_counts
 from polyak.api.words import choose_word_ridge
 from polyak.errors import InputError
-from polyak.inference.error_bars import Cause, Identified
+from polyak.inference.error_bars import Cause, ErrorBars, Identified
 from polyak.model.model import Model
 from polyak.objective.problem import Problem
 from polyak.solvers.driver import drive
@@ -36,6 +36,8 @@ from polyak.solvers.shrunk.curvature import narrow_part
 from polyak.solvers.shrunk.solve import solve_shrunk
 from polyak.solvers.wide.newton import Elimination, first_system
 from polyak.solvers.wide.system import WideSystem
+
+_TEST_TOL = 1e-6  # of a fit that is made only for Hausman's test
 
 
 class _Narrow(NamedTuple):
@@ -84,19 +86,29 @@ def fit_shrinking(task: Task, monitor: Monitor) -> Model:
         model.notes.append(f"Separable, so a weak prior gives these a finite value: {listed(task, narrow.separated)}.")
     model.set_errors(no_errors or "")
     if not no_errors:
-        _add_error_bars(model, task, solver.system, solution, narrow.identified)
+        model.set_errors(_error_bars(task, solver.system, solution, narrow.identified))
+        if model.errors:
+            judge_wide_levels(model, model.errors, task, solver.system, solution.theta)
+    elif nearest := nearest_testable(task, problem, solution.theta):
+        _judge_nearest(model, *nearest, solution.theta, monitor.aside(_TEST_TOL), narrow.identified)
     model.passes = float(monitor.passes)
     record_likelihood(model, task, stated, solution)
     describe_priors(model, stated)
     return model
 
 
-def _add_error_bars(model: Model, task: Task, system: WideSystem, solution: Solution, identified: Identified) -> None:
+def _error_bars(task: Task, system: WideSystem, solution: Solution, identified: Identified) -> ErrorBars | str:
     df = [term.df for term in system.problem.penalty.shrunk]
-    counts = level_counts(task, df, sum(df))
-    model.set_errors(eliminated_error_bars(task, system, solution, counts, system.free, identified))
-    if model.errors:
-        judge_wide_levels(model, model.errors, task, system, solution.theta)
+    return eliminated_error_bars(task, system, solution, level_counts(task, df, sum(df)), system.free, identified)
+
+
+def _judge_nearest(
+    model: Model, task: Task, problem: Problem, start: np.ndarray, monitor: Monitor, identified: Identified
+) -> None:
+    """The error bars serve only the test, and the model keeps its own coefficients."""
+    solution = drive(solver := Elimination(first_system(problem, monitor, start), monitor))
+    if isinstance(bars := _error_bars(task, solver.system, solution, identified), ErrorBars):
+        judge_wide_levels(model, bars, task, solver.system, solution.theta)
 
 
 def _fit_narrow(task: Task, problem: Problem, monitor: Monitor) -> _Narrow:
