@@ -93,7 +93,7 @@ class Estimate:
             spread = self._priors(sums)[1] if self.blocks else 0.0
             if self.kind == "robust" and is_skewed(sums.skew):
                 groups, is_precise = flag_groups(sums.hessian, self.centring), sums.scatter.weights_are_precisions
-                spread = spread + shortfall(sums.skew, groups, sums.hessian, meat.matrix, is_precise)
+                spread = spread + shortfall(sums.skew, groups, sums.hessian[0], sums.hessian, meat.matrix, is_precise)
             whitened = bread.root.T @ square_root(meat.matrix + self.rounding * sums.hessian + spread)
             if self.kind == "robust" and self.scorer.loss.can_separate:
                 whitened = _floored(whitened, sums, bread, meat)

@@ -63,7 +63,7 @@ class Partialled:
         sums = Skew(), Scatter()
         for rows, _, scores in self._pieces(block):
             columns = rows.dense(self.scorer.theta)[0][:, : self.layout.narrow]
-            own = self.scorer.skew(scores, columns.__rmatmul__), self.scorer.scatter(rows.block, scores)
+            own = self.scorer.skew(rows.block, scores, columns.__rmatmul__), self.scorer.scatter(rows.block, scores)
             sums = add_up(sums, own)
         return sums
 

@@ -33,23 +33,25 @@ def is_skewed(skew: Skew) -> bool:
     return skew.rows_an_event > _MILD_SKEW
 
 
-def shortfall(skew: Skew, groups: np.ndarray, hessian: np.ndarray, meat: np.ndarray, is_precise: bool) -> np.ndarray:
+def shortfall(
+    skew: Skew, groups: np.ndarray, plain: np.ndarray, hessian: np.ndarray, meat: np.ndarray, is_precise: bool
+) -> np.ndarray:
     """Return what to add to the meat: for each group that falls short, as if one more row lay at its mean.
 
-    Levels may have been partialled out of the Hessian and the meat. `is_precise` says that weights are precisions.
+    Levels may have been partialled out of the Hessian and the meat, and `plain` is the Hessian's first row before that.
+    `is_precise` says that weights are precisions.
     """
-    assert isinstance(skew.sizes, np.ndarray)
-    shares = np.maximum(skew.sizes @ groups / skew.sizes[:, :1], np.finfo(float).eps)
-    rows, curvatures, expected = shares
-    events = rows * skew.sizes[0, 0] / skew.rows_an_event
+    sizes = np.array([own if np.ndim(own) else plain for own in (skew.rows, plain, skew.expected)])
+    rows, curvatures, expected = np.maximum(sizes @ groups / sizes[:, :1], np.finfo(float).eps)
+    events = rows * skew.observations / skew.rows_an_event
     heights = min(skew.rows_an_event / _MILD_SKEW - 1, 1) * np.clip(FEW_EVENTS / events - 1, 0, 1)
     # Counts are less overdispersed where they are small, which a low curvature for each row shows.
-    dispersions = skew.squares / skew.sizes[1, 0] * np.sqrt(np.minimum(curvatures / rows, 1))
+    dispersions = skew.squares / plain[0] * np.sqrt(np.minimum(curvatures / rows, 1))
     dispersions *= 1 if is_precise else expected / curvatures
     means = hessian @ groups
     left = np.vecdot(groups.T, means.T)
     wanted = _FLOOR * heights * dispersions * left - np.vecdot(groups.T, groups.T @ meat)
-    short = np.flatnonzero((wanted > 0) & (left > _SAME_SUMS * curvatures * skew.sizes[1, 0]))
+    short = np.flatnonzero((wanted > 0) & (left > _SAME_SUMS * curvatures * plain[0]))
     short = short[np.argsort(rows[short], kind="stable")]
     means, wanted = means[:, short] / left[short], wanted[short]
     for k, overlaps in enumerate(means.T @ groups[:, short]):  # what one group gains counts for those that hold it

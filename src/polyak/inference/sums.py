@@ -62,16 +62,18 @@ class Scatter(NamedTuple):
 class Skew(NamedTuple):
     """The powers of the rows' slopes, for a numeric target. See `skew.py`."""
 
+    observations: float = 0.0
     squares: float = 0.0
     cubes: float = 0.0
-    sizes: np.ndarray | float = 0.0  # the columns summed by observations, by curvature, and by that times the weight
+    # The columns summed by observation and by their part in `Sums.expected`, or 0 where the Hessian has those sums.
+    rows: np.ndarray | float = 0.0
+    expected: np.ndarray | float = 0.0
 
     @property
     def rows_an_event(self) -> float:
         """The squared skewness."""
-        if not (isinstance(self.sizes, np.ndarray) and self.squares > 0 and np.isfinite(self.squares + self.cubes)):
-            return 0.0
-        return float(self.sizes[0, 0] * (self.cubes / self.squares / self.squares**0.5) ** 2)
+        is_known = self.squares > 0 and np.isfinite(self.squares + self.cubes)
+        return self.observations * (self.cubes / self.squares / self.squares**0.5) ** 2 if is_known else 0.0
 
 
 class Sums(NamedTuple):
@@ -190,14 +192,17 @@ class Scorer:
         """The events of classes and proportions are counted as they are."""
         return not (self.loss.classifies or self.loss.name == "binomial")
 
-    def skew(self, scores: Scores, sum_columns: Callable[[np.ndarray], np.ndarray]) -> Skew:
+    def skew(self, block: Block, scores: Scores, sum_columns: Callable[[np.ndarray], np.ndarray]) -> Skew:
         if not self.may_be_skewed:
             return Skew()
-        pulls, copies = scores.importance * scores.slopes, scores.copies
-        squares, stiffness = copies * pulls * pulls, copies * scores.importance * scores.curvatures
-        sizes = sum_columns(np.array([copies, stiffness, stiffness * scores.importance]))
+        slopes, _, curvatures, importance, copies, *_ = scores
+        is_uneven = len(block.weights) > 0 and not (self.frequencies or self.exposures)
+        pulls = importance * slopes if is_uneven else slopes
+        weighted = copies * pulls if self.frequencies else pulls
         with np.errstate(over="ignore", invalid="ignore"):
-            return Skew(float(squares.sum()), float(squares @ pulls), sizes)
+            powers = float(copies.sum()), float(weighted @ pulls), float(weighted @ (pulls * pulls))
+        rows = sum_columns(copies[None])[0] if is_uneven or not self.loss.quadratic else 0.0
+        return Skew(*powers, rows, sum_columns((importance**2 * curvatures)[None])[0] if is_uneven else 0.0)
 
     def _sums(self, rows: DesignRows, with_meat: bool, with_gradient: bool, with_hessian: bool) -> Sums:
         slopes, squares, curvatures, importance, copies, directions, shares = scores = self.scores(rows)
@@ -214,7 +219,7 @@ class Scorer:
             float((weights * importance) @ own),
             *self.pearson(scores),
             self.scatter(rows.block, scores),
-            self.skew(scores, rows.transposed),
+            self.skew(rows.block, scores, rows.transposed),
         )
 
 

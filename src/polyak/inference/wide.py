@@ -121,8 +121,10 @@ def _for_skew(system: WideSystem, rows: Partialled, estimate: Estimate, meat: np
         return 0.0
     design.reads.add(1.0)
     skew, scatter = design.source.reduce(rows.skew)
-    hessian = system.schur * design.weight
-    return shortfall(skew, groups, hessian, meat, scatter.weights_are_precisions) if is_skewed(skew) else 0.0
+    if not is_skewed(skew):
+        return 0.0
+    plain, hessian = system.hessian[0] * design.weight, system.schur * design.weight
+    return shortfall(skew, groups, plain, hessian, meat, scatter.weights_are_precisions)
 
 
 def _tilt(noise: Noise) -> np.ndarray | float:
