@@ -160,10 +160,12 @@ def ends_in_sums(frame: pl.DataFrame, label: str, is_whole: bool) -> bool:
 
 def noting_total(batch: Batch, reading: Reading) -> Batch:
     """A frame is taken as it is given, but it may have been read from a sheet with its total."""
-    frame = batch.frame
-    if frame.width <= _WIDEST and (label := total_label(frame, reading)) and ends_in_sums(frame, label, True):
-        return replace(batch, notes=(*batch.notes, "The last row looks like a total, but was read as data."))
-    return batch
+    columns = batch.frame.get_columns() if batch.frame.height and batch.frame.width <= _WIDEST else []
+    if not any(values.dtype == pl.String and find_label(values[-1] or "") for values in columns):
+        return batch
+    frame = pl.DataFrame([values for values in columns if values.dtype == pl.String or values.dtype.is_numeric()])
+    is_total = (label := total_label(frame, reading)) is not None and ends_in_sums(frame, label, is_whole=True)
+    return replace(batch, notes=batch.notes + ("The last row looks like a total, but was read as data.",) * is_total)
 
 
 def is_telling(totals: np.ndarray) -> np.ndarray:
