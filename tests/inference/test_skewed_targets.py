@@ -36,3 +36,17 @@ def test_a_quiet_group_keeps_its_own_variance_if_the_noise_is_symmetric():
     y = np.tile([-1, 1], 200) * np.where(flag, 0.01, np.linspace(0, 10, 400))
     expected = sm.OLS(y, sm.add_constant(1.0 * flag)).fit(cov_type="HC2").bse[1]
     assert polyak.fit(1.0 * flag[:, None], y, loss="squared").stderr[0] == pytest.approx(expected, rel=0.01)
+
+
+def test_the_floor_does_not_depend_on_how_a_flag_is_numbered():
+    y, flag = 1.0 * (np.arange(2000) % 25 == 0), 1.0 * (np.arange(2000) % 50 == 1)
+    errors = [polyak.fit(X[:, None], y, loss="squared").stderr[0] for X in (flag, flag + 1, flag - 0.5)]
+    assert errors == pytest.approx([errors[0]] * 3, rel=0.03)
+
+
+def test_a_group_that_is_quieter_than_luck_allows_keeps_most_of_its_precision():
+    rng, is_poor = np.random.default_rng(0), np.arange(9000) < 900
+    table = {"band": np.where(is_poor, "low", "high"), "y": rng.lognormal(0, 1.3, 9000) * np.where(is_poor, 0.02, 1)}
+    model = polyak.fit(table, formula="y ~ 0 + band")
+    assert "skewed" in str(model.summary())
+    assert model.stderr[1] < 0.4 * table["y"].std() / 900**0.5  # the whole floor would give 0.7

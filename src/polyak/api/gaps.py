@@ -137,6 +137,8 @@ def _pose_complete(dataset: Dataset, options: Options, marks: _Marks) -> Task:
         unused.update(levels[counts[levels] == 0].tolist())
         first = int(levels[counts[levels].astype(bool).argmax()])
         categories.append(replace(category, reference=first) if category.reference in unused else category)
+    for crossing in design.crossings if design.categories else ():
+        unused.update(crossing.columns[counts[crossing.columns] == 0].tolist())
     for prior in dataset.encoding.priors:  # which holds an empty level at zero by itself
         unused.difference_update(prior.span)
     design.categories, task.unused = categories, sorted(unused)
@@ -158,5 +160,6 @@ def _count_complete(marks: _Marks, copies: Callable[[Block], np.ndarray], block:
 
 
 def _inputs(dataset: Dataset, columns: list[int]) -> str:
-    sources = dataset.encoding.sources()
-    return listing(list(dict.fromkeys(" or ".join(sources[column]) for column in columns)))
+    every = dataset.encoding.sources()
+    sources = list(dict.fromkeys(tuple(every[column]) for column in columns))
+    return listing([" or ".join(own) for own in sources if not any({*other} < {*own} for other in sources)])

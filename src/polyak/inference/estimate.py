@@ -1,5 +1,6 @@
 """From sums over the rows to error bars, leaving out every interval that would not hold. All routes end here."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -8,8 +9,8 @@ from polyak.inference.bread import Bread, square_root
 from polyak.inference.error_bars import LEAST_DF, NORMAL_DF, Cause, ErrorBars, Identified
 from polyak.inference.leverage import LOWEST_FLOOR, Leverage, Meat, floor_heights
 from polyak.inference.priors import Neighbour, between_levels, confounding, doubts, p_value, prior_sums, unshrinking
-from polyak.inference.skew import flag_groups, is_skewed, shortfall
-from polyak.inference.sums import TINY, Scorer, Skew, Sums, estimated
+from polyak.inference.skew import SAMPLE_ROWS, SkewFloor, is_skewed
+from polyak.inference.sums import TINY, Scorer, Sums, estimated
 from polyak.io.block import Block
 from polyak.io.source import add_up
 from polyak.objective.centring import Centring
@@ -54,13 +55,20 @@ class Estimate:
         with np.errstate(all="ignore"):
             sums = self.scorer.sums(rows, meat=self.kind != "classical")
             sums = sums if settled is None else add_up(sums, settled)
-            sums = sums if settled is None or settled.skew.squares else sums._replace(skew=Skew())  # a stream's lack it
             if isinstance(bread := self.bread(sums), str):
                 return bread
             if self.kind == "classical":
                 return self.error_bars(sums, bread, self.classical(sums, bread))
             leverage = Leverage(self.scorer, bread, sums, self.kind, everyone=True)
-            return self.error_bars(sums, bread, leverage.meat(leverage.influence(rows)))
+            meat = leverage.meat(leverage.influence(rows))
+            return self.error_bars(sums, bread, meat if settled else self.floored(meat, sums, bread, lambda _: rows))
+
+    def floored(self, meat: Meat, sums: Sums, bread: Bread, sample: Callable[[int], DesignRows]) -> Meat:
+        """Raise the default meat to the floor that skewed residuals call for."""
+        if not (self.kind == "robust" and is_skewed(sums.skew)):
+            return meat
+        scores, is_precise = self.scorer.scores(sample(SAMPLE_ROWS)), sums.scatter.weights_are_precisions
+        return SkewFloor(sums.skew, scores, sums.hessian, self.centring, is_precise).under(meat, sums.hessian, bread)
 
     def bread(self, sums: Sums) -> Bread | str:
         """Invert the Hessian, or say why the rows cannot support error bars."""
@@ -91,9 +99,6 @@ class Estimate:
             return _OVERFLOW
         if isinstance(meat.matrix, np.ndarray):
             spread = self._priors(sums)[1] if self.blocks else 0.0
-            if self.kind == "robust" and is_skewed(sums.skew):
-                groups, is_precise = flag_groups(sums.hessian, self.centring), sums.scatter.weights_are_precisions
-                spread = spread + shortfall(sums.skew, groups, sums.hessian[0], sums.hessian, meat.matrix, is_precise)
             whitened = bread.root.T @ square_root(meat.matrix + self.rounding * sums.hessian + spread)
             if self.kind == "robust" and self.scorer.loss.can_separate:
                 whitened = _floored(whitened, sums, bread, meat)

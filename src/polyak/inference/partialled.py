@@ -67,6 +67,10 @@ class Partialled:
             sums = add_up(sums, own)
         return sums
 
+    def scores(self, block: Block) -> Scores:
+        pieces = (scores for _, _, scores in self._pieces(block))
+        return Scores(*(np.concatenate(parts, axis=-1) for parts in zip(*pieces, strict=True)))
+
     def row_sums(self, inverses: np.ndarray, others: float, corrected: bool, block: Block) -> tuple[Noise, RowSums]:
         """A row's leverage comes from its level of the largest category, the other levels, and the narrow columns.
 

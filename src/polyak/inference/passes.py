@@ -11,7 +11,7 @@ from polyak.engine.rows import Coded, Sparse
 from polyak.inference.clusters import cluster_meat, turns, two_way, with_references
 from polyak.inference.error_bars import Cause, ErrorBars
 from polyak.inference.estimate import Estimate
-from polyak.inference.leverage import Leverage
+from polyak.inference.leverage import Leverage, Meat
 from polyak.inference.sums import Scorer, Sums
 from polyak.io.block import Block
 from polyak.objective.design import Design
@@ -53,9 +53,12 @@ def from_passes(
         return estimate.error_bars(sums, bread, estimate.classical(sums, bread))
     if clusters is None:
         leverage = Leverage(scorer, bread, sums, kind)
-        return estimate.error_bars(sums, bread, leverage.meat(design.reduce(leverage.influence)))
-    meat = two_way(partial(cluster_meat, design, estimate.scorer, bread, sums), clusters, kind)
-    return meat if isinstance(meat, str) else estimate.error_bars(sums, bread, meat)
+        meat: Meat | str = leverage.meat(design.reduce(leverage.influence))
+    else:
+        meat = two_way(partial(cluster_meat, design, estimate.scorer, bread, sums), clusters, kind)
+    if isinstance(meat, str):
+        return meat
+    return estimate.error_bars(sums, bread, estimate.floored(meat, sums, bread, design.sample))
 
 
 def _sums(design: Design, scorer: Scorer, meat: bool, gradient: bool) -> Sums:

@@ -1,59 +1,108 @@
 """A floor under the sandwich for small groups, where the residuals are so skewed that a few rows hold the noise.
 
 A group that happens to lack such a row has both a low mean and a low scatter, so it passes for a sure effect. Residuals
-of skewness γ behave like counts with one event in γ² rows, and a group with few of those borrows the pooled variance.
-Groups are found in the Hessian: a column is a flag if its square sums to the same as it does.
+of skewness γ behave like counts with one event in γ² rows, and a group with few of those borrows the pooled variance,
+unless it is quieter than bad luck could make it.
 """
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from polyak.inference.leverage import FEW_EVENTS
-from polyak.inference.sums import Skew
+from polyak.inference.bread import Bread
+from polyak.inference.leverage import FEW_EVENTS, Meat
+from polyak.inference.sums import Scores, Skew
 from polyak.objective.centring import Centring
 
+SAMPLE_ROWS = 20_000  # that show the bulk of the residuals
 _MILD_SKEW = 2  # squared. The floor begins there, and is whole from twice that, which is an exponential's.
 _FLOOR = 0.5  # of the pooled variance; lucky groups keep a larger one, so with more a joint test would never reject
+_MOST_MISSED = 7  # large rows that a group can lack by chance, once in a thousand times
+_FAINT_BULK = 0.05  # of the pooled variance, which the fitted means alone may give to rows with equal targets
+_RARE = 0.1  # a share of the rows; a normal column's coefficient has the degrees of freedom of a third
 _SAME_SUMS = 1e-5  # the relative rounding of float32 products
 
 
-def flag_groups(hessian: np.ndarray, centring: Centring) -> np.ndarray:
-    """Return, as [parameter, group], the combinations of centred columns that mark the lesser side of each flag."""
-    centre, total = centring.centre, hessian[0, 0]
-    sums = hessian[0, 1:] + centre * total
-    squares = hessian.diagonal()[1:] + centre * (hessian[0, 1:] + sums)
-    is_flag = (np.abs(squares - sums) <= _SAME_SUMS * sums) & (sums > 0) & (sums < (1 - _SAME_SUMS) * total)
-    columns = np.flatnonzero(is_flag)
-    signs = np.where(sums[columns] > total / 2, -1.0, 1.0)
-    groups = np.zeros((len(hessian), len(columns)))
-    groups[columns + 1, np.arange(len(columns))], groups[0] = signs, signs * centre[columns] + (signs < 0)
-    return groups
+class Groups(NamedTuple):
+    """Combinations of the centred columns, each of which is large in only a few rows."""
+
+    directions: np.ndarray  # [parameter, group]
+    shares: np.ndarray  # of the rows, of the curvature and of `Sums.expected`, as [kind, group]
 
 
 def is_skewed(skew: Skew) -> bool:
     return skew.rows_an_event > _MILD_SKEW
 
 
-def shortfall(
-    skew: Skew, groups: np.ndarray, plain: np.ndarray, hessian: np.ndarray, meat: np.ndarray, is_precise: bool
-) -> np.ndarray:
-    """Return what to add to the meat: for each group that falls short, as if one more row lay at its mean.
+def flags_in(hessian: np.ndarray, centring: Centring) -> np.ndarray:
+    """Return the direction of the lesser side of each flag, a column whose square sums to the same as it does."""
+    centre, total = centring.centre, hessian[0, 0]
+    sums = hessian[0, 1:] + centre * total
+    squares = hessian.diagonal()[1:] + centre * (hessian[0, 1:] + sums)
+    is_flag = (np.abs(squares - sums) <= _SAME_SUMS * sums) & (sums > 0) & (sums < (1 - _SAME_SUMS) * total)
+    columns = np.flatnonzero(is_flag)
+    signs = np.where(sums[columns] > total / 2, -1.0, 1.0)
+    flags = np.zeros((len(hessian), len(columns)))
+    flags[columns + 1, np.arange(len(columns))], flags[0] = signs, signs * centre[columns] + (signs < 0)
+    return flags
 
-    Levels may have been partialled out of the Hessian and the meat, and `plain` is the Hessian's first row before that.
-    `is_precise` says that weights are precisions.
-    """
-    sizes = np.array([own if np.ndim(own) else plain for own in (skew.rows, plain, skew.expected)])
-    rows, curvatures, expected = np.maximum(sizes @ groups / sizes[:, :1], np.finfo(float).eps)
-    events = rows * skew.observations / skew.rows_an_event
-    heights = min(skew.rows_an_event / _MILD_SKEW - 1, 1) * np.clip(FEW_EVENTS / events - 1, 0, 1)
-    # Counts are less overdispersed where they are small, which a low curvature for each row shows.
-    dispersions = skew.squares / plain[0] * np.sqrt(np.minimum(curvatures / rows, 1))
-    dispersions *= 1 if is_precise else expected / curvatures
-    means = hessian @ groups
-    left = np.vecdot(groups.T, means.T)
-    wanted = _FLOOR * heights * dispersions * left - np.vecdot(groups.T, groups.T @ meat)
-    short = np.flatnonzero((wanted > 0) & (left > _SAME_SUMS * curvatures * plain[0]))
-    short = short[np.argsort(rows[short], kind="stable")]
-    means, wanted = means[:, short] / left[short], wanted[short]
-    for k, overlaps in enumerate(means.T @ groups[:, short]):  # what one group gains counts for those that hold it
-        wanted[k + 1 :] -= max(wanted[k], 0) * overlaps[k + 1 :] ** 2
-    return np.asarray((means * np.maximum(wanted, 0)) @ means.T)
+
+@dataclass(frozen=True)
+class SkewFloor:
+    skew: Skew
+    sample: Scores
+    plain: np.ndarray  # the Hessian, before any levels were partialled out
+    centring: Centring
+    is_precise: bool  # whether the weights are precisions
+
+    def under(self, meat: Meat, hessian: np.ndarray, bread: Bread) -> Meat:
+        """Return the meat with its floor, and say so if that raises it. With clusters, its df do not count rows."""
+        if not isinstance(meat.matrix, np.ndarray):
+            return meat
+        added = self._shortfall(hessian, meat.matrix, bread.response, np.inf if meat.kind == "cluster" else meat.df)
+        description = meat.description + ", raised for small groups as the noise is skewed" * bool(added.any())
+        return meat._replace(matrix=meat.matrix + added, description=description)
+
+    def _shortfall(self, hessian: np.ndarray, meat: np.ndarray, response: np.ndarray, df: Any) -> np.ndarray:
+        """For each group that falls short, add as if one more row lay at its mean."""
+        directions, (rows, curvatures, expected) = self._groups(response, df)
+        means, size = hessian @ directions, self.skew.observations
+        left = np.vecdot(directions.T, means.T)
+        own = np.vecdot(directions.T, directions.T @ meat)
+        pooled = left * self.skew.squares / self.plain[0, 0] * (1 if self.is_precise else expected / curvatures)
+        events, stiffness = rows * size / self.skew.rows_an_event, curvatures / rows
+        heights = min(self.skew.rows_an_event / _MILD_SKEW - 1, 1) * np.clip(FEW_EVENTS / events - 1, 0, 1)
+        with np.errstate(divide="ignore", invalid="ignore"):
+            unlucky = self._bulk(rows * size) - _FAINT_BULK
+            scales = np.where(unlucky > 0, np.clip(np.fmax(own / pooled * stiffness / unlucky, 1 / events), 0, 1), 1)
+        # Counts are less overdispersed where they are small, which a low curvature for each row shows.
+        wanted = _FLOOR * heights * np.minimum(scales, np.sqrt(np.minimum(stiffness, 1))) * pooled - own
+        whole = np.vecdot(directions.T, directions.T @ self.plain)
+        short = np.flatnonzero((wanted > 0) & (left > _SAME_SUMS * whole))
+        short = short[np.argsort(rows[short], kind="stable")]
+        means, wanted = means[:, short] / left[short], wanted[short]
+        for k, overlaps in enumerate(means.T @ directions[:, short]):  # what one gains counts for those that hold it
+            wanted[k + 1 :] -= max(wanted[k], 0) * overlaps[k + 1 :] ** 2
+        return np.asarray((means * np.maximum(wanted, 0)) @ means.T)
+
+    def _groups(self, response: np.ndarray, df: Any) -> Groups:
+        """List the flags, and the other coefficients that rest on few rows, such as that of a rare dose."""
+        skew, flags = self.skew, flags_in(self.plain, self.centring)
+        sizes = np.array([own if np.ndim(own) else self.plain[0] for own in (skew.rows, self.plain[0], skew.expected)])
+        shares = np.maximum(sizes @ flags / sizes[:, :1], np.finfo(float).eps)
+        if not np.ndim(df) or (np.ndim(skew.expected) and not self.is_precise):  # weights leave their shares unknown
+            return Groups(flags, shares)
+        rows = (df + 1) / skew.observations
+        others = (rows < _RARE) & ~np.r_[False, flags[1:].any(axis=1)]
+        return Groups(np.c_[flags, response[:, others]], np.c_[shares, np.tile(rows[others], (3, 1))])
+
+    def _bulk(self, rows: np.ndarray) -> np.ndarray:
+        """Return the share of the pooled variance that groups of these sizes keep even if they lack their largest."""
+        pulls = self.sample.importance * self.sample.slopes
+        order = np.argsort(np.abs(pulls))
+        pulls, copies = pulls[order], self.sample.copies[order]
+        counts, sums, squares = np.cumsum([copies, copies * pulls, copies * pulls**2], axis=1)
+        variances = (squares - sums**2 / counts) / counts[-1] * self.skew.observations / self.skew.squares
+        kept = np.searchsorted(counts, counts[-1] * (1 - _MOST_MISSED / rows), "right")
+        return np.asarray(np.r_[0, variances][kept])

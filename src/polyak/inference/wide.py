@@ -23,7 +23,7 @@ from polyak.inference.jackknife import NESTED, Cluster, jackknifed
 from polyak.inference.leverage import KURTOSIS, LEAST_RESIDUAL, Meat, trust_in_weights
 from polyak.inference.partialled import Noise, Partialled
 from polyak.inference.priors import Neighbour
-from polyak.inference.skew import flag_groups, is_skewed, shortfall
+from polyak.inference.skew import SAMPLE_ROWS, SkewFloor, flags_in, is_skewed
 from polyak.inference.sums import TINY, Sums
 from polyak.objective.quads import new_table
 from polyak.objective.rows import DesignRows
@@ -82,7 +82,7 @@ def wide_error_bars(
     if isinstance(meat, str):
         return meat
     if isinstance(meat.matrix, np.ndarray):
-        meat = meat._replace(matrix=meat.matrix + spread + _for_skew(system, rows, estimate, meat.matrix))
+        meat = _floored(system, rows, estimate, meat._replace(matrix=meat.matrix + spread))
     if estimate.blocks and isinstance(spread, np.ndarray):
         estimate = replace(estimate, eliminated=Neighbour(square_root(spread), _df_of_variance(system)))
     return estimate.error_bars(sums, bread, meat)
@@ -111,20 +111,20 @@ def _with_noise(sums: Sums, noise: Noise, estimate: Estimate) -> Sums:
     return sums._replace(hessian=hessian, squares=hessian[:1, :1] * noise.squares / max(noise.curvature, TINY))
 
 
-def _for_skew(system: WideSystem, rows: Partialled, estimate: Estimate, meat: np.ndarray) -> np.ndarray | float:
-    """Return the floor of `skew.py`, which takes a pass, and so is sought only if some flag is rare."""
-    design = system.problem.design
+def _floored(system: WideSystem, rows: Partialled, estimate: Estimate, meat: Meat) -> Meat:
+    """The floor of `skew.py` takes a pass here, and so is sought only if some flag is rare."""
+    design, plain = system.problem.design, system.hessian * system.problem.design.weight
     if not (estimate.kind == "robust" and estimate.scorer.may_be_skewed):
-        return 0.0
-    groups = flag_groups(system.hessian, estimate.centring)
-    if not (design.size * system.hessian[0] @ groups < _RARE_FLAG * system.hessian[0, 0]).any():
-        return 0.0
+        return meat
+    if not (design.size * plain[0] @ flags_in(plain, estimate.centring) < _RARE_FLAG * plain[0, 0]).any():
+        return meat
     design.reads.add(1.0)
     skew, scatter = design.source.reduce(rows.skew)
     if not is_skewed(skew):
-        return 0.0
-    plain, hessian = system.hessian[0] * design.weight, system.schur * design.weight
-    return shortfall(skew, groups, plain, hessian, meat, scatter.weights_are_precisions)
+        return meat
+    sample = rows.scores(design.sample(SAMPLE_ROWS).block)
+    floor = SkewFloor(skew, sample, plain, estimate.centring, scatter.weights_are_precisions)
+    return floor.under(meat, system.schur * design.weight, rows.bread)
 
 
 def _tilt(noise: Noise) -> np.ndarray | float:
