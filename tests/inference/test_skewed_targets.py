@@ -50,3 +50,12 @@ def test_a_group_that_is_quieter_than_luck_allows_keeps_most_of_its_precision():
     model = polyak.fit(table, formula="y ~ 0 + band")
     assert "skewed" in str(model.summary())
     assert model.stderr[1] < 0.4 * table["y"].std() / 900**0.5  # the whole floor would give 0.7
+
+
+def test_a_few_treated_clusters_of_very_unequal_size_are_seldom_significant():
+    rng, county, p = np.random.default_rng(0), np.arange(5000) // 10, []
+    y = rng.poisson(rng.lognormal(0, 1.7, 500)[county])
+    for _ in range(60):
+        table = {"y": y, "county": county, "treated": rng.permutation(500)[county] < 25}
+        p.append(polyak.fit(table, formula="y ~ treated", loss="squared", cluster="county").wald("treated").p)
+    assert np.mean(np.array(p) < 0.05) < 0.1  # the jackknife alone rejects about a quarter

@@ -40,11 +40,11 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
     screen = bread if kind == "robust" and count > _FEW else None
     high = high_leverage(bread.df / scorer.outputs, count)
     matrix, spread, leverages = np.zeros(sums.hessian.shape), np.zeros(design.width), np.zeros(len(sizes))
-    influential, rowwise = [], Leverage(scorer, bread, sums, kind)
+    influential, rowwise, totals = [], Leverage(scorer, bread, sums, kind), np.zeros(len(sizes))
     for turn in turns(len(sizes), len(matrix)):
         table, (stored, used), leverages[turn], floor = design.reduce(partial(_tabulate, rowwise, screen, labels, turn))
         matrix += table.reshape(len(table), -1).T @ table.reshape(len(table), -1)
-        spread += used.sum(axis=0)
+        spread, totals[turn] = spread + used.sum(axis=0), table[:, 0, 0]
         parameters = np.column_stack([np.ones(len(stored), bool), stored])
         for g in np.flatnonzero((leverages[turn] > high) & (kind == "robust")):
             influential.append(Cluster(turn.start + g, stored[g].nonzero()[0], table[g][:, parameters[g]].ravel()))
@@ -57,7 +57,8 @@ def cluster_meat(design: Design, scorer: Scorer, bread: Bread, sums: Sums, label
     # A coefficient has only those clusters to go on in which its column occurs.
     df = np.tile(np.maximum(with_references(design, np.r_[count, spread]) - 1, 1), scorer.outputs)
     description = f"cluster-robust ({KIND_NAMES[kind]}, {count:,} clusters)"
-    meat = Meat("cluster", description, factor * matrix, count - 1, df, alone @ alone.T / LEAST_RESIDUAL, *floor)
+    meat = Meat("cluster", description, factor * matrix, count - 1, df, alone @ alone.T / LEAST_RESIDUAL)
+    meat = meat._replace(floor=floor[0], tilt=floor[1], totals=totals[sizes > 0])
     hessians = partial(cluster_hessians, design, scorer, labels)
     return jackknifed(meat, factor, hessians, bread, influential, leverages) if kind == "robust" else meat
 
@@ -89,7 +90,7 @@ def two_way(meat_of: Callable[[np.ndarray, str], Meat | str], labels: np.ndarray
     counts = " and ".join(f"{meat.most_df + 1:,.0f}" for meat in (first, second))
     description, df = f"two-way cluster-robust ({KIND_NAMES[kind]}, {counts} clusters)", np.minimum(first.df, second.df)
     first = first._replace(scarcity=first.scarcity + second.scarcity, crowding=first.crowding + second.crowding)
-    return first._replace(description=description, matrix=root @ root.T, most_df=most_df, df=df)
+    return first._replace(description=description, matrix=root @ root.T, most_df=most_df, df=df, totals=None)
 
 
 def with_references(design: Design, support: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from polyak.inference.bread import Bread, square_root
 from polyak.inference.error_bars import LEAST_DF, NORMAL_DF, Cause, ErrorBars, Identified
 from polyak.inference.leverage import LOWEST_FLOOR, Leverage, Meat, floor_heights
 from polyak.inference.priors import Neighbour, between_levels, confounding, doubts, p_value, prior_sums, unshrinking
-from polyak.inference.skew import SAMPLE_ROWS, SkewFloor, is_skewed
+from polyak.inference.skew import SAMPLE_ROWS, SkewFloor, is_skewed, of_clusters
 from polyak.inference.sums import TINY, Scorer, Sums, estimated
 from polyak.io.block import Block
 from polyak.io.source import add_up
@@ -64,11 +65,16 @@ class Estimate:
             return self.error_bars(sums, bread, meat if settled else self.floored(meat, sums, bread, lambda _: rows))
 
     def floored(self, meat: Meat, sums: Sums, bread: Bread, sample: Callable[[int], DesignRows]) -> Meat:
-        """Raise the default meat to the floor that skewed residuals call for."""
-        if not (self.kind == "robust" and is_skewed(sums.skew)):
+        """Raise the default meat to the floors that skewed residuals call for, of rows and of whole clusters."""
+        if not (self.kind == "robust" and self.scorer.may_be_skewed):
             return meat
-        scores, is_precise = self.scorer.scores(sample(SAMPLE_ROWS)), sums.scatter.weights_are_precisions
-        return SkewFloor(sums.skew, scores, sums.hessian, self.centring, is_precise).under(meat, sums.hessian, bread)
+        floor = partial(SkewFloor, sums.hessian, self.centring, sums.scatter.weights_are_precisions)
+        if is_skewed(sums.skew):
+            scores = self.scorer.scores(sample(SAMPLE_ROWS))
+            meat = floor(sums.skew, scores.importance * scores.slopes, scores.copies).under(meat, sums.hessian, bread)
+        if meat.totals is not None and is_skewed(skew := of_clusters(sums.skew, meat.totals)):
+            meat = floor(skew, meat.totals, np.ones(len(meat.totals)), True).under(meat, sums.hessian, bread)
+        return meat
 
     def bread(self, sums: Sums) -> Bread | str:
         """Invert the Hessian, or say why the rows cannot support error bars."""

@@ -47,6 +47,7 @@ class Meat(NamedTuple):
     floor: np.ndarray | float = 0.0  # the meat that the model expects of the groups with few events
     tilt: np.ndarray | float = 0.0  # what the Hessian gains if each row counts by the weight of its events
     crowding: np.ndarray | float = 0.0  # like the scarcity, for several contrasts at once; see `jackknife.py`
+    totals: np.ndarray | None = None  # of each cluster's slopes, for `skew.py`
 
 
 class Influence(NamedTuple):

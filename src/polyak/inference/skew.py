@@ -12,7 +12,7 @@ import numpy as np
 
 from polyak.inference.bread import Bread
 from polyak.inference.leverage import FEW_EVENTS, Meat
-from polyak.inference.sums import Scores, Skew
+from polyak.inference.sums import Skew
 from polyak.objective.centring import Centring
 
 SAMPLE_ROWS = 20_000  # that show the bulk of the residuals
@@ -21,7 +21,9 @@ _FLOOR = 0.5  # of the pooled variance; lucky groups keep a larger one, so with 
 _MOST_MISSED = 7  # large rows that a group can lack by chance, once in a thousand times
 _FAINT_BULK = 0.05  # of the pooled variance, which the fitted means alone may give to rows with equal targets
 _RARE = 0.1  # a share of the rows; a normal column's coefficient has the degrees of freedom of a third
+_WHOLE = 0.25  # how far the jackknife can part two sums over clusters that would be equal
 _SAME_SUMS = 1e-5  # the relative rounding of float32 products
+_RAISED = ", raised for small groups as the noise is skewed"
 
 
 class Groups(NamedTuple):
@@ -33,6 +35,11 @@ class Groups(NamedTuple):
 
 def is_skewed(skew: Skew) -> bool:
     return skew.rows_an_event > _MILD_SKEW
+
+
+def of_clusters(skew: Skew, totals: np.ndarray) -> Skew:
+    """Take each cluster for one row. A group's share of them is about its share of the rows."""
+    return skew._replace(observations=len(totals), squares=float(totals @ totals), cubes=float(totals**2 @ totals))
 
 
 def flags_in(hessian: np.ndarray, centring: Centring) -> np.ndarray:
@@ -50,18 +57,20 @@ def flags_in(hessian: np.ndarray, centring: Centring) -> np.ndarray:
 
 @dataclass(frozen=True)
 class SkewFloor:
-    skew: Skew
-    sample: Scores
     plain: np.ndarray  # the Hessian, before any levels were partialled out
     centring: Centring
     is_precise: bool  # whether the weights are precisions
+    skew: Skew
+    pulls: np.ndarray  # the weighted slopes of a sample of the rows, or the sum of each cluster's
+    copies: np.ndarray
+    is_of_clusters: bool = False
 
     def under(self, meat: Meat, hessian: np.ndarray, bread: Bread) -> Meat:
         """Return the meat with its floor, and say so if that raises it. With clusters, its df do not count rows."""
         if not isinstance(meat.matrix, np.ndarray):
             return meat
         added = self._shortfall(hessian, meat.matrix, bread.response, np.inf if meat.kind == "cluster" else meat.df)
-        description = meat.description + ", raised for small groups as the noise is skewed" * bool(added.any())
+        description = meat.description.removesuffix(_RAISED) + _RAISED if added.any() else meat.description
         return meat._replace(matrix=meat.matrix + added, description=description)
 
     def _shortfall(self, hessian: np.ndarray, meat: np.ndarray, response: np.ndarray, df: Any) -> np.ndarray:
@@ -78,6 +87,8 @@ class SkewFloor:
             scales = np.where(unlucky > 0, np.clip(np.fmax(own / pooled * stiffness / unlucky, 1 / events), 0, 1), 1)
         # Counts are less overdispersed where they are small, which a low curvature for each row shows.
         wanted = _FLOOR * heights * np.minimum(scales, np.sqrt(np.minimum(stiffness, 1))) * pooled - own
+        if self.is_of_clusters:  # only a group of whole clusters has their totals for its own; a lone one has none
+            wanted *= (np.abs(meat[0] @ directions - own) < _WHOLE * own) & (own > _SAME_SUMS * pooled)
         whole = np.vecdot(directions.T, directions.T @ self.plain)
         short = np.flatnonzero((wanted > 0) & (left > _SAME_SUMS * whole))
         short = short[np.argsort(rows[short], kind="stable")]
@@ -99,9 +110,8 @@ class SkewFloor:
 
     def _bulk(self, rows: np.ndarray) -> np.ndarray:
         """Return the share of the pooled variance that groups of these sizes keep even if they lack their largest."""
-        pulls = self.sample.importance * self.sample.slopes
-        order = np.argsort(np.abs(pulls))
-        pulls, copies = pulls[order], self.sample.copies[order]
+        order = np.argsort(np.abs(self.pulls))
+        pulls, copies = self.pulls[order], self.copies[order]
         counts, sums, squares = np.cumsum([copies, copies * pulls, copies * pulls**2], axis=1)
         variances = (squares - sums**2 / counts) / counts[-1] * self.skew.observations / self.skew.squares
         kept = np.searchsorted(counts, counts[-1] * (1 - _MOST_MISSED / rows), "right")

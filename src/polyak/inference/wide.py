@@ -123,7 +123,8 @@ def _floored(system: WideSystem, rows: Partialled, estimate: Estimate, meat: Mea
     if not is_skewed(skew):
         return meat
     sample = rows.scores(design.sample(SAMPLE_ROWS).block)
-    floor = SkewFloor(skew, sample, plain, estimate.centring, scatter.weights_are_precisions)
+    pulls = sample.importance * sample.slopes
+    floor = SkewFloor(plain, estimate.centring, scatter.weights_are_precisions, skew, pulls, sample.copies)
     return floor.under(meat, system.schur * design.weight, rows.bread)
 
 
