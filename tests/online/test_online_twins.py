@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy.optimize import brentq
 
-from polyak.engine.losses import Poisson, Softmax, Squared
+from polyak.engine.losses import Poisson, Quantile, Softmax, Squared
 from polyak.engine.rows import Dense, frozen
 from polyak.solvers.stream import tiles
 from polyak.solvers.stream.filter import Fading, GrowingPrior, filter_rows, mean_margins
@@ -97,6 +97,26 @@ def test_the_filter(growing, rate, l1, is_steep):
     assert forecasts[:, 0] == pytest.approx(y + residuals)
     mean_margins(rows, centre, beliefs, lasso, float(mass), out := np.empty((30, 1)))
     assert out[:, 0] == pytest.approx(np.column_stack([np.ones(30), X - centre]) @ (mean - taken_by_lasso()))
+
+
+@pytest.mark.parametrize("level", [0.05, 0.5, 0.99])
+def test_the_filter_for_a_quantile(level):
+    rng, none, width = np.random.default_rng(0), np.empty(0), 0.3
+    X, y, weights = rng.normal(size=(40, 2)), np.r_[0, rng.normal(size=39)], rng.uniform(0.5, 2, 40)
+    means, variances = np.zeros(3), np.ones(3)
+    beliefs = np.stack([means, variances], axis=-1)[None]
+    prior = GrowingPrior(np.full((2, 2), 100.0), 1.0, 0.0, np.ones((1, 3), bool), False, width, level)
+    notes = None, None, NO_OUTLIERS, none, np.empty((7, 1, 1)), np.zeros(2), np.empty((0, 0))
+    state = beliefs, prior, Fading(0.0, 0, np.zeros(2), 0.0), *notes
+    filter_rows(Dense(frozen(X)), *map(frozen, (y, weights, np.empty(0))), Quantile(level).part, none, *state)
+
+    for u, target, weight in zip(np.c_[np.ones(40), X], y, weights, strict=True):
+        residual, reach = target - u @ means, weight * variances @ u**2
+        pull = (level - (residual < 0)) * min(1, 2 * abs(residual) / reach)
+        curvature = abs(pull) / 2 / max(abs(residual) - reach / 2, width)
+        means = means + weight * pull * variances * u
+        variances = variances * (1 - weight * curvature / (1 + reach * curvature) * variances * u**2)
+    assert pytest.approx(np.stack([means, variances], axis=-1)) == beliefs[0]
 
 
 @pytest.mark.parametrize(("variance", "seen"), [(1e-2, 1000), (1e-7, 1000), (1e-2, 100)])

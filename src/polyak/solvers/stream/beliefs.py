@@ -15,7 +15,7 @@ from polyak.solvers.stream.row import OneRow, Run, run_on_one_row
 from polyak.solvers.stream.solver import Knowledge, StreamSolver
 
 PRIOR = 1.5  # see `GrowingPrior.variance`; a looser prior suits text, and a tighter one clicks and images
-_KINK_WIDTH = 0.5  # of the noise; more corrects a poor start sooner, and less keeps closer to rows long past
+_KINK_WIDTH = 0.5  # of a median's noise; more corrects a poor start sooner, and less keeps closer to rows long past
 
 
 @dataclass(kw_only=True, eq=False)
@@ -104,8 +104,12 @@ class DiagonalBeliefs(StreamSolver):
     def _filter(self, block: Block, seen: int, forecasts: np.ndarray, run: Run) -> None:
         l2, part = float(self.penalty.l2[-1]), self.loss.part
         variance, ridge = PRIOR * self.prior_unit, l2 * self.penalised
-        width = _KINK_WIDTH / self.row_worth if isinstance(self.loss, Quantile) and len(self.extents) else 0.0
-        prior = GrowingPrior(self.extents, variance, ridge, self.free, self.loss.log_link, width)
+        width, level = 0.0, 0.5
+        if isinstance(self.loss, Quantile) and len(self.extents):
+            level = self.loss.level
+            # Most rows lie far from a tail quantile, so their noise overstates the distance of those that cross it.
+            width = _KINK_WIDTH * 2 * math.sqrt(level * (1 - level)) / self.row_worth
+        prior = GrowingPrior(self.extents, variance, ridge, self.free, self.loss.log_link, width, level)
         centre = self.centre if self.centred else self.centre[:0]
         sums = self.sums if self.centred and len(self.extents) else self.sums[:0]
         peak = self.peak if self.loss.log_link else None

@@ -57,6 +57,7 @@ class GrowingPrior(NamedTuple):
     free: np.ndarray
     is_steep: bool = False  # whether the loss is exponential, so that a far row must hold each of its far columns
     kink_width: float = 0.0  # a row nearer than this to its kink counts as this far, or ties would freeze every column
+    level: float = 0.5  # of a quantile; see `_stretches`, which are both 1 for one half
 
 
 class Fading(NamedTuple):
@@ -95,6 +96,7 @@ def filter_rows(
     first columns. A REST of −∞ stands for none.
     """
     extents, spreads = prior.extents, tile[SPREAD]
+    above, below = _stretches(prior.level)
     ceiling = -np.inf  # the log of the largest target, or less until a row needs it
     for i in range(len(y)):
         weight = weights[i] if len(weights) else 1.0
@@ -142,8 +144,9 @@ def filter_rows(
             if outputs(loss) > 1 or reach * (curvature + abs(slope)) < _SHORT_MOVE * (curvature > 0):
                 slope *= share / (1 + reach * curvature)
             else:
-                slope = proximal(loss, y[i], z, reach, z)[0]
-                height, _, second = terms(loss, y[i], z - reach * slope)
+                even = reach * (above if slope < 0 else below)
+                slope = proximal(loss, y[i], z, even, z)[0]
+                height, _, second = terms(loss, y[i], z - even * slope)
                 # The step's slope is used, since rounding decides on which side of a kink the step lands.
                 floored = max(height, abs(slope) * prior.kink_width)
                 curvature = second if second > 0 else slope * slope / (2 * floored + 1e-300) * (floored > 0)
@@ -203,6 +206,18 @@ def _share(count: int, weight: float, tile: np.ndarray) -> float:
         reach = weight * tile[SPREAD, k, 0]
         longest = max(longest, reach * abs(tile[SLOPE, k, 0]) / (1 + reach * tile[CURVATURE, k, 0]))
     return most / longest
+
+
+@inline
+def _stretches(level: float) -> tuple[float, float]:
+    """Return the factors on the reach of a row above its prediction and of one below, which even up a quantile's kink.
+
+    A plain implicit step stops at the kink. That cuts short the long steps of the steep side and hardly any of the
+    other's, so an uncertain tail quantile would sink towards the median. With these, rows at one distance lose the same
+    share of their pull on either side. A step may pass its row, but ends no further from it than it began. Longer
+    steps would leave less bias, but can feed on each other.
+    """
+    return 0.5 / level, 0.5 / (1 - level)
 
 
 @inline
