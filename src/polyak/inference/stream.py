@@ -1,6 +1,7 @@
 """The error bars of an endless stream, and the signs that its order or its drift has broken them."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,6 +13,7 @@ from polyak.inference.sums import Scorer, Sums, estimated
 from polyak.solvers.stream.full import MOST_PARAMETERS
 from polyak.solvers.stream.running import RunningFullCurvature
 from polyak.solvers.stream.solver import StreamSolver, remembered
+from polyak.solvers.stream.stage import Quadratic
 from polyak.solvers.stream.tracking import DriftTracker
 
 FEW_ROWS = 30  # below this, a level's interval needs a correction for leverage, and so rows that are no longer held
@@ -25,6 +27,9 @@ _OUT_OF_ORDER = (
     "the truth drifts or the rows are not in random order, so the stream's summary of earlier rows does not hold at "
     'this estimate; to follow a drift give a `half_life`, such as "auto", and otherwise shuffle the rows or use '
     "polyak.fit"
+)
+_UNSETTLED = (
+    "the estimate has not settled: the rows are too few, or not in random order, or a reference level has few events"
 )
 _TOO_FAST = "the truth moves too far within a half-life for the stream's summary of earlier rows; try a shorter one"
 _FOLLOWING = (
@@ -49,6 +54,7 @@ def error_bars_later(
     return partial(_error_bars, first.moment(), basis, scarce, filled)
 
 
+@np.errstate(over="ignore", invalid="ignore")  # a wild step can overflow the exponential of a level
 def _error_bars(solver: RunningFullCurvature, basis: np.ndarray, scarce: np.ndarray, filled: bool) -> ErrorBars | str:
     """The basis takes the solver's parameters to the model's, of which `scarce` marks those with a rare reference."""
     theta, penalty, held = solver.theta, solver.penalty, solver.held()
@@ -63,20 +69,27 @@ def _error_bars(solver: RunningFullCurvature, basis: np.ndarray, scarce: np.ndar
         with use_threads(1):
             theta = solver.optimum()
     scorer, settled = Scorer(solver.loss, theta), None
+    past = solver.past_with_levels(held)
     if solver.folded:
         # Rows of unequal weights are worth this many equal ones.
         count = remembered(solver.folded, solver.rate) ** 2 / remembered(solver.folded, 2 * solver.rate)
         flat = estimated(np.arange(theta.size).reshape(theta.shape))
-        hessian, meat = (sums.reshape(theta.size, -1)[np.ix_(flat, flat)] for sums in (solver.hessian, solver.meat))
-        gradient, weight = estimated(solver.past.at(theta)[1]), max(solver.mass - held.total_weight, 0.0)
+        hessian, meat = (
+            sums.reshape(theta.size, -1)[np.ix_(flat, flat)] for sums in (past.hessian_at(theta), solver.meat)
+        )
+        gradient, weight = estimated(past.at(theta)[1]), max(solver.mass - held.total_weight, 0.0)
         settled = Sums.of(hessian, meat, gradient, count, weight, scorer.outputs)
     with use_threads(1):
         estimate = Estimate(scorer, solver.centring, solver.free, penalty.l2, identified=Identified(basis))
         bars = estimate.from_held(held, settled)
-    if solver.folded and (bars == UNCONVERGED or _is_out_of_order(solver, bars)):
+        # Where events are few, the prior alone keeps the estimate from the optimum, so that is no proof of a drift.
+        is_unsettled = bars == UNCONVERGED
+        if is_unsettled and solver.folded:
+            bars = replace(estimate, converged=True).from_held(held, settled)
+    if solver.folded and _is_out_of_order(solver, past, bars):
         return _TOO_FAST if solver.rate else _OUT_OF_ORDER
-    if bars == UNCONVERGED:
-        return "the estimate has not settled: the rows are too few, or not in random order"
+    if is_unsettled:
+        return _TOO_FAST if solver.folded and solver.rate else _UNSETTLED
     if isinstance(bars, ErrorBars) and not solver.folded:
         _allow_for(solver.centring.uncentred(solver.theta - theta) @ basis.T, bars)
     elif isinstance(bars, ErrorBars):
@@ -94,13 +107,13 @@ def _allow_for(miss: np.ndarray, bars: ErrorBars) -> None:
         bars.root, bars.stderr = np.column_stack([bars.root, miss.ravel()]), np.hypot(bars.stderr, miss)
 
 
-def _is_out_of_order(solver: RunningFullCurvature, bars: ErrorBars | str) -> bool:
+def _is_out_of_order(solver: RunningFullCurvature, past: Quadratic, bars: ErrorBars | str) -> bool:
     """Whether the estimate is further from where rows were folded than rows in random order would leave it.
 
     The travel shows a move in many directions at once. The lag shows one along a single column far sooner: in random
     order it is a sum of the rows' gradients, whose variance is at most the meat. With a half-life a drift is expected.
     """
-    (travel, lag), loss = solver.travel_to(solver.theta), solver.loss
+    (travel, lag), loss = solver.travel_to(solver.theta, past), solver.loss
     if (loss.classifies or loss.log_link) and travel > _LONGEST_MOVE**2 * np.einsum("kk->", solver.hessian[:, 0, :, 0]):
         return True
     if isinstance(bars, str) or bars.noise is None or solver.rate:
@@ -108,6 +121,8 @@ def _is_out_of_order(solver: RunningFullCurvature, bars: ErrorBars | str) -> boo
     parameters = np.count_nonzero(solver.free)
     variance = 2 * bars.noise * solver.mass / parameters
     allowed = (_TRAVEL_A_PARAMETER * parameters + _SPARE_TRAVEL) * max(1.0, np.log(solver.rows / solver.pilot_end))
-    # The meat is too small in a level that has had no event yet, so the Hessian gives it a floor.
-    meat = np.maximum(np.einsum("kpkp->kp", solver.meat), variance * np.einsum("kpkp->kp", solver.hessian))
+    # The meat is too small in a level that has had no event yet, so the Hessian gives it a floor, before the
+    # latest move or after it.
+    curvature = np.maximum(past.hessian.diagonal(), past.hessian_at(solver.theta).diagonal()).reshape(lag.shape)
+    meat = np.maximum(np.einsum("kpkp->kp", solver.meat), variance * curvature)
     return bool(travel > allowed * variance or (lag**2 > _LONGEST_LAG**2 * meat)[solver.free].any())

@@ -16,6 +16,7 @@ from polyak.io.block import Block
 from polyak.io.source import MemorySource
 from polyak.objective.design import Design, sweep_rows
 from polyak.objective.problem import Point, Problem
+from polyak.solvers.stream.levels import find_levels, has_levels
 from polyak.solvers.stream.row import Run
 from polyak.solvers.stream.scale import LOOSE_CURVATURE, move_wanted, share_to_prevail, typical_slope
 from polyak.solvers.stream.solver import LOSS, WEIGHT, StreamSolver, plain_targets, remembered
@@ -66,6 +67,14 @@ class FullCurvature(StreamSolver):
     @property
     def past(self) -> Quadratic:
         return Quadratic(self.anchor, self.gradient, self.hessian.reshape(self.free.size, -1))
+
+    def past_with_levels(self, held: Block) -> Quadratic:
+        """Return the past with the curvature of its levels free to change. The rows held show the usual offset."""
+        if not (self.folded and has_levels(self.loss)):
+            return self.past
+        offset = float(held.offsets.mean()) if len(held.offsets) else 0.0
+        levels = find_levels(self.loss, self.anchor, offset, self.hessian, self.free, self.units)
+        return self.past._replace(levels=levels)
 
     def held(self) -> Block:
         """Return the rows that are not yet folded."""
@@ -169,7 +178,7 @@ class FullCurvature(StreamSolver):
         block = block if self._awaits_scale else rounded_block  # ties stay where they are, whatever their unit
         penalty = self.penalty.with_l2(self.penalty.l2 + self.prior() / self.mass)
         problem = Problem(design.on(block) if loss.kinked else design, loss, penalty, self.free)
-        return StageProblem(problem, self.past, self.mass)
+        return StageProblem(problem, self.past_with_levels(block), self.mass)
 
     def _noise_at(self, design: Design, theta: np.ndarray) -> float:
         few = design.sample(PILOT)

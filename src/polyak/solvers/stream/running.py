@@ -94,9 +94,9 @@ class RunningFullCurvature(FullCurvature):
             stage = self._pose(self.held(), self.theta)
             return stage.solve(stage.evaluate(self.theta.copy()), 1.0).past.anchor
 
-    def travel_to(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
+    def travel_to(self, theta: np.ndarray, past: Quadratic) -> tuple[float, np.ndarray]:
         """Return `travel` and `lag` as they are at theta. They show how far it is from where rows were folded."""
-        half, lag = Quadratic(self.anchor, self.lag, self.past.hessian).at(theta)
+        half, lag = past._replace(gradient=self.lag).at(theta)
         return self.travel + 2 * half, lag
 
     def begin(self, first: Block) -> None:
@@ -239,7 +239,7 @@ class RunningFullCurvature(FullCurvature):
         """The tiles have counted it."""
 
     def _accept(self, stage: StageProblem, result: StageResult, kept: Block) -> None:
-        self.travel, self.lag = self.travel_to(result.past.anchor)
+        self.travel, self.lag = self.travel_to(result.past.anchor, stage.past)
         if sample := result.sample:
             pulls = sample.terms(stage.problem.loss, result.past.anchor)[SLOPE] * sample.weights
             meat = sample.block_gram(len(pulls), lambda a, b: pulls[a] * pulls[b] / sample.multipliers)

@@ -16,6 +16,7 @@ from polyak.objective.rows import DesignRows
 from polyak.solvers.line_search import Trial, search
 from polyak.solvers.metric import add_penalty
 from polyak.solvers.proximal import ProximalMetric
+from polyak.solvers.stream.levels import Levels, has_levels
 
 DAMPING = 0.01  # leaves some curvature in rows whose loss is nearly straight
 _MOST_STEPS, _MOST_TRIALS = 25, 30
@@ -26,17 +27,33 @@ _OVERFLOW = 1e170  # the engine's exponential levels off near the largest float,
 
 
 class Quadratic(NamedTuple):
-    """gradient·(θ − anchor) + ½(θ − anchor)ᵀ·hessian·(θ − anchor), with a Hessian over the flattened parameters."""
+    """gradient·(θ − anchor) + ½(θ − anchor)ᵀ·hessian·(θ − anchor), with a Hessian over the flattened parameters.
+
+    With `levels`, the share of the Hessian that each has grows and shrinks exponentially away from the anchor.
+    """
 
     anchor: np.ndarray
     gradient: np.ndarray
     hessian: np.ndarray
+    levels: Levels | None = None
 
     def at(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the value and the gradient."""
         move = theta - self.anchor
         gradient = self.gradient + (self.hessian @ move.ravel()).reshape(move.shape)
-        return float(np.vdot(self.gradient + gradient, move)) / 2, gradient
+        value = float(np.vdot(self.gradient + gradient, move)) / 2
+        if self.levels is None:
+            return value, gradient
+        rises = self.levels.rates @ move.ravel()
+        excess = np.expm1(rises) - rises
+        value += float(self.levels.masses @ (excess - rises**2 / 2))
+        return value, gradient + ((self.levels.masses * excess) @ self.levels.rates).reshape(move.shape)
+
+    def hessian_at(self, theta: np.ndarray) -> np.ndarray:
+        if self.levels is None or not (move := theta - self.anchor).any():
+            return self.hessian
+        rates, masses = self.levels
+        return self.hessian + (rates.T * (masses * np.expm1(rates @ move.ravel()))) @ rates
 
 
 class StageResult(NamedTuple):
@@ -88,14 +105,10 @@ class StageProblem:
         """
         problem, loss, design = self.problem, self.problem.loss, self.problem.design
         kept, sample = point.collected or (design.visit(), None)
-        # Damping would let one row that is far out on a hinge's flat side stall its column.
-        damping = 0.0 if loss.kinked and loss.classifies else DAMPING
         for steps in range(_MOST_STEPS):
             if loss.log_link and (steps or point.value == np.inf):
                 point = self._retreat(point)
-            hessian_of = Hessian(loss, point.theta, damping=damping).whole
-            folded = self.past.hessian + hessian_of(sample) if sample else self.past.hessian
-            hessian = folded + hessian_of(kept) if kept.size else folded
+            folded, hessian = self._hessians(measured_at := point.theta, sample, kept)
             if not np.isfinite(point.value + hessian.sum()):  # better to lose these rows than all the others
                 return StageResult(self.past, self.past.hessian, kept.take(slice(0)))
             step, fall = self._newton_step(point, hessian / self.weight)
@@ -113,9 +126,22 @@ class StageProblem:
 
         if sample is None:
             return StageResult(Quadratic(point.theta, self.past.at(point.theta)[1], folded), hessian, kept)
+        # A level's curvature counts its expected events, so it must be from the same place as its gradient.
+        if has_levels(loss) and np.abs(sample.products(point.theta - measured_at)).max(initial=0) > _PLAIN_MOVE:
+            folded, hessian = self._hessians(point.theta, sample, kept)
         gradient = (point.gradient - problem.penalty.gradient(point.theta)) * self.weight
         gradient -= kept.transposed(kept.terms(loss, point.theta)[SLOPE] * kept.weights) if kept.size else 0.0
         return StageResult(Quadratic(point.theta, gradient, folded), hessian, kept, sample)
+
+    def _hessians(
+        self, theta: np.ndarray, sample: DesignRows | None, kept: DesignRows
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return that of the past with the rows to be folded, and that of all rows."""
+        loss, earlier = self.problem.loss, self.past.hessian_at(theta)
+        # Damping would let one row that is far out on a hinge's flat side stall its column.
+        hessian_of = Hessian(loss, theta, damping=0.0 if loss.kinked and loss.classifies else DAMPING).whole
+        folded = earlier + hessian_of(sample) if sample else earlier
+        return folded, folded + hessian_of(kept) if kept.size else folded
 
     def _is_plain(self, step: np.ndarray, rare: DesignRows) -> bool:
         """Whether the quadratic model holds along a slight step, which then needs no pass to check it."""
