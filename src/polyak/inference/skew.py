@@ -26,7 +26,7 @@ _SAME_SUMS = 1e-5  # the relative rounding of float32 products
 _RAISED = ", raised for small groups as the noise is skewed"
 
 
-class Groups(NamedTuple):
+class SmallGroups(NamedTuple):
     """Combinations of the centred columns, each of which is large in only a few rows."""
 
     directions: np.ndarray  # [parameter, group]
@@ -97,16 +97,17 @@ class SkewFloor:
             wanted[k + 1 :] -= max(wanted[k], 0) * overlaps[k + 1 :] ** 2
         return np.asarray((means * np.maximum(wanted, 0)) @ means.T)
 
-    def _groups(self, response: np.ndarray, df: Any) -> Groups:
+    def _groups(self, response: np.ndarray, df: Any) -> SmallGroups:
         """List the flags, and the other coefficients that rest on few rows, such as that of a rare dose."""
         skew, flags = self.skew, flags_in(self.plain, self.centring)
         sizes = np.array([own if np.ndim(own) else self.plain[0] for own in (skew.rows, self.plain[0], skew.expected)])
         shares = np.maximum(sizes @ flags / sizes[:, :1], np.finfo(float).eps)
-        if not np.ndim(df) or (np.ndim(skew.expected) and not self.is_precise):  # weights leave their shares unknown
-            return Groups(flags, shares)
+        # Sampling weights leave the others' shares unknown, and a stream's coefficients are not its columns'.
+        if np.shape(df) != flags.shape[:1] or (np.ndim(skew.expected) and not self.is_precise):
+            return SmallGroups(flags, shares)
         rows = (df + 1) / skew.observations
         others = (rows < _RARE) & ~np.r_[False, flags[1:].any(axis=1)]
-        return Groups(np.c_[flags, response[:, others]], np.c_[shares, np.tile(rows[others], (3, 1))])
+        return SmallGroups(np.c_[flags, response[:, others]], np.c_[shares, np.tile(rows[others], (3, 1))])
 
     def _bulk(self, rows: np.ndarray) -> np.ndarray:
         """Return the share of the pooled variance that groups of these sizes keep even if they lack their largest."""

@@ -20,7 +20,7 @@ _LEAST_PIVOT = 1e-6  # the share of a column's curvature that the earlier ones m
 _LEAST_SKEW = 0.01  # with less, a parabola is as good, and the exponential would lose digits
 
 
-class Levels(NamedTuple):
+class LevelCurves(NamedTuple):
     """Their loss is Σ mass·exp(rate·move), but for a straight line."""
 
     rates: np.ndarray  # [level, flattened parameter]
@@ -34,7 +34,7 @@ def has_levels(loss: Loss) -> bool:
 
 def find_levels(
     loss: Loss, theta: np.ndarray, offset: float, hessian: np.ndarray, free: np.ndarray, units: np.ndarray
-) -> Levels | None:
+) -> LevelCurves | None:
     """Split up a Hessian[output, parameter, output, parameter] at theta, if any of its columns is a flag."""
     own = np.einsum("kpkq->kpq", hessian)
     sums, squares = own[:, 0], np.einsum("kpp->kp", own)
@@ -59,4 +59,4 @@ def find_levels(
     skews = skews * np.where(columns, np.maximum(2 * left - 1, 0), 1)
     bends = (np.abs(skews) > _LEAST_SKEW) & (left > _LEAST_PIVOT)
     scales = (skews * entries[outputs, columns] / (root.diagonal() * sizes))[bends]
-    return Levels(factor[bends] * scales[:, None], scales**-2)
+    return LevelCurves(factor[bends] * scales[:, None], scales**-2)

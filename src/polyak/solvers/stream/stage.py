@@ -16,7 +16,7 @@ from polyak.objective.rows import DesignRows
 from polyak.solvers.line_search import Trial, search
 from polyak.solvers.metric import add_penalty
 from polyak.solvers.proximal import ProximalMetric
-from polyak.solvers.stream.levels import Levels, has_levels
+from polyak.solvers.stream.levels import LevelCurves, has_levels
 
 DAMPING = 0.01  # leaves some curvature in rows whose loss is nearly straight
 _MOST_STEPS, _MOST_TRIALS = 25, 30
@@ -35,7 +35,7 @@ class Quadratic(NamedTuple):
     anchor: np.ndarray
     gradient: np.ndarray
     hessian: np.ndarray
-    levels: Levels | None = None
+    levels: LevelCurves | None = None
 
     def at(self, theta: np.ndarray) -> tuple[float, np.ndarray]:
         """Return the value and the gradient."""
