@@ -116,7 +116,7 @@ class DiagonalCurvature(DiagonalBeliefs):
     def _set_unit(self, worth: float, weight: float) -> float:
         """Set the `prior_unit` of columns yet to come, and return the factor by which it has changed."""
         before = self.prior_unit
-        self.row_worth, self.row_weight = worth, weight
+        self.row_worth, self.row_weight = worth, self.observation_weight(weight)
         return self.prior_unit / before
 
     @property

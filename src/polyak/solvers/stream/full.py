@@ -87,8 +87,9 @@ class FullCurvature(StreamSolver):
         fading = size**0.5 / 2 / self.noise / (1 + (self.memory / (3 * size)) ** 3)
         rows = np.full(self.width, lasting + fading)
         rows[self.rounded or []] += 1 / self.noise  # or huge coefficients that cancel would fit the rounding
-        shortfall = np.maximum(self.least_ridge - self.memory * self.penalty.l2[1:], 0)
-        return mean_weight * np.concatenate([[lasting], rows * self.units + shortfall])
+        shortfall = mean_weight * np.maximum(self.least_ridge - self.memory * self.penalty.l2[1:], 0)
+        weight = self.observation_weight(mean_weight)
+        return np.concatenate([[weight * lasting], weight * rows * self.units + shortfall])
 
     def end_stage(self) -> None:
         for _ in range(_MOST_SOLVES):

@@ -192,6 +192,10 @@ class StreamSolver(ABC):
     def _absorb(self, block: Block, forecasts: np.ndarray, run: Run) -> None:
         """Learn rows that lie within one stage. It may bring the stage's end forward, and leave the rows after that."""
 
+    def observation_weight(self, row_weight: float) -> float:
+        """Return the weight that a prior is measured in: that of a row, or of one trial where a row holds several."""
+        return min(row_weight, 1.0) if self.loss.name == "binomial" else row_weight
+
     def _first_intercept(self, first: Block) -> float:
         """A regression starts at its first target, since nothing else says what its scale might be."""
         y, loss = float(first.y[0]), self.loss
