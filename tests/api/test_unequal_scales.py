@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import statsmodels.api as sm
+from support import hostile
 
 import polyak
 
@@ -105,3 +106,8 @@ def test_a_curve_is_found_beside_a_strong_column():
     truth = 1e8 * table.u + np.sin(2 * table.x)
     model = polyak.fit(table.assign(y=truth + rng.normal(size=1000)), formula="y ~ u + s(x)")
     assert np.std(model.predict(table) - truth) < 0.2
+
+
+@pytest.mark.parametrize("seed", [2247, 2958])
+def test_a_search_survives_a_held_out_loss_of_zero(seed):
+    assert hostile.verdict(seed)[0] == "converged"

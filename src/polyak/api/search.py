@@ -137,8 +137,8 @@ class CrossValidation:
         while True:
             solution = next(self._fits[fold])
             loss, counted = _mean_loss(self.held_out[fold], solution.theta), min(solution.objective, goal.ceiling)
-            goal.ceiling = _OBJECTIVE_IN_LOSSES * loss
-            if not (solution.converged and counted > _OBJECTIVE_IN_LOSSES * goal.ceiling > 0):
+            goal.ceiling = _OBJECTIVE_IN_LOSSES * loss or np.inf  # a hinge's loss can be zero, which sets no scale
+            if not (solution.converged and counted > _OBJECTIVE_IN_LOSSES * goal.ceiling):
                 return loss
 
     def _posed(self, fold: int, family: Family, training: Problem, scale: float) -> Iterator[Problem]:
